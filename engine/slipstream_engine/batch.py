@@ -1,0 +1,141 @@
+"""A step plan as padded arrays.
+
+Each call's inputs cross to the device as one int32 array, since a transfer costs the same whatever
+its size. That array is new every step: on CPU the device may read it in place, later.
+"""
+
+import itertools
+import math
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from slipstream_engine.contract import Limits, StepPlan
+from slipstream_engine.kernels.interface import Spans
+from slipstream_engine.sampling import RowOptions
+from slipstream_engine.sizes import ceil_div
+
+Array = TypeVar("Array", NDArray[np.int32], jax.Array)
+Shapes = dict[str, tuple[int, ...]]
+
+# Below this, dividing by the temperature could overflow, and the answer is greedy's anyway.
+_MIN_TEMPERATURE = 1e-5
+_MAX_TEMPERATURE = 1e30
+
+
+class ForwardInputs(NamedTuple):
+    tokens: jax.Array  # [tokens]
+    slots: jax.Array  # [tokens] the slot of each token's sequence
+    spans: Spans
+    row_tokens: jax.Array  # [max rows] which tokens' hidden states to keep
+
+
+class SampleInputs(NamedTuple):
+    live_rows: jax.Array  # []
+    slots: jax.Array  # [rows] where to keep each token; past the last slot, nowhere
+    options: RowOptions
+
+
+def forward_shapes(limits: Limits, tokens: int) -> Shapes:
+    spans = min(tokens, limits.max_sequences)
+    return {
+        "tokens": (tokens,),
+        "slots": (tokens,),
+        "positions": (tokens,),
+        "live": (1,),
+        "starts": (spans + 1,),
+        "row_tokens": (limits.max_step_rows,),
+        "page_table": (spans, ceil_div(limits.max_model_len, limits.page_size)),
+    }
+
+
+def pack_forward(plan: StepPlan, limits: Limits, tokens: int) -> NDArray[np.int32]:
+    shapes = forward_shapes(limits, tokens)
+    packed = np.zeros(packed_size(shapes), np.int32)
+    fields = _views(packed, shapes)
+    slots, first_positions, span_tokens, _ = zip(*plan.spans, strict=True)
+    lengths = np.array([len(ids) for ids in span_tokens])
+    ends = np.cumsum(lengths)
+    total = ends[-1]
+    fields["tokens"][:total] = list(itertools.chain.from_iterable(span_tokens))
+    fields["slots"][:total] = np.repeat(slots, lengths)
+    fields["positions"][:total] = np.arange(total) + np.repeat(
+        first_positions - (ends - lengths), lengths
+    )
+    fields["live"][0] = len(ends)
+    fields["starts"][1:] = total
+    fields["starts"][1 : len(ends) + 1] = ends
+    fields["row_tokens"][: len(plan.rows)] = [row.token_index for row in plan.rows]
+    for table_row, span in zip(fields["page_table"], plan.spans, strict=False):
+        table_row[: len(span.pages)] = span.pages
+    return packed
+
+
+def unpack_forward(packed: jax.Array, limits: Limits, tokens: int) -> ForwardInputs:
+    fields = _views(packed, forward_shapes(limits, tokens))
+    spans = Spans(fields["live"][0], fields["starts"], fields["positions"], fields["page_table"])
+    return ForwardInputs(fields["tokens"], fields["slots"], spans, fields["row_tokens"])
+
+
+def sample_shapes(rows: int) -> Shapes:
+    return {
+        "live": (1,),
+        "integers": (rows, 6),  # slot, top-k, choice, position, target, logprobs
+        "floats": (rows, 2),  # temperature, top-p
+        "seeds": (rows, 2),  # the low and the high word
+    }
+
+
+def pack_sample(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
+    integers: list[tuple[int, ...]] = []
+    floats, seeds = [], []
+    for _, slot, position, sampling, target in plan.rows:
+        draws = target is None and sampling.temperature >= _MIN_TEMPERATURE and sampling.top_k != 1
+        integers.append(
+            (
+                slot if target is None else limits.max_sequences,
+                sampling.top_k if sampling.top_k < limits.vocab_size else 0,
+                sampling.choice,
+                position,
+                -1 if target is None else target,
+                -1 if sampling.logprobs is None else sampling.logprobs,
+            )
+        )
+        floats.append((min(sampling.temperature, _MAX_TEMPERATURE) if draws else 0, sampling.top_p))
+        seeds.append(sampling.seed % 2**64)
+
+    shapes = sample_shapes(rows)
+    packed = np.zeros(packed_size(shapes), np.int32)
+    fields = _views(packed, shapes)
+    live = fields["live"][0] = len(plan.rows)
+    fields["integers"][:live] = integers
+    fields["integers"][live:] = (limits.max_sequences, 0, 0, 0, -1, -1)
+    fields["floats"].view(np.float32)[:live] = floats
+    fields["seeds"][:live] = np.array(seeds, "<u8")[:, None].view("<i4")
+    return packed
+
+
+def unpack_sample(packed: jax.Array, rows: int) -> SampleInputs:
+    fields = _views(packed, sample_shapes(rows))
+    slots, top_k, choice, position, target, logprobs = fields["integers"].T
+    temperature, top_p = fields["floats"].view(jnp.float32).T
+    seed = fields["seeds"].view(jnp.uint32)
+    options = RowOptions(temperature, top_k, top_p, seed, choice, position, target, logprobs)
+    return SampleInputs(fields["live"][0], slots, options)
+
+
+def packed_size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def _views(packed: Array, shapes: Shapes) -> dict[str, Array]:
+    """Cuts the packed array into its fields, the same way on the host and on the device."""
+    fields: dict[str, Any] = {}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape)
+        fields[name] = packed[start:end].reshape(shape)
+    return fields

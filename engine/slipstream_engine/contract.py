@@ -1,0 +1,115 @@
+"""What a scheduler and an executor say to each other. Plain data, and no JAX.
+
+The records that are made once per sequence per step are named tuples, which cost a third of a
+frozen dataclass to build.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+# As an input: the token last sampled for the span's slot, which the host has not seen yet.
+LAST_SAMPLED = -1
+# As a result: the row's logits were not finite, so there is no token.
+NO_TOKEN = -1
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Sampling:
+    """How to pick a token, and what to report about it."""
+
+    temperature: float = 0.0  # Zero is greedy.
+    top_k: int = 0  # Zero keeps every token.
+    top_p: float = 1.0
+    # A draw depends on these two and the position, and on nothing else in the batch.
+    seed: int = 0
+    choice: int = 0
+    logprobs: int | None = None  # How many alternatives to report. None reports no logprob at all.
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. A decode is a span of one, a prefill a longer one."""
+
+    slot: int
+    start: int  # The position of the first token. Earlier positions are already in the pages.
+    tokens: tuple[int, ...]  # Only the first may be LAST_SAMPLED.
+    pages: tuple[int, ...]  # From position 0 to at least the end of the span.
+
+
+class Row(NamedTuple):
+    """A token of the step whose logits are needed."""
+
+    token_index: int  # Among the tokens of all spans, laid end to end.
+    slot: int
+    position: int
+    sampling: Sampling
+    target: int | None = None  # Score this token instead of drawing one.
+
+
+class StepPlan(NamedTuple):
+    spans: tuple[Span, ...]
+    rows: tuple[Row, ...]
+
+
+class Logprobs(NamedTuple):
+    """Of the model's own distribution, before temperature or any cut."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # (token, logprob), most likely first
+
+
+class StepResult(NamedTuple):
+    """One entry for each row of the plan."""
+
+    tokens: list[int]
+    logprobs: list[Logprobs | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What an executor was built for. A plan must stay within these."""
+
+    vocab_size: int
+    max_model_len: int
+    max_sequences: int  # The number of slots.
+    max_step_tokens: int
+    max_step_rows: int
+    # The prompt tokens that a step may carry while other sequences wait for their next token.
+    max_prefill_beside_decodes: int
+    page_size: int
+    page_count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """How the engine was set up, for the start-up lines and for benchmark results."""
+
+    device: str
+    chips: int
+    dtype: str
+    quantization: str
+    kernels: str
+    weight_bytes: int
+    cache_bytes: int
+
+
+class PendingStep(Protocol):
+    def result(self) -> StepResult:
+        """Waits for the device."""
+
+
+class Executor(Protocol):
+    """Runs steps in the order given. Neither call waits for the device."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def forward(self, plan: StepPlan) -> None:
+        """Runs the model over the plan's spans, and writes their keys and values to the pages."""
+
+    def sample(self, plan: StepPlan) -> PendingStep:
+        """Turns the rows of the last `forward` into tokens."""

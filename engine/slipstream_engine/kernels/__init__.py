@@ -1,0 +1,1 @@
+"""The operations that a device may implement for itself, and their XLA references."""

@@ -1,0 +1,99 @@
+"""Compiles a variant of the C++ kernels into the user's cache.
+
+Compiling on first use keeps the wheel pure Python, and a TPU install free of compilers.
+"""
+
+import hashlib
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+
+from slipstream_engine import host
+from slipstream_engine.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent / "src"
+_FLAGS = "-std=c++17 -O3 -DNDEBUG -shared -fPIC -pthread -fvisibility=hidden -ffp-contract=fast"
+
+
+@dataclass(frozen=True)
+class Variant:
+    needs: frozenset[str]  # Processor flags, as Linux names them.
+    flags: str
+
+
+_AVX2 = frozenset({"avx2", "fma"})
+# The fastest comes first.
+VARIANTS = {
+    "avx512-vnni": Variant(
+        _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+        "-DVARIANT_VNNI -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
+    ),
+    # GCC's default tuning splits each unaligned 256-bit load in two.
+    "avx2": Variant(_AVX2, "-DVARIANT_AVX2 -mavx2 -mfma -mtune=skylake"),
+    "portable": Variant(frozenset(), ""),
+    # The first variant's layout and arithmetic without AVX-512: slow, and only for checking it.
+    "vnni-emulated": Variant(_AVX2, "-DVARIANT_VNNI -mavx2 -mfma -Wno-psabi"),
+}
+
+
+def runnable_variants() -> list[str]:
+    flags = host.processor_flags()
+    return [name for name, variant in VARIANTS.items() if variant.needs <= flags]
+
+
+def build(name: str) -> Path:
+    """The path of the variant's shared library, compiled now unless the cache has it."""
+    flags = f"{_FLAGS} {VARIANTS[name].flags}".split()
+    key = hashlib.sha256(" ".join([version("jaxlib"), *flags]).encode())
+    for source in sorted(_SOURCES.iterdir()):
+        key.update(source.read_bytes())
+    try:
+        library = host.cache_folder("kernels") / f"{name}-{key.hexdigest()[:16]}.so"
+        if not library.exists():
+            _compile(name, flags, library)
+    except OSError as error:
+        raise SetupError(
+            f"the CPU kernels cannot be stored ({error}); set XDG_CACHE_HOME to a writable folder"
+        ) from error
+    return library
+
+
+def _compile(name: str, flags: list[str], library: Path) -> None:
+    compiler = _find_compiler()
+    log.info("Compiling the %s CPU kernels, once", name)
+    # Built aside and renamed, so that another process never loads half a file.
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        built = Path(scratch) / library.name
+        inputs = ["-isystem", jax.ffi.include_dir(), str(_SOURCES / "bindings.cc")]
+        run = subprocess.run(
+            [*compiler, *flags, *inputs, "-o", str(built)], capture_output=True, text=True
+        )
+        if run.returncode != 0:
+            report = library.with_suffix(".log")
+            report.write_text(f"{shlex.join(run.args)}\n{run.stdout}{run.stderr}")
+            raise SetupError(
+                f"{compiler[0]} could not compile the CPU kernels (see {report}); "
+                "set CXX to a recent g++ or clang++"
+            )
+        built.replace(library)
+
+
+def _find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if shutil.which(command[0]):
+            return command
+    cause = f"CXX names {chosen[0]}, which does not exist" if chosen else "no C++ compiler was found"
+    raise SetupError(
+        f"{cause}; install one (`sudo apt install g++` on Debian or Ubuntu) or point CXX at one"
+    )

@@ -1,0 +1,143 @@
+"""The C++ kernels as JAX operations."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from slipstream_engine.errors import SetupError
+from slipstream_engine.kernels.cpu.build import build
+from slipstream_engine.kernels.interface import (
+    Matrix,
+    Prologue,
+    RmsNorm,
+    Rotation,
+    SiluGate,
+    Spans,
+)
+from slipstream_engine.kernels.reference import ReferenceKernels, stored_as
+from slipstream_engine.sizes import ceil_div, round_up
+
+_PROLOGUE_CODES = {type(None): 0, RmsNorm: 1, SiluGate: 2}  # As in linear.h.
+
+
+class Layout(NamedTuple):
+    """A variant's constants, read from its library. dot.h and linear.h explain them."""
+
+    block_channels: int
+    input_unit: int
+    depth: int
+    offset: int
+    group: int
+    levels: int
+    strip: int
+
+
+@dataclass(frozen=True)
+class CpuKernels:
+    """Between kernels, activations are float32 whatever the dtype: CPUs compute in nothing less."""
+
+    name: str
+    layout: Layout
+    dtype: np.dtype[Any]  # Of the cache, and of weights that are not quantized.
+
+    def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
+        if dtype != np.int8:
+            return (outputs, inputs)
+        channels, unit, depth = self.layout[:3]
+        return (ceil_div(outputs, channels), round_up(inputs, unit) // depth, channels, depth)
+
+    def pack(self, values: NDArray[Any]) -> NDArray[Any]:
+        if values.dtype != np.int8:
+            return values
+        outputs, inputs = values.shape
+        blocks, steps, channels, depth = self.packed_shape(outputs, inputs, values.dtype)
+        padded = np.zeros((blocks * channels, steps * depth), np.uint8)
+        padded[:outputs, :inputs] = values.view(np.uint8) + np.uint8(self.layout.offset)
+        # Moving `depth` bytes as one word makes the transpose several times as fast.
+        words = padded.view(f"u{depth}").reshape(blocks, channels, steps).transpose(0, 2, 1)
+        return np.ascontiguousarray(words).view(np.int8).reshape(blocks, steps, channels, depth)
+
+    def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
+        strip = self.layout.strip
+        if page_size % strip:
+            raise SetupError(f"--block-size must be a multiple of {strip} for the CPU kernels")
+        shape = (kv_heads, 2, page_size, round_up(head_size, strip))
+        return jax.ShapeDtypeStruct(shape, stored_as(self.dtype))
+
+    def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
+        if matrix.scales is None:
+            return ReferenceKernels(self.dtype).lookup(matrix, rows).astype(jnp.float32)
+        block, channel = jnp.divmod(rows, self.layout.block_channels)
+        stored = matrix.values[block, :, channel].reshape(len(rows), -1)[:, : matrix.inputs]
+        levels = (stored.view(np.uint8) - np.uint8(self.layout.offset)).view(np.int8)
+        return levels * matrix.scales[rows, None]
+
+    def linear(
+        self,
+        x: jax.Array,
+        matrix: Matrix,
+        live_rows: jax.Array,
+        prologue: Prologue = None,
+        *,
+        float32: bool = False,
+    ) -> jax.Array:
+        if matrix.scales is None:
+            return ReferenceKernels(self.dtype).linear(x, matrix, live_rows, prologue, float32=True)
+        # Without a norm the kernel reads no gain, and any array will do.
+        norm = prologue if isinstance(prologue, RmsNorm) else RmsNorm(matrix.scales, 0)
+        call = jax.ffi.ffi_call(
+            _target(self.name, "linear"), jax.ShapeDtypeStruct((len(x), matrix.outputs), x.dtype)
+        )
+        return call(
+            x,
+            matrix.values,
+            matrix.scales,
+            norm.gain,
+            live_rows,
+            prologue=np.int32(_PROLOGUE_CODES[type(prologue)]),
+            epsilon=np.float32(norm.epsilon),
+        )
+
+    def attend(
+        self, qkv: jax.Array, rotation: Rotation, pages: jax.Array, spans: Spans
+    ) -> tuple[jax.Array, jax.Array]:
+        kv_heads, head_size = pages.shape[1], 2 * rotation.cos.shape[1]
+        mixed_shape = (len(qkv), qkv.shape[1] - 2 * kv_heads * head_size)
+        inputs = (qkv, *rotation, spans.positions, spans.starts, spans.page_table, spans.live)
+        mixed, pages = jax.ffi.ffi_call(
+            _target(self.name, "attention"),
+            (jax.ShapeDtypeStruct(mixed_shape, qkv.dtype), pages),
+            input_output_aliases={len(inputs): 1},
+        )(*inputs, pages)
+        return mixed, pages
+
+
+def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKernels:
+    """A variant's threads start with its first call, and their number is fixed from then on."""
+    library = _register(variant)
+    library.slipstream_set_threads(threads)
+    library.slipstream_layout.restype = ctypes.POINTER(ctypes.c_int32)
+    return CpuKernels(variant, Layout(*library.slipstream_layout()[: len(Layout._fields)]), dtype)
+
+
+@functools.cache
+def _register(variant: str) -> ctypes.CDLL:
+    path = build(variant)
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise SetupError(f"the CPU kernels do not load ({error}); delete {path}") from error
+    for kernel in ("linear", "attention"):
+        handler = jax.ffi.pycapsule(getattr(library, f"slipstream_{kernel}"))
+        jax.ffi.register_ffi_target(_target(variant, kernel), handler, platform="cpu")
+    return library
+
+
+def _target(variant: str, kernel: str) -> str:
+    return f"slipstream_{kernel}_{variant.replace('-', '_')}"

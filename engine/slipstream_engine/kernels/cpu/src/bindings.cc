@@ -1,0 +1,130 @@
+// The kernels as XLA custom calls. Shapes are those of ops.py, the only caller.
+//
+// A program is compiled for a padded number of rows, and told at run time how many are real.
+// The kernels compute those and write zeros to the rest, so padding costs next to nothing.
+
+#include "attention.h"
+#include "linear.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace slipstream {
+namespace {
+
+namespace ffi = xla::ffi;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+
+int thread_count = 1;
+
+ThreadPool& Pool() {
+  // Started inside the first call, so that helpers inherit XLA's floating-point mode.
+  // Never destroyed, since they may still be spinning when the process exits.
+  static ThreadPool* pool = new ThreadPool(thread_count);
+  return *pool;
+}
+
+void ZeroPadding(F32& out, int64_t live_rows) {
+  float* data = out.typed_data();
+  std::fill(data + live_rows * out.dimensions()[1], data + out.element_count(), 0.0f);
+}
+
+ffi::Error RunLinear(F32 x, ffi::Buffer<ffi::S8> weights, F32 scales, F32 gain, S32 live_rows,
+                     ffi::Result<F32> out, int32_t prologue, float epsilon) {
+  LinearArgs args;
+  args.x = x.typed_data();
+  args.weights = weights.typed_data();
+  args.scales = scales.typed_data();
+  args.gain = gain.typed_data();
+  args.out = out->typed_data();
+  args.prologue = static_cast<Prologue>(prologue);
+  args.epsilon = epsilon;
+  args.rows = std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
+  args.inputs = x.dimensions()[1] / (args.prologue == Prologue::kSiluGate ? 2 : 1);
+  args.padded_inputs = RoundUp(args.inputs, kInputUnit);
+  args.outputs = out->dimensions()[1];
+  if (int64_t(weights.element_count()) !=
+      RoundUp(args.outputs, kBlockChannels) * args.padded_inputs) {
+    return ffi::Error::InvalidArgument("the packed weights do not match the input and output");
+  }
+  if (args.rows > 0) Linear(args).Run(Pool());
+  ZeroPadding(*out, args.rows);
+  return ffi::Error::Success();
+}
+
+// The page table is data, and a wrong entry would be a wild write.
+bool InBounds(const AttentionArgs& a, int64_t tokens, int64_t pages) {
+  for (int64_t span = 0; span < a.spans; ++span) {
+    const int64_t begin = a.span_starts[span], end = a.span_starts[span + 1];
+    if (begin < 0 || end <= begin || end > tokens || a.positions[begin] < 0) return false;
+    const int64_t used = CeilDiv(a.positions[begin] + end - begin, a.page_size);
+    if (used > a.table_width) return false;
+    const int32_t* row = a.page_table + span * a.table_width;
+    if (std::any_of(row, row + used, [&](int32_t p) { return p < 0 || p >= pages; })) return false;
+  }
+  return true;
+}
+
+ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_starts, S32 page_table,
+                        S32 live_spans, ffi::AnyBuffer /* aliased to cache */, ffi::Result<F32> out,
+                        ffi::Result<ffi::AnyBuffer> cache) {
+  AttentionArgs args;
+  args.qkv = qkv.typed_data();
+  args.cos = cos.typed_data();
+  args.sin = sin.typed_data();
+  args.positions = positions.typed_data();
+  args.span_starts = span_starts.typed_data();
+  args.page_table = page_table.typed_data();
+  args.cache = cache->untyped_data();
+  args.out = out->typed_data();
+  args.spans = std::clamp<int64_t>(*live_spans.typed_data(), 0, page_table.dimensions()[0]);
+  args.table_width = page_table.dimensions()[1];
+  args.head_size = 2 * cos.dimensions()[1];
+  args.heads = out->dimensions()[1] / args.head_size;
+  args.kv_heads = cache->dimensions()[1];
+  args.page_size = cache->dimensions()[3];
+  args.padded_head_size = cache->dimensions()[4];
+  if (!InBounds(args, qkv.dimensions()[0], cache->dimensions()[0])) {
+    return ffi::Error::InvalidArgument("a span or a page lies outside the batch or the cache");
+  }
+  if (cache->element_type() == ffi::F32) {
+    Attention<float>(args).Run(Pool());
+  } else {
+    Attention<Bfloat16>(args).Run(Pool());
+  }
+  ZeroPadding(*out, args.span_starts[args.spans]);
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+// Everything else is hidden, so that several variants can be loaded into one process.
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+                             .Arg<F32>().Arg<ffi::Buffer<ffi::S8>>().Arg<F32>().Arg<F32>()
+                             .Arg<S32>().Ret<F32>()
+                             .Attr<int32_t>("prologue").Attr<float>("epsilon")
+                             .To(RunLinear).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* slipstream_attention(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+                             .Arg<F32>().Arg<F32>().Arg<F32>()
+                             .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<ffi::AnyBuffer>()
+                             .Ret<F32>().Ret<ffi::AnyBuffer>()
+                             .To(RunAttention).release();
+  return handler->Call(frame);
+}
+
+EXPORT void slipstream_set_threads(int threads) { thread_count = threads; }
+
+// In the order of the fields of ops.Layout.
+EXPORT const int32_t* slipstream_layout() {
+  static const int32_t layout[] = {kBlockChannels, kInputUnit, Dot::kDepth, Dot::kOffset,
+                                   Dot::kGroup,    Dot::kLevels, kStrip};
+  return layout;
+}
+
+}  // namespace slipstream

@@ -1,0 +1,189 @@
+// The int8 matmul: out = prologue(x) @ (weights * scales).T
+//
+// Each row is first transformed and rounded to integers, in groups that share a scale. No row's
+// result depends on another row, so a request gets the same bits alone and in a batch.
+#pragma once
+
+#include <cmath>
+
+#include "dot.h"
+#include "thread_pool.h"
+
+namespace slipstream {
+
+constexpr int kBlockChannels = 2 * kLanes;  // Output channels whose weights are stored together.
+constexpr int kInputUnit = 32;              // The packed input width is a multiple of this.
+
+enum class Prologue { kNone, kRmsNorm, kSiluGate };
+
+struct LinearArgs {
+  const float* x;         // [rows, inputs], or [rows, 2 * inputs] for kSiluGate
+  const int8_t* weights;  // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
+  const float* scales;    // [outputs]
+  const float* gain;      // [inputs], for kRmsNorm
+  float* out;             // [rows, outputs]
+  int64_t rows, inputs, padded_inputs, outputs;
+  Prologue prologue;
+  float epsilon;
+};
+
+class Linear {
+ public:
+  explicit Linear(const LinearArgs& args)
+      : a_(args), groups_(CeilDiv(args.padded_inputs, Dot::kGroup)) {
+    thread_local Scratch<Dot::Activation> rounded;
+    thread_local Scratch<Group> groups;
+    rounded_ = rounded.Get(a_.rows * a_.padded_inputs);
+    group_ = groups.Get(a_.rows * groups_);
+  }
+
+  void Run(ThreadPool& pool) const {
+    pool.For(a_.rows, [&](int64_t begin, int64_t end) {
+      thread_local Scratch<float> scratch;
+      float* values = scratch.Get(a_.padded_inputs);
+      for (int64_t row = begin; row < end; ++row) {
+        Transform(row, values);
+        RoundRow(row, values);
+      }
+    });
+    // Rows go in panels that stay in the second-level cache while all the weights pass by.
+    const int64_t row_bytes = a_.padded_inputs * sizeof(Dot::Activation);
+    const int64_t panels = CeilDiv(a_.rows * row_bytes, kPanelBytes);
+    const int64_t panel_rows = RoundUp(CeilDiv(a_.rows, panels), Dot::kTileRows);
+    const int64_t blocks = CeilDiv(a_.outputs, kBlockChannels);
+    pool.For(CeilDiv(a_.rows, panel_rows) * blocks, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t first = task / blocks * panel_rows;
+        MultiplyBlock(first, std::min(a_.rows, first + panel_rows), task % blocks);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kPanelBytes = 256 << 10;
+  static constexpr int kPrefetchBytes = 2048;
+  static constexpr int kStepBytes = kBlockChannels * Dot::kDepth;
+  static constexpr int kStepsPerLine = std::max(1, 64 / kStepBytes);
+
+  struct Group {
+    float scale;
+    int32_t correction;  // Cancels Dot::kOffset.
+  };
+
+  // Writes the prologue's result to values[padded_inputs], with zeros as padding.
+  void Transform(int64_t row, float* values) const {
+    const int64_t n = a_.inputs;
+    const float* x = a_.x + row * n * (a_.prologue == Prologue::kSiluGate ? 2 : 1);
+    std::copy(x, x + n, values);
+    std::fill(values + n, values + a_.padded_inputs, 0.0f);
+    if (a_.prologue == Prologue::kRmsNorm) {
+      Floats squares{};
+      for (int64_t i = 0; i < n; i += kLanes) squares += Load(values + i) * Load(values + i);
+      const float inverse_rms = 1 / std::sqrt(SumOf(squares) / n + a_.epsilon);
+      for (int64_t i = 0; i < n; ++i) values[i] = values[i] * inverse_rms * a_.gain[i];
+    } else if (a_.prologue == Prologue::kSiluGate) {
+      for (int64_t i = 0; i < n; i += kLanes) {
+        const Floats gate = Load(values + i);
+        Store(values + i, gate / (1.0f + Exp(-gate)));
+      }
+      for (int64_t i = 0; i < n; ++i) values[i] *= x[n + i];
+    }
+  }
+
+  void RoundRow(int64_t row, float* values) const {
+    for (int64_t group = 0; group < groups_; ++group) {
+      const int64_t begin = group * Dot::kGroup;
+      const int64_t end = std::min(a_.padded_inputs, begin + Dot::kGroup);
+      // As integers, magnitudes keep their order and NaN is the largest. It then reaches the
+      // output through the scale, where rounding would have hidden it.
+      Ints largest{};
+      for (int64_t i = begin; i < end; i += kLanes) {
+        const Ints magnitude = (Ints)Load(values + i) & INT32_MAX;
+        largest = magnitude > largest ? magnitude : largest;
+      }
+      const int32_t peak_bits = MaxOf(largest);
+      const float peak = Read<float>(&peak_bits);
+      const float factor = peak > 1e-30f ? Dot::kLevels / peak : 0;
+      Floats total{};
+      for (int64_t i = begin; i < end; i += kLanes) {
+        const Floats level = std::isfinite(peak) ? Round(Load(values + i) * factor) : Floats{};
+        Store(values + i, level);
+        total += level;
+      }
+      const int32_t correction = -Dot::kOffset * static_cast<int32_t>(SumOf(total));
+      group_[row * groups_ + group] = {peak / Dot::kLevels, correction};
+    }
+    std::copy(values, values + a_.padded_inputs, rounded_ + row * a_.padded_inputs);
+  }
+
+  void MultiplyBlock(int64_t row, int64_t end, int64_t block) const {
+    // Even tiles: 7 rows run as 4 + 3, since a tile of one row is mostly overhead.
+    for (int64_t tiles = CeilDiv(end - row, Dot::kTileRows); tiles > 0; --tiles) {
+      const int height = CeilDiv(end - row, tiles);
+      WithConstant<Dot::kTileRows>(height, [&](auto rows) { MultiplyTile<rows>(row, block); });
+      row += height;
+    }
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) void MultiplyTile(int64_t row, int64_t block) const {
+    const int64_t width = a_.padded_inputs;
+    const int8_t* weights = a_.weights + block * kBlockChannels * width;
+    const Dot::Activation* x = rounded_ + row * width;
+    Floats totals[kRows][2] = {};
+    for (int64_t g = 0; g < groups_; ++g) {
+      const Group* group = group_ + row * groups_ + g;
+      Dot::Sums sums[kRows][2] = {};
+      if constexpr (Dot::kOffset != 0) {
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          for (auto& sum : sums[r]) sum += static_cast<Lane>(group[r * groups_].correction);
+        }
+      }
+      const Dot::Activation* end = x + std::min<int64_t>(Dot::kGroup, width - g * Dot::kGroup);
+      while (x < end) {
+        UNROLL for (int ahead = 0; ahead < kStepBytes; ahead += 64) {
+          __builtin_prefetch(weights + kPrefetchBytes + ahead);
+        }
+        UNROLL for (int step = 0; step < kStepsPerLine; ++step) {
+          const Dot::Weights low = Dot::LoadWeights(weights);
+          const Dot::Weights high = Dot::LoadWeights(weights + kStepBytes / 2);
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            sums[r][0] = Dot::MultiplyAdd(sums[r][0], low, x + r * width);
+            sums[r][1] = Dot::MultiplyAdd(sums[r][1], high, x + r * width);
+          }
+          weights += kStepBytes;
+          x += Dot::kDepth;
+        }
+      }
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLL for (int v = 0; v < 2; ++v) {
+          totals[r][v] += __builtin_convertvector(sums[r][v], Floats) * group[r * groups_].scale;
+        }
+      }
+    }
+    const int64_t channel = block * kBlockChannels;
+    const int64_t channels = std::min<int64_t>(kBlockChannels, a_.outputs - channel);
+    const float* scales = a_.scales + channel;
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      float* out = a_.out + (row + r) * a_.outputs + channel;
+      if (channels == kBlockChannels) {
+        Store(out, totals[r][0] * Load(scales));
+        Store(out + kLanes, totals[r][1] * Load(scales + kLanes));
+      } else {
+        float last[kBlockChannels];
+        Store(last, totals[r][0]);
+        Store(last + kLanes, totals[r][1]);
+        for (int c = 0; c < channels; ++c) out[c] = last[c] * scales[c];
+      }
+    }
+  }
+
+  using Lane = std::decay_t<decltype(Dot::Sums{}[0])>;
+
+  const LinearArgs a_;
+  const int64_t groups_;
+  Dot::Activation* rounded_;  // [rows, padded_inputs]
+  Group* group_;              // [rows, groups]
+};
+
+}  // namespace slipstream

@@ -1,0 +1,142 @@
+// Float vectors of the variant's width, in the vector extension that GCC and Clang share,
+// so that one source serves every variant.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace slipstream {
+
+#if defined(VARIANT_VNNI)
+constexpr int kLanes = 16;
+#elif defined(VARIANT_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+using Bfloat16 = uint16_t;
+
+constexpr int64_t CeilDiv(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
+constexpr int64_t RoundUp(int64_t n, int64_t unit) { return CeilDiv(n, unit) * unit; }
+
+template <typename T>
+INLINE T Read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+// Subtracting zero is the one spelling of a broadcast that compilers may fold away.
+INLINE Floats Splat(float x) { return x - Floats{}; }
+INLINE Floats Load(const float* from) { return Read<Floats>(from); }
+INLINE void Store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+INLINE Floats Load(const Bfloat16* from) {
+  // GCC widens a generic vector in two halves, which costs three instructions for one.
+#if defined(VARIANT_VNNI) && defined(__AVX512F__)
+  return (Floats)((Ints)_mm512_cvtepu16_epi32(Read<__m256i>(from)) << 16);
+#elif defined(VARIANT_AVX2)
+  return (Floats)((Ints)_mm256_cvtepu16_epi32(Read<__m128i>(from)) << 16);
+#else
+  return (Floats)(__builtin_convertvector(Read<Halves>(from), Ints) << 16);
+#endif
+}
+
+INLINE void Narrow(float x, float* to) { *to = x; }
+INLINE void Narrow(float x, Bfloat16* to) {
+  const uint32_t bits = Read<uint32_t>(&x);
+  *to = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
+}
+
+INLINE Floats Select(Ints mask, Floats yes, Floats no) {
+  return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE Ints LaneIndex() {
+  Ints index{};
+  UNROLL for (int i = 0; i < kLanes; ++i) index[i] = i;
+  return index;
+}
+
+// Combines the lanes pairwise, which keeps the dependency chain short.
+template <typename Vector, typename Combine>
+INLINE auto Reduce(Vector v, Combine combine) {
+  std::decay_t<decltype(v[0])> lanes[kLanes];
+  std::memcpy(lanes, &v, sizeof v);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+template <typename Vector>
+INLINE auto SumOf(Vector v) {
+  return Reduce(v, [](auto a, auto b) { return a + b; });
+}
+template <typename Vector>
+INLINE auto MaxOf(Vector v) {
+  return Reduce(v, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Adding 1.5 * 2^23 pushes the fraction out of a float. Holds below 2^22 in magnitude.
+INLINE Floats Round(Floats x) { return (x + 12582912.0f) - 12582912.0f; }
+
+// e^x to about 2e-7 relative: a power of two times a Taylor series on what is left.
+// Arguments below -87 give exactly zero, and NaN stays NaN.
+INLINE Floats Exp(Floats x) {
+  const Ints underflows = x < -87.0f;
+  x = x > 88.0f ? Splat(88.0f) : x;
+  const Floats power = Round(x * 1.44269504f);
+  const Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2, in two parts.
+  Floats series = Splat(1.0f / 720);
+  UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = series * rest + term;
+  }
+  const Floats two_to_power = (Floats)((__builtin_convertvector(power, Ints) + 127) << 23);
+  return Select(underflows, Floats{}, series * two_to_power);
+}
+
+// Calls body(std::integral_constant<int, n>) for a run-time n in [1, kMax], so that a tile's
+// height is a constant and its sums stay in registers.
+template <int kMax, typename Body>
+INLINE void WithConstant(int n, Body body) {
+  if (n == kMax) return body(std::integral_constant<int, kMax>{});
+  if constexpr (kMax > 1) WithConstant<kMax - 1>(n, body);
+}
+
+// Cache-line-aligned working memory that only grows, so a steady step allocates nothing.
+template <typename T>
+class Scratch {
+ public:
+  T* Get(int64_t count) {
+    const int64_t lines = CeilDiv(count * sizeof(T), sizeof(Line));
+    if (lines > capacity_) {
+      lines_.reset(new Line[lines]);
+      capacity_ = lines;
+    }
+    return reinterpret_cast<T*>(lines_.get());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::unique_ptr<Line[]> lines_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace slipstream

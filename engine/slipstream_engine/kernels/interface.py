@@ -1,0 +1,91 @@
+"""What the decoder asks of a device. Every shape here is that of one shard."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Matrix:
+    """The weights of a matmul, [outputs, inputs] before `Kernels.pack` laid them out."""
+
+    values: jax.Array
+    scales: jax.Array | None  # [outputs] in float32, where the values are int8
+    outputs: int = field(metadata={"static": True})
+    inputs: int = field(metadata={"static": True})
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    gain: jax.Array  # [inputs] in float32
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class SiluGate:
+    """silu(the first half of a row) * its second half."""
+
+
+# What happens to a matmul's input first. It is part of the call so that a kernel can do it in the
+# pass that rounds the row.
+Prologue = RmsNorm | SiluGate | None
+
+
+class Rotation(NamedTuple):
+    """RoPE in Hugging Face's order: element i of a head turns with element i + head_size / 2."""
+
+    cos: jax.Array  # [tokens, head_size / 2]
+    sin: jax.Array  # [tokens, head_size / 2]
+
+
+class Spans(NamedTuple):
+    """Which sequence each token of a step belongs to. Padding comes last."""
+
+    live: jax.Array  # [] how many spans are real
+    starts: jax.Array  # [spans + 1] token indices; from `live` on, the number of real tokens
+    positions: jax.Array  # [tokens]
+    page_table: jax.Array  # [spans, pages of the longest sequence]
+
+
+class Kernels(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
+        """The shape that `pack` gives."""
+
+    def pack(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Lays out [outputs, inputs] for `linear` and `lookup`, on the host."""
+
+    def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
+        """One page of one layer's cache. Pages start out holding anything, NaN included."""
+
+    def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
+        """Rows [tokens] of an embedding, as activations [tokens, inputs]."""
+
+    def linear(
+        self,
+        x: jax.Array,  # [rows, inputs], twice as wide for a gate
+        matrix: Matrix,
+        live_rows: jax.Array,  # [] later rows are padding, and their results unspecified
+        prologue: Prologue = None,
+        *,
+        float32: bool = False,  # Do not round the result to the activations' type.
+    ) -> jax.Array:
+        """prologue(x) @ matrix.T, [rows, outputs]."""
+
+    def attend(
+        self,
+        qkv: jax.Array,  # [tokens, (heads + 2 * kv_heads) * head_size]
+        rotation: Rotation,
+        pages: jax.Array,  # [pages, *page_type]
+        spans: Spans,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Rotates queries and keys, writes keys and values to the pages, and attends causally.
+
+        Returns [tokens, heads * head_size] and the pages.
+        """

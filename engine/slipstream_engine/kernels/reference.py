@@ -1,0 +1,85 @@
+"""Every kernel in plain XLA: what the others are tested against, and the path on a GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from slipstream_engine.kernels import reference_attention
+from slipstream_engine.kernels.interface import (
+    Matrix,
+    Prologue,
+    RmsNorm,
+    Rotation,
+    SiluGate,
+    Spans,
+)
+
+
+@dataclass(frozen=True)
+class ReferenceKernels:
+    dtype: np.dtype[Any]  # Of activations and the cache.
+
+    @property
+    def name(self) -> str:
+        return "reference"
+
+    def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
+        return (outputs, inputs)
+
+    def pack(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values
+
+    def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((page_size, 2, kv_heads, head_size), stored_as(self.dtype))
+
+    def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
+        found = matrix.values[rows]  # [tokens, inputs]
+        if matrix.scales is not None:
+            found = found * matrix.scales[rows, None]
+        return found.astype(self.dtype)
+
+    def linear(
+        self,
+        x: jax.Array,
+        matrix: Matrix,
+        live_rows: jax.Array,
+        prologue: Prologue = None,
+        *,
+        float32: bool = False,
+    ) -> jax.Array:
+        product = jnp.einsum(
+            "ri,oi->ro",
+            _apply(prologue, x.astype(jnp.float32)).astype(self.dtype),
+            matrix.values.astype(self.dtype),
+            precision=reference_attention.precision_for(self.dtype),
+            preferred_element_type=jnp.float32,
+        )
+        if matrix.scales is not None:
+            product *= matrix.scales
+        return product if float32 else product.astype(self.dtype)
+
+    def attend(
+        self, qkv: jax.Array, rotation: Rotation, pages: jax.Array, spans: Spans
+    ) -> tuple[jax.Array, jax.Array]:
+        return reference_attention.attend(qkv, rotation, pages, spans)
+
+
+def stored_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """bfloat16 pages are kept as their bits. On CPU, XLA would convert the whole of a bfloat16
+    cache to float32 to write one token."""
+    return np.dtype(np.uint16) if dtype == jnp.bfloat16 else dtype
+
+
+def _apply(prologue: Prologue, x: jax.Array) -> jax.Array:
+    match prologue:
+        case RmsNorm(gain, epsilon):
+            return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
+        case SiluGate():
+            gate, up = jnp.split(x, 2, axis=-1)
+            return gate * jax.lax.logistic(gate) * up
+        case None:
+            return x

@@ -1,0 +1,132 @@
+"""Ragged paged attention in plain XLA.
+
+Queries go in tiles that each belong to one sequence: all decodes at once as tiles of one token,
+then the longer spans a tile at a time. Keys go in blocks, as far as the tiles can see. So neither
+time nor scratch memory depends on the size of the cache or on the longest context allowed.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from slipstream_engine.kernels.interface import Rotation, Spans
+
+QUERY_TILE = 128
+KEY_BLOCK = 128
+
+
+def precision_for(dtype: np.dtype[Any]) -> jax.lax.Precision:
+    """Accelerators multiply float32 at lower precision unless told otherwise."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+
+
+def attend(
+    qkv: jax.Array,  # [tokens, (heads + 2 * kv_heads) * head]
+    rotation: Rotation,
+    pages: jax.Array,  # [pages, page_size, 2, kv_heads, head]
+    spans: Spans,
+) -> tuple[jax.Array, jax.Array]:
+    tokens = qkv.shape[0]
+    kv_heads, head_size = pages.shape[3:]
+    queries, keys, values = jnp.split(
+        qkv.reshape(tokens, -1, head_size), [-2 * kv_heads, -kv_heads], axis=1
+    )
+    pages = _write(pages, jnp.stack([rotate(keys, rotation), values], axis=1), spans)
+    queries = rotate(queries, rotation).reshape(tokens, kv_heads, -1, head_size)
+    mixed = _attend_decodes(queries, pages, spans)
+    if tokens > 1:
+        mixed = _attend_chunks(queries, pages, spans, mixed)
+    return mixed.reshape(tokens, -1), pages
+
+
+def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
+    """Applies RoPE to [tokens, heads, head]."""
+    low, high = jnp.split(heads, 2, axis=-1)
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    return turned.astype(heads.dtype)
+
+
+def _write(pages: jax.Array, entries: jax.Array, spans: Spans) -> jax.Array:
+    """Stores entries [tokens, 2, kv_heads, head]. Padding is aimed past the end, and dropped."""
+    page_count, page_size = pages.shape[:2]
+    token = jnp.arange(len(entries))
+    span = jnp.sum(token[:, None] >= spans.starts[1:-1], axis=1)  # [tokens]
+    page = spans.page_table[span, spans.positions // page_size]
+    page = jnp.where(token < spans.starts[-1], page, page_count)
+    return pages.at[page, spans.positions % page_size].set(entries.view(pages.dtype), mode="drop")
+
+
+def _attend_decodes(queries: jax.Array, pages: jax.Array, spans: Spans) -> jax.Array:
+    """Like the queries, with the spans of one token filled in and zeros elsewhere."""
+    first = spans.starts[:-1]  # [spans]
+    is_decode = jnp.diff(spans.starts) == 1
+    visible = jnp.where(is_decode, spans.positions[first] + 1, 0)
+    mixed = _attend_tiles(queries[first, None], visible[:, None], spans.page_table, pages)
+    target = jnp.where(is_decode, first, len(queries))
+    return jnp.zeros_like(queries).at[target].set(mixed[:, 0], mode="drop")
+
+
+def _attend_chunks(
+    queries: jax.Array, pages: jax.Array, spans: Spans, mixed: jax.Array
+) -> jax.Array:
+    """Fills in the spans of more than one token."""
+    tile_size = min(QUERY_TILE, len(queries))
+    lengths = jnp.diff(spans.starts)  # [spans]
+    tiles = jnp.where(lengths > 1, -(-lengths // tile_size), 0)
+    tile_ends = jnp.cumsum(tiles)
+
+    def attend_tile(tile: jax.Array, mixed: jax.Array) -> jax.Array:
+        span = jnp.sum(tile >= tile_ends)
+        first = spans.starts[span] + (tile - tile_ends[span] + tiles[span]) * tile_size
+        token = first + jnp.arange(tile_size)
+        inside = token < spans.starts[span + 1]
+        visible = jnp.where(inside, spans.positions[token] + 1, 0)
+        out = _attend_tiles(queries[None, token], visible[None], spans.page_table[None, span], pages)
+        return mixed.at[jnp.where(inside, token, len(queries))].set(out[0], mode="drop")
+
+    mixed = jax.lax.fori_loop(0, tile_ends[-1], attend_tile, mixed)
+    return mixed
+
+
+def _attend_tiles(
+    queries: jax.Array,  # [tiles, tile, kv_heads, group, head]
+    visible: jax.Array,  # [tiles, tile] how many keys each query sees
+    page_table: jax.Array,  # [tiles, pages]
+    pages: jax.Array,
+) -> jax.Array:
+    """Attention with a running softmax. The result is shaped like the queries."""
+    dtype, page_size = queries.dtype, pages.shape[1]
+    block_pages = min(page_table.shape[1], max(1, KEY_BLOCK // page_size))
+    block_size = block_pages * page_size
+    State = tuple[jax.Array, jax.Array, jax.Array]
+
+    def multiply(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        precision = precision_for(dtype)
+        return jnp.einsum(
+            subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
+        )
+
+    def add_block(block: jax.Array, state: State) -> State:
+        peak, total, mixed = state
+        page_ids = page_table[:, block * block_pages + jnp.arange(block_pages)]
+        entries = pages[page_ids].view(dtype).reshape(len(queries), block_size, *pages.shape[2:])
+        seen = block * block_size + jnp.arange(block_size) < visible[..., None]  # [n, q, s]
+        # Unwritten slots may hold NaN, which a weight of zero would not hide.
+        values = jnp.where(seen.any(axis=1)[..., None, None], entries[:, :, 1], 0)
+        scores = multiply("nqkgd,nskd->nqkgs", queries, entries[:, :, 0])
+        scores = jnp.where(seen[:, :, None, None], scores * queries.shape[-1] ** -0.5, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        total = total * decay + weights.sum(axis=-1, keepdims=True)
+        mixed = mixed * decay + multiply("nqkgs,nskd->nqkgd", weights.astype(dtype), values)
+        return new_peak, total, mixed
+
+    zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(queries.shape, jnp.float32))
+    state: State = jax.lax.fori_loop(0, -(-visible.max() // block_size), add_block, start)
+    _, total, mixed = state
+    # A query that sees anything has a total of at least 1, the weight of its peak.
+    return (mixed / jnp.maximum(total, 1)).astype(dtype)

@@ -1,0 +1,36 @@
+"""Picks the fastest kernels that a platform has."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from slipstream_engine import host
+from slipstream_engine.errors import SetupError
+from slipstream_engine.kernels.cpu.build import VARIANTS, runnable_variants
+from slipstream_engine.kernels.cpu.ops import load_cpu_kernels
+from slipstream_engine.kernels.interface import Kernels
+from slipstream_engine.kernels.reference import ReferenceKernels
+from slipstream_engine.options import CpuKernels
+
+log = logging.getLogger(__name__)
+
+
+def select_kernels(
+    platform: str, dtype: np.dtype[Any], variant: CpuKernels, threads: int | None
+) -> Kernels:
+    if platform != "cpu" or variant == "reference":
+        return ReferenceKernels(dtype)
+    threads = threads or host.usable_cores()
+    if variant != "auto":
+        if missing := VARIANTS[variant].needs - host.processor_flags():
+            raise SetupError(
+                f"--cpu-kernels {variant}: this processor lacks {', '.join(sorted(missing))}; "
+                f"it can run {', '.join(runnable_variants())}"
+            )
+        return load_cpu_kernels(variant, dtype, threads)
+    try:
+        return load_cpu_kernels(runnable_variants()[0], dtype, threads)
+    except SetupError as error:
+        log.warning("Running on the reference kernels, which are many times slower: %s.", error)
+        return ReferenceKernels(dtype)

@@ -1,0 +1,99 @@
+"""Reads a Hugging Face config.json. A family is a config and a map of tensor names."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from slipstream_engine.checkpoints.folder import read_json
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import Llama3Scaling, ModelConfig
+
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+
+_LLAMA_TENSORS = {
+    "embedding": "model.embed_tokens.weight",
+    "attention_norm": "model.layers.{layer}.input_layernorm.weight",
+    "query": "model.layers.{layer}.self_attn.q_proj.weight",
+    "key": "model.layers.{layer}.self_attn.k_proj.weight",
+    "value": "model.layers.{layer}.self_attn.v_proj.weight",
+    "attention_out": "model.layers.{layer}.self_attn.o_proj.weight",
+    "mlp_norm": "model.layers.{layer}.post_attention_layernorm.weight",
+    "gate": "model.layers.{layer}.mlp.gate_proj.weight",
+    "up": "model.layers.{layer}.mlp.up_proj.weight",
+    "down": "model.layers.{layer}.mlp.down_proj.weight",
+    "final_norm": "model.norm.weight",
+    "head": "lm_head.weight",
+}
+
+
+class _LlamaJson(msgspec.Struct, kw_only=True):
+    """The keys that we read, with transformers' defaults."""
+
+    vocab_size: _Size
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    max_position_embeddings: _Size = 2048
+    rms_norm_eps: float = 1e-6
+    hidden_act: str = "silu"
+    rope_theta: float = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    quantization_config: dict[str, Any] | None = None
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    content = {key: value for key, value in read_json(path).items() if value is not None}
+    if content.get("model_type") != "llama":
+        raise SetupError(
+            f"{path}: model_type {content.get('model_type')!r} is not supported; 'llama' is"
+        )
+    try:
+        return _llama(msgspec.convert(content, _LlamaJson))
+    except (msgspec.ValidationError, ValueError) as error:
+        raise SetupError(f"{path}: {error}") from error
+
+
+def _llama(source: _LlamaJson) -> ModelConfig:
+    for feature in ("attention_bias", "mlp_bias", "quantization_config"):
+        if getattr(source, feature):
+            raise ValueError(f"models with {feature} are not supported")
+    if source.hidden_act != "silu":
+        raise ValueError(f"hidden_act {source.hidden_act!r} is not supported; 'silu' is")
+    heads = source.num_attention_heads
+    kv_heads = source.num_key_value_heads or heads
+    if heads % kv_heads:
+        raise ValueError(f"{heads} attention heads cannot be grouped over {kv_heads} KV heads")
+    rope = source.rope_parameters or source.rope_scaling or {}
+    return ModelConfig(
+        vocab_size=source.vocab_size,
+        width=source.hidden_size,
+        mlp_width=source.intermediate_size,
+        layers=source.num_hidden_layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=source.head_dim or source.hidden_size // heads,
+        max_positions=source.max_position_embeddings,
+        norm_epsilon=source.rms_norm_eps,
+        rope_theta=float(rope.get("rope_theta", source.rope_theta)),
+        rope_scaling=_rope_scaling(rope),
+        tied_head=source.tie_word_embeddings,
+        tensor_names=_LLAMA_TENSORS,
+    )
+
+
+def _rope_scaling(rope: dict[str, Any]) -> Llama3Scaling | None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return None
+    if kind == "llama3":
+        return msgspec.convert(rope, Llama3Scaling)
+    raise ValueError(f"RoPE scaling {kind!r} is not supported; 'llama3' is")

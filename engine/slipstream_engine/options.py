@@ -1,0 +1,26 @@
+"""The engine's settings, as a user gives them. None leaves the choice to the engine."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Device = Literal["auto", "tpu", "gpu", "cpu"]
+Dtype = Literal["auto", "bfloat16", "float32"]
+Quantization = Literal["none", "int8"]
+# "reference" is XLA alone. The rest are builds of the C++ kernels.
+CpuKernels = Literal["auto", "avx512-vnni", "avx2", "portable", "vnni-emulated", "reference"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    quantization: Quantization = "none"
+    tensor_parallel_size: int = 1
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_prefill_beside_decodes: int | None = None
+    block_size: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    cpu_kernels: CpuKernels = "auto"
+    cpu_threads: int | None = None

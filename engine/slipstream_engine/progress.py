@@ -1,0 +1,30 @@
+"""Progress through the slow parts of start-up."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_LOG_EVERY_SECONDS = 10
+
+
+def with_progress(items: Sequence[T], description: str) -> Iterator[T]:
+    """Shows a bar on a terminal, and an occasional line in a log."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        yield from track(items, description, console=console)
+        return
+    log.info("%s", description)
+    last_line = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last_line > _LOG_EVERY_SECONDS:
+            log.info("%s: %d of %d", description, done, len(items))
+            last_line = time.monotonic()
+        yield item

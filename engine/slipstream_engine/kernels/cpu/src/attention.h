@@ -61,6 +61,7 @@ class Attention {
   static constexpr int kTileRows = 12 / kVectors;  // Twelve registers of sums.
   static constexpr int kTaskRows = 24;             // Rows that share a block while it is cached.
   static constexpr int kBlock = 64;                // Keys between two updates of the softmax.
+  static constexpr int kStrips = kBlock / kStrip;
   static constexpr int kTokensWorthThreads = 4;
 
   // A row is one query head of one token, numbered token * group + head within the group.
@@ -105,11 +106,13 @@ class Attention {
   }
 
   // sums[kRows, 16] += left[kRows, depth] @ right[depth, 16], each with its own row stride.
+  // Pages are scattered, so the processor cannot guess the next: each pass fetches for the other.
   template <int kRows>
   static INLINE void Accumulate(Floats (&sums)[kRows][kVectors], const float* left,
                                 int64_t left_stride, const Stored* right, int64_t right_stride,
-                                int depth) {
+                                int depth, const Stored* wanted_soon) {
     for (int i = 0; i < depth; ++i, right += right_stride) {
+      __builtin_prefetch(wanted_soon + i * right_stride, 0, 2);
       Floats columns[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = Load(right + v * kLanes);
       UNROLL for (int r = 0; r < kRows; ++r) {
@@ -158,7 +161,8 @@ class Attention {
     alignas(64) float weights[kRows][kBlock];
     for (int key = 0; key < keys; key += kStrip) {
       Floats sums[kRows][kVectors] = {};
-      Accumulate(sums, queries, width, strips[key / kStrip], kStrip, a_.head_size);
+      Accumulate(sums, queries, width, strips[key / kStrip], kStrip, a_.head_size,
+                 strips[key / kStrip] + ValuesOffset());
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) Store(&weights[r][key + v * kLanes], sums[r][v]);
       }
@@ -174,7 +178,8 @@ class Attention {
       }
       for (int key = 0; key < keys; key += kStrip) {
         const Stored* values = strips[key / kStrip] + ValuesOffset() + column;
-        Accumulate(sums, &weights[0][key], kBlock, values, width, std::min(kStrip, keys - key));
+        Accumulate(sums, &weights[0][key], kBlock, values, width, std::min(kStrip, keys - key),
+                   strips[kStrips + key / kStrip] + column);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -201,9 +206,9 @@ class Attention {
     // Blocks start at fixed positions, so the result does not depend on how a prompt is chunked.
     const int keys = softmax[task.rows - 1].visible;
     for (int first_key = 0; first_key < keys; first_key += kBlock) {
-      const Stored* strips[kBlock / kStrip];
-      for (int key = first_key; key < std::min(keys, first_key + kBlock); key += kStrip) {
-        strips[(key - first_key) / kStrip] = Strip(task.span, task.kv_head, key);
+      const Stored* strips[2 * kStrips];  // This block's, then the next one's to prefetch.
+      for (int i = 0; i < 2 * kStrips; ++i) {
+        strips[i] = Strip(task.span, task.kv_head, std::min(keys - 1, first_key + i * kStrip));
       }
       for (int r = 0; r < task.rows; r += kTileRows) {
         WithConstant<kTileRows>(std::min(kTileRows, task.rows - r), [&](auto rows) {

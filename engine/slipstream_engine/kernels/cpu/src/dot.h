@@ -49,8 +49,9 @@ struct Dot {
     return _mm256_cvtepi8_epi16(Read<__m128i>(from));
   }
   static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {
-    sums += (Ints)_mm256_madd_epi16(weights, _mm256_set1_epi32(Read<int32_t>(x)));
-    asm("" : "+x"(sums));  // Stops GCC from regrouping the additions, which spills registers.
+    // From the intrinsic, GCC regroups the additions or moves the sums between registers.
+    const __m256i products = _mm256_madd_epi16(weights, _mm256_set1_epi32(Read<int32_t>(x)));
+    asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
     return sums;
   }
 };
@@ -60,19 +61,18 @@ struct Dot {
 // Float multiply-add is the one vector operation that every processor does well.
 struct Dot {
   using Activation = float;
-  using Weights = Floats;
+  using Weights = Ints;
   using Sums = Floats;
-  static constexpr int kLevels = 32767, kGroup = 512, kDepth = 1, kOffset = 0, kTileRows = 5;
+  static constexpr int kLevels = 32767, kGroup = 512, kDepth = 4, kOffset = 0, kTileRows = 4;
 
-  static INLINE Weights LoadWeights(const int8_t* from) {
-    // Each lane moves its own byte of the word to the top, then shifts the sign back down.
-    static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-    const uint32_t word = Read<uint32_t>(from);
-    const Ints tops = {int32_t(word << 24), int32_t(word << 16), int32_t(word << 8), int32_t(word)};
-    return __builtin_convertvector(tops >> 24, Floats);
-  }
+  static INLINE Weights LoadWeights(const int8_t* from) { return Read<Ints>(from); }
   static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {
-    return sums + weights * *x;
+    static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+    Floats terms[kDepth];
+    for (int i = 0; i < kDepth; ++i) {
+      terms[i] = __builtin_convertvector((weights << (24 - 8 * i)) >> 24, Floats) * x[i];
+    }
+    return sums + ((terms[0] + terms[1]) + (terms[2] + terms[3]));
   }
 };
 

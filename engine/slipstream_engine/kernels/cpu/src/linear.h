@@ -141,10 +141,10 @@ class Linear {
       }
       const Dot::Activation* end = x + std::min<int64_t>(Dot::kGroup, width - g * Dot::kGroup);
       while (x < end) {
-        UNROLL for (int ahead = 0; ahead < kStepBytes; ahead += 64) {
+        for (int ahead = 0; ahead < kStepBytes; ahead += 64) {
           __builtin_prefetch(weights + kPrefetchBytes + ahead);
         }
-        UNROLL for (int step = 0; step < kStepsPerLine; ++step) {
+        for (int step = 0; step < kStepsPerLine; ++step) {
           const Dot::Weights low = Dot::LoadWeights(weights);
           const Dot::Weights high = Dot::LoadWeights(weights + kStepBytes / 2);
           UNROLL for (int r = 0; r < kRows; ++r) {

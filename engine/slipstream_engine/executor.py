@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 from numpy.typing import NDArray
 
 from slipstream_engine import batch, devices, host, programs, sharding
@@ -67,7 +67,8 @@ class JaxExecutor:
         self._row_buckets = programs.buckets(limits.max_step_rows)
         self._forward: dict[int, Compiled] = {}
         self._sample: dict[int, Compiled] = {}
-        jobs = [(self._forward, programs.lower_forward, size) for size in self._token_buckets]
+        jobs: list[tuple[dict[int, Compiled], Callable[..., Lowered], int]] = []
+        jobs += [(self._forward, programs.lower_forward, size) for size in self._token_buckets]
         jobs += [(self._sample, programs.lower_sample, size) for size in self._row_buckets]
         for compiled, lower, size in with_progress(jobs, "Compiling programs"):
             compiled[size] = lower(model, limits, size).compile()

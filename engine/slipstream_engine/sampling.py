@@ -18,7 +18,7 @@ from slipstream_engine.devices import AXIS
 from slipstream_engine.models.decoder import shard_ids
 from slipstream_engine.sharding import VOCAB_UNIT
 
-_NO_ID = jnp.iinfo(jnp.int32).max
+_NO_ID = 2**31 - 1
 
 
 class RowOptions(NamedTuple):
@@ -119,7 +119,11 @@ def _top_k_mass(
         bit, threshold, count = state
         reach = _total(_ordered_bits(logits) >= (threshold | bit)[:, None], jnp.int32)
         raised = needed & (reach >= k) & (count != k)
-        return bit >> 1, jnp.where(raised, threshold | bit, threshold), jnp.where(raised, reach, count)
+        return (
+            bit >> 1,
+            jnp.where(raised, threshold | bit, threshold),
+            jnp.where(raised, reach, count),
+        )
 
     def unsettled(state: State) -> jax.Array:
         bit, _, count = state
@@ -130,7 +134,9 @@ def _top_k_mass(
     kept = _ordered_bits(logits) >= threshold[:, None]
     # If more than k reach it, the rest are tied with the k-th and weigh what it does.
     lightest = -lax.pmax(jnp.where(kept, -weights, -1).max(axis=1), AXIS)
-    mass: jax.Array = _total(jnp.where(kept, weights, 0)) - jnp.where(needed, count - k, 0) * lightest
+    mass: jax.Array = (
+        _total(jnp.where(kept, weights, 0)) - jnp.where(needed, count - k, 0) * lightest
+    )
     return mass
 
 

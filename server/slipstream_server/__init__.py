@@ -1,0 +1,3 @@
+"""The front ends, the service that they share, and the orchestrator."""
+
+__all__: list[str] = []

@@ -84,7 +84,9 @@ def _attend_chunks(
         token = first + jnp.arange(tile_size)
         inside = token < spans.starts[span + 1]
         visible = jnp.where(inside, spans.positions[token] + 1, 0)
-        out = _attend_tiles(queries[None, token], visible[None], spans.page_table[None, span], pages)
+        out = _attend_tiles(
+            queries[None, token], visible[None], spans.page_table[None, span], pages
+        )
         return mixed.at[jnp.where(inside, token, len(queries))].set(out[0], mode="drop")
 
     mixed = jax.lax.fori_loop(0, tile_ends[-1], attend_tile, mixed)
@@ -125,7 +127,7 @@ def _attend_tiles(
         return new_peak, total, mixed
 
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(queries.shape, jnp.float32))
+    start = (zeros + np.finfo(jnp.float32).min, zeros, jnp.zeros(queries.shape, jnp.float32))
     state: State = jax.lax.fori_loop(0, -(-visible.max() // block_size), add_block, start)
     _, total, mixed = state
     # A query that sees anything has a total of at least 1, the weight of its peak.

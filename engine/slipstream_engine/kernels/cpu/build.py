@@ -93,7 +93,9 @@ def _find_compiler() -> list[str]:
     for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
         if shutil.which(command[0]):
             return command
-    cause = f"CXX names {chosen[0]}, which does not exist" if chosen else "no C++ compiler was found"
+    cause = (
+        f"CXX names {chosen[0]}, which does not exist" if chosen else "no C++ compiler was found"
+    )
     raise SetupError(
         f"{cause}; install one (`sudo apt install g++` on Debian or Ubuntu) or point CXX at one"
     )

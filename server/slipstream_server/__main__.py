@@ -1,0 +1,3 @@
+from slipstream_server.cli import main
+
+main()

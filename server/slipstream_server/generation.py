@@ -1,0 +1,137 @@
+"""One client request on its way back: a replica's updates in, text deltas out."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from slipstream_engine.contract import Logprobs, Sampling
+from slipstream_server.errors import ServiceError
+from slipstream_server.orchestrator.messages import PromptReport, Update
+from slipstream_server.text.stream import Detokenizer, StopStrings
+from slipstream_server.text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    max_tokens: int | None = None  # None takes the room that the context has left,
+    default_max_tokens: int | None = None  # but no more than this.
+    sampling: Sampling
+    choices: int = 1  # For each prompt.
+    stop: tuple[str, ...] = ()
+    stop_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    score_prompt: bool = False
+    starts_text: bool = False  # The answer is a text of its own, and not a continuation.
+
+
+class Delta(NamedTuple):
+    """What one step added to one choice."""
+
+    choice: int  # Counted across prompts: each prompt's choices come together.
+    text: str
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...]
+    finish_reason: FinishReason | None
+    prompt: PromptReport | None  # Only in a choice's first delta.
+
+
+def join_deltas(deltas: Sequence[Delta]) -> Delta:
+    """Consecutive deltas of one choice, as one."""
+    return deltas[0]._replace(
+        text="".join(delta.text for delta in deltas),
+        tokens=tuple(token for delta in deltas for token in delta.tokens),
+        logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
+        finish_reason=deltas[-1].finish_reason,
+    )
+
+
+@dataclass
+class Usage:
+    """A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Generation:
+    """Iterating gives the deltas that have arrived, until every choice has finished.
+
+    The owner must `close` it, which aborts whatever is unfinished.
+    """
+
+    def __init__(self, ids: range, prompt_tokens: int, close: Callable[[], None]) -> None:
+        self.ids = ids  # Of the replica's requests, one for each choice.
+        self.usage = Usage(prompt_tokens)
+        self.close = close
+        self._unfinished = len(ids)
+        self._deltas: list[Delta] = []
+        self._error: ServiceError | None = None
+        self._changed = asyncio.Event()
+
+    def put(self, delta: Delta) -> None:
+        self.usage.completion_tokens += len(delta.tokens)
+        self._unfinished -= delta.finish_reason is not None
+        self._deltas.append(delta)
+        self._changed.set()
+
+    def fail(self, error: ServiceError) -> None:
+        self._error = error
+        self._changed.set()
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        while self._deltas or self._unfinished:
+            if self._deltas:
+                deltas, self._deltas = self._deltas, []
+                yield deltas
+            elif self._error:
+                raise self._error
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+
+class Choice:
+    """Turns one sequence's updates into deltas."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        index: int,
+        prompt_tokens: int,
+        options: GenerationOptions,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self.generation = generation
+        self.prompt_tokens = prompt_tokens
+        self.generated_tokens = 0
+        self.queued_at = self.first_token_at = time.monotonic()
+        self._index = index
+        self._counts_prompt = index % options.choices == 0
+        self._detokenizer = Detokenizer(tokenizer, starts_text=options.starts_text)
+        self._stops = StopStrings(options.stop)
+
+    def receive(self, update: Update) -> FinishReason | None:
+        if update.prompt:
+            self.first_token_at = time.monotonic()
+            if self._counts_prompt:
+                self.generation.usage.cached_tokens += update.prompt.cached_tokens
+        self.generated_tokens += len(update.tokens)
+        # A stop token is delivered as an id, and never as text.
+        spoken = update.tokens[:-1] if update.finish == "stop" else update.tokens
+        text = "".join(map(self._detokenizer.add, spoken))
+        if update.finish:
+            text = self._stops.add(text + self._detokenizer.flush()) + self._stops.flush()
+        else:
+            text = self._stops.add(text)
+        finish: FinishReason | None = None
+        if update.finish or self._stops.found:
+            finish = "length" if update.finish == "length" and not self._stops.found else "stop"
+        self.generation.put(
+            Delta(self._index, text, update.tokens, update.logprobs, finish, update.prompt)
+        )
+        return finish

@@ -1,0 +1,1 @@
+"""The JetStream-compatible gRPC front end."""

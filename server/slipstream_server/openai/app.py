@@ -1,0 +1,124 @@
+"""The HTTP routes."""
+
+import asyncio
+import dataclasses
+import time
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
+from slipstream_server.openai.replies import ChatFormat, CompletionFormat
+from slipstream_server.openai.requests import Body, ChatBody, CompletionBody, parse_body
+from slipstream_server.openai.responses import (
+    GenerationResponse,
+    error_json,
+    error_response,
+    json_response,
+)
+from slipstream_server.service import MAX_REQUEST_BYTES, Service, check_choice_count
+
+# Parsing more than this could hold up the other streams, and less is not worth a thread.
+_PARSE_INLINE_BYTES = 64 * 2**10
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(title="Slipstream", openapi_url=None)
+    _add_error_handlers(app)
+    started = int(time.time())
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = await _read_body(request, ChatBody, service.model_name)
+        options = body.options()
+        prompt = await service.encode_chat(message.for_template() for message in body.messages)
+        reply = ChatFormat(
+            service.model_name, service.tokenizer, stream=body.stream, logprobs=body.logprobs
+        )
+        generation = await service.generate([prompt], options)
+        return GenerationResponse(generation, reply, body.stream_options if body.stream else None)
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        body = await _read_body(request, CompletionBody, service.model_name)
+        check_choice_count(len(body.prompt) * body.n)
+        prompts = [
+            (prompt, await service.encode(prompt, add_special_tokens=True))
+            if isinstance(prompt, str)
+            else (None, prompt)
+            for prompt in body.prompt
+        ]
+        reply = CompletionFormat(
+            service.model_name,
+            service.tokenizer,
+            [prompt for prompt in prompts for _ in range(body.n)],
+            echo=body.echo,
+            logprobs=body.logprobs is not None,
+        )
+        generation = await service.generate([ids for _, ids in prompts], body.options())
+        return GenerationResponse(generation, reply, body.stream_options if body.stream else None)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        model = {
+            "id": service.model_name,
+            "object": "model",
+            "created": started,
+            "owned_by": "slipstream",
+            "root": service.model_name,
+            "max_model_len": service.limits.max_model_len,
+            "slipstream": dataclasses.asdict(service.info) | dataclasses.asdict(service.limits),
+        }
+        return json_response({"object": "list", "data": [model]})
+
+    @app.get("/health")
+    async def health() -> Response:
+        if problem := service.problem:
+            raise Unavailable(problem)
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _add_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(ServiceError)
+    async def service_error(request: Request, error: ServiceError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        message = f"{request.method} {request.url.path}: {error.detail}"
+        status = error.status_code
+        return json_response(error_json(message, status), status, error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up_while_sending(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=400)
+
+
+async def _read_body(request: Request, kind: type[Body], model_name: str) -> Body:
+    raw = bytearray()
+    async for chunk in request.stream():
+        raw += chunk
+        if len(raw) > MAX_REQUEST_BYTES:
+            raise InvalidRequest(
+                f"the request body is larger than {MAX_REQUEST_BYTES} bytes",
+                code="request_too_large",
+            )
+    if len(raw) > _PARSE_INLINE_BYTES:
+        body = await asyncio.to_thread(parse_body, kind, bytes(raw))
+    else:
+        body = parse_body(kind, bytes(raw))
+    if body.model and body.model != model_name:
+        raise InvalidRequest(
+            f"the model {body.model!r} is not served here; {model_name!r} is",
+            param="model",
+            code="model_not_found",
+        )
+    return body

@@ -1,0 +1,116 @@
+"""Sends a generation over HTTP, whole or as server-sent events, and aborts it on a hang-up."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from slipstream_server.errors import InvalidRequest, Overloaded, ServiceError, Unavailable
+from slipstream_server.generation import Delta, Generation, join_deltas
+from slipstream_server.openai.replies import Format, Json, usage_json
+from slipstream_server.openai.requests import StreamOptions
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold tokens back.
+]
+_STATUS_OF_CODE = {"model_not_found": 404, "request_too_large": 413}
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def error_json(
+    message: str, status: int, param: str | None = None, code: str | None = None
+) -> Json:
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else kind
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: ServiceError) -> Response:
+    if isinstance(error, InvalidRequest):
+        status = _STATUS_OF_CODE.get(error.code or "", 400)
+        return json_response(error_json(str(error), status, error.param, error.code), status)
+    if isinstance(error, Overloaded):
+        return json_response(error_json(str(error), 429), 429, {"Retry-After": "1"})
+    status = 503 if isinstance(error, Unavailable) else 500
+    return json_response(error_json(str(error), status), status)
+
+
+class GenerationResponse(Response):
+    """Starlette notices a hang-up only when it next writes, which may be never for a request that
+    is queued or not streamed. So this listens for one from the start."""
+
+    def __init__(self, generation: Generation, reply: Format, stream: StreamOptions | None) -> None:
+        super().__init__()
+        self._generation = generation
+        self._reply = reply
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = asyncio.create_task(
+            self._send_events(send, self._stream)
+            if self._stream
+            else self._send_whole(scope, receive, send)
+        )
+        # The body has been read, so the next message can only be the disconnect.
+        hang_up = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+        finally:
+            answer.cancel()
+            hang_up.cancel()
+            self._generation.close()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        by_choice: list[list[Delta]] = [[] for _ in self._generation.ids]
+        try:
+            async for deltas in self._generation:
+                for delta in deltas:
+                    by_choice[delta.choice].append(delta)
+        except ServiceError as error:
+            return await error_response(error)(scope, receive, send)
+        reply = self._reply.envelope | {
+            "choices": [self._reply.choice(join_deltas(deltas)) for deltas in by_choice],
+            "usage": usage_json(self._generation.usage),
+        }
+        await json_response(reply)(scope, receive, send)
+
+    async def _send_events(self, send: Send, options: StreamOptions) -> None:
+        envelope, usage = self._reply.envelope, self._generation.usage
+
+        def chunk(delta: Delta) -> bytes:
+            content = envelope | {"choices": [self._reply.choice(delta)]}
+            if options.include_usage:
+                content["usage"] = usage_json(usage) if options.continuous_usage_stats else None
+            return _event(content)
+
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        ending = b""
+        try:
+            async for deltas in self._generation:
+                if body := b"".join(chunk(delta) for delta in deltas if _says_something(delta)):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            if options.include_usage:
+                ending = _event(envelope | {"choices": [], "usage": usage_json(usage)})
+        except ServiceError as error:
+            ending = _event(error_json(str(error), 500))
+        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+
+def _says_something(delta: Delta) -> bool:
+    return bool(delta.text or delta.logprobs or delta.finish_reason or delta.prompt)
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"

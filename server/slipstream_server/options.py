@@ -1,0 +1,15 @@
+"""The server's settings, apart from the engine's."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 9000
+    served_model_name: str | None = None
+    max_queued_requests: int = 1024
+    enable_prefix_caching: bool = True
+    step_timeout: float = 300
+    shutdown_timeout: float = 30

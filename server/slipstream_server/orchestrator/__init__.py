@@ -1,0 +1,1 @@
+"""Decides what each step computes. Token ids and plain data only."""

@@ -1,0 +1,54 @@
+"""What goes into a replica and what comes out."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from slipstream_engine.contract import Logprobs, Sampling
+
+# "error" means that the model's logits were not finite.
+Finish = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Request:
+    """The prompt is not empty, and with `max_tokens` it fits the context."""
+
+    id: int
+    prompt: tuple[int, ...]
+    max_tokens: int  # May be zero, to score the prompt and nothing else.
+    sampling: Sampling
+    stop_ids: frozenset[int] = frozenset()
+    score_prompt: bool = False
+
+
+class PromptReport(NamedTuple):
+    cached_tokens: int
+    logprobs: tuple[Logprobs, ...]  # From the second token on, if the prompt was scored.
+
+
+class Update(NamedTuple):
+    """What one step added to a request."""
+
+    request_id: int
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...]  # One for each token, or none if they were not asked for.
+    finish: Finish | None
+    prompt: PromptReport | None  # Only in a request's first update.
+
+
+class Stats(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    pages_in_use: int = 0
+    # The rest count up from the start.
+    steps: int = 0
+    preemptions: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+
+
+class Report(NamedTuple):
+    """The one message that a turn of the orchestrator's loop sends out."""
+
+    updates: list[Update]
+    stats: Stats

@@ -1,0 +1,167 @@
+"""Continuous batching, as pure bookkeeping: add, abort, plan, commit.
+
+A step holds every running decode, then chunks of prompts in order of arrival. One plan may be made
+while the one before it is still uncommitted. That is safe because the executor runs steps in
+order: a slot or page that is handed on is not touched by its new owner until the old one's last
+step is done.
+"""
+
+from collections import OrderedDict, deque
+
+from slipstream_engine.contract import Limits, Row, Span, StepPlan, StepResult
+from slipstream_engine.sizes import ceil_div
+from slipstream_server.orchestrator.messages import Request, Stats, Update
+from slipstream_server.orchestrator.pages import PagePool
+from slipstream_server.orchestrator.sequence import Sequence
+
+
+class _Step:
+    """A plan being built, and the sequence that each of its rows belongs to."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.rows: list[Row] = []
+        self.owners: list[Sequence] = []
+        self.tokens = 0
+
+    def add(self, sequence: Sequence, count: int) -> None:
+        span, rows = sequence.advance(count, self.tokens)
+        self.spans.append(span)
+        self.rows += rows
+        self.owners += [sequence] * len(rows)
+        self.tokens += count
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, *, salt: bytes, prefix_caching: bool = True) -> None:
+        self._limits = limits
+        self._salt = salt
+        self._prefix_caching = prefix_caching
+        self._pool = PagePool(limits.page_count)
+        self._free_slots = list(reversed(range(limits.max_sequences)))
+        # Both are by request id and oldest first, and all that run are older than all that wait.
+        self._running: dict[int, Sequence] = {}
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._uncommitted: deque[_Step] = deque()
+        self._steps = self._preemptions = self._prefix_queries = self._prefix_hits = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._running or self._waiting or self._uncommitted)
+
+    def stats(self) -> Stats:
+        return Stats(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            pages_in_use=self._pool.in_use,
+            steps=self._steps,
+            preemptions=self._preemptions,
+            prefix_query_tokens=self._prefix_queries,
+            prefix_hit_tokens=self._prefix_hits,
+        )
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.id] = Sequence(request, self._limits.page_size, self._salt)
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request with no further update. One that has already ended is ignored."""
+        self._waiting.pop(request_id, None)
+        if sequence := self._running.pop(request_id, None):
+            self._release(sequence)
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if there is nothing to compute until a commit or an arrival."""
+        step = _Step()
+        for sequence in list(self._running.values()):
+            # Growing may preempt, but only newer sequences, which are not in the step yet.
+            if sequence.is_decoding and self._grow(sequence):
+                step.add(sequence, 1)
+        self._add_prefills(step)
+        if not step.spans:
+            return None
+        # Only now, so that no span reads a page which another writes in the same step.
+        for sequence in self._running.values():
+            self._publish(sequence)
+        self._uncommitted.append(step)
+        self._steps += 1
+        return StepPlan(tuple(step.spans), tuple(step.rows))
+
+    def commit(self, result: StepResult) -> list[Update]:
+        """Records the result of the oldest uncommitted plan."""
+        step = self._uncommitted.popleft()
+        updates = []
+        for sequence, row, token, logprobs in zip(step.owners, step.rows, *result, strict=True):
+            request_id = sequence.request.id
+            if request_id not in self._running and request_id not in self._waiting:
+                continue  # It ended while this step ran.
+            if update := sequence.record(row, token, logprobs):
+                updates.append(update)
+                if update.finish:
+                    self.abort(request_id)
+        return updates
+
+    def _add_prefills(self, step: _Step) -> None:
+        limits = self._limits
+        end = limits.max_step_tokens
+        if step.tokens:
+            end = min(end, step.tokens + limits.max_prefill_beside_decodes)
+        # Whatever has no token on its way by now is still working through its prompt.
+        unfinished = iter([each for each in self._running.values() if not each.pending])
+        while step.tokens < end and len(step.rows) < limits.max_step_rows:
+            sequence = next(unfinished, None) or self._admit()
+            if sequence is None:
+                return
+            within_rows = sequence.tokens_within(limits.max_step_rows - len(step.rows))
+            step.add(sequence, min(end - step.tokens, within_rows))
+
+    def _admit(self) -> Sequence | None:
+        """Starts the oldest waiting sequence, with pages for all its tokens, if there is room."""
+        sequence = next(iter(self._waiting.values()), None)
+        # A preempted sequence cannot be recomputed until the host has seen its last token.
+        if sequence is None or sequence.pending or not self._free_slots:
+            return None
+        found = self._pool.find(sequence.reusable_keys()) if self._prefix_caching else []
+        new = ceil_div(len(sequence.tokens), self._limits.page_size) - len(found)
+        # Without a spare page for each running sequence, this one would soon be preempted.
+        pages = self._pool.take(found, new, spare=len(self._running))
+        if pages is None:
+            return None
+        sequence.slot, sequence.pages = self._free_slots.pop(), pages
+        sequence.published = len(found)
+        sequence.computed = len(found) * self._limits.page_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+            self._prefix_queries += len(sequence.tokens)
+            self._prefix_hits += sequence.computed
+        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+        return sequence
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds room for one more token, at the cost of the newest sequences, itself included."""
+        while sequence.pages:
+            if sequence.computed < len(sequence.pages) * self._limits.page_size:
+                return True
+            if page := self._pool.take((), 1):
+                sequence.pages += page
+            else:
+                self._preempt_newest()
+        return False
+
+    def _preempt_newest(self) -> None:
+        request_id, sequence = self._running.popitem()
+        self._release(sequence)
+        self._waiting[request_id] = sequence
+        self._waiting.move_to_end(request_id, last=False)
+        self._preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self._pool.release(sequence.pages)
+        self._free_slots.append(sequence.slot)
+        sequence.pages, sequence.computed = (), 0
+
+    def _publish(self, sequence: Sequence) -> None:
+        full = min(sequence.computed, len(sequence.tokens)) // self._limits.page_size
+        while self._prefix_caching and sequence.published < full:
+            self._pool.publish(sequence.pages[sequence.published], sequence.key(sequence.published))
+            sequence.published += 1

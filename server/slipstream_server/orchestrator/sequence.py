@@ -1,0 +1,98 @@
+"""A request's state: a count of computed tokens, chasing a count of known ones."""
+
+from collections.abc import Iterator
+
+from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, Logprobs, Row, Span
+from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update
+from slipstream_server.orchestrator.pages import page_key
+
+
+class Sequence:
+    """`computed`, `scored` and `pending` count work from when it is planned. Steps run in order,
+    so whatever a later plan does may rely on it."""
+
+    def __init__(self, request: Request, page_size: int, salt: bytes) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.pending = 0  # Tokens that are being sampled, and are not in `tokens` yet.
+        self.computed = 0  # Tokens whose keys and values are in the pages.
+        # Positions whose logits were used to score the next prompt token, or need not be.
+        self.scored = 0 if request.score_prompt else len(request.prompt) - 1
+        self.slot = -1
+        self.pages: tuple[int, ...] = ()
+        self.published = 0  # How many of the pages were offered to the prefix cache.
+        self.cached_tokens: int | None = None  # What the prefix cache gave on first admission.
+        self._page_size = page_size
+        self._keys = [salt]  # Then one for each full page.
+        self._prompt_logprobs: list[Logprobs] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def uncomputed(self) -> int:
+        """Tokens to compute before the next can be sampled; none once the last is on its way."""
+        if self.pending and self.generated + self.pending >= self.request.max_tokens:
+            return 0
+        return len(self.tokens) + self.pending - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.uncomputed == 1 and self.computed >= len(self.request.prompt)
+
+    def key(self, page: int) -> bytes:
+        while len(self._keys) <= page + 1:
+            start = (len(self._keys) - 1) * self._page_size
+            self._keys.append(
+                page_key(self._keys[-1], self.tokens[start : start + self._page_size])
+            )
+        return self._keys[page + 1]
+
+    def reusable_keys(self) -> Iterator[bytes]:
+        """Of the pages that may come from the prefix cache: none whose logits are needed."""
+        scoring = self.scored < len(self.request.prompt) - 1
+        skippable = self.scored if scoring else len(self.tokens) - 1
+        return map(self.key, range(skippable // self._page_size))
+
+    def tokens_within(self, rows: int) -> int:
+        """How many tokens can be computed next, given at least one row of logits."""
+        unscored = len(self.request.prompt) - 1 - self.scored
+        return self.uncomputed if unscored < rows else self.scored + rows - self.computed
+
+    def advance(self, count: int, token_index: int) -> tuple[Span, list[Row]]:
+        """Plans the next `count` tokens, the first of which is the step's `token_index`."""
+        start, end = self.computed, self.computed + count
+        ids = tuple(self.tokens[start:end]) or (LAST_SAMPLED,)
+        offset, slot, sampling = token_index - start, self.slot, self.request.sampling
+        scoring = range(self.scored, min(end, len(self.request.prompt) - 1))
+        rows = [Row(offset + at, slot, at, sampling, self.tokens[at + 1]) for at in scoring]
+        self.scored += len(scoring)
+        if count == self.uncomputed:
+            rows.append(Row(offset + end - 1, slot, end - 1, sampling))
+            self.pending += 1
+        self.computed = end
+        return Span(slot, start, ids, self.pages), rows
+
+    def record(self, row: Row, token: int, logprobs: Logprobs | None) -> Update | None:
+        """Takes in the result of one of the rows that `advance` gave."""
+        request = self.request
+        if token == NO_TOKEN:
+            return Update(request.id, (), (), "error", None)
+        reported = () if logprobs is None else (logprobs,)
+        if row.target is not None:
+            self._prompt_logprobs += reported
+            return None
+        self.pending -= 1
+        prompt = None
+        if self.generated == 0:
+            prompt = PromptReport(self.cached_tokens or 0, tuple(self._prompt_logprobs))
+        if request.max_tokens == 0:
+            return Update(request.id, (), (), "length", prompt)
+        self.tokens.append(token)
+        finish: Finish | None = None
+        if token in request.stop_ids:
+            finish = "stop"
+        elif self.generated == request.max_tokens:
+            finish = "length"
+        return Update(request.id, (token,), reported, finish, prompt)

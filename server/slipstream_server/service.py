@@ -1,0 +1,209 @@
+"""What every front end calls: prompts in, generations out. Text stops here."""
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterable, Sequence
+
+from slipstream_server.errors import (
+    GenerationFailed,
+    InvalidRequest,
+    Overloaded,
+    ServiceError,
+    Unavailable,
+)
+from slipstream_server.generation import Choice, Generation, GenerationOptions
+from slipstream_server.metrics import Metrics
+from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.replica import Replica
+from slipstream_server.text.chat_template import ChatTemplate, Message
+from slipstream_server.text.tokenizer import Tokenizer
+
+# Above any real use, and low enough that one request cannot stall the event loop.
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_CHOICES = 1024
+
+
+def check_choice_count(count: int) -> None:
+    if count > MAX_CHOICES:
+        raise InvalidRequest(f"a request may ask for {MAX_CHOICES} completions, not {count}")
+
+
+class Service:
+    """Lives on one event loop."""
+
+    def __init__(
+        self, model_name: str, tokenizer: Tokenizer, template: ChatTemplate, replica: Replica
+    ) -> None:
+        self.model_name = model_name
+        self.tokenizer = tokenizer
+        self.limits = replica.limits
+        self.info = replica.info
+        self.metrics = Metrics(lambda: replica.stats, replica.limits.page_count)
+        self._template = template
+        self._replica = replica
+        self._choices: dict[int, Choice] = {}  # The unfinished ones, by request id.
+        self._next_id = 0
+        self._draining = False
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    def start(self) -> None:
+        self._replica.start(self._deliver, lambda cause: self.fail_all(GenerationFailed(cause)))
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new work, and gives the old until the deadline to finish."""
+        self._draining = True
+        try:
+            await asyncio.wait_for(self._idle.wait(), seconds)
+        except TimeoutError:
+            self.fail_all(Unavailable("the server shut down before the request finished"))
+        await self._replica.stop()
+
+    def fail_all(self, error: ServiceError) -> None:
+        for generation in {choice.generation for choice in self._choices.values()}:
+            self._fail(generation, error)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the server takes no work, if it does not."""
+        return self._replica.failure or ("the server is shutting down" if self._draining else None)
+
+    async def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return await asyncio.to_thread(self._encode, text, add_special_tokens)
+
+    async def encode_chat(self, messages: Iterable[Message]) -> list[int]:
+        def encode() -> list[int]:
+            # A template writes its own special tokens, so the tokenizer must add none.
+            return self._encode(self._template.render(list(messages)), add_special_tokens=False)
+
+        return await asyncio.to_thread(encode)
+
+    async def generate(
+        self, prompts: Sequence[Sequence[int]], options: GenerationOptions
+    ) -> Generation:
+        """Returns once the request is queued, so that a refusal can still choose its status."""
+        if problem := self.problem:
+            raise Unavailable(problem)
+        count = len(prompts) * options.choices
+        check_choice_count(count)
+        ids = range(self._next_id, self._next_id + count)
+        self._next_id += count
+        requests = self._requests(ids, prompts, options)
+        generation = Generation(ids, sum(map(len, prompts)), lambda: self._abort(ids, "abort"))
+        for index, request in enumerate(requests):
+            choice = Choice(generation, index, len(request.prompt), options, self.tokenizer)
+            self._choices[request.id] = choice
+        self._idle.clear()
+        try:
+            await self._replica.submit(requests)
+        except ServiceError as error:
+            self.metrics.refusals.inc(isinstance(error, Overloaded))
+            for request_id in ids:
+                self._forget(request_id)
+            raise
+        return generation
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Spares the seconds and gigabytes that tokenizing a hopeless text would take.
+        if len(text) > self.limits.max_model_len * self.tokenizer.longest_token:
+            raise self._too_long(f"the prompt has {len(text)} characters, which cannot fit")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _requests(
+        self, ids: range, prompts: Sequence[Sequence[int]], options: GenerationOptions
+    ) -> list[Request]:
+        eos = frozenset() if options.ignore_eos else self.tokenizer.stop_ids
+        stop_ids = options.stop_ids | eos
+        checked = [(tuple(prompt), self._max_tokens(prompt, options)) for prompt in prompts]
+        return [
+            Request(
+                id=request_id,
+                prompt=prompt,
+                max_tokens=max_tokens,
+                sampling=dataclasses.replace(options.sampling, choice=choice),
+                stop_ids=stop_ids,
+                score_prompt=options.score_prompt,
+            )
+            for request_id, ((prompt, max_tokens), choice) in zip(
+                ids, itertools.product(checked, range(options.choices)), strict=True
+            )
+        ]
+
+    def _max_tokens(self, prompt: Sequence[int], options: GenerationOptions) -> int:
+        """Checks a prompt, and settles how many tokens may follow it."""
+        if not prompt:
+            raise InvalidRequest("the prompt is empty", param="prompt")
+        room = self.limits.max_model_len - len(prompt)
+        if room < 0 or (room == 0 and options.max_tokens is None):
+            raise self._too_long(f"the prompt has {len(prompt)} tokens, which leaves no room")
+        # JAX would clamp such an index without a word.
+        for token in (min(prompt), max(prompt)):
+            if not 0 <= token < self.limits.vocab_size:
+                raise InvalidRequest(
+                    f"token id {token} is outside the vocabulary, "
+                    f"which is 0 to {self.limits.vocab_size - 1}",
+                    param="prompt",
+                )
+        if options.max_tokens is None:
+            return min(room, options.default_max_tokens or room)
+        if options.max_tokens > room:
+            raise self._too_long(
+                f"the prompt has {len(prompt)} tokens and max_tokens is {options.max_tokens}"
+            )
+        return options.max_tokens
+
+    def _too_long(self, detail: str) -> InvalidRequest:
+        # Clients recognise an overflow by this code, or by the words "maximum context length".
+        return InvalidRequest(
+            f"the maximum context length is {self.limits.max_model_len} tokens, but {detail}",
+            code="context_length_exceeded",
+        )
+
+    def _deliver(self, updates: list[Update]) -> None:
+        tokens = 0
+        for update in updates:
+            choice = self._choices.get(update.request_id)
+            if choice is None:
+                continue  # Aborted, while this update was on its way.
+            if update.finish == "error":
+                self._fail(
+                    choice.generation, GenerationFailed("the model's logits were not finite")
+                )
+                continue
+            tokens += len(update.tokens)
+            finish = choice.receive(update)
+            if update.prompt:
+                self.metrics.prompt_tokens.inc(choice.prompt_tokens)
+                self.metrics.time_to_first_token.observe(choice.first_token_at - choice.queued_at)
+            if finish:
+                if not update.finish:  # A stop string, which the replica knows nothing of.
+                    self._replica.abort(update.request_id)
+                self._finish(update.request_id, finish)
+        self.metrics.generated_tokens.inc(tokens)
+
+    def _finish(self, request_id: int, reason: str) -> None:
+        choice, now = self._forget(request_id), time.monotonic()
+        self.metrics.requests.labels(reason).inc()
+        self.metrics.duration.observe(now - choice.queued_at)
+        if choice.generated_tokens > 1:
+            gaps = choice.generated_tokens - 1
+            self.metrics.time_per_token.observe((now - choice.first_token_at) / gaps)
+
+    def _fail(self, generation: Generation, error: ServiceError) -> None:
+        self._abort(generation.ids, "error")
+        generation.fail(error)
+
+    def _abort(self, ids: Iterable[int], reason: str) -> None:
+        for request_id in ids:
+            if request_id in self._choices:
+                self._replica.abort(request_id)
+                self._forget(request_id)
+                self.metrics.requests.labels(reason).inc()
+
+    def _forget(self, request_id: int) -> Choice:
+        choice = self._choices.pop(request_id)
+        if not self._choices:
+            self._idle.set()
+        return choice

@@ -1,0 +1,70 @@
+"""Tokens to text as they arrive. Any split of the same tokens joins to the same text."""
+
+import codecs
+from collections.abc import Sequence
+
+from slipstream_server.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Holds back only the bytes of an unfinished character."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, *, starts_text: bool, keep_special: bool = False
+    ) -> None:
+        """`starts_text` is for a text of its own, such as a chat answer, and not a continuation."""
+        self._tokenizer = tokenizer
+        self._keep_special = keep_special
+        self._drop_space = starts_text and tokenizer.pads_with_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def add(self, token: int) -> str:
+        if self._tokenizer.is_special(token):
+            if not self._keep_special:
+                return ""
+            return self._utf8.decode(self._tokenizer.token_bytes(token))
+        piece = self._tokenizer.token_bytes(token)
+        if self._drop_space and piece:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+class StopStrings:
+    """Cuts a text before the first stop string to be completed, the longest if several are.
+
+    Holds back only an ending that could still grow into one.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = False
+        self._stops = stops
+        self._held = ""
+
+    def add(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            self.found, self._held = True, ""
+            return text[: min(matches)[1]]
+        safe = min(_possible_start(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _possible_start(text: str, stop: str) -> int:
+    """The first index from which `text` is the beginning of `stop`, or else its length."""
+    at = max(0, len(text) - len(stop) + 1)
+    while (at := text.find(stop[0], at)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+        at += 1
+    return len(text)

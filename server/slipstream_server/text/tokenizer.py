@@ -1,0 +1,108 @@
+"""A model's tokenizer.json, with the special tokens that its other files name."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from slipstream_engine.checkpoints.folder import read_json, read_text
+from slipstream_engine.errors import SetupError, first_line
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise SetupError(f"{folder} has no tokenizer.json")
+        source = read_text(path)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # The library raises nothing more specific.
+            raise SetupError(f"{path} is not a tokenizer: {first_line(error)}") from error
+        # Left over from training, these would silently change a prompt.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        self.special_tokens = _special_tokens(folder)  # Such as {"bos_token": "<s>"}.
+        configs = [
+            read_json(folder / name, optional=True)
+            for name in ("config.json", "generation_config.json")
+        ]
+        self.bos_id = next(iter(self._ids_for("bos", configs)), None)
+        self.stop_ids = frozenset(self._ids_for("eos", configs))
+        self.longest_token = max(map(len, self._backend.get_vocab()))  # In characters.
+
+        decoder = json.loads(source).get("decoder") or {}
+        decoders = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._byte_of = _byte_level_alphabet() if "ByteLevel" in decoders else None
+        self._has_byte_tokens = "ByteFallback" in decoders
+        self._added = self._backend.get_added_tokens_decoder()
+        self._special_ids = {token for token, added in self._added.items() if added.special}
+        self._bytes: dict[int, bytes] = {}
+        self._anchor = self.encode("a", add_special_tokens=False)
+        # SentencePiece puts a space before a text, and takes it off again when decoding.
+        self.pads_with_space = b"".join(map(self.token_bytes, self._anchor)) == b" a" and (
+            self._backend.decode(self._anchor) == "a"
+        )
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike encode(), the batch call lets go of the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        if add_special_tokens and ids[:2] == [self.bos_id] * 2:
+            return ids[1:]  # The text had spelled out its own.
+        return ids
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special_ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:
+            return b""  # An embedding may have more rows than the tokenizer has tokens.
+        if self._byte_of and token not in self._added and set(piece) <= self._byte_of.keys():
+            return bytes(self._byte_of[character] for character in piece)
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        if self._byte_of or token in self._special_ids:
+            return piece.encode()
+        # A decoder treats the first token differently, so put another in front.
+        text: str = self._backend.decode([*self._anchor, token])
+        return text.removeprefix(self._backend.decode(self._anchor)).encode()
+
+    def _ids_for(self, role: str, configs: list[dict[str, Any]]) -> list[int]:
+        """The tokenizer's own token for a role, then those of the configs, which may be lists."""
+        ids = [self._backend.token_to_id(self.special_tokens.get(f"{role}_token", ""))]
+        for config in configs:
+            value = config.get(f"{role}_token_id")
+            ids += value if isinstance(value, list) else [value]
+        return [token for token in ids if isinstance(token, int) and token >= 0]
+
+
+def _special_tokens(folder: Path) -> dict[str, str]:
+    found = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for key, value in read_json(folder / name, optional=True).items():
+            content = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(content, str):
+                found[key] = content
+    return found
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {
+        chr(256 + index): byte for index, byte in enumerate(others)
+    }

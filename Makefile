@@ -6,13 +6,17 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: serve test lint protos pins
+.PHONY: serve test test-install lint protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve $(MODEL) --quantization int8 $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+# Installs a wheel, and the last commit by its git URL, and serves from each.
+test-install: .venv/installed-dev
+	$(BIN)/pytest tests/check_install.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

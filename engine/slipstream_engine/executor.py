@@ -1,15 +1,14 @@
 """Runs step plans on the devices, and owns the state that lives there."""
 
-import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 from numpy.typing import NDArray
 
 from slipstream_engine import batch, devices, host, programs, sharding
@@ -31,7 +30,6 @@ from slipstream_engine.model import ArrayType, Model
 from slipstream_engine.models import decoder
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.progress import with_progress
 from slipstream_engine.sampling import Sampled
 
 
@@ -63,22 +61,13 @@ class JaxExecutor:
         self._model = model
         self._weights = weights
         self._head = decoder.head_of(weights)
-        self._token_buckets = programs.buckets(limits.max_step_tokens)
-        self._row_buckets = programs.buckets(limits.max_step_rows)
-        self._forward: dict[int, Compiled] = {}
-        self._sample: dict[int, Compiled] = {}
-        jobs: list[tuple[dict[int, Compiled], Callable[..., Lowered], int]] = []
-        jobs += [(self._forward, programs.lower_forward, size) for size in self._token_buckets]
-        jobs += [(self._sample, programs.lower_sample, size) for size in self._row_buckets]
-        for compiled, lower, size in with_progress(jobs, "Compiling programs"):
-            compiled[size] = lower(model, limits, size).compile()
-
+        self._forward, self._sample = programs.compile_all(model, limits)
         self._cache = tuple(map(_zeros, model.cache_types(limits.page_size, limits.page_count)))
         self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
         self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
 
     def forward(self, plan: StepPlan) -> None:
-        size = _bucket(self._token_buckets, sum(len(span.tokens) for span in plan.spans))
+        size = _bucket(self._forward, sum(len(span.tokens) for span in plan.spans))
         self._hidden, self._cache = self._forward[size](
             self._weights,
             self._cache,
@@ -89,7 +78,7 @@ class JaxExecutor:
     def sample(self, plan: StepPlan) -> PendingStep:
         if not plan.rows:
             return _Pending(functools.partial(_no_rows, self._hidden))
-        size = _bucket(self._row_buckets, len(plan.rows))
+        size = _bucket(self._sample, len(plan.rows))
         sampled, self._last_tokens = self._sample[size](
             self._head, self._hidden, self._last_tokens, batch.pack_sample(plan, self.limits, size)
         )
@@ -132,8 +121,8 @@ def _read_result(rows: tuple[Row, ...], sampled: Sampled) -> StepResult:
     return StepResult(tokens, logprobs)
 
 
-def _bucket(buckets: list[int], count: int) -> int:
-    return buckets[bisect.bisect_left(buckets, count)]
+def _bucket(sizes: Iterable[int], count: int) -> int:
+    return next(size for size in sizes if size >= count)
 
 
 def _zeros(array_type: ArrayType) -> jax.Array:

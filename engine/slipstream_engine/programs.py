@@ -5,29 +5,48 @@ lowered from types alone, and compiled ahead of time, so a step cannot cause a c
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 
-from slipstream_engine import batch, sampling
+from slipstream_engine import batch, host, sampling
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.devices import AXIS
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.model import ArrayType, Model
 from slipstream_engine.models import decoder
+from slipstream_engine.progress import with_progress
 
 Cache = tuple[jax.Array, ...]
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+_MAX_COMPILES_AT_ONCE = 8  # Each takes host memory.
 
 
 def buckets(largest: int) -> list[int]:
     """The padded sizes for counts up to `largest`: powers of two, then itself."""
     return [1 << power for power in range((largest - 1).bit_length())] + [largest]
+
+
+def compile_all(model: Model, limits: Limits) -> tuple[dict[int, Compiled], dict[int, Compiled]]:
+    """The forward and the sample programs, each by bucket, smallest first."""
+    tokens, rows = buckets(limits.max_step_tokens), buckets(limits.max_step_rows)
+    jobs = [partial(lower_forward, model, limits, size) for size in tokens]
+    jobs += [partial(lower_sample, model, limits, size) for size in rows]
+    # The compiler lets go of the GIL, and leaves cores idle for much of each program.
+    pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_COMPILES_AT_ONCE))
+    try:
+        futures = [pool.submit(lambda lower: lower().compile(), job) for job in jobs]
+        done = [future.result() for future in with_progress(futures, "Compiling programs")]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return dict(zip(tokens, done, strict=False)), dict(zip(rows, done[len(tokens) :], strict=True))
 
 
 def last_tokens_type(model: Model, limits: Limits) -> ArrayType:

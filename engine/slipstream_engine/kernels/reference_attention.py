@@ -30,15 +30,19 @@ def attend(
 ) -> tuple[jax.Array, jax.Array]:
     tokens = qkv.shape[0]
     kv_heads, head_size = pages.shape[3:]
-    queries, keys, values = jnp.split(
-        qkv.reshape(tokens, -1, head_size), [-2 * kv_heads, -kv_heads], axis=1
-    )
+    queries, keys, values = split_heads(qkv, kv_heads, head_size)
     pages = _write(pages, jnp.stack([rotate(keys, rotation), values], axis=1), spans)
     queries = rotate(queries, rotation).reshape(tokens, kv_heads, -1, head_size)
     mixed = _attend_decodes(queries, pages, spans)
     if tokens > 1:
         mixed = _attend_chunks(queries, pages, spans, mixed)
     return mixed.reshape(tokens, -1), pages
+
+
+def split_heads(qkv: jax.Array, kv_heads: int, head_size: int) -> list[jax.Array]:
+    """Queries [tokens, heads, head], then keys and values [tokens, kv_heads, head]."""
+    heads = qkv.shape[1] // head_size - 2 * kv_heads
+    return jnp.split(qkv.reshape(len(qkv), -1, head_size), [heads, heads + kv_heads], axis=1)
 
 
 def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:

@@ -1,0 +1,3 @@
+from slipstream_bench.cli import main
+
+main()

@@ -1,0 +1,104 @@
+"""How far a quantized model is from float32, through the kernels that serve it.
+
+Run it as `python -m slipstream_bench.quality MODEL TEXT`.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+from slipstream_engine.checkpoints.folder import find_model, read_text
+from slipstream_engine.contract import Row, Sampling, Span, StepPlan
+from slipstream_engine.errors import SetupError
+from slipstream_engine.executor import JaxExecutor, load_executor
+from slipstream_engine.options import CpuKernels, EngineOptions, Quantization
+from slipstream_server.command import SETTINGS, run_command
+from slipstream_server.text.tokenizer import Tokenizer
+
+_STEP_TOKENS = 64
+
+
+class Quality(NamedTuple):
+    tokens: int
+    mean_kl: float
+    same_top_token: float
+    exact_perplexity: float
+    perplexity: float
+
+
+def compare(exact: JaxExecutor, rounded: JaxExecutor, ids: list[int]) -> Quality:
+    """Over every next token of the text, read in windows as long as the executors' context."""
+    window = exact.limits.max_model_len
+    columns = []
+    for first in range(0, len(ids) - 1, window):
+        inputs, targets = ids[first : first + window], ids[first + 1 : first + window + 1]
+        p, q = (
+            np.concatenate(list(_logprobs(executor, inputs[: len(targets)])))  # [window, vocab]
+            for executor in (exact, rounded)
+        )
+        chosen = np.arange(len(targets)), targets
+        kl = (np.exp(p) * (p - q)).sum(axis=1)
+        columns.append(np.stack([kl, p.argmax(axis=1) == q.argmax(axis=1), p[chosen], q[chosen]]))
+    kl, same, exact_logprob, logprob = np.concatenate(columns, axis=1).mean(axis=1)
+    return Quality(len(ids) - 1, kl, same, np.exp(-exact_logprob), np.exp(-logprob))
+
+
+def _logprobs(executor: JaxExecutor, ids: list[int]) -> Iterator[NDArray[np.float64]]:
+    """[tokens of a step, vocab], for each step of one sequence."""
+    pages, step = tuple(range(executor.limits.page_count)), executor.limits.max_step_rows
+    for start in range(0, len(ids), step):
+        tokens = tuple(ids[start : start + step])
+        rows = tuple(Row(index, 0, start + index, Sampling()) for index in range(len(tokens)))
+        plan = StepPlan((Span(0, start, tokens, pages),), rows)
+        executor.forward(plan)
+        logits = executor.logits(plan).astype(np.float64)
+        logits -= logits.max(axis=1, keepdims=True)
+        yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+@click.command("quality", context_settings=SETTINGS)
+@click.argument("model")
+@click.argument("texts", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--quantization", type=click.Choice(get_args(Quantization)), default="int8")
+@click.option(
+    "--cpu-kernels", type=click.Choice(get_args(CpuKernels)), multiple=True, default=["auto"]
+)
+@click.option("--window", type=click.IntRange(min=1), default=1024, help="Tokens of context.")
+def _quality(
+    model: str,
+    texts: tuple[Path, ...],
+    quantization: Quantization,
+    cpu_kernels: tuple[CpuKernels, ...],
+    window: int,
+) -> None:
+    """Compare MODEL with itself in float32 on the reference kernels, over each of the TEXTS."""
+    tokenizer = Tokenizer(find_model(model))
+    ids = {text: tokenizer.encode(read_text(text), add_special_tokens=True) for text in texts}
+    if short := [text for text in texts if len(ids[text]) < 2]:
+        raise SetupError(f"{short[0]} has too little text to score")
+
+    def load(**settings: object) -> JaxExecutor:
+        shape = {"max_model_len": window, "max_num_seqs": 1, "max_num_batched_tokens": _STEP_TOKENS}
+        return load_executor(model, EngineOptions(**shape, **settings))  # type: ignore[arg-type]
+
+    exact = load(dtype="float32", cpu_kernels="reference")
+    click.echo("| Text | Tokens | Kernels | Mean KL | Same top token | Perplexity | Change |")
+    click.echo("|---|---|---|---|---|---|---|")
+    for variant in cpu_kernels:
+        rounded = load(quantization=quantization, cpu_kernels=variant)
+        for text in texts:
+            found = compare(exact, rounded, ids[text])
+            click.echo(
+                f"| {text.name} | {found.tokens:,} | {rounded.info.kernels} | {found.mean_kl:.4f} "
+                f"| {found.same_top_token:.1%} "
+                f"| {found.exact_perplexity:.3f} to {found.perplexity:.3f} "
+                f"| {found.perplexity / found.exact_perplexity - 1:+.2%} |"
+            )
+
+
+if __name__ == "__main__":
+    run_command(_quality)

@@ -1,0 +1,153 @@
+"""The sampler, against a plain one that sorts."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+from scipy import stats
+
+from slipstream_engine import batch, sampling
+from slipstream_engine.contract import NO_TOKEN, Row, Sampling, StepPlan
+from slipstream_engine.devices import AXIS
+from tests.support.fake_executor import limits
+
+VOCAB, PADDED, ROWS = 500, 512, 4000
+
+
+@functools.cache
+def program(shards):
+    mesh = Mesh(np.array(jax.devices()[:shards]), (AXIS,))
+    return jax.jit(
+        jax.shard_map(
+            lambda logits, packed: sampling.sample(
+                logits, batch.unpack_sample(packed, ROWS).options
+            ),
+            mesh=mesh,
+            in_specs=(PartitionSpec(None, AXIS), PartitionSpec()),
+            out_specs=PartitionSpec(),
+            check_vma=False,
+        )
+    )
+
+
+def sample(logits, rows, shards=1):
+    padded = np.zeros((ROWS, PADDED), np.float32)
+    padded[: len(rows), :VOCAB], padded[:, VOCAB:] = logits, -np.inf
+    packed = batch.pack_sample(StepPlan((), tuple(rows)), limits(vocab_size=VOCAB), ROWS)
+    return sampling.Sampled(*(np.asarray(x)[: len(rows)] for x in program(shards)(padded, packed)))
+
+
+def row(position=0, target=None, **options):
+    return Row(0, 0, position, Sampling(**options), target)
+
+
+def distribution(logits, temperature=1.0, top_k=0, top_p=1.0):
+    order = np.argsort(-logits, kind="stable")[: top_k or None]
+    weights = np.exp((logits[order] - logits.max()) / temperature)
+    before = np.cumsum(weights) - weights
+    kept = (before < top_p * weights.sum()) | (before == 0)
+    found = np.zeros(len(logits))
+    found[order[kept]] = weights[kept] / weights[kept].sum()
+    return found
+
+
+def fit(tokens, probabilities):
+    """The p-value of the draws, with the rare tokens pooled."""
+    counts = np.bincount(tokens, minlength=len(probabilities))
+    if counts[probabilities == 0].any():
+        return 0.0
+    expected = probabilities * len(tokens)
+    bins = np.where(expected >= 5, np.arange(len(counts)) + 1, 0)
+    counts, expected = np.bincount(bins, counts), np.bincount(bins, expected)
+    return stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue
+
+
+# Rounded, so that there are ties at every cut.
+LOGITS = np.round(np.random.default_rng(0).normal(0, 2, VOCAB) * 2) / 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 9},
+        {"top_k": 10**12},
+        {"top_p": 0.6},
+        {"temperature": 1.5, "top_k": 24, "top_p": 0.7},
+    ],
+    ids=str,
+)
+def test_frequencies_match_the_exact_distribution(options):
+    options = {"temperature": 1.0} | options
+    batches = [[row(at, seed=seed, **options) for at in range(ROWS)] for seed in range(5)]
+    tokens = np.concatenate([sample(LOGITS, rows).tokens for rows in batches])
+    exact = distribution(LOGITS, **options)
+    assert set(tokens) >= set(np.flatnonzero(exact > 0.005))
+    assert fit(tokens, exact) > 1e-3
+    wrong = options | {"temperature": options["temperature"] * 1.2}
+    assert fit(tokens, distribution(LOGITS, **wrong)) < 1e-3
+
+
+def test_a_draw_is_in_the_kept_set_and_the_same_on_any_shards_and_in_any_crowd():
+    rng = np.random.default_rng(1)
+    logits = np.round(rng.normal(0, 2, (300, VOCAB)) * 4) / 4
+    options = [
+        {
+            "temperature": rng.choice([0.3, 1, 3]),
+            "top_k": int(rng.choice([0, 1, 2, 7, 100])),
+            "top_p": rng.choice([0, 0.11, 0.83, 1]),
+        }
+        for _ in logits
+    ]
+    rows = [row(seed=seed, **each) for seed, each in enumerate(options)]
+    tokens = sample(logits, rows).tokens
+    for token, scores, each in zip(tokens, logits, options, strict=True):
+        assert distribution(scores, **each)[token] > 0
+    np.testing.assert_array_equal(sample(logits, rows, shards=4).tokens, tokens)
+    np.testing.assert_array_equal(sample(logits[:9][::-1], rows[:9][::-1]).tokens, tokens[:9][::-1])
+
+
+def test_seed_choice_and_position_each_change_the_draws():
+    flat, hot = np.zeros(VOCAB), {"temperature": 1}
+    for rows in (
+        [row(seed=index, **hot) for index in range(-20, 20)],
+        [row(seed=index << 32, **hot) for index in range(40)],
+        [row(choice=index, **hot) for index in range(40)],
+        [row(position=index, **hot) for index in range(40)],
+    ):
+        assert len(set(sample(flat, rows).tokens)) > 30
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_ties_go_to_the_lower_id_and_odd_rows_do_not_harm_their_neighbours(shards):
+    logits = np.zeros((8, VOCAB))
+    logits[:, [130, 131, 400]] = 30
+    logits[5, 499], logits[6, 7] = np.nan, np.inf
+    rows = [
+        row(),
+        row(temperature=1, top_k=1),
+        row(temperature=1, top_p=0),
+        row(temperature=1e-6),
+        row(temperature=1e300, top_k=3),
+        row(temperature=1, top_k=5, top_p=0.5),
+        row(),
+        row(temperature=1),
+    ]
+    tokens = sample(logits, rows, shards).tokens
+    assert list(tokens[:4]) == [130] * 4 and list(tokens[5:7]) == [NO_TOKEN] * 2
+    assert {tokens[4], tokens[7]} <= {130, 131, 400}
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_logprobs_are_of_the_raw_distribution(shards):
+    rows = [row(temperature=0.2, top_k=1, logprobs=20), row(target=499, logprobs=0)]
+    found = sample(LOGITS, rows, shards)
+    exact, order = np.log(distribution(LOGITS)), np.argsort(-LOGITS, kind="stable")
+    assert list(found.tokens) == [order[0], 499]
+    np.testing.assert_allclose(found.logprobs, exact[found.tokens], atol=1e-5)
+    np.testing.assert_array_equal(found.top_tokens[0], order[:20])
+    np.testing.assert_allclose(found.top_logprobs[0], exact[order[:20]], atol=1e-5)
+    assert found.logprobs[0] == found.top_logprobs[0, 0]  # Evaluation harnesses compare exactly.

@@ -1,0 +1,155 @@
+import random
+
+import pytest
+
+from slipstream_engine.contract import NO_TOKEN
+from slipstream_server.orchestrator.scheduler import Scheduler
+from tests.support.driver import Answer, request, run
+from tests.support.fake_executor import FakeExecutor, hashed_logprob, hashed_token, limits
+
+
+def expected_tokens(asked):
+    tokens = []
+    while len(tokens) < asked.max_tokens and not asked.stop_ids.intersection(tokens):
+        tokens.append(hashed_token([*asked.prompt, *tokens]))
+    return tokens
+
+
+def random_limits(rng):
+    page_size, sequences, pages = rng.choice([1, 2, 4, 16]), rng.randint(1, 6), rng.randint(3, 24)
+    return limits(
+        page_size=page_size,
+        page_count=pages,
+        max_model_len=min(60, pages * page_size),
+        max_sequences=sequences,
+        max_step_rows=sequences + rng.randint(0, 4),
+        max_step_tokens=sequences + rng.randint(0, 30),
+        max_prefill_beside_decodes=rng.randint(1, 20),
+    )
+
+
+def random_request(rng, history, max_len):
+    """Often one that continues an earlier prompt or answer, so that pages get shared."""
+    prompt = [*rng.choice(history), *rng.choices(range(3), k=rng.randint(1, 20))]
+    prompt = prompt[: rng.randint(1, max_len)]
+    asked = request(
+        prompt,
+        rng.randint(0, max_len - len(prompt)),
+        stop_ids=rng.choice([(), (), (0,)]),
+        score_prompt=rng.random() < 0.25,
+        logprobs=0,
+    )
+    history.append(prompt + expected_tokens(asked))
+    return asked
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    executor = FakeExecutor(random_limits(rng))
+    scheduler = Scheduler(executor.limits, salt=b"salt", prefix_caching=rng.random() < 0.8)
+    answers, requests, aborted, history, running = {}, [], set(), [[]], None
+
+    def add(asked):
+        requests.append(asked)
+        answers[asked.id] = Answer()
+        scheduler.add(asked)
+
+    def turn():
+        nonlocal running
+        submitted = None
+        if plan := scheduler.plan():
+            executor.forward(plan)
+            submitted = executor.sample(plan)
+        assert submitted or running or scheduler.is_idle, "work waits, and nothing runs"
+        for update in scheduler.commit(running.result()) if running else ():
+            assert update.request_id not in aborted
+            answers[update.request_id].add(update)
+        running = submitted
+
+    def finish():
+        for _ in range(5000):
+            turn()
+            if scheduler.is_idle:
+                return
+        pytest.fail("the requests do not end")
+
+    for _ in range(60):
+        for _ in range(rng.choice([0, 0, 0, 1, 2])):
+            add(random_request(rng, history, executor.limits.max_model_len))
+        if requests and rng.random() < 0.15:
+            aborted.add(victim := rng.choice(requests).id)
+            scheduler.abort(victim)
+        turn()
+    finish()
+    assert scheduler.stats().pages_in_use == 0
+    add(request([9] * (executor.limits.max_model_len - 1), 1))  # Often needs every page.
+    finish()
+
+    for asked in requests:
+        answer, expected = answers[asked.id], expected_tokens(asked)
+        if asked.id in aborted:
+            assert answer.tokens == expected[: len(answer.tokens)]
+            continue
+        assert answer.tokens == expected
+        assert answer.finish == ("stop" if asked.stop_ids.intersection(expected) else "length")
+        scored = range(1, len(asked.prompt)) if asked.score_prompt else ()
+        assert [entry.chosen for entry in answer.prompt.logprobs] == [
+            hashed_logprob(asked.prompt[:at], asked.prompt[at]) for at in scored
+        ]
+    return scheduler.stats()
+
+
+def test_random_arrivals_aborts_and_page_pressure():
+    """No page leaks or has two writers, and every request ends with the tokens it gets alone."""
+    all_stats = []
+    for seed in range(400):
+        try:
+            all_stats.append(simulate(seed))
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert sum(stats.preemptions > 0 for stats in all_stats) > 100
+    assert sum(stats.prefix_hit_tokens > 0 for stats in all_stats) > 100
+
+
+def span_lengths(executor):
+    return [[len(span.tokens) for span in plan.spans] for plan in executor.plans]
+
+
+def test_a_step_holds_the_decodes_and_chunks_of_several_prompts():
+    executor = FakeExecutor(limits(max_prefill_beside_decodes=6))
+    run(executor, [request([token] * length, 9) for token, length in enumerate([3, 4, 12, 30])])
+    assert span_lengths(executor)[:3] == [[3, 4, 9], [1, 1, 3, 3], [1, 1, 1, 6]]
+
+
+def test_with_no_stream_running_a_prompt_takes_whole_steps():
+    executor = FakeExecutor(limits(max_prefill_beside_decodes=2))
+    run(executor, [request([1] * 40, 2)])
+    assert span_lengths(executor) == [[16], [16], [8], [1]]  # And none past the last token.
+
+
+def test_the_next_step_is_submitted_before_this_one_is_read():
+    executor, ahead = FakeExecutor(limits()), []
+    executor.next_token = lambda _: ahead.append(len(executor.plans) - executor.results_read) or 1
+    run(executor, [request([1], 5)])
+    assert ahead == [1, 2, 2, 2, 2]
+
+
+def test_an_answer_is_a_prefix_for_the_next_turn():
+    first = request(range(10), 10)
+    second = request([*first.prompt, *expected_tokens(first), 5], 1)
+    (_, answer), stats = run(FakeExecutor(limits()), [first], [second])
+    assert answer.prompt.cached_tokens == stats.prefix_hit_tokens == 16
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    waves = [[request([token] * 9, 1)] for token in (1, 2, 1, 3, 1, 2)]
+    answers, _ = run(FakeExecutor(limits(page_count=5)), *waves)
+    assert [answer.prompt.cached_tokens for answer in answers] == [0, 0, 8, 0, 8, 0]
+
+
+def test_logits_that_are_not_finite_end_that_request_alone():
+    executor = FakeExecutor(limits(), lambda context: NO_TOKEN if context == [1, 5] else 5)
+    answers, stats = run(executor, [request([1], 4), request([2], 4)])
+    assert [(a.tokens, a.finish) for a in answers] == [([5], "error"), ([5] * 4, "length")]
+    assert stats.pages_in_use == 0

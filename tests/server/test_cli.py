@@ -1,0 +1,81 @@
+"""The real command, as a process."""
+
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support import live
+
+SMALL = ["--max-num-batched-tokens", "2", "--quantization", "int8"]
+
+
+def fails(*arguments, **env):
+    command = [sys.executable, "-m", "slipstream_server", "serve", *map(str, arguments)]
+    free_ports = {"SLIPSTREAM_PORT": "0", "SLIPSTREAM_GRPC_PORT": "0"}
+    run = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | free_ports | env, timeout=120
+    )
+    assert run.returncode != 0 and run.stdout == ""
+    return run.stderr.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["not a name"], "neither a folder nor a model"),
+        (["nobody/nothing"], "'nobody/nothing' is not a folder, and could not be downloaded"),
+        (["./nowhere"], "there is no folder ./nowhere"),
+        (["m", "--quantisation", "int8"], "--quantization"),
+        (["m", "--dtype", "float16"], "'float16' is not one of"),
+        (["m", "--kv-cache-memory-bytes", "lots"], "not a size"),
+        ([], "MODEL"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(arguments, cause):
+    (line,) = fails(*arguments, HF_HUB_OFFLINE="1")
+    assert line.startswith("slipstream: error: ") and cause in line
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_busy_port_is_found_before_the_model_is_looked_for(flag):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        lines = fails("./nowhere", flag, port)
+    assert lines == [f"slipstream: error: port {port} is in use; choose another with {flag}"]
+
+
+def test_the_variable_that_kubernetes_sets_is_ignored():
+    warning, error = fails("./nowhere", "--port", 0, SLIPSTREAM_PORT="tcp://127.0.0.1:8000")
+    assert "Ignoring SLIPSTREAM_PORT" in warning and "no folder" in error
+
+
+def test_it_serves_without_a_compiler_and_finishes_a_stream_on_sigterm(tiny_folder, tmp_path):
+    env = {
+        "PATH": "",
+        "CXX": "",
+        "XDG_CACHE_HOME": str(tmp_path),
+        "SLIPSTREAM_SERVED_MODEL_NAME": "m",
+    }
+    with live.as_process(tiny_folder, *SMALL, "--tensor-parallel-size", 2, env=env) as server:
+        assert "no C++ compiler was found" in server.log() and "reference kernels" in server.log()
+        assert len(list(tmp_path.glob("slipstream/*/xla/*"))) >= 4  # The programs were kept.
+
+        connection = http.client.HTTPConnection(server.address)
+        for pause in (6, 0):  # Longer than uvicorn's own limit on an idle connection.
+            connection.request("GET", "/health")
+            assert connection.getresponse().read() == b'{"status":"ok"}'
+            time.sleep(pause)
+
+        stream = server.openai.completions.create(
+            model="m", prompt="a", max_tokens=250, stream=True, extra_body={"ignore_eos": True}
+        )
+        server.process.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log()

@@ -1,0 +1,68 @@
+"""Runs requests through the real orchestrator, with no front end."""
+
+import dataclasses
+import itertools
+from types import SimpleNamespace
+
+from slipstream_engine.contract import Sampling
+from slipstream_server.orchestrator.loop import Orchestrator, OrchestratorOptions
+from slipstream_server.orchestrator.messages import Request
+
+_ids = itertools.count()
+
+
+def request(prompt, max_tokens, *, stop_ids=(), score_prompt=False, **sampling):
+    return Request(
+        id=next(_ids),
+        prompt=tuple(prompt),
+        max_tokens=max_tokens,
+        sampling=Sampling(**sampling),
+        stop_ids=frozenset(stop_ids),
+        score_prompt=score_prompt,
+    )
+
+
+class Answer:
+    def __init__(self):
+        self.tokens, self.logprobs, self.prompt, self.finish = [], [], None, None
+
+    def add(self, update):
+        assert self.finish is None, "an update came after the end"
+        self.tokens += update.tokens
+        self.logprobs += update.logprobs
+        self.prompt = self.prompt or update.prompt
+        self.finish = update.finish
+
+
+def run(executor, *waves, prefix_caching=True, **tighter_limits):
+    """Sends each wave of requests once the one before has finished.
+
+    Returns all the answers in order, and the scheduler's final figures.
+    """
+    narrowed = SimpleNamespace(
+        limits=dataclasses.replace(executor.limits, **tighter_limits),
+        forward=executor.forward,
+        sample=executor.sample,
+    )
+    options = OrchestratorOptions(max_queued_requests=10_000, prefix_caching=prefix_caching)
+    orchestrator = Orchestrator(narrowed, options)
+    answers, unsent, stats = {}, list(waves), []
+
+    def advance():
+        if not all(answer.finish for answer in answers.values()):
+            return
+        if not unsent:
+            return orchestrator.stop()
+        answers.update({each.id: Answer() for each in unsent[0]})
+        orchestrator.submit(unsent.pop(0))
+
+    def receive(report):
+        stats.append(report.stats)
+        assert len(stats) < 100_000, "the requests do not end"
+        for update in report.updates:
+            answers[update.request_id].add(update)
+        advance()
+
+    advance()
+    orchestrator.run(receive)
+    return list(answers.values()), stats[-1]

@@ -1,0 +1,132 @@
+"""Servers on loopback, with real sockets: in a thread over any executor, or as the real command."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import grpc
+import openai
+import uvloop
+from prometheus_client.parser import text_string_to_metric_families
+
+from slipstream_protos import jetstream_pb2_grpc
+from slipstream_server import launch
+from slipstream_server.options import ServerOptions
+from slipstream_server.orchestrator.loop import OrchestratorOptions
+from slipstream_server.replica import Replica
+from slipstream_server.service import Service
+from slipstream_server.text.chat_template import ChatTemplate
+from slipstream_server.text.tokenizer import Tokenizer
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return value
+
+
+class Client:
+    def __init__(self, http_address, grpc_address):
+        self.address = http_address
+        self.url = f"http://{http_address}"
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.channel = grpc.insecure_channel(grpc_address)
+        self.stub = jetstream_pb2_grpc.OrchestratorStub(self.channel)
+
+    def fetch(self, path, body=None):
+        """The status and the text. Like `curl -d`, this calls a body a form."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            with urllib.request.urlopen(self.url + path, data, timeout=60) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def post(self, path, **body):
+        status, text = self.fetch(path, body)
+        return status, json.loads(text)
+
+    def events(self, path, **body):
+        status, text = self.fetch(path, body | {"stream": True})
+        *events, done, rest = text.split("\n\n")
+        assert (status, done, rest) == (200, "data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"slipstream_{name}" and labels.items() <= sample.labels.items()
+        )
+
+
+@contextlib.contextmanager
+def in_thread(folder, executor, *, max_queued=100, step_timeout=60, drain_seconds=0):
+    tokenizer = Tokenizer(folder)
+    options = OrchestratorOptions(max_queued_requests=max_queued, prefix_caching=True)
+    replica = Replica(executor, options, step_timeout=step_timeout)
+    service = Service(
+        "org/tiny", tokenizer, ChatTemplate(folder, tokenizer.special_tokens), replica
+    )
+    ports = launch.reserve_ports(ServerOptions(port=0, grpc_port=0))
+    addresses = launch.address_of(ports.http), launch.address_of(ports.grpc)
+    ready, stop = threading.Event(), threading.Event()
+
+    async def serve():
+        async with launch.front_ends(service, ports, drain_seconds):
+            ready.set()
+            await asyncio.to_thread(stop.wait)
+
+    thread = threading.Thread(target=lambda: uvloop.run(serve()), daemon=True)
+    thread.start()
+    assert ready.wait(30)
+    client = Client(*addresses)
+    client.executor, client.begin_shutdown = executor, stop.set
+    try:
+        yield client
+    finally:
+        client.channel.close()
+        if hasattr(executor, "unblocked"):
+            executor.unblocked.set()
+        stop.set()
+        thread.join(30)
+
+
+@contextlib.contextmanager
+def as_process(*arguments, command=(sys.executable, "-m", "slipstream_server"), env=None, cwd=None):
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
+        process = subprocess.Popen(
+            [*command, "serve", *map(str, arguments), "--grpc-port", "0"],
+            stdout=file,
+            stderr=file,
+            env=os.environ | {"SLIPSTREAM_PORT": "0"} | (env or {}),
+            cwd=cwd,
+        )
+
+        def addresses():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"HTTP on http://(\S+), gRPC on (\S+)", log.read_text())
+
+        try:
+            client = Client(*wait_until(addresses, 600).groups())
+            client.process, client.log = process, log.read_text
+            with client.channel:
+                yield client
+        finally:
+            process.kill()
+            process.wait()

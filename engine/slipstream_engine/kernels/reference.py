@@ -51,10 +51,14 @@ class ReferenceKernels:
         *,
         float32: bool = False,
     ) -> jax.Array:
+        x = _apply(prologue, x.astype(jnp.float32)).astype(self.dtype)
+        # The same numbers, but for one float32 row XLA on CPU widens the weights as it reads
+        # them. Otherwise it writes a widened copy first, which takes many times as long.
+        operands = jnp.float32 if len(x) == 1 else self.dtype
         product = jnp.einsum(
             "ri,oi->ro",
-            _apply(prologue, x.astype(jnp.float32)).astype(self.dtype),
-            matrix.values.astype(self.dtype),
+            x.astype(operands),
+            matrix.values.astype(operands),
             precision=reference_attention.precision_for(self.dtype),
             preferred_element_type=jnp.float32,
         )

@@ -21,7 +21,7 @@ def linear(kernels, x, matrix, live=None, prologue=None):
 
 def rounding_steps(kernels, x):
     """For each activation, the distance between the values that its variant can hold."""
-    if kernels.name == "reference":
+    if kernels.name == "reference" or not kernels.layout.levels:
         return np.zeros_like(x)
     group, levels = kernels.layout.group, kernels.layout.levels
     peaks = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[1], group), axis=1)
@@ -51,6 +51,17 @@ def test_int8_matmul_is_within_rounding_of_float64(kernels_for, rows, inputs, ou
     noise = np.sqrt(rounding_steps(kernels, exact) ** 2 / 12 @ weights.T**2)
     allowed = 6 * noise + 2e-6 * (np.abs(exact) @ np.abs(weights.T))
     assert (np.abs(found - exact @ weights.T) <= allowed).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_float_weights(kernels_for, dtype):
+    kernels, rng = kernels_for(dtype), np.random.default_rng(0)
+    weights, x = rng.normal(size=(45, 1100)).astype(dtype), rng.normal(size=(13, 1100)).astype(dtype)
+    matrix, exact = packed(kernels, weights, None), weights.astype(np.float64)
+    found = kernels.linear(jnp.float32(x), matrix, np.int32(13), float32=True)
+    np.testing.assert_allclose(found, x.astype(np.float64) @ exact.T, atol=2e-4)
+    rows = np.array([44, 0, 17])
+    np.testing.assert_array_equal(np.float64(kernels.lookup(matrix, rows)), exact[rows])
 
 
 def test_the_largest_products_neither_saturate_nor_overflow(kernels_for):

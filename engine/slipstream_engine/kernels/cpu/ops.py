@@ -20,7 +20,7 @@ from slipstream_engine.kernels.interface import (
     SiluGate,
     Spans,
 )
-from slipstream_engine.kernels.reference import ReferenceKernels, stored_as
+from slipstream_engine.kernels.reference import stored_as
 from slipstream_engine.sizes import ceil_div, round_up
 
 _PROLOGUE_CODES = {type(None): 0, RmsNorm: 1, SiluGate: 2}  # As in linear.h.
@@ -47,21 +47,20 @@ class CpuKernels:
     dtype: np.dtype[Any]  # Of the cache, and of weights that are not quantized.
 
     def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
-        if dtype != np.int8:
-            return (outputs, inputs)
-        channels, unit, depth = self.layout[:3]
+        channels, unit = self.layout.block_channels, self.layout.input_unit
+        depth = self.layout.depth if dtype == np.int8 else 1
         return (ceil_div(outputs, channels), round_up(inputs, unit) // depth, channels, depth)
 
     def pack(self, values: NDArray[Any]) -> NDArray[Any]:
-        if values.dtype != np.int8:
-            return values
         outputs, inputs = values.shape
-        blocks, steps, channels, depth = self.packed_shape(outputs, inputs, values.dtype)
-        padded = np.zeros((blocks * channels, steps * depth), np.uint8)
-        padded[:outputs, :inputs] = values.view(np.uint8) + np.uint8(self.layout.offset)
-        # Moving `depth` bytes as one word makes the transpose several times as fast.
-        words = padded.view(f"u{depth}").reshape(blocks, channels, steps).transpose(0, 2, 1)
-        return np.ascontiguousarray(words).view(np.int8).reshape(blocks, steps, channels, depth)
+        blocks, steps, channels, depth = shape = self.packed_shape(outputs, inputs, values.dtype)
+        padded = np.zeros((blocks * channels, steps * depth), values.dtype)
+        padded[:outputs, :inputs] = values
+        if values.dtype == np.int8:
+            padded.view(np.uint8)[:] += self.layout.offset
+        # Moving `depth` values as one word makes the transpose several times as fast.
+        words = padded.view(f"u{depth * values.itemsize}").reshape(blocks, channels, steps)
+        return np.ascontiguousarray(words.transpose(0, 2, 1)).view(values.dtype).reshape(shape)
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
         strip = self.layout.strip
@@ -71,10 +70,10 @@ class CpuKernels:
         return jax.ShapeDtypeStruct(shape, stored_as(self.dtype))
 
     def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
-        if matrix.scales is None:
-            return ReferenceKernels(self.dtype).lookup(matrix, rows).astype(jnp.float32)
         block, channel = jnp.divmod(rows, self.layout.block_channels)
         stored = matrix.values[block, :, channel].reshape(len(rows), -1)[:, : matrix.inputs]
+        if matrix.scales is None:
+            return stored.astype(jnp.float32)
         levels = (stored.view(np.uint8) - np.uint8(self.layout.offset)).view(np.int8)
         return levels * matrix.scales[rows, None]
 
@@ -87,17 +86,15 @@ class CpuKernels:
         *,
         float32: bool = False,
     ) -> jax.Array:
-        if matrix.scales is None:
-            return ReferenceKernels(self.dtype).linear(x, matrix, live_rows, prologue, float32=True)
-        # Without a norm the kernel reads no gain, and any array will do.
-        norm = prologue if isinstance(prologue, RmsNorm) else RmsNorm(matrix.scales, 0)
+        # The kernel always takes a gain and scales. Where it reads none, any array will do.
+        norm = prologue if isinstance(prologue, RmsNorm) else RmsNorm(x, 0)
         call = jax.ffi.ffi_call(
             _target(self.name, "linear"), jax.ShapeDtypeStruct((len(x), matrix.outputs), x.dtype)
         )
         return call(
             x,
             matrix.values,
-            matrix.scales,
+            x if matrix.scales is None else matrix.scales,
             norm.gain,
             live_rows,
             prologue=np.int32(_PROLOGUE_CODES[type(prologue)]),

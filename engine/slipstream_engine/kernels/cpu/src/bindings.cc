@@ -28,11 +28,11 @@ void ZeroPadding(F32& out, int64_t live_rows) {
   std::fill(data + live_rows * out.dimensions()[1], data + out.element_count(), 0.0f);
 }
 
-ffi::Error RunLinear(F32 x, ffi::Buffer<ffi::S8> weights, F32 scales, F32 gain, S32 live_rows,
+ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, F32 scales, F32 gain, S32 live_rows,
                      ffi::Result<F32> out, int32_t prologue, float epsilon) {
   LinearArgs args;
   args.x = x.typed_data();
-  args.weights = weights.typed_data();
+  args.weights = weights.untyped_data();
   args.scales = scales.typed_data();
   args.gain = gain.typed_data();
   args.out = out->typed_data();
@@ -46,7 +46,13 @@ ffi::Error RunLinear(F32 x, ffi::Buffer<ffi::S8> weights, F32 scales, F32 gain, 
       RoundUp(args.outputs, kBlockChannels) * args.padded_inputs) {
     return ffi::Error::InvalidArgument("the packed weights do not match the input and output");
   }
-  if (args.rows > 0) Linear(args).Run(Pool());
+  if (weights.element_type() == ffi::S8) {
+    Linear<Int8Dot>(args).Run(Pool());
+  } else if (weights.element_type() == ffi::F32) {
+    Linear<FloatDot<float>>(args).Run(Pool());
+  } else {
+    Linear<FloatDot<Bfloat16>>(args).Run(Pool());
+  }
   ZeroPadding(*out, args.rows);
   return ffi::Error::Success();
 }
@@ -102,7 +108,7 @@ ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_start
 
 EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind()
-                             .Arg<F32>().Arg<ffi::Buffer<ffi::S8>>().Arg<F32>().Arg<F32>()
+                             .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<F32>().Arg<F32>()
                              .Arg<S32>().Ret<F32>()
                              .Attr<int32_t>("prologue").Attr<float>("epsilon")
                              .To(RunLinear).release();
@@ -122,8 +128,8 @@ EXPORT void slipstream_set_threads(int threads) { thread_count = threads; }
 
 // In the order of the fields of ops.Layout.
 EXPORT const int32_t* slipstream_layout() {
-  static const int32_t layout[] = {kBlockChannels, kInputUnit, Dot::kDepth, Dot::kOffset,
-                                   Dot::kGroup,    Dot::kLevels, kStrip};
+  static const int32_t layout[] = {kBlockChannels,   kInputUnit,      Int8Dot::kDepth,
+                                   Int8Dot::kOffset, Int8Dot::kGroup, Int8Dot::kLevels, kStrip};
   return layout;
 }
 

@@ -1,7 +1,8 @@
-// What differs between the variants of the int8 matmul: one multiply-add, and the number format
-// and weight layout that it needs.
+// What differs between the matmuls: one multiply-add, and the number format and weight layout
+// that it needs.
 //
-//   Activation   how a rounded activation is stored; kLevels is its largest magnitude
+//   Activation   how an activation is stored
+//   kLevels      the largest integer that it is rounded to, or zero if it is not rounded
 //   kGroup       how many activations share a scale
 //   kDepth       how many consecutive inputs one lane multiplies at once
 //   kOffset      what was added to each stored weight
@@ -12,14 +13,31 @@
 
 namespace slipstream {
 
+// Weights in float32 or bfloat16, in every variant.
+template <typename Type>
+struct FloatDot {
+  using Stored = Type;
+  using Activation = float;
+  using Weights = Floats;
+  using Sums = Floats;
+  static constexpr int kLevels = 0, kGroup = 512, kDepth = 1, kOffset = 0, kTileRows = 6;
+
+  static INLINE Weights LoadWeights(const Stored* from) { return Load(from); }
+  static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {
+    return sums + weights * *x;
+  }
+};
+
 #if defined(VARIANT_VNNI)
 
 // vpdpbusd multiplies unsigned bytes by signed ones, so the weights are stored with 128 added.
-struct Dot {
+// Groups of 32 would be a little faster, but bring SmolLM2-360M to its KL bound of 0.008.
+struct Int8Dot {
+  using Stored = int8_t;
   using Activation = int8_t;
   using Weights = Ints;
   using Sums = Ints;
-  static constexpr int kLevels = 127, kGroup = 32, kDepth = 4, kOffset = 128, kTileRows = 6;
+  static constexpr int kLevels = 127, kGroup = 16, kDepth = 4, kOffset = 128, kTileRows = 6;
 
   static INLINE Weights LoadWeights(const int8_t* from) { return Read<Ints>(from); }
   static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {
@@ -38,7 +56,8 @@ struct Dot {
 
 // AVX2's byte multiply saturates, and working round that takes as many instructions as
 // multiplying 16-bit numbers. So activations keep 16 bits, for free.
-struct Dot {
+struct Int8Dot {
+  using Stored = int8_t;
   using Activation = int16_t;
   using Weights = __m256i;
   using Sums = Ints;
@@ -59,11 +78,12 @@ struct Dot {
 #else
 
 // Float multiply-add is the one vector operation that every processor does well.
-struct Dot {
+struct Int8Dot {
+  using Stored = int8_t;
   using Activation = float;
   using Weights = Ints;
   using Sums = Floats;
-  static constexpr int kLevels = 32767, kGroup = 512, kDepth = 4, kOffset = 0, kTileRows = 4;
+  static constexpr int kLevels = 0, kGroup = 512, kDepth = 4, kOffset = 0, kTileRows = 4;
 
   static INLINE Weights LoadWeights(const int8_t* from) { return Read<Ints>(from); }
   static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {

@@ -1,7 +1,7 @@
-// The int8 matmul: out = prologue(x) @ (weights * scales).T
+// The matmul: out = prologue(x) @ (weights * scales).T
 //
-// Each row is first transformed and rounded to integers, in groups that share a scale. No row's
-// result depends on another row, so a request gets the same bits alone and in a batch.
+// Each row is first transformed and, for an integer Dot, rounded in groups that share a scale. No
+// row's result depends on another row, so a request gets the same bits alone and in a batch.
 #pragma once
 
 #include <cmath>
@@ -18,8 +18,8 @@ enum class Prologue { kNone, kRmsNorm, kSiluGate };
 
 struct LinearArgs {
   const float* x;         // [rows, inputs], or [rows, 2 * inputs] for kSiluGate
-  const int8_t* weights;  // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
-  const float* scales;    // [outputs]
+  const void* weights;    // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
+  const float* scales;    // [outputs], for int8 weights
   const float* gain;      // [inputs], for kRmsNorm
   float* out;             // [rows, outputs]
   int64_t rows, inputs, padded_inputs, outputs;
@@ -27,27 +27,34 @@ struct LinearArgs {
   float epsilon;
 };
 
+template <typename Dot>
 class Linear {
+  using Stored = typename Dot::Stored;
+  using Activation = typename Dot::Activation;
+  using Sums = typename Dot::Sums;
+
  public:
   explicit Linear(const LinearArgs& args)
       : a_(args), groups_(CeilDiv(args.padded_inputs, Dot::kGroup)) {
-    thread_local Scratch<Dot::Activation> rounded;
+    thread_local Scratch<Activation> prepared;
     thread_local Scratch<Group> groups;
-    rounded_ = rounded.Get(a_.rows * a_.padded_inputs);
+    prepared_ = prepared.Get(a_.rows * a_.padded_inputs);
     group_ = groups.Get(a_.rows * groups_);
   }
 
   void Run(ThreadPool& pool) const {
+    if (a_.rows == 0) return;
     pool.For(a_.rows, [&](int64_t begin, int64_t end) {
       thread_local Scratch<float> scratch;
       float* values = scratch.Get(a_.padded_inputs);
       for (int64_t row = begin; row < end; ++row) {
         Transform(row, values);
-        RoundRow(row, values);
+        if constexpr (Dot::kLevels != 0) RoundRow(row, values);
+        std::copy(values, values + a_.padded_inputs, prepared_ + row * a_.padded_inputs);
       }
     });
     // Rows go in panels that stay in the second-level cache while all the weights pass by.
-    const int64_t row_bytes = a_.padded_inputs * sizeof(Dot::Activation);
+    const int64_t row_bytes = a_.padded_inputs * sizeof(Activation);
     const int64_t panels = CeilDiv(a_.rows * row_bytes, kPanelBytes);
     const int64_t panel_rows = RoundUp(CeilDiv(a_.rows, panels), Dot::kTileRows);
     const int64_t blocks = CeilDiv(a_.outputs, kBlockChannels);
@@ -62,7 +69,8 @@ class Linear {
  private:
   static constexpr int64_t kPanelBytes = 256 << 10;
   static constexpr int kPrefetchBytes = 2048;
-  static constexpr int kStepBytes = kBlockChannels * Dot::kDepth;
+  static constexpr int kStepWeights = kBlockChannels * Dot::kDepth;
+  static constexpr int kStepBytes = kStepWeights * sizeof(Stored);
   static constexpr int kStepsPerLine = std::max(1, 64 / kStepBytes);
 
   struct Group {
@@ -113,7 +121,6 @@ class Linear {
       const int32_t correction = -Dot::kOffset * static_cast<int32_t>(SumOf(total));
       group_[row * groups_ + group] = {peak / Dot::kLevels, correction};
     }
-    std::copy(values, values + a_.padded_inputs, rounded_ + row * a_.padded_inputs);
   }
 
   void MultiplyBlock(int64_t row, int64_t end, int64_t block) const {
@@ -128,62 +135,63 @@ class Linear {
   template <int kRows>
   __attribute__((noinline)) void MultiplyTile(int64_t row, int64_t block) const {
     const int64_t width = a_.padded_inputs;
-    const int8_t* weights = a_.weights + block * kBlockChannels * width;
-    const Dot::Activation* x = rounded_ + row * width;
+    const Stored* weights = static_cast<const Stored*>(a_.weights) + block * kBlockChannels * width;
+    const Activation* x = prepared_ + row * width;
     Floats totals[kRows][2] = {};
     for (int64_t g = 0; g < groups_; ++g) {
       const Group* group = group_ + row * groups_ + g;
-      Dot::Sums sums[kRows][2] = {};
+      Sums sums[kRows][2] = {};
       if constexpr (Dot::kOffset != 0) {
         UNROLL for (int r = 0; r < kRows; ++r) {
-          for (auto& sum : sums[r]) sum += static_cast<Lane>(group[r * groups_].correction);
+          for (Sums& sum : sums[r]) sum += group[r * groups_].correction;
         }
       }
-      const Dot::Activation* end = x + std::min<int64_t>(Dot::kGroup, width - g * Dot::kGroup);
+      const Activation* end = x + std::min<int64_t>(Dot::kGroup, width - g * Dot::kGroup);
       while (x < end) {
         for (int ahead = 0; ahead < kStepBytes; ahead += 64) {
-          __builtin_prefetch(weights + kPrefetchBytes + ahead);
+          __builtin_prefetch(reinterpret_cast<const char*>(weights) + kPrefetchBytes + ahead);
         }
         for (int step = 0; step < kStepsPerLine; ++step) {
-          const Dot::Weights low = Dot::LoadWeights(weights);
-          const Dot::Weights high = Dot::LoadWeights(weights + kStepBytes / 2);
+          const auto low = Dot::LoadWeights(weights);
+          const auto high = Dot::LoadWeights(weights + kStepWeights / 2);
           UNROLL for (int r = 0; r < kRows; ++r) {
             sums[r][0] = Dot::MultiplyAdd(sums[r][0], low, x + r * width);
             sums[r][1] = Dot::MultiplyAdd(sums[r][1], high, x + r * width);
           }
-          weights += kStepBytes;
+          weights += kStepWeights;
           x += Dot::kDepth;
         }
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
+        const float scale = Dot::kLevels != 0 ? group[r * groups_].scale : 1;
         UNROLL for (int v = 0; v < 2; ++v) {
-          totals[r][v] += __builtin_convertvector(sums[r][v], Floats) * group[r * groups_].scale;
+          totals[r][v] += __builtin_convertvector(sums[r][v], Floats) * scale;
         }
       }
     }
     const int64_t channel = block * kBlockChannels;
     const int64_t channels = std::min<int64_t>(kBlockChannels, a_.outputs - channel);
-    const float* scales = a_.scales + channel;
+    constexpr bool kScaled = std::is_same_v<Stored, int8_t>;
     UNROLL for (int r = 0; r < kRows; ++r) {
       float* out = a_.out + (row + r) * a_.outputs + channel;
-      if (channels == kBlockChannels) {
-        Store(out, totals[r][0] * Load(scales));
-        Store(out + kLanes, totals[r][1] * Load(scales + kLanes));
-      } else {
-        float last[kBlockChannels];
-        Store(last, totals[r][0]);
-        Store(last + kLanes, totals[r][1]);
-        for (int c = 0; c < channels; ++c) out[c] = last[c] * scales[c];
+      for (int v = 0; v < 2; ++v) {
+        const int first = v * kLanes;
+        const Floats total = totals[r][v];
+        if (first + kLanes <= channels) {
+          Store(out + first, kScaled ? total * Load(a_.scales + channel + first) : total);
+        } else {
+          for (int c = first; c < channels; ++c) {
+            out[c] = total[c - first] * (kScaled ? a_.scales[channel + c] : 1);
+          }
+        }
       }
     }
   }
 
-  using Lane = std::decay_t<decltype(Dot::Sums{}[0])>;
-
   const LinearArgs a_;
   const int64_t groups_;
-  Dot::Activation* rounded_;  // [rows, padded_inputs]
-  Group* group_;              // [rows, groups]
+  Activation* prepared_;  // [rows, padded_inputs]
+  Group* group_;          // [rows, groups]
 };
 
 }  // namespace slipstream

@@ -24,9 +24,9 @@ from slipstream_engine.contract import (
 )
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.kernels.select import select_kernels
-from slipstream_engine.loader import load_weights, place
+from slipstream_engine.loader import load_weights
 from slipstream_engine.memory import MemoryPlan, plan_memory
-from slipstream_engine.model import ArrayType, Model
+from slipstream_engine.model import Model
 from slipstream_engine.models import decoder
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
@@ -62,8 +62,9 @@ class JaxExecutor:
         self._weights = weights
         self._head = decoder.head_of(weights)
         self._forward, self._sample = programs.compile_all(model, limits)
-        self._cache = tuple(map(_zeros, model.cache_types(limits.page_size, limits.page_count)))
-        self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
+        self._cache = programs.new_cache(model, limits)
+        slots = programs.last_tokens_type(model, limits)
+        self._last_tokens = jax.device_put(np.zeros(slots.shape, slots.dtype), slots.sharding)
         self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
 
     def forward(self, plan: StepPlan) -> None:
@@ -123,11 +124,6 @@ def _read_result(rows: tuple[Row, ...], sampled: Sampled) -> StepResult:
 
 def _bucket(sizes: Iterable[int], count: int) -> int:
     return next(size for size in sizes if size >= count)
-
-
-def _zeros(array_type: ArrayType) -> jax.Array:
-    shape = array_type.sharding.shard_shape(array_type.shape)
-    return place(array_type, lambda _: np.zeros(shape, array_type.dtype))
 
 
 def _describe(model: Model, plan: MemoryPlan) -> EngineInfo:

@@ -33,7 +33,7 @@ def load_weights(model: Model, read: ReadTensor) -> Weights[Matrix, jax.Array]:
     return weights
 
 
-def place(array_type: ArrayType, make_shard: Callable[[int], NDArray[Any]]) -> jax.Array:
+def _place(array_type: ArrayType, make_shard: Callable[[int], NDArray[Any]]) -> jax.Array:
     """Builds an array on the mesh from what `make_shard` gives for each device in turn."""
     devices = array_type.sharding.mesh.devices.flat
     shards = [jax.device_put(make_shard(index), device) for index, device in enumerate(devices)]
@@ -44,7 +44,7 @@ def place(array_type: ArrayType, make_shard: Callable[[int], NDArray[Any]]) -> j
 
 def _load_vector(model: Model, read: ReadTensor, source: VectorSource) -> jax.Array:
     vector = read(source.name, (source.size,)).astype(np.float32)
-    return place(model.whole(vector.shape, vector.dtype), lambda _: vector)
+    return _place(model.whole(vector.shape, vector.dtype), lambda _: vector)
 
 
 def _load_matrix(model: Model, read: ReadTensor, source: MatrixSource) -> Matrix:
@@ -66,8 +66,8 @@ def _load_matrix(model: Model, read: ReadTensor, source: MatrixSource) -> Matrix
 
     matrix = model.matrix_type(source)
     return Matrix(
-        values=place(matrix.values, lambda shard: model.kernels.pack(stack(values, shard))),
-        scales=place(matrix.scales, lambda shard: stack(scales, shard)) if scales else None,
+        values=_place(matrix.values, lambda shard: model.kernels.pack(stack(values, shard))),
+        scales=_place(matrix.scales, lambda shard: stack(scales, shard)) if scales else None,
         outputs=matrix.outputs,
         inputs=matrix.inputs,
     )

@@ -54,6 +54,13 @@ def last_tokens_type(model: Model, limits: Limits) -> ArrayType:
     return model.whole((limits.max_sequences,), np.int32)
 
 
+def new_cache(model: Model, limits: Limits) -> Cache:
+    layers = model.cache_types(limits.page_size, limits.page_count)
+    shape, dtype = layers[0].sharding.shard_shape(layers[0].shape), layers[0].dtype
+    allocate = _lower(model, lambda: model.kernels.allocate(shape, dtype), (), _SPLIT).compile()
+    return tuple(allocate() for _ in layers)
+
+
 def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
     def forward(
         weights: decoder.Weights[Matrix, jax.Array],

@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from slipstream_engine.errors import SetupError, first_line
 
@@ -26,7 +27,8 @@ _SMALL_FILES = (
 def find_model(model: str) -> Path:
     """The folder with the model's config and tokenizer. Weights are fetched apart, so that a
     model that cannot be served is refused before gigabytes are downloaded."""
-    folder = _local_folder(model) or _download(model, _SMALL_FILES)
+    with disable_progress_bars():
+        folder = _local_folder(model) or _download(model, _SMALL_FILES)
     if not (folder / "config.json").is_file():
         raise SetupError(f"{model} has no config.json, so it is not a Hugging Face model folder")
     return folder
@@ -40,7 +42,8 @@ def fetch_weights(model: str, folder: Path) -> list[Path]:
         if Path(name).name != name:
             raise SetupError(f"{folder / WEIGHTS_INDEX} names a file outside its folder: {name}")
     if not all((folder / name).is_file() for name in names) and not _local_folder(model):
-        folder = _download(model, names)
+        # A snapshot's folder is named for its commit, which keeps config and weights together.
+        folder = _download(model, names, revision=folder.name)
     for name in names:
         if not (folder / name).is_file():
             raise SetupError(f"{model} has no {name}; only safetensors weights can be loaded")
@@ -78,9 +81,12 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _download(model: str, names: Sequence[str]) -> Path:
+def _download(model: str, names: Sequence[str], revision: str | None = None) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(names)))
+        patterns = list(names)
+        return Path(
+            huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns)
+        )
     except hub_errors.GatedRepoError as error:
         raise SetupError(
             f"{model} is gated: accept its licence on huggingface.co, and set HF_TOKEN"

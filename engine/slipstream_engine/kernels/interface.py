@@ -62,7 +62,10 @@ class Kernels(Protocol):
         """Lays out [outputs, inputs] for `linear` and `lookup`, on the host."""
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
-        """One page of one layer's cache. Pages start out holding anything, NaN included."""
+        """One page of one layer's cache."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
+        """Memory for pages. It may hold anything, NaN included."""
 
     def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
         """Rows [tokens] of an embedding, as activations [tokens, inputs]."""

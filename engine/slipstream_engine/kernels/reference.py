@@ -36,6 +36,9 @@ class ReferenceKernels:
     def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((page_size, 2, kv_heads, head_size), stored_as(self.dtype))
 
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
+        return jnp.zeros(shape, dtype)
+
     def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
         found = matrix.values[rows]  # [tokens, inputs]
         if matrix.scales is not None:

@@ -56,7 +56,10 @@ def test_int8_matmul_is_within_rounding_of_float64(kernels_for, rows, inputs, ou
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_float_weights(kernels_for, dtype):
     kernels, rng = kernels_for(dtype), np.random.default_rng(0)
-    weights, x = rng.normal(size=(45, 1100)).astype(dtype), rng.normal(size=(13, 1100)).astype(dtype)
+    weights, x = (
+        rng.normal(size=(45, 1100)).astype(dtype),
+        rng.normal(size=(13, 1100)).astype(dtype),
+    )
     matrix, exact = packed(kernels, weights, None), weights.astype(np.float64)
     found = kernels.linear(jnp.float32(x), matrix, np.int32(13), float32=True)
     np.testing.assert_allclose(found, x.astype(np.float64) @ exact.T, atol=2e-4)

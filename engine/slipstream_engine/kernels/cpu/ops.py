@@ -69,6 +69,10 @@ class CpuKernels:
         shape = (kv_heads, 2, page_size, round_up(head_size, strip))
         return jax.ShapeDtypeStruct(shape, stored_as(self.dtype))
 
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
+        call = jax.ffi.ffi_call(_target(self.name, "allocate"), jax.ShapeDtypeStruct(shape, dtype))
+        return call()
+
     def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
         block, channel = jnp.divmod(rows, self.layout.block_channels)
         stored = matrix.values[block, :, channel].reshape(len(rows), -1)[:, : matrix.inputs]
@@ -130,7 +134,7 @@ def _register(variant: str) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise SetupError(f"the CPU kernels do not load ({error}); delete {path}") from error
-    for kernel in ("linear", "attention"):
+    for kernel in ("allocate", "attention", "linear"):
         handler = jax.ffi.pycapsule(getattr(library, f"slipstream_{kernel}"))
         jax.ffi.register_ffi_target(_target(variant, kernel), handler, platform="cpu")
     return library

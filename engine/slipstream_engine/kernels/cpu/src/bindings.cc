@@ -124,6 +124,15 @@ EXPORT XLA_FFI_Error* slipstream_attention(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+// Writes nothing, so the system backs a page of the cache with memory only once it is used.
+EXPORT XLA_FFI_Error* slipstream_allocate(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+                             .Ret<ffi::AnyBuffer>()
+                             .To([](ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); })
+                             .release();
+  return handler->Call(frame);
+}
+
 EXPORT void slipstream_set_threads(int threads) { thread_count = threads; }
 
 // In the order of the fields of ops.Layout.

@@ -34,7 +34,8 @@ class ReferenceKernels:
         return values
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((page_size, 2, kv_heads, head_size), stored_as(self.dtype))
+        # One long last axis: a TPU pads a short one, such as a head of 64, to 128 lanes.
+        return jax.ShapeDtypeStruct((page_size, 2 * kv_heads * head_size), stored_as(self.dtype))
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         return jnp.zeros(shape, dtype)

@@ -25,13 +25,14 @@ def precision_for(dtype: np.dtype[Any]) -> jax.lax.Precision:
 def attend(
     qkv: jax.Array,  # [tokens, (heads + 2 * kv_heads) * head]
     rotation: Rotation,
-    pages: jax.Array,  # [pages, page_size, 2, kv_heads, head]
+    pages: jax.Array,  # [pages, page_size, 2 * kv_heads * head], a token's keys before its values
     spans: Spans,
 ) -> tuple[jax.Array, jax.Array]:
     tokens = qkv.shape[0]
-    kv_heads, head_size = pages.shape[3:]
+    head_size = 2 * rotation.cos.shape[1]
+    kv_heads = pages.shape[2] // (2 * head_size)
     queries, keys, values = split_heads(qkv, kv_heads, head_size)
-    pages = _write(pages, jnp.stack([rotate(keys, rotation), values], axis=1), spans)
+    pages = _write(pages, jnp.hstack([rotate(keys, rotation), values]).reshape(tokens, -1), spans)
     queries = rotate(queries, rotation).reshape(tokens, kv_heads, -1, head_size)
     mixed = _attend_decodes(queries, pages, spans)
     if tokens > 1:
@@ -54,7 +55,7 @@ def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
 
 
 def _write(pages: jax.Array, entries: jax.Array, spans: Spans) -> jax.Array:
-    """Stores entries [tokens, 2, kv_heads, head]. Padding is aimed past the end, and dropped."""
+    """Stores entries [tokens, 2 * kv_heads * head]. Padding is aimed past the end, and lost."""
     page_count, page_size = pages.shape[:2]
     token = jnp.arange(len(entries))
     span = jnp.sum(token[:, None] >= spans.starts[1:-1], axis=1)  # [tokens]
@@ -105,6 +106,7 @@ def _attend_tiles(
 ) -> jax.Array:
     """Attention with a running softmax. The result is shaped like the queries."""
     dtype, page_size = queries.dtype, pages.shape[1]
+    tiles, _, kv_heads, _, head_size = queries.shape
     block_pages = min(page_table.shape[1], max(1, KEY_BLOCK // page_size))
     block_size = block_pages * page_size
     State = tuple[jax.Array, jax.Array, jax.Array]
@@ -118,12 +120,12 @@ def _attend_tiles(
     def add_block(block: jax.Array, state: State) -> State:
         peak, total, mixed = state
         page_ids = page_table[:, block * block_pages + jnp.arange(block_pages)]
-        entries = pages[page_ids].view(dtype).reshape(len(queries), block_size, *pages.shape[2:])
+        entries = pages[page_ids].view(dtype).reshape(tiles, block_size, 2, kv_heads, head_size)
         seen = block * block_size + jnp.arange(block_size) < visible[..., None]  # [n, q, s]
         # Unwritten slots may hold NaN, which a weight of zero would not hide.
         values = jnp.where(seen.any(axis=1)[..., None, None], entries[:, :, 1], 0)
         scores = multiply("nqkgd,nskd->nqkgs", queries, entries[:, :, 0])
-        scores = jnp.where(seen[:, :, None, None], scores * queries.shape[-1] ** -0.5, -jnp.inf)
+        scores = jnp.where(seen[:, :, None, None], scores * head_size**-0.5, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = total * decay + weights.sum(axis=-1, keepdims=True)

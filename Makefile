@@ -9,7 +9,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 .PHONY: serve test test-install lint protos pins
 
 serve: .venv/installed
-	exec $(BIN)/slipstream serve $(MODEL) --quantization int8 $(ARGS)
+	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)

@@ -16,7 +16,7 @@ from slipstream_bench.report import describe, markdown_table
 from slipstream_bench.results import read_result, summarize, write_result
 from slipstream_bench.workload import Workload
 from slipstream_engine.errors import SetupError
-from slipstream_server.command import SETTINGS, run_command
+from slipstream_server.command import SETTINGS, allow_open_files, run_command
 
 _COUNT = click.IntRange(min=1)
 
@@ -59,6 +59,7 @@ def run(
     """
     if out and not os.access(out if out.exists() else out.parent, os.W_OK):
         raise SetupError(f"--out {out}: the folder does not exist, or cannot be written to")
+    allow_open_files()
     workload = Workload(seed=secrets.randbits(32) if seed is None else seed, **shape)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

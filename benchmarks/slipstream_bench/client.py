@@ -85,7 +85,11 @@ async def complete(session: aiohttp.ClientSession, root: str, body: dict[str, An
                         first_token = time.perf_counter() - sent
                     if choice.finish_reason:
                         last_token = time.perf_counter() - sent
-    except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+    except TimeoutError as error:
+        raise RequestFailed(
+            f"no whole answer in {session.timeout.total:g} s; see --timeout"
+        ) from error
+    except (aiohttp.ClientError, msgspec.DecodeError) as error:
         raise RequestFailed(first_line(error)) from error
     if first_token is None or last_token is None:
         raise RequestFailed("the stream broke off before a finish reason")

@@ -68,7 +68,7 @@ def _choose_platform(device: Device) -> str:
     if device == "auto":
         device = "tpu" if has_tpu else "gpu" if has_gpu and has_cuda else "cpu"
     if device == "tpu" and not has_tpu:
-        raise SetupError("--device tpu: this machine has no v5e or v6e chip")
+        raise SetupError("--device tpu: this machine has no TPU chip")
     if device == "tpu" and not importlib.util.find_spec("libtpu"):
         raise SetupError(
             "this machine has TPU chips but libtpu is not installed: "

@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-_TPU_PCI_DEVICES = {"0x0063", "0x006f"}  # v5e, v6e
+# v3, v4, v5p, v5e, v6e and 7x. We build for v5e, but no chip should be passed over in silence.
+_TPU_PCI_DEVICES = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 def tpu_chip_count(pci: Path = Path("/sys/bus/pci/devices")) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any, get_args
@@ -83,10 +84,19 @@ def serve(model: str, **flags: Any) -> None:
     Example:
       slipstream serve HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
     """
+    for number in (signal.SIGINT, signal.SIGTERM):  # Until the server is ready, and takes over.
+        signal.signal(number, _abandon_start_up)
     from slipstream_server import launch  # Late, so that --help is quick.
 
     server = {field.name: flags.pop(field.name) for field in dataclasses.fields(ServerOptions)}
     launch.serve(model, ServerOptions(**server), engine.EngineOptions(**flags))
+
+
+def _abandon_start_up(number: int, frame: object) -> None:
+    """Exits at once. JAX's import and its gc callback would swallow a KeyboardInterrupt."""
+    if sys.stderr.isatty():
+        os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # A progress bar may have hidden the cursor.
+    os._exit(128 + number)
 
 
 def main() -> None:

@@ -107,11 +107,11 @@ class Choice:
         tokenizer: Tokenizer,
     ) -> None:
         self.generation = generation
-        self.prompt_tokens = prompt_tokens
+        self._counts_prompt = index % options.choices == 0
+        self.prompt_tokens = prompt_tokens if self._counts_prompt else 0
         self.generated_tokens = 0
         self.queued_at = self.first_token_at = time.monotonic()
         self._index = index
-        self._counts_prompt = index % options.choices == 0
         self._detokenizer = Detokenizer(tokenizer, starts_text=options.starts_text)
         self._stops = StopStrings(options.stop)
 

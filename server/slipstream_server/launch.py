@@ -18,6 +18,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.sizes import format_bytes
+from slipstream_server.command import allow_open_files
 from slipstream_server.errors import Unavailable
 from slipstream_server.grpc.server import serve_grpc
 from slipstream_server.openai.server import serve_http
@@ -30,6 +31,8 @@ from slipstream_server.text.tokenizer import Tokenizer
 from slipstream_server.worker import open_executor
 
 log = logging.getLogger(__name__)
+
+_FILES_OF_OUR_OWN = 64
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,14 @@ def serve(model: str, server: ServerOptions, engine: EngineOptions) -> None:
     )
     replica = Replica(open_executor(model, engine), queueing, step_timeout=server.step_timeout)
     service = Service(server.served_model_name or model, tokenizer, template, replica)
+    capacity = replica.limits.max_sequences + server.max_queued_requests
+    if (open_files := allow_open_files()) < capacity + _FILES_OF_OUR_OWN:
+        log.warning(
+            "Only %d files may be open, too few for the %d requests that can run or wait. "
+            "Raise `ulimit -Hn`, or lower --max-queued-requests.",
+            open_files,
+            capacity,
+        )
     gc.freeze()  # Or each full collection would walk all that start-up made, stalling every stream.
     uvloop.run(_serve_until_signal(service, ports, server.shutdown_timeout, started))
 

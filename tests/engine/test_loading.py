@@ -43,6 +43,9 @@ def test_the_index_decides_which_files_are_read(tmp_path):
     index.write_text(json.dumps({"weight_map": {"a": "../one.safetensors"}}))
     with pytest.raises(SetupError, match="outside its folder"):
         fetch_weights(str(tmp_path), tmp_path)
+    index.write_text(json.dumps({"weight_map": None}))
+    with pytest.raises(SetupError, match="needs a weight_map"):
+        fetch_weights(str(tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +66,7 @@ def test_a_wrong_config_is_named(tmp_path, changes, message):
 
 def test_missing_and_broken_files_are_named(tmp_path):
     refused(tmp_path / "absent", "there is no folder")
+    refused("", "name is empty")
     refused(tmp_path, "has no config.json")
     weights = tiny_model.write(tmp_path) / "model.safetensors"
     refused(weights, "is a file; give the folder")
@@ -87,7 +91,7 @@ def test_a_missing_tpu_is_an_error_and_chips_are_never_passed_over(monkeypatch, 
     assert host.tpu_chip_count(tmp_path) == 2
     monkeypatch.setattr(devices.importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(host, "tpu_chip_count", lambda: 0)
-    with pytest.raises(SetupError, match="no v5e or v6e chip"):
+    with pytest.raises(SetupError, match="no TPU chip"):
         devices.open_mesh("tpu", 1)
     monkeypatch.setattr(host, "tpu_chip_count", lambda: 2)
     with pytest.raises(SetupError, match="libtpu is not installed"):

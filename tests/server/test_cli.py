@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import time
 
 import pytest
 
+from slipstream_server.command import allow_open_files
 from tests.support import live
 
 SMALL = ["--max-num-batched-tokens", "2", "--quantization", "int8"]
@@ -53,6 +55,25 @@ def test_a_busy_port_is_found_before_the_model_is_looked_for(flag):
 def test_the_variable_that_kubernetes_sets_is_ignored():
     warning, error = fails("./nowhere", "--port", 0, SLIPSTREAM_PORT="tcp://127.0.0.1:8000")
     assert "Ignoring SLIPSTREAM_PORT" in warning and "no folder" in error
+
+
+def test_ctrl_c_during_start_up_ends_it_quietly(tiny_folder):
+    ports = ["--port", "0", "--grpc-port", "0"]
+    command = [sys.executable, "-m", "slipstream_server", "serve", tiny_folder, *ports]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+
+
+def test_the_limit_on_open_files_is_raised():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (before[1] // 2, before[1]))
+        assert allow_open_files() == before[1]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
 def test_it_serves_without_a_compiler_and_finishes_a_stream_on_sigterm(tiny_folder, tmp_path):

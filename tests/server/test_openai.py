@@ -28,6 +28,7 @@ def both_ways(server, **body):
 def test_chat_through_the_openai_client(server):
     server.script(*"héllo".encode(), EOS)
     (model,) = server.openai.models.list().data
+    assert server.openai.models.retrieve(model.id) == model
     reply = server.openai.chat.completions.create(model=model.id, messages=HI)
     ChatCompletion.model_validate(reply.to_dict())
     assert server.prompts == [[BOS, *b"[user]hi[assistant]"]]
@@ -60,7 +61,8 @@ def test_there_is_one_bos_and_ids_are_untouched(server):
     server.script()
     for prompt in ("a", "<s>b", [99, 100]):
         server.post(COMPLETE, prompt=prompt, max_tokens=1)
-    assert server.prompts == [[BOS, 97], [BOS, 98], [99, 100]]
+    server.post(COMPLETE, prompt="e", max_tokens=1, add_special_tokens=False)
+    assert server.prompts == [[BOS, 97], [BOS, 98], [99, 100], [101]]
 
 
 def test_other_spellings_of_a_chat(server):
@@ -78,6 +80,14 @@ def test_other_spellings_of_a_chat(server):
     assert status == 200
     assert server.prompts == [[BOS, *b"[system]hi[assistant][tool]7[assistant]"]]
     assert server.fetch(COMPLETE, b'\xef\xbb\xbf{\r\n"prompt": "a"}\r\n')[0] == 200
+
+
+def test_harmless_spellings_are_accepted(server):
+    text = {"type": "text", "json_schema": None}
+    spellings = {"max_tokens": 2.0, "top_k": 40.0, "logprobs": False, "response_format": text}
+    status, reply = server.post(COMPLETE, prompt="a", n=2, best_of=2, **spellings)
+    assert status == 200
+    assert [(each["text"], each["logprobs"]) for each in reply["choices"]] == [("xx", None)] * 2
 
 
 def test_stop_strings(server):
@@ -150,6 +160,7 @@ def test_sampling_options_reach_the_engine_and_a_prompt_counts_once(server):
     )
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2, 3]
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (5, 4)
+    assert server.metric("prompt_tokens_total") == 5
     asked = [row.sampling for plan in server.executor.plans for row in plan.rows]
     assert [each.choice for each in asked] == [0, 1, 0, 1]
     assert {(s.seed, s.temperature, s.top_k, s.top_p) for s in asked} == {(-5, 0.5, 0, 0.9)}
@@ -191,12 +202,17 @@ BAD_REQUESTS = [
     (COMPLETE, {"prompt": "a", "n": 200}, 400, "holds at most 104"),
     (COMPLETE, {"prompt": "a", "model": "gpt-4"}, 404, "'org/tiny' is"),
     (COMPLETE, {"prompt": "a", "presence_penalty": 1}, 400, "presence_penalty is not supported"),
+    (COMPLETE, {"prompt": "a", "guided_choice": ["a"]}, 400, "guided_choice is not supported"),
+    (COMPLETE, {"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
+    (COMPLETE, {"prompt": "a", "max_tokens": 1.5}, 400, "max_tokens"),
+    (CHAT, {"messages": HI * 10_001}, 400, "at most 10000"),
     (CHAT, {"messages": []}, 400, "messages"),
     (CHAT, {"messages": [{"role": "king", "content": "a"}]}, 400, "messages.0.role"),
     (CHAT, {"messages": [{"role": "user"}]}, 400, "needs content"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
     (CHAT, {"messages": HI, "tools": [{"type": "function"}]}, 400, "tools is not supported"),
     (CHAT, {"messages": HI, "top_logprobs": 2}, 400, "needs logprobs"),
+    ("/v1/models/org/other", None, 404, "'org/other' is not served"),
     (CHAT, None, 405, "Method Not Allowed"),
     ("/v1/embeddings", {}, 404, "/v1/embeddings"),
 ]

@@ -36,11 +36,7 @@ def find_model(model: str) -> Path:
 
 def fetch_weights(model: str, folder: Path) -> list[Path]:
     """The safetensors files of a model that `find_model` put in `folder`."""
-    index = read_json(folder / WEIGHTS_INDEX, optional=True)
-    names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-    for name in names:
-        if Path(name).name != name:
-            raise SetupError(f"{folder / WEIGHTS_INDEX} names a file outside its folder: {name}")
+    names = _weight_files(folder / WEIGHTS_INDEX)
     if not all((folder / name).is_file() for name in names) and not _local_folder(model):
         # A snapshot's folder is named for its commit, which keeps config and weights together.
         folder = _download(model, names, revision=folder.name)
@@ -70,7 +66,22 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return content
 
 
+def _weight_files(index: Path) -> list[str]:
+    if not index.exists():
+        return ["model.safetensors"]
+    file_of = read_json(index).get("weight_map")
+    if not isinstance(file_of, dict) or set(map(type, file_of.values())) != {str}:
+        raise SetupError(f"{index} needs a weight_map from tensor names to file names")
+    names: list[str] = sorted(set(file_of.values()))
+    for name in names:
+        if Path(name).name != name:
+            raise SetupError(f"{index} names a file outside its folder: {name}")
+    return names
+
+
 def _local_folder(model: str) -> Path | None:
+    if not model:
+        raise SetupError("the model's name is empty")
     path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path

@@ -27,7 +27,15 @@ _PARSE_INLINE_BYTES = 64 * 2**10
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Slipstream", openapi_url=None)
     _add_error_handlers(app)
-    started = int(time.time())
+    model = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "slipstream",
+        "root": service.model_name,
+        "max_model_len": service.limits.max_model_len,
+        "slipstream": dataclasses.asdict(service.info) | dataclasses.asdict(service.limits),
+    }
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -45,7 +53,7 @@ def create_app(service: Service) -> FastAPI:
         body = await _read_body(request, CompletionBody, service.model_name)
         check_choice_count(len(body.prompt) * body.n)
         prompts = [
-            (prompt, await service.encode(prompt, add_special_tokens=True))
+            (prompt, await service.encode(prompt, add_special_tokens=body.add_special_tokens))
             if isinstance(prompt, str)
             else (None, prompt)
             for prompt in body.prompt
@@ -62,18 +70,14 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model = {
-            "id": service.model_name,
-            "object": "model",
-            "created": started,
-            "owned_by": "slipstream",
-            "root": service.model_name,
-            "max_model_len": service.limits.max_model_len,
-            "slipstream": dataclasses.asdict(service.info) | dataclasses.asdict(service.limits),
-        }
         return json_response({"object": "list", "data": [model]})
 
-    @app.get("/health")
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        _check_model(name, service.model_name)
+        return json_response(model)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if problem := service.problem:
             raise Unavailable(problem)
@@ -115,10 +119,14 @@ async def _read_body(request: Request, kind: type[Body], model_name: str) -> Bod
         body = await asyncio.to_thread(parse_body, kind, bytes(raw))
     else:
         body = parse_body(kind, bytes(raw))
-    if body.model and body.model != model_name:
+    _check_model(body.model, model_name)
+    return body
+
+
+def _check_model(asked: str | None, served: str) -> None:
+    if asked and asked != served:
         raise InvalidRequest(
-            f"the model {body.model!r} is not served here; {model_name!r} is",
+            f"the model {asked!r} is not served here; {served!r} is",
             param="model",
             code="model_not_found",
         )
-    return body

@@ -21,36 +21,70 @@ from slipstream_server.generation import GenerationOptions
 # Features that would change the answer and that we lack, with the values that ask for nothing.
 # Ignoring one would give the client something other than it asked for.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
     "audio": (),
+    "bad_words": ([],),
     "best_of": (1,),
     "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
     "frequency_penalty": (0,),
     "functions": ([],),
+    "grammar": ("",),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
     "logit_bias": ({},),
     "min_p": (0,),
     "min_tokens": (0,),
     "modalities": (["text"],),
     "presence_penalty": (0,),
+    "prompt_logprobs": (),
+    "repeat_penalty": (1,),
     "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
+    "response_format": ({},),
+    "skip_special_tokens": (True,),
     "structured_outputs": ({},),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
 
+
+def _asks_for(key: str, body: dict[str, Any]) -> bool:
+    match key, body.get(key):
+        case (_, None) | ("response_format", {"type": "text"}):
+            return False
+        case "tools", _ if body.get("tool_choice") == "none":
+            return False
+        case "best_of", count if count == body.get("n"):
+            return False
+    return body[key] not in _UNSUPPORTED[key]
+
+
+def _whole(value: Any) -> Any:
+    """Sliders and config files write 40 as 40.0."""
+    return (
+        int(value) if isinstance(value, float) and abs(value) < 2**53 and value % 1 == 0 else value
+    )
+
+
+_MAX_MESSAGES = 10_000
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class _Body(BaseModel):
+    """Lists are `fail_fast`, or a long one of wrong items would cost an error for each."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
+    def _tidy(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             raise ValueError("must be a JSON object")
-        return {key: value for key, value in data.items() if value is not None}
+        return {key: _whole(value) for key, value in data.items() if value is not None}
 
 
 class StreamOptions(_Body):
@@ -69,8 +103,10 @@ class GenerationBody(_Body):
     top_k: Annotated[int, Field(ge=-1)] = 0
     seed: int | None = None
     n: Annotated[int, Field(ge=1)] = 1
-    stop: Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64)] = []
-    stop_token_ids: Annotated[list[int], Field(max_length=1024)] = []
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=1024)]], Field(max_length=64, fail_fast=True)
+    ] = []
+    stop_token_ids: Annotated[list[int], Field(max_length=1024, fail_fast=True)] = []
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -78,9 +114,8 @@ class GenerationBody(_Body):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: Any) -> Any:
-        for key, neutral in _UNSUPPORTED.items() if isinstance(data, dict) else ():
-            unused = key == "tools" and data.get("tool_choice") == "none"
-            if data.get(key) not in (None, *neutral) and not unused:
+        for key in _UNSUPPORTED if isinstance(data, dict) else ():
+            if _asks_for(key, data):
                 raise InvalidRequest(f"{key} is not supported", param=key, code="unsupported")
         return data
 
@@ -110,6 +145,7 @@ class GenerationBody(_Body):
 
 class CompletionBody(GenerationBody):
     prompt: list[Any]  # Each a text or a list of token ids.
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: _TopCount | None = None
 
@@ -127,6 +163,11 @@ class CompletionBody(GenerationBody):
             return prompt
         raise ValueError("must be a text, a list of token ids, or a list of those")
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _as_chat_spells_it(cls, logprobs: Any) -> Any:
+        return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+
     def options(self) -> GenerationOptions:
         scored = self.echo and self.logprobs is not None
         return self._options(self.logprobs, default_max_tokens=16, score_prompt=scored)
@@ -136,7 +177,7 @@ class ChatMessage(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
@@ -170,7 +211,9 @@ class ChatMessage(_Body):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[
+        list[ChatMessage], Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)
+    ]
     logprobs: bool = False
     top_logprobs: _TopCount = 0
 

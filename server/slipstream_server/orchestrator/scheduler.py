@@ -23,6 +23,7 @@ class _Step:
         self.rows: list[Row] = []
         self.owners: list[Sequence] = []
         self.tokens = 0
+        self.filling: set[bytes] = set()  # The keys of the prompt pages that it completes.
 
     def add(self, sequence: Sequence, count: int) -> None:
         span, rows = sequence.advance(count, self.tokens)
@@ -108,19 +109,24 @@ class Scheduler:
         # Whatever has no token on its way by now is still working through its prompt.
         unfinished = iter([each for each in self._running.values() if not each.pending])
         while step.tokens < end and len(step.rows) < limits.max_step_rows:
-            sequence = next(unfinished, None) or self._admit()
+            sequence = next(unfinished, None) or self._admit(step)
             if sequence is None:
                 return
             within_rows = sequence.tokens_within(limits.max_step_rows - len(step.rows))
             step.add(sequence, min(end - step.tokens, within_rows))
+            step.filling.update(map(sequence.key, self._unpublished(sequence)))
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self, step: _Step) -> Sequence | None:
         """Starts the oldest waiting sequence, with pages for all its tokens, if there is room."""
         sequence = next(iter(self._waiting.values()), None)
         # A preempted sequence cannot be recomputed until the host has seen its last token.
         if sequence is None or sequence.pending or not self._free_slots:
             return None
-        found = self._pool.find(sequence.reusable_keys()) if self._prefix_caching else []
+        keys = sequence.reusable_keys() if self._prefix_caching else []
+        found = self._pool.find(keys)
+        # Prompts that arrive together often start alike. One step's wait computes that start once.
+        if len(found) < len(keys) and keys[len(found)] in step.filling:
+            return None
         new = ceil_div(len(sequence.tokens), self._limits.page_size) - len(found)
         # Without a spare page for each running sequence, this one would soon be preempted.
         pages = self._pool.take(found, new, spare=len(self._running))
@@ -161,7 +167,11 @@ class Scheduler:
         sequence.pages, sequence.computed = (), 0
 
     def _publish(self, sequence: Sequence) -> None:
-        full = min(sequence.computed, len(sequence.tokens)) // self._limits.page_size
-        while self._prefix_caching and sequence.published < full:
-            self._pool.publish(sequence.pages[sequence.published], sequence.key(sequence.published))
+        for page in self._unpublished(sequence):
+            self._pool.publish(sequence.pages[page], sequence.key(page))
             sequence.published += 1
+
+    def _unpublished(self, sequence: Sequence) -> range:
+        """Which of its pages are full of known tokens, and not yet offered to the prefix cache."""
+        full = min(sequence.computed, len(sequence.tokens)) // self._limits.page_size
+        return range(sequence.published, full if self._prefix_caching else 0)

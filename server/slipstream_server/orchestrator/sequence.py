@@ -1,7 +1,5 @@
 """A request's state: a count of computed tokens, chasing a count of known ones."""
 
-from collections.abc import Iterator
-
 from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, Logprobs, Row, Span
 from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update
 from slipstream_server.orchestrator.pages import page_key
@@ -49,11 +47,11 @@ class Sequence:
             )
         return self._keys[page + 1]
 
-    def reusable_keys(self) -> Iterator[bytes]:
+    def reusable_keys(self) -> list[bytes]:
         """Of the pages that may come from the prefix cache: none whose logits are needed."""
         scoring = self.scored < len(self.request.prompt) - 1
         skippable = self.scored if scoring else len(self.tokens) - 1
-        return map(self.key, range(skippable // self._page_size))
+        return [self.key(page) for page in range(skippable // self._page_size)]
 
     def tokens_within(self, rows: int) -> int:
         """How many tokens can be computed next, given at least one row of logits."""

@@ -142,6 +142,12 @@ def test_an_answer_is_a_prefix_for_the_next_turn():
     assert answer.prompt.cached_tokens == stats.prefix_hit_tokens == 16
 
 
+def test_prompts_that_arrive_together_compute_their_common_start_once():
+    executor = FakeExecutor(limits(max_step_tokens=64, max_prefill_beside_decodes=64))
+    run(executor, [request([*range(12), last], 1) for last in (20, 21, 22)])
+    assert span_lengths(executor) == [[13], [1, 1]]
+
+
 def test_the_least_recently_used_prefix_is_evicted_first():
     waves = [[request([token] * 9, 1)] for token in (1, 2, 1, 3, 1, 2)]
     answers, _ = run(FakeExecutor(limits(page_count=5)), *waves)

@@ -3,10 +3,13 @@
 Tokens rank by logit, and the lower id wins a tie. Top-k keeps the first k. Top-p then keeps each
 token whose betters hold less than p of the probability that top-k left, after temperature.
 
-Nothing is sorted. Every row's options are data, and the work for an option is skipped at run time
-when no row asks for it.
+Nothing is sorted, and the logits are read as few times as can be: a pass reduces each run of 128
+ids to one number, a run is picked from those, and then a token from that run. Every row's options
+are data, and the work for an option is skipped at run time when no row asks for it.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,7 +19,7 @@ from jax import lax
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, NO_TOKEN
 from slipstream_engine.devices import AXIS
 from slipstream_engine.models.decoder import shard_ids
-from slipstream_engine.sharding import VOCAB_UNIT
+from slipstream_engine.sharding import VOCAB_UNIT as RUN
 
 _NO_ID = 2**31 - 1
 
@@ -43,9 +46,12 @@ class Sampled(NamedTuple):
 
 def sample(logits: jax.Array, options: RowOptions) -> Sampled:
     """From this shard's logits, [rows, vocab / shards] in float32."""
-    peak, greedy = _best(logits)
-    # A maximum across shards may drop a NaN, so they are counted.
-    usable = jnp.isfinite(peak) & (_total(jnp.isnan(logits), jnp.int32) == 0)
+    # A maximum may drop a NaN, so they are counted.
+    has_nan = _total(jnp.isnan(logits), jnp.int32) > 0
+    maxima = _per_run(jnp.max, logits)
+    peak, run = _best(maxima)
+    greedy = run * RUN + _read_run(logits, run).argmax(axis=1)
+    usable = jnp.isfinite(peak) & ~has_nan
     draws = usable & (options.temperature > 0)
     tokens = lax.cond(
         draws.any(),
@@ -56,68 +62,101 @@ def sample(logits: jax.Array, options: RowOptions) -> Sampled:
     tokens = jnp.where(usable, tokens, NO_TOKEN)
     sampled: Sampled = lax.cond(
         (options.logprobs >= 0).any(),
-        lambda: _with_logprobs(logits, peak, tokens, options.logprobs.max()),
+        lambda: _with_logprobs(logits, maxima, peak, tokens, options.logprobs.max()),
         lambda: _without_logprobs(tokens),
     )
     return sampled
 
 
-def _draw(logits: jax.Array, peak: jax.Array, options: RowOptions, draws: jax.Array) -> jax.Array:
-    """The Gumbel-max trick, over the tokens that the cuts keep.
+class _Bar(NamedTuple):
+    """A place in each row's ranking. Both are [rows]."""
 
-    The kept set is never built. We take the winner among all tokens and test whether it is kept.
-    If not, neither is any token below it, so the search goes on among those above. With the noise
-    held fixed this ends at the kept set's own winner, mostly in the first round.
+    logit: jax.Array
+    token: jax.Array
+
+    def beaten_by(self, logits: jax.Array, ids: jax.Array) -> jax.Array:
+        logit, token = self.logit[:, None], self.token[:, None]
+        return (logits > logit) | ((logits == logit) & (ids < token))
+
+
+def _draw(logits: jax.Array, peak: jax.Array, options: RowOptions, draws: jax.Array) -> jax.Array:
+    """Rejection sampling, so that the kept set is never built.
+
+    We draw from all tokens and test whether the cuts keep the result. If not, they keep no token
+    below it either, so the next draw is from those above. One pass serves both test and draw.
     """
-    scaled = (logits - peak[:, None]) / jnp.where(draws, options.temperature, 1)[:, None]
-    noisy = scaled + _gumbel_noise(options, logits.shape[1])  # [rows, vocab]
-    winner = _best(noisy)[1]
+    coldness = 1 / jnp.where(draws, options.temperature, 1)
     cuts_k, cuts_p = draws & (options.top_k > 0), draws & (options.top_p < 1)
 
-    def within_cuts() -> jax.Array:
-        weights = jnp.exp(scaled)
-        max_rank = jnp.where(cuts_k, options.top_k, _NO_ID)
-        mass = _top_k_mass(logits, weights, options.top_k, cuts_k & cuts_p)
-        max_mass = jnp.where(cuts_p, options.top_p * mass, jnp.inf)
+    def weigh(x: jax.Array) -> jax.Array:
+        return jnp.exp((x - peak[:, None]) * coldness[:, None])
 
-        def judge(tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-            above = _ranks_above(logits, _logit_of(logits, tokens), tokens)
-            rank, mass_above = _total(above, jnp.int32), _total(jnp.where(above, weights, 0))
-            return tokens, (rank >= max_rank) | ((rank > 0) & (mass_above >= max_mass))
+    def draw_above(bar: _Bar, masses: jax.Array, attempt: jax.Array) -> _Bar:
+        """The Gumbel-max trick twice: for a run by its mass, and then within it."""
+        run_noise, token_noise = _gumbel_noise(options, attempt, masses.shape[1])
+        run = _best(jnp.log(masses) + run_noise)[1]
+        found = _read_run(logits, run)  # [rows, RUN]
+        allowed = bar.beaten_by(found, run[:, None] * RUN + jnp.arange(RUN))
+        scores = (found - peak[:, None]) * coldness[:, None] + token_noise
+        return _chosen(found, run, jnp.where(allowed, scores, -jnp.inf))
 
-        def retry(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            tokens, cut = state
-            above = _ranks_above(logits, _logit_of(logits, tokens), tokens)
-            return judge(jnp.where(cut, _best(jnp.where(above, noisy, -jnp.inf))[1], tokens))
+    State = tuple[jax.Array, jax.Array, jax.Array, _Bar]
 
-        return lax.while_loop(lambda state: state[1].any(), retry, judge(winner))[0]
+    def turn(state: State) -> State:
+        attempt, _, mass, drawn = state
 
-    tokens: jax.Array = lax.cond((cuts_k | cuts_p).any(), within_cuts, lambda: winner)
-    return tokens
+        def above() -> jax.Array:
+            return drawn.beaten_by(logits, shard_ids(logits.shape[1]))
+
+        masses = _per_run(jnp.sum, jnp.where(above(), weigh(logits), 0))  # [rows, runs]
+        mass_above = _total(masses)
+        mass = jnp.where((attempt == 0) & ~both, mass_above, mass)
+        counts = (attempt > 0) & cuts_k.any()
+        rank = lax.cond(counts, lambda: _total(above(), jnp.int32), lambda: 0 * options.top_k)
+        # The first token is always kept, and weighs 1.
+        cut_p = cuts_p & (mass_above >= jnp.maximum(options.top_p * mass, 0.5))
+        cut = (attempt == 0) | cut_p | (cuts_k & (rank >= options.top_k))
+        again = draw_above(drawn, masses, attempt)
+        drawn = _Bar(*(jnp.where(cut, *pair) for pair in zip(again, drawn, strict=True)))
+        return attempt + 1, (cut & (cuts_k | cuts_p)).any(), mass, drawn
+
+    both = cuts_k & cuts_p
+    # What top-p is a share of. Without top-k, the first turn finds it.
+    mass = lax.cond(
+        both.any(), lambda: _top_k_mass(logits, weigh, options.top_k, both), lambda: 0 * peak
+    )
+    bottom = _Bar(jnp.full_like(peak, -jnp.inf), jnp.zeros_like(options.top_k))
+    start = (jnp.int32(0), jnp.bool(True), mass, bottom)
+    state: State = lax.while_loop(lambda state: state[1], turn, start)
+    return state[3].token
 
 
-def _gumbel_noise(options: RowOptions, vocab: int) -> jax.Array:
-    """[rows, vocab]. Each run of ids has its own key, so that sharding does not change a draw."""
+def _gumbel_noise(
+    options: RowOptions, attempt: jax.Array, runs: int
+) -> tuple[jax.Array, jax.Array]:
+    """[rows, runs] and [rows, RUN]. Each run has its own key, so sharding changes no draw."""
 
     def row(seed: jax.Array, choice: jax.Array, position: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        key = jax.random.fold_in(jax.random.fold_in(key, choice), position)
-        keys = jax.vmap(lambda run: jax.random.fold_in(key, run))(shard_ids(vocab // VOCAB_UNIT))
-        return jax.vmap(lambda key: jax.random.gumbel(key, (VOCAB_UNIT,)))(keys).reshape(vocab)
+        for number in (choice, position, attempt):
+            key = jax.random.fold_in(key, number)
+        return jax.vmap(lambda label: jax.random.gumbel(jax.random.fold_in(key, label)))(labels)
 
-    return jax.vmap(row)(options.seed, options.choice, options.position)
+    labels = jnp.concatenate([jnp.arange(RUN), RUN + shard_ids(runs)])
+    noise = jax.vmap(row)(options.seed, options.choice, options.position)
+    return noise[:, RUN:], noise[:, :RUN]
 
 
 def _top_k_mass(
-    logits: jax.Array, weights: jax.Array, k: jax.Array, needed: jax.Array
+    logits: jax.Array, weigh: Callable[[jax.Array], jax.Array], k: jax.Array, needed: jax.Array
 ) -> jax.Array:
-    """The weight of the first k tokens where `needed`, and of all tokens elsewhere: [rows]."""
+    """The weight of the first k tokens, [rows], where it is `needed`."""
     State = tuple[jax.Array, jax.Array, jax.Array]
 
     # Builds the highest threshold that k tokens reach, a bit at a time from the top.
     def try_bit(state: State) -> State:
         bit, threshold, count = state
-        reach = _total(_ordered_bits(logits) >= (threshold | bit)[:, None], jnp.int32)
+        reach = _total(logits >= _float_of(threshold | bit)[:, None], jnp.int32)
         raised = needed & (reach >= k) & (count != k)
         return (
             bit >> 1,
@@ -131,34 +170,40 @@ def _top_k_mass(
 
     start = (jnp.uint32(1 << 31), jnp.zeros_like(k, jnp.uint32), jnp.full_like(k, _NO_ID))
     _, threshold, count = lax.while_loop(unsettled, try_bit, start)
-    kept = _ordered_bits(logits) >= threshold[:, None]
-    # If more than k reach it, the rest are tied with the k-th and weigh what it does.
-    lightest = -lax.pmax(jnp.where(kept, -weights, -1).max(axis=1), AXIS)
-    mass: jax.Array = (
-        _total(jnp.where(kept, weights, 0)) - jnp.where(needed, count - k, 0) * lightest
-    )
-    return mass
+    lowest = _float_of(threshold)[:, None]
+    kept = weigh(jnp.where(logits >= lowest, logits, -jnp.inf))
+    # If more than k reach it, every bit was tried, and the rest are tied with the k-th.
+    return _total(kept) - (count - k) * weigh(lowest)[:, 0]
 
 
 def _with_logprobs(
-    logits: jax.Array, peak: jax.Array, tokens: jax.Array, alternatives: jax.Array
+    logits: jax.Array,
+    maxima: jax.Array,
+    peak: jax.Array,
+    tokens: jax.Array,
+    alternatives: jax.Array,
 ) -> Sampled:
     normalizer = peak + jnp.log(_total(jnp.exp(logits - peak[:, None])))  # [rows]
-    State = tuple[jax.Array, jax.Array, Sampled]
+    State = tuple[jax.Array, _Bar, Sampled]
 
     def next_best(rank: jax.Array, state: State) -> State:
-        logit, token, out = state
-        taken = _ranks_above(logits, logit, token + 1)
-        logit, token = _best(jnp.where(taken, -jnp.inf, logits))
+        maxima, last, out = state  # The maxima are of the tokens not yet taken.
+        run = _best(maxima)[1]
+        found, ids = _read_run(logits, run), run[:, None] * RUN + jnp.arange(RUN)
+        found = jnp.where(last.beaten_by(found, ids - 1), -jnp.inf, found)
+        best = _chosen(found, run, found)
+        rest = jnp.where(ids == best.token[:, None], -jnp.inf, found).max(axis=1, keepdims=True)
         out = out._replace(
-            top_tokens=out.top_tokens.at[:, rank].set(token),
-            top_logprobs=out.top_logprobs.at[:, rank].set(logit - normalizer),
+            top_tokens=out.top_tokens.at[:, rank].set(best.token),
+            top_logprobs=out.top_logprobs.at[:, rank].set(best.logit - normalizer),
         )
-        return logit, token, out
+        return jnp.where(shard_ids(maxima.shape[1]) == run[:, None], rest, maxima), best, out
 
-    out = _without_logprobs(tokens)._replace(logprobs=_logit_of(logits, tokens) - normalizer)
-    start = (jnp.full_like(peak, jnp.inf), jnp.zeros_like(tokens), out)
-    state: State = lax.fori_loop(0, alternatives, next_best, start)
+    run = tokens // RUN
+    own = _chosen(_read_run(logits, run), run, jnp.arange(RUN) == (tokens % RUN)[:, None])
+    out = _without_logprobs(tokens)._replace(logprobs=own.logit - normalizer)
+    top = _Bar(jnp.full_like(peak, jnp.inf), jnp.zeros_like(tokens))
+    state: State = lax.fori_loop(0, alternatives, next_best, (maxima, top, out))
     return state[2]
 
 
@@ -168,32 +213,51 @@ def _without_logprobs(tokens: jax.Array) -> Sampled:
 
 
 def _best(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each row's highest score, and the lowest id that has it."""
+    """From [rows, runs]: each row's highest score, and the first run that has it."""
     best = lax.pmax(scores.max(axis=1), AXIS)
-    ids = jnp.where(scores == best[:, None], shard_ids(scores.shape[1]), _NO_ID)
-    return best, lax.pmin(ids.min(axis=1), AXIS)
+    runs = jnp.where(scores == best[:, None], shard_ids(scores.shape[1]), _NO_ID // RUN)
+    return best, lax.pmin(runs.min(axis=1), AXIS)
 
 
-def _ranks_above(logits: jax.Array, logit: jax.Array, token: jax.Array) -> jax.Array:
-    """[rows, vocab]: which tokens outrank each row's `token`, whose logit is `logit`."""
-    wins_tie = shard_ids(logits.shape[1]) < token[:, None]
-    return (logits > logit[:, None]) | ((logits == logit[:, None]) & wins_tie)
+def _read_run(logits: jax.Array, run: jax.Array) -> jax.Array:
+    """One run of each row, [rows, RUN], from whichever shard has it."""
+    tiles, row = _tiles(logits), jnp.arange(len(logits))
+    _, runs, height, _ = tiles.shape
+    local = run - lax.axis_index(AXIS) * runs
+    index = (row // height * runs + jnp.clip(local, 0, runs - 1)) * height + row % height
+    mine = (local >= 0) & (local < runs)
+    whole: jax.Array = lax.psum(jnp.where(mine[:, None], tiles.reshape(-1, RUN)[index], 0), AXIS)
+    return whole
 
 
-def _logit_of(logits: jax.Array, tokens: jax.Array) -> jax.Array:
-    vocab = logits.shape[1]
-    local = tokens - lax.axis_index(AXIS) * vocab
-    found = jnp.take_along_axis(logits, local[:, None], axis=1, mode="clip")[:, 0]
-    logit: jax.Array = lax.psum(jnp.where((local >= 0) & (local < vocab), found, 0), AXIS)
-    return logit
+def _chosen(found: jax.Array, run: jax.Array, scores: jax.Array) -> _Bar:
+    """Of a run's logits, the first with the highest score."""
+    index = scores.argmax(axis=1)
+    logit = jnp.where(jnp.arange(RUN) == index[:, None], found, -jnp.inf).max(axis=1)
+    return _Bar(logit, run * RUN + index)
+
+
+def _per_run(reduce: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    """[rows, vocab / shards] to [rows, runs]."""
+    reduced = reduce(_tiles(x), axis=3).swapaxes(1, 2).reshape(len(x), -1)
+    # Or XLA would compute a total of these by another pass over x.
+    kept: jax.Array = jax.lax.optimization_barrier(reduced)
+    return kept
+
+
+def _tiles(x: jax.Array) -> jax.Array:
+    """[rows / 8, runs, 8, RUN], the order in which a TPU stores it. Any other would be a copy."""
+    height = math.gcd(len(x), 8)
+    return x.reshape(len(x) // height, height, -1, RUN).swapaxes(1, 2)
 
 
 def _total(values: jax.Array, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
+    """Each row's sum over all shards."""
     total: jax.Array = lax.psum(values.sum(axis=1, dtype=dtype), AXIS)
     return total
 
 
-def _ordered_bits(x: jax.Array) -> jax.Array:
-    """Unsigned integers in the same order as the floats."""
-    bits = x.view(jnp.uint32)
-    return jnp.where(bits >> 31 == 1, ~bits, bits | jnp.uint32(1 << 31))
+def _float_of(rank: jax.Array) -> jax.Array:
+    """Maps unsigned integers onto the floats, in order. Below -inf, all are -inf."""
+    found = jnp.where(rank >> 31 == 1, rank ^ jnp.uint32(1 << 31), ~rank).view(jnp.float32)
+    return jnp.where(jnp.isnan(found) & (rank >> 31 == 0), -jnp.inf, found)

@@ -16,7 +16,7 @@ from slipstream_engine.models.decoder import Layer, Weights
 from slipstream_engine.sizes import ceil_div, round_up
 
 # Each shard's part of the vocabulary is a multiple of this: the lanes of a TPU, and the run of
-# ids that draws its noise from one random key.
+# ids that the sampler reduces to one number.
 VOCAB_UNIT = 128
 
 

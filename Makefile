@@ -6,13 +6,21 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: serve test test-install lint protos pins
+.PHONY: serve test check-tpu test-tpu test-install lint protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+# The rest of the TPU's checks: every option in the interpreter, and the compiler at full size.
+check-tpu: .venv/installed-dev
+	$(BIN)/pytest -m slow -rP --show-capture=stdout tests/tpu $(ARGS)
+
+# The kernel and serving tests on real chips. Anywhere else it fails.
+test-tpu: .venv/installed-dev
+	$(BIN)/pytest --tpu tests/tpu/test_attention.py tests/tpu/test_serving.py $(ARGS)
 
 # Installs a wheel, and the last commit by its git URL, and serves from each.
 test-install: .venv/installed-dev

@@ -1,19 +1,36 @@
 import functools
+import os
 
 import jax
 import pytest
 from hypothesis import settings
 
+from slipstream_engine import devices
+from slipstream_engine.errors import SetupError
 from slipstream_engine.executor import load_executor
 from slipstream_engine.options import EngineOptions
 from tests.support import tiny_model
 
-# Before anything starts JAX.
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4)
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tpu", action="store_true", help="run tests/tpu on real chips")
+
+
+def pytest_configure(config):
+    """Before anything starts JAX."""
+    if config.getoption("tpu"):
+        try:
+            devices.open_devices("tpu", 1)
+        except SetupError as error:
+            raise pytest.UsageError(f"these tests need a TPU ({error})") from error
+        return
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    # Each device's interpreter blocks a thread of JAX's pool, which has only one for each core.
+    os.environ["PJRT_NPROC"] = "32"
 
 
 @pytest.fixture(scope="session")

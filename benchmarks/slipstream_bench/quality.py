@@ -15,9 +15,9 @@ from slipstream_engine.checkpoints.folder import find_model, read_text
 from slipstream_engine.contract import Row, Sampling, Span, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.executor import JaxExecutor, load_executor
-from slipstream_engine.options import CpuKernels, EngineOptions, Quantization
+from slipstream_engine.options import CpuKernels, EngineOptions, KvCacheDtype, Quantization
 from slipstream_server.command import SETTINGS, run_command
-from slipstream_server.text.tokenizer import Tokenizer
+from slipstream_server.text.tokenizer import JsonTokenizer
 
 _STEP_TOKENS = 64
 
@@ -64,6 +64,7 @@ def _logprobs(executor: JaxExecutor, ids: list[int]) -> Iterator[NDArray[np.floa
 @click.argument("model")
 @click.argument("texts", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--quantization", type=click.Choice(get_args(Quantization)), default="int8")
+@click.option("--kv-cache-dtype", type=click.Choice(get_args(KvCacheDtype)), default="auto")
 @click.option(
     "--cpu-kernels", type=click.Choice(get_args(CpuKernels)), multiple=True, default=["auto"]
 )
@@ -72,11 +73,12 @@ def _quality(
     model: str,
     texts: tuple[Path, ...],
     quantization: Quantization,
+    kv_cache_dtype: KvCacheDtype,
     cpu_kernels: tuple[CpuKernels, ...],
     window: int,
 ) -> None:
     """Compare MODEL with itself in float32 on the reference kernels, over each of the TEXTS."""
-    tokenizer = Tokenizer(find_model(model))
+    tokenizer = JsonTokenizer(find_model(model))
     ids = {text: tokenizer.encode(read_text(text), add_special_tokens=True) for text in texts}
     if short := [text for text in texts if len(ids[text]) < 2]:
         raise SetupError(f"{short[0]} has too little text to score")
@@ -89,7 +91,9 @@ def _quality(
     click.echo("| Text | Tokens | Kernels | Mean KL | Same top token | Perplexity | Change |")
     click.echo("|---|---|---|---|---|---|---|")
     for variant in cpu_kernels:
-        rounded = load(quantization=quantization, cpu_kernels=variant)
+        rounded = load(
+            quantization=quantization, kv_cache_dtype=kv_cache_dtype, cpu_kernels=variant
+        )
         for text in texts:
             found = compare(exact, rounded, ids[text])
             click.echo(

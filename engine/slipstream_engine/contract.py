@@ -89,6 +89,8 @@ class EngineInfo:
     chips: int
     dtype: str
     quantization: str
+    kv_cache_dtype: str
+    dummy_weights: bool
     kernels: str
     weight_bytes: int
     cache_bytes: int

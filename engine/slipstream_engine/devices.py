@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,37 +19,43 @@ AXIS = "model"
 
 log = logging.getLogger(__name__)
 
+_REMEDIES = {
+    "busy": "another process holds the chips, and `sudo fuser /dev/vfio/*` names it",
+    "already in use": "a chip belongs to one process at a time",
+    "lockfile": "if no other process is using the chips, delete /tmp/libtpu_lockfile",
+    "Permission denied": "this user needs to read and write /dev/vfio/*",
+}
 
-def open_mesh(device: Device, size: int) -> Mesh:
+
+def open_devices(device: Device, cpu_devices: int) -> list[Any]:
+    """Every chip of the machine, or the CPU as so many devices."""
     platform = _choose_platform(device)
     # Naming the platform makes its failure an error, where JAX would fall back to the CPU.
     # It also keeps an installed libtpu from loading on a machine without chips.
     backend = "cuda" if platform == "gpu" else platform
     jax.config.update("jax_platforms", backend)
-    if platform == "cpu" and size > jax.config.values["jax_num_cpu_devices"]:
-        with contextlib.suppress(RuntimeError):  # Too late once JAX has started; caught below.
-            jax.config.update("jax_num_cpu_devices", size)
+    if platform == "cpu" and cpu_devices > jax.config.values["jax_num_cpu_devices"]:
+        with contextlib.suppress(RuntimeError):  # Too late once JAX has started.
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
     try:
-        devices = jax.devices(backend)
+        found = jax.devices(backend)
     except (RuntimeError, AssertionError) as error:
-        raise SetupError(f"cannot open the {platform.upper()}: {first_line(error)}") from error
-    if size > len(devices):
-        raise SetupError(
-            f"--tensor-parallel-size {size} needs {size} devices, "
-            f"and this machine has {len(devices)} ({platform})"
-        )
-    return Mesh(np.array(devices[:size]), (AXIS,))
+        # JAX's advice here is to let it fall back.
+        cause = first_line(error).partition(" (set JAX_PLATFORMS")[0]
+        remedy = next((f"; {text}" for sign, text in _REMEDIES.items() if sign in str(error)), "")
+        raise SetupError(f"cannot open the {platform.upper()}: {cause}{remedy}") from error
+    return found[:cpu_devices] if platform == "cpu" else found
 
 
-def platform_of(mesh: Mesh) -> str:
-    return str(mesh.devices.flat[0].platform)
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+    return Mesh(np.array(devices), (AXIS,))
 
 
-def free_memory(mesh: Mesh) -> int:
-    """Bytes that each device of the mesh can still allocate."""
-    if platform_of(mesh) == "cpu":
-        return host.available_memory() // mesh.size
-    stats = [device.memory_stats() for device in mesh.devices.flat]
+def free_memory(devices: Sequence[Any]) -> int:
+    """Bytes that each of the devices can still allocate."""
+    if devices[0].platform == "cpu":
+        return host.available_memory() // len(devices)
+    stats = [device.memory_stats() for device in devices]
     return int(min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats))
 
 

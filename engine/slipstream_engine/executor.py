@@ -1,17 +1,18 @@
 """Runs step plans on the devices, and owns the state that lives there."""
 
 import functools
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
 from numpy.typing import NDArray
 
 from slipstream_engine import batch, devices, host, programs, sharding
+from slipstream_engine.checkpoints.dummy import read_dummy
 from slipstream_engine.checkpoints.folder import fetch_weights, find_model
 from slipstream_engine.checkpoints.tensors import Safetensors
 from slipstream_engine.contract import (
@@ -23,53 +24,69 @@ from slipstream_engine.contract import (
     StepResult,
 )
 from slipstream_engine.kernels.interface import Matrix
-from slipstream_engine.kernels.select import select_kernels
 from slipstream_engine.loader import load_weights
-from slipstream_engine.memory import MemoryPlan, plan_memory
-from slipstream_engine.model import Model
+from slipstream_engine.model import Model, make_model
 from slipstream_engine.models import decoder
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.layout import Machine, choose_layout
+from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.sampling import Sampled
+
+log = logging.getLogger(__name__)
 
 
 def load_executor(name: str, options: EngineOptions) -> "JaxExecutor":
     """Loads a model from a hub name or a folder, and compiles every program."""
-    folder = find_model(name)
-    config = read_config(folder)
-    sharding.check_shard_count(config, options.tensor_parallel_size)
-    mesh = devices.open_mesh(options.device, options.tensor_parallel_size)
+    path = find_model(name)
+    config = read_config(path)
+    sharding.check_shard_count(config, options.tensor_parallel_size or 1)
+    found = devices.open_devices(options.device, options.tensor_parallel_size or 1)
+    platform = str(found[0].platform)
     devices.use_compile_cache()
-    dtype = np.dtype(jnp.float32 if options.dtype == "float32" else jnp.bfloat16)
-    kernels = select_kernels(
-        devices.platform_of(mesh), dtype, options.cpu_kernels, options.cpu_threads
+    layout = choose_layout(
+        config, options, Machine(platform, len(found), devices.free_memory(found))
     )
-    model = Model(
-        config=config, mesh=mesh, kernels=kernels, dtype=dtype, quantization=options.quantization
-    )
-    plan = plan_memory(model, options, devices.free_memory(mesh))
-    weights = load_weights(model, Safetensors(fetch_weights(name, folder)).read)
-    return JaxExecutor(model, plan, weights)
+    size = layout.tensor_parallel_size
+    if layout.memory.notice:
+        log.warning("%s", layout.memory.notice)
+    if size < len(found):
+        log.warning(
+            "Serving one replica on %d of %d chips (%s). --tensor-parallel-size splits it wider.",
+            size,
+            len(found),
+            layout.reason,
+        )
+    model = make_model(config, devices.mesh_of(found[:size]), platform, options)
+    dummy = options.load_format == "dummy"
+    read = read_dummy if dummy else Safetensors(fetch_weights(name, path)).read
+    return JaxExecutor(model, layout.memory, load_weights(model, read), dummy=dummy)
 
 
 class JaxExecutor:
     def __init__(
-        self, model: Model, plan: MemoryPlan, weights: decoder.Weights[Matrix, jax.Array]
+        self,
+        model: Model,
+        plan: MemoryPlan,
+        weights: decoder.Weights[Matrix, jax.Array],
+        *,
+        dummy: bool = False,
     ) -> None:
         self.limits = limits = plan.limits
-        self.info = _describe(model, plan)
+        self.info = _describe(model, plan, dummy)
         self._model = model
         self._weights = weights
         self._head = decoder.head_of(weights)
-        self._forward, self._sample = programs.compile_all(model, limits)
+        wanted = programs.start_up_programs(model, limits)
+        self._programs = programs.compile_programs(model, limits, wanted)
         self._cache = programs.new_cache(model, limits)
         slots = programs.last_tokens_type(model, limits)
         self._last_tokens = jax.device_put(np.zeros(slots.shape, slots.dtype), slots.sharding)
         self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
 
     def forward(self, plan: StepPlan) -> None:
-        size = _bucket(self._forward, sum(len(span.tokens) for span in plan.spans))
-        self._hidden, self._cache = self._forward[size](
+        size, forward = self._smallest("forward", sum(len(span.tokens) for span in plan.spans))
+        self._hidden, self._cache = forward(
             self._weights,
             self._cache,
             self._last_tokens,
@@ -79,8 +96,8 @@ class JaxExecutor:
     def sample(self, plan: StepPlan) -> PendingStep:
         if not plan.rows:
             return _Pending(functools.partial(_no_rows, self._hidden))
-        size = _bucket(self._sample, len(plan.rows))
-        sampled, self._last_tokens = self._sample[size](
+        size, sample = self._smallest("sample", len(plan.rows))
+        sampled, self._last_tokens = sample(
             self._head, self._hidden, self._last_tokens, batch.pack_sample(plan, self.limits, size)
         )
         sampled.tokens.copy_to_host_async()
@@ -90,6 +107,14 @@ class JaxExecutor:
         """[rows, vocab] of the last `forward`, for measuring. The first call compiles."""
         padded = np.asarray(self._logits(self._head, self._hidden))
         return padded[: len(plan.rows), : self.limits.vocab_size]
+
+    def _smallest(self, kind: str, count: int) -> tuple[int, Compiled]:
+        """The first bucket that holds `count`, and its program."""
+        return next(
+            (program.size, compiled)
+            for program, compiled in self._programs.items()
+            if program.kind == kind and program.size >= count
+        )
 
     @functools.cached_property
     def _logits(self) -> Compiled:
@@ -122,17 +147,15 @@ def _read_result(rows: tuple[Row, ...], sampled: Sampled) -> StepResult:
     return StepResult(tokens, logprobs)
 
 
-def _bucket(sizes: Iterable[int], count: int) -> int:
-    return next(size for size in sizes if size >= count)
-
-
-def _describe(model: Model, plan: MemoryPlan) -> EngineInfo:
-    on_cpu = devices.platform_of(model.mesh) == "cpu"
+def _describe(model: Model, plan: MemoryPlan, dummy: bool) -> EngineInfo:
+    on_cpu = model.platform == "cpu"
     return EngineInfo(
-        device=host.processor_name() if on_cpu else model.mesh.devices.flat[0].device_kind,
+        device=host.processor_name() if on_cpu else model.first_device.device_kind,
         chips=1 if on_cpu else model.mesh.size,
         dtype=model.dtype.name,
         quantization=model.quantization,
+        kv_cache_dtype=model.dtype.name if model.kv_cache_dtype == "auto" else model.kv_cache_dtype,
+        dummy_weights=dummy,
         kernels=model.kernels.name,
         weight_bytes=plan.weight_bytes * model.mesh.size,
         cache_bytes=plan.cache_bytes * model.mesh.size,

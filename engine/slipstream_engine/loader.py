@@ -24,7 +24,7 @@ ReadTensor = Callable[[str, tuple[int, ...]], NDArray[Any]]
 def load_weights(model: Model, read: ReadTensor) -> Weights[Matrix, jax.Array]:
     sources, tree = jax.tree.flatten(weight_sources(model.config, model.mesh.size))
     loaded = [
-        _load_vector(model, read, source)
+        _load_gain(model, read, source)
         if isinstance(source, VectorSource)
         else _load_matrix(model, read, source)
         for source in with_progress(sources, "Loading weights")
@@ -42,8 +42,8 @@ def _place(array_type: ArrayType, make_shard: Callable[[int], NDArray[Any]]) -> 
     return jax.make_array_from_single_device_arrays(array_type.shape, array_type.sharding, shards)
 
 
-def _load_vector(model: Model, read: ReadTensor, source: VectorSource) -> jax.Array:
-    vector = read(source.name, (source.size,)).astype(np.float32)
+def _load_gain(model: Model, read: ReadTensor, source: VectorSource) -> jax.Array:
+    vector = read(source.name, (source.size,)).astype(np.float32) + model.config.norm_gain_offset
     return _place(model.whole(vector.shape, vector.dtype), lambda _: vector)
 
 

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from slipstream_engine import sharding
 from slipstream_engine.devices import AXIS
-from slipstream_engine.kernels.interface import Kernels, Matrix
+from slipstream_engine.kernels.interface import Kernels, Matrix, Pages
+from slipstream_engine.kernels.select import select_kernels
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.decoder import Weights
-from slipstream_engine.options import Quantization
+from slipstream_engine.options import EngineOptions, KvCacheDtype, Quantization
 
 # A jax.ShapeDtypeStruct, standing where the code expects the array that it describes.
 ArrayType = Any
@@ -23,10 +25,17 @@ class Model:
     """Every split array is its shards stacked along the first axis, whatever their layout."""
 
     config: ModelConfig
-    mesh: Mesh
+    mesh: Mesh | AbstractMesh  # An abstract one is enough to plan with.
+    platform: str
     kernels: Kernels
     dtype: np.dtype[Any]
     quantization: Quantization
+    kv_cache_dtype: KvCacheDtype
+
+    @property
+    def first_device(self) -> Any:
+        assert isinstance(self.mesh, Mesh)
+        return self.mesh.devices.flat[0]
 
     def whole(self, shape: tuple[int, ...], dtype: Any) -> ArrayType:
         return jax.ShapeDtypeStruct(
@@ -61,7 +70,25 @@ class Model:
         )
         return types
 
-    def cache_types(self, page_size: int, page_count: int) -> tuple[ArrayType, ...]:
+    def cache_types(self, page_size: int, page_count: int) -> tuple[Pages, ...]:
         kv_heads = sharding.kv_heads_per_shard(self.config, self.mesh.size)
-        page = self.kernels.page_type(kv_heads, self.config.head_size, page_size)
-        return (self.split((page_count, *page.shape), page.dtype),) * self.config.layers
+        page = self.kernels.page_type(
+            kv_heads, self.config.head_size, page_size, int8=self.kv_cache_dtype == "int8"
+        )
+        layer = jax.tree.map(lambda part: self.split((page_count, *part.shape), part.dtype), page)
+        return (layer,) * self.config.layers
+
+
+def make_model(
+    config: ModelConfig, mesh: Mesh | AbstractMesh, platform: str, options: EngineOptions
+) -> Model:
+    dtype = np.dtype(jnp.float32 if options.dtype == "float32" else jnp.bfloat16)
+    return Model(
+        config=config,
+        mesh=mesh,
+        platform=platform,
+        kernels=select_kernels(platform, dtype, options.cpu_kernels, options.cpu_threads),
+        dtype=dtype,
+        quantization=options.quantization,
+        kv_cache_dtype=options.kv_cache_dtype,
+    )

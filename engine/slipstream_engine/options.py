@@ -6,6 +6,8 @@ from typing import Literal
 Device = Literal["auto", "tpu", "gpu", "cpu"]
 Dtype = Literal["auto", "bfloat16", "float32"]
 Quantization = Literal["none", "int8"]
+KvCacheDtype = Literal["auto", "int8"]
+LoadFormat = Literal["auto", "dummy"]
 # "reference" is XLA alone. The rest are builds of the C++ kernels.
 CpuKernels = Literal["auto", "avx512-vnni", "avx2", "portable", "vnni-emulated", "reference"]
 
@@ -15,7 +17,9 @@ class EngineOptions:
     device: Device = "auto"
     dtype: Dtype = "auto"
     quantization: Quantization = "none"
-    tensor_parallel_size: int = 1
+    kv_cache_dtype: KvCacheDtype = "auto"
+    load_format: LoadFormat = "auto"
+    tensor_parallel_size: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

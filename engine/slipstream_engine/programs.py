@@ -6,8 +6,7 @@ lowered from types alone, and compiled ahead of time, so a step cannot cause a c
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,35 +17,51 @@ from jax.stages import Compiled, Lowered
 from slipstream_engine import batch, host, sampling
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.devices import AXIS
-from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.kernels.interface import Matrix, Pages
 from slipstream_engine.model import ArrayType, Model
 from slipstream_engine.models import decoder
 from slipstream_engine.progress import with_progress
 
-Cache = tuple[jax.Array, ...]
+Cache = tuple[Pages, ...]
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 _MAX_COMPILES_AT_ONCE = 8  # Each takes host memory.
+# Or each step would first copy the embedding into vector memory, to read a few rows of it.
+_TPU_OPTIONS = {"xla_max_cross_program_prefetches": 0}
 
 
-def buckets(largest: int) -> list[int]:
-    """The padded sizes for counts up to `largest`: powers of two, then itself."""
-    return [1 << power for power in range((largest - 1).bit_length())] + [largest]
+class Program(NamedTuple):
+    kind: Literal["forward", "sample"]
+    size: int  # The bucket: tokens or rows.
 
 
-def compile_all(model: Model, limits: Limits) -> tuple[dict[int, Compiled], dict[int, Compiled]]:
-    """The forward and the sample programs, each by bucket, smallest first."""
-    tokens, rows = buckets(limits.max_step_tokens), buckets(limits.max_step_rows)
-    jobs = [partial(lower_forward, model, limits, size) for size in tokens]
-    jobs += [partial(lower_sample, model, limits, size) for size in rows]
+def start_up_programs(model: Model, limits: Limits) -> list[Program]:
+    """Each kind's buckets are powers of two, and then its limit."""
+
+    def buckets(largest: int) -> list[int]:
+        powers = (1 << power for power in range((largest - 1).bit_length()))
+        return [size for size in powers if size >= model.kernels.min_rows] + [largest]
+
+    return [Program("forward", size) for size in buckets(limits.max_step_tokens)] + [
+        Program("sample", size) for size in buckets(limits.max_step_rows)
+    ]
+
+
+def compile_programs(
+    model: Model, limits: Limits, wanted: list[Program]
+) -> dict[Program, Compiled]:
+    def compile_one(program: Program) -> Compiled:
+        lower = lower_forward if program.kind == "forward" else lower_sample
+        return lower(model, limits, program.size).compile()
+
     # The compiler lets go of the GIL, and leaves cores idle for much of each program.
     pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_COMPILES_AT_ONCE))
     try:
-        futures = [pool.submit(lambda lower: lower().compile(), job) for job in jobs]
+        futures = [pool.submit(compile_one, program) for program in wanted]
         done = [future.result() for future in with_progress(futures, "Compiling programs")]
     finally:
         pool.shutdown(cancel_futures=True)
-    return dict(zip(tokens, done, strict=False)), dict(zip(rows, done[len(tokens) :], strict=True))
+    return dict(zip(wanted, done, strict=True))
 
 
 def last_tokens_type(model: Model, limits: Limits) -> ArrayType:
@@ -56,8 +71,11 @@ def last_tokens_type(model: Model, limits: Limits) -> ArrayType:
 
 def new_cache(model: Model, limits: Limits) -> Cache:
     layers = model.cache_types(limits.page_size, limits.page_count)
-    shape, dtype = layers[0].sharding.shard_shape(layers[0].shape), layers[0].dtype
-    allocate = _lower(model, lambda: model.kernels.allocate(shape, dtype), (), _SPLIT).compile()
+
+    def part(array: ArrayType) -> jax.Array:
+        return model.kernels.allocate(array.sharding.shard_shape(array.shape), array.dtype)
+
+    allocate = _lower(model, lambda: jax.tree.map(part, layers[0]), (), _SPLIT).compile()
     return tuple(allocate() for _ in layers)
 
 
@@ -132,4 +150,10 @@ def _lower(
     sharded = jax.shard_map(
         function, mesh=model.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )
-    return jax.jit(sharded, donate_argnums=donate).lower(*arguments)
+    on_tpu = model.first_device.platform == "tpu"
+    jitted = jax.jit(
+        sharded, donate_argnums=donate, compiler_options=_TPU_OPTIONS if on_tpu else {}
+    )
+    # Pallas reads the chip's generation from the mesh in use.
+    with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
+        return jitted.lower(*arguments)

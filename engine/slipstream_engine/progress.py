@@ -1,6 +1,7 @@
 """Progress through the slow parts of start-up."""
 
 import logging
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -13,6 +14,12 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _LOG_EVERY_SECONDS = 10
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("slipstream_engine", "slipstream_server"):
+        logging.getLogger(package).setLevel(logging.INFO)
 
 
 def with_progress(items: Sequence[T], description: str) -> Iterator[T]:

@@ -1,41 +1,26 @@
 """The `slipstream` command."""
 
 import dataclasses
+import json
 import logging
 import os
-import re
 import signal
 import sys
-from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from slipstream_engine import options as engine
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.hardware import HOSTS, find_hardware
+from slipstream_engine.progress import log_to_stderr
+from slipstream_server import worker
 from slipstream_server.command import SETTINGS, run_command
+from slipstream_server.flags import address_flags, engine_flags, running_flags
 from slipstream_server.options import ServerOptions
+from slipstream_server.plan_report import PlanReport
 
 log = logging.getLogger(__name__)
-
-_DEFAULTS = dataclasses.asdict(ServerOptions()) | dataclasses.asdict(engine.EngineOptions())
-_COUNT = click.IntRange(min=1)
-_PORT = click.IntRange(0, 65535)
-
-
-def _byte_count(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)(?:i?B)?", text.strip(), re.IGNORECASE)
-    if not match:
-        raise ValueError(f"{text!r} is not a size such as 500M or 4G")
-    return int(float(match[1]) * 1024 ** " KMG".index(match[2].upper() or " "))
-
-
-def _flag(name: str, kind: Any, meaning: str, **more: Any) -> Callable[[Any], Any]:
-    """An option with its default from the options classes, and a SLIPSTREAM_ variable."""
-    field = name.split("/")[0].removeprefix("--").replace("-", "_")
-    variable = f"SLIPSTREAM_{field.upper()}"
-    return click.option(
-        name, type=kind, default=_DEFAULTS[field], envvar=variable, help=meaning, **more
-    )
 
 
 @click.group("slipstream", context_settings=SETTINGS)
@@ -46,38 +31,13 @@ def _slipstream() -> None:
 
 @_slipstream.command()
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
-@_flag("--host", str, "The address to listen on.")
-@_flag("--port", _PORT, "The HTTP port. 0 picks a free one.")
-@_flag("--grpc-port", _PORT, "The gRPC port. 0 picks a free one.")
-@_flag("--served-model-name", str, "The name that clients ask for.  [default: MODEL]")
-@_flag("--device", click.Choice(get_args(engine.Device)), "Where to compute.")
-@_flag("--dtype", click.Choice(get_args(engine.Dtype)), "Of weights and cache. auto is bfloat16.")
-@_flag("--quantization", click.Choice(get_args(engine.Quantization)), "Applied while loading.")
-@_flag("--tensor-parallel-size", _COUNT, "How many devices the model is split over.")
-@_flag("--max-model-len", _COUNT, "The longest prompt plus answer.  [default: the model's]")
-@_flag("--max-num-seqs", _COUNT, "Sequences that run at once.  [default: 64 on CPU, else 256]")
-@_flag("--max-num-batched-tokens", _COUNT, "Tokens in a step.  [default: 512 on CPU, else 2048]")
-@_flag(
-    "--max-prefill-beside-decodes",
-    _COUNT,
-    "Prompt tokens in a step that streams are waiting on.  [default: 64 on CPU, else no limit]",
-)
-@_flag("--block-size", _COUNT, "Tokens in a page of the cache.  [default: 16 on CPU, else 32]")
-@_flag(
-    "--kv-cache-memory-bytes",
-    _byte_count,
-    "The cache on each device, such as 4G.  [default: 2G on CPU, else what is free]",
-    metavar="SIZE",
-)
-@_flag("--enable-prefix-caching/--no-enable-prefix-caching", bool, "Reuse prompts' common starts.")
-@_flag("--max-queued-requests", click.IntRange(min=0), "Requests that may wait for a slot.")
-@_flag("--cpu-kernels", click.Choice(get_args(engine.CpuKernels)), "Force a variant.")
-@_flag("--cpu-threads", _COUNT, "Threads of the CPU kernels.  [default: one a physical core]")
-@_flag("--step-timeout", click.FloatRange(min=1), "Seconds before a step counts as hung.")
-@_flag("--shutdown-timeout", click.FloatRange(min=0), "Seconds to finish requests on SIGTERM.")
+@address_flags
+@engine_flags
+@running_flags
 def serve(model: str, **flags: Any) -> None:
     """Serve MODEL, a Hugging Face name or a folder, over OpenAI HTTP and JetStream gRPC.
 
+    With --load-format dummy, MODEL may also be a config.json or a preset such as llama-3-8b.
     Each flag can also come from a variable: --grpc-port is SLIPSTREAM_GRPC_PORT.
 
     \b
@@ -89,7 +49,36 @@ def serve(model: str, **flags: Any) -> None:
     from slipstream_server import launch  # Late, so that --help is quick.
 
     server = {field.name: flags.pop(field.name) for field in dataclasses.fields(ServerOptions)}
-    launch.serve(model, ServerOptions(**server), engine.EngineOptions(**flags))
+    launch.serve(model, ServerOptions(**server), EngineOptions(**flags))
+
+
+@_slipstream.command()
+@click.argument("model", envvar="SLIPSTREAM_MODEL")
+@click.option(
+    "--hardware",
+    default="v5e-8",
+    envvar="SLIPSTREAM_HARDWARE",
+    help=f"One of {', '.join(host.name for host in HOSTS)}.",
+)
+@click.option("--compile", "compiled", is_flag=True, help="Prove it with the TPU compiler.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@engine_flags
+def plan(model: str, hardware: str, compiled: bool, as_json: bool, **flags: Any) -> None:
+    """Show how MODEL would be laid out on a TPU host, and what fits. It needs no TPU.
+
+    MODEL is a Hugging Face name, a folder, a config.json, or a preset: gemma-2b, gemma-7b,
+    llama-2-7b, llama-2-13b, llama-3-8b, llama-3.1-8b or llama-3.1-70b.
+
+    \b
+    Example:
+      slipstream plan llama-3.1-70b --hardware v5e-8 --quantization int8
+    """
+    host = find_hardware(hardware)
+    layout, proof = worker.plan(model, EngineOptions(**flags), host, compiled=compiled)
+    report = PlanReport(model, host, layout, proof)
+    click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
+    if proof and proof.faults:
+        raise SetupError(f"the compiled programs do not bear out the plan: {proof.faults[0]}")
 
 
 def _abandon_start_up(number: int, frame: object) -> None:
@@ -100,9 +89,7 @@ def _abandon_start_up(number: int, frame: object) -> None:
 
 
 def main() -> None:
-    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("slipstream_engine", "slipstream_server"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    log_to_stderr()
     # Kubernetes sets such variables for a Service named slipstream or slipstream-grpc.
     for variable in ("SLIPSTREAM_PORT", "SLIPSTREAM_GRPC_PORT"):
         if "://" in os.environ.get(variable, ""):

@@ -27,7 +27,7 @@ from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.replica import Replica
 from slipstream_server.service import Service
 from slipstream_server.text.chat_template import ChatTemplate
-from slipstream_server.text.tokenizer import Tokenizer
+from slipstream_server.text.tokenizer import load_tokenizer
 from slipstream_server.worker import open_executor
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def serve(model: str, server: ServerOptions, engine: EngineOptions) -> None:
     ports = reserve_ports(server)
     folder = find_model(model)
     read_config(folder)  # An unsupported model is the first thing to hear about.
-    tokenizer = Tokenizer(folder)
+    tokenizer = load_tokenizer(folder)
     template = ChatTemplate(folder, tokenizer.special_tokens)
     queueing = OrchestratorOptions(
         max_queued_requests=server.max_queued_requests, prefix_caching=server.enable_prefix_caching
@@ -123,14 +123,16 @@ async def _serve_until_signal(
 def _describe(service: Service) -> None:
     info, limits = service.info, service.limits
     weights = info.dtype if info.quantization == "none" else info.quantization
+    weights += " with random weights" * info.dummy_weights
     log.info(
         "Model: %s in %s, with a context of %d", service.model_name, weights, limits.max_model_len
     )
     log.info("Device: %d x %s, %s kernels", info.chips, info.device, info.kernels)
     log.info(
-        "Memory: %s of weights, and %s of cache for %d tokens",
+        "Memory: %s of weights, and %s of %s cache for %d tokens",
         format_bytes(info.weight_bytes),
         format_bytes(info.cache_bytes),
+        info.kv_cache_dtype,
         limits.page_count * limits.page_size,
     )
 

@@ -1,13 +1,17 @@
 """The whole engine on a small random model, under the real orchestrator."""
 
 import contextlib
+import dataclasses
 
 import jax
 import numpy as np
 import pytest
 
+from slipstream_engine.executor import load_executor
 from slipstream_engine.kernels.cpu.build import runnable_variants
+from slipstream_engine.options import EngineOptions
 from tests.reference import from_transformers
+from tests.support import tiny_model
 from tests.support.driver import request, run
 
 TINY = from_transformers()["tiny"]
@@ -67,6 +71,16 @@ def test_float32_matches_transformers(tiny_executor, layout):
     assert answer.tokens == TINY["greedy"]
 
 
+@pytest.mark.parametrize("layout", ["reference kernels", "two devices"])
+def test_gemma_in_float32_matches_transformers(tmp_path, layout):
+    expected = from_transformers()["tiny_gemma"]
+    options = EngineOptions(device="cpu", dtype="float32", max_num_batched_tokens=2)
+    options = dataclasses.replace(options, **LAYOUTS[layout])
+    answer, logprobs = scored(load_executor(str(tiny_model.write_gemma(tmp_path)), options))
+    np.testing.assert_allclose(logprobs, expected["logprobs"], atol=1e-4)
+    assert answer.tokens == expected["greedy"]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 class TestTheTokensAreTheSame:
     def test_in_a_crowd(self, tiny_executor, layout, alone):
@@ -93,7 +107,7 @@ class TestTheTokensAreTheSame:
     "settings",
     [
         {"quantization": "none"},
-        {"quantization": "int8", "tensor_parallel_size": 2},
+        {"quantization": "int8", "kv_cache_dtype": "int8", "tensor_parallel_size": 2},
         *({"quantization": "int8", "cpu_kernels": v} for v in ["reference", *runnable_variants()]),
     ],
     ids=str,

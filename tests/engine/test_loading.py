@@ -1,18 +1,23 @@
 """Model folders as they really are, and each way in which one can be wrong."""
 
+import dataclasses
 import json
 import re
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from slipstream_engine import devices, host
-from slipstream_engine.checkpoints.folder import fetch_weights
+from slipstream_engine.checkpoints.dummy import read_dummy
+from slipstream_engine.checkpoints.folder import fetch_weights, find_model
 from slipstream_engine.checkpoints.tensors import Safetensors
 from slipstream_engine.errors import SetupError
 from slipstream_engine.executor import load_executor
+from slipstream_engine.loader import load_weights
+from slipstream_engine.model import make_model
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.quantization import quantize_int8
@@ -92,10 +97,67 @@ def test_a_missing_tpu_is_an_error_and_chips_are_never_passed_over(monkeypatch, 
     monkeypatch.setattr(devices.importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(host, "tpu_chip_count", lambda: 0)
     with pytest.raises(SetupError, match="no TPU chip"):
-        devices.open_mesh("tpu", 1)
+        devices.open_devices("tpu", 1)
     monkeypatch.setattr(host, "tpu_chip_count", lambda: 2)
     with pytest.raises(SetupError, match="libtpu is not installed"):
-        devices.open_mesh("auto", 1)
+        devices.open_devices("auto", 1)
+
+
+def test_chips_that_cannot_be_opened_are_an_error_with_a_remedy(monkeypatch):
+    def busy(backend):
+        raise RuntimeError(
+            f"Unable to initialize backend '{backend}': open(/dev/vfio/0): Device or resource busy "
+            "(set JAX_PLATFORMS='' to automatically choose an available backend)"
+        )
+
+    settings = {}
+    monkeypatch.setattr(host, "tpu_chip_count", lambda: 8)
+    monkeypatch.setattr(devices.importlib.util, "find_spec", lambda name: name == "libtpu")
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    monkeypatch.setattr(jax, "devices", busy)
+    with pytest.raises(SetupError, match="resource busy; another process holds the chips"):
+        devices.open_devices("auto", 1)
+    assert settings == {"jax_platforms": "tpu"}
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_no_device_is_ever_given_a_whole_sharded_array(tiny_folder, monkeypatch, quantization):
+    """Watches all that JAX holds at every transfer, since any other would be refused."""
+    config = dataclasses.replace(read_config(tiny_folder), mlp_width=104)
+    options = EngineOptions(quantization=quantization, cpu_kernels="reference")
+    model = make_model(config, devices.mesh_of(jax.devices()), "cpu", options)
+    earlier, seen, put = {id(x): x for x in jax.live_arrays()}, set(), jax.device_put
+
+    def watch(*arguments):
+        placed = put(*arguments)
+        arrays = (x for x in jax.live_arrays() if id(x) not in earlier)
+        seen.update(x.sharding.shard_shape(x.shape) for x in arrays)
+        return placed
+
+    monkeypatch.setattr(jax, "device_put", watch)
+    with jax.transfer_guard("disallow"):
+        weights = jax.tree.leaves(load_weights(model, read_dummy))
+    assert model.mesh.size == 8 and (128, 72) in seen  # An eighth of the embedding.
+    assert seen == {x.sharding.shard_shape(x.shape) for x in weights}
+    assert all(x.sharding.shard_shape(x.shape)[0] == len(x) // 8 for x in weights if x.ndim == 2)
+
+
+@pytest.mark.parametrize(
+    ("preset", "parameters"),
+    {
+        "gemma-2b": 2_506_172_416,
+        "gemma-7b": 8_537_680_896,
+        "llama-2-7b": 6_738_415_616,
+        "llama-2-13b": 13_015_864_320,
+        "llama-3-8b": 8_030_261_248,
+        "llama-3.1-8b": 8_030_261_248,
+        "llama-3.1-70b": 70_553_706_496,
+    }.items(),
+)
+def test_a_preset_has_its_models_number_of_parameters(preset, parameters):
+    mesh = devices.mesh_of(jax.devices()[:1])
+    model = make_model(read_config(find_model(preset)), mesh, "tpu", EngineOptions())
+    assert sum(x.size for x in jax.tree.leaves(model.weight_types())) == parameters
 
 
 def test_int8_rounds_each_channel_to_its_own_nearest_step():

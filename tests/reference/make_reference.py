@@ -56,10 +56,20 @@ def greedy(model, ids, count, **options):
     return generated[0, len(ids) :].tolist()
 
 
+def load(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def run_tiny(write):
+    with tempfile.TemporaryDirectory() as folder:
+        model = load(write(Path(folder)))
+    ids = [7, *((37 * index**2 + 11) % 1001 for index in range(149))]
+    return {**score(model, ids), "greedy": greedy(model, ids, 20, eos_token_id=None)}
+
+
 @torch.no_grad()
 def main():
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    model = load(MODEL, dtype=torch.float32)
+    model = load(MODEL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     chats = []
     for messages in CHATS:
@@ -73,16 +83,14 @@ def main():
                 "logprobs": score(model, prompt + answer)["logprobs"][len(prompt) - 1 :],
             }
         )
-    with tempfile.TemporaryDirectory() as folder:
-        tiny = load(tiny_model.write(Path(folder)), dtype=torch.float32)
-    tiny_ids = [7, *((37 * index**2 + 11) % 1001 for index in range(149))]
     rendered = tokenizer.apply_chat_template(TOOL_CHAT, chat_template=TOOL_TEMPLATE, tokenize=False)
     reference = {
         "made_with": f"transformers {transformers.__version__}",
         "model": MODEL,
         "chats": chats,
         "prose": {"text": TEXT, **score(model, tokenizer.encode(TEXT))},
-        "tiny": {**score(tiny, tiny_ids), "greedy": greedy(tiny, tiny_ids, 20, eos_token_id=None)},
+        "tiny": run_tiny(tiny_model.write),
+        "tiny_gemma": run_tiny(tiny_model.write_gemma),
         "template": {"source": TOOL_TEMPLATE, "messages": TOOL_CHAT, "rendered": rendered},
     }
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in reference.items()]

@@ -1,28 +1,27 @@
 """The real command, as a process."""
 
 import http.client
-import os
+import json
 import resource
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
+from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.command import allow_open_files
-from tests.support import live
+from tests.support import live, tiny_model
 
 SMALL = ["--max-num-batched-tokens", "2", "--quantization", "int8"]
 
 
 def fails(*arguments, **env):
-    command = [sys.executable, "-m", "slipstream_server", "serve", *map(str, arguments)]
     free_ports = {"SLIPSTREAM_PORT": "0", "SLIPSTREAM_GRPC_PORT": "0"}
-    run = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | free_ports | env, timeout=120
-    )
+    run = live.command("serve", *arguments, **free_ports | env)
     assert run.returncode != 0 and run.stdout == ""
     return run.stderr.splitlines()
 
@@ -100,3 +99,23 @@ def test_it_serves_without_a_compiler_and_finishes_a_stream_on_sigterm(tiny_fold
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log()
+
+
+def test_a_bare_config_serves_token_ids_on_random_weights_and_leaves_libtpu_alone(tmp_path):
+    config = tmp_path / "shape.json"
+    config.write_text(json.dumps(tiny_model.CONFIG), encoding="utf-8-sig")
+    assert "--load-format dummy" in fails(config, *SMALL)[-1]
+    with live.as_process(config, *SMALL, "--load-format", "dummy") as server:
+        assert "with random weights" in server.log()
+        status, reply = server.post(
+            "/v1/completions", prompt=[1, 2, 3], max_tokens=5, logprobs=0, ignore_eos=True
+        )
+        (choice,) = reply["choices"]
+        assert status == 200 and len(set(map(int, choice["text"].split()))) > 1
+        assert all(-20 < logprob < 0 for logprob in choice["logprobs"]["token_logprobs"])
+        asked = pb.DecodeRequest(token_content={"token_ids": [1, 2]}, max_tokens=1)
+        assert next(server.stub.Decode(asked)).stream_content.samples[0].token_ids
+        status, reply = server.post("/v1/completions", prompt="text")
+        assert status == 400 and "send a list of token ids" in reply["error"]["message"]
+        loaded = Path(f"/proc/{server.process.pid}/maps").read_text()
+        assert "jaxlib" in loaded and "libtpu" not in loaded

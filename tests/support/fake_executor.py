@@ -41,6 +41,8 @@ class FakeExecutor:
         chips=2,
         dtype="float32",
         quantization="none",
+        kv_cache_dtype="float32",
+        dummy_weights=False,
         kernels="none",
         weight_bytes=0,
         cache_bytes=0,

@@ -26,7 +26,7 @@ from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.replica import Replica
 from slipstream_server.service import Service
 from slipstream_server.text.chat_template import ChatTemplate
-from slipstream_server.text.tokenizer import Tokenizer
+from slipstream_server.text.tokenizer import load_tokenizer
 
 
 def wait_until(condition, seconds=30):
@@ -76,7 +76,7 @@ class Client:
 
 @contextlib.contextmanager
 def in_thread(folder, executor, *, max_queued=100, step_timeout=60, drain_seconds=0):
-    tokenizer = Tokenizer(folder)
+    tokenizer = load_tokenizer(folder)
     options = OrchestratorOptions(max_queued_requests=max_queued, prefix_caching=True)
     replica = Replica(executor, options, step_timeout=step_timeout)
     service = Service(
@@ -104,6 +104,12 @@ def in_thread(folder, executor, *, max_queued=100, step_timeout=60, drain_second
             executor.unblocked.set()
         stop.set()
         thread.join(30)
+
+
+def command(*arguments, **env):
+    """Runs `slipstream` to its end."""
+    words = [sys.executable, "-m", "slipstream_server", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, env=os.environ | env, timeout=600)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A small random Llama, as a Hugging Face folder.
+"""A small random Llama with Llama 3.1's RoPE scaling, or a Gemma, as a Hugging Face folder.
 
 Its sizes are awkward on purpose: nothing is a multiple of a kernel's block, the vocabulary does
 not divide by the shards, and four shards outnumber the KV heads.
@@ -40,7 +40,7 @@ TEMPLATE = (
 )
 
 
-def tensors():
+def tensors(mlp_width=100):
     rng = np.random.RandomState(0)  # Unlike the newer generators, its stream never changes.
 
     def matrix(outputs, inputs):
@@ -62,9 +62,9 @@ def tensors():
             "self_attn.k_proj": matrix(24, 72),
             "self_attn.v_proj": matrix(24, 72),
             "self_attn.o_proj": matrix(72, 96),
-            "mlp.gate_proj": matrix(100, 72),
-            "mlp.up_proj": matrix(100, 72),
-            "mlp.down_proj": matrix(72, 100),
+            "mlp.gate_proj": matrix(mlp_width, 72),
+            "mlp.up_proj": matrix(mlp_width, 72),
+            "mlp.down_proj": matrix(72, mlp_width),
         }.items():
             found[f"model.layers.{layer}.{name}.weight"] = tensor
     # Zeros, as pruning and untrained tokens leave them: a row, a channel and a whole value head.
@@ -90,9 +90,9 @@ def tokenizer():
     return built
 
 
-def write(folder, **config_changes):
+def write(folder, weights=None, **config_changes):
     folder.mkdir(exist_ok=True)
-    save_file(tensors(), folder / "model.safetensors", {"format": "pt"})
+    save_file(weights or tensors(), folder / "model.safetensors", {"format": "pt"})
     tokenizer().save(str(folder / "tokenizer.json"))
     for name, content in {
         "config.json": CONFIG | config_changes,
@@ -105,3 +105,11 @@ def write(folder, **config_changes):
     }.items():
         (folder / name).write_text(json.dumps(content, indent=1))
     return folder
+
+
+def write_gemma(folder):
+    weights = {name: x - (x.ndim == 1) for name, x in tensors().items() if name != "lm_head.weight"}
+    weights["model.embed_tokens.weight"] /= 8  # Gemma scales it up again.
+    # Like the config of Google's release, this names plain GELU and means the tanh form.
+    config = {"hidden_act": "gelu", "rope_scaling": None, "tie_word_embeddings": True}
+    return write(folder, weights, model_type="gemma", **config)

@@ -1,4 +1,4 @@
-"""Turns a model's name into a local folder, and reads the folder's small files."""
+"""Turns a model's name into a local path, and reads its small files."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from slipstream_engine.errors import SetupError, first_line
 
+_PRESETS = Path(__file__).parents[1] / "models/presets"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (
     "config.json",
@@ -24,20 +25,35 @@ _SMALL_FILES = (
 )
 
 
+def presets() -> dict[str, Path]:
+    """The shapes of well-known models whose hub pages are gated."""
+    return {path.stem: path for path in sorted(_PRESETS.glob("*.json"))}
+
+
 def find_model(model: str) -> Path:
-    """The folder with the model's config and tokenizer. Weights are fetched apart, so that a
-    model that cannot be served is refused before gigabytes are downloaded."""
+    """The folder with the model's config and tokenizer, or the config itself where there is
+    nothing else. Weights are fetched apart, so that a model that cannot be served is refused
+    before gigabytes are downloaded."""
     with disable_progress_bars():
-        folder = _local_folder(model) or _download(model, _SMALL_FILES)
-    if not (folder / "config.json").is_file():
+        found = _local_path(model) or _download(model, _SMALL_FILES)
+    if not config_file(found).is_file():
         raise SetupError(f"{model} has no config.json, so it is not a Hugging Face model folder")
-    return folder
+    return found
+
+
+def config_file(model: Path) -> Path:
+    return model / "config.json" if model.is_dir() else model
 
 
 def fetch_weights(model: str, folder: Path) -> list[Path]:
     """The safetensors files of a model that `find_model` put in `folder`."""
+    if not folder.is_dir():
+        raise SetupError(
+            f"{model} is only a config: give a model's folder or hub name, "
+            "or pass --load-format dummy for random weights"
+        )
     names = _weight_files(folder / WEIGHTS_INDEX)
-    if not all((folder / name).is_file() for name in names) and not _local_folder(model):
+    if not all((folder / name).is_file() for name in names) and not _local_path(model):
         # A snapshot's folder is named for its commit, which keeps config and weights together.
         folder = _download(model, names, revision=folder.name)
     for name in names:
@@ -79,17 +95,17 @@ def _weight_files(index: Path) -> list[str]:
     return names
 
 
-def _local_folder(model: str) -> Path | None:
+def _local_path(model: str) -> Path | None:
     if not model:
         raise SetupError("the model's name is empty")
     path = Path(os.path.expanduser(model))
-    if path.is_dir():
+    if path.is_dir() or (path.suffix == ".json" and path.is_file()):
         return path
     if path.exists():
         raise SetupError(f"{model} is a file; give the folder that holds config.json")
     if model.startswith(("/", ".", "~")):
-        raise SetupError(f"there is no folder {model}")
-    return None
+        raise SetupError(f"there is no {'file' if path.suffix == '.json' else 'folder'} {model}")
+    return presets().get(model.lower())
 
 
 def _download(model: str, names: Sequence[str], revision: str | None = None) -> Path:
@@ -100,12 +116,13 @@ def _download(model: str, names: Sequence[str], revision: str | None = None) -> 
         )
     except hub_errors.GatedRepoError as error:
         raise SetupError(
-            f"{model} is gated: accept its licence on huggingface.co, and set HF_TOKEN"
+            f"{model} is gated: accept its licence on huggingface.co, and set HF_TOKEN; "
+            f"`plan` and --load-format dummy also take a preset: {', '.join(presets())}"
         ) from error
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise SetupError(
             f"{model!r} is neither a folder nor a model on the Hugging Face hub "
-            "(a private model needs HF_TOKEN)"
+            f"(a private model needs HF_TOKEN), nor a preset ({', '.join(presets())})"
         ) from error
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise SetupError(

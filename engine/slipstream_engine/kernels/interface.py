@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from slipstream_engine.models.config import Activation
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +28,15 @@ class RmsNorm:
 
 
 @dataclass(frozen=True)
-class SiluGate:
-    """silu(the first half of a row) * its second half."""
+class Gate:
+    """activation(the first half of a row) * its second half."""
+
+    activation: Activation
 
 
 # What happens to a matmul's input first. It is part of the call so that a kernel can do it in the
 # pass that rounds the row.
-Prologue = RmsNorm | SiluGate | None
+Prologue = RmsNorm | Gate | None
 
 
 class Rotation(NamedTuple):
@@ -51,9 +55,35 @@ class Spans(NamedTuple):
     page_table: jax.Array  # [spans, pages of the longest sequence]
 
 
+class Pages(NamedTuple):
+    """One layer's cache, with a page at each first index. Kernels choose the other axes."""
+
+    entries: Any  # Keys and values.
+    scales: Any  # For int8 entries, a float32 for each token's key and value in each head; or None.
+
+    @staticmethod
+    def types(
+        entries: tuple[int, ...], dtype: np.dtype[Any], scales: tuple[int, ...] | None
+    ) -> "Pages":
+        scales_type = jax.ShapeDtypeStruct(scales, np.float32) if scales else None
+        return Pages(jax.ShapeDtypeStruct(entries, dtype), scales_type)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """How attention departs from the plain causal form."""
+
+    window: int | None = None  # A query sees this many keys at most, its own included.
+    soft_cap: float | None = None  # A score becomes cap * tanh(score / cap).
+
+
 class Kernels(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def min_rows(self) -> int:
+        """Fewer rows than this take as long, so they need no program of their own."""
 
     def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
         """The shape that `pack` gives."""
@@ -61,8 +91,8 @@ class Kernels(Protocol):
     def pack(self, values: NDArray[Any]) -> NDArray[Any]:
         """Lays out [outputs, inputs] for `linear` and `lookup`, on the host."""
 
-    def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
-        """One page of one layer's cache."""
+    def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
+        """The type of one page of one layer's cache."""
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         """Memory for pages. It may hold anything, NaN included."""
@@ -85,9 +115,10 @@ class Kernels(Protocol):
         self,
         qkv: jax.Array,  # [tokens, (heads + 2 * kv_heads) * head_size]
         rotation: Rotation,
-        pages: jax.Array,  # [pages, *page_type]
+        pages: Pages,  # [pages, *page_type]
         spans: Spans,
-    ) -> tuple[jax.Array, jax.Array]:
+        scoring: Scoring,
+    ) -> tuple[jax.Array, Pages]:
         """Rotates queries and keys, writes keys and values to the pages, and attends causally.
 
         Returns [tokens, heads * head_size] and the pages.

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from slipstream_engine.kernels import reference_attention
 from slipstream_engine.kernels.interface import (
+    Gate,
     Matrix,
+    Pages,
     Prologue,
     RmsNorm,
     Rotation,
-    SiluGate,
+    Scoring,
     Spans,
 )
 
@@ -27,15 +29,19 @@ class ReferenceKernels:
     def name(self) -> str:
         return "reference"
 
+    @property
+    def min_rows(self) -> int:
+        return 1
+
     def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
         return (outputs, inputs)
 
     def pack(self, values: NDArray[Any]) -> NDArray[Any]:
         return values
 
-    def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
-        # One long last axis: a TPU pads a short one, such as a head of 64, to 128 lanes.
-        return jax.ShapeDtypeStruct((page_size, 2 * kv_heads * head_size), stored_as(self.dtype))
+    def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
+        entries, scales = (page_size, 2 * kv_heads * head_size), (page_size, 2 * kv_heads)
+        return Pages.types(entries, stored_as(self.dtype, int8), scales if int8 else None)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         return jnp.zeros(shape, dtype)
@@ -59,35 +65,33 @@ class ReferenceKernels:
         # The same numbers, but for one float32 row XLA on CPU widens the weights as it reads
         # them. Otherwise it writes a widened copy first, which takes many times as long.
         operands = jnp.float32 if len(x) == 1 else self.dtype
-        product = jnp.einsum(
-            "ri,oi->ro",
-            x.astype(operands),
-            matrix.values.astype(operands),
-            precision=reference_attention.precision_for(self.dtype),
-            preferred_element_type=jnp.float32,
+        product = reference_attention.multiply(
+            "ri,oi->ro", x.astype(operands), matrix.values.astype(operands)
         )
         if matrix.scales is not None:
             product *= matrix.scales
         return product if float32 else product.astype(self.dtype)
 
     def attend(
-        self, qkv: jax.Array, rotation: Rotation, pages: jax.Array, spans: Spans
-    ) -> tuple[jax.Array, jax.Array]:
-        return reference_attention.attend(qkv, rotation, pages, spans)
+        self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
+    ) -> tuple[jax.Array, Pages]:
+        return reference_attention.attend(qkv, rotation, pages, spans, scoring)
 
 
-def stored_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def stored_as(dtype: np.dtype[Any], int8: bool) -> np.dtype[Any]:
     """bfloat16 pages are kept as their bits. On CPU, XLA would convert the whole of a bfloat16
     cache to float32 to write one token."""
-    return np.dtype(np.uint16) if dtype == jnp.bfloat16 else dtype
+    return np.dtype(np.int8 if int8 else np.uint16 if dtype == jnp.bfloat16 else dtype)
 
 
 def _apply(prologue: Prologue, x: jax.Array) -> jax.Array:
     match prologue:
         case RmsNorm(gain, epsilon):
             return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
-        case SiluGate():
+        case Gate(activation):
             gate, up = jnp.split(x, 2, axis=-1)
+            if activation == "gelu_tanh":
+                return jax.nn.gelu(gate, approximate=True) * up
             return gate * jax.lax.logistic(gate) * up
         case None:
             return x

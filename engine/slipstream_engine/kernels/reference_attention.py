@@ -11,71 +11,97 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slipstream_engine.kernels.interface import Rotation, Spans
+from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
 
 QUERY_TILE = 128
 KEY_BLOCK = 128
 
 
-def precision_for(dtype: np.dtype[Any]) -> jax.lax.Precision:
-    """Accelerators multiply float32 at lower precision unless told otherwise."""
-    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+def multiply(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """Every product of the model, summed in float32."""
+    # Accelerators multiply float32 at the precision of bfloat16 unless told otherwise.
+    precision = "highest" if left.dtype == jnp.float32 else "default"
+    return jnp.einsum(
+        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
+    )
 
 
 def attend(
     qkv: jax.Array,  # [tokens, (heads + 2 * kv_heads) * head]
     rotation: Rotation,
-    pages: jax.Array,  # [pages, page_size, 2 * kv_heads * head], a token's keys before its values
+    pages: Pages,  # [pages, page_size, 2 * kv_heads * head], a token's keys before its values
     spans: Spans,
-) -> tuple[jax.Array, jax.Array]:
+    scoring: Scoring,
+) -> tuple[jax.Array, Pages]:
     tokens = qkv.shape[0]
     head_size = 2 * rotation.cos.shape[1]
-    kv_heads = pages.shape[2] // (2 * head_size)
-    queries, keys, values = split_heads(qkv, kv_heads, head_size)
-    pages = _write(pages, jnp.hstack([rotate(keys, rotation), values]).reshape(tokens, -1), spans)
+    kv_heads = pages.entries.shape[2] // (2 * head_size)
+    heads = qkv.reshape(tokens, -1, head_size)
+    queries, keys, values = jnp.split(heads, [heads.shape[1] - n * kv_heads for n in (2, 1)], 1)
+    rotation = Rotation(rotation.cos[:, None], rotation.sin[:, None])
+    pages = _write(pages, jnp.hstack([rotate(keys, rotation), values]), spans)
     queries = rotate(queries, rotation).reshape(tokens, kv_heads, -1, head_size)
-    mixed = _attend_decodes(queries, pages, spans)
+    mixed = _attend_decodes(queries, pages, spans, scoring)
     if tokens > 1:
-        mixed = _attend_chunks(queries, pages, spans, mixed)
+        mixed = _attend_chunks(queries, pages, spans, scoring, mixed)
     return mixed.reshape(tokens, -1), pages
 
 
-def split_heads(qkv: jax.Array, kv_heads: int, head_size: int) -> list[jax.Array]:
-    """Queries [tokens, heads, head], then keys and values [tokens, kv_heads, head]."""
-    heads = qkv.shape[1] // head_size - 2 * kv_heads
-    return jnp.split(qkv.reshape(len(qkv), -1, head_size), [heads, heads + kv_heads], axis=1)
-
-
 def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
-    """Applies RoPE to [tokens, heads, head]."""
+    """Applies RoPE to [..., head]."""
     low, high = jnp.split(heads, 2, axis=-1)
-    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    cos, sin = rotation
     turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
     return turned.astype(heads.dtype)
 
 
-def _write(pages: jax.Array, entries: jax.Array, spans: Spans) -> jax.Array:
-    """Stores entries [tokens, 2 * kv_heads * head]. Padding is aimed past the end, and lost."""
-    page_count, page_size = pages.shape[:2]
-    token = jnp.arange(len(entries))
+def quantize_heads(heads: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """[..., head] as whole numbers from -127 to 127 and scales [..., 1], both in float32."""
+    heads = heads.astype(jnp.float32)
+    scales = jnp.abs(heads).max(axis=-1, keepdims=True) / 127
+    return jnp.round(heads / jnp.where(scales > 0, scales, 1)), scales
+
+
+def _write(pages: Pages, heads: jax.Array, spans: Spans) -> Pages:
+    """Stores [tokens, 2 * kv_heads, head]. Padding is aimed past the end, and lost."""
+    page_count, page_size = pages.entries.shape[:2]
+    token = jnp.arange(len(heads))
     span = jnp.sum(token[:, None] >= spans.starts[1:-1], axis=1)  # [tokens]
     page = spans.page_table[span, spans.positions // page_size]
     page = jnp.where(token < spans.starts[-1], page, page_count)
-    return pages.at[page, spans.positions % page_size].set(entries.view(pages.dtype), mode="drop")
+
+    def store(array: jax.Array, rows: jax.Array) -> jax.Array:
+        rows = rows.reshape(len(rows), -1)
+        return array.at[page, spans.positions % page_size].set(rows, mode="drop")
+
+    if pages.scales is None:
+        return Pages(store(pages.entries, heads.view(pages.entries.dtype)), None)
+    levels, scales = quantize_heads(heads)
+    return Pages(store(pages.entries, levels.astype(jnp.int8)), store(pages.scales, scales))
 
 
-def _attend_decodes(queries: jax.Array, pages: jax.Array, spans: Spans) -> jax.Array:
+def _read(pages: Pages, ids: jax.Array, dtype: np.dtype[Any], head_size: int) -> jax.Array:
+    """The pages [tiles, n] as [tiles, n * page_size, 2 * kv_heads, head]."""
+    shape = (len(ids), ids.shape[1] * pages.entries.shape[1], -1, head_size)
+    entries: jax.Array = pages.entries[ids].reshape(shape)
+    if pages.scales is None:
+        return entries.view(dtype)
+    scales: jax.Array = pages.scales[ids].reshape(*shape[:-1], 1)
+    return (entries * scales).astype(dtype)
+
+
+def _attend_decodes(queries: jax.Array, pages: Pages, spans: Spans, scoring: Scoring) -> jax.Array:
     """Like the queries, with the spans of one token filled in and zeros elsewhere."""
     first = spans.starts[:-1]  # [spans]
     is_decode = jnp.diff(spans.starts) == 1
     visible = jnp.where(is_decode, spans.positions[first] + 1, 0)
-    mixed = _attend_tiles(queries[first, None], visible[:, None], spans.page_table, pages)
+    mixed = _attend_tiles(queries[first, None], visible[:, None], spans.page_table, pages, scoring)
     target = jnp.where(is_decode, first, len(queries))
     return jnp.zeros_like(queries).at[target].set(mixed[:, 0], mode="drop")
 
 
 def _attend_chunks(
-    queries: jax.Array, pages: jax.Array, spans: Spans, mixed: jax.Array
+    queries: jax.Array, pages: Pages, spans: Spans, scoring: Scoring, mixed: jax.Array
 ) -> jax.Array:
     """Fills in the spans of more than one token."""
     tile_size = min(QUERY_TILE, len(queries))
@@ -90,7 +116,7 @@ def _attend_chunks(
         inside = token < spans.starts[span + 1]
         visible = jnp.where(inside, spans.positions[token] + 1, 0)
         out = _attend_tiles(
-            queries[None, token], visible[None], spans.page_table[None, span], pages
+            queries[None, token], visible[None], spans.page_table[None, span], pages, scoring
         )
         return mixed.at[jnp.where(inside, token, len(queries))].set(out[0], mode="drop")
 
@@ -100,32 +126,31 @@ def _attend_chunks(
 
 def _attend_tiles(
     queries: jax.Array,  # [tiles, tile, kv_heads, group, head]
-    visible: jax.Array,  # [tiles, tile] how many keys each query sees
+    visible: jax.Array,  # [tiles, tile] each query's position plus one, or zero for padding
     page_table: jax.Array,  # [tiles, pages]
-    pages: jax.Array,
+    pages: Pages,
+    scoring: Scoring,
 ) -> jax.Array:
     """Attention with a running softmax. The result is shaped like the queries."""
-    dtype, page_size = queries.dtype, pages.shape[1]
+    dtype, page_size = queries.dtype, pages.entries.shape[1]
     tiles, _, kv_heads, _, head_size = queries.shape
     block_pages = min(page_table.shape[1], max(1, KEY_BLOCK // page_size))
     block_size = block_pages * page_size
     State = tuple[jax.Array, jax.Array, jax.Array]
 
-    def multiply(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        precision = precision_for(dtype)
-        return jnp.einsum(
-            subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
-        )
-
     def add_block(block: jax.Array, state: State) -> State:
         peak, total, mixed = state
         page_ids = page_table[:, block * block_pages + jnp.arange(block_pages)]
-        entries = pages[page_ids].view(dtype).reshape(tiles, block_size, 2, kv_heads, head_size)
-        seen = block * block_size + jnp.arange(block_size) < visible[..., None]  # [n, q, s]
+        entries = _read(pages, page_ids, dtype, head_size)
+        entries = entries.reshape(tiles, block_size, 2, kv_heads, head_size)
+        age = visible[..., None] - (block * block_size + jnp.arange(block_size))  # [n, q, s]
+        seen = (age > 0) & (age <= scoring.window) if scoring.window else age > 0
         # Unwritten slots may hold NaN, which a weight of zero would not hide.
         values = jnp.where(seen.any(axis=1)[..., None, None], entries[:, :, 1], 0)
-        scores = multiply("nqkgd,nskd->nqkgs", queries, entries[:, :, 0])
-        scores = jnp.where(seen[:, :, None, None], scores * head_size**-0.5, -jnp.inf)
+        scores = multiply("nqkgd,nskd->nqkgs", queries, entries[:, :, 0]) * head_size**-0.5
+        if cap := scoring.soft_cap:
+            scores = cap * jnp.tanh(scores / cap)
+        scores = jnp.where(seen[:, :, None, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = total * decay + weights.sum(axis=-1, keepdims=True)

@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 def select_kernels(
     platform: str, dtype: np.dtype[Any], variant: CpuKernels, threads: int | None
 ) -> Kernels:
+    if platform == "tpu":
+        from slipstream_engine.kernels.tpu.ops import TpuKernels  # Late: Pallas is slow to import.
+
+        return TpuKernels(dtype)
     if platform != "cpu" or variant == "reference":
         return ReferenceKernels(dtype)
     threads = threads or host.usable_cores()

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +27,10 @@ class ModelConfig:
     kv_heads: int
     head_size: int
     max_positions: int
+    activation: Activation
+    embedding_scale: float
     norm_epsilon: float
+    norm_gain_offset: float  # Gemma stores each gain less one.
     rope_theta: float
     rope_scaling: Llama3Scaling | None
     tied_head: bool

@@ -10,7 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from slipstream_engine.devices import AXIS
-from slipstream_engine.kernels.interface import Kernels, Matrix, RmsNorm, SiluGate, Spans
+from slipstream_engine.kernels.interface import (
+    Gate,
+    Kernels,
+    Matrix,
+    Pages,
+    RmsNorm,
+    Scoring,
+    Spans,
+)
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.rope import rotation_at
 
@@ -50,10 +58,10 @@ def hidden_states(
     config: ModelConfig,
     kernels: Kernels,
     weights: Weights[Matrix, jax.Array],
-    cache: tuple[jax.Array, ...],  # One array of pages a layer
+    cache: tuple[Pages, ...],  # By layer
     tokens: jax.Array,  # [tokens]
     spans: Spans,
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+) -> tuple[jax.Array, tuple[Pages, ...]]:
     """The residual stream after the last layer, [tokens, width], and the updated cache."""
     rotation = rotation_at(config, spans.positions)
     live = spans.starts[-1]
@@ -61,16 +69,16 @@ def hidden_states(
     # Layers are unrolled, since a scan would copy the cache. The jit traces their body once.
     @jax.jit
     def run_layer(
-        x: jax.Array, layer: Layer[Matrix, jax.Array], pages: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+        x: jax.Array, layer: Layer[Matrix, jax.Array], pages: Pages
+    ) -> tuple[jax.Array, Pages]:
         qkv = kernels.linear(x, layer.qkv, live, RmsNorm(layer.attention_norm, config.norm_epsilon))
-        mixed, pages = kernels.attend(qkv, rotation, pages, spans)
+        mixed, pages = kernels.attend(qkv, rotation, pages, spans, Scoring())
         x += _all_reduce(kernels.linear(mixed, layer.attention_out, live))
         wide = kernels.linear(x, layer.gate_up, live, RmsNorm(layer.mlp_norm, config.norm_epsilon))
-        x += _all_reduce(kernels.linear(wide, layer.down, live, SiluGate()))
+        x += _all_reduce(kernels.linear(wide, layer.down, live, Gate(config.activation)))
         return x, pages
 
-    x = _embed(kernels, weights.embedding, tokens)  # [tokens, width]
+    x = _embed(kernels, weights.embedding, tokens) * config.embedding_scale  # [tokens, width]
     updated = []
     for layer, pages in zip(weights.layers, cache, strict=True):
         x, pages = run_layer(x, layer, pages)

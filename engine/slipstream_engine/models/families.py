@@ -1,15 +1,22 @@
 """Reads a Hugging Face config.json. A family is a config and a map of tensor names."""
 
+import dataclasses
+import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from slipstream_engine.checkpoints.folder import read_json
+from slipstream_engine.checkpoints.folder import config_file, read_json
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import Llama3Scaling, ModelConfig
+from slipstream_engine.models.config import Activation, Llama3Scaling, ModelConfig
+
+log = logging.getLogger(__name__)
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
+
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 _LLAMA_TENSORS = {
     "embedding": "model.embed_tokens.weight",
@@ -49,25 +56,51 @@ class _LlamaJson(msgspec.Struct, kw_only=True):
     quantization_config: dict[str, Any] | None = None
 
 
-def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
+_GEMMA_DEFAULTS = {
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 8192,
+    "hidden_act": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+}
+
+
+def read_config(model: Path) -> ModelConfig:
+    """Of a model as `find_model` gives it."""
+    path = config_file(model)
     content = {key: value for key, value in read_json(path).items() if value is not None}
-    if content.get("model_type") != "llama":
+    families: dict[str, Callable[[dict[str, Any]], ModelConfig]] = {
+        "llama": _llama,
+        "gemma": _gemma,
+    }
+    if (family := str(content.get("model_type"))) not in families:
         raise SetupError(
-            f"{path}: model_type {content.get('model_type')!r} is not supported; 'llama' is"
+            f"{path}: model_type {family!r} is not supported; {' and '.join(families)} are"
         )
     try:
-        return _llama(msgspec.convert(content, _LlamaJson))
+        return families[family](content)
     except (msgspec.ValidationError, ValueError) as error:
         raise SetupError(f"{path}: {error}") from error
 
 
-def _llama(source: _LlamaJson) -> ModelConfig:
+def _gemma(content: dict[str, Any]) -> ModelConfig:
+    if content.get("use_bidirectional_attention"):
+        raise ValueError("models with use_bidirectional_attention are not supported")
+    if content.get("hidden_act") == "gelu":
+        log.info("The config names plain GELU; using the tanh form that Gemma was trained with.")
+        content = content | {"hidden_act": "gelu_pytorch_tanh"}
+    config = _llama(_GEMMA_DEFAULTS | content)
+    return dataclasses.replace(config, embedding_scale=config.width**0.5, norm_gain_offset=1.0)
+
+
+def _llama(content: dict[str, Any]) -> ModelConfig:
+    source = msgspec.convert(content, _LlamaJson)
     for feature in ("attention_bias", "mlp_bias", "quantization_config"):
         if getattr(source, feature):
             raise ValueError(f"models with {feature} are not supported")
-    if source.hidden_act != "silu":
-        raise ValueError(f"hidden_act {source.hidden_act!r} is not supported; 'silu' is")
+    if source.hidden_act not in _ACTIVATIONS:
+        known = " and ".join(_ACTIVATIONS)
+        raise ValueError(f"hidden_act {source.hidden_act!r} is not supported; {known} are")
     heads = source.num_attention_heads
     kv_heads = source.num_key_value_heads or heads
     if heads % kv_heads:
@@ -82,7 +115,10 @@ def _llama(source: _LlamaJson) -> ModelConfig:
         kv_heads=kv_heads,
         head_size=source.head_dim or source.hidden_size // heads,
         max_positions=source.max_position_embeddings,
+        activation=_ACTIVATIONS[source.hidden_act],
+        embedding_scale=1.0,
         norm_epsilon=source.rms_norm_eps,
+        norm_gain_offset=0.0,
         rope_theta=float(rope.get("rope_theta", source.rope_theta)),
         rope_scaling=_rope_scaling(rope),
         tied_head=source.tie_word_embeddings,

@@ -1,23 +1,71 @@
 """A model's tokenizer.json, with the special tokens that its other files name."""
 
 import json
+import logging
 import re
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import tokenizers
 
-from slipstream_engine.checkpoints.folder import read_json, read_text
+from slipstream_engine.checkpoints.folder import config_file, read_json, read_text
 from slipstream_engine.errors import SetupError, first_line
+from slipstream_server.errors import InvalidRequest
+
+log = logging.getLogger(__name__)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Tokenizer:
+class Tokenizer(Protocol):
+    special_tokens: dict[str, str]  # Such as {"bos_token": "<s>"}.
+    bos_id: int | None
+    stop_ids: frozenset[int]
+    longest_token: int  # In characters.
+    pads_with_space: bool  # It puts a space before a text, and takes it off again when decoding.
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def is_special(self, token: int) -> bool: ...
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+
+
+def load_tokenizer(model: Path) -> Tokenizer:
+    """Of a model as `find_model` gives it."""
+    if (model / "tokenizer.json").is_file():
+        return JsonTokenizer(model)
+    log.warning("There is no tokenizer.json, so prompts must be token ids, and answers show ids.")
+    return NoTokenizer(model)
+
+
+class NoTokenizer:
+    """Takes no text, and spells each token as its id."""
+
+    def __init__(self, model: Path) -> None:
+        self.special_tokens: dict[str, str] = {}
+        self.bos_id = next(iter(_ids_in_configs(model, "bos")), None)
+        self.stop_ids = frozenset(_ids_in_configs(model, "eos"))
+        self.longest_token = sys.maxsize  # So that a text is refused for the right reason.
+        self.pads_with_space = False
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        raise InvalidRequest(
+            "this model has no tokenizer.json; send a list of token ids", param="prompt"
+        )
+
+    def is_special(self, token: int) -> bool:
+        return False
+
+    def token_bytes(self, token: int) -> bytes:
+        return b" %d" % token
+
+
+class JsonTokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise SetupError(f"{folder} has no tokenizer.json")
         source = read_text(path)
         try:
             self._backend = tokenizers.Tokenizer.from_str(source)
@@ -27,14 +75,10 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
 
-        self.special_tokens = _special_tokens(folder)  # Such as {"bos_token": "<s>"}.
-        configs = [
-            read_json(folder / name, optional=True)
-            for name in ("config.json", "generation_config.json")
-        ]
-        self.bos_id = next(iter(self._ids_for("bos", configs)), None)
-        self.stop_ids = frozenset(self._ids_for("eos", configs))
-        self.longest_token = max(map(len, self._backend.get_vocab()))  # In characters.
+        self.special_tokens = _special_tokens(folder)
+        self.bos_id = next(iter(self._ids_for("bos", folder)), None)
+        self.stop_ids = frozenset(self._ids_for("eos", folder))
+        self.longest_token = max(map(len, self._backend.get_vocab()))
 
         decoder = json.loads(source).get("decoder") or {}
         decoders = {step.get("type") for step in decoder.get("decoders", [decoder])}
@@ -44,7 +88,6 @@ class Tokenizer:
         self._special_ids = {token for token, added in self._added.items() if added.special}
         self._bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
-        # SentencePiece puts a space before a text, and takes it off again when decoding.
         self.pads_with_space = b"".join(map(self.token_bytes, self._anchor)) == b" a" and (
             self._backend.decode(self._anchor) == "a"
         )
@@ -61,7 +104,6 @@ class Tokenizer:
         return token in self._special_ids
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds in the middle of a text, which may be part of a character."""
         if token not in self._bytes:
             self._bytes[token] = self._find_bytes(token)
         return self._bytes[token]
@@ -80,13 +122,18 @@ class Tokenizer:
         text: str = self._backend.decode([*self._anchor, token])
         return text.removeprefix(self._backend.decode(self._anchor)).encode()
 
-    def _ids_for(self, role: str, configs: list[dict[str, Any]]) -> list[int]:
-        """The tokenizer's own token for a role, then those of the configs, which may be lists."""
-        ids = [self._backend.token_to_id(self.special_tokens.get(f"{role}_token", ""))]
-        for config in configs:
-            value = config.get(f"{role}_token_id")
-            ids += value if isinstance(value, list) else [value]
-        return [token for token in ids if isinstance(token, int) and token >= 0]
+    def _ids_for(self, role: str, folder: Path) -> list[int]:
+        """The tokenizer's own token for a role, then those of the configs."""
+        own = self._backend.token_to_id(self.special_tokens.get(f"{role}_token", ""))
+        return ([] if own is None else [own]) + _ids_in_configs(folder, role)
+
+
+def _ids_in_configs(model: Path, role: str) -> list[int]:
+    ids: list[object] = []
+    for path in (config_file(model), model / "generation_config.json"):
+        value = read_json(path, optional=True).get(f"{role}_token_id")
+        ids += value if isinstance(value, list) else [value]
+    return [token for token in ids if isinstance(token, int) and token >= 0]
 
 
 def _special_tokens(folder: Path) -> dict[str, str]:

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from slipstream_engine.kernels.interface import Matrix, RmsNorm, SiluGate
+from slipstream_engine.kernels.interface import Gate, Matrix, RmsNorm
 from slipstream_engine.quantization import quantize_int8
 
 
@@ -28,21 +28,25 @@ def rounding_steps(kernels, x):
     return np.repeat(peaks, group, axis=1)[:, : x.shape[1]] / levels
 
 
-@pytest.mark.parametrize("prologue", ["none", "norm", "gate"])
+@pytest.mark.parametrize("prologue", ["none", "norm", "silu", "gelu_tanh"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 64, 32), (7, 50, 37), (13, 1100, 70), (150, 2560, 48)]
 )
 def test_int8_matmul_is_within_rounding_of_float64(kernels_for, rows, inputs, outputs, prologue):
     kernels, rng = kernels_for(np.float32), np.random.default_rng(rows)
     values, scales = quantize_int8(rng.normal(size=(outputs, inputs)))
-    x = rng.standard_t(3, (rows, 2 * inputs if prologue == "gate" else inputs)).astype(np.float32)
+    width = inputs if prologue in ("none", "norm") else 2 * inputs
+    x = rng.standard_t(3, (rows, width)).astype(np.float32)
     gain = rng.normal(size=inputs).astype(np.float32)
     exact = x.astype(np.float64)
     if prologue == "norm":
         exact = exact / np.sqrt((exact**2).mean(axis=1, keepdims=True) + 0.1) * gain
-    if prologue == "gate":
-        exact = exact[:, :inputs] / (1 + np.exp(-exact[:, :inputs])) * exact[:, inputs:]
-    given = {"none": None, "norm": RmsNorm(gain, 0.1), "gate": SiluGate()}[prologue]
+    gate, up = exact[:, :inputs], exact[:, inputs:]
+    if prologue == "silu":
+        exact = gate / (1 + np.exp(-gate)) * up
+    if prologue == "gelu_tanh":
+        exact = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+    given = {"none": None, "norm": RmsNorm(gain, 0.1)}.get(prologue, Gate(prologue))
 
     found = linear(kernels, x, packed(kernels, values, scales), prologue=given)
 

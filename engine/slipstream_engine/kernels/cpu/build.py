@@ -42,7 +42,8 @@ VARIANTS = {
     "avx2": Variant(_AVX2, "-DVARIANT_AVX2 -mavx2 -mfma -mtune=skylake"),
     "portable": Variant(frozenset(), ""),
     # The first variant's layout and arithmetic without AVX-512: slow, and only for checking it.
-    "vnni-emulated": Variant(_AVX2, "-DVARIANT_VNNI -mavx2 -mfma -Wno-psabi"),
+    # At -O3 it would take a minute to compile.
+    "vnni-emulated": Variant(_AVX2, "-DVARIANT_VNNI -mavx2 -mfma -Wno-psabi -O1"),
 }
 
 

@@ -13,17 +13,20 @@ from numpy.typing import NDArray
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.cpu.build import build
 from slipstream_engine.kernels.interface import (
+    Gate,
     Matrix,
+    Pages,
     Prologue,
     RmsNorm,
     Rotation,
-    SiluGate,
+    Scoring,
     Spans,
 )
 from slipstream_engine.kernels.reference import stored_as
 from slipstream_engine.sizes import ceil_div, round_up
 
-_PROLOGUE_CODES = {type(None): 0, RmsNorm: 1, SiluGate: 2}  # As in linear.h.
+# As in linear.h.
+_PROLOGUE_CODES: dict[object, int] = {None: 0, "norm": 1, Gate("silu"): 2, Gate("gelu_tanh"): 3}
 
 
 class Layout(NamedTuple):
@@ -46,6 +49,10 @@ class CpuKernels:
     layout: Layout
     dtype: np.dtype[Any]  # Of the cache, and of weights that are not quantized.
 
+    @property
+    def min_rows(self) -> int:
+        return 1
+
     def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
         channels, unit = self.layout.block_channels, self.layout.input_unit
         depth = self.layout.depth if dtype == np.int8 else 1
@@ -62,12 +69,12 @@ class CpuKernels:
         words = padded.view(f"u{depth * values.itemsize}").reshape(blocks, channels, steps)
         return np.ascontiguousarray(words.transpose(0, 2, 1)).view(values.dtype).reshape(shape)
 
-    def page_type(self, kv_heads: int, head_size: int, page_size: int) -> jax.ShapeDtypeStruct:
+    def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         strip = self.layout.strip
         if page_size % strip:
             raise SetupError(f"--block-size must be a multiple of {strip} for the CPU kernels")
         shape = (kv_heads, 2, page_size, round_up(head_size, strip))
-        return jax.ShapeDtypeStruct(shape, stored_as(self.dtype))
+        return Pages.types(shape, stored_as(self.dtype, int8), shape[:-1] if int8 else None)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
         call = jax.ffi.ffi_call(_target(self.name, "allocate"), jax.ShapeDtypeStruct(shape, dtype))
@@ -101,22 +108,28 @@ class CpuKernels:
             x if matrix.scales is None else matrix.scales,
             norm.gain,
             live_rows,
-            prologue=np.int32(_PROLOGUE_CODES[type(prologue)]),
+            prologue=np.int32(_PROLOGUE_CODES["norm" if norm is prologue else prologue]),
             epsilon=np.float32(norm.epsilon),
         )
 
     def attend(
-        self, qkv: jax.Array, rotation: Rotation, pages: jax.Array, spans: Spans
-    ) -> tuple[jax.Array, jax.Array]:
-        kv_heads, head_size = pages.shape[1], 2 * rotation.cos.shape[1]
+        self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
+    ) -> tuple[jax.Array, Pages]:
+        kv_heads, head_size = pages.entries.shape[1], 2 * rotation.cos.shape[1]
         mixed_shape = (len(qkv), qkv.shape[1] - 2 * kv_heads * head_size)
         inputs = (qkv, *rotation, spans.positions, spans.starts, spans.page_table, spans.live)
-        mixed, pages = jax.ffi.ffi_call(
+        arrays, tree = jax.tree.flatten(pages)
+        mixed, *arrays = jax.ffi.ffi_call(
             _target(self.name, "attention"),
-            (jax.ShapeDtypeStruct(mixed_shape, qkv.dtype), pages),
-            input_output_aliases={len(inputs): 1},
-        )(*inputs, pages)
-        return mixed, pages
+            (jax.ShapeDtypeStruct(mixed_shape, qkv.dtype), *arrays),
+            input_output_aliases={len(inputs) + index: 1 + index for index in range(len(arrays))},
+        )(
+            *inputs,
+            *arrays,
+            window=np.int32(scoring.window or 0),
+            soft_cap=np.float32(scoring.soft_cap or 0),
+        )
+        return mixed, jax.tree.unflatten(tree, arrays)
 
 
 def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKernels:

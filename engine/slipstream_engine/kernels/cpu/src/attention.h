@@ -2,9 +2,10 @@
 //
 // A page of one KV head holds its keys as [tokens / 16, head size, 16] and then its values as
 // [tokens, head size]. Both products then broadcast one number against 16 neighbours in memory,
-// and neither sums across lanes.
+// and neither sums across lanes. The scales of an int8 cache multiply the scores and the weights.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <vector>
 
@@ -23,8 +24,11 @@ struct AttentionArgs {
   const int32_t* span_starts;  // [spans + 1]
   const int32_t* page_table;   // [spans, table_width]
   void* cache;                 // [pages, kv_heads, 2, page_size, padded_head_size]
+  float* scales;               // [pages, kv_heads, 2, page_size], for an int8 cache
   float* out;                  // [tokens, heads, head_size]
   int64_t spans, table_width, heads, kv_heads, head_size, padded_head_size, page_size;
+  int32_t window;  // Zero for none.
+  float soft_cap;  // Zero for none.
 };
 
 template <typename Stored>
@@ -63,18 +67,25 @@ class Attention {
   static constexpr int kBlock = 64;                // Keys between two updates of the softmax.
   static constexpr int kStrips = kBlock / kStrip;
   static constexpr int kTokensWorthThreads = 4;
+  static constexpr bool kScaled = std::is_same_v<Stored, int8_t>;
 
   // A row is one query head of one token, numbered token * group + head within the group.
   struct Task {
     int span, kv_head, first_row, rows;
   };
 
-  // The strip of 16 keys that holds `position`. Its values lie ValuesOffset() further on.
-  Stored* Strip(int span, int kv_head, int position) const {
+  // Sixteen tokens of one KV head.
+  struct Strip {
+    Stored* keys;   // Their values lie ValuesOffset() further on,
+    float* scales;  // and the values' scales one page size after the keys'.
+  };
+
+  Strip StripAt(int span, int kv_head, int position) const {
     const int64_t page = a_.page_table[span * a_.table_width + position / a_.page_size];
     const int64_t token = position % a_.page_size / kStrip * kStrip;
-    return static_cast<Stored*>(a_.cache) + (page * a_.kv_heads + kv_head) * 2 * ValuesOffset() +
-           token * a_.padded_head_size;
+    const int64_t index = (page * a_.kv_heads + kv_head) * 2 * a_.page_size + token;
+    return {static_cast<Stored*>(a_.cache) + index * a_.padded_head_size,
+            kScaled ? a_.scales + index : nullptr};
   }
   int64_t ValuesOffset() const { return a_.page_size * a_.padded_head_size; }
 
@@ -91,17 +102,39 @@ class Attention {
     }
   }
 
+  // Stores one head with a stride. As int8, it is divided by the scale that this returns.
+  float Put(const float* head, Stored* to, int64_t stride) const {
+    if constexpr (kScaled) {
+      int32_t peak = 0;  // As integers, magnitudes keep their order and NaN is the largest.
+      for (int64_t i = 0; i < a_.head_size; ++i) {
+        peak = std::max(peak, Read<int32_t>(head + i) & INT32_MAX);
+      }
+      const float scale = Read<float>(&peak) / 127;
+      const bool usable = std::isnormal(scale);
+      for (int64_t i = 0; i < a_.head_size; ++i) {
+        to[i * stride] = usable ? static_cast<int8_t>(std::nearbyint(head[i] / scale)) : 0;
+      }
+      return scale;
+    } else {
+      for (int64_t i = 0; i < a_.head_size; ++i) Narrow(head[i], to + i * stride);
+      return 1;
+    }
+  }
+
   void Write(int span, int kv_head) const {
     thread_local Scratch<float> scratch;
     float* key = scratch.Get(a_.head_size);
     for (int token = a_.span_starts[span]; token < a_.span_starts[span + 1]; ++token) {
       const int position = a_.positions[token], lane = position % kStrip;
-      Stored* keys = Strip(span, kv_head, position);
-      Stored* values = keys + ValuesOffset() + lane * a_.padded_head_size;
-      const float* value = Head(token, a_.heads + a_.kv_heads + kv_head);
+      const Strip strip = StripAt(span, kv_head, position);
       Rotate(token, a_.heads + kv_head, 1, key);
-      for (int64_t i = 0; i < a_.head_size; ++i) Narrow(key[i], keys + i * kStrip + lane);
-      for (int64_t i = 0; i < a_.head_size; ++i) Narrow(value[i], values + i);
+      const float key_scale = Put(key, strip.keys + lane, kStrip);
+      const float value_scale = Put(Head(token, a_.heads + a_.kv_heads + kv_head),
+                                    strip.keys + ValuesOffset() + lane * a_.padded_head_size, 1);
+      if constexpr (kScaled) {
+        strip.scales[lane] = key_scale;
+        strip.scales[a_.page_size + lane] = value_scale;
+      }
     }
   }
 
@@ -126,16 +159,23 @@ class Attention {
   struct Softmax {
     Floats total;  // Of the weights, by lane.
     float peak;    // The largest score, which the weights are relative to.
-    int visible;   // How many keys the row may see.
+    int oldest;    // The row sees the keys from this one,
+    int visible;   // up to this one.
   };
 
   // Turns a block's scores into weights, and returns the factor by which older sums shrink.
-  static INLINE float Weigh(Softmax& row, float* scores, int first_key, int keys) {
+  INLINE float Weigh(Softmax& row, float* scores, const Strip* strips, int first_key,
+                     int keys) const {
+    const auto scales = [&](int i) { return strips[i / kStrip].scales + i % kStrip; };
+    const float cap = a_.soft_cap;
     Floats peaks = Splat(row.peak);
     for (int i = 0; i < keys; i += kLanes) {
+      Floats score = Load(scores + i);
+      if constexpr (kScaled) score *= Load(scales(i));
+      if (cap != 0) score = cap * Tanh(score / cap);
       // A select, not an added mask: slots past the end may hold anything, NaN included.
-      const Ints seen = LaneIndex() < row.visible - first_key - i;
-      const Floats score = Select(seen, Load(scores + i), Splat(-INFINITY));
+      const Ints key = LaneIndex() + first_key + i;
+      score = Select((key >= row.oldest) & (key < row.visible), score, Splat(-INFINITY));
       Store(scores + i, score);
       peaks = Max(score, peaks);
     }
@@ -144,7 +184,7 @@ class Attention {
     Floats total = row.total * decay;
     for (int i = 0; i < keys; i += kLanes) {
       const Floats weight = Exp(Load(scores + i) - peak);
-      Store(scores + i, weight);
+      Store(scores + i, kScaled ? weight * Load(scales(i) + a_.page_size) : weight);
       total += weight;
     }
     row.total = total;
@@ -153,7 +193,7 @@ class Attention {
   }
 
   template <int kRows>
-  __attribute__((noinline)) void AttendBlock(const Stored* const* strips, int first_key,
+  __attribute__((noinline)) void AttendBlock(const Strip* strips, int first_key,
                                              const float* queries, Softmax* softmax,
                                              float* mixed) const {
     const int64_t width = a_.padded_head_size;
@@ -161,14 +201,16 @@ class Attention {
     alignas(64) float weights[kRows][kBlock];
     for (int key = 0; key < keys; key += kStrip) {
       Floats sums[kRows][kVectors] = {};
-      Accumulate(sums, queries, width, strips[key / kStrip], kStrip, a_.head_size,
-                 strips[key / kStrip] + ValuesOffset());
+      const Stored* strip = strips[key / kStrip].keys;
+      Accumulate(sums, queries, width, strip, kStrip, a_.head_size, strip + ValuesOffset());
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) Store(&weights[r][key + v * kLanes], sums[r][v]);
       }
     }
     float decay[kRows];
-    for (int r = 0; r < kRows; ++r) decay[r] = Weigh(softmax[r], weights[r], first_key, keys);
+    for (int r = 0; r < kRows; ++r) {
+      decay[r] = Weigh(softmax[r], weights[r], strips, first_key, keys);
+    }
     for (int64_t column = 0; column < width; column += kStrip) {
       Floats sums[kRows][kVectors];
       UNROLL for (int r = 0; r < kRows; ++r) {
@@ -177,9 +219,9 @@ class Attention {
         }
       }
       for (int key = 0; key < keys; key += kStrip) {
-        const Stored* values = strips[key / kStrip] + ValuesOffset() + column;
+        const Stored* values = strips[key / kStrip].keys + ValuesOffset() + column;
         Accumulate(sums, &weights[0][key], kBlock, values, width, std::min(kStrip, keys - key),
-                   strips[kStrips + key / kStrip] + column);
+                   strips[kStrips + key / kStrip].keys + column);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -201,14 +243,17 @@ class Attention {
     Softmax softmax[kTaskRows];
     for (int r = 0; r < task.rows; ++r) {
       Rotate(token(r), head(r), 1 / std::sqrt(float(a_.head_size)), queries + r * width);
-      softmax[r] = {Floats{}, -INFINITY, a_.positions[token(r)] + 1};
+      const int visible = a_.positions[token(r)] + 1;
+      const int oldest = a_.window ? std::max(0, visible - a_.window) : 0;
+      softmax[r] = {Floats{}, -FLT_MAX, oldest, visible};
     }
     // Blocks start at fixed positions, so the result does not depend on how a prompt is chunked.
     const int keys = softmax[task.rows - 1].visible;
-    for (int first_key = 0; first_key < keys; first_key += kBlock) {
-      const Stored* strips[2 * kStrips];  // This block's, then the next one's to prefetch.
+    for (int first_key = softmax[0].oldest / kBlock * kBlock; first_key < keys;
+         first_key += kBlock) {
+      Strip strips[2 * kStrips];  // This block's, then the next one's to prefetch.
       for (int i = 0; i < 2 * kStrips; ++i) {
-        strips[i] = Strip(task.span, task.kv_head, std::min(keys - 1, first_key + i * kStrip));
+        strips[i] = StripAt(task.span, task.kv_head, std::min(keys - 1, first_key + i * kStrip));
       }
       for (int r = 0; r < task.rows; r += kTileRows) {
         WithConstant<kTileRows>(std::min(kTileRows, task.rows - r), [&](auto rows) {

@@ -39,7 +39,7 @@ ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, F32 scales, F32 gain, S32 li
   args.prologue = static_cast<Prologue>(prologue);
   args.epsilon = epsilon;
   args.rows = std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
-  args.inputs = x.dimensions()[1] / (args.prologue == Prologue::kSiluGate ? 2 : 1);
+  args.inputs = x.dimensions()[1] / (IsGate(args.prologue) ? 2 : 1);
   args.padded_inputs = RoundUp(args.inputs, kInputUnit);
   args.outputs = out->dimensions()[1];
   if (int64_t(weights.element_count()) !=
@@ -71,8 +71,9 @@ bool InBounds(const AttentionArgs& a, int64_t tokens, int64_t pages) {
 }
 
 ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_starts, S32 page_table,
-                        S32 live_spans, ffi::AnyBuffer /* aliased to cache */, ffi::Result<F32> out,
-                        ffi::Result<ffi::AnyBuffer> cache) {
+                        S32 live_spans, ffi::RemainingArgs /* aliased to the results */,
+                        ffi::Result<F32> out, ffi::Result<ffi::AnyBuffer> cache,
+                        ffi::RemainingRets scales, int32_t window, float soft_cap) {
   AttentionArgs args;
   args.qkv = qkv.typed_data();
   args.cos = cos.typed_data();
@@ -81,6 +82,9 @@ ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_start
   args.span_starts = span_starts.typed_data();
   args.page_table = page_table.typed_data();
   args.cache = cache->untyped_data();
+  args.scales = scales.empty() ? nullptr : scales.get<F32>(0).value()->typed_data();
+  args.window = window;
+  args.soft_cap = soft_cap;
   args.out = out->typed_data();
   args.spans = std::clamp<int64_t>(*live_spans.typed_data(), 0, page_table.dimensions()[0]);
   args.table_width = page_table.dimensions()[1];
@@ -94,6 +98,8 @@ ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_start
   }
   if (cache->element_type() == ffi::F32) {
     Attention<float>(args).Run(Pool());
+  } else if (args.scales) {
+    Attention<int8_t>(args).Run(Pool());
   } else {
     Attention<Bfloat16>(args).Run(Pool());
   }
@@ -118,8 +124,9 @@ EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
 EXPORT XLA_FFI_Error* slipstream_attention(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind()
                              .Arg<F32>().Arg<F32>().Arg<F32>()
-                             .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<ffi::AnyBuffer>()
-                             .Ret<F32>().Ret<ffi::AnyBuffer>()
+                             .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().RemainingArgs()
+                             .Ret<F32>().Ret<ffi::AnyBuffer>().RemainingRets()
+                             .Attr<int32_t>("window").Attr<float>("soft_cap")
                              .To(RunAttention).release();
   return handler->Call(frame);
 }

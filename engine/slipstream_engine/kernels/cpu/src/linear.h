@@ -14,10 +14,12 @@ namespace slipstream {
 constexpr int kBlockChannels = 2 * kLanes;  // Output channels whose weights are stored together.
 constexpr int kInputUnit = 32;              // The packed input width is a multiple of this.
 
-enum class Prologue { kNone, kRmsNorm, kSiluGate };
+enum class Prologue { kNone, kRmsNorm, kSiluGate, kGeluGate };
+
+constexpr bool IsGate(Prologue prologue) { return prologue >= Prologue::kSiluGate; }
 
 struct LinearArgs {
-  const float* x;         // [rows, inputs], or [rows, 2 * inputs] for kSiluGate
+  const float* x;         // [rows, inputs], or [rows, 2 * inputs] for a gate
   const void* weights;    // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
   const float* scales;    // [outputs], for int8 weights
   const float* gain;      // [inputs], for kRmsNorm
@@ -81,7 +83,7 @@ class Linear {
   // Writes the prologue's result to values[padded_inputs], with zeros as padding.
   void Transform(int64_t row, float* values) const {
     const int64_t n = a_.inputs;
-    const float* x = a_.x + row * n * (a_.prologue == Prologue::kSiluGate ? 2 : 1);
+    const float* x = a_.x + row * n * (IsGate(a_.prologue) ? 2 : 1);
     std::copy(x, x + n, values);
     std::fill(values + n, values + a_.padded_inputs, 0.0f);
     if (a_.prologue == Prologue::kRmsNorm) {
@@ -89,10 +91,13 @@ class Linear {
       for (int64_t i = 0; i < n; i += kLanes) squares += Load(values + i) * Load(values + i);
       const float inverse_rms = 1 / std::sqrt(SumOf(squares) / n + a_.epsilon);
       for (int64_t i = 0; i < n; ++i) values[i] = values[i] * inverse_rms * a_.gain[i];
-    } else if (a_.prologue == Prologue::kSiluGate) {
+    } else if (IsGate(a_.prologue)) {
+      const bool gelu = a_.prologue == Prologue::kGeluGate;
       for (int64_t i = 0; i < n; i += kLanes) {
         const Floats gate = Load(values + i);
-        Store(values + i, gate / (1.0f + Exp(-gate)));
+        // GELU's (1 + tanh(y)) / 2 is the logistic function of 2y.
+        const Floats odds = gelu ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
+        Store(values + i, gate / (1.0f + Exp(-odds)));
       }
       for (int64_t i = 0; i < n; ++i) values[i] *= x[n + i];
     }

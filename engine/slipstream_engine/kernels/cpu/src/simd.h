@@ -28,6 +28,7 @@ constexpr int kLanes = 4;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 using Bfloat16 = uint16_t;
 
 constexpr int64_t CeilDiv(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
@@ -53,6 +54,17 @@ INLINE Floats Load(const Bfloat16* from) {
   return (Floats)((Ints)_mm256_cvtepu16_epi32(Read<__m128i>(from)) << 16);
 #else
   return (Floats)(__builtin_convertvector(Read<Halves>(from), Ints) << 16);
+#endif
+}
+
+INLINE Floats Load(const int8_t* from) {
+#if defined(VARIANT_VNNI) && defined(__AVX512F__)
+  return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(Read<__m128i>(from)), Floats);
+#elif defined(VARIANT_AVX2)
+  const __m128i bytes = _mm_cvtsi64_si128(Read<int64_t>(from));
+  return __builtin_convertvector((Ints)_mm256_cvtepi8_epi32(bytes), Floats);
+#else
+  return __builtin_convertvector(__builtin_convertvector(Read<Bytes>(from), Ints), Floats);
 #endif
 }
 
@@ -109,6 +121,8 @@ INLINE Floats Exp(Floats x) {
   const Floats two_to_power = (Floats)((__builtin_convertvector(power, Ints) + 127) << 23);
   return Select(underflows, Floats{}, series * two_to_power);
 }
+
+INLINE Floats Tanh(Floats x) { return 1.0f - 2.0f / (Exp(2.0f * x) + 1.0f); }
 
 // Calls body(std::integral_constant<int, n>) for a run-time n in [1, kMax], so that a tile's
 // height is a constant and its sums stay in registers.

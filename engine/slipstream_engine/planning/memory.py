@@ -1,22 +1,19 @@
 """The memory plan: from the config alone, what fits on a device and how large the cache is."""
 
 import dataclasses
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from slipstream_engine import sharding
-from slipstream_engine.contract import Limits
-from slipstream_engine.devices import platform_of
+from slipstream_engine import batch, programs, sharding
+from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.model import Model
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.sizes import ceil_div, format_bytes
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +22,7 @@ class _Defaults:
     max_step_tokens: int
     max_prefill_beside_decodes: int | None
     page_size: int
-    usable_share: float  # Of free memory. The rest is for program code and fragmentation.
+    usable_share: float  # Of free memory. The rest is for fragmentation, and code off a TPU.
     max_cache_bytes: int | None
 
 
@@ -38,7 +35,7 @@ _CPU = _Defaults(
     usable_share=0.9,
     max_cache_bytes=2 * 2**30,
 )
-_ACCELERATOR = _Defaults(
+_GPU = _Defaults(
     max_sequences=256,
     max_step_tokens=2048,
     max_prefill_beside_decodes=None,
@@ -46,39 +43,49 @@ _ACCELERATOR = _Defaults(
     usable_share=0.95,
     max_cache_bytes=None,
 )
+# Each page is one copy from HBM, and starting a copy takes about as long as moving 16 KiB.
+_TPU = dataclasses.replace(_GPU, page_size=128, usable_share=0.99)
+_DEFAULTS = {"cpu": _CPU, "gpu": _GPU, "tpu": _TPU}
 
 # Scoring a prompt takes a row for each token, so a step has this many however few the slots.
 _MIN_ROWS = 64
+# A context that memory would cut below this is of little use, so it has to be asked for.
+_MIN_CONTEXT = 2048
+# Set above all that `make check-tpu` meets. Layers share their code, so depth adds little.
+_TPU_PROGRAM_BYTES = 12 * 2**20
+_TPU_SPARE_SCRATCH = 96 * 2**20
 
 
-@dataclass(frozen=True, kw_only=True)
-class MemoryPlan:
-    """Bytes are for one device."""
-
-    limits: Limits
-    weight_bytes: int
-    cache_bytes: int
-    scratch_bytes: int
+class DoesNotFit(SetupError):
+    """Settings that take less memory might work."""
 
 
 def plan_memory(model: Model, options: EngineOptions, free_bytes: int) -> MemoryPlan:
-    defaults = _CPU if platform_of(model.mesh) == "cpu" else _ACCELERATOR
+    defaults = _DEFAULTS[model.platform]
     limits = _wanted_limits(model, options, defaults)
-    page_bytes = _device_bytes(model.cache_types(limits.page_size, 1))
-    weights, scratch = _device_bytes(model.weight_types()), _scratch_bytes(model, limits)
+    page_bytes = device_bytes(model.cache_types(limits.page_size, 1))
+    bare = MemoryPlan(
+        limits=limits,
+        weight_bytes=device_bytes(model.weight_types()),
+        cache_bytes=0,
+        scratch_bytes=_scratch_bytes(model, limits),
+        code_bytes=_code_bytes(model, limits),
+        output_bytes=_output_bytes(model, limits),
+        notice=None,
+    )
     usable = int(free_bytes * defaults.usable_share)
-    room = usable - weights - scratch
+    room = usable - bare.total_bytes
     if room < page_bytes:
-        raise SetupError(
-            f"the weights ({format_bytes(weights)} a device) and scratch ({format_bytes(scratch)}) "
-            f"leave no room for a cache in {format_bytes(usable)}; "
-            + _remedies(model, usable - scratch - page_bytes)
+        raise DoesNotFit(
+            f"the weights ({format_bytes(bare.weight_bytes)} a device) and the programs "
+            f"({format_bytes(bare.total_bytes - bare.weight_bytes)}) "
+            f"leave no room for a cache in {format_bytes(usable)}"
         )
 
     sequence_pages = ceil_div(limits.max_model_len, limits.page_size)
     if (asked := options.kv_cache_memory_bytes) is not None:
         if not page_bytes <= asked <= room:
-            raise SetupError(
+            raise DoesNotFit(
                 f"--kv-cache-memory-bytes must be from {page_bytes} (one page) to {room} "
                 f"(what the weights leave), not {asked}"
             )
@@ -91,20 +98,21 @@ def plan_memory(model: Model, options: EngineOptions, free_bytes: int) -> Memory
 
     # Preemption can always make progress only if one longest sequence fits.
     max_model_len = min(limits.max_model_len, page_count * limits.page_size)
+    notice = None
     if max_model_len < limits.max_model_len:
         shortfall = (
             f"a sequence of {limits.max_model_len} tokens needs a cache of "
-            f"{format_bytes(sequence_pages * page_bytes)}, "
+            f"{format_bytes(sequence_pages * page_bytes)} a device, "
             f"and there is room for {format_bytes(page_count * page_bytes)}"
         )
-        if options.max_model_len:
-            raise SetupError(f"{shortfall}; --max-model-len {max_model_len} fits")
-        log.warning("The context is limited to %d tokens: %s.", max_model_len, shortfall)
-    return MemoryPlan(
+        if options.max_model_len or (max_model_len < _MIN_CONTEXT and asked is None):
+            raise DoesNotFit(f"{shortfall}; --max-model-len {max_model_len} fits")
+        notice = f"The context is limited to {max_model_len} tokens: {shortfall}."
+    return dataclasses.replace(
+        bare,
         limits=dataclasses.replace(limits, max_model_len=max_model_len, page_count=page_count),
-        weight_bytes=weights,
         cache_bytes=page_count * page_bytes,
-        scratch_bytes=scratch,
+        notice=notice,
     )
 
 
@@ -143,32 +151,31 @@ def _scratch_bytes(model: Model, limits: Limits) -> int:
     vocab = sharding.vocab_per_shard(config, shards)
     query_width = config.heads * config.head_size // shards
     kv_width = 2 * sharding.kv_heads_per_shard(config, shards) * config.head_size
+    logits = limits.max_step_rows * vocab
+    if model.platform == "tpu":
+        # One layer's results in float32. Fusions and the attention kernel store nothing else.
+        layer = 2 * (config.width + config.mlp_width // shards + query_width) + kv_width
+        return _TPU_SPARE_SCRATCH + 4 * max(limits.max_step_tokens * layer, logits * 5 // 4)
     layer = 4 * config.width + 3 * config.mlp_width // shards + 6 * query_width + 2 * kv_width
     gathered_keys = 3 * limits.max_sequences * max(128, limits.page_size) * kv_width
     forward = limits.max_step_tokens * layer + gathered_keys
-    sample = 8 * limits.max_step_rows * vocab
-    return 4 * max(forward, sample)
+    return 4 * max(forward, 8 * logits)
 
 
-def _remedies(model: Model, room_for_weights: int) -> str:
-    """The settings under which the weights would fit."""
-    fitting = []
-    one_device = platform_of(model.mesh) == "cpu"  # CPU devices all share one memory.
-    for quantization in dict.fromkeys((model.quantization, "int8")):
-        total = model.mesh.size * _device_bytes(
-            dataclasses.replace(model, quantization=quantization).weight_types()
-        )
-        counts = [model.mesh.size] if one_device else sharding.shard_counts(model.config)
-        if shards := next((n for n in counts if total / n <= room_for_weights), None):
-            flags = [f"--quantization {quantization}"] * (quantization != model.quantization)
-            flags += [f"--tensor-parallel-size {shards}"] * (shards != model.mesh.size)
-            fitting.append(" ".join(flags))
-    if not fitting:
-        return "no setting makes this model fit: choose a smaller one, or a larger machine"
-    return "it would fit with " + ", or with ".join(fitting)
+def _code_bytes(model: Model, limits: Limits) -> int:
+    if model.platform != "tpu":
+        return 0
+    return len(programs.start_up_programs(model, limits)) * _TPU_PROGRAM_BYTES
 
 
-def _device_bytes(types: Any) -> int:
+def _output_bytes(model: Model, limits: Limits) -> int:
+    """The inputs and results of two steps, twice over for a device's padding."""
+    inputs = batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens))
+    results = limits.max_step_rows * (model.config.width + 2 * MAX_TOP_LOGPROBS + 16)
+    return 2 * 2 * 4 * (inputs + results)
+
+
+def device_bytes(types: Any) -> int:
     return sum(
         math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
         for array in jax.tree.leaves(types)

@@ -1,0 +1,48 @@
+"""The TPU's kernels as JAX operations.
+
+Matmuls are the reference's: the compiler widens int8 weights inside each one, on their way from
+HBM to the matrix unit. `slipstream plan --compile` checks that it still does.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from slipstream_engine.errors import SetupError
+from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
+from slipstream_engine.kernels.reference import ReferenceKernels
+from slipstream_engine.kernels.tpu import attention, blocking
+
+_MIN_PAGE, _MAX_PAGE = 32, 1024
+
+
+@dataclass(frozen=True)
+class TpuKernels(ReferenceKernels):
+    interpret: Any = False  # Or Pallas's InterpretParams, to run on a CPU.
+
+    @property
+    def name(self) -> str:
+        return "pallas"
+
+    @property
+    def min_rows(self) -> int:
+        return blocking.MIN_TILE
+
+    def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
+        smallest = blocking.LANES if int8 else _MIN_PAGE  # A page's scales lie along the lanes.
+        if not smallest <= page_size <= _MAX_PAGE or page_size.bit_count() != 1:
+            raise SetupError(
+                f"--block-size must be a power of two from {smallest} to {_MAX_PAGE} on a TPU"
+                + " with an int8 cache" * int8
+            )
+        dtype = np.dtype(np.int8) if int8 else self.dtype
+        strip = blocking.strip_tokens(dtype)
+        entries = (page_size // strip, kv_heads, strip, 2 * blocking.padded_head(head_size))
+        return Pages.types(entries, dtype, (2, kv_heads, 1, page_size) if int8 else None)
+
+    def attend(
+        self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
+    ) -> tuple[jax.Array, Pages]:
+        return attention.attend(qkv, rotation, pages, spans, scoring, self.interpret)

@@ -1,0 +1,1 @@
+"""What fits where, worked out from a config alone, and proved with the TPU compiler."""

@@ -1,0 +1,104 @@
+"""Looks in a program that the TPU compiler made for what would make it slow or too large."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+from jax.stages import Compiled
+
+from slipstream_engine import sharding
+from slipstream_engine.model import Model
+from slipstream_engine.planning.hlo import Instruction, Module
+from slipstream_engine.planning.records import CompiledProgram, MemoryPlan
+from slipstream_engine.programs import Program
+from slipstream_engine.sizes import format_bytes
+
+_COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-", "send", "recv")
+_ALL_REDUCES = ("all-reduce", "all-reduce-start")
+_NAMES_ONLY = ("parameter", "tuple", "get-tuple-element", "bitcast")  # These move no data.
+_PALLAS = "tpu_custom_call"
+
+
+def audit(model: Model, plan: MemoryPlan, program: Program, compiled: Compiled) -> CompiledProgram:
+    module, memory = Module(compiled.as_text() or ""), compiled.memory_analysis()
+    assert memory is not None
+    faults = [*_widened_weights(module), *_sorting(module, model)]
+    faults += _collectives(module, model, program)
+    if program.kind == "forward":
+        faults += _cache_copies(module, model, plan)
+        if memory.alias_size_in_bytes < plan.cache_bytes:
+            faults.append("the cache is not updated in place")
+    if memory.temp_size_in_bytes > plan.scratch_bytes:
+        scratch = format_bytes(memory.temp_size_in_bytes)
+        faults.append(f"its scratch takes {scratch}, more than was set aside")
+    return CompiledProgram(
+        kind=program.kind,
+        size=program.size,
+        argument_bytes=memory.argument_size_in_bytes,
+        code_bytes=memory.generated_code_size_in_bytes,
+        scratch_bytes=memory.temp_size_in_bytes,
+        output_bytes=memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        all_reduces=len(_all_reduces(module)),
+        faults=tuple(faults),
+    )
+
+
+def _cache_copies(module: Module, model: Model, plan: MemoryPlan) -> Iterator[str]:
+    """Each of the cache's arrays must go into one attention kernel, and into nothing else."""
+    types = model.cache_types(plan.limits.page_size, plan.limits.page_count)[0]
+    shapes = {array.sharding.shard_shape(array.shape) for array in jax.tree.leaves(types)}
+    holders = {each.name for each in module.entry if shapes & {x.shape for x in each.results}}
+    users = [
+        each
+        for each in module.entry
+        if holders & {each.name, *each.operands} and each.opcode not in _NAMES_ONLY
+    ]
+    if others := [each.name for each in users if each.opcode != _PALLAS]:
+        yield f"the cache is copied or read by {others[0]}"
+    elif len(users) != model.config.layers:
+        yield f"{len(users)} kernels use the cache of {model.config.layers} layers"
+
+
+def _widened_weights(module: Module) -> Iterator[str]:
+    """An int8 matrix may move, but stays int8 until it is inside a matmul or a lookup."""
+    weights: set[str] = set()
+    for each in module.entry:
+        # A copy that runs in the background also returns a scalar, to wait on.
+        dtypes = {array.dtype for array in each.results if array.shape}
+        if each.opcode == "parameter":
+            if dtypes == {"s8"} and len(each.results[0].shape) == 2:
+                weights.add(each.name)
+        elif weights & {*each.operands}:
+            if module.opcodes_within(each) & {"convolution", "dot", "gather"}:
+                continue
+            if dtypes != {"s8"}:
+                yield f"{each.name} writes a widened copy of int8 weights"
+            weights.add(each.name)
+
+
+def _sorting(module: Module, model: Model) -> Iterator[str]:
+    vocab = sharding.vocab_per_shard(model.config, model.mesh.size)
+    for each in module.everything():
+        if each.opcode == "sort" or "topk" in each.opcode.lower():
+            yield f"{each.name} sorts"
+        elif each.opcode == "scatter" and math.prod(each.results[0].shape[1:]) >= vocab:
+            yield f"{each.name} scatters over the vocabulary"
+
+
+def _collectives(module: Module, model: Model, program: Program) -> Iterator[str]:
+    for each in module.everything():
+        if each.opcode.startswith(_COLLECTIVES) and not each.opcode.startswith("all-reduce"):
+            yield f"{each.name} is a collective other than an all-reduce"
+    found = _all_reduces(module)
+    if program.kind == "forward":
+        expected = 2 * model.config.layers + 1 if model.mesh.size > 1 else 0
+        if len(found) != expected:
+            yield f"it has {len(found)} all-reduces, where the layers and embedding need {expected}"
+        return
+    for each in found:
+        if any(math.prod(x.shape) > program.size * sharding.VOCAB_UNIT for x in each.results):
+            yield f"{each.name} exchanges more than {sharding.VOCAB_UNIT} numbers a row"
+
+
+def _all_reduces(module: Module) -> list[Instruction]:
+    return [each for each in module.everything() if each.opcode in _ALL_REDUCES]

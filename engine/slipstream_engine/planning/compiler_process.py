@@ -1,0 +1,72 @@
+"""Runs the TPU compiler in a process of its own, the only one that loads libtpu without chips."""
+
+import fcntl
+import importlib.util
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from slipstream_engine import host
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.hardware import Hardware
+from slipstream_engine.planning.records import Layout, Proof
+
+log = logging.getLogger(__name__)
+
+# A made-up machine, which must never reach a process that serves. Without the first variable,
+# libtpu would ask a cloud's metadata server what machine this is.
+_ENVIRONMENT = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "JAX_PLATFORMS": "cpu",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",  # Without chips, a stored program cannot be loaded.
+    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+}
+_PROGRAM = "slipstream_engine.planning.proof"
+
+
+class Job(NamedTuple):
+    config: ModelConfig
+    options: EngineOptions
+    hardware: Hardware
+    layout: Layout
+    ends_only: bool = False  # Compile just the smallest and the largest bucket of each kind.
+
+
+def prove(job: Job) -> Proof:
+    if not importlib.util.find_spec("libtpu"):
+        raise SetupError(
+            "--compile needs libtpu, which runs on any x86-64 Linux: install the `tpu` extra"
+        )
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        (host.cache_folder("tpu") / "lock").open("w") as lock,
+    ):
+        # libtpu refuses a second process, so a second compile waits for its turn.
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("Waiting for another process to finish with the TPU compiler")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        answer = Path(folder) / "answer"
+        run = subprocess.run(
+            [sys.executable, "-P", "-m", _PROGRAM, str(answer)],
+            input=pickle.dumps(job),
+            stdout=subprocess.DEVNULL,
+            # libtpu's own log folder is unusable once another user has made it.
+            env=os.environ | _ENVIRONMENT | {"TPU_LOG_DIR": folder},
+        )
+        if run.returncode:
+            raise SetupError(f"the TPU compiler's process ended with status {run.returncode}")
+        result: Proof | SetupError = pickle.loads(answer.read_bytes())
+    if isinstance(result, SetupError):
+        raise result
+    return result

@@ -1,0 +1,59 @@
+"""Reads the text of a compiled program, as far as an audit needs."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*)?$")
+_ARRAY = re.compile(r"([a-z]+\d*\w*)\[([\d,]*)\]")
+_NAME = re.compile(r"%([\w.-]+)")
+
+
+class Array(NamedTuple):
+    dtype: str  # As HLO spells it: s8, bf16, f32.
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instruction:
+    name: str
+    opcode: str  # For a custom call, its target.
+    results: tuple[Array, ...]
+    operands: tuple[str, ...]
+    calls: tuple[str, ...]  # Its fused computation, loop body or branches.
+
+
+class Module:
+    def __init__(self, text: str) -> None:
+        self.entry: list[Instruction] = []  # What is fused is not here: these results are stored.
+        self._computations: dict[str, list[Instruction]] = {}
+        current: list[Instruction] = []
+        for line in text.splitlines():
+            if header := _COMPUTATION.match(line):
+                current = self._computations[header[2]] = self.entry if header[1] else []
+            elif parts := _INSTRUCTION.match(line):
+                current.append(_instruction(*parts.groups("")))
+
+    def everything(self) -> Iterator[Instruction]:
+        for instructions in self._computations.values():
+            yield from instructions
+
+    def opcodes_within(self, instruction: Instruction) -> set[str]:
+        inner = (each for name in instruction.calls for each in self._computations.get(name, ()))
+        return {instruction.opcode}.union(*map(self.opcodes_within, inner))
+
+
+def _instruction(name: str, types: str, opcode: str, operands: str, attributes: str) -> Instruction:
+    target = re.search(r'custom_call_target="([^"]*)"', attributes)
+    return Instruction(
+        name=name,
+        opcode=target[1] if target else opcode,
+        results=tuple(
+            Array(dtype, tuple(map(int, re.findall(r"\d+", sizes))))
+            for dtype, sizes in _ARRAY.findall(types)
+        ),
+        operands=tuple(_NAME.findall(operands)),
+        calls=tuple(_NAME.findall(attributes)),
+    )

@@ -1,0 +1,121 @@
+"""Chooses how a machine's chips divide into replicas, or finds the settings that would fit."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jax.sharding import AbstractMesh
+
+from slipstream_engine import sharding
+from slipstream_engine.devices import AXIS
+from slipstream_engine.errors import SetupError
+from slipstream_engine.model import make_model
+from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.memory import DoesNotFit, plan_memory
+from slipstream_engine.planning.records import Layout, MemoryPlan
+
+# Replicas exchange nothing, so they are faster than one split model unless their batches are
+# starved of cache. This is about forty sequences of an average chat's length.
+_ROOMY_CACHE_TOKENS = 16_384
+
+# Each frees memory. None stands for the default.
+_SAVINGS: dict[str, Any] = {
+    "quantization": "int8",
+    "kv_cache_dtype": "int8",
+    "dtype": "bfloat16",
+    "tensor_parallel_size": None,
+    "max_num_batched_tokens": None,
+    "max_num_seqs": None,
+    "kv_cache_memory_bytes": None,
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    platform: str
+    chips: int
+    free_bytes: int  # On each.
+
+
+def choose_layout(
+    config: ModelConfig,
+    options: EngineOptions,
+    machine: Machine,
+    alternatives: Mapping[str, Machine] | None = None,  # To suggest, by the flag that names each.
+) -> Layout:
+    try:
+        return _choose(config, options, machine)
+    except DoesNotFit as error:
+        remedies = list(_remedies(config, options, machine))
+        for flag, other in (alternatives or {}).items():
+            if (changes := next(_remedies(config, options, other), None)) is not None:
+                remedies.append(f"{flag} {changes}".strip())
+                break
+        if not remedies:
+            raise SetupError(
+                f"{error}; no setting makes it fit: choose a smaller model or a larger machine"
+            ) from error
+        raise SetupError(f"{error}; it would fit with {', or with '.join(remedies)}") from error
+
+
+def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> Layout:
+    def layout(size: int, reason: str) -> Layout:
+        model = make_model(config, AbstractMesh((size,), (AXIS,)), machine.platform, options)
+        memory = plan_memory(model, options, machine.free_bytes)
+        replicas = machine.chips // size
+        return Layout(replicas=replicas, tensor_parallel_size=size, reason=reason, memory=memory)
+
+    if size := options.tensor_parallel_size:
+        sharding.check_shard_count(config, size)
+        if size > machine.chips:
+            raise SetupError(
+                f"--tensor-parallel-size {size} needs {size} devices, "
+                f"and this machine has {machine.chips} ({machine.platform})"
+            )
+        return layout(size, "as --tensor-parallel-size asks")
+    # Sizes between one chip and all have not been tried on hardware, so they need the flag,
+    # unless the model divides no further.
+    widest = max(size for size in sharding.shard_counts(config) if machine.chips % size == 0)
+    if widest == 1:
+        return layout(1, "there is one chip" if machine.chips == 1 else "the model does not divide")
+    try:
+        alone = layout(1, "the model fits one chip with room for its cache")
+    except DoesNotFit:
+        return layout(widest, "the model does not fit one chip")
+    if options.kv_cache_memory_bytes or _is_roomy(alone.memory):
+        return alone
+    return layout(widest, "one chip would leave too little room for the cache")
+
+
+def _is_roomy(memory: MemoryPlan) -> bool:
+    limits = memory.limits
+    wanted = min(_ROOMY_CACHE_TOKENS, limits.max_sequences * limits.max_model_len)
+    return memory.notice is None and limits.page_count * limits.page_size >= wanted
+
+
+def _remedies(config: ModelConfig, options: EngineOptions, machine: Machine) -> Iterator[str]:
+    """Each smallest set of changes that fits, as flags."""
+    unused = [name for name, value in _SAVINGS.items() if getattr(options, name) != value]
+    if options.dtype == "auto":
+        unused.remove("dtype")
+    found: list[set[str]] = []
+    for count in range(len(unused) + 1):
+        for names in itertools.combinations(unused, count):
+            if any(earlier <= set(names) for earlier in found):
+                continue
+            changed = dataclasses.replace(options, **{name: _SAVINGS[name] for name in names})
+            try:
+                layout = _choose(config, changed, machine)
+            except SetupError:
+                continue
+            found.append(set(names))
+            values = _SAVINGS | {
+                "tensor_parallel_size": layout.tensor_parallel_size,
+                "max_num_batched_tokens": layout.memory.limits.max_step_tokens,
+                "max_num_seqs": layout.memory.limits.max_sequences,
+                "kv_cache_memory_bytes": layout.memory.cache_bytes,
+            }
+            yield " ".join(f"--{name.replace('_', '-')} {values[name]}" for name in names)

@@ -1,0 +1,29 @@
+"""Plans for a TPU host from any machine. No device is opened, and libtpu is not loaded here."""
+
+import jax
+
+from slipstream_engine.checkpoints.folder import find_model
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.compiler_process import Job, prove
+from slipstream_engine.planning.hardware import HOSTS, Hardware
+from slipstream_engine.planning.layout import Machine, choose_layout
+from slipstream_engine.planning.records import Layout, Proof
+
+
+def plan_for_hardware(
+    model: str, options: EngineOptions, hardware: Hardware, *, compiled: bool
+) -> tuple[Layout, Proof | None]:
+    jax.config.update("jax_platforms", "cpu")
+    config = read_config(find_model(model))
+    larger = {
+        f"--hardware {host.name}": machine_of(host)
+        for host in HOSTS
+        if host.chips * host.memory_bytes > hardware.chips * hardware.memory_bytes
+    }
+    layout = choose_layout(config, options, machine_of(hardware), larger)
+    return layout, prove(Job(config, options, hardware, layout)) if compiled else None
+
+
+def machine_of(hardware: Hardware) -> Machine:
+    return Machine("tpu", hardware.chips, hardware.memory_bytes)

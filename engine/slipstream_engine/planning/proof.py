@@ -1,0 +1,88 @@
+"""The compiler's process: compiles what `serve` would, for chips that are not there, and holds the
+result against the plan. compiler_process.py starts it, with the environment that it needs."""
+
+import importlib.metadata
+import pickle
+import sys
+from pathlib import Path
+
+import jax
+from jax.experimental import topologies
+
+from slipstream_engine import devices, programs
+from slipstream_engine.errors import SetupError, first_line
+from slipstream_engine.model import Model, make_model
+from slipstream_engine.planning.audit import audit
+from slipstream_engine.planning.compiler_process import Job
+from slipstream_engine.planning.memory import device_bytes
+from slipstream_engine.planning.records import CompiledProgram, Proof
+from slipstream_engine.progress import log_to_stderr
+from slipstream_engine.sizes import format_bytes
+
+
+def describe_model(job: Job) -> Model:
+    size = job.layout.tensor_parallel_size
+    shape = "2x4" if job.hardware.chips == 8 else "2x2"  # There is no smaller one to ask for.
+    try:
+        chips = topologies.get_topology_desc(f"{job.hardware.generation}:{shape}", "tpu").devices
+    except RuntimeError as error:
+        raise SetupError(
+            f"the TPU compiler does not start ({first_line(error)}); "
+            "it cannot while another process on this machine has libtpu loaded"
+        ) from error
+    return make_model(job.config, devices.mesh_of(chips[:size]), "tpu", job.options)
+
+
+def compile_and_judge(job: Job) -> Proof:
+    model, plan = describe_model(job), job.layout.memory
+    every = programs.start_up_programs(model, plan.limits)
+    wanted = every
+    if job.ends_only:
+        kinds = [[each for each in every if each.kind == kind] for kind in ("forward", "sample")]
+        wanted = list(dict.fromkeys(kind[end] for kind in kinds for end in (0, -1)))
+    try:
+        compiled = programs.compile_programs(model, plan.limits, wanted)
+    except jax.errors.JaxRuntimeError as error:
+        raise SetupError(f"the TPU compiler refused a program: {first_line(error)}") from error
+    found = {program: audit(model, plan, program, compiled[program]) for program in wanted}
+
+    def code_bytes(program: programs.Program) -> int:
+        """One that was not compiled counts as the largest of its kind."""
+        alike = [each for each in wanted if each.kind == program.kind]
+        return max(found[each].code_bytes for each in ([program] if program in found else alike))
+
+    weights = model.weight_types()
+    head_bytes = device_bytes((weights.final_norm, weights.head))
+    return _judge(job, tuple(found.values()), sum(map(code_bytes, every)), head_bytes)
+
+
+def _judge(job: Job, found: tuple[CompiledProgram, ...], code: int, head_bytes: int) -> Proof:
+    plan = job.layout.memory
+    forward, sample = (
+        [each for each in found if each.kind == kind] for kind in ("forward", "sample")
+    )
+    # With the compiler's padding. It drops the arguments that `forward` does not read.
+    arguments = max(each.argument_bytes for each in forward) + head_bytes
+    outputs = 2 * sum(max(each.output_bytes for each in kind) for kind in (forward, sample))
+    total = arguments + code + max(each.scratch_bytes for each in found) + outputs
+    faults = [f"{each.kind} {each.size}: {fault}" for each in found for fault in each.faults]
+    if code > plan.code_bytes:
+        faults.append(f"the code takes {format_bytes(code)}, more than was set aside")
+    if total > job.hardware.memory_bytes:
+        faults.append(f"together they take {format_bytes(total)}, more than the chip has")
+    compiler = f"libtpu {importlib.metadata.version('libtpu')} with JAX {jax.__version__}"
+    return Proof(compiler=compiler, programs=found, total_bytes=total, faults=tuple(faults))
+
+
+def main() -> None:
+    log_to_stderr()
+    answer: Proof | SetupError
+    try:
+        answer = compile_and_judge(pickle.load(sys.stdin.buffer))
+    except SetupError as error:
+        answer = error
+    Path(sys.argv[1]).write_bytes(pickle.dumps(answer))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""What planning finds. Plain data, and no JAX. Bytes are always those of one device."""
+
+from dataclasses import dataclass
+
+from slipstream_engine.contract import Limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    limits: Limits
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int  # For the hungriest program.
+    code_bytes: int  # For all programs.
+    output_bytes: int  # For the inputs and results of the two steps that are in flight.
+    notice: str | None  # Why the context is shorter than the model's, if it is.
+
+    @property
+    def total_bytes(self) -> int:
+        working = self.scratch_bytes + self.code_bytes + self.output_bytes
+        return self.weight_bytes + self.cache_bytes + working
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    replicas: int
+    tensor_parallel_size: int
+    reason: str
+    memory: MemoryPlan
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompiledProgram:
+    """The TPU compiler's account of one program."""
+
+    kind: str
+    size: int
+    argument_bytes: int
+    code_bytes: int
+    scratch_bytes: int
+    output_bytes: int  # Without the cache.
+    all_reduces: int
+    faults: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proof:
+    compiler: str
+    programs: tuple[CompiledProgram, ...]
+    total_bytes: int  # Weights, cache, all code, the largest scratch and two steps' outputs.
+    faults: tuple[str, ...]  # Those of the programs too. Empty means that the plan holds.

@@ -1,0 +1,99 @@
+"""The command's flags. Each has its default from an options class, and a SLIPSTREAM_ variable."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from slipstream_engine import options as engine
+from slipstream_server.options import ServerOptions
+
+Decorator = Callable[[Any], Any]
+
+_DEFAULTS = dataclasses.asdict(ServerOptions()) | dataclasses.asdict(engine.EngineOptions())
+_COUNT = click.IntRange(min=1)
+_PORT = click.IntRange(0, 65535)
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)(?:i?B)?", text.strip(), re.IGNORECASE)
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 500M or 4G")
+    return int(float(match[1]) * 1024 ** " KMG".index(match[2].upper() or " "))
+
+
+def _one_of(literal: Any) -> click.Choice[str]:
+    return click.Choice(get_args(literal))
+
+
+def _flag(name: str, kind: Any, meaning: str, **more: Any) -> Decorator:
+    field = name.split("/")[0].removeprefix("--").replace("-", "_")
+    variable = f"SLIPSTREAM_{field.upper()}"
+    return click.option(
+        name, type=kind, default=_DEFAULTS[field], envvar=variable, help=meaning, **more
+    )
+
+
+def _group(*flags: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return apply
+
+
+# What decides the layout, the memory and the programs, so `plan` takes them too.
+engine_flags = _group(
+    _flag("--dtype", _one_of(engine.Dtype), "Of weights and cache. auto is bfloat16."),
+    _flag("--quantization", _one_of(engine.Quantization), "Applied to weights while loading."),
+    _flag("--kv-cache-dtype", _one_of(engine.KvCacheDtype), "auto is --dtype."),
+    _flag("--load-format", _one_of(engine.LoadFormat), "dummy makes up random weights."),
+    _flag(
+        "--tensor-parallel-size",
+        _COUNT,
+        "How many devices the model is split over.  [default: one if it fits, else all]",
+    ),
+    _flag("--max-model-len", _COUNT, "The longest prompt plus answer.  [default: the model's]"),
+    _flag("--max-num-seqs", _COUNT, "Sequences that run at once.  [default: 64 on CPU, else 256]"),
+    _flag(
+        "--max-num-batched-tokens", _COUNT, "Tokens in a step.  [default: 512 on CPU, else 2048]"
+    ),
+    _flag(
+        "--max-prefill-beside-decodes",
+        _COUNT,
+        "Prompt tokens in a step that streams are waiting on.  [default: 64 on CPU, else no limit]",
+    ),
+    _flag(
+        "--block-size",
+        _COUNT,
+        "Tokens in a page of the cache.  [default: 16 on CPU, 32 on GPU, 128 on TPU]",
+    ),
+    _flag(
+        "--kv-cache-memory-bytes",
+        _byte_count,
+        "The cache on each device, such as 4G.  [default: 2G on CPU, else what is free]",
+        metavar="SIZE",
+    ),
+)
+
+address_flags = _group(
+    _flag("--host", str, "The address to listen on."),
+    _flag("--port", _PORT, "The HTTP port. 0 picks a free one."),
+    _flag("--grpc-port", _PORT, "The gRPC port. 0 picks a free one."),
+    _flag("--served-model-name", str, "The name that clients ask for.  [default: MODEL]"),
+)
+
+running_flags = _group(
+    _flag("--device", _one_of(engine.Device), "Where to compute."),
+    _flag("--cpu-kernels", _one_of(engine.CpuKernels), "Force a variant."),
+    _flag("--cpu-threads", _COUNT, "Threads of the CPU kernels.  [default: one a physical core]"),
+    _flag(
+        "--enable-prefix-caching/--no-enable-prefix-caching", bool, "Reuse prompts' common starts."
+    ),
+    _flag("--max-queued-requests", click.IntRange(min=0), "Requests that may wait for a slot."),
+    _flag("--step-timeout", click.FloatRange(min=1), "Seconds before a step counts as hung."),
+    _flag("--shutdown-timeout", click.FloatRange(min=0), "Seconds to finish requests on SIGTERM."),
+)

@@ -1,0 +1,70 @@
+import dataclasses
+import re
+
+import jax
+import pytest
+
+from slipstream_engine import devices, programs
+from slipstream_engine.checkpoints.folder import find_model
+from slipstream_engine.errors import SetupError
+from slipstream_engine.model import make_model
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.memory import plan_memory
+
+GIB = 2**30
+
+
+def planned(name, free_bytes, **settings):
+    options, mesh = EngineOptions(**settings), devices.mesh_of(jax.devices()[:1])
+    model = make_model(read_config(find_model(str(name))), mesh, "cpu", options)
+    return model, plan_memory(model, options, free_bytes)
+
+
+def test_the_plan_counts_what_the_executor_really_holds(tiny_executor):
+    executor = tiny_executor(tensor_parallel_size=4)
+
+    def held(arrays):
+        return sum(s.data.nbytes for x in jax.tree.leaves(arrays) for s in x.addressable_shards)
+
+    assert executor.info.weight_bytes == held(executor._weights)
+    assert executor.info.cache_bytes == held(executor._cache)
+
+
+def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for():
+    _, plan = planned("llama-3.1-8b", 64 * GIB, kv_cache_memory_bytes=GIB)
+    assert plan.limits.max_model_len == GIB // (2 * 32 * 8 * 128 * 2) == 8192
+    assert "limited to 8192 tokens" in plan.notice
+    with pytest.raises(SetupError, match="--max-model-len 8192 fits"):
+        planned("llama-3.1-8b", 64 * GIB, kv_cache_memory_bytes=GIB, max_model_len=9000)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 257}, "more than the model's 256 positions"),
+        ({"max_num_seqs": 9, "max_num_batched_tokens": 8}, "at least --max-num-seqs 9"),
+        ({"kv_cache_memory_bytes": 10}, "one page"),
+        ({"block_size": 24}, "multiple of 16"),
+    ],
+)
+def test_settings_that_cannot_work_are_named(tiny_folder, options, message):
+    with pytest.raises(SetupError, match=re.escape(message)):
+        planned(tiny_folder, GIB, **options)
+
+
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_scratch_is_within_the_plan_and_the_cache_is_never_copied(tiny_folder, kernels, cache):
+    options = {"quantization": "int8", "cpu_kernels": kernels, "kv_cache_dtype": cache}
+    tiny, plan = planned(tiny_folder, GIB, **options)
+
+    def memory(lower, size, **changes):
+        limits = dataclasses.replace(plan.limits, **changes)
+        return lower(tiny, limits, size).compile().memory_analysis()
+
+    small = memory(programs.lower_forward, 512)
+    large = memory(programs.lower_forward, 512, page_count=100 * plan.limits.page_count)
+    assert large.temp_size_in_bytes == small.temp_size_in_bytes <= plan.scratch_bytes
+    assert small.alias_size_in_bytes == plan.cache_bytes
+    assert memory(programs.lower_sample, 64).temp_size_in_bytes <= plan.scratch_bytes

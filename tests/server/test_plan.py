@@ -1,0 +1,86 @@
+"""`slipstream plan`, without the compiler."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from slipstream_engine.errors import SetupError
+from slipstream_server import cli
+from tests.support import live
+
+
+def plan(words):
+    arguments = ["plan", *words.split(), "--json"]
+    return json.loads(CliRunner().invoke(cli._slipstream, arguments, catch_exceptions=False).stdout)
+
+
+@pytest.mark.parametrize(
+    ("words", "replicas", "shards"),
+    [
+        ("gemma-2b", 8, 1),
+        ("gemma-2b --hardware v5litepod-4", 4, 1),
+        ("gemma-2b --hardware v5e-1", 1, 1),
+        ("llama-3-8b", 1, 8),
+        ("llama-3-8b --quantization int8", 8, 1),
+        ("llama-3-8b --hardware v6e-8", 8, 1),
+        ("llama-3-8b --tensor-parallel-size 2", 4, 2),
+        ("llama-2-7b", 1, 8),  # It fits one chip, with a cache for a single sequence.
+        ("llama-3.1-70b --quantization int8", 1, 8),
+    ],
+)
+def test_the_layout(words, replicas, shards):
+    found = plan(words)
+    assert (found["replicas"], found["tensor_parallel_size"]) == (replicas, shards)
+    assert 0.95 < found["per_chip"]["total_bytes"] / found["per_chip"]["memory_bytes"] < 1
+
+
+def test_the_figures_are_those_of_plain_arithmetic():
+    found = plan("llama-3-8b --hardware v5e-4")
+    assert found["per_chip"]["weight_bytes"] == pytest.approx(8.03e9 * 2 / 4, rel=0.005)
+    tokens = found["per_chip"]["cache_bytes"] // (32 * 2 * 2 * 128 * 2)
+    fits = found["per_replica"]["sequences_that_fit"]
+    assert fits == {"8192": tokens // 8192, "1024": tokens // 1024}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "llama-3.1-70b",
+        "llama-3.1-70b --hardware v5e-1",
+        "llama-2-13b --hardware v5e-1",
+        "llama-3.1-8b --hardware v5e-1 --quantization int8 --max-model-len 131072",
+        "llama-2-13b --dtype float32 --tensor-parallel-size 2",
+    ],
+)
+def test_every_remedy_for_a_model_that_does_not_fit_works(words):
+    with pytest.raises(SetupError, match="it would fit with") as refusal:
+        plan(words)
+    for remedy in str(refusal.value).partition("it would fit with ")[2].split(", or with "):
+        assert plan(f"{words} {remedy}")["per_chip"]["cache_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("llama-3.1-70b", "it would fit with --quantization int8"),
+        ("gemma-2b --hardware v4-8", "not one of v5e-1, v5e-4"),
+        ("gemma-2b --hardware v5e-4 --tensor-parallel-size 8", "needs 8 devices"),
+        ("gemma-2b --block-size 48", "power of two"),
+    ],
+)
+def test_a_refusal_is_one_line_and_a_failing_status(words, cause):
+    run = live.command("plan", *words.split())
+    (line,) = run.stderr.splitlines()
+    assert run.returncode == 1 and cause in line and run.stdout == ""
+
+
+def test_it_prints_for_people_and_loads_no_libtpu():
+    show_libraries = "import atexit; atexit.register(lambda: print(open('/proc/self/maps').read()))"
+    script = f"{show_libraries}; from slipstream_server.cli import main; main()"
+    text = subprocess.check_output([sys.executable, "-c", script, "plan", "gemma-2b"], text=True)
+    assert "8 replicas x tensor parallelism 1" in text and re.search(r"weights +4\.7 GiB", text)
+    assert "jaxlib" in text and "libtpu" not in text

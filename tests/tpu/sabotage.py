@@ -1,0 +1,37 @@
+"""The compiler's process, with each fault that an audit looks for built into the engine."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from slipstream_engine import sampling
+from slipstream_engine.devices import AXIS
+from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.kernels.tpu.ops import TpuKernels
+from slipstream_engine.planning import proof
+
+attend, linear, sample = TpuKernels.attend, TpuKernels.linear, sampling.sample
+
+
+def attend_and_read_the_old_cache(self, qkv, rotation, pages, spans, scoring):
+    mixed, written = attend(self, qkv, rotation, pages, spans, scoring)
+    old = pages.entries[spans.positions[0] + jnp.int32(mixed[0, 0] > 0)]
+    return lax.pmax(mixed + old.sum().astype(mixed.dtype), AXIS), written
+
+
+def linear_from_a_wide_copy(self, x, matrix, *arguments, **options):
+    values = lax.optimization_barrier(matrix.values.astype(jnp.bfloat16))
+    wide = Matrix(values=values, scales=matrix.scales, outputs=matrix.outputs, inputs=matrix.inputs)
+    return linear(self, x, wide, *arguments, **options)
+
+
+def sample_by_sorting(logits, options):
+    logits = logits.at[jnp.arange(len(logits)), options.target].add(options.top_p)
+    whole = lax.all_gather(lax.pmax(logits, AXIS), AXIS, axis=1, tiled=True)
+    return sample(jax.numpy.sort(whole), options)
+
+
+if __name__ == "__main__":
+    TpuKernels.attend, TpuKernels.linear = attend_and_read_the_old_cache, linear_from_a_wide_copy
+    sampling.sample = sample_by_sorting
+    proof.main()

@@ -1,0 +1,84 @@
+"""The Pallas kernel against the XLA reference, and both against NumPy."""
+
+import dataclasses
+import traceback
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+from slipstream_engine.kernels.reference import ReferenceKernels
+from slipstream_engine.kernels.tpu import page_stream
+from tests.support.ragged import Batches, Case
+
+BF16 = {"dtype": "bfloat16"}
+CASES = [  # Between them, the first two have every option.
+    Case(heads=9, kv_heads=3, head_size=64, page_size=128, tokens=320, **BF16),
+    Case(
+        heads=14,
+        kv_heads=2,
+        head_size=80,
+        page_size=256,
+        tokens=300,
+        int8=True,
+        window=200,
+        soft_cap=2,
+        seed=4,
+    ),
+    Case(heads=4, kv_heads=1, head_size=128, page_size=128, tokens=512, int8=True, seed=1, **BF16),
+    Case(heads=8, kv_heads=1, head_size=256, page_size=32, window=300, tokens=256, seed=2, **BF16),
+    Case(heads=5, kv_heads=5, head_size=128, page_size=64, window=37, soft_cap=1.5, seed=3),
+    Case(heads=2, kv_heads=2, head_size=12, page_size=128, int8=True, window=1, seed=5),
+    Case(heads=17, kv_heads=1, head_size=64, page_size=32, tokens=16, steps=12, seed=6),
+]
+
+
+@pytest.mark.parametrize("dma_mode", ["eager", "on_wait"])
+@pytest.mark.parametrize(
+    "case",
+    [*CASES[:2], *(pytest.param(case, marks=pytest.mark.slow) for case in CASES[2:])],
+    ids=str,
+)
+def test_it_matches_the_reference(tpu_kernels, case, dma_mode):
+    batches = Batches(dataclasses.replace(case, seed=case.seed + 100 * (dma_mode == "eager")))
+    found = batches.through(tpu_kernels(case.dtype, dma_mode))
+    expected = batches.through(ReferenceKernels(np.dtype(case.dtype)))
+    exact = case.dtype == "float32"
+    # A key that lies halfway between two int8 steps may round either way.
+    tolerance = 2e-2 if not exact else 2e-3 if case.int8 else 1e-5
+    np.testing.assert_allclose(found, expected, atol=tolerance, equal_nan=False)
+    assert np.abs(found - expected).mean() < (1e-6 if exact else 1e-3)
+    np.testing.assert_allclose(found, batches.dense(), atol=max(tolerance, 4e-2 * case.int8))
+
+
+class _WithoutWaits:
+    """Pallas's TPU module, with the waits on one line of our source deleted."""
+
+    def __init__(self, line):
+        self._line = line
+
+    def __getattr__(self, name):
+        return getattr(pltpu, name)
+
+    def make_async_copy(self, *arguments):
+        copy = pltpu.make_async_copy(*arguments)
+        return SimpleNamespace(start=copy.start, wait=lambda: self._deleted() or copy.wait())
+
+    def _deleted(self):
+        return any(self._line in frame.line for frame in traceback.extract_stack())
+
+
+SMALL = Case(heads=2, kv_heads=1, head_size=64, page_size=32, tokens=48, steps=4)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [("self._table_copy(item.span).wait()", "non-zero count"), ("same_size", "RACE DETECTED")],
+)
+def test_a_deleted_wait_is_caught(tpu_kernels, on_chips, monkeypatch, complaints, line, complaint):
+    if on_chips:
+        pytest.skip("it could hang a chip")
+    monkeypatch.setattr(page_stream, "pltpu", _WithoutWaits(line))
+    Batches(SMALL).through(tpu_kernels("float32", "eager"))
+    assert complaint in complaints()

@@ -1,0 +1,124 @@
+"""What `serve` would run, compiled by the real TPU compiler for chips that are not there."""
+
+import dataclasses
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from slipstream_engine.checkpoints.folder import find_model, presets
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning import compiler_process
+from slipstream_engine.planning.compiler_process import Job, prove
+from slipstream_engine.planning.hardware import find_hardware
+from slipstream_engine.planning.layout import choose_layout
+from slipstream_engine.planning.plan import machine_of
+from slipstream_server.plan_report import PlanReport
+from tests.support import live
+
+INT8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="no libtpu here")
+
+
+def published(model, hardware, dtype, batch, context=2048):
+    """A row of jetstream-pytorch's tables, whose int8 means weights and cache."""
+    options = {"max_num_seqs": batch, "max_model_len": context} | (INT8 if dtype == "int8" else {})
+    return model, hardware, options
+
+
+FULL_SIZE = [
+    published("gemma-2b", "v5e-1", "bf16", 1024),
+    published("gemma-2b", "v5e-8", "bf16", 512),
+    published("gemma-2b", "v5e-8", "int8", 1024),
+    published("gemma-7b", "v5e-8", "bf16", 96),
+    published("gemma-7b", "v5e-8", "int8", 128),
+    published("llama-2-7b", "v5e-8", "bf16", 96),
+    published("llama-2-7b", "v5e-8", "int8", 96),
+    published("llama-2-13b", "v5e-8", "bf16", 48),
+    published("llama-2-13b", "v5e-8", "int8", 96),
+    published("llama-2-13b", "v5e-8", "bf16", 80, 1280),
+    published("llama-2-13b", "v5e-8", "int8", 96, 1280),
+    published("llama-3-8b", "v5e-8", "bf16", 128),
+    published("llama-3-8b", "v5e-8", "int8", 256),
+    ("gemma-2b", "v5e-1", {"quantization": "int8"}),
+    ("gemma-2b", "v5e-8", {"tensor_parallel_size": 8, **INT8}),  # One KV head, repeated.
+    ("llama-3.1-70b", "v5e-8", {"quantization": "int8"}),
+    ("llama-3.1-8b", "v5e-4", {"max_model_len": 131_072, "max_num_seqs": 1024}),
+    ("llama-3.1-70b", "v6e-4", INT8),
+]
+
+
+def job_for(model, hardware, options, ends_only=True):
+    config, host = read_config(find_model(str(model))), find_hardware(hardware)
+    options = EngineOptions(**options)
+    return Job(config, options, host, choose_layout(config, options, machine_of(host)), ends_only)
+
+
+def check(model, job):
+    proof, plan = prove(job), job.layout.memory
+    print(PlanReport(model, job.hardware, job.layout, proof).as_text())
+    assert proof.faults == ()
+    assert proof.total_bytes == pytest.approx(plan.total_bytes, rel=0.05)
+    return proof
+
+
+@pytest.mark.slow
+def test_every_program_of_the_first_model_that_a_user_runs():
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    proof = check(model, job_for(model, "v5e-8", {"quantization": "int8"}, ends_only=False))
+    assert len(proof.programs) == 13
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "hardware", "options"), FULL_SIZE, ids=str)
+def test_the_smallest_and_largest_buckets_at_full_size(model, hardware, options):
+    assert len(check(model, job_for(model, hardware, options)).programs) == 4
+
+
+@pytest.fixture
+def shallow(tmp_path):
+    """Two layers of Llama-3 8B."""
+    config = json.loads(presets()["llama-3-8b"].read_text()) | {"num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path / "config.json"
+
+
+@needs_libtpu
+def test_the_command_proves_a_plan(shallow):
+    flags = ["--quantization", "int8", "--kv-cache-dtype", "int8", "--max-num-batched-tokens", "16"]
+    run = live.command("plan", shallow, "--tensor-parallel-size", 8, *flags, "--compile", "--json")
+    assert run.returncode == 0, run.stderr
+    plan = json.loads(run.stdout)
+    forward, sample = plan["compiled"]["programs"]
+    assert plan["compiled"]["faults"] == [] and sample["kind"] == "sample"
+    assert forward["all_reduces"] == 2 * 2 + 1
+    assert forward["argument_bytes"] > plan["per_chip"]["cache_bytes"] > 0
+
+
+@needs_libtpu
+def test_the_audit_finds_each_fault_that_it_looks_for(shallow, monkeypatch):
+    monkeypatch.setattr(compiler_process, "_PROGRAM", "tests.tpu.sabotage")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    options = {"quantization": "int8", "tensor_parallel_size": 8, "max_num_batched_tokens": 16}
+    job = job_for(shallow, "v5e-8", options)
+    stingy = dataclasses.replace(job.layout.memory, scratch_bytes=0, code_bytes=0)
+    layout = dataclasses.replace(job.layout, memory=stingy)
+    hardware = dataclasses.replace(job.hardware, memory_bytes=stingy.total_bytes)
+    faults = "\n".join(prove(job._replace(layout=layout, hardware=hardware)).faults)
+    for fault in [
+        "forward 16: the cache is copied",
+        "forward 16: .* widened copy",
+        "forward 16: it has 7 all-reduces",
+        "forward 16: its scratch takes",
+        "sample 16: .* widened copy",
+        "sample 16: .* sorts",
+        "sample 16: .* scatters over the vocabulary",
+        "sample 16: .* collective other than",
+        "sample 16: .* more than 128 numbers a row",
+        "the code takes",
+        "more than the chip has",
+    ]:
+        assert re.search(fault, faults), faults

@@ -1,0 +1,106 @@
+"""A small random model under the real scheduler, with the TPU's cache layout and kernels."""
+
+import dataclasses
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from slipstream_engine import devices, programs
+from slipstream_engine.checkpoints.tensors import Safetensors
+from slipstream_engine.executor import JaxExecutor
+from slipstream_engine.kernels.reference import ReferenceKernels
+from slipstream_engine.loader import load_weights
+from slipstream_engine.model import make_model
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.memory import plan_memory
+from tests.reference import from_transformers
+from tests.support import tiny_model
+from tests.support.driver import request, run
+
+SMALL = EngineOptions(max_num_seqs=2, max_num_batched_tokens=32)
+INT8 = dataclasses.replace(SMALL, quantization="int8", kv_cache_dtype="int8")
+SLOW = pytest.mark.slow
+# In logprob. bfloat16 keeps 8 bits, and shards round their partial sums before adding them.
+MEAN_TOLERANCE, MAX_TOLERANCE = 0.03, 0.15
+
+
+def planned(folder, options, kernels, shards=1):
+    if shards > jax.device_count():
+        pytest.skip(f"needs {shards} chips")
+    model = make_model(read_config(folder), devices.mesh_of(jax.devices()[:shards]), "tpu", options)
+    model = dataclasses.replace(model, kernels=kernels(model.dtype))
+    return model, plan_memory(model, options, 2**33)
+
+
+def executor(folder, options, kernels, shards=1):
+    model, plan = planned(folder, options, kernels, shards)
+    weights = load_weights(model, Safetensors([folder / "model.safetensors"]).read)
+    return JaxExecutor(model, plan, weights)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Eight heads over two KV heads, and an MLP that eight shards divide."""
+    weights = tiny_model.tensors(mlp_width=104)
+    return tiny_model.write(tmp_path_factory.mktemp("tpu"), weights, intermediate_size=104)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return executor(folder, INT8, ReferenceKernels)
+
+
+@pytest.mark.parametrize("shards", [pytest.param(1, marks=SLOW), 2, pytest.param(8, marks=SLOW)])
+def test_int8_logprobs_match_the_one_device_reference(folder, reference, tpu_kernels, shards):
+    ids = np.random.default_rng(0).integers(0, 1001, 400).tolist()
+    options = {"temperature": 1, "logprobs": 0}
+    # The second outgrows its page while the first holds the other two. The last shares a page.
+    rivals = [
+        request(ids[:126], 12, seed=1, score_prompt=True, **options),
+        request(ids[130:257], 4, seed=2, **options),
+    ]
+    follower = request(ids[130:257] + [7] * 3, 3, seed=3, **options)
+    repeat = request([*follower.prompt[:129], 8], 3, seed=4, **options)
+    served = executor(folder, INT8, tpu_kernels, shards)
+    assert served.limits.page_size == 128
+    answers, stats = run(served, rivals, [follower], [repeat], page_count=3)
+    assert stats.preemptions > 0 and answers[-1].prompt.cached_tokens == 128
+
+    for asked, answer in zip([*rivals, follower, repeat], answers, strict=True):
+        whole = request([*asked.prompt, *answer.tokens], 0, score_prompt=True, logprobs=0)
+        (scored,), _ = run(reference, [whole])
+        found = [entry.chosen for entry in [*(answer.prompt.logprobs or ()), *answer.logprobs]]
+        error = np.abs(
+            np.subtract(found, [e.chosen for e in scored.prompt.logprobs[-len(found) :]])
+        )
+        assert len(answer.tokens) == asked.max_tokens and error.max() < MAX_TOLERANCE
+        assert len(error) < 100 or error.mean() < MEAN_TOLERANCE
+
+
+def test_gemma_in_float32_matches_transformers(tmp_path, tpu_kernels):
+    expected = from_transformers()["tiny_gemma"]
+    options = dataclasses.replace(SMALL, dtype="float32", max_num_batched_tokens=16)
+    served = executor(tiny_model.write_gemma(tmp_path), options, tpu_kernels)
+    (answer,), _ = run(served, [request(expected["ids"], 0, score_prompt=True, logprobs=0)])
+    found = [entry.chosen for entry in answer.prompt.logprobs]
+    np.testing.assert_allclose(found, expected["logprobs"], atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [SMALL, INT8], ids=["plain", "int8"])
+@pytest.mark.parametrize("kind", ["pallas", "reference"])
+def test_every_dot_in_float32_asks_for_the_highest_precision(
+    folder, tpu_kernels, on_chips, kind, options
+):
+    if on_chips:
+        pytest.skip("a kernel's dots show only when it is interpreted")
+    options = dataclasses.replace(options, dtype="float32")
+    model, plan = planned(folder, options, tpu_kernels if kind == "pallas" else ReferenceKernels)
+    # Four matmuls, and two products each for decodes and for chunks. Then the logits.
+    for lower, count in [(programs.lower_forward, 8), (programs.lower_sample, 1)]:
+        text = lower(model, plan.limits, 32).as_text()
+        dots = re.findall(r"stablehlo\.(?:dot|convolution).*", text)
+        assert len(dots) == count
+        assert all("precision = [HIGHEST, HIGHEST]" in dot for dot in dots)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,7 @@ async def run_load(
     workload: Workload,
     *,
     timeout: float,
+    lengths: Sequence[tuple[int, int]] = (),  # Of each prompt and answer, if they differ.
     on_request_done: Callable[[], None] = lambda: None,
 ) -> Run:
     root = api_root(base_url)
@@ -58,9 +59,9 @@ async def run_load(
             return await complete(session, root, body)
 
         async def client() -> None:
-            for prompt in unsent:
+            for prompt, (input_len, output_len) in unsent:
                 try:
-                    run.answers.append(await send(prompt, workload.output_len))
+                    run.answers.append(await send(prompt[:input_len], output_len))
                 except RequestFailed as error:
                     run.failures.append(str(error))
                 on_request_done()
@@ -69,7 +70,8 @@ async def run_load(
             await send(warm_up[:_WARM_UP_LENGTH], min(_WARM_UP_LENGTH, workload.output_len))
         except RequestFailed as error:
             raise SetupError(f"a trial request to {root}/completions failed: {error}") from error
-        unsent = iter(prompts)
+        lengths = lengths or [(workload.input_len, workload.output_len)] * len(prompts)
+        unsent = zip(prompts, lengths, strict=True)
         started = time.perf_counter()
         clients = min(workload.max_concurrency, workload.num_prompts)
         await asyncio.gather(*(client() for _ in range(clients)))

@@ -85,6 +85,7 @@ class Limits:
 class EngineInfo:
     """How the engine was set up, for the start-up lines and for benchmark results."""
 
+    platform: str
     device: str
     chips: int
     dtype: str

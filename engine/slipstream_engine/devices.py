@@ -1,10 +1,7 @@
 """Chooses the platform and opens its devices as a mesh of one axis."""
 
 import contextlib
-import importlib.util
-import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,8 +14,6 @@ from slipstream_engine.options import Device
 
 AXIS = "model"
 
-log = logging.getLogger(__name__)
-
 _REMEDIES = {
     "busy": "another process holds the chips, and `sudo fuser /dev/vfio/*` names it",
     "already in use": "a chip belongs to one process at a time",
@@ -29,7 +24,7 @@ _REMEDIES = {
 
 def open_devices(device: Device, cpu_devices: int) -> list[Any]:
     """Every chip of the machine, or the CPU as so many devices."""
-    platform = _choose_platform(device)
+    platform = host.choose_platform(device)
     # Naming the platform makes its failure an error, where JAX would fall back to the CPU.
     # It also keeps an installed libtpu from loading on a machine without chips.
     backend = "cuda" if platform == "gpu" else platform
@@ -57,31 +52,3 @@ def free_memory(devices: Sequence[Any]) -> int:
         return host.available_memory() // len(devices)
     stats = [device.memory_stats() for device in devices]
     return int(min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats))
-
-
-def use_compile_cache() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        try:
-            jax.config.update("jax_compilation_cache_dir", str(host.cache_folder("xla")))
-        except OSError as error:
-            log.warning("Compiled programs will not be kept (%s). Set XDG_CACHE_HOME.", error)
-    # Our programs are many and quick, and JAX's default keeps only the slow ones.
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def _choose_platform(device: Device) -> str:
-    has_tpu = host.tpu_chip_count() > 0
-    has_gpu = Path("/dev/nvidiactl").exists()
-    has_cuda = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
-    if device == "auto":
-        device = "tpu" if has_tpu else "gpu" if has_gpu and has_cuda else "cpu"
-    if device == "tpu" and not has_tpu:
-        raise SetupError("--device tpu: this machine has no TPU chip")
-    if device == "tpu" and not importlib.util.find_spec("libtpu"):
-        raise SetupError(
-            "this machine has TPU chips but libtpu is not installed: "
-            "install the `tpu` extra, or pass --device cpu"
-        )
-    if device == "gpu" and not has_cuda:
-        raise SetupError("--device gpu: JAX's CUDA plugin is missing; install the `cuda` extra")
-    return device

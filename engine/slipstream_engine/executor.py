@@ -11,7 +11,7 @@ import numpy as np
 from jax.stages import Compiled
 from numpy.typing import NDArray
 
-from slipstream_engine import batch, devices, host, programs, sharding
+from slipstream_engine import batch, compile_cache, devices, host, programs, sharding
 from slipstream_engine.checkpoints.dummy import read_dummy
 from slipstream_engine.checkpoints.folder import fetch_weights, find_model
 from slipstream_engine.checkpoints.tensors import Safetensors
@@ -29,8 +29,8 @@ from slipstream_engine.model import Model, make_model
 from slipstream_engine.models import decoder
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.planning.layout import Machine, choose_layout
-from slipstream_engine.planning.records import MemoryPlan
+from slipstream_engine.planning.layout import choose_layout
+from slipstream_engine.planning.records import Machine, MemoryPlan
 from slipstream_engine.sampling import Sampled
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def load_executor(name: str, options: EngineOptions) -> "JaxExecutor":
     sharding.check_shard_count(config, options.tensor_parallel_size or 1)
     found = devices.open_devices(options.device, options.tensor_parallel_size or 1)
     platform = str(found[0].platform)
-    devices.use_compile_cache()
+    compile_cache.configure(enabled=options.compile_cache)
     layout = choose_layout(
         config, options, Machine(platform, len(found), devices.free_memory(found))
     )
@@ -51,12 +51,7 @@ def load_executor(name: str, options: EngineOptions) -> "JaxExecutor":
     if layout.memory.notice:
         log.warning("%s", layout.memory.notice)
     if size < len(found):
-        log.warning(
-            "Serving one replica on %d of %d chips (%s). --tensor-parallel-size splits it wider.",
-            size,
-            len(found),
-            layout.reason,
-        )
+        log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
     model = make_model(config, devices.mesh_of(found[:size]), platform, options)
     dummy = options.load_format == "dummy"
     read = read_dummy if dummy else Safetensors(fetch_weights(name, path)).read
@@ -78,8 +73,9 @@ class JaxExecutor:
         self._weights = weights
         self._head = decoder.head_of(weights)
         wanted = programs.start_up_programs(model, limits)
-        self._programs = programs.compile_programs(model, limits, wanted)
-        self._cache = programs.new_cache(model, limits)
+        with compile_cache.first_come_compiles(repr((model.config, limits, self.info))):
+            self._programs = programs.compile_programs(model, limits, wanted)
+            self._cache = programs.new_cache(model, limits)
         slots = programs.last_tokens_type(model, limits)
         self._last_tokens = jax.device_put(np.zeros(slots.shape, slots.dtype), slots.sharding)
         self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
@@ -150,6 +146,7 @@ def _read_result(rows: tuple[Row, ...], sampled: Sampled) -> StepResult:
 def _describe(model: Model, plan: MemoryPlan, dummy: bool) -> EngineInfo:
     on_cpu = model.platform == "cpu"
     return EngineInfo(
+        platform=model.platform,
         device=host.processor_name() if on_cpu else model.first_device.device_kind,
         chips=1 if on_cpu else model.mesh.size,
         dtype=model.dtype.name,

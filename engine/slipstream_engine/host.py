@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import math
 import os
 import platform
@@ -9,17 +10,52 @@ from pathlib import Path
 
 import psutil
 
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import Device
+
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-# v3, v4, v5p, v5e, v6e and 7x. We build for v5e, but no chip should be passed over in silence.
-_TPU_PCI_DEVICES = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+# We build for v5e, but no chip should be passed over in silence.
+_TPU_PCI_DEVICES = {
+    "0x0027": "v3",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "7x",
+}
+_PCI = Path("/sys/bus/pci/devices")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
-def tpu_chip_count(pci: Path = Path("/sys/bus/pci/devices")) -> int:
-    return sum(
-        _read(device / "vendor") == _GOOGLE_PCI_VENDOR
-        and _read(device / "device") in _TPU_PCI_DEVICES
-        for device in pci.glob("*")
-    )
+def tpu_generations(pci: Path | None = None) -> list[str]:
+    """One for each chip."""
+    ours = (x for x in (pci or _PCI).glob("*") if _read(x / "vendor") == _GOOGLE_PCI_VENDOR)
+    return [name for x in ours if (name := _TPU_PCI_DEVICES.get(_read(x / "device")))]
+
+
+def tpu_chip_count(pci: Path | None = None) -> int:
+    return len(tpu_generations(pci))
+
+
+def gpu_count() -> int:
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def choose_platform(device: Device) -> str:
+    has_tpu = tpu_chip_count() > 0
+    has_cuda = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+    if device == "auto":
+        device = "tpu" if has_tpu else "gpu" if gpu_count() and has_cuda else "cpu"
+    if device == "tpu" and not has_tpu:
+        raise SetupError("--device tpu: this machine has no TPU chip")
+    if device == "tpu" and not importlib.util.find_spec("libtpu"):
+        raise SetupError(
+            "this machine has TPU chips but libtpu is not installed: "
+            "install the `tpu` extra, or pass --device cpu"
+        )
+    if device == "gpu" and not has_cuda:
+        raise SetupError("--device gpu: JAX's CUDA plugin is missing; install the `cuda` extra")
+    return device
 
 
 def processor_name() -> str:
@@ -30,14 +66,21 @@ def processor_flags() -> frozenset[str]:
     return frozenset((_cpuinfo("flags") or _cpuinfo("Features")).split())
 
 
+def physical_cores() -> list[frozenset[int]]:
+    """The CPUs that this process may run on, grouped by the core that they are threads of."""
+    cores: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        siblings = _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or str(cpu), set()).add(cpu)
+    return list(map(frozenset, cores.values()))
+
+
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """Physical cores within this process's affinity and its container's quota.
 
     Kernel threads spin, so one too many costs far more than one too few.
     """
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    cores = len(physical_cores()) or psutil.cpu_count(logical=False) or 1
     quota, _, period = _read(cgroup / "cpu.max").partition(" ")
     if quota.isdigit():
         cores = min(cores, max(1, math.floor(int(quota) / int(period))))

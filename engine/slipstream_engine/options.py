@@ -20,11 +20,13 @@ class EngineOptions:
     kv_cache_dtype: KvCacheDtype = "auto"
     load_format: LoadFormat = "auto"
     tensor_parallel_size: int | None = None
+    data_parallel_size: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     max_prefill_beside_decodes: int | None = None
     block_size: int | None = None
     kv_cache_memory_bytes: int | None = None
+    compile_cache: bool = True
     cpu_kernels: CpuKernels = "auto"
     cpu_threads: int | None = None

@@ -16,16 +16,16 @@ log = logging.getLogger(__name__)
 _LOG_EVERY_SECONDS = 10
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(level: int = logging.INFO) -> None:
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     for package in ("slipstream_engine", "slipstream_server"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(level)
 
 
 def with_progress(items: Sequence[T], description: str) -> Iterator[T]:
     """Shows a bar on a terminal, and an occasional line in a log."""
     console = Console(stderr=True)
-    if console.is_terminal:
+    if console.is_terminal and log.isEnabledFor(logging.WARNING):
         yield from track(items, description, console=console)
         return
     log.info("%s", description)

@@ -47,9 +47,12 @@ def serve(model: str, **flags: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # Until the server is ready, and takes over.
         signal.signal(number, _abandon_start_up)
     from slipstream_server import launch  # Late, so that --help is quick.
+    from slipstream_server.replicas.placement import assign_replicas
 
     server = {field.name: flags.pop(field.name) for field in dataclasses.fields(ServerOptions)}
-    launch.serve(model, ServerOptions(**server), EngineOptions(**flags))
+    launch.serve(
+        model, ServerOptions(**server), lambda: assign_replicas(model, EngineOptions(**flags))
+    )
 
 
 @_slipstream.command()

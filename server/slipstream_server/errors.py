@@ -12,6 +12,10 @@ class InvalidRequest(ServiceError):
         self.code = code
 
 
+class Unauthenticated(ServiceError):
+    """The API key is missing or wrong."""
+
+
 class Overloaded(ServiceError):
     """The queue is full. The same request may succeed later."""
 

@@ -24,6 +24,13 @@ def _byte_count(text: str) -> int:
     return int(float(match[1]) * 1024 ** " KMG".index(match[2].upper() or " "))
 
 
+def _key(text: str) -> str:
+    # A key that was read from a file may bring its byte-order mark and line ending.
+    if not re.fullmatch(r"[!-~]+", key := text.lstrip("\ufeff").strip()):
+        raise ValueError("it must be visible ASCII characters, with no spaces")
+    return key
+
+
 def _one_of(literal: Any) -> click.Choice[str]:
     return click.Choice(get_args(literal))
 
@@ -56,6 +63,9 @@ engine_flags = _group(
         _COUNT,
         "How many devices the model is split over.  [default: one if it fits, else all]",
     ),
+    _flag(
+        "--data-parallel-size", _COUNT, "Replicas.  [default: as many as fill a TPU host, else 1]"
+    ),
     _flag("--max-model-len", _COUNT, "The longest prompt plus answer.  [default: the model's]"),
     _flag("--max-num-seqs", _COUNT, "Sequences that run at once.  [default: 64 on CPU, else 256]"),
     _flag(
@@ -84,16 +94,19 @@ address_flags = _group(
     _flag("--port", _PORT, "The HTTP port. 0 picks a free one."),
     _flag("--grpc-port", _PORT, "The gRPC port. 0 picks a free one."),
     _flag("--served-model-name", str, "The name that clients ask for.  [default: MODEL]"),
+    _flag("--api-key", _key, "Require it of clients. SLIPSTREAM_API_KEY hides it.", metavar="KEY"),
 )
 
 running_flags = _group(
     _flag("--device", _one_of(engine.Device), "Where to compute."),
+    _flag("--compile-cache/--no-compile-cache", bool, "Keep compiled programs, and share them."),
     _flag("--cpu-kernels", _one_of(engine.CpuKernels), "Force a variant."),
     _flag("--cpu-threads", _COUNT, "Threads of the CPU kernels.  [default: one a physical core]"),
     _flag(
         "--enable-prefix-caching/--no-enable-prefix-caching", bool, "Reuse prompts' common starts."
     ),
-    _flag("--max-queued-requests", click.IntRange(min=0), "Requests that may wait for a slot."),
+    _flag("--max-queued-requests", click.IntRange(min=0), "May wait at each replica."),
     _flag("--step-timeout", click.FloatRange(min=1), "Seconds before a step counts as hung."),
     _flag("--shutdown-timeout", click.FloatRange(min=0), "Seconds to finish requests on SIGTERM."),
+    _flag("--stats-interval", click.FloatRange(min=0.1), "Seconds between lines of throughput."),
 )

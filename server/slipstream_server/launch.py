@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import errno
 import gc
+import ipaddress
 import logging
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 import uvloop
@@ -16,7 +17,6 @@ import uvloop
 from slipstream_engine.checkpoints.folder import find_model
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.families import read_config
-from slipstream_engine.options import EngineOptions
 from slipstream_engine.sizes import format_bytes
 from slipstream_server.command import allow_open_files
 from slipstream_server.errors import Unavailable
@@ -24,11 +24,11 @@ from slipstream_server.grpc.server import serve_grpc
 from slipstream_server.openai.server import serve_http
 from slipstream_server.options import ServerOptions
 from slipstream_server.orchestrator.loop import OrchestratorOptions
-from slipstream_server.replica import Replica
+from slipstream_server.replicas.router import Router
+from slipstream_server.replicas.supervisor import Assignment, run_replicas
 from slipstream_server.service import Service
 from slipstream_server.text.chat_template import ChatTemplate
 from slipstream_server.text.tokenizer import load_tokenizer
-from slipstream_server.worker import open_executor
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ class Ports:
     grpc: socket.socket
 
 
-def serve(model: str, server: ServerOptions, engine: EngineOptions) -> None:
-    """Serves until SIGINT or SIGTERM."""
+def serve(model: str, server: ServerOptions, assign: Callable[[], Sequence[Assignment]]) -> None:
+    """Serves until SIGINT or SIGTERM, or until a replica fails."""
     started = time.monotonic()
     ports = reserve_ports(server)
     folder = find_model(model)
@@ -55,18 +55,14 @@ def serve(model: str, server: ServerOptions, engine: EngineOptions) -> None:
     queueing = OrchestratorOptions(
         max_queued_requests=server.max_queued_requests, prefix_caching=server.enable_prefix_caching
     )
-    replica = Replica(open_executor(model, engine), queueing, step_timeout=server.step_timeout)
-    service = Service(server.served_model_name or model, tokenizer, template, replica)
-    capacity = replica.limits.max_sequences + server.max_queued_requests
-    if (open_files := allow_open_files()) < capacity + _FILES_OF_OUR_OWN:
-        log.warning(
-            "Only %d files may be open, too few for the %d requests that can run or wait. "
-            "Raise `ulimit -Hn`, or lower --max-queued-requests.",
-            open_files,
-            capacity,
-        )
-    gc.freeze()  # Or each full collection would walk all that start-up made, stalling every stream.
-    uvloop.run(_serve_until_signal(service, ports, server.shutdown_timeout, started))
+    with run_replicas(assign(), queueing, step_timeout=server.step_timeout) as replicas:
+        router = Router(replicas, queueing)
+        service = Service(server.served_model_name or model, tokenizer, template, router)
+        _warn_of_risks(service, server, ports)
+        gc.freeze()  # Or each full collection would walk all that start-up made.
+        uvloop.run(_serve_until_stopped(service, router.failed, ports, server, started))
+    if router.failure:
+        raise SetupError(router.failure)  # So that a service manager starts it afresh.
 
 
 def reserve_ports(options: ServerOptions) -> Ports:
@@ -79,7 +75,7 @@ def reserve_ports(options: ServerOptions) -> Ports:
 
 
 @contextlib.asynccontextmanager
-async def front_ends(service: Service, ports: Ports, drain_seconds: float) -> AsyncIterator[None]:
+async def front_ends(service: Service, ports: Ports, options: ServerOptions) -> AsyncIterator[None]:
     """Serves within the block. On leaving it, the ports stay open until old work has finished."""
     grpc_address = address_of(ports.grpc)
     ports.grpc.close()  # gRPC binds for itself.
@@ -87,12 +83,15 @@ async def front_ends(service: Service, ports: Ports, drain_seconds: float) -> As
         ports.http.listen()
     except OSError as error:  # Another server started at the same time, and was quicker.
         raise SetupError(f"{address_of(ports.http)} is in use; choose another --port") from error
-    async with serve_grpc(service, grpc_address), serve_http(service, ports.http):
-        service.start()
+    await service.start()
+    key = options.api_key
+    async with serve_grpc(service, grpc_address, key), serve_http(service, ports.http, key):
+        reporting = asyncio.create_task(service.throughput.run(options.stats_interval))
         try:
             yield
         finally:
-            await service.drain(drain_seconds)
+            await service.drain(options.shutdown_timeout)
+            reporting.cancel()
 
 
 def address_of(bound: socket.socket) -> str:
@@ -100,8 +99,8 @@ def address_of(bound: socket.socket) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-async def _serve_until_signal(
-    service: Service, ports: Ports, drain_seconds: float, started: float
+async def _serve_until_stopped(
+    service: Service, failed: asyncio.Event, ports: Ports, options: ServerOptions, started: float
 ) -> None:
     stop = asyncio.Event()
 
@@ -113,11 +112,28 @@ async def _serve_until_signal(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     addresses = f"HTTP on http://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
-    async with front_ends(service, ports, drain_seconds):
+    async with front_ends(service, ports, options):
         _describe(service)
         log.info("Ready in %.0f s: %s", time.monotonic() - started, addresses)
-        await stop.wait()
-        log.info("Finishing running requests (up to %g s, or signal again)", drain_seconds)
+        reasons = [asyncio.create_task(event.wait()) for event in (stop, failed)]
+        await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
+        stop.set()
+        log.info(
+            "Finishing running requests (up to %g s, or signal again)", options.shutdown_timeout
+        )
+
+
+def _warn_of_risks(service: Service, server: ServerOptions, ports: Ports) -> None:
+    capacity = service.replica_count * (service.limits.max_sequences + server.max_queued_requests)
+    if (open_files := allow_open_files()) < capacity + _FILES_OF_OUR_OWN:
+        log.warning(
+            "Only %d files may be open, too few for the %d requests that can run or wait. "
+            "Raise `ulimit -Hn`, or lower --max-queued-requests.",
+            open_files,
+            capacity,
+        )
+    if not (server.api_key or ipaddress.ip_address(ports.http.getsockname()[0]).is_loopback):
+        log.warning("Anyone who can reach this machine can use the server; see --api-key")
 
 
 def _describe(service: Service) -> None:
@@ -127,13 +143,14 @@ def _describe(service: Service) -> None:
     log.info(
         "Model: %s in %s, with a context of %d", service.model_name, weights, limits.max_model_len
     )
-    log.info("Device: %d x %s, %s kernels", info.chips, info.device, info.kernels)
+    replicas = f", in {service.replica_count} replicas" * (service.replica_count > 1)
+    log.info("Device: %d x %s, %s kernels%s", info.chips, info.device, info.kernels, replicas)
     log.info(
         "Memory: %s of weights, and %s of %s cache for %d tokens",
         format_bytes(info.weight_bytes),
         format_bytes(info.cache_bytes),
         info.kv_cache_dtype,
-        limits.page_count * limits.page_size,
+        limits.page_count * limits.page_size * service.replica_count,
     )
 
 

@@ -1,12 +1,14 @@
 """The server's Prometheus metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from slipstream_server.orchestrator.messages import Stats
+from slipstream_server.replicas.router import Router
+from slipstream_server.throughput import Throughput
 
 _SECONDS = [
     round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)
@@ -14,9 +16,9 @@ _SECONDS = [
 
 
 class Metrics:
-    def __init__(self, stats: Callable[[], Stats], page_count: int) -> None:
+    def __init__(self, router: Router, throughput: Throughput) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_SchedulerCollector(stats, page_count))
+        registry.register(_ReplicaCollector(router, throughput))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"slipstream_{name}", meaning, labels, registry=registry)
@@ -27,7 +29,6 @@ class Metrics:
         self.requests = counter("requests", "Completions that ended, by reason.", "finish_reason")
         self.refusals = counter("requests_refused", "Requests turned away by a full queue.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
-        self.generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.time_to_first_token = seconds(
             "time_to_first_token_seconds", "From being queued to the first token."
         )
@@ -37,26 +38,48 @@ class Metrics:
         self.duration = seconds("request_duration_seconds", "From being queued to the last token.")
 
 
-class _SchedulerCollector(Collector):
+class _ReplicaCollector(Collector):
     """Reads the latest figures at each scrape, so that a step pays nothing for them."""
 
-    def __init__(self, stats: Callable[[], Stats], page_count: int) -> None:
-        self._stats = stats
-        self._page_count = page_count
+    def __init__(self, router: Router, throughput: Throughput) -> None:
+        self._router = router
+        self._throughput = throughput
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats()
-        usage = stats.pages_in_use / self._page_count
-        for name, meaning, value in (
-            ("requests_running", "Sequences that hold a slot.", stats.running),
-            ("requests_waiting", "Sequences in the queue.", stats.waiting),
+        replicas, speeds = self._router.replicas, self._throughput.speeds
+        stats = dict(
+            zip(Stats._fields, zip(*(x.stats for x in replicas), strict=True), strict=True)
+        )
+        usage = [x.stats.pages_in_use / x.limits.page_count for x in replicas]
+        work = self._router.balancer.outstanding_work()
+        prefill, output = zip(*speeds, strict=True)
+        for name, meaning, values in (
+            ("requests_running", "Sequences that hold a slot.", stats["running"]),
+            ("requests_waiting", "Sequences in the queue.", stats["waiting"]),
             ("kv_cache_usage_ratio", "The share of pages that running sequences hold.", usage),
+            ("outstanding_tokens", "The router's estimate of the work left.", work),
+            ("prefill_tokens_per_second_per_chip", "Over the last interval.", prefill),
+            ("output_tokens_per_second_per_chip", "Over the last interval.", output),
         ):
-            yield GaugeMetricFamily(f"slipstream_{name}", meaning, value)
-        for name, meaning, value in (
-            ("steps", "Steps sent to the device.", stats.steps),
-            ("preemptions", "Sequences put back in the queue for pages.", stats.preemptions),
-            ("prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_query_tokens),
-            ("prefix_cache_hits", "Prompt tokens found in the cache.", stats.prefix_hit_tokens),
+            yield _by_replica(GaugeMetricFamily, name, meaning, values)
+        for name, meaning, field in (
+            ("steps", "Steps sent to the device.", "steps"),
+            ("prefill_tokens", "Prompt tokens computed, and not found.", "prefill_tokens"),
+            ("generated_tokens", "Tokens generated.", "output_tokens"),
+            ("preemptions", "Sequences put back in the queue for pages.", "preemptions"),
+            ("prefix_cache_queries", "Prompt tokens looked up.", "prefix_query_tokens"),
+            ("prefix_cache_hits", "Prompt tokens found in the cache.", "prefix_hit_tokens"),
         ):
-            yield CounterMetricFamily(f"slipstream_{name}", meaning, value)
+            yield _by_replica(CounterMetricFamily, name, meaning, stats[field])
+
+
+def _by_replica(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    values: Sequence[float],
+) -> Metric:
+    family = kind(f"slipstream_{name}", meaning, labels=["replica"])
+    for index, value in enumerate(values):
+        family.add_metric([str(index)], value)
+    return family

@@ -1,6 +1,6 @@
 """The server's settings, apart from the engine's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,7 +9,9 @@ class ServerOptions:
     port: int = 8000
     grpc_port: int = 9000
     served_model_name: str | None = None
+    api_key: str | None = field(default=None, repr=False)
     max_queued_requests: int = 1024
     enable_prefix_caching: bool = True
     step_timeout: float = 300
     shutdown_timeout: float = 30
+    stats_interval: float = 10

@@ -50,9 +50,7 @@ class PlanReport:
         lines = [
             f"{self.model} on {self.hardware.name}",
             "",
-            f"Layout: {_count(layout.replicas, 'replica')} x tensor parallelism "
-            f"{layout.tensor_parallel_size} ({layout.reason})",
-            *(["  `serve` starts one of these replicas."] if layout.replicas > 1 else []),
+            f"Layout: {layout}",
             f"Each chip: {self._of_the_chip(memory.total_bytes)}",
             *(f"  {name:<8}{format_bytes(size):>11}" for name, size in sizes.items()),
             f"Each replica: {limits.page_count * limits.page_size:,} tokens of cache, "

@@ -16,9 +16,10 @@ from slipstream_server.errors import (
 from slipstream_server.generation import Choice, Generation, GenerationOptions
 from slipstream_server.metrics import Metrics
 from slipstream_server.orchestrator.messages import Request, Update
-from slipstream_server.replica import Replica
+from slipstream_server.replicas.router import Router
 from slipstream_server.text.chat_template import ChatTemplate, Message
 from slipstream_server.text.tokenizer import Tokenizer
+from slipstream_server.throughput import Throughput
 
 # Above any real use, and low enough that one request cannot stall the event loop.
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -34,23 +35,25 @@ class Service:
     """Lives on one event loop."""
 
     def __init__(
-        self, model_name: str, tokenizer: Tokenizer, template: ChatTemplate, replica: Replica
+        self, model_name: str, tokenizer: Tokenizer, template: ChatTemplate, router: Router
     ) -> None:
         self.model_name = model_name
         self.tokenizer = tokenizer
-        self.limits = replica.limits
-        self.info = replica.info
-        self.metrics = Metrics(lambda: replica.stats, replica.limits.page_count)
+        self.limits = router.limits
+        self.info = router.info
+        self.replica_count = len(router.replicas)
+        self.throughput = Throughput(router.replicas)
+        self.metrics = Metrics(router, self.throughput)
         self._template = template
-        self._replica = replica
+        self._router = router
         self._choices: dict[int, Choice] = {}  # The unfinished ones, by request id.
         self._next_id = 0
         self._draining = False
         self._idle = asyncio.Event()
         self._idle.set()
 
-    def start(self) -> None:
-        self._replica.start(self._deliver, lambda cause: self.fail_all(GenerationFailed(cause)))
+    async def start(self) -> None:
+        await self._router.start(self._deliver, self._lose)
 
     async def drain(self, seconds: float) -> None:
         """Refuses new work, and gives the old until the deadline to finish."""
@@ -59,7 +62,7 @@ class Service:
             await asyncio.wait_for(self._idle.wait(), seconds)
         except TimeoutError:
             self.fail_all(Unavailable("the server shut down before the request finished"))
-        await self._replica.stop()
+        self._router.stop()
 
     def fail_all(self, error: ServiceError) -> None:
         for generation in {choice.generation for choice in self._choices.values()}:
@@ -68,7 +71,7 @@ class Service:
     @property
     def problem(self) -> str | None:
         """Why the server takes no work, if it does not."""
-        return self._replica.failure or ("the server is shutting down" if self._draining else None)
+        return self._router.failure or ("the server is shutting down" if self._draining else None)
 
     async def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return await asyncio.to_thread(self._encode, text, add_special_tokens)
@@ -97,11 +100,10 @@ class Service:
             self._choices[request.id] = choice
         self._idle.clear()
         try:
-            await self._replica.submit(requests)
-        except ServiceError as error:
+            await self._router.submit(requests)
+        except BaseException as error:  # A refusal, or the caller was cancelled.
             self.metrics.refusals.inc(isinstance(error, Overloaded))
-            for request_id in ids:
-                self._forget(request_id)
+            self._abort(ids, None if isinstance(error, ServiceError) else "abort")
             raise
         return generation
 
@@ -162,7 +164,6 @@ class Service:
         )
 
     def _deliver(self, updates: list[Update]) -> None:
-        tokens = 0
         for update in updates:
             choice = self._choices.get(update.request_id)
             if choice is None:
@@ -172,16 +173,18 @@ class Service:
                     choice.generation, GenerationFailed("the model's logits were not finite")
                 )
                 continue
-            tokens += len(update.tokens)
             finish = choice.receive(update)
             if update.prompt:
                 self.metrics.prompt_tokens.inc(choice.prompt_tokens)
                 self.metrics.time_to_first_token.observe(choice.first_token_at - choice.queued_at)
             if finish:
                 if not update.finish:  # A stop string, which the replica knows nothing of.
-                    self._replica.abort(update.request_id)
+                    self._router.abort(update.request_id)
                 self._finish(update.request_id, finish)
-        self.metrics.generated_tokens.inc(tokens)
+
+    def _lose(self, request_ids: list[int], cause: str) -> None:
+        for generation in {self._choices[request_id].generation for request_id in request_ids}:
+            self._fail(generation, GenerationFailed(cause))
 
     def _finish(self, request_id: int, reason: str) -> None:
         choice, now = self._forget(request_id), time.monotonic()
@@ -195,12 +198,13 @@ class Service:
         self._abort(generation.ids, "error")
         generation.fail(error)
 
-    def _abort(self, ids: Iterable[int], reason: str) -> None:
+    def _abort(self, ids: Iterable[int], reason: str | None) -> None:
         for request_id in ids:
             if request_id in self._choices:
-                self._replica.abort(request_id)
+                self._router.abort(request_id)
                 self._forget(request_id)
-                self.metrics.requests.labels(reason).inc()
+                if reason:
+                    self.metrics.requests.labels(reason).inc()
 
     def _forget(self, request_id: int) -> Choice:
         choice = self._choices.pop(request_id)

@@ -94,7 +94,7 @@ def test_a_missing_tpu_is_an_error_and_chips_are_never_passed_over(monkeypatch, 
         (tmp_path / str(slot) / "vendor").write_text(vendor + "\n")
         (tmp_path / str(slot) / "device").write_text(device + "\n")
     assert host.tpu_chip_count(tmp_path) == 2
-    monkeypatch.setattr(devices.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(host.importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(host, "tpu_chip_count", lambda: 0)
     with pytest.raises(SetupError, match="no TPU chip"):
         devices.open_devices("tpu", 1)
@@ -112,7 +112,7 @@ def test_chips_that_cannot_be_opened_are_an_error_with_a_remedy(monkeypatch):
 
     settings = {}
     monkeypatch.setattr(host, "tpu_chip_count", lambda: 8)
-    monkeypatch.setattr(devices.importlib.util, "find_spec", lambda name: name == "libtpu")
+    monkeypatch.setattr(host.importlib.util, "find_spec", lambda name: name == "libtpu")
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     monkeypatch.setattr(jax, "devices", busy)
     with pytest.raises(SetupError, match="resource busy; another process holds the chips"):

@@ -11,9 +11,12 @@ def start(tiny_folder):
     """Starts servers over a fake executor that says "x" for ever, until given a script."""
     with contextlib.ExitStack() as stack:
 
-        def start(*, shape=None, step_seconds=0, **options):
-            executor = FakeExecutor(limits(**shape or {}), lambda _: ord("x"), step_seconds)
-            client = stack.enter_context(live.in_thread(tiny_folder, executor, **options))
+        def start(*, shape=None, step_seconds=0, replicas=1, **options):
+            executor, *others = (
+                FakeExecutor(limits(**shape or {}), lambda _: ord("x"), step_seconds)
+                for _ in range(replicas)
+            )
+            client = stack.enter_context(live.in_thread(tiny_folder, executor, *others, **options))
             client.prompts = []
 
             def script(*tokens):

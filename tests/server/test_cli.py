@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from slipstream_protos import jetstream_pb2 as pb
@@ -35,6 +36,7 @@ def fails(*arguments, **env):
         (["m", "--quantisation", "int8"], "--quantization"),
         (["m", "--dtype", "float16"], "'float16' is not one of"),
         (["m", "--kv-cache-memory-bytes", "lots"], "not a size"),
+        (["m", "--api-key", "two words"], "visible ASCII"),
         ([], "MODEL"),
     ],
 )
@@ -117,5 +119,6 @@ def test_a_bare_config_serves_token_ids_on_random_weights_and_leaves_libtpu_alon
         assert next(server.stub.Decode(asked)).stream_content.samples[0].token_ids
         status, reply = server.post("/v1/completions", prompt="text")
         assert status == 400 and "send a list of token ids" in reply["error"]["message"]
-        loaded = Path(f"/proc/{server.process.pid}/maps").read_text()
+        (replica,) = psutil.Process(server.process.pid).children()
+        loaded = Path(f"/proc/{replica.pid}/maps").read_text()
         assert "jaxlib" in loaded and "libtpu" not in loaded

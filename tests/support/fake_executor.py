@@ -37,6 +37,7 @@ def hashed_logprob(context, token):
 
 class FakeExecutor:
     info = EngineInfo(
+        platform="tpu",
         device="fake",
         chips=2,
         dtype="float32",

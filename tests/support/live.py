@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,10 @@ from slipstream_protos import jetstream_pb2_grpc
 from slipstream_server import launch
 from slipstream_server.options import ServerOptions
 from slipstream_server.orchestrator.loop import OrchestratorOptions
-from slipstream_server.replica import Replica
+from slipstream_server.replicas import wire
+from slipstream_server.replicas.process import serve_replica
+from slipstream_server.replicas.replica import Replica
+from slipstream_server.replicas.router import Router
 from slipstream_server.service import Service
 from slipstream_server.text.chat_template import ChatTemplate
 from slipstream_server.text.tokenizer import load_tokenizer
@@ -64,6 +68,9 @@ class Client:
         assert (status, done, rest) == (200, "data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
+    def by_replica(self, name, count):
+        return [self.metric(name, replica=str(index)) for index in range(count)]
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.fetch("/metrics")[1])
         return sum(
@@ -74,20 +81,28 @@ class Client:
         )
 
 
+def replica_in_thread(executor, queueing, step_timeout):
+    """What a replica's process runs, where a test can reach the executor."""
+    near, far = socket.socketpair()
+    start = wire.Start(open_executor=lambda: executor, queueing=queueing, cpus=None, quiet=False)
+    arguments = (far, start, wire.read_frames(far))
+    threading.Thread(target=serve_replica, args=arguments, daemon=True).start()
+    return Replica(near, wire.decode_event(next(wire.read_frames(near))), step_timeout=step_timeout)
+
+
 @contextlib.contextmanager
-def in_thread(folder, executor, *, max_queued=100, step_timeout=60, drain_seconds=0):
+def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds=0, **options):
     tokenizer = load_tokenizer(folder)
-    options = OrchestratorOptions(max_queued_requests=max_queued, prefix_caching=True)
-    replica = Replica(executor, options, step_timeout=step_timeout)
-    service = Service(
-        "org/tiny", tokenizer, ChatTemplate(folder, tokenizer.special_tokens), replica
-    )
-    ports = launch.reserve_ports(ServerOptions(port=0, grpc_port=0))
+    queueing = OrchestratorOptions(max_queued_requests=max_queued, prefix_caching=True)
+    router = Router([replica_in_thread(x, queueing, step_timeout) for x in executors], queueing)
+    service = Service("org/tiny", tokenizer, ChatTemplate(folder, tokenizer.special_tokens), router)
+    options = ServerOptions(port=0, grpc_port=0, shutdown_timeout=drain_seconds, **options)
+    ports = launch.reserve_ports(options)
     addresses = launch.address_of(ports.http), launch.address_of(ports.grpc)
     ready, stop = threading.Event(), threading.Event()
 
     async def serve():
-        async with launch.front_ends(service, ports, drain_seconds):
+        async with launch.front_ends(service, ports, options):
             ready.set()
             await asyncio.to_thread(stop.wait)
 
@@ -95,12 +110,12 @@ def in_thread(folder, executor, *, max_queued=100, step_timeout=60, drain_second
     thread.start()
     assert ready.wait(30)
     client = Client(*addresses)
-    client.executor, client.begin_shutdown = executor, stop.set
+    client.executor, client.executors, client.begin_shutdown = executors[0], executors, stop.set
     try:
         yield client
     finally:
         client.channel.close()
-        if hasattr(executor, "unblocked"):
+        for executor in executors:
             executor.unblocked.set()
         stop.set()
         thread.join(30)
@@ -112,12 +127,16 @@ def command(*arguments, **env):
     return subprocess.run(words, capture_output=True, text=True, env=os.environ | env, timeout=600)
 
 
-@contextlib.contextmanager
 def as_process(*arguments, command=(sys.executable, "-m", "slipstream_server"), env=None, cwd=None):
+    return started([*command, "serve", *map(str, arguments), "--grpc-port", "0"], env, cwd)
+
+
+@contextlib.contextmanager
+def started(words, env=None, cwd=None):
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
         process = subprocess.Popen(
-            [*command, "serve", *map(str, arguments), "--grpc-port", "0"],
+            words,
             stdout=file,
             stderr=file,
             env=os.environ | {"SLIPSTREAM_PORT": "0"} | (env or {}),

@@ -1,6 +1,7 @@
 """Reads a Hugging Face config.json. A family is a config and a map of tensor names."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -83,11 +84,16 @@ def read_config(model: Path) -> ModelConfig:
         raise SetupError(f"{path}: {error}") from error
 
 
+@functools.cache
+def _note_once(message: str) -> None:
+    log.info(message)
+
+
 def _gemma(content: dict[str, Any]) -> ModelConfig:
     if content.get("use_bidirectional_attention"):
         raise ValueError("models with use_bidirectional_attention are not supported")
     if content.get("hidden_act") == "gelu":
-        log.info("The config names plain GELU; using the tanh form that Gemma was trained with.")
+        _note_once("The config names plain GELU; using the tanh form that Gemma was trained with.")
         content = content | {"hidden_act": "gelu_pytorch_tanh"}
     config = _llama(_GEMMA_DEFAULTS | content)
     return dataclasses.replace(config, embedding_scale=config.width**0.5, norm_gain_offset=1.0)

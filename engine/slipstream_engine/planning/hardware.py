@@ -16,11 +16,12 @@ class Hardware:
         return f"{self.generation}-{self.chips}"
 
 
-_MEMORY_GIB = {"v5e": 15.75, "v6e": 31.24}  # The limits that the TPU compiler enforces.
+# The limits that the TPU compiler enforces.
+MEMORY_BYTES = {"v5e": int(15.75 * 2**30), "v6e": int(31.24 * 2**30)}
 
 HOSTS = tuple(
-    Hardware(generation, chips, int(memory * 2**30))
-    for generation, memory in _MEMORY_GIB.items()
+    Hardware(generation, chips, memory)
+    for generation, memory in MEMORY_BYTES.items()
     for chips in (1, 4, 8)
 )
 

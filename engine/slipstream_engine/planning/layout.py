@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from jax.sharding import AbstractMesh
@@ -15,11 +14,13 @@ from slipstream_engine.model import make_model
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.memory import DoesNotFit, plan_memory
-from slipstream_engine.planning.records import Layout, MemoryPlan
+from slipstream_engine.planning.records import Layout, Machine, MemoryPlan
 
 # Replicas exchange nothing, so they are faster than one split model unless their batches are
 # starved of cache. This is about forty sequences of an average chat's length.
 _ROOMY_CACHE_TOKENS = 16_384
+
+_GROUPS = (1, 2, 4)
 
 # Each frees memory. None stands for the default.
 _SAVINGS: dict[str, Any] = {
@@ -27,17 +28,11 @@ _SAVINGS: dict[str, Any] = {
     "kv_cache_dtype": "int8",
     "dtype": "bfloat16",
     "tensor_parallel_size": None,
+    "data_parallel_size": None,
     "max_num_batched_tokens": None,
     "max_num_seqs": None,
     "kv_cache_memory_bytes": None,
 }
-
-
-@dataclass(frozen=True)
-class Machine:
-    platform: str
-    chips: int
-    free_bytes: int  # On each.
 
 
 def choose_layout(
@@ -65,22 +60,19 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
     def layout(size: int, reason: str) -> Layout:
         model = make_model(config, AbstractMesh((size,), (AXIS,)), machine.platform, options)
         memory = plan_memory(model, options, machine.free_bytes)
-        replicas = machine.chips // size
+        # A process cannot be pinned to a group of three.
+        replicas = options.data_parallel_size or (machine.chips // size if size in _GROUPS else 1)
         return Layout(replicas=replicas, tensor_parallel_size=size, reason=reason, memory=memory)
 
+    _check_sizes(config, options, machine)
     if size := options.tensor_parallel_size:
-        sharding.check_shard_count(config, size)
-        if size > machine.chips:
-            raise SetupError(
-                f"--tensor-parallel-size {size} needs {size} devices, "
-                f"and this machine has {machine.chips} ({machine.platform})"
-            )
         return layout(size, "as --tensor-parallel-size asks")
     # Sizes between one chip and all have not been tried on hardware, so they need the flag,
     # unless the model divides no further.
-    widest = max(size for size in sharding.shard_counts(config) if machine.chips % size == 0)
+    share = machine.chips // (options.data_parallel_size or 1)
+    widest = max(size for size in sharding.shard_counts(config) if share % size == 0)
     if widest == 1:
-        return layout(1, "there is one chip" if machine.chips == 1 else "the model does not divide")
+        return layout(1, "each replica has one chip" if share == 1 else "the model does not divide")
     try:
         alone = layout(1, "the model fits one chip with room for its cache")
     except DoesNotFit:
@@ -88,6 +80,20 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
     if options.kv_cache_memory_bytes or _is_roomy(alone.memory):
         return alone
     return layout(widest, "one chip would leave too little room for the cache")
+
+
+def _check_sizes(config: ModelConfig, options: EngineOptions, machine: Machine) -> None:
+    replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
+    sharding.check_shard_count(config, size)
+    if replicas * size > machine.chips:
+        sizes = {"--data-parallel-size": replicas, "--tensor-parallel-size": size}
+        flags = " with ".join(f"{flag} {count}" for flag, count in sizes.items() if count > 1)
+        raise SetupError(
+            f"{flags} needs {replicas * size} devices, "
+            f"and this machine has {machine.chips} ({machine.platform})"
+        )
+    if replicas > 1 and size not in _GROUPS:
+        raise SetupError(f"several replicas can have 1, 2 or 4 chips each, not {size}")
 
 
 def _is_roomy(memory: MemoryPlan) -> bool:
@@ -114,6 +120,7 @@ def _remedies(config: ModelConfig, options: EngineOptions, machine: Machine) -> 
             found.append(set(names))
             values = _SAVINGS | {
                 "tensor_parallel_size": layout.tensor_parallel_size,
+                "data_parallel_size": layout.replicas,
                 "max_num_batched_tokens": layout.memory.limits.max_step_tokens,
                 "max_num_seqs": layout.memory.limits.max_sequences,
                 "kv_cache_memory_bytes": layout.memory.cache_bytes,

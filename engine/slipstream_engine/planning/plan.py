@@ -7,8 +7,8 @@ from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import HOSTS, Hardware
-from slipstream_engine.planning.layout import Machine, choose_layout
-from slipstream_engine.planning.records import Layout, Proof
+from slipstream_engine.planning.layout import choose_layout
+from slipstream_engine.planning.records import Layout, Machine, Proof
 
 
 def plan_for_hardware(

@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from slipstream_engine.contract import Limits
 
 
+@dataclass(frozen=True)
+class Machine:
+    platform: str
+    chips: int
+    free_bytes: int  # On each.
+
+
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
     limits: Limits
@@ -27,6 +34,10 @@ class Layout:
     tensor_parallel_size: int
     reason: str
     memory: MemoryPlan
+
+    def __str__(self) -> str:
+        replicas = f"{self.replicas} replica{'s' * (self.replicas > 1)}"
+        return f"{replicas} x tensor parallelism {self.tensor_parallel_size} ({self.reason})"
 
 
 @dataclass(frozen=True, kw_only=True)

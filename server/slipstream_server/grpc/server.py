@@ -10,20 +10,29 @@ from slipstream_engine.contract import Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
-from slipstream_server.errors import InvalidRequest, Overloaded, ServiceError, Unavailable
+from slipstream_server.auth import check_key
+from slipstream_server.errors import (
+    InvalidRequest,
+    Overloaded,
+    ServiceError,
+    Unauthenticated,
+    Unavailable,
+)
 from slipstream_server.generation import Delta, GenerationOptions
 from slipstream_server.service import MAX_REQUEST_BYTES, Service
 
 _STATUS = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     Unavailable: grpc.StatusCode.UNAVAILABLE,
 }
 _LAST_WRITES_SECONDS = 2
 
 
 class _Orchestrator:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, api_key: str | None) -> None:
+        self._api_key = api_key
         self._service = service
 
     async def Decode(
@@ -31,6 +40,7 @@ class _Orchestrator:
     ) -> None:
         with_text = request.HasField("text_content")
         try:
+            check_key(self._api_key, _authorization(context))
             options = _options(request)
             generation = await self._service.generate([await self._prompt(request)], options)
             # A cancellation or a deadline arrives as CancelledError, and closes it too.
@@ -58,6 +68,11 @@ class _Orchestrator:
         return [bos, *ids]
 
 
+def _authorization(context: "grpc.aio.ServicerContext[Any, Any]") -> bytes:
+    values = (value for key, value in context.invocation_metadata() or () if key == "authorization")
+    return str(next(values, "")).encode(errors="replace")
+
+
 def _options(request: pb.DecodeRequest) -> GenerationOptions:
     if request.lora_adapter_id:
         raise InvalidRequest("lora_adapter_id is not supported")
@@ -82,7 +97,7 @@ def _response(deltas: list[Delta], choices: int, with_text: bool) -> pb.DecodeRe
 
 
 @contextlib.asynccontextmanager
-async def serve_grpc(service: Service, address: str) -> AsyncIterator[None]:
+async def serve_grpc(service: Service, address: str, api_key: str | None) -> AsyncIterator[None]:
     server = grpc.aio.server(
         options=[
             # By default a second server would share the port in silence.
@@ -90,7 +105,7 @@ async def serve_grpc(service: Service, address: str) -> AsyncIterator[None]:
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
         ]
     )
-    pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service), server)
+    pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, api_key), server)
     try:
         server.add_insecure_port(address)
     except RuntimeError as error:

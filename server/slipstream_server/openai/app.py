@@ -8,8 +8,10 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
+from slipstream_server.auth import check_key
+from slipstream_server.errors import InvalidRequest, ServiceError, Unauthenticated, Unavailable
 from slipstream_server.openai.replies import ChatFormat, CompletionFormat
 from slipstream_server.openai.requests import Body, ChatBody, CompletionBody, parse_body
 from slipstream_server.openai.responses import (
@@ -22,11 +24,13 @@ from slipstream_server.service import MAX_REQUEST_BYTES, Service, check_choice_c
 
 # Parsing more than this could hold up the other streams, and less is not worth a thread.
 _PARSE_INLINE_BYTES = 64 * 2**10
+_OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers have no key.
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, api_key: str | None) -> FastAPI:
     app = FastAPI(title="Slipstream", openapi_url=None)
     _add_error_handlers(app)
+    app.add_middleware(_RequireKey, api_key)
     model = {
         "id": service.model_name,
         "object": "model",
@@ -34,7 +38,9 @@ def create_app(service: Service) -> FastAPI:
         "owned_by": "slipstream",
         "root": service.model_name,
         "max_model_len": service.limits.max_model_len,
-        "slipstream": dataclasses.asdict(service.info) | dataclasses.asdict(service.limits),
+        "slipstream": dataclasses.asdict(service.info)
+        | dataclasses.asdict(service.limits)
+        | {"replicas": service.replica_count},
     }
 
     @app.post("/v1/chat/completions")
@@ -88,6 +94,22 @@ def create_app(service: Service) -> FastAPI:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+@dataclasses.dataclass
+class _RequireKey:
+    """Plain ASGI, since Starlette's middleware base class would hide a hang-up."""
+
+    app: ASGIApp
+    key: str | None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["path"] not in _OPEN_PATHS:
+                check_key(self.key, dict(scope["headers"]).get(b"authorization", b""))
+        except Unauthenticated as error:
+            return await error_response(error)(scope, receive, send)
+        await self.app(scope, receive, send)
 
 
 def _add_error_handlers(app: FastAPI) -> None:

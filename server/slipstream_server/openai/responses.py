@@ -8,7 +8,13 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from slipstream_server.errors import InvalidRequest, Overloaded, ServiceError, Unavailable
+from slipstream_server.errors import (
+    InvalidRequest,
+    Overloaded,
+    ServiceError,
+    Unauthenticated,
+    Unavailable,
+)
 from slipstream_server.generation import Delta, Generation, join_deltas
 from slipstream_server.openai.replies import Format, Json, usage_json
 from slipstream_server.openai.requests import StreamOptions
@@ -39,6 +45,9 @@ def error_response(error: ServiceError) -> Response:
     if isinstance(error, InvalidRequest):
         status = _STATUS_OF_CODE.get(error.code or "", 400)
         return json_response(error_json(str(error), status, error.param, error.code), status)
+    if isinstance(error, Unauthenticated):
+        content = error_json(str(error), 401, code="invalid_api_key")
+        return json_response(content, 401, {"WWW-Authenticate": "Bearer"})
     if isinstance(error, Overloaded):
         return json_response(error_json(str(error), 429), 429, {"Retry-After": "1"})
     status = 503 if isinstance(error, Unavailable) else 500

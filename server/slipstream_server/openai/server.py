@@ -23,9 +23,11 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serve_http(service: Service, bound: socket.socket) -> AsyncIterator[None]:
+async def serve_http(
+    service: Service, bound: socket.socket, api_key: str | None
+) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        create_app(service),
+        create_app(service, api_key),
         http="httptools",
         ws="none",
         lifespan="off",

@@ -42,6 +42,8 @@ class Stats(NamedTuple):
     pages_in_use: int = 0
     # The rest count up from the start.
     steps: int = 0
+    prefill_tokens: int = 0  # Computed, so not those from the prefix cache.
+    output_tokens: int = 0
     preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0

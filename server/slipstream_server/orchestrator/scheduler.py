@@ -45,6 +45,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._uncommitted: deque[_Step] = deque()
         self._steps = self._preemptions = self._prefix_queries = self._prefix_hits = 0
+        self._prefill_tokens = self._output_tokens = 0
 
     @property
     def is_idle(self) -> bool:
@@ -56,6 +57,8 @@ class Scheduler:
             waiting=len(self._waiting),
             pages_in_use=self._pool.in_use,
             steps=self._steps,
+            prefill_tokens=self._prefill_tokens,
+            output_tokens=self._output_tokens,
             preemptions=self._preemptions,
             prefix_query_tokens=self._prefix_queries,
             prefix_hit_tokens=self._prefix_hits,
@@ -77,7 +80,9 @@ class Scheduler:
             # Growing may preempt, but only newer sequences, which are not in the step yet.
             if sequence.is_decoding and self._grow(sequence):
                 step.add(sequence, 1)
+        decodes = step.tokens
         self._add_prefills(step)
+        self._prefill_tokens += step.tokens - decodes
         if not step.spans:
             return None
         # Only now, so that no span reads a page which another writes in the same step.
@@ -97,6 +102,7 @@ class Scheduler:
                 continue  # It ended while this step ran.
             if update := sequence.record(row, token, logprobs):
                 updates.append(update)
+                self._output_tokens += len(update.tokens)
                 if update.finish:
                     self.abort(request_id)
         return updates

@@ -1,0 +1,82 @@
+"""An executor that computes nothing and only waits, so that a run measures the host's path.
+
+`python -m slipstream_bench.waiting REPLICAS STEP_SECONDS` serves with it, on free ports.
+"""
+
+import functools
+import sys
+import time
+from dataclasses import dataclass
+
+from slipstream_engine.contract import EngineInfo, Limits, PendingStep, StepPlan, StepResult
+
+SLOTS = 32
+# As on a chip, a step has a fixed cost, and this many tokens cost as much again.
+_TOKENS_PER_FIXED_COST = 256
+_SHAPE = "llama-3-8b"  # For the front end, which wants a config.
+
+
+class WaitingExecutor:
+    limits = Limits(
+        vocab_size=128_256,
+        max_model_len=2048,
+        max_sequences=SLOTS,
+        max_step_tokens=2048,
+        max_step_rows=SLOTS,
+        max_prefill_beside_decodes=2048,
+        page_size=128,
+        page_count=SLOTS * 16,
+    )
+    info = EngineInfo(
+        platform="none",
+        device="an executor that only waits",
+        chips=1,
+        dtype="none",
+        quantization="none",
+        kv_cache_dtype="none",
+        dummy_weights=True,
+        kernels="no",
+        weight_bytes=0,
+        cache_bytes=0,
+    )
+
+    def __init__(self, step_seconds: float) -> None:
+        self._step_seconds = step_seconds
+        self._busy_until = 0.0
+
+    def forward(self, plan: StepPlan) -> None:
+        tokens = sum(len(span.tokens) for span in plan.spans)
+        cost = self._step_seconds * (1 + tokens / _TOKENS_PER_FIXED_COST)
+        self._busy_until = max(self._busy_until, time.monotonic()) + cost
+
+    def sample(self, plan: StepPlan) -> PendingStep:
+        return _Step(self._busy_until, [row.position for row in plan.rows])
+
+
+@dataclass(frozen=True)
+class _Step:
+    done_at: float
+    tokens: list[int]
+
+    def result(self) -> StepResult:
+        time.sleep(max(0, self.done_at - time.monotonic()))
+        return StepResult(self.tokens, [None] * len(self.tokens))
+
+
+def main() -> None:
+    # Late, since each replica's process imports this module.
+    from slipstream_engine.progress import log_to_stderr
+    from slipstream_server import launch
+    from slipstream_server.options import ServerOptions
+    from slipstream_server.replicas.supervisor import Assignment
+
+    replicas, step_seconds = int(sys.argv[1]), float(sys.argv[2])
+    each = Assignment(open_executor=functools.partial(WaitingExecutor, step_seconds))
+    log_to_stderr()
+    launch.serve(_SHAPE, ServerOptions(port=0, grpc_port=0), lambda: [each] * replicas)
+
+
+if __name__ == "__main__":
+    from slipstream_bench import waiting  # Under a name that the replicas can import.
+
+    waiting.main()

@@ -1,0 +1,45 @@
+"""JAX's persistent cache of compiled programs, which the replicas of a machine share."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+from collections.abc import Iterator
+
+import jax
+
+from slipstream_engine import host
+
+log = logging.getLogger(__name__)
+
+
+def configure(*, enabled: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    if enabled and jax.config.values["jax_compilation_cache_dir"] is None:
+        try:
+            jax.config.update("jax_compilation_cache_dir", str(host.cache_folder("xla")))
+        except OSError as error:
+            log.warning("Compiled programs will not be kept (%s). Set XDG_CACHE_HOME.", error)
+    # Our programs are many and quick, and JAX's default keeps only the slow ones.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@contextlib.contextmanager
+def first_come_compiles(programs: str) -> Iterator[None]:
+    """Of the processes that want the same programs, one goes first, and then all the others.
+
+    They find its work in the cache. Otherwise each would compile them all, and could read an entry
+    that another has half written.
+    """
+    settings = jax.config.values
+    with contextlib.ExitStack() as stack:
+        if settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]:
+            with contextlib.suppress(OSError):  # Without a lock, it only takes longer.
+                name = hashlib.sha256(programs.encode()).hexdigest()[:16]
+                lock = stack.enter_context((host.cache_folder("locks") / name).open("w+"))
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    log.info("Waiting for the programs that another process is compiling")
+                    fcntl.flock(lock, fcntl.LOCK_SH)
+        yield

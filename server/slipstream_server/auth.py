@@ -1,0 +1,16 @@
+"""The API key, which both front ends take as a bearer token."""
+
+import hmac
+
+from slipstream_server.errors import Unauthenticated
+
+
+def check_key(key: str | None, authorization: bytes) -> None:
+    """Raises unless the server has no key, or the header's value holds it."""
+    if key is None:
+        return
+    scheme, _, given = authorization.strip().partition(b" ")
+    if scheme.lower() != b"bearer":
+        raise Unauthenticated("this server needs its API key, as `Authorization: Bearer KEY`")
+    if not hmac.compare_digest(given.strip(), key.encode()):
+        raise Unauthenticated("the API key is wrong")

@@ -1,0 +1,1 @@
+"""Data parallelism: independent replicas, a process each, and the router in front of them."""

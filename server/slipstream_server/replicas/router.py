@@ -1,0 +1,74 @@
+"""Several replicas, as one."""
+
+import asyncio
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+
+from slipstream_server.orchestrator.loop import OrchestratorOptions
+from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.replicas.balance import Balancer
+from slipstream_server.replicas.replica import Replica
+
+log = logging.getLogger(__name__)
+
+
+class Router:
+    def __init__(self, replicas: Sequence[Replica], queueing: OrchestratorOptions) -> None:
+        self.replicas = replicas
+        # Each planned with the memory that it found, so they can differ a little.
+        self.limits = min((replica.limits for replica in replicas), key=lambda x: x.page_count)
+        first, count = replicas[0].info, len(replicas)
+        self.info = dataclasses.replace(
+            first,
+            chips=first.chips * (1 if first.platform == "cpu" else count),
+            weight_bytes=first.weight_bytes * count,
+            cache_bytes=sum(replica.info.cache_bytes for replica in replicas),
+        )
+        self.balancer = Balancer(
+            count,
+            self.limits,
+            queue=queueing.max_queued_requests,
+            prefix_caching=queueing.prefix_caching,
+        )
+        self.failure: str | None = None  # Of the first replica that failed.
+        self.failed = asyncio.Event()
+
+    async def start(
+        self,
+        on_updates: Callable[[list[Update]], None],
+        on_failure: Callable[[list[int], str], None],  # The requests that were lost, and why.
+    ) -> None:
+        def receive(updates: list[Update]) -> None:
+            self.balancer.record(updates)
+            on_updates(updates)
+
+        def fail(index: int, cause: str) -> None:
+            cause = f"replica {index} has stopped serving: {cause}"
+            log.error("%s", cause[0].upper() + cause[1:])
+            self.failure = self.failure or cause
+            self.failed.set()
+            on_failure(self.balancer.requests_on(index), cause)
+
+        for index, replica in enumerate(self.replicas):
+            await replica.start(receive, functools.partial(fail, index))
+
+    async def submit(self, requests: Sequence[Request]) -> None:
+        """Returns once all are queued, or raises why some were refused. Then abort them all."""
+        shares: dict[int, list[Request]] = {}
+        for _, same_prompt in itertools.groupby(requests, lambda request: request.prompt):
+            group = list(same_prompt)
+            shares.setdefault(self.balancer.place(group), []).extend(group)
+        for verdict in [self.replicas[index].submit(share) for index, share in shares.items()]:
+            if refusal := await verdict:
+                raise refusal
+
+    def abort(self, request_id: int) -> None:
+        if (index := self.balancer.end(request_id)) is not None:
+            self.replicas[index].abort(request_id)
+
+    def stop(self) -> None:
+        for replica in self.replicas:
+            replica.stop()

@@ -1,0 +1,100 @@
+"""What crosses the socket between the front end and a replica's process.
+
+The socket is one of a private pair, so either side trusts the other, and learns of its death by
+the end of the stream. Commands are pickled, since a request's integers may have any size. Events
+come with every step, so they use the faster MessagePack.
+"""
+
+import pickle
+import socket
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from slipstream_engine.contract import EngineInfo, Executor, Limits
+from slipstream_server.orchestrator.loop import OrchestratorOptions
+from slipstream_server.orchestrator.messages import Report, Request
+
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """The first command."""
+
+    open_executor: Callable[[], Executor]
+    queueing: OrchestratorOptions
+    cpus: frozenset[int] | None  # To keep to.
+    quiet: bool  # Another replica reports the same progress and warnings.
+
+
+@dataclass(frozen=True)
+class Submit:
+    requests: Sequence[Request]
+
+
+@dataclass(frozen=True)
+class Abort:
+    request_id: int
+
+
+class _Event(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Ready(_Event):
+    limits: Limits
+    info: EngineInfo
+
+
+class Verdict(_Event):
+    """One for each Submit, in order."""
+
+    refusal: str | None = None
+    for_now: bool = False  # The same requests may be accepted later.
+
+
+class Stepped(_Event):
+    report: Report
+
+
+class Failed(_Event):
+    """The last event."""
+
+    cause: str
+
+
+Command = Start | Submit | Abort
+Event = Ready | Verdict | Stepped | Failed
+
+decode_event: Callable[[bytes], Event] = msgspec.msgpack.Decoder(Event).decode
+decode_command: Callable[[bytes], Command] = pickle.loads
+
+
+def frame(message: Command | Event) -> bytes:
+    body = msgspec.msgpack.encode(message) if isinstance(message, _Event) else pickle.dumps(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def take_frames(received: bytearray) -> Iterator[bytes]:
+    """Removes each whole frame from the front, and gives its body."""
+    while len(received) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+        if len(received) < end:
+            return
+        body = bytes(received[_LENGTH.size : end])
+        del received[:end]
+        yield body
+
+
+def read_frames(link: socket.socket) -> Iterator[bytes]:
+    """Blocks for each, until the other side has gone."""
+    received = bytearray()
+    try:
+        while chunk := link.recv(2**16):
+            received += chunk
+            yield from take_frames(received)
+    except ConnectionError:
+        return

@@ -1,0 +1,136 @@
+"""Real replica processes, under the real command."""
+
+import functools
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from slipstream_engine import host
+from slipstream_engine.errors import SetupError
+from slipstream_server.orchestrator.loop import OrchestratorOptions
+from slipstream_server.replicas.supervisor import Assignment, run_replicas
+from tests.support import live
+from tests.support.driver import request, run
+from tests.support.live import wait_until
+
+QUEUEING = OrchestratorOptions(max_queued_requests=1, prefix_caching=False)
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+def waiting_server(replicas):
+    words = (sys.executable, "-m", "slipstream_bench.waiting", str(replicas), "0.02")
+    return live.started(words)
+
+
+def stream(server, max_tokens):
+    return server.openai.completions.create(
+        model="", prompt=[1], max_tokens=max_tokens, stream=True
+    )
+
+
+def test_two_cpu_replicas_give_the_tokens_of_one_and_compute_each_prompt_once(
+    tiny_folder, tiny_executor, tmp_path
+):
+    # Their lengths are powers of two, so a sum shows exactly which prompts are in it.
+    prompts = [[n + 1] * 2**n for n in range(8)]
+    sampling = {"temperature": 0.9, "seed": 5, "logprobs": 0}
+    one, _ = run(tiny_executor(), [request(prompt, 40, **sampling) for prompt in prompts])
+    flags = ["--dtype", "float32", "--max-num-batched-tokens", "4", "--data-parallel-size", "2"]
+    config = tmp_path / "bare"  # With no tokenizer, an answer's text is its ids.
+    config.mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (config / name).symlink_to(tiny_folder / name)
+    with live.as_process(config, *flags) as server, ThreadPoolExecutor(8) as pool:
+
+        def ask(prompt):
+            body = {"prompt": prompt, "max_tokens": 40, "ignore_eos": True}
+            _, reply = server.post("/v1/completions", **body, **sampling)
+            return list(map(int, reply["choices"][0]["text"].split()))
+
+        assert list(pool.map(ask, prompts)) == [answer.tokens for answer in one]
+        first, second = map(int, server.by_replica("prefill_tokens_total", 2))
+        assert first and second and first & second == 0 and first | second == 2**8 - 1
+        workers = psutil.Process(server.process.pid).children()
+        left, right = (set(worker.cpu_affinity()) for worker in workers)
+        assert left.isdisjoint(right) or len(host.physical_cores()) < 2
+
+
+def test_the_compile_cache_can_be_turned_off(tiny_folder, tmp_path):
+    flags = ["--max-num-batched-tokens", 1, "--cpu-kernels", "reference", "--no-compile-cache"]
+    with live.as_process(tiny_folder, *flags, env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
+        assert server.post("/v1/completions", prompt="a")[0] == 200
+    assert not list(tmp_path.glob("slipstream/*/xla/*"))
+
+
+def test_no_worker_outlives_a_killed_supervisor_even_if_it_is_stuck():
+    with waiting_server(3) as server:
+        workers = psutil.Process(server.process.pid).children()
+        assert len(workers) == 3
+        workers[0].suspend()  # So it cannot notice that its socket has closed.
+        server.process.kill()
+        wait_until(lambda: are_gone(workers))
+
+
+def test_on_sigterm_to_every_process_old_work_finishes_and_new_work_gets_503():
+    with waiting_server(2) as server:
+        streams = [stream(server, 100) for _ in range(2)]
+        assert all(server.by_replica("outstanding_tokens", 2))
+        workers = psutil.Process(server.process.pid).children()
+        for process in (server.process, *workers):
+            process.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.fetch("/health")[0] == 503)
+        assert server.post("/v1/completions", prompt=[1])[0] == 503
+        assert [list(each)[-1].choices[0].finish_reason for each in streams] == ["length"] * 2
+        assert server.process.wait(30) == 0 and are_gone(workers)
+        assert "Traceback" not in server.log()
+
+
+def test_a_dead_replica_fails_its_own_requests_and_then_ends_the_server():
+    with waiting_server(2) as server:
+        lost, spared = stream(server, 2000), stream(server, 100)
+        min(psutil.Process(server.process.pid).children(), key=lambda x: x.pid).kill()
+        with pytest.raises(openai.APIError, match=r"replica 0 .* has died"):
+            list(lost)
+        assert list(spared)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(30) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (functools.partial(host.choose_platform, "tpu"), "replica 1: --device tpu: .* no TPU"),
+        (functools.partial(os._exit, 3), "replica 1 ended with status 3 while starting"),
+        (functools.partial(signal.raise_signal, signal.SIGKILL), "want of memory"),
+    ],
+)
+def test_a_replica_that_cannot_start_ends_the_others_at_once(fault, cause):
+    slow = Assignment(open_executor=functools.partial(time.sleep, 600))
+    before = set(psutil.Process().children())
+    replicas = run_replicas([slow, Assignment(open_executor=fault)], QUEUEING, step_timeout=1)
+    with pytest.raises(SetupError, match=cause):
+        replicas.__enter__()
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_worker_gets_its_environment():
+    script = "import os; os._exit(int(os.environ['TPU_VISIBLE_CHIPS']))"
+    one = Assignment(
+        open_executor=functools.partial(exec, script), environment={"TPU_VISIBLE_CHIPS": "7"}
+    )
+    with pytest.raises(SetupError, match="status 7"):
+        run_replicas([one], QUEUEING, step_timeout=1).__enter__()

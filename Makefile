@@ -4,9 +4,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
-.PHONY: serve test check-tpu test-tpu test-install lint protos pins
+.PHONY: serve test check-tpu test-tpu test-install test-deploy lint protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
@@ -26,11 +26,16 @@ test-tpu: .venv/installed-dev
 test-install: .venv/installed-dev
 	$(BIN)/pytest tests/check_install.py
 
+# Deploys to a scratch folder from Python 3.10, and serves as a user made for it. It needs root.
+test-deploy: .venv/installed-dev
+	$(BIN)/pytest tests/deploy/check_vm.py $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck --external-sources .ci/run benchmarks/*.sh deploy/*.sh
 
 protos: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc -I protos --python_out=protos --pyi_out=protos \
@@ -42,15 +47,12 @@ pins: $(BIN)/uv
 		--python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "Slipstream needs Python 3.11 or newer. Name one: make serve PYTHON=python3.12"; exit 1; }
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet uv
+	$(SETUP) --bare .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable .
+	$(SETUP) .venv
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable '.[dev]'
+	$(SETUP) .venv dev
 	touch $@ .venv/installed

@@ -1,0 +1,124 @@
+#!/usr/bin/env bash
+# Installs this checkout as a systemd service, on the machine that it runs on.
+set -euo pipefail
+umask 022
+
+usage() {
+  cat <<'END'
+Usage: sudo deploy/install.sh [OPTIONS] [MODEL [FLAGS OF `slipstream serve`]]
+
+Installs beside the running release, which serves on until `service.sh restart`.
+Without MODEL, the last model and flags are kept.
+
+  --hf-token-stdin  Read a hub token from standard input, and keep it for the service.
+  --prefix DIR      Install under DIR in place of /.
+  --user NAME       The service's user, made if need be.  [default: slipstream]
+  --extra NAME      Install this extra too. A machine with chips gets `tpu` anyway.
+
+Example:
+  sudo deploy/install.sh HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8
+  sudo /opt/slipstream/current/deploy/service.sh restart
+END
+}
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+prefix='' user=slipstream extras=() read_token='' token=''
+while [[ ${1:-} == -* ]]; do
+  case $1 in
+    --hf-token-stdin) read_token=1 ;;
+    --prefix) prefix=$(realpath -m "${2:?--prefix needs a folder}") && shift ;;
+    --user) user=${2:?--user needs a name} && shift ;;
+    --extra) extras+=("${2:?--extra needs a name}") && shift ;;
+    -h | --help) usage && exit ;;
+    *) echo "install.sh: error: no such option: $1. MODEL goes before its flags" >&2 && exit 2 ;;
+  esac
+  shift
+done
+# shellcheck source=deploy/layout.sh
+source "$checkout/deploy/layout.sh"
+
+install_packages() {
+  local missing=() python=${PYTHON:-python3}
+  command -v curl >/dev/null || missing+=(curl)
+  "$python" -m pip --version &>/dev/null || "$python" -c 'import ensurepip' &>/dev/null ||
+    missing+=(python3-pip)
+  ((${#missing[@]})) || return 0
+  # A new VM is often still running its unattended upgrades.
+  apt-get update -qq || echo "Going on with the package lists that are here."
+  DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y -qq "${missing[@]}"
+}
+
+build_release() {
+  tar -C "$checkout" -c --exclude __pycache__ -T "$checkout/deploy/files.txt" |
+    tar -C "$release" -x --no-same-owner
+  chmod -R u=rwX,go=rX "$release"
+  # The service's user cannot read a Python in root's home, nor write bytecode here.
+  UV_PYTHON_INSTALL_DIR=$program/python UV_COMPILE_BYTECODE=1 \
+    "$release/deploy/setup.sh" "$release/.venv" "${extras[@]}"
+  runuser -u "$user" -- "$release/.venv/bin/python" -c '' ||
+    die "$user cannot run $(realpath "$release/.venv/bin/python"). Name another with PYTHON="
+  runuser -u "$user" -- "$release/.venv/bin/slipstream" serve "$@" --help >/dev/null ||
+    die "the new release refuses these arguments, so nothing was changed"
+}
+
+# Only shell built-ins see the value, so it is in no process's command line.
+set_variable() {
+  local others
+  others=$(plain_text "$config/environment" | sed "/^$1=/d")
+  (umask 077 && printf '%s\n' ${others:+"$others"} "$1=$2" >"$config/environment.new")
+  mv "$config/environment.new" "$config/environment"
+}
+
+write_settings() {
+  local key
+  [[ -e $config/environment ]] || install -m 600 /dev/null "$config/environment"
+  key=$(variable SLIPSTREAM_API_KEY)
+  set_variable SLIPSTREAM_API_KEY "${key:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}"
+  [[ ! $token ]] || set_variable HF_TOKEN "$token"
+  printf '%s\n' "$@" >"$config/arguments"
+}
+
+write_unit() {
+  local arguments text
+  # In a unit, each of \ " % and $ has a meaning.
+  arguments=$(sed -e 's/[\\"]/\\&/g' -e 's/[%$]/&&/g' -e 's/.*/"&"/' "$config/arguments" | paste -sd ' ')
+  text=$(sed -e "s|@USER@|$user|g" -e "s|@PROGRAM@|$program|g" -e "s|@CONFIG@|$config|g" \
+    -e "s|@STATE@|$state|g" "$release/deploy/slipstream.service")
+  printf '%s\n' "${text%@ARGUMENTS@*}$arguments${text#*@ARGUMENTS@}" >"$unit"
+}
+
+[[ $prefix =~ ^[A-Za-z0-9_./-]*$ ]] || die "--prefix may hold only letters, digits and _ . / -"
+[[ $user =~ ^[a-z_][a-z0-9_-]*$ ]] || die "--user $user is not a user name"
+for argument; do
+  [[ $argument != --api-key* ]] || die "a flag would show the key. Put it in $config/environment"
+  [[ ! $argument =~ ^--(grpc-)?port(=|$) ]] || die "set ports in $config/environment"
+  [[ $argument != *$'\n'* ]] || die "an argument holds a line break"
+done
+if [[ $read_token ]]; then
+  token=$(plain_text - | tr -d '[:space:]')
+  [[ $token =~ ^[A-Za-z0-9_.~+/=-]+$ ]] || die "standard input holds no hub token"
+fi
+if (($# == 0)); then
+  saved=(HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8)
+  [[ ! -s $config/arguments ]] || mapfile -t saved < <(plain_text "$config/arguments" | grep .)
+  set -- "${saved[@]}"
+fi
+
+mkdir -p "$program/releases" "$config" "${unit%/*}" "${state%/*}"
+exec 9>"$program/lock"
+flock --nonblock 9 || die "another installation is running"
+install_packages
+id "$user" &>/dev/null ||
+  useradd --system --user-group --home-dir "$state" --shell /usr/sbin/nologin "$user"
+install -d -m 750 -o "$user" -g "$user" "$state"
+
+echo "Installing Slipstream in $program, to serve: $*"
+release=$(mktemp -d "$program/releases/$(date -u +%Y%m%d-%H%M%S)-XXX")
+trap 'rm -rf "$release"' EXIT
+cd "$release" # Not root's home, which the service's user cannot enter.
+build_release "$@"
+write_settings "$@"
+write_unit
+ln -sfn "$release" "$program/current"
+trap - EXIT
+echo "Installed. It takes over at: sudo $program/current/deploy/service.sh restart"

@@ -17,6 +17,7 @@ from jax.stages import Compiled, Lowered
 from slipstream_engine import batch, host, sampling
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.devices import AXIS
+from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.kernels.interface import Matrix, Pages
 from slipstream_engine.model import ArrayType, Model
 from slipstream_engine.models import decoder
@@ -26,8 +27,13 @@ Cache = tuple[Pages, ...]
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 _MAX_COMPILES_AT_ONCE = 8  # Each takes host memory.
-# Or each step would first copy the embedding into vector memory, to read a few rows of it.
-_TPU_OPTIONS = {"xla_max_cross_program_prefetches": 0}
+_TPU_OPTIONS: dict[str, Any] = {
+    # Or each step would first copy the embedding into vector memory, to read a few rows of it.
+    "xla_max_cross_program_prefetches": 0,
+    # Layers share their code. The compiler would do that only when memory is short, and
+    # otherwise makes twenty times as much, in several times as long.
+    "xla_tpu_enable_deduplicated_calls": "ENABLED",
+}
 
 
 class Program(NamedTuple):
@@ -59,6 +65,8 @@ def compile_programs(
     try:
         futures = [pool.submit(compile_one, program) for program in wanted]
         done = [future.result() for future in with_progress(futures, "Compiling programs")]
+    except jax.errors.JaxRuntimeError as error:
+        raise SetupError(f"the compiler refused a program: {first_line(error)}") from error
     finally:
         pool.shutdown(cancel_futures=True)
     return dict(zip(wanted, done, strict=True))

@@ -59,6 +59,7 @@ def test_the_index_decides_which_files_are_read(tmp_path):
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
         ({"hidden_size": None}, "missing required field `hidden_size`"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
+        ({"head_dim": 33}, "cannot have 33 elements"),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling 'yarn'"),
         ({"intermediate_size": 64}, "has shape [100, 72], but config.json implies [64, 72]"),

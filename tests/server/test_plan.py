@@ -52,6 +52,7 @@ def test_the_figures_are_those_of_plain_arithmetic():
         "llama-3.1-70b",
         "llama-3.1-70b --hardware v5e-1",
         "llama-2-13b --hardware v5e-1",
+        "llama-3.1-8b --hardware v5e-1 --max-model-len 131072",
         "llama-3.1-8b --hardware v5e-1 --quantization int8 --max-model-len 131072",
         "llama-2-13b --dtype float32 --tensor-parallel-size 2",
     ],
@@ -68,14 +69,29 @@ def test_every_remedy_for_a_model_that_does_not_fit_works(words):
     [
         ("llama-3.1-70b", "it would fit with --quantization int8"),
         ("gemma-2b --hardware v4-8", "not one of v5e-1, v5e-4"),
-        ("gemma-2b --hardware v5e-4 --tensor-parallel-size 8", "needs 8 devices"),
-        ("gemma-2b --block-size 48", "power of two"),
     ],
 )
 def test_a_refusal_is_one_line_and_a_failing_status(words, cause):
     run = live.command("plan", *words.split())
     (line,) = run.stderr.splitlines()
     assert run.returncode == 1 and cause in line and run.stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("gemma-2b --hardware v5e-4 --tensor-parallel-size 8", "needs 8 devices"),
+        ("gemma-2b --block-size 48", "power of two"),
+        ("llama-2-7b --hardware v5e-1 --block-size 1024", "--block-size 512 is the largest"),
+        ("gemma-2b --kv-cache-memory-bytes 1000", "not 1000$"),
+        ("llama-3.1-8b --hardware v5e-1 --max-model-len 131072", "int8 --max-model-len [0-9]+, or"),
+        ("llama-3-8b --hardware v5e-4 --max-num-batched-tokens 1000000", "fit with [^,]+$"),
+        ("llama-3.1-70b --hardware v6e-1", "with --hardware v6e-4"),
+    ],
+)
+def test_a_refusal_says_what_would_help_and_no_more(words, message):
+    with pytest.raises(SetupError, match=message):
+        plan(words)
 
 
 def test_it_prints_for_people_and_loads_no_libtpu():

@@ -97,32 +97,43 @@ class Batches:
 
     def through(self, kernels, activations=None):
         """What the kernels give, in the same form. They fill their own cache."""
-        case = self.case
-        scoring = Scoring(window=case.window, soft_cap=case.soft_cap)
-        attend = jax.jit(lambda *inputs: kernels.attend(*inputs, scoring), donate_argnums=2)
-        page = kernels.page_type(case.kv_heads, case.head_size, case.page_size, int8=case.int8)
-        pages = jax.tree.map(
-            lambda part: _all_ones((self.table.size, *part.shape), part.dtype), page
-        )
-        found = []
+        attend, pages, found = self.program(kernels), self.pages(kernels), []
         for step in self.steps:
-            tokens = [(index, first + at) for index, first, count in step for at in range(count)]
-            positions = _padded(np.int32([position for _, position in tokens]), case.tokens, 0)
-            starts = np.cumsum([0, *(count for *_, count in step)], dtype=np.int32)
-            page_starts = np.arange(self.table.shape[1]) * case.page_size
-            table = [np.where(page_starts < a + n, self.table[i], NO_PAGE) for i, a, n in step]
-            spans = Spans(
-                np.int32(len(step)),
-                _padded(starts, SPANS + 1, len(tokens)),
-                positions,
-                _padded(table, SPANS, NO_PAGE),
-            )
-            x = _padded([self.qkv[index][at].ravel() for index, at in tokens], case.tokens, np.nan)
-            angles = self.angles[positions]
-            rotation = Rotation(*np.float32([np.cos(angles), np.sin(angles)]))
-            mixed, pages = attend(x.astype(activations or case.dtype), rotation, pages, spans)
-            found.append(np.float32(mixed)[: len(tokens)])
+            pages, mixed = attend(pages, *self.inputs(step, activations))
+            found.append(np.float32(mixed)[: sum(count for *_, count in step)])
         return np.concatenate(found)
+
+    def program(self, kernels):
+        scoring = Scoring(window=self.case.window, soft_cap=self.case.soft_cap)
+
+        def attend(pages, qkv, rotation, spans):
+            # Reversed, since the TPU compiler refuses the kernel's own result as a program's.
+            return kernels.attend(qkv, rotation, pages, spans, scoring)[::-1]
+
+        return jax.jit(attend, donate_argnums=0)
+
+    def pages(self, kernels):
+        case = self.case
+        page = kernels.page_type(case.kv_heads, case.head_size, case.page_size, int8=case.int8)
+        return jax.tree.map(lambda x: _all_ones((self.table.size, *x.shape), x.dtype), page)
+
+    def inputs(self, step, activations=None):
+        case = self.case
+        tokens = [(index, first + at) for index, first, count in step for at in range(count)]
+        positions = _padded(np.int32([position for _, position in tokens]), case.tokens, 0)
+        starts = np.cumsum([0, *(count for *_, count in step)], dtype=np.int32)
+        page_starts = np.arange(self.table.shape[1]) * case.page_size
+        table = [np.where(page_starts < a + n, self.table[i], NO_PAGE) for i, a, n in step]
+        spans = Spans(
+            np.int32(len(step)),
+            _padded(starts, SPANS + 1, len(tokens)),
+            positions,
+            _padded(table, SPANS, NO_PAGE),
+        )
+        x = _padded([self.qkv[index][at].ravel() for index, at in tokens], case.tokens, np.nan)
+        angles = self.angles[positions]
+        rotation = Rotation(*np.float32([np.cos(angles), np.sin(angles)]))
+        return x.astype(activations or case.dtype), rotation, spans
 
 
 def _all_ones(shape, dtype):

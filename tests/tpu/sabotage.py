@@ -1,16 +1,16 @@
 """The compiler's process, with each fault that an audit looks for built into the engine."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from slipstream_engine import sampling
+from slipstream_engine import programs, sampling
 from slipstream_engine.devices import AXIS
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.kernels.tpu.ops import TpuKernels
 from slipstream_engine.planning import proof
 
-attend, linear, sample = TpuKernels.attend, TpuKernels.linear, sampling.sample
+attend, linear = TpuKernels.attend, TpuKernels.linear
+sample, lower = sampling.sample, programs._lower
 
 
 def attend_and_read_the_old_cache(self, qkv, rotation, pages, spans, scoring):
@@ -28,10 +28,11 @@ def linear_from_a_wide_copy(self, x, matrix, *arguments, **options):
 def sample_by_sorting(logits, options):
     logits = logits.at[jnp.arange(len(logits)), options.target].add(options.top_p)
     whole = lax.all_gather(lax.pmax(logits, AXIS), AXIS, axis=1, tiled=True)
-    return sample(jax.numpy.sort(whole), options)
+    return sample(jnp.sort(whole) - lax.approx_max_k(whole, 5)[0][:, 4:], options)
 
 
 if __name__ == "__main__":
     TpuKernels.attend, TpuKernels.linear = attend_and_read_the_old_cache, linear_from_a_wide_copy
     sampling.sample = sample_by_sorting
+    programs._lower = lambda *arguments, donate=(): lower(*arguments)
     proof.main()

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from slipstream_engine.kernels.reference import ReferenceKernels
-from slipstream_engine.kernels.tpu import page_stream
+from slipstream_engine.kernels.tpu import blocking, page_stream
 from tests.support.ragged import Batches, Case
 
 BF16 = {"dtype": "bfloat16"}
@@ -40,16 +40,26 @@ CASES = [  # Between them, the first two have every option.
     [*CASES[:2], *(pytest.param(case, marks=pytest.mark.slow) for case in CASES[2:])],
     ids=str,
 )
-def test_it_matches_the_reference(tpu_kernels, case, dma_mode):
+def test_it_matches_the_reference(tpu_kernels, on_chips, case, dma_mode):
     batches = Batches(dataclasses.replace(case, seed=case.seed + 100 * (dma_mode == "eager")))
     found = batches.through(tpu_kernels(case.dtype, dma_mode))
     expected = batches.through(ReferenceKernels(np.dtype(case.dtype)))
-    exact = case.dtype == "float32"
+    exact = case.dtype == "float32" and not on_chips  # A chip approximates exp and tanh.
     # A key that lies halfway between two int8 steps may round either way.
     tolerance = 2e-2 if not exact else 2e-3 if case.int8 else 1e-5
     np.testing.assert_allclose(found, expected, atol=tolerance, equal_nan=False)
     assert np.abs(found - expected).mean() < (1e-6 if exact else 1e-3)
     np.testing.assert_allclose(found, batches.dense(), atol=max(tolerance, 4e-2 * case.int8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dma_mode", ["eager", "on_wait"])
+def test_a_context_that_goes_twice_round_the_ring(tpu_kernels, on_chips, monkeypatch, dma_mode):
+    monkeypatch.setattr(blocking, "_BLOCK_BYTES", 1)
+    batches = Batches(Case(heads=2, kv_heads=1, head_size=64, page_size=64, tokens=448))
+    assert len(batches.qkv[0]) > 8 * 128
+    found = batches.through(tpu_kernels("float32", dma_mode))
+    np.testing.assert_allclose(found, batches.dense(), atol=1e-2 if on_chips else 1e-5)
 
 
 class _WithoutWaits:

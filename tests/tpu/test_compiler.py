@@ -17,8 +17,10 @@ from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.planning.layout import choose_layout
 from slipstream_engine.planning.plan import machine_of
 from slipstream_server.plan_report import PlanReport
-from tests.support import live
+from tests.support import live, tiny_model
+from tests.tpu.test_attention import CASES
 
+ROOT = str(Path(__file__).parents[2])
 INT8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="no libtpu here")
 
@@ -47,7 +49,8 @@ FULL_SIZE = [
     ("gemma-2b", "v5e-8", {"tensor_parallel_size": 8, **INT8}),  # One KV head, repeated.
     ("llama-3.1-70b", "v5e-8", {"quantization": "int8"}),
     ("llama-3.1-8b", "v5e-4", {"max_model_len": 131_072, "max_num_seqs": 1024}),
-    ("llama-3.1-70b", "v6e-4", INT8),
+    ("llama-3-8b", "v6e-4", {}),
+    ("llama-2-7b", "v5e-1", {"quantization": "int8", "block_size": 512}),  # The largest pages.
 ]
 
 
@@ -66,9 +69,10 @@ def check(model, job):
 
 
 @pytest.mark.slow
-def test_every_program_of_the_first_model_that_a_user_runs():
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8"}], ids=["default", "make serve"])
+def test_every_program_of_the_first_model_that_a_user_runs(options):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    proof = check(model, job_for(model, "v5e-8", {"quantization": "int8"}, ends_only=False))
+    proof = check(model, job_for(model, "v5e-8", options, ends_only=False))
     assert len(proof.programs) == 13
 
 
@@ -76,6 +80,26 @@ def test_every_program_of_the_first_model_that_a_user_runs():
 @pytest.mark.parametrize(("model", "hardware", "options"), FULL_SIZE, ids=str)
 def test_the_smallest_and_largest_buckets_at_full_size(model, hardware, options):
     assert len(check(model, job_for(model, hardware, options)).programs) == 4
+
+
+@pytest.mark.slow
+def test_the_kernel_cases_that_run_on_chips_compile(monkeypatch):
+    """They have the options that no supported model has."""
+    monkeypatch.setattr(compiler_process, "_PROGRAM", "tests.tpu.compile_cases")
+    monkeypatch.setenv("PYTHONPATH", ROOT)
+    assert prove(job_for("gemma-2b", "v5e-1", {})) == [str(case) for case in CASES]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"dtype": "float32"}, *({"tensor_parallel_size": n, **INT8} for n in (1, 2, 8))]
+)
+def test_the_small_model_that_is_served_on_chips_compiles(tmp_path, options):
+    (tmp_path / "config.json").write_text(
+        json.dumps(tiny_model.CONFIG | {"intermediate_size": 104})
+    )
+    small = {"max_num_seqs": 2, "max_num_batched_tokens": 32}
+    assert prove(job_for(tmp_path, "v5e-8", small | options)).faults == ()
 
 
 @pytest.fixture
@@ -101,7 +125,7 @@ def test_the_command_proves_a_plan(shallow):
 @needs_libtpu
 def test_the_audit_finds_each_fault_that_it_looks_for(shallow, monkeypatch):
     monkeypatch.setattr(compiler_process, "_PROGRAM", "tests.tpu.sabotage")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", ROOT)
     options = {"quantization": "int8", "tensor_parallel_size": 8, "max_num_batched_tokens": 16}
     job = job_for(shallow, "v5e-8", options)
     stingy = dataclasses.replace(job.layout.memory, scratch_bytes=0, code_bytes=0)
@@ -110,11 +134,13 @@ def test_the_audit_finds_each_fault_that_it_looks_for(shallow, monkeypatch):
     faults = "\n".join(prove(job._replace(layout=layout, hardware=hardware)).faults)
     for fault in [
         "forward 16: the cache is copied",
+        "forward 16: the cache is not updated in place",
         "forward 16: .* widened copy",
         "forward 16: it has 7 all-reduces",
         "forward 16: its scratch takes",
         "sample 16: .* widened copy",
         "sample 16: .* sorts",
+        "sample 16: .* takes a top-k",
         "sample 16: .* scatters over the vocabulary",
         "sample 16: .* collective other than",
         "sample 16: .* more than 128 numbers a row",

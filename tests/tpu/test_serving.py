@@ -69,15 +69,16 @@ def test_int8_logprobs_match_the_one_device_reference(folder, reference, tpu_ker
     answers, stats = run(served, rivals, [follower], [repeat], page_count=3)
     assert stats.preemptions > 0 and answers[-1].prompt.cached_tokens == 128
 
+    errors = []
     for asked, answer in zip([*rivals, follower, repeat], answers, strict=True):
         whole = request([*asked.prompt, *answer.tokens], 0, score_prompt=True, logprobs=0)
         (scored,), _ = run(reference, [whole])
-        found = [entry.chosen for entry in [*(answer.prompt.logprobs or ()), *answer.logprobs]]
-        error = np.abs(
-            np.subtract(found, [e.chosen for e in scored.prompt.logprobs[-len(found) :]])
-        )
-        assert len(answer.tokens) == asked.max_tokens and error.max() < MAX_TOLERANCE
-        assert len(error) < 100 or error.mean() < MEAN_TOLERANCE
+        found = [*(answer.prompt.logprobs or ()), *answer.logprobs]
+        expected = scored.prompt.logprobs[-len(found) :]
+        errors += [abs(a.chosen - b.chosen) for a, b in zip(found, expected, strict=True)]
+        assert len(answer.tokens) == asked.max_tokens
+    print(f"Errors in logprob: {np.mean(errors):.3f} on average, {max(errors):.3f} at most")
+    assert max(errors) < MAX_TOLERANCE and np.mean(errors) < MEAN_TOLERANCE
 
 
 def test_gemma_in_float32_matches_transformers(tmp_path, tpu_kernels):

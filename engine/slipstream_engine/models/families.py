@@ -111,6 +111,9 @@ def _llama(content: dict[str, Any]) -> ModelConfig:
     kv_heads = source.num_key_value_heads or heads
     if heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot be grouped over {kv_heads} KV heads")
+    head_size = source.head_dim or source.hidden_size // heads
+    if head_size % 2 or not head_size:
+        raise ValueError(f"RoPE turns pairs, so a head cannot have {head_size} elements")
     rope = source.rope_parameters or source.rope_scaling or {}
     return ModelConfig(
         vocab_size=source.vocab_size,
@@ -119,7 +122,7 @@ def _llama(content: dict[str, Any]) -> ModelConfig:
         layers=source.num_hidden_layers,
         heads=heads,
         kv_heads=kv_heads,
-        head_size=source.head_dim or source.hidden_size // heads,
+        head_size=head_size,
         max_positions=source.max_position_embeddings,
         activation=_ACTIVATIONS[source.hidden_act],
         embedding_scale=1.0,

@@ -22,7 +22,7 @@ _PALLAS = "tpu_custom_call"
 def audit(model: Model, plan: MemoryPlan, program: Program, compiled: Compiled) -> CompiledProgram:
     module, memory = Module(compiled.as_text() or ""), compiled.memory_analysis()
     assert memory is not None
-    faults = [*_widened_weights(module), *_sorting(module, model)]
+    faults = [*_widened_weights(module), *_sorting(module, model, plan)]
     faults += _collectives(module, model, program)
     if program.kind == "forward":
         faults += _cache_copies(module, model, plan)
@@ -76,12 +76,17 @@ def _widened_weights(module: Module) -> Iterator[str]:
             weights.add(each.name)
 
 
-def _sorting(module: Module, model: Model) -> Iterator[str]:
+def _sorting(module: Module, model: Model, plan: MemoryPlan) -> Iterator[str]:
     vocab = sharding.vocab_per_shard(model.config, model.mesh.size)
     for each in module.everything():
-        if each.opcode == "sort" or "topk" in each.opcode.lower():
+        if each.opcode == "sort":
             yield f"{each.name} sorts"
-        elif each.opcode == "scatter" and math.prod(each.results[0].shape[1:]) >= vocab:
+        elif each.opcode == "PartialReduce" or "topk" in each.opcode.lower():
+            yield f"{each.name} takes a top-k"
+        elif each.opcode == "scatter" and any(
+            x.shape != (plan.limits.max_sequences,) and math.prod(x.shape) >= vocab
+            for x in each.results  # Each slot's last token is stored by a scatter.
+        ):
             yield f"{each.name} scatters over the vocabulary"
 
 

@@ -16,7 +16,7 @@ class Hardware:
         return f"{self.generation}-{self.chips}"
 
 
-# The limits that the TPU compiler enforces.
+# The limits that the TPU compiler enforces, rounded down.
 MEMORY_BYTES = {"v5e": int(15.75 * 2**30), "v6e": int(31.24 * 2**30)}
 
 HOSTS = tuple(

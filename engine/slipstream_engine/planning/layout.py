@@ -32,6 +32,7 @@ _SAVINGS: dict[str, Any] = {
     "max_num_batched_tokens": None,
     "max_num_seqs": None,
     "kv_cache_memory_bytes": None,
+    "max_model_len": None,
 }
 
 
@@ -44,10 +45,15 @@ def choose_layout(
     try:
         return _choose(config, options, machine)
     except DoesNotFit as error:
-        remedies = list(_remedies(config, options, machine))
+        found = list(_remedies(config, options, machine))
+        if error.context and not any(each.keys() == {"max_model_len"} for each in found):
+            found.append({"max_model_len": error.context})
+        remedies = list(map(_as_flags, found))
         for flag, other in (alternatives or {}).items():
-            if (changes := next(_remedies(config, options, other), None)) is not None:
-                remedies.append(f"{flag} {changes}".strip())
+            changes = next(_remedies(config, options, other), None)
+            # A larger machine is no remedy if it needs what would be enough on this one.
+            if changes is not None and not any(each.keys() <= changes.keys() for each in found):
+                remedies.append(f"{flag} {_as_flags(changes)}".strip())
                 break
         if not remedies:
             raise SetupError(
@@ -102,8 +108,10 @@ def _is_roomy(memory: MemoryPlan) -> bool:
     return memory.notice is None and limits.page_count * limits.page_size >= wanted
 
 
-def _remedies(config: ModelConfig, options: EngineOptions, machine: Machine) -> Iterator[str]:
-    """Each smallest set of changes that fits, as flags."""
+def _remedies(
+    config: ModelConfig, options: EngineOptions, machine: Machine
+) -> Iterator[dict[str, Any]]:
+    """Each smallest set of changes that fits."""
     unused = [name for name, value in _SAVINGS.items() if getattr(options, name) != value]
     if options.dtype == "auto":
         unused.remove("dtype")
@@ -124,5 +132,10 @@ def _remedies(config: ModelConfig, options: EngineOptions, machine: Machine) -> 
                 "max_num_batched_tokens": layout.memory.limits.max_step_tokens,
                 "max_num_seqs": layout.memory.limits.max_sequences,
                 "kv_cache_memory_bytes": layout.memory.cache_bytes,
+                "max_model_len": layout.memory.limits.max_model_len,
             }
-            yield " ".join(f"--{name.replace('_', '-')} {values[name]}" for name in names)
+            yield {name: values[name] for name in names}
+
+
+def _as_flags(changes: Mapping[str, Any]) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())

@@ -59,6 +59,10 @@ _TPU_SPARE_SCRATCH = 96 * 2**20
 class DoesNotFit(SetupError):
     """Settings that take less memory might work."""
 
+    def __init__(self, message: str, context: int | None = None) -> None:
+        super().__init__(message)
+        self.context = context  # A shorter one that would fit.
+
 
 def plan_memory(model: Model, options: EngineOptions, free_bytes: int) -> MemoryPlan:
     defaults = _DEFAULTS[model.platform]
@@ -85,7 +89,7 @@ def plan_memory(model: Model, options: EngineOptions, free_bytes: int) -> Memory
     sequence_pages = ceil_div(limits.max_model_len, limits.page_size)
     if (asked := options.kv_cache_memory_bytes) is not None:
         if not page_bytes <= asked <= room:
-            raise DoesNotFit(
+            raise (DoesNotFit if asked > room else SetupError)(
                 f"--kv-cache-memory-bytes must be from {page_bytes} (one page) to {room} "
                 f"(what the weights leave), not {asked}"
             )
@@ -106,7 +110,7 @@ def plan_memory(model: Model, options: EngineOptions, free_bytes: int) -> Memory
             f"and there is room for {format_bytes(page_count * page_bytes)}"
         )
         if options.max_model_len or (max_model_len < _MIN_CONTEXT and asked is None):
-            raise DoesNotFit(f"{shortfall}; --max-model-len {max_model_len} fits")
+            raise DoesNotFit(shortfall, max_model_len)
         notice = f"The context is limited to {max_model_len} tokens: {shortfall}."
     return dataclasses.replace(
         bare,

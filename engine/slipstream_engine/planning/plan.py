@@ -18,7 +18,7 @@ def plan_for_hardware(
     config = read_config(find_model(model))
     larger = {
         f"--hardware {host.name}": machine_of(host)
-        for host in HOSTS
+        for host in sorted(HOSTS, key=lambda host: host.generation != hardware.generation)
         if host.chips * host.memory_bytes > hardware.chips * hardware.memory_bytes
     }
     layout = choose_layout(config, options, machine_of(hardware), larger)

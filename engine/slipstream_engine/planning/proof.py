@@ -40,10 +40,7 @@ def compile_and_judge(job: Job) -> Proof:
     if job.ends_only:
         kinds = [[each for each in every if each.kind == kind] for kind in ("forward", "sample")]
         wanted = list(dict.fromkeys(kind[end] for kind in kinds for end in (0, -1)))
-    try:
-        compiled = programs.compile_programs(model, plan.limits, wanted)
-    except jax.errors.JaxRuntimeError as error:
-        raise SetupError(f"the TPU compiler refused a program: {first_line(error)}") from error
+    compiled = programs.compile_programs(model, plan.limits, wanted)
     found = {program: audit(model, plan, program, compiled[program]) for program in wanted}
 
     def code_bytes(program: programs.Program) -> int:

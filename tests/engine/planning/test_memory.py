@@ -35,8 +35,9 @@ def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for():
     _, plan = planned("llama-3.1-8b", 64 * GIB, kv_cache_memory_bytes=GIB)
     assert plan.limits.max_model_len == GIB // (2 * 32 * 8 * 128 * 2) == 8192
     assert "limited to 8192 tokens" in plan.notice
-    with pytest.raises(SetupError, match="--max-model-len 8192 fits"):
+    with pytest.raises(SetupError, match="9000 tokens needs a cache of") as refusal:
         planned("llama-3.1-8b", 64 * GIB, kv_cache_memory_bytes=GIB, max_model_len=9000)
+    assert refusal.value.context == 8192
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from slipstream_engine.kernels.tpu.softmax import Softmax, Sums, sums_types
 from slipstream_engine.kernels.tpu.staging import Staged, Staging, staged_types
 from slipstream_engine.sizes import round_up
 
-_VMEM_LIMIT_BYTES = 48 * 2**20  # Of 128 MiB. The default of 16 is too little for 32 KV heads.
+_VMEM_LIMIT_BYTES = 64 * 2**20  # Of 128 MiB. The default of 16 is too little for 32 KV heads.
 
 
 def attend(

@@ -59,7 +59,7 @@ def choose_blocking(qkv_shape: tuple[int, ...], head_size: int, entries: Any) ->
     _, strips, kv_heads, strip, width = entries.shape
     group, page = qkv_width // head_size // kv_heads - 2, strips * strip
     keys = _BLOCK_BYTES // (kv_heads * width * entries.dtype.itemsize)
-    block = max(page, LANES, _power_of_two_within(min(keys, _MAX_BLOCK_KEYS)))
+    block = max(page, LANES, power_of_two_within(min(keys, _MAX_BLOCK_KEYS)))
     largest = min(
         2 * tokens - 1,
         LANES,  # A tile's int8 scales fill one row of lanes.
@@ -70,12 +70,12 @@ def choose_blocking(qkv_shape: tuple[int, ...], head_size: int, entries: Any) ->
         kv_heads=kv_heads,
         group=group,
         head_size=head_size,
-        tile=max(MIN_TILE, _power_of_two_within(largest)),
+        tile=max(MIN_TILE, power_of_two_within(largest)),
         strip=strip,
         page=page,
         block=block,
     )
 
 
-def _power_of_two_within(count: int) -> int:
+def power_of_two_within(count: int) -> int:
     return 1 << max(0, count.bit_length() - 1)

@@ -4,6 +4,7 @@ Matmuls are the reference's: the compiler widens int8 weights inside each one, o
 HBM to the matrix unit. `slipstream plan --compile` checks that it still does.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.kernels.tpu import attention, blocking
 
 _MIN_PAGE, _MAX_PAGE = 32, 1024
+_MAX_PAGE_BYTES = 8 * 2**20  # The kernel holds four.
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class TpuKernels(ReferenceKernels):
         dtype = np.dtype(np.int8) if int8 else self.dtype
         strip = blocking.strip_tokens(dtype)
         entries = (page_size // strip, kv_heads, strip, 2 * blocking.padded_head(head_size))
+        if (size := math.prod(entries) * dtype.itemsize) > _MAX_PAGE_BYTES:
+            largest = blocking.power_of_two_within(page_size * _MAX_PAGE_BYTES // size)
+            raise SetupError(
+                f"--block-size {largest} is the largest whose pages fit vector memory, "
+                f"with {kv_heads} KV heads a chip"
+            )
         return Pages.types(entries, dtype, (2, kv_heads, 1, page_size) if int8 else None)
 
     def attend(

@@ -16,6 +16,7 @@ from slipstream_engine.planning.hardware import HOSTS, find_hardware
 from slipstream_engine.progress import log_to_stderr
 from slipstream_server import worker
 from slipstream_server.command import SETTINGS, run_command
+from slipstream_server.doctor import doctor
 from slipstream_server.flags import address_flags, engine_flags, running_flags
 from slipstream_server.options import ServerOptions
 from slipstream_server.plan_report import PlanReport
@@ -82,6 +83,9 @@ def plan(model: str, hardware: str, compiled: bool, as_json: bool, **flags: Any)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
     if proof and proof.faults:
         raise SetupError(f"the compiled programs do not bear out the plan: {proof.faults[0]}")
+
+
+_slipstream.add_command(doctor)
 
 
 def _abandon_start_up(number: int, frame: object) -> None:

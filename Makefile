@@ -12,7 +12,7 @@ serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The rest of the TPU's checks: every option in the interpreter, and the compiler at full size.
 check-tpu: .venv/installed-dev

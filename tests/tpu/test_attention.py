@@ -1,6 +1,7 @@
 """The Pallas kernel against the XLA reference, and both against NumPy."""
 
 import dataclasses
+import itertools
 import traceback
 from types import SimpleNamespace
 
@@ -32,12 +33,15 @@ CASES = [  # Between them, the first two have every option.
     Case(heads=2, kv_heads=2, head_size=12, page_size=128, int8=True, window=1, seed=5),
     Case(heads=17, kv_heads=1, head_size=64, page_size=32, tokens=16, steps=12, seed=6),
 ]
+QUICK = [(CASES[0], "on_wait"), (CASES[1], "eager")]
 
 
-@pytest.mark.parametrize("dma_mode", ["eager", "on_wait"])
 @pytest.mark.parametrize(
-    "case",
-    [*CASES[:2], *(pytest.param(case, marks=pytest.mark.slow) for case in CASES[2:])],
+    ("case", "dma_mode"),
+    [
+        pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow)
+        for pair in itertools.product(CASES, ["eager", "on_wait"])
+    ],
     ids=str,
 )
 def test_it_matches_the_reference(tpu_kernels, on_chips, case, dma_mode):

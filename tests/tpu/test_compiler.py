@@ -122,7 +122,7 @@ def test_the_command_proves_a_plan(shallow):
     assert forward["argument_bytes"] > plan["per_chip"]["cache_bytes"] > 0
 
 
-@needs_libtpu
+@pytest.mark.slow
 def test_the_audit_finds_each_fault_that_it_looks_for(shallow, monkeypatch):
     monkeypatch.setattr(compiler_process, "_PROGRAM", "tests.tpu.sabotage")
     monkeypatch.setenv("PYTHONPATH", ROOT)

@@ -22,7 +22,6 @@ from tests.support.driver import request, run
 
 SMALL = EngineOptions(max_num_seqs=2, max_num_batched_tokens=32)
 INT8 = dataclasses.replace(SMALL, quantization="int8", kv_cache_dtype="int8")
-SLOW = pytest.mark.slow
 # In logprob. bfloat16 keeps 8 bits, and shards round their partial sums before adding them.
 MEAN_TOLERANCE, MAX_TOLERANCE = 0.03, 0.15
 
@@ -53,7 +52,8 @@ def reference(folder):
     return executor(folder, INT8, ReferenceKernels)
 
 
-@pytest.mark.parametrize("shards", [pytest.param(1, marks=SLOW), 2, pytest.param(8, marks=SLOW)])
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 2, 8])
 def test_int8_logprobs_match_the_one_device_reference(folder, reference, tpu_kernels, shards):
     ids = np.random.default_rng(0).integers(0, 1001, 400).tolist()
     options = {"temperature": 1, "logprobs": 0}

@@ -3,6 +3,7 @@
 Compiling on first use keeps the wheel pure Python, and a TPU install free of compilers.
 """
 
+import fcntl
 import hashlib
 import logging
 import os
@@ -61,7 +62,10 @@ def build(name: str) -> Path:
     try:
         library = host.cache_folder("kernels") / f"{name}-{key.hexdigest()[:16]}.so"
         if not library.exists():
-            _compile(name, flags, library)
+            with library.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be building the same.
+                if not library.exists():
+                    _compile(name, flags, library)
     except OSError as error:
         raise SetupError(
             f"the CPU kernels cannot be stored ({error}); set XDG_CACHE_HOME to a writable folder"

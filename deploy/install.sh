@@ -57,7 +57,8 @@ build_release() {
     "$release/deploy/setup.sh" "$release/.venv" "${extras[@]}"
   runuser -u "$user" -- "$release/.venv/bin/python" -c '' ||
     die "$user cannot run $(realpath "$release/.venv/bin/python"). Name another with PYTHON="
-  runuser -u "$user" -- "$release/.venv/bin/slipstream" serve "$@" --help >/dev/null ||
+  local parse_only='from slipstream_server import cli; cli.serve.callback = None; cli.main()'
+  runuser -u "$user" -- "$release/.venv/bin/python" -c "$parse_only" serve "$@" ||
     die "the new release refuses these arguments, so nothing was changed"
 }
 
@@ -94,6 +95,8 @@ for argument; do
   [[ ! $argument =~ ^--(grpc-)?port(=|$) ]] || die "set ports in $config/environment"
   [[ $argument != *$'\n'* ]] || die "an argument holds a line break"
 done
+[[ ! " $* " =~ \ --host[=\ ]([^ ]*) || ${BASH_REMATCH[1]} =~ ^(127\.0\.0\.1|0\.0\.0\.0)$ ]] ||
+  die "--host must be 127.0.0.1 or 0.0.0.0, since health checks and the tunnel use loopback"
 if [[ $read_token ]]; then
   token=$(plain_text - | tr -d '[:space:]')
   [[ $token =~ ^[A-Za-z0-9_.~+/=-]+$ ]] || die "standard input holds no hub token"

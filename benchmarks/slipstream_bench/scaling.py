@@ -19,6 +19,7 @@ import uvloop
 
 from slipstream_bench.load import run_load
 from slipstream_bench.results import Result, summarize
+from slipstream_bench.waiting import SLOTS
 from slipstream_bench.workload import Workload
 from slipstream_engine.errors import SetupError
 from slipstream_server.command import SETTINGS, allow_open_files, run_command
@@ -84,7 +85,7 @@ def _server(replicas: int, step_seconds: float) -> Iterator[str]:
 @click.command("scaling", context_settings=SETTINGS)
 @click.option("--replicas", type=_COUNT, multiple=True, default=(1, 2, 4, 8), help="Repeatable.")
 @click.option("--step-ms", type=click.FloatRange(min=0), default=25, help="A step's fixed cost.")
-@click.option("--clients", type=_COUNT, default=16, help="For each replica.")
+@click.option("--clients", type=_COUNT, default=SLOTS, help="For each replica.")
 @click.option("--prompts", type=_COUNT, default=640, help="For each replica.")
 @click.option("--seed", type=int, default=0)
 def _scaling(
@@ -92,6 +93,7 @@ def _scaling(
 ) -> None:
     """Serve with replicas that only wait, under closed-loop load in proportion to their number."""
     allow_open_files()
+    click.echo("A test of the host's path, over executors that only wait. It is no TPU figure.\n")
     click.echo("| Replicas | Requests | Output tokens/s | Against the first row | Host's CPU |")
     click.echo("|---|---|---|---|---|")
     first = None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from slipstream_engine.contract import EngineInfo, Limits, PendingStep, StepPlan, StepResult
 
-SLOTS = 32
+SLOTS = 16  # No more than its clients, so that no replica can make up for an idle one.
 # As on a chip, a step has a fixed cost, and this many tokens cost as much again.
 _TOKENS_PER_FIXED_COST = 256
 _SHAPE = "llama-3-8b"  # For the front end, which wants a config.

@@ -3,8 +3,11 @@
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import logging
+import time
 from collections.abc import Iterator
+from typing import IO
 
 import jax
 
@@ -37,9 +40,23 @@ def first_come_compiles(programs: str) -> Iterator[None]:
             with contextlib.suppress(OSError):  # Without a lock, it only takes longer.
                 name = hashlib.sha256(programs.encode()).hexdigest()[:16]
                 lock = stack.enter_context((host.cache_folder("locks") / name).open("w+"))
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    log.info("Waiting for the programs that another process is compiling")
-                    fcntl.flock(lock, fcntl.LOCK_SH)
+                if not _try_lock(lock, fcntl.LOCK_EX):
+                    _wait_for_shared_lock(lock)
         yield
+
+
+def _wait_for_shared_lock(lock: IO[str]) -> None:
+    for attempt in itertools.count():
+        if _try_lock(lock, fcntl.LOCK_SH):
+            return
+        if attempt % 100 == 0:  # The process that compiles may be a silent one.
+            log.info("Waiting for the programs that another process is compiling")
+        time.sleep(0.2)
+
+
+def _try_lock(lock: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -45,6 +45,8 @@ def serve(model: str, **flags: Any) -> None:
     Example:
       slipstream serve HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
     """
+    if flags["api_key"] is None and "SLIPSTREAM_API_KEY" in os.environ:
+        raise click.UsageError("SLIPSTREAM_API_KEY is empty. To serve without a key, unset it")
     for number in (signal.SIGINT, signal.SIGTERM):  # Until the server is ready, and takes over.
         signal.signal(number, _abandon_start_up)
     from slipstream_server import launch  # Late, so that --help is quick.

@@ -73,7 +73,7 @@ def examine(machine: Machine) -> dict[str, Finding]:
     findings = {"TPU chips": Finding("ok", count)}
     if chips:
         findings |= {
-            "Device access": _device_access(machine),
+            "Device access": _device_access(machine, chips),
             "Chip holders": _chip_holders(machine),
             "Locked memory": _locked_memory(machine),
             "libtpu": _libtpu(machine),
@@ -94,12 +94,14 @@ def _chip_nodes(machine: Machine) -> list[str]:
     return sorted(f"/{node.relative_to(machine.root)}" for node in nodes)
 
 
-def _device_access(machine: Machine) -> Finding:
+def _device_access(machine: Machine, chips: int) -> Finding:
     nodes = _chip_nodes(machine)
-    if not nodes:
+    if len(nodes) < chips:
         return Finding(
             "fail",
-            "no chip has a node in /dev/vfio",
+            f"only {len(nodes)} of the {chips} chips have a node in /dev/vfio"
+            if nodes
+            else "no chip has a node in /dev/vfio",
             "Create the VM with a TPU image (v2-alpha-tpuv5-lite for v5e). "
             "In a container, pass /dev/vfio through.",
         )

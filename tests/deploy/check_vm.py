@@ -172,10 +172,11 @@ def test_status_doctor_and_bench(vm):
     assert json.loads((vm.folder / "result.json").read_text())["format_version"] == 1
 
 
-def test_a_refused_upgrade_leaves_the_server_alone(vm):
+@pytest.mark.parametrize("flags", [["--no-such-flag"], ["--quantization", "int3"]])
+def test_a_refused_upgrade_leaves_the_server_alone(vm, flags):
     before = vm.server, vm.current.resolve(), vm.unit.read_text()
-    said = vm.fails("up", "--model", MODEL, "--", "--no-such-flag")
-    assert "--no-such-flag" in said
+    said = vm.fails("up", "--model", MODEL, "--", *flags)
+    assert re.search(f"slipstream: error: .*{flags[-1]}", said)
     assert "nothing was changed" in said
     assert (vm.server, vm.current.resolve(), vm.unit.read_text()) == before
 
@@ -209,6 +210,7 @@ def test_a_server_that_cannot_start_fails_the_wait_with_its_log(vm):
         (["--hf-token-stdin"], "holds no hub token"),
         ([MODEL, "--api-key", "k"], "would show the key"),
         ([MODEL, "--port=80"], "set ports in"),
+        ([MODEL, "--host", "vm.invalid"], "--host must be"),
         ([MODEL, "a\nb"], "line break"),
     ],
 )

@@ -20,7 +20,7 @@ def test_one_compiles_first_and_the_others_then_go_together(caplog):
     with compile_cache.first_come_compiles("the same"):
         for thread in followers:
             thread.start()
-        wait_until(lambda: caplog.text.count("Waiting") == 2)
+        wait_until(lambda: caplog.text.count("Waiting") >= 2)
         with compile_cache.first_come_compiles("others"):
             assert entered == []
     for thread in followers:

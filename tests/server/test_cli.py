@@ -53,6 +53,11 @@ def test_a_busy_port_is_found_before_the_model_is_looked_for(flag):
     assert lines == [f"slipstream: error: port {port} is in use; choose another with {flag}"]
 
 
+def test_an_empty_key_does_not_turn_the_key_off():
+    (line,) = fails("m", SLIPSTREAM_API_KEY="")
+    assert "SLIPSTREAM_API_KEY is empty" in line
+
+
 def test_the_variable_that_kubernetes_sets_is_ignored():
     warning, error = fails("./nowhere", "--port", 0, SLIPSTREAM_PORT="tcp://127.0.0.1:8000")
     assert "Ignoring SLIPSTREAM_PORT" in warning and "no folder" in error

@@ -70,6 +70,11 @@ def with_variables(machine, **variables):
     return dataclasses.replace(machine, environ=machine.environ | variables)
 
 
+def test_a_chip_without_a_node_is_noticed(vm):
+    vm.at("/dev/vfio/2").unlink()
+    assert trouble(vm).startswith("fail Device access: only 3 of the 4 chips")
+
+
 def test_a_healthy_vm_passes(vm):
     findings = examine(vm)
     assert {finding.level for finding in findings.values()} == {"ok"}

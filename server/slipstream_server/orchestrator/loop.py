@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from slipstream_engine.contract import Executor, PendingStep
-from slipstream_server.errors import InvalidRequest, Overloaded
+from slipstream_server.errors import Overloaded
 from slipstream_server.orchestrator.messages import Report, Request
 from slipstream_server.orchestrator.scheduler import Scheduler
 
@@ -43,11 +43,6 @@ class Orchestrator:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Accepts all of the requests or none."""
-        if len(requests) > self._capacity:
-            raise InvalidRequest(
-                f"the request asks for {len(requests)} completions, "
-                f"and the server holds at most {self._capacity} at once"
-            )
         with self._lock:
             if len(self._unfinished) + len(requests) > self._capacity:
                 raise Overloaded(

@@ -15,9 +15,15 @@ from slipstream_server.orchestrator.messages import Request, Update
 _LONGEST_ANSWER = 512
 # A replica that holds the prefix is "much busier" past this share of extra work,
 _BUSIER_SHARE = 0.5
-# plus this many tokens and those that it saves. That part shrinks each time the same prefix is
-# asked for, since a popular one is worth having everywhere.
-_BUSIER_TOKENS = 2 * _LONGEST_ANSWER
+# plus long answers in this share of its slots, and the tokens that it saves. That part shrinks as
+# other prompts ask for the same prefix, since a popular one is worth having everywhere.
+_BUSIER_SLOTS = 0.25
+
+
+@dataclass(slots=True)
+class _Page:
+    uses: int = 0  # Prompts whose match ended here, apart from those that went on from `rest`.
+    rest: tuple[int, ...] | None = None  # Of the last prompt that had this as its last full page.
 
 
 class _Load:
@@ -25,8 +31,7 @@ class _Load:
         self.sequences = 0
         self.work = 0
         self.last_chosen = 0
-        # By the key of a full page, least recent first: how often a prompt's match ended there.
-        self.pages: OrderedDict[int, int] = OrderedDict()
+        self.pages: OrderedDict[int, _Page] = OrderedDict()  # By key, least recent first.
 
     def matching(self, keys: Sequence[int]) -> int:
         return next((index for index, key in enumerate(keys) if key not in self.pages), len(keys))
@@ -35,15 +40,17 @@ class _Load:
 @dataclass(slots=True)
 class _Ticket:
     replica: int
-    tokens: list[int]  # The prompt, and the answer so far.
-    end: int  # How many those can become.
+    keys: Sequence[int]  # Of the prompt's full pages.
+    rest: list[int]  # Its other tokens, and the answer so far.
+    remaining: int
     work: int
+    started: bool = False
 
 
 class Balancer:
     def __init__(self, replicas: int, limits: Limits, *, queue: int, prefix_caching: bool) -> None:
+        self.capacity = limits.max_sequences + queue  # Of each replica.
         self._limits = limits
-        self._capacity = limits.max_sequences + queue
         self._follows_prefixes = prefix_caching and replicas > 1
         self._loads = [_Load() for _ in range(replicas)]
         self._tickets: dict[int, _Ticket] = {}
@@ -57,31 +64,33 @@ class Balancer:
 
     def place(self, requests: Sequence[Request]) -> int:
         """The replica for requests that share a prompt."""
-        prompt = requests[0].prompt
-        keys = self._keys(prompt)
+        prompt, size = requests[0].prompt, self._limits.page_size
+        keys, rest = self._keys(prompt), prompt[len(prompt) // size * size :]
         load = self._choose(keys, len(requests))
         replica, found = self._loads.index(load), load.matching(keys)
-        if found:
-            load.pages[keys[found - 1]] += 1
-        self._remember(load, keys)
+        if keys and load.sequences + len(requests) <= self.capacity:  # Or it will be refused.
+            if found:
+                self._count_use(load.pages[keys[found - 1]], prompt[found * size :])
+            self._remember(load, keys)
+            load.pages[keys[-1]].rest = rest
         load.last_chosen = self._choices = self._choices + 1
-        uncached = len(prompt) - found * self._limits.page_size
+        uncached = len(prompt) - found * size
         for request in requests:
             work = uncached + min(request.max_tokens, _LONGEST_ANSWER)
-            end = len(prompt) + request.max_tokens
-            self._tickets[request.id] = _Ticket(replica, list(prompt), end, work)
+            self._tickets[request.id] = _Ticket(replica, keys, list(rest), request.max_tokens, work)
             load.sequences += 1
             load.work += work
-            uncached = len(prompt) % self._limits.page_size
+            uncached = len(rest)
         return replica
 
     def record(self, updates: Iterable[Update]) -> None:
         for update in updates:
             if ticket := self._tickets.get(update.request_id):
-                ticket.tokens += update.tokens
-                work = min(ticket.end - len(ticket.tokens), _LONGEST_ANSWER)
+                ticket.rest += update.tokens
+                ticket.remaining -= len(update.tokens)
+                work = min(ticket.remaining, _LONGEST_ANSWER)
                 self._loads[ticket.replica].work += work - ticket.work
-                ticket.work = work
+                ticket.work, ticket.started = work, True
                 if update.finish:
                     self.end(update.request_id)
 
@@ -92,29 +101,45 @@ class Balancer:
         load = self._loads[ticket.replica]
         load.sequences -= 1
         load.work -= ticket.work
-        self._remember(
-            load, self._keys(ticket.tokens[:-1])
-        )  # A chat's next turn starts with these.
+        if ticket.started:  # A chat's next turn starts with the answer too.
+            keys = self._keys(ticket.rest[:-1], ticket.keys)
+            self._remember(load, keys)
+            if len(keys) > len(ticket.keys):
+                load.pages[keys[-1]].rest = ()
         return ticket.replica
 
     def _choose(self, keys: Sequence[int], count: int) -> _Load:
+        slots = self._limits.max_sequences
+        margin = max(2, _BUSIER_SLOTS * slots)
+
+        def fits(load: _Load, room: float) -> bool:
+            return load.sequences + count <= min(room, self.capacity)
+
         # Best of all is to start at once, and next best is not to be refused.
-        open_now, queueing = (
-            [load for load in self._loads if load.sequences + count <= room]
-            for room in (self._limits.max_sequences, self._capacity)
-        )
-        loads = sorted(open_now or queueing or self._loads, key=lambda x: (x.work, x.last_chosen))
-        idlest, holder = loads[0], max(loads, key=lambda load: load.matching(keys))
+        loads = [load for load in self._loads if fits(load, self.capacity)] or self._loads
+        loads = sorted(loads, key=lambda x: (not fits(x, slots), x.work, x.last_chosen))
+        idlest = loads[0]
+        if fits(idlest, slots):  # A prefix is worth only a short wait for a slot.
+            loads = [load for load in loads if fits(load, slots + margin)]
+        holder = max(loads, key=lambda load: load.matching(keys))
         if holder is idlest:
             return idlest
         found = holder.matching(keys)
         saved = (found - idlest.matching(keys)) * self._limits.page_size
-        uses = sum(load.pages.get(keys[found - 1], 0) for load in self._loads)
-        slack = (_BUSIER_TOKENS + saved) / (1 + uses) ** 2
+        uses = sum(page.uses for x in self._loads if (page := x.pages.get(keys[found - 1])))
+        slack = (margin * _LONGEST_ANSWER + saved) / (1 + uses) ** 2
         return holder if holder.work <= idlest.work * (1 + _BUSIER_SHARE) + slack else idlest
 
-    def _keys(self, tokens: Sequence[int]) -> list[int]:
-        size, keys = self._limits.page_size, [0]
+    @staticmethod
+    def _count_use(page: _Page, after: tuple[int, ...]) -> None:
+        """Several short turns of one chat may end on the same page, and do not make it popular."""
+        earlier, page.rest = page.rest, None  # Only one prompt can be the next turn.
+        goes_on = earlier is not None and after != earlier and after[: len(earlier)] == earlier
+        page.uses += not goes_on
+
+    def _keys(self, tokens: Sequence[int], earlier: Sequence[int] = ()) -> list[int]:
+        """Of all full pages, where `tokens` follow those with the `earlier` keys."""
+        size, keys = self._limits.page_size, [0, *earlier]
         for end in range(size, len(tokens) + 1 if self._follows_prefixes else 0, size):
             keys.append(hash((keys[-1], *tokens[end - size : end])))
         return keys[1:]
@@ -122,6 +147,6 @@ class Balancer:
     def _remember(self, load: _Load, keys: Sequence[int]) -> None:
         """Evicts as a replica does: the end of a prefix before its start."""
         for key in reversed(keys):
-            load.pages[key] = load.pages.pop(key, 0)
-        while len(load.pages) > self._limits.page_count:
+            load.pages[key] = load.pages.pop(key, _Page())
+        while len(load.pages) > max(self._limits.page_count, len(keys)):
             load.pages.popitem(last=False)

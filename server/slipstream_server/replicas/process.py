@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.progress import log_to_stderr
-from slipstream_server.errors import Overloaded, ServiceError
+from slipstream_server.errors import Overloaded
 from slipstream_server.orchestrator.loop import Orchestrator
 from slipstream_server.replicas import wire
 
@@ -54,8 +54,8 @@ def _obey(
             case wire.Submit(requests):
                 try:
                     orchestrator.submit(requests)
-                except ServiceError as error:
-                    send(wire.Verdict(str(error), isinstance(error, Overloaded)))
+                except Overloaded as error:
+                    send(wire.Verdict(str(error)))
                 else:
                     send(wire.Verdict())
     orchestrator.stop()

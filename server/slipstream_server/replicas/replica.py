@@ -5,7 +5,7 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from slipstream_server.errors import InvalidRequest, Overloaded, ServiceError, Unavailable
+from slipstream_server.errors import Overloaded, ServiceError, Unavailable
 from slipstream_server.orchestrator.messages import Report, Request, Stats, Update
 from slipstream_server.replicas import wire
 
@@ -57,10 +57,8 @@ class Replica(asyncio.Protocol):
             match None if self._ended else wire.decode_event(body):
                 case wire.Stepped(report):
                     self._receive(report)
-                case wire.Verdict(None):
-                    self._settle(None)
-                case wire.Verdict(str(refusal), for_now):
-                    self._settle(Overloaded(refusal) if for_now else InvalidRequest(refusal))
+                case wire.Verdict(refusal):
+                    self._settle(Overloaded(refusal) if refusal else None)
                 case wire.Failed(cause):
                     self._fail(cause)
 

@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 
+from slipstream_server.errors import InvalidRequest
 from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.orchestrator.messages import Request, Update
 from slipstream_server.replicas.balance import Balancer
@@ -57,10 +58,16 @@ class Router:
 
     async def submit(self, requests: Sequence[Request]) -> None:
         """Returns once all are queued, or raises why some were refused. Then abort them all."""
+        if len(requests) > (capacity := self.balancer.capacity * len(self.replicas)):
+            raise InvalidRequest(
+                f"the request asks for {len(requests)} completions, "
+                f"and the server holds at most {capacity} at once"
+            )
         shares: dict[int, list[Request]] = {}
         for _, same_prompt in itertools.groupby(requests, lambda request: request.prompt):
-            group = list(same_prompt)
-            shares.setdefault(self.balancer.place(group), []).extend(group)
+            # Choices stay together, to share their prompt, as far as they can run together.
+            while group := list(itertools.islice(same_prompt, self.limits.max_sequences)):
+                shares.setdefault(self.balancer.place(group), []).extend(group)
         for verdict in [self.replicas[index].submit(share) for index, share in shares.items()]:
             if refusal := await verdict:
                 raise refusal

@@ -52,8 +52,7 @@ class Ready(_Event):
 class Verdict(_Event):
     """One for each Submit, in order."""
 
-    refusal: str | None = None
-    for_now: bool = False  # The same requests may be accepted later.
+    refusal: str | None = None  # The queue is full.
 
 
 class Stepped(_Event):

@@ -48,7 +48,6 @@ def test_later_turns_of_a_chat_find_their_prefix(start, system):
 
     with ThreadPoolExecutor(24) as pool:
         hits = [hit for each in pool.map(chat, range(64)) for hit in each]
-    print(f"{sum(hits)} of {len(hits)} hit", server.by_replica("generated_tokens_total", 8))
     assert sum(hits) >= 0.9 * len(hits)
     assert all(server.by_replica("generated_tokens_total", 8))
 
@@ -60,8 +59,47 @@ def test_one_system_prompt_for_all_still_spreads_evenly(start, clients):
         replies = list(pool.map(lambda n: ask(server, [*SYSTEM, n, n], 12), range(400)))
     shares = [tokens / (12 * 400) for tokens in server.by_replica("generated_tokens_total", 8)]
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
-    print(shares, cached.count(0))
     assert shares == pytest.approx([1 / 8] * 8, rel=0.25) and cached.count(0) == 8
+
+
+@pytest.mark.parametrize(("clients", "pause"), [(24, 100), (200, 20), (256, 0), (460, 0)])
+def test_chats_of_short_turns_stay_put_at_a_tpus_page_size_and_any_load(clients, pause):
+    """In steps of virtual time, with clients that allow far longer answers than they get."""
+    rng, shape = random.Random(0), limits(page_size=128, max_sequences=32, page_count=4000)
+    router = Balancer(8, shape, queue=1024, prefix_caching=True)
+    queues, held, hits, idle_slots = [[] for _ in range(8)], [set() for _ in range(8)], [], 0
+
+    def pages(tokens):
+        return tuple(tokens[: (len(tokens) - 1) // 128 * 128])
+
+    def chat():
+        while True:
+            history = list(SYSTEM)
+            for _ in range(12):
+                earlier = pages(history)
+                history += rng.choices(range(1000), k=rng.randint(5, 25))
+                replica = router.place([asked := request(history, 1024)])
+                if earlier:
+                    hits.append(earlier in held[replica])
+                queues[replica].append(asked.id)
+                while queues[replica].index(asked.id) >= 32:
+                    yield
+                for left in reversed(range(rng.randint(10, 60))):
+                    yield
+                    history.append(token := rng.randrange(1000))
+                    router.record([Update(asked.id, (token,), (), None if left else "stop", None)])
+                queues[replica].remove(asked.id)
+                held[replica].add(pages(history))
+                yield from [None] * rng.randint(0, 2 * pause)
+
+    chats = [chat() for _ in range(clients)]
+    for _ in range(1500):
+        for each in chats:
+            next(each)
+        used = sum(min(len(queue), 32) for queue in queues)
+        idle_slots += min(sum(map(len, queues)), 256) - used
+    assert sum(hits) >= 0.9 * len(hits) > 100
+    assert idle_slots / 1500 < 0.05 * 256  # While some request waited for one.
 
 
 def balancer(**changes):
@@ -81,7 +119,7 @@ def test_the_holder_of_a_prefix_is_preferred_until_it_is_much_busier():
     for other_work, expected in [(1000, 0), (2000, 1)]:
         router, first = balancer(), request([1] * 40, 1)
         assert router.place([first]) == 0
-        router.end(first.id)
+        router.record([Update(first.id, (5,), (), "length", None)])
         router.place([passing := request([2], 1)])
         assert router.place([request([3] * other_work, 1)]) == 0
         router.end(passing.id)
@@ -100,8 +138,14 @@ def test_a_batch_of_prompts_is_shared_out_and_refused_as_a_whole(start):
     assert len(reply["choices"]) == 8 and server.by_replica("prefill_tokens_total", 2) == [12, 12]
     status, _ = server.post(COMPLETE, prompt=[[n] for n in range(9)], max_tokens=60)
     assert status == 400
-    wait_until(lambda: server.metric("requests_running") == 0)
-    assert server.metric("outstanding_tokens") == 0
+    assert len(server.post(COMPLETE, prompt=[1], n=6, max_tokens=2)[1]["choices"]) == 6
+    for executor in server.executors:
+        executor.unblocked.clear()
+    with server.openai.completions.create(model="", prompt=[1], n=4, stream=True):
+        assert server.post(COMPLETE, prompt=[[n] for n in range(6)])[0] == 429
+    for executor in server.executors:
+        executor.unblocked.set()
+    wait_until(lambda: server.metric("outstanding_tokens") == 0)
 
 
 def test_the_routers_counts_fall_to_zero_when_every_client_hangs_up(start):

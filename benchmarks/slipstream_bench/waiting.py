@@ -73,7 +73,7 @@ def main() -> None:
     replicas, step_seconds = int(sys.argv[1]), float(sys.argv[2])
     each = Assignment(open_executor=functools.partial(WaitingExecutor, step_seconds))
     log_to_stderr()
-    launch.serve(_SHAPE, ServerOptions(port=0, grpc_port=0), lambda: [each] * replicas)
+    launch.serve(_SHAPE, ServerOptions(port=0, grpc_port=0), lambda _: [each] * replicas)
 
 
 if __name__ == "__main__":

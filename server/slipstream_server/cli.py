@@ -54,7 +54,9 @@ def serve(model: str, **flags: Any) -> None:
 
     server = {field.name: flags.pop(field.name) for field in dataclasses.fields(ServerOptions)}
     launch.serve(
-        model, ServerOptions(**server), lambda: assign_replicas(model, EngineOptions(**flags))
+        model,
+        ServerOptions(**server),
+        lambda folder: assign_replicas(model, folder, EngineOptions(**flags)),
     )
 
 

@@ -11,6 +11,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvloop
 
@@ -44,7 +45,9 @@ class Ports:
     grpc: socket.socket
 
 
-def serve(model: str, server: ServerOptions, assign: Callable[[], Sequence[Assignment]]) -> None:
+def serve(
+    model: str, server: ServerOptions, assign: Callable[[Path], Sequence[Assignment]]
+) -> None:
     """Serves until SIGINT or SIGTERM, or until a replica fails."""
     started = time.monotonic()
     ports = reserve_ports(server)
@@ -55,7 +58,7 @@ def serve(model: str, server: ServerOptions, assign: Callable[[], Sequence[Assig
     queueing = OrchestratorOptions(
         max_queued_requests=server.max_queued_requests, prefix_caching=server.enable_prefix_caching
     )
-    with run_replicas(assign(), queueing, step_timeout=server.step_timeout) as replicas:
+    with run_replicas(assign(folder), queueing, step_timeout=server.step_timeout) as replicas:
         router = Router(replicas, queueing)
         service = Service(server.served_model_name or model, tokenizer, template, router)
         _warn_of_risks(service, server, ports)

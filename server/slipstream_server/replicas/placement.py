@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from slipstream_engine import host
-from slipstream_engine.checkpoints.folder import fetch_weights, find_model
+from slipstream_engine.checkpoints.folder import fetch_weights
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
@@ -23,8 +23,8 @@ _CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 _FIRST_TPU_PORT = 8476  # libtpu's default.
 
 
-def assign_replicas(model: str, options: EngineOptions) -> list[Assignment]:
-    folder = find_model(model)
+def assign_replicas(model: str, folder: Path, options: EngineOptions) -> list[Assignment]:
+    """For a model that `find_model` put in `folder`."""
     platform = host.choose_platform(options.device)
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
     layout = _tpu_layout(folder, options) if platform == "tpu" else None

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from slipstream_engine import host
+from slipstream_engine.checkpoints.folder import find_model
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions
 from slipstream_server.replicas import placement
@@ -29,7 +30,9 @@ def tpu_host(tmp_path, monkeypatch):
 
 
 def assign(model, **options):
-    return assign_replicas(str(model), EngineOptions(load_format="dummy", **options))
+    return assign_replicas(
+        str(model), find_model(str(model)), EngineOptions(load_format="dummy", **options)
+    )
 
 
 def options_of(assignment):
@@ -116,11 +119,10 @@ def test_the_weights_are_fetched_once_and_each_replica_is_given_the_folder(
 ):
     tpu_host(8)
     fetched = []
-    monkeypatch.setattr(placement, "find_model", lambda name: tiny_folder)
     monkeypatch.setattr(
         placement, "fetch_weights", lambda name, folder: fetched.append(name) or [folder / "x"]
     )
-    found = assign_replicas("org/model", EngineOptions())
+    found = assign_replicas("org/model", tiny_folder, EngineOptions())
     assert fetched == ["org/model"]
     assert [each.open_executor.args[0] for each in found] == [str(tiny_folder)] * 8
 
@@ -157,9 +159,11 @@ import pathlib, sys
 from slipstream_engine import host
 from slipstream_engine.options import EngineOptions
 from slipstream_server.replicas.placement import assign_replicas
+from slipstream_engine.checkpoints.folder import find_model
+def assign(model, options): return assign_replicas(model, find_model(model), options)
 host._PCI, host.choose_platform = pathlib.Path(sys.argv[1]), lambda device: device
-print(len(assign_replicas("gemma-2b", EngineOptions(device="tpu", load_format="dummy"))))
-print(len(assign_replicas(sys.argv[2], EngineOptions(device="cpu", data_parallel_size=2))))
+print(len(assign("gemma-2b", EngineOptions(device="tpu", load_format="dummy"))))
+print(len(assign(sys.argv[2], EngineOptions(device="cpu", data_parallel_size=2))))
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 print(backends_are_initialized(), "libtpu" in open("/proc/self/maps").read())

@@ -14,6 +14,7 @@ from slipstream_server.errors import (
     Unavailable,
 )
 from slipstream_server.generation import Choice, Generation, GenerationOptions
+from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.metrics import Metrics
 from slipstream_server.orchestrator.messages import Request, Update
 from slipstream_server.replicas.router import Router
@@ -35,10 +36,16 @@ class Service:
     """Lives on one event loop."""
 
     def __init__(
-        self, model_name: str, tokenizer: Tokenizer, template: ChatTemplate, router: Router
+        self,
+        model_name: str,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        router: Router,
+        defaults: GenerationDefaults = GenerationDefaults(),  # noqa: B008  (It is frozen.)
     ) -> None:
         self.model_name = model_name
         self.tokenizer = tokenizer
+        self.defaults = defaults
         self.limits = router.limits
         self.info = router.info
         self.replica_count = len(router.replicas)

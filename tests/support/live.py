@@ -22,6 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from slipstream_protos import jetstream_pb2_grpc
 from slipstream_server import launch
+from slipstream_server.generation_defaults import read_generation_defaults
 from slipstream_server.options import ServerOptions
 from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.replicas import wire
@@ -95,7 +96,8 @@ def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds
     tokenizer = load_tokenizer(folder)
     queueing = OrchestratorOptions(max_queued_requests=max_queued, prefix_caching=True)
     router = Router([replica_in_thread(x, queueing, step_timeout) for x in executors], queueing)
-    service = Service("org/tiny", tokenizer, ChatTemplate(folder, tokenizer.special_tokens), router)
+    template = ChatTemplate(folder, tokenizer.special_tokens)
+    service = Service("org/tiny", tokenizer, template, router, read_generation_defaults(folder))
     options = ServerOptions(port=0, grpc_port=0, shutdown_timeout=drain_seconds, **options)
     ports = launch.reserve_ports(options)
     addresses = launch.address_of(ports.http), launch.address_of(ports.grpc)

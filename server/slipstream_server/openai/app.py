@@ -46,7 +46,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await _read_body(request, ChatBody, service.model_name)
-        options = body.options()
+        options = body.options(service.defaults)
         prompt = await service.encode_chat(message.for_template() for message in body.messages)
         reply = ChatFormat(
             service.model_name, service.tokenizer, stream=body.stream, logprobs=body.logprobs
@@ -71,7 +71,8 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
             echo=body.echo,
             logprobs=body.logprobs is not None,
         )
-        generation = await service.generate([ids for _, ids in prompts], body.options())
+        options = body.options(service.defaults)
+        generation = await service.generate([ids for _, ids in prompts], options)
         return GenerationResponse(generation, reply, body.stream_options if body.stream else None)
 
     @app.get("/v1/models")

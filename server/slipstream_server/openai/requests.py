@@ -17,6 +17,7 @@ from pydantic import (
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Sampling
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
+from slipstream_server.generation_defaults import GenerationDefaults
 
 # Features that would change the answer and that we lack, with the values that ask for nothing.
 # Ignoring one would give the client something other than it asked for.
@@ -71,6 +72,7 @@ def _whole(value: Any) -> Any:
 
 
 _MAX_MESSAGES = 10_000
+_COMPLETION_TOKENS = 16  # OpenAI's default.
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -98,9 +100,9 @@ class GenerationBody(_Body):
     model: str | None = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
-    temperature: Annotated[float, Field(ge=0)] = 1.0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=-1)] = 0
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
     seed: int | None = None
     n: Annotated[int, Field(ge=1)] = 1
     stop: Annotated[
@@ -124,14 +126,16 @@ class GenerationBody(_Body):
     def _one_stop_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    def _options(self, logprobs: int | None, **particular: Any) -> GenerationOptions:
+    def _options(
+        self, defaults: GenerationDefaults, logprobs: int | None, **particular: Any
+    ) -> GenerationOptions:
         newer = self.max_completion_tokens
         return GenerationOptions(
             max_tokens=self.max_tokens if newer is None else newer,
             sampling=Sampling(
-                temperature=self.temperature,
-                top_k=max(self.top_k, 0),
-                top_p=self.top_p,
+                temperature=defaults.temperature if self.temperature is None else self.temperature,
+                top_k=defaults.top_k if self.top_k is None else max(self.top_k, 0),
+                top_p=defaults.top_p if self.top_p is None else self.top_p,
                 seed=secrets.randbits(64) if self.seed is None else self.seed,
                 logprobs=logprobs,
             ),
@@ -168,9 +172,14 @@ class CompletionBody(GenerationBody):
     def _as_chat_spells_it(cls, logprobs: Any) -> Any:
         return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
-    def options(self) -> GenerationOptions:
+    def options(self, defaults: GenerationDefaults) -> GenerationOptions:
         scored = self.echo and self.logprobs is not None
-        return self._options(self.logprobs, default_max_tokens=16, score_prompt=scored)
+        return self._options(
+            defaults,
+            self.logprobs,
+            default_max_tokens=defaults.max_tokens or _COMPLETION_TOKENS,
+            score_prompt=scored,
+        )
 
 
 class ChatMessage(_Body):
@@ -217,10 +226,15 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: _TopCount = 0
 
-    def options(self) -> GenerationOptions:
+    def options(self, defaults: GenerationDefaults) -> GenerationOptions:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
-        return self._options(self.top_logprobs if self.logprobs else None, starts_text=True)
+        return self._options(
+            defaults,
+            self.top_logprobs if self.logprobs else None,
+            default_max_tokens=defaults.max_tokens,
+            starts_text=True,
+        )
 
 
 Body = TypeVar("Body", bound=GenerationBody)

@@ -1,6 +1,7 @@
 """A model's chat template, in the Jinja dialect that such templates are written for."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -19,7 +20,9 @@ Message = Mapping[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path, special_tokens: Mapping[str, str], override: str | None = None
+    ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -31,18 +34,22 @@ class ChatTemplate:
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
         variables = {**helpers, **special_tokens, "tools": None, "documents": None}
-        source = _find_source(folder)
+        source = find_template_source(folder, override)
         try:
             self._template = environment.from_string(source, variables) if source else None
         except jinja2.TemplateSyntaxError as error:
+            origin = f"in {folder}" if override is None else "from --chat-template"
             raise SetupError(
-                f"the chat template in {folder} is not valid, at line {error.lineno}: {error}"
+                f"the chat template {origin} is not valid, at line {error.lineno}: {error}"
             ) from error
 
     def render(self, messages: Sequence[Message]) -> str:
         """The prompt for the assistant's next turn."""
         if self._template is None:
-            raise InvalidRequest("this model has no chat template; use /v1/completions")
+            raise InvalidRequest(
+                "this model has no chat template; "
+                "use /v1/completions, or start the server with --chat-template"
+            )
         try:
             return self._template.render(messages=messages, add_generation_prompt=True)
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -62,12 +69,34 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _find_source(folder: Path) -> str | None:
+def find_template_source(folder: Path, override: str | None = None) -> str | None:
+    """`override` is a file's path or a template. A `folder` that is a file has no template."""
+    if override is not None:
+        return _read_override(override)
     if (path := folder / "chat_template.jinja").is_file():
         return read_text(path)
-    source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    return _from_json(folder / "chat_template.json") or _from_json(folder / "tokenizer_config.json")
+
+
+def _read_override(override: str) -> str:
+    path = os.path.expanduser(override)
+    # Unlike Path.exists(), this takes a template that is too long to be a file's name.
+    if not os.path.exists(path):
+        if "{{" in override or "{%" in override:
+            return override
+        raise SetupError(f"--chat-template {override!r} is neither a file nor a Jinja template")
+    # A JSON file is valid Jinja too, and would be sent to the model whole.
+    source = _from_json(Path(path)) if path.endswith(".json") else read_text(Path(path))
+    if not source or source.isspace():
+        raise SetupError(f"{override} holds no chat template")
+    return source
+
+
+def _from_json(path: Path) -> str | None:
+    source = read_json(path, optional=True).get("chat_template")
     if isinstance(source, list):
-        source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
+        entries = (entry for entry in source if isinstance(entry, dict))
+        source = next((e.get("template") for e in entries if e.get("name") == "default"), None)
     return source if isinstance(source, str) else None
 
 

@@ -6,6 +6,15 @@ from collections.abc import Sequence
 from slipstream_server.text.tokenizer import Tokenizer
 
 
+def _replace_each_byte(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return "\ufffd" * (error.end - error.start), error.end
+
+
+_REPLACE_EACH_BYTE = "slipstream.replace_each_byte"
+codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
+
+
 class Detokenizer:
     """Holds back only the bytes of an unfinished character."""
 
@@ -15,18 +24,19 @@ class Detokenizer:
         """`starts_text` is for a text of its own, such as a chat answer, and not a continuation."""
         self._tokenizer = tokenizer
         self._keep_special = keep_special
-        self._drop_space = starts_text and tokenizer.pads_with_space
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._at_start = starts_text
+        errors = _REPLACE_EACH_BYTE if tokenizer.replaces_each_byte else "replace"
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
 
     def add(self, token: int) -> str:
         if self._tokenizer.is_special(token):
             if not self._keep_special:
-                return ""
-            return self._utf8.decode(self._tokenizer.token_bytes(token))
-        piece = self._tokenizer.token_bytes(token)
-        if self._drop_space and piece:
-            piece, self._drop_space = piece.removeprefix(b" "), False
-        return self._utf8.decode(piece)
+                return self.flush() if self._tokenizer.replaces_each_byte else ""
+        elif self._at_start:
+            opening = self._tokenizer.opening_bytes(token)
+            self._at_start = opening is None
+            return self._utf8.decode(opening or b"")
+        return self._utf8.decode(self._tokenizer.token_bytes(token))
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)

@@ -1,21 +1,20 @@
-"""A model's tokenizer.json, with the special tokens that its other files name."""
+"""What the service asks of a tokenizer, and which kind a path holds."""
 
-import json
 import logging
-import re
 import sys
 from pathlib import Path
 from typing import Protocol
 
-import tokenizers
-
-from slipstream_engine.checkpoints.folder import config_file, read_json, read_text
-from slipstream_engine.errors import SetupError, first_line
+from slipstream_engine.checkpoints.folder import read_json
+from slipstream_engine.errors import SetupError
 from slipstream_server.errors import InvalidRequest
+from slipstream_server.text.json_tokenizer import JsonTokenizer
+from slipstream_server.text.sentencepiece_tokenizer import SentencePieceTokenizer
+from slipstream_server.text.special_tokens import ids_in_configs
 
 log = logging.getLogger(__name__)
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_NAMES = ("tokenizer.json", "tokenizer.model")  # The first that a folder has wins.
 
 
 class Tokenizer(Protocol):
@@ -23,7 +22,8 @@ class Tokenizer(Protocol):
     bos_id: int | None
     stop_ids: frozenset[int]
     longest_token: int  # In characters.
-    pads_with_space: bool  # It puts a space before a text, and takes it off again when decoding.
+    # A broken character decodes to a U+FFFD for each byte, and a special token breaks one.
+    replaces_each_byte: bool
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
@@ -32,28 +32,56 @@ class Tokenizer(Protocol):
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""
 
+    def opening_bytes(self, token: int) -> bytes | None:
+        """What it adds at the start of a text. None if the next token is at the start too."""
 
-def load_tokenizer(model: Path) -> Tokenizer:
-    """Of a model as `find_model` gives it."""
-    if (model / "tokenizer.json").is_file():
-        return JsonTokenizer(model)
-    log.warning("There is no tokenizer.json, so prompts must be token ids, and answers show ids.")
-    return NoTokenizer(model)
+
+def load_tokenizer(path: Path, model: Path | None = None) -> Tokenizer:
+    """`path` is a folder, or a tokenizer's file, which is read with the settings beside it.
+
+    `model` is the folder or the bare config whose BOS and stop ids are added.
+    """
+    model = model or path
+    file = _find_file(path)
+    if file is None:
+        if path != model:
+            raise SetupError(
+                f"there is no tokenizer at {path}: --tokenizer takes a tokenizer.json, "
+                "a SentencePiece model, or a folder with tokenizer.json or tokenizer.model"
+            )
+        log.warning(
+            "There is no tokenizer, so prompts must be token ids, and answers show ids. "
+            "Name one with --tokenizer."
+        )
+        return NoTokenizer(model)
+    kind = JsonTokenizer if file.suffix == ".json" else SentencePieceTokenizer
+    return kind(file, file.parent if model == file else model)
+
+
+def _find_file(path: Path) -> Path | None:
+    if not path.is_file():
+        return next((path / name for name in _NAMES if (path / name).is_file()), None)
+    if path.suffix == ".json" and path.name not in _NAMES:  # It may be a model's config.
+        return path if isinstance(read_json(path).get("model"), dict) else None
+    return path
 
 
 class NoTokenizer:
     """Takes no text, and spells each token as its id."""
 
+    replaces_each_byte = False
+
     def __init__(self, model: Path) -> None:
         self.special_tokens: dict[str, str] = {}
-        self.bos_id = next(iter(_ids_in_configs(model, "bos")), None)
-        self.stop_ids = frozenset(_ids_in_configs(model, "eos"))
+        self.bos_id = next(iter(ids_in_configs(model, "bos")), None)
+        self.stop_ids = frozenset(ids_in_configs(model, "eos"))
         self.longest_token = sys.maxsize  # So that a text is refused for the right reason.
-        self.pads_with_space = False
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise InvalidRequest(
-            "this model has no tokenizer.json; send a list of token ids", param="prompt"
+            "this model has no tokenizer; "
+            "send a list of token ids, or start the server with --tokenizer",
+            param="prompt",
         )
 
     def is_special(self, token: int) -> bool:
@@ -62,94 +90,5 @@ class NoTokenizer:
     def token_bytes(self, token: int) -> bytes:
         return b" %d" % token
 
-
-class JsonTokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        source = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing more specific.
-            raise SetupError(f"{path} is not a tokenizer: {first_line(error)}") from error
-        # Left over from training, these would silently change a prompt.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-
-        self.special_tokens = _special_tokens(folder)
-        self.bos_id = next(iter(self._ids_for("bos", folder)), None)
-        self.stop_ids = frozenset(self._ids_for("eos", folder))
-        self.longest_token = max(map(len, self._backend.get_vocab()))
-
-        decoder = json.loads(source).get("decoder") or {}
-        decoders = {step.get("type") for step in decoder.get("decoders", [decoder])}
-        self._byte_of = _byte_level_alphabet() if "ByteLevel" in decoders else None
-        self._has_byte_tokens = "ByteFallback" in decoders
-        self._added = self._backend.get_added_tokens_decoder()
-        self._special_ids = {token for token, added in self._added.items() if added.special}
-        self._bytes: dict[int, bytes] = {}
-        self._anchor = self.encode("a", add_special_tokens=False)
-        self.pads_with_space = b"".join(map(self.token_bytes, self._anchor)) == b" a" and (
-            self._backend.decode(self._anchor) == "a"
-        )
-
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike encode(), the batch call lets go of the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        if add_special_tokens and ids[:2] == [self.bos_id] * 2:
-            return ids[1:]  # The text had spelled out its own.
-        return ids
-
-    def is_special(self, token: int) -> bool:
-        return token in self._special_ids
-
-    def token_bytes(self, token: int) -> bytes:
-        if token not in self._bytes:
-            self._bytes[token] = self._find_bytes(token)
-        return self._bytes[token]
-
-    def _find_bytes(self, token: int) -> bytes:
-        piece: str | None = self._backend.id_to_token(token)
-        if piece is None:
-            return b""  # An embedding may have more rows than the tokenizer has tokens.
-        if self._byte_of and token not in self._added and set(piece) <= self._byte_of.keys():
-            return bytes(self._byte_of[character] for character in piece)
-        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
-            return bytes.fromhex(match[1])
-        if self._byte_of or token in self._special_ids:
-            return piece.encode()
-        # A decoder treats the first token differently, so put another in front.
-        text: str = self._backend.decode([*self._anchor, token])
-        return text.removeprefix(self._backend.decode(self._anchor)).encode()
-
-    def _ids_for(self, role: str, folder: Path) -> list[int]:
-        """The tokenizer's own token for a role, then those of the configs."""
-        own = self._backend.token_to_id(self.special_tokens.get(f"{role}_token", ""))
-        return ([] if own is None else [own]) + _ids_in_configs(folder, role)
-
-
-def _ids_in_configs(model: Path, role: str) -> list[int]:
-    ids: list[object] = []
-    for path in (config_file(model), model / "generation_config.json"):
-        value = read_json(path, optional=True).get(f"{role}_token_id")
-        ids += value if isinstance(value, list) else [value]
-    return [token for token in ids if isinstance(token, int) and token >= 0]
-
-
-def _special_tokens(folder: Path) -> dict[str, str]:
-    found = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        for key, value in read_json(folder / name, optional=True).items():
-            content = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(content, str):
-                found[key] = content
-    return found
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 on."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    others = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {
-        chr(256 + index): byte for index, byte in enumerate(others)
-    }
+    def opening_bytes(self, token: int) -> bytes | None:
+        return self.token_bytes(token)

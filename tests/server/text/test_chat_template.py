@@ -4,7 +4,7 @@ import pytest
 
 from slipstream_engine.errors import SetupError
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.text.chat_template import ChatTemplate
+from slipstream_server.text.chat_template import ChatTemplate, find_template_source
 from tests.reference import from_transformers
 
 HELLO = [{"role": "system", "content": "hello"}]
@@ -28,7 +28,7 @@ def test_a_list_of_named_templates_gives_its_default(tmp_path):
 
 
 def test_each_failure_gives_its_reason(tmp_path):
-    with pytest.raises(InvalidRequest, match="no chat template"):
+    with pytest.raises(InvalidRequest, match=r"no chat template.*--chat-template"):
         ChatTemplate(tmp_path, {}).render(HELLO)
     with pytest.raises(InvalidRequest, match="System role not supported"):
         template(tmp_path, "{{ raise_exception('System role not supported') }}").render(HELLO)
@@ -36,3 +36,33 @@ def test_each_failure_gives_its_reason(tmp_path):
         template(tmp_path, "{{ messages.append(1) }}").render(HELLO)
     with pytest.raises(SetupError, match="not valid, at line 2"):
         template(tmp_path, "\n{% endfor %}")
+
+
+def test_each_source_wins_over_the_one_before(tmp_path):
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        (tmp_path / name).write_text(json.dumps({"chat_template": name}))
+        assert find_template_source(tmp_path, None) == name
+    assert template(tmp_path, "jinja").render(HELLO) == "jinja"
+    assert find_template_source(tmp_path, "{{ 1 }}") == "{{ 1 }}"
+    assert find_template_source(tmp_path / "chat_template.json", None) is None
+
+
+def test_an_override_is_a_file_or_the_template_itself(tmp_path):
+    source = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}{# " + "x" * 5000 + " #}"
+    (tmp_path / "{{mine}}").write_text(source, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "mine.json").write_text(json.dumps({"chat_template": source}))
+    for override in (source, str(tmp_path / "{{mine}}"), str(tmp_path / "mine.json")):
+        assert ChatTemplate(tmp_path, {}, override).render(HELLO) == "hello\n"
+
+
+def test_a_bad_override_is_refused_at_the_start(tmp_path):
+    (tmp_path / "empty.jinja").write_text("\n")
+    for override, reason in {
+        "templates/chatml.jinja": "neither a file nor",
+        "": "neither a file nor",
+        str(tmp_path): "cannot read",
+        str(tmp_path / "empty.jinja"): "holds no chat template",
+        "{% endfor %}": "from --chat-template is not valid",
+    }.items():
+        with pytest.raises(SetupError, match=reason):
+            ChatTemplate(tmp_path, {}, override)

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
 from slipstream_server.text.stream import Detokenizer, StopStrings
-from slipstream_server.text.tokenizer import JsonTokenizer
+from slipstream_server.text.tokenizer import load_tokenizer
 from tests.support import tiny_model
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_folder):
-    return JsonTokenizer(tiny_folder)
+    return load_tokenizer(tiny_folder)
 
 
 def pieces(tokenizer, tokens, starts_text=False):
@@ -48,8 +48,8 @@ def test_sentencepiece_keeps_the_space_of_a_continuation_and_not_of_an_answer(tm
     )
     built.save(str(tmp_path / "tokenizer.json"))
     tokens = [3, 0, 4, 5, 2]
-    assert "".join(pieces(JsonTokenizer(tmp_path), tokens)) == " morning é Good"
-    assert "".join(pieces(JsonTokenizer(tmp_path), tokens, True)) == built.decode(tokens)
+    assert "".join(pieces(load_tokenizer(tmp_path), tokens)) == " morning é Good"
+    assert "".join(pieces(load_tokenizer(tmp_path), tokens, True)) == built.decode(tokens)
 
 
 def test_truncation_left_in_the_file_does_not_change_a_prompt(tmp_path):
@@ -57,7 +57,7 @@ def test_truncation_left_in_the_file_does_not_change_a_prompt(tmp_path):
     built.enable_truncation(16)
     built.enable_padding(length=64)
     built.save(str(tmp_path / "tokenizer.json"))
-    assert JsonTokenizer(tmp_path).encode("x" * 40, add_special_tokens=False) == [ord("x")] * 40
+    assert load_tokenizer(tmp_path).encode("x" * 40, add_special_tokens=False) == [ord("x")] * 40
 
 
 @given(st.lists(st.text("ab", min_size=1, max_size=4), max_size=3), st.lists(st.text("abc")))

@@ -1,0 +1,114 @@
+"""What a model's generation_config.json sets for the HTTP requests that leave it out."""
+
+import dataclasses
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from slipstream_engine.checkpoints.folder import read_json
+from slipstream_engine.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+# Settings that change the output in transformers and that we lack, with their neutral values.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "bad_words_ids": ([],),
+    "begin_suppress_tokens": ([],),
+    "constraints": ([],),
+    "diversity_penalty": (0,),
+    "dola_layers": (),
+    "encoder_no_repeat_ngram_size": (0,),
+    "encoder_repetition_penalty": (1,),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "exponential_decay_length_penalty": (),
+    "force_words_ids": ([],),
+    "forced_bos_token_id": (),
+    "forced_decoder_ids": ([],),
+    "forced_eos_token_id": (),
+    "frequency_penalty": (0,),
+    "guidance_scale": (1,),
+    "max_length": (20,),  # The default of transformers, which older files spell out.
+    "max_time": (),
+    "min_length": (0,),
+    "min_new_tokens": (0,),
+    "min_p": (0,),
+    "no_repeat_ngram_size": (0,),
+    "num_beam_groups": (1,),
+    "num_beams": (1,),
+    "num_return_sequences": (1,),
+    "penalty_alpha": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "sequence_bias": ([], {}),
+    "stop_strings": ([],),
+    "suppress_tokens": ([],),
+    "token_healing": (False,),
+    "top_h": (),
+    "typical_p": (1,),
+    "watermarking_config": (),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerationDefaults:
+    """Without arguments, OpenAI's."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # Zero keeps every token.
+    max_tokens: int | None = None  # None leaves it to the route.
+
+
+def read_generation_defaults(model: Path) -> GenerationDefaults:
+    """`model` is a folder, or a bare config, which sets none."""
+    path = model / "generation_config.json"
+    settings = {k: v for k, v in read_json(path, optional=True).items() if v is not None}
+    defaults = _parse(path, settings)
+    ignored = [
+        f"{key}={json.dumps(value)}"
+        for key, value in settings.items()
+        if key in _UNSUPPORTED and value not in _UNSUPPORTED[key]
+    ]
+    if ignored:
+        log.warning(
+            "These settings in %s are not supported, and answers are made without them: %s",
+            path,
+            ", ".join(ignored),
+        )
+    in_force = (f"{k}={v}" for k, v in dataclasses.asdict(defaults).items() if v is not None)
+    log.info("Defaults for HTTP requests: %s", ", ".join(in_force))
+    return defaults
+
+
+def _parse(path: Path, settings: dict[str, Any]) -> GenerationDefaults:
+    def invalid(key: str, expected: str) -> SetupError:
+        return SetupError(f"{path}: {key} must be {expected}, not {json.dumps(settings[key])}")
+
+    def number(key: str, absent: float, low: float, high: float, expected: str) -> float:
+        value = settings.get(key, absent)
+        if type(value) not in (int, float) or not low <= value <= high:
+            raise invalid(key, expected)
+        return float(value)
+
+    def whole(key: str, low: int) -> int | None:
+        expected = f"a whole number from {low} up"
+        if number(key, low, low, sys.maxsize, expected) % 1:
+            raise invalid(key, expected)
+        return int(settings[key]) if key in settings else None
+
+    defaults = GenerationDefaults(
+        temperature=number("temperature", 1, 0, sys.float_info.max, "a number from 0 up"),
+        top_p=number("top_p", 1, 0, 1, "a number from 0 to 1"),
+        top_k=max(whole("top_k", -1) or 0, 0),
+        max_tokens=whole("max_new_tokens", 1),
+    )
+    samples = settings.get("do_sample", True)
+    if not isinstance(samples, bool):
+        raise invalid("do_sample", "true or false")
+    # transformers is then greedy and reads no sampling setting, so those in the file are leftovers.
+    return (
+        defaults if samples else GenerationDefaults(temperature=0.0, max_tokens=defaults.max_tokens)
+    )

@@ -1,0 +1,103 @@
+"""generation_config.json, as the executor sees it behind real sockets."""
+
+import contextlib
+import json
+import logging
+
+import pytest
+
+from slipstream_engine.errors import SetupError
+from slipstream_protos import jetstream_pb2 as pb
+from slipstream_server.generation_defaults import GenerationDefaults, read_generation_defaults
+from tests.support import live, tiny_model
+from tests.support.fake_executor import FakeExecutor, limits
+
+ROUTES = {
+    "/v1/completions": {"prompt": [1, 2, 3, 4]},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "four"}]},
+}
+QWEN = {
+    "do_sample": True,
+    "temperature": 0.7,
+    "top_p": 0.8,
+    "top_k": 20,
+    "repetition_penalty": 1.05,
+}
+
+
+def write(folder, **settings):
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@contextlib.contextmanager
+def serving(folder, **settings):
+    tiny_model.tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with live.in_thread(write(folder, **settings), FakeExecutor(limits())) as server:
+        yield server
+
+
+def last_sampling(server):
+    sampling = server.executor.plans[-1].rows[0].sampling
+    return sampling.temperature, sampling.top_p, sampling.top_k
+
+
+def ask(server, route, **body):
+    """Temperature, top_p, top_k and the answer's length."""
+    status, reply = server.post(route, **ROUTES[route] | body)
+    assert status == 200, reply
+    return *last_sampling(server), reply["usage"]["completion_tokens"]
+
+
+def test_defaults_fill_what_an_http_request_leaves_out(tmp_path):
+    nulls = dict.fromkeys(["temperature", "top_p", "top_k", "max_tokens"])
+    with serving(tmp_path, **QWEN, max_new_tokens=20) as server:
+        for route in ROUTES:
+            assert ask(server, route) == ask(server, route, **nulls) == (0.7, 0.8, 20, 20)
+            assert ask(server, route, temperature=0, max_tokens=30) == (0, 0.8, 20, 30)
+            assert ask(server, route, top_p=1, top_k=0) == (0.7, 1, 0, 20)
+            assert ask(server, route, top_k=-1, max_completion_tokens=1) == (0.7, 0.8, 0, 1)
+        replies = server.stub.Decode(pb.DecodeRequest(text_content={"text": "four"}))
+        count = sum(len(reply.stream_content.samples[0].token_ids) for reply in replies)
+        assert (*last_sampling(server), count) == (0, 1, 0, 60)
+
+
+def test_no_sampling_means_greedy_and_a_long_default_takes_the_room_left(tmp_path):
+    with serving(tmp_path, **QWEN | {"do_sample": False}, max_new_tokens=2048) as server:
+        for route in ROUTES:
+            assert ask(server, route) == (0, 1, 0, 60)
+            assert ask(server, route, temperature=0.5) == (0.5, 1, 0, 60)
+
+
+def test_without_settings_the_defaults_are_those_of_openai(tmp_path):
+    with serving(tmp_path, temperature=None) as server:
+        assert [ask(server, route) for route in ROUTES] == [(1, 1, 0, 16), (1, 1, 0, 60)]
+    (tmp_path / "preset.json").write_text("{}")
+    assert read_generation_defaults(tmp_path / "preset.json") == GenerationDefaults()
+
+
+def test_one_warning_names_what_is_not_applied(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "slipstream_server")
+    neutral = {"num_beams": 1, "min_p": None, "typical_p": 1.0, "pad_token_id": 0}
+    read_generation_defaults(write(tmp_path, **QWEN, **neutral, suppress_tokens=[5]))
+    warning, in_force = caplog.records
+    assert warning.levelname == "WARNING"
+    assert warning.message.endswith(": repetition_penalty=1.05, suppress_tokens=[5]")
+    assert in_force.message.endswith(": temperature=0.7, top_p=0.8, top_k=20")
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("temperature", [-1, "0.7", True, float("nan"), float("inf"), 10**400]),
+        ("top_p", [1.5, [0.9]]),
+        ("top_k", [-2, 1.5]),
+        ("max_new_tokens", [0]),
+        ("do_sample", ["false", 0]),
+    ],
+)
+def test_an_invalid_value_is_refused_with_its_file_and_key(tmp_path, key, values):
+    for value in values:
+        with pytest.raises(SetupError, match=rf"generation_config\.json: {key} must be"):
+            read_generation_defaults(write(tmp_path, **{key: value}))

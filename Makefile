@@ -6,13 +6,17 @@ ARGS ?=
 BIN := .venv/bin
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
-.PHONY: serve test check-tpu test-tpu test-install test-deploy lint protos pins
+.PHONY: serve test test-slow check-tpu test-tpu test-install test-deploy lint protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# Real checkpoints in every layout, and the rarer kernel variants.
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow --ignore tests/tpu $(ARGS)
 
 # The rest of the TPU's checks: every option in the interpreter, and the compiler at full size.
 check-tpu: .venv/installed-dev

@@ -12,9 +12,8 @@ from jax.stages import Compiled
 from numpy.typing import NDArray
 
 from slipstream_engine import batch, compile_cache, devices, host, programs, sharding
-from slipstream_engine.checkpoints.dummy import read_dummy
-from slipstream_engine.checkpoints.folder import fetch_weights, find_model
-from slipstream_engine.checkpoints.tensors import Safetensors
+from slipstream_engine.checkpoints.locate import Checkpoint, find_model
+from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.contract import (
     EngineInfo,
     Logprobs,
@@ -36,10 +35,10 @@ from slipstream_engine.sampling import Sampled
 log = logging.getLogger(__name__)
 
 
-def load_executor(name: str, options: EngineOptions) -> "JaxExecutor":
-    """Loads a model from a hub name or a folder, and compiles every program."""
-    path = find_model(name)
-    config = read_config(path)
+def load_executor(source: str | Checkpoint, options: EngineOptions) -> "JaxExecutor":
+    """Loads a model, by its name or as `find_model` found it, and compiles every program."""
+    checkpoint = find_model(source) if isinstance(source, str) else source
+    config, options = read_config(checkpoint.config), checkpoint.settle(options)
     sharding.check_shard_count(config, options.tensor_parallel_size or 1)
     found = devices.open_devices(options.device, options.tensor_parallel_size or 1)
     platform = str(found[0].platform)
@@ -50,12 +49,17 @@ def load_executor(name: str, options: EngineOptions) -> "JaxExecutor":
     size = layout.tensor_parallel_size
     if layout.memory.notice:
         log.warning("%s", layout.memory.notice)
+    if (rope := config.attention[0].rope).is_long(layout.memory.limits.max_model_len):
+        log.info(
+            "LongRoPE: every sequence gets the long factors. For the short ones, which suit "
+            "short sequences a little better, pass --max-model-len %d.",
+            rope.long_above,
+        )
     if size < len(found):
         log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
     model = make_model(config, devices.mesh_of(found[:size]), platform, options)
-    dummy = options.load_format == "dummy"
-    read = read_dummy if dummy else Safetensors(fetch_weights(name, path)).read
-    return JaxExecutor(model, layout.memory, load_weights(model, read), dummy=dummy)
+    weights = load_weights(model, read_checkpoint(checkpoint, config, options))
+    return JaxExecutor(model, layout.memory, weights, dummy=options.load_format == "dummy")
 
 
 class JaxExecutor:

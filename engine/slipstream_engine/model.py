@@ -48,26 +48,20 @@ class Model:
             shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec(AXIS))
         )
 
-    def matrix_type(self, source: sharding.MatrixSource) -> Matrix:
-        outputs, inputs = source.shard_shape
-        quantized = self.quantization == "int8"
-        dtype = np.dtype(np.int8) if quantized else self.dtype
-        return Matrix(
-            values=self.split(self.kernels.packed_shape(outputs, inputs, dtype), dtype),
-            scales=self.split((outputs,), np.float32) if quantized else None,
-            outputs=outputs,
-            inputs=inputs,
+    def weight_type(self, source: sharding.Source) -> Matrix | ArrayType:
+        shape, recipe = source.shard_shape(self.quantization), source.recipe(self.quantization)
+        if len(shape) == 1:
+            return self.split(shape, np.float32)
+        outputs, inputs = shape
+        values, scales = jax.tree.map(
+            lambda array: self.split(array.shape, array.dtype),
+            self.kernels.packed_types(outputs, inputs, recipe),
         )
+        return Matrix(values=values, scales=scales, recipe=recipe, outputs=outputs, inputs=inputs)
 
     def weight_types(self) -> Weights[Matrix, ArrayType]:
-        def type_of(source: sharding.MatrixSource | sharding.VectorSource) -> Any:
-            if isinstance(source, sharding.VectorSource):
-                return self.whole((source.size,), np.float32)
-            return self.matrix_type(source)
-
-        types: Weights[Matrix, ArrayType] = jax.tree.map(
-            type_of, sharding.weight_sources(self.config, self.mesh.size)
-        )
+        sources = sharding.weight_sources(self.config, self.mesh.size)
+        types: Weights[Matrix, ArrayType] = jax.tree.map(self.weight_type, sources)
         return types
 
     def cache_types(self, page_size: int, page_count: int) -> tuple[Pages, ...]:

@@ -5,11 +5,22 @@ from typing import Literal
 
 Device = Literal["auto", "tpu", "gpu", "cpu"]
 Dtype = Literal["auto", "bfloat16", "float32"]
-Quantization = Literal["none", "int8"]
+Quantization = Literal["none", "int8", "w8a8", "int4"]
 KvCacheDtype = Literal["auto", "int8"]
 LoadFormat = Literal["auto", "dummy"]
+RopeOrder = Literal["auto", "halves", "interleaved"]
 # "reference" is XLA alone. The rest are builds of the C++ kernels.
 CpuKernels = Literal["auto", "avx512-vnni", "avx2", "portable", "vnni-emulated", "reference"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """What a model's name leaves unsaid."""
+
+    revision: str | None = None
+    hf_config_path: str | None = None
+    tokenizer: str | None = None
+    rope_order: RopeOrder = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,23 +1,120 @@
-"""Weights to int8, on the host."""
+"""The recipes that round weights, on the host. None of them needs calibration data."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-# Small enough that the float32 copy stays in the processor's cache.
-_ELEMENTS_AT_ONCE = 1 << 16
+from slipstream_engine import host
+from slipstream_engine.models.config import Shape
+from slipstream_engine.options import Quantization
+from slipstream_engine.sizes import round_up
+
+GROUP = 32  # The inputs that share a scale, in int4.
+# w8a8 turns each block of 64 inputs by this, in both the weights and the activations. The product
+# stays the same, and an outlier is spread over its block, so that one scale can serve a token.
+HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6) / np.float32(8)
+# A matrix's inputs are filled up with zeros to a multiple of this.
+INPUT_UNITS: dict[Quantization, int] = {"none": 1, "int8": 1, "w8a8": len(HADAMARD), "int4": GROUP}
+
+_PEAK_LEVELS = np.array([-8, -7.5, -7, -8.5], np.float32)  # What int4 tries.
+# Small enough that the float32 copies stay in the processor's cache.
+_ELEMENTS_AT_ONCE = 1 << 17
+_MAX_THREADS = 8  # More would only wait for the GIL.
+
+_Rounded = tuple[NDArray[Any], NDArray[Any]]  # Levels and scales.
 
 
-def quantize_int8(weights: NDArray[Any]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """[outputs, inputs] as values in -127..127 and a scale per output channel, [outputs]."""
-    values = np.empty(weights.shape, np.int8)
-    scales = np.empty(len(weights), np.float32)
-    step = max(1, _ELEMENTS_AT_ONCE // weights.shape[1])
-    for first in range(0, len(weights), step):
-        rows = weights[first : first + step].astype(np.float32)
-        scale = np.abs(rows).max(axis=1, keepdims=True) / 127
-        rows /= np.where(scale > 0, scale, 1)  # A channel of zeros stays zeros.
-        values[first : first + step] = np.rint(rows, out=rows)
-        scales[first : first + step] = scale[:, 0]
-    return values, scales
+class Tensor(NamedTuple):
+    """A plain tensor on the host. A weight is its value times its scale."""
+
+    recipe: Quantization
+    values: NDArray[Any]  # [outputs, inputs] or [size]. Quantized, they are int8, even for int4.
+    # [outputs] in float32, or for int4 [outputs, inputs / GROUP] in bfloat16.
+    scales: NDArray[Any] | None = None
+
+
+def recipe_for(name: str, shape: Shape, quantization: Quantization) -> Quantization:
+    if len(shape) == 1:
+        return "none"
+    # Errors in these two reach the logits undamped.
+    return "int8" if quantization == "int4" and name in ("embedding", "head") else quantization
+
+
+def quantize(weights: NDArray[Any], recipe: Quantization) -> Tensor:
+    """Raises ValueError for weights that are not finite."""
+    if recipe == "none":
+        return Tensor(recipe, weights)
+    outputs, inputs = weights.shape
+    values = np.empty((outputs, round_up(inputs, INPUT_UNITS[recipe])), np.int8)
+    step = max(1, _ELEMENTS_AT_ONCE // inputs)
+
+    def round_rows(first: int) -> NDArray[Any]:
+        given = weights[first : first + step]
+        rows = np.zeros((len(given), values.shape[1]), np.float32)
+        rows[:, :inputs] = given
+        with np.errstate(invalid="ignore"):  # NaN and infinity end up in a scale.
+            values[first : first + step], scales = _ROUNDINGS[recipe](rows)
+        return scales
+
+    with ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS)) as pool:
+        scales = np.concatenate(list(pool.map(round_rows, range(0, outputs, step))))
+    if not np.isfinite(scales).all():
+        raise ValueError("it holds NaN or infinity")
+    return Tensor(recipe, values, scales)
+
+
+def _int8(rows: NDArray[np.float32]) -> _Rounded:
+    scales = np.maximum(rows.max(axis=1), -rows.min(axis=1)) / 127
+    rows /= _nonzero(scales)[:, None]
+    return np.rint(rows, out=rows), scales
+
+
+def _w8a8(rows: NDArray[np.float32]) -> _Rounded:
+    # As a stack of small products, since BLAS would start threads of its own for a large one.
+    return _int8((rows.reshape(len(rows), -1, len(HADAMARD)) @ HADAMARD).reshape(rows.shape))
+
+
+def _int4(rows: NDArray[np.float32]) -> _Rounded:
+    """Levels run from -8 to 7, and a scale's sign puts its group's largest weight near -8.
+
+    Of a few scales, each group takes the one with the least squared error, weighted by magnitude.
+    An unweighted error would give up the largest weights, which matter most.
+    """
+    # With a group's weights a row apart, NumPy reduces many groups at once.
+    groups = np.ascontiguousarray(rows.reshape(-1, GROUP).T)  # [GROUP, groups]
+    highest, lowest = groups.max(axis=0), groups.min(axis=0)
+    peaks = np.where(highest > -lowest, highest, lowest)
+    groups /= _nonzero(peaks)
+    importance = np.abs(groups)
+
+    def levels_for(peak_level: Any) -> NDArray[np.float32]:
+        levels: NDArray[np.float32] = groups * peak_level
+        return np.clip(np.rint(levels, out=levels), -8, 7, out=levels)
+
+    scales, gains = [], []  # [candidates, groups]; the error is a constant less the gain
+    for peak_level in _PEAK_LEVELS:
+        levels = levels_for(peak_level)
+        weighted = importance * levels
+        overlap = np.einsum("ig,ig->g", weighted, groups)
+        scales.append(overlap / _nonzero(np.einsum("ig,ig->g", weighted, levels)))
+        gains.append(scales[-1] * overlap)
+    best = np.argmax(gains, axis=0)
+    chosen = (peaks * np.choose(best, scales)).astype(ml_dtypes.bfloat16)
+    return levels_for(_PEAK_LEVELS[best]).T.reshape(rows.shape), chosen.reshape(len(rows), -1)
+
+
+def _nonzero(divisors: NDArray[np.float32]) -> NDArray[np.float32]:
+    """So that zeros stay zeros."""
+    return np.where(divisors == 0, np.float32(1), divisors)
+
+
+_ROUNDINGS: dict[Quantization, Callable[[NDArray[np.float32]], _Rounded]] = {
+    "int8": _int8,
+    "w8a8": _w8a8,
+    "int4": _int4,
+}

@@ -4,6 +4,7 @@ This one description gives the programs their shapes, the memory plan its bytes 
 its work.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,55 +12,85 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.models.config import ModelConfig, Shape, plain_name
 from slipstream_engine.models.decoder import Layer, Weights
+from slipstream_engine.options import Quantization
+from slipstream_engine.quantization import INPUT_UNITS, Tensor, recipe_for
 from slipstream_engine.sizes import ceil_div, round_up
 
 # Each shard's part of the vocabulary is a multiple of this: the lanes of a TPU, and the run of
 # ids that the sampler reduces to one number.
 VOCAB_UNIT = 128
 
-
-@dataclass(frozen=True)
-class VectorSource:
-    """A tensor that every shard holds whole."""
-
-    name: str
-    size: int
+# The fields of a layer that hold several roles. Any other is named for its one role.
+_STACKED = {
+    "qkv": ("query", "key", "value"),
+    "qkv_bias": ("query_bias", "key_bias", "value_bias"),
+    "gate_up": ("gate", "up"),
+    "gate_up_bias": ("gate_bias", "up_bias"),
+}
 
 
 @dataclass(frozen=True)
 class Part:
-    """A checkpoint's matrix, cut along one axis into pieces of `piece`, with zeros past its end."""
+    """A plain tensor, cut along one axis into pieces of `piece`, with zeros past its end.
+
+    A cut across a matrix's inputs may fall inside a quantized group, and then both shards get the
+    whole group. So the same quantized tensor serves every number of shards.
+    """
 
     name: str
-    shape: tuple[int, int]  # (outputs, inputs)
+    shape: Shape
     axis: Literal[0, 1]
     piece: int
     copies: int = 1  # How many neighbouring shards hold the same piece.
 
-    def cut(self, array: NDArray[Any], shard: int) -> NDArray[Any]:
-        """A shard's piece of the matrix [outputs, inputs], or of its scales [outputs]."""
-        first = shard // self.copies * self.piece
-        if self.axis == 1:
-            return array[:, first : first + self.piece] if array.ndim == 2 else array
-        piece = array[first : first + self.piece]
-        if missing := self.piece - len(piece):
-            return np.concatenate([piece, np.zeros((missing, *array.shape[1:]), array.dtype)])
-        return piece
+    def shard_shape(self, recipe: Quantization) -> Shape:
+        unit = INPUT_UNITS[recipe]
+        if self.axis == 0:
+            return (self.piece, *(round_up(inputs, unit) for inputs in self.shape[1:]))
+        latest = max(first % unit for first in range(0, self.shape[1], self.piece))
+        return (self.shape[0], round_up(latest + self.piece, unit))
+
+    def cut(self, tensor: Tensor, shard: int) -> Tensor:
+        recipe, values, scales = tensor
+        first, size = shard // self.copies * self.piece, self.shard_shape(recipe)[self.axis]
+        if self.axis == 0:
+            scales = None if scales is None else _slice(scales, 0, first, size)
+            return Tensor(recipe, _slice(values, 0, first, size), scales)
+        unit = INPUT_UNITS[recipe]
+        if scales is not None and scales.ndim == 2:
+            scales = _slice(scales, 1, first // unit, size // unit)
+        return Tensor(recipe, _slice(values, 1, first - first % unit, size), scales)
 
 
 @dataclass(frozen=True)
-class MatrixSource:
-    """Matrices with the same input, whose pieces a shard stacks and multiplies as one."""
+class Source:
+    """Tensors whose pieces a shard stacks into one: matrices with the same input, or vectors."""
 
     parts: tuple[Part, ...]
 
-    @property
-    def shard_shape(self) -> tuple[int, int]:
-        outputs = sum(part.piece if part.axis == 0 else part.shape[0] for part in self.parts)
-        first = self.parts[0]
-        return outputs, first.piece if first.axis == 1 else first.shape[1]
+    def recipe(self, quantization: Quantization) -> Quantization:
+        return recipe_for(self.parts[0].name, self.parts[0].shape, quantization)
+
+    def shard_shape(self, quantization: Quantization) -> Shape:
+        shapes = [part.shard_shape(self.recipe(quantization)) for part in self.parts]
+        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+    def cut(self, tensors: Sequence[Tensor], shard: int) -> Tensor:
+        pieces = [part.cut(tensor, shard) for part, tensor in zip(self.parts, tensors, strict=True)]
+        if len(pieces) == 1:
+            return pieces[0]
+        scales = [piece.scales for piece in pieces if piece.scales is not None]
+        values = np.concatenate([piece.values for piece in pieces])
+        return Tensor(pieces[0].recipe, values, np.concatenate(scales) if scales else None)
+
+
+def _slice(array: NDArray[Any], axis: int, first: int, size: int) -> NDArray[Any]:
+    piece = array[:, first : first + size] if axis else array[first : first + size]
+    if piece.shape[axis] == size:
+        return piece
+    return np.pad(piece, [(0, (size - n) * (each == axis)) for each, n in enumerate(piece.shape)])
 
 
 def shard_counts(config: ModelConfig) -> list[int]:
@@ -91,41 +122,34 @@ def vocab_per_shard(config: ModelConfig, shards: int) -> int:
     return round_up(ceil_div(config.vocab_size, shards), VOCAB_UNIT)
 
 
-def weight_sources(config: ModelConfig, shards: int) -> Weights[MatrixSource, VectorSource]:
-    width, mlp_width = config.width, config.mlp_width
-    query_width = config.heads * config.head_size
+def weight_sources(config: ModelConfig, shards: int) -> Weights[Source, Source]:
+    def part(role: str, layer: int) -> Part:
+        name, shape = plain_name(role, layer), config.shape_of(role)
+        match role:
+            case "embedding" | "head":
+                return Part(name, shape, 0, vocab_per_shard(config, shards))
+            case "query" | "gate" | "up" | "query_bias" | "gate_bias" | "up_bias":
+                return Part(name, shape, 0, shape[0] // shards)
+            case "key" | "value" | "key_bias" | "value_bias":
+                piece = kv_heads_per_shard(config, shards) * config.head_size
+                return Part(name, shape, 0, piece, ceil_div(shards, config.kv_heads))
+            case "attention_out" | "down":
+                return Part(name, shape, 1, shape[1] // shards)
+            case _:  # Every shard holds it whole.
+                return Part(name, shape, 0, shape[0], shards)
 
-    def name(tensor: str, layer: int = 0) -> str:
-        return config.tensor_names[tensor].format(layer=layer)
-
-    def vocabulary(tensor: str) -> MatrixSource:
-        piece = vocab_per_shard(config, shards)
-        return MatrixSource((Part(name(tensor), (config.vocab_size, width), 0, piece),))
-
-    def layer(index: int) -> Layer[MatrixSource, VectorSource]:
-        def outward(tensor: str, outputs: int) -> Part:
-            return Part(name(tensor, index), (outputs, width), 0, outputs // shards)
-
-        def inward(tensor: str, inputs: int) -> MatrixSource:
-            return MatrixSource((Part(name(tensor, index), (width, inputs), 1, inputs // shards),))
-
-        def kv(tensor: str) -> Part:
-            shape = (config.kv_heads * config.head_size, width)
-            piece = kv_heads_per_shard(config, shards) * config.head_size
-            return Part(name(tensor, index), shape, 0, piece, ceil_div(shards, config.kv_heads))
-
-        return Layer(
-            attention_norm=VectorSource(name("attention_norm", index), width),
-            qkv=MatrixSource((outward("query", query_width), kv("key"), kv("value"))),
-            attention_out=inward("attention_out", query_width),
-            mlp_norm=VectorSource(name("mlp_norm", index), width),
-            gate_up=MatrixSource((outward("gate", mlp_width), outward("up", mlp_width))),
-            down=inward("down", mlp_width),
-        )
+    def source(field: str, layer: int = 0) -> Any:
+        roles = _STACKED.get(field, (field,))
+        if roles[0] not in config.tensor_names:
+            return None
+        return Source(tuple(part(role, layer) for role in roles))
 
     return Weights(
-        embedding=vocabulary("embedding"),
-        layers=tuple(layer(index) for index in range(config.layers)),
-        final_norm=VectorSource(name("final_norm"), width),
-        head=None if config.tied_head else vocabulary("head"),
+        embedding=source("embedding"),
+        layers=tuple(
+            Layer(*(source(field, index) for field in Layer._fields))
+            for index in range(config.layers)
+        ),
+        final_norm=source("final_norm"),
+        head=None if config.tied_head else source("head"),
     )

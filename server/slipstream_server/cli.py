@@ -1,6 +1,5 @@
 """The `slipstream` command."""
 
-import dataclasses
 import json
 import logging
 import os
@@ -10,14 +9,23 @@ from typing import Any
 
 import click
 
+from slipstream_engine.checkpoints.folder import presets
 from slipstream_engine.errors import SetupError
-from slipstream_engine.options import EngineOptions
+from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.hardware import HOSTS, find_hardware
 from slipstream_engine.progress import log_to_stderr
 from slipstream_server import worker
 from slipstream_server.command import SETTINGS, run_command
+from slipstream_server.convert import convert
 from slipstream_server.doctor import doctor
-from slipstream_server.flags import address_flags, engine_flags, running_flags
+from slipstream_server.flags import (
+    address_flags,
+    engine_flags,
+    running_flags,
+    source_flags,
+    take,
+    text_flags,
+)
 from slipstream_server.options import ServerOptions
 from slipstream_server.plan_report import PlanReport
 
@@ -33,12 +41,17 @@ def _slipstream() -> None:
 @_slipstream.command()
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
 @address_flags
+@source_flags
+@text_flags
 @engine_flags
 @running_flags
 def serve(model: str, **flags: Any) -> None:
-    """Serve MODEL, a Hugging Face name or a folder, over OpenAI HTTP and JetStream gRPC.
+    """Serve MODEL over OpenAI HTTP and JetStream gRPC.
 
-    With --load-format dummy, MODEL may also be a config.json or a preset such as llama-3-8b.
+    MODEL is a Hugging Face name or folder, or the folder or gs:// path of a MaxText checkpoint, a
+    Gemma release or what `convert` wrote. With --load-format dummy, it may also be a config.json
+    or a preset such as llama-3-8b.
+
     Each flag can also come from a variable: --grpc-port is SLIPSTREAM_GRPC_PORT.
 
     \b
@@ -52,15 +65,13 @@ def serve(model: str, **flags: Any) -> None:
     from slipstream_server import launch  # Late, so that --help is quick.
     from slipstream_server.replicas.placement import assign_replicas
 
-    server = {field.name: flags.pop(field.name) for field in dataclasses.fields(ServerOptions)}
+    server, source = take(ServerOptions, flags), take(SourceOptions, flags)
     launch.serve(
-        model,
-        ServerOptions(**server),
-        lambda folder: assign_replicas(model, folder, EngineOptions(**flags)),
+        model, server, lambda found: assign_replicas(found, EngineOptions(**flags)), source
     )
 
 
-@_slipstream.command()
+@_slipstream.command(epilog=f"Presets: {', '.join(presets())}")
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
 @click.option(
     "--hardware",
@@ -70,25 +81,27 @@ def serve(model: str, **flags: Any) -> None:
 )
 @click.option("--compile", "compiled", is_flag=True, help="Prove it with the TPU compiler.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@source_flags
 @engine_flags
 def plan(model: str, hardware: str, compiled: bool, as_json: bool, **flags: Any) -> None:
     """Show how MODEL would be laid out on a TPU host, and what fits. It needs no TPU.
 
-    MODEL is a Hugging Face name, a folder, a config.json, or a preset: gemma-2b, gemma-7b,
-    llama-2-7b, llama-2-13b, llama-3-8b, llama-3.1-8b or llama-3.1-70b.
+    MODEL is anything that `serve` takes, a config.json, or one of the presets below.
 
     \b
     Example:
       slipstream plan llama-3.1-70b --hardware v5e-8 --quantization int8
     """
     host = find_hardware(hardware)
-    layout, proof = worker.plan(model, EngineOptions(**flags), host, compiled=compiled)
+    source = take(SourceOptions, flags)
+    layout, proof = worker.plan(model, source, EngineOptions(**flags), host, compiled=compiled)
     report = PlanReport(model, host, layout, proof)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
     if proof and proof.faults:
         raise SetupError(f"the compiled programs do not bear out the plan: {proof.faults[0]}")
 
 
+_slipstream.add_command(convert)
 _slipstream.add_command(doctor)
 
 

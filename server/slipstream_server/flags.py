@@ -3,18 +3,28 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import click
 
 from slipstream_engine import options as engine
-from slipstream_server.options import ServerOptions
+from slipstream_server.options import GenerationConfig, ServerOptions
 
 Decorator = Callable[[Any], Any]
+Options = TypeVar("Options", ServerOptions, engine.SourceOptions)
 
-_DEFAULTS = dataclasses.asdict(ServerOptions()) | dataclasses.asdict(engine.EngineOptions())
+_DEFAULTS = {
+    field.name: field.default
+    for options in (ServerOptions, engine.SourceOptions, engine.EngineOptions)
+    for field in dataclasses.fields(options)
+}
 _COUNT = click.IntRange(min=1)
 _PORT = click.IntRange(0, 65535)
+
+
+def take(kind: type[Options], flags: dict[str, Any]) -> Options:
+    """Builds an options class from its own flags, and removes them."""
+    return kind(**{field.name: flags.pop(field.name) for field in dataclasses.fields(kind)})
 
 
 def _byte_count(text: str) -> int:
@@ -52,10 +62,45 @@ def _group(*flags: Decorator) -> Decorator:
     return apply
 
 
+_QUANTIZATION = _flag(
+    "--quantization", _one_of(engine.Quantization), "Applied to weights that are not quantized yet."
+)
+_CHAT_TEMPLATE = _flag(
+    "--chat-template", str, "A Jinja file or text, in place of the model's.", metavar="FILE"
+)
+
+source_flags = _group(
+    _flag("--revision", str, "A branch, tag or commit of a model on the hub."),
+    _flag(
+        "--hf-config-path",
+        str,
+        "The config, for weights without one: a preset, a config.json, a folder or a hub name.",
+        metavar="CONFIG",
+    ),
+    _flag(
+        "--tokenizer",
+        str,
+        "A tokenizer's file, folder or hub name, in place of the model's.",
+        metavar="PATH",
+    ),
+    _flag("--rope-order", _one_of(engine.RopeOrder), "How a MaxText checkpoint orders its heads."),
+)
+
+convert_flags = _group(_QUANTIZATION, _CHAT_TEMPLATE)
+
+text_flags = _group(
+    _CHAT_TEMPLATE,
+    _flag(
+        "--generation-config",
+        _one_of(GenerationConfig),
+        "Whether requests take their defaults from generation_config.json.",
+    ),
+)
+
 # What decides the layout, the memory and the programs, so `plan` takes them too.
 engine_flags = _group(
     _flag("--dtype", _one_of(engine.Dtype), "Of weights and cache. auto is bfloat16."),
-    _flag("--quantization", _one_of(engine.Quantization), "Applied to weights while loading."),
+    _QUANTIZATION,
     _flag("--kv-cache-dtype", _one_of(engine.KvCacheDtype), "auto is --dtype."),
     _flag("--load-format", _one_of(engine.LoadFormat), "dummy makes up random weights."),
     _flag(

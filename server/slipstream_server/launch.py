@@ -11,25 +11,24 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import uvloop
 
-from slipstream_engine.checkpoints.folder import find_model
+from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.families import read_config
+from slipstream_engine.options import SourceOptions
 from slipstream_engine.sizes import format_bytes
 from slipstream_server.command import allow_open_files
 from slipstream_server.errors import Unavailable
+from slipstream_server.generation_defaults import GenerationDefaults, read_generation_defaults
 from slipstream_server.grpc.server import serve_grpc
+from slipstream_server.model_text import read_model
 from slipstream_server.openai.server import serve_http
 from slipstream_server.options import ServerOptions
 from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.replicas.router import Router
 from slipstream_server.replicas.supervisor import Assignment, run_replicas
 from slipstream_server.service import Service
-from slipstream_server.text.chat_template import ChatTemplate
-from slipstream_server.text.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -46,21 +45,24 @@ class Ports:
 
 
 def serve(
-    model: str, server: ServerOptions, assign: Callable[[Path], Sequence[Assignment]]
+    model: str,
+    server: ServerOptions,
+    assign: Callable[[Checkpoint], Sequence[Assignment]],
+    source: SourceOptions = SourceOptions(),
 ) -> None:
     """Serves until SIGINT or SIGTERM, or until a replica fails."""
     started = time.monotonic()
     ports = reserve_ports(server)
-    folder = find_model(model)
-    read_config(folder)  # An unsupported model is the first thing to hear about.
-    tokenizer = load_tokenizer(folder)
-    template = ChatTemplate(folder, tokenizer.special_tokens)
+    checkpoint, tokenizer, template = read_model(model, source, server.chat_template)
+    defaults = GenerationDefaults()
+    if server.generation_config == "auto":
+        defaults = read_generation_defaults(checkpoint.config)
     queueing = OrchestratorOptions(
         max_queued_requests=server.max_queued_requests, prefix_caching=server.enable_prefix_caching
     )
-    with run_replicas(assign(folder), queueing, step_timeout=server.step_timeout) as replicas:
+    with run_replicas(assign(checkpoint), queueing, step_timeout=server.step_timeout) as replicas:
         router = Router(replicas, queueing)
-        service = Service(server.served_model_name or model, tokenizer, template, router)
+        service = Service(server.served_model_name or model, tokenizer, template, router, defaults)
         _warn_of_risks(service, server, ports)
         gc.freeze()  # Or each full collection would walk all that start-up made.
         uvloop.run(_serve_until_stopped(service, router.failed, ports, server, started))

@@ -1,6 +1,9 @@
 """The server's settings, apart from the engine's."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+GenerationConfig = Literal["auto", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,6 +12,8 @@ class ServerOptions:
     port: int = 8000
     grpc_port: int = 9000
     served_model_name: str | None = None
+    chat_template: str | None = None
+    generation_config: GenerationConfig = "auto"
     api_key: str | None = field(default=None, repr=False)
     max_queued_requests: int = 1024
     enable_prefix_caching: bool = True

@@ -4,15 +4,20 @@ The imports are late, so that --help and a wrong flag do not wait for it.
 """
 
 import gc
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from slipstream_engine.contract import Executor
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.options import EngineOptions
+from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.records import Layout, Machine, Proof
 
+if TYPE_CHECKING:
+    from slipstream_engine.checkpoints.locate import Checkpoint
 
-def open_executor(model: str, options: EngineOptions) -> Executor:
+
+def open_executor(model: "Checkpoint", options: EngineOptions) -> Executor:
     from slipstream_engine.executor import load_executor
 
     executor = load_executor(model, options)
@@ -28,8 +33,21 @@ def lay_out(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
 
 
 def plan(
-    model: str, options: EngineOptions, hardware: Hardware, *, compiled: bool
+    model: str, source: SourceOptions, options: EngineOptions, hardware: Hardware, *, compiled: bool
 ) -> tuple[Layout, Proof | None]:
     from slipstream_engine.planning.plan import plan_for_hardware
 
-    return plan_for_hardware(model, options, hardware, compiled=compiled)
+    return plan_for_hardware(model, source, options, hardware, compiled=compiled)
+
+
+def convert(
+    model: "Checkpoint",
+    options: EngineOptions,
+    small_files: Mapping[str, bytes],
+    out: str,
+    *,
+    overwrite: bool,
+) -> int:
+    from slipstream_engine.checkpoints.writing import write_converted
+
+    return write_converted(model, options, small_files, out, overwrite=overwrite)

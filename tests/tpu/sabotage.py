@@ -1,11 +1,12 @@
 """The compiler's process, with each fault that an audit looks for built into the engine."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import lax
 
 from slipstream_engine import programs, sampling
 from slipstream_engine.devices import AXIS
-from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.kernels.tpu.ops import TpuKernels
 from slipstream_engine.planning import proof
 
@@ -21,7 +22,7 @@ def attend_and_read_the_old_cache(self, qkv, rotation, pages, spans, scoring):
 
 def linear_from_a_wide_copy(self, x, matrix, *arguments, **options):
     values = lax.optimization_barrier(matrix.values.astype(jnp.bfloat16))
-    wide = Matrix(values=values, scales=matrix.scales, outputs=matrix.outputs, inputs=matrix.inputs)
+    wide = dataclasses.replace(matrix, values=values)
     return linear(self, x, wide, *arguments, **options)
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from slipstream_engine.checkpoints.folder import find_model, presets
+from slipstream_engine.checkpoints.folder import presets
+from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning import compiler_process
@@ -51,11 +52,20 @@ FULL_SIZE = [
     ("llama-3.1-8b", "v5e-4", {"max_model_len": 131_072, "max_num_seqs": 1024}),
     ("llama-3-8b", "v6e-4", {}),
     ("llama-2-7b", "v5e-1", {"quantization": "int8", "block_size": 512}),  # The largest pages.
+    ("mistral-7b", "v5e-1", {"quantization": "w8a8"}),
+    ("gemma-2-9b", "v5e-4", {}),
+    ("gemma-3-4b", "v5e-1", {"quantization": "int4"}),
+    ("qwen2.5-7b", "v5e-4", {}),
+    ("qwen3-8b", "v5e-1", {"quantization": "int8"}),
+    ("phi-3-mini", "v5e-1", {}),
+    # Its shards cut through the rotation's blocks.
+    ("llama-2-7b", "v5e-8", {"quantization": "w8a8", "tensor_parallel_size": 8}),
+    ("llama-2-13b", "v5e-8", {"quantization": "int4", "tensor_parallel_size": 8}),
 ]
 
 
 def job_for(model, hardware, options, ends_only=True):
-    config, host = read_config(find_model(str(model))), find_hardware(hardware)
+    config, host = read_config(find_model(str(model)).config), find_hardware(hardware)
     options = EngineOptions(**options)
     return Job(config, options, host, choose_layout(config, options, machine_of(host)), ends_only)
 
@@ -84,7 +94,6 @@ def test_the_smallest_and_largest_buckets_at_full_size(model, hardware, options)
 
 @pytest.mark.slow
 def test_the_kernel_cases_that_run_on_chips_compile(monkeypatch):
-    """They have the options that no supported model has."""
     monkeypatch.setattr(compiler_process, "_PROGRAM", "tests.tpu.compile_cases")
     monkeypatch.setenv("PYTHONPATH", ROOT)
     assert prove(job_for("gemma-2b", "v5e-1", {})) == [str(case) for case in CASES]

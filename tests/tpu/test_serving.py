@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from slipstream_engine import devices, programs
-from slipstream_engine.checkpoints.tensors import Safetensors
+from slipstream_engine.checkpoints.locate import find_model
+from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.executor import JaxExecutor
 from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.loader import load_weights
@@ -36,7 +37,7 @@ def planned(folder, options, kernels, shards=1):
 
 def executor(folder, options, kernels, shards=1):
     model, plan = planned(folder, options, kernels, shards)
-    weights = load_weights(model, Safetensors([folder / "model.safetensors"]).read)
+    weights = load_weights(model, read_checkpoint(find_model(str(folder)), model.config, options))
     return JaxExecutor(model, plan, weights)
 
 

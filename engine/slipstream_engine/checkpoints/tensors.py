@@ -1,49 +1,102 @@
-"""Reads tensors from safetensors files, one at a time."""
+"""What every format's reader shares: hold the stored arrays against the config, then read them."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (Teaches NumPy the name "bfloat16", which safetensors asks for.)
+import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from slipstream_engine.errors import SetupError, first_line
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import ModelConfig, Shape
+from slipstream_engine.progress import with_progress
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+log = logging.getLogger(__name__)
 
+Named = tuple[str, NDArray[Any]]  # A plain name, and its array.
 
-class Safetensors:
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._folder = files[0].parent
-        self._file_of: dict[str, Path] = {}
-        for path in files:
-            with _open(path) as file:
-                self._file_of |= dict.fromkeys(file.keys(), path)
-
-    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        if name not in self._file_of:
-            raise SetupError(f"the weights in {self._folder} have no tensor {name}")
-        # Opened anew each time, or the whole mapped file would count as resident memory.
-        with _open(self._file_of[name]) as file:
-            header = file.get_slice(name)
-            if header.get_dtype() not in _FLOAT_TYPES:
-                raise SetupError(
-                    f"{name} is stored as {header.get_dtype()}; "
-                    f"only {', '.join(_FLOAT_TYPES)} weights can be loaded"
-                )
-            if tuple(header.get_shape()) != shape:
-                raise SetupError(
-                    f"{name} has shape {header.get_shape()}, but config.json implies {list(shape)}"
-                )
-            tensor: NDArray[Any] = file.get_tensor(name)
-        return tensor
+_FLOATS = ("bfloat16", "float16", "float32")
+_VOCAB_PADDING = 128  # Google's Gemma 1 and 2 have 256,128 rows for their 256,000 tokens.
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="numpy")
-    except (SafetensorError, OSError) as error:
+class Stored(NamedTuple):
+    """An array in a checkpoint, not yet read."""
+
+    name: str
+    file: str
+    shape: Shape
+    dtype: str
+    read: Callable[[], NDArray[Any]]
+
+
+class Use(NamedTuple):
+    """What a stored array must be, and the plain tensors that it holds."""
+
+    shape: Shape
+    unpack: Callable[[NDArray[Any]], Iterable[Named]]
+    dtypes: tuple[str, ...] = _FLOATS
+
+
+def read_tensors(where: str, stored: Sequence[Stored], uses: Mapping[str, Use]) -> Iterator[Named]:
+    """In the order of `stored`. All that can be wrong with a header is found before any reading."""
+    for array in stored:
+        use = uses.get(array.name)
+        if use and array.dtype not in use.dtypes:
+            raise SetupError(
+                f"{array.file}: {array.name} is stored as {array.dtype}, and not as "
+                f"{' or '.join(use.dtypes)}; weights quantized in another format cannot be loaded"
+            )
+        if use and array.shape != use.shape:
+            raise SetupError(
+                f"{array.file}: {array.name} has shape {list(array.shape)}, "
+                f"but the config implies {list(use.shape)}"
+            )
+    present = {array.name for array in stored}
+    if missing := [name for name in uses if name not in present]:
+        raise SetupError(f"the weights in {where} have no tensor {_first_of(missing)}")
+    if extra := [array for array in stored if array.name not in uses]:
         raise SetupError(
-            f"{path} is not a whole safetensors file ({first_line(error)}); download it again"
-        ) from error
+            f"{extra[0].file} holds {_first_of([array.name for array in extra])}, "
+            "for which the config has no place"
+        )
+    for array in with_progress(stored, "Loading weights"):
+        yield from uses[array.name].unpack(array.read())
+
+
+def without(stored: Sequence[Stored], prefixes: tuple[str, ...], what: str) -> list[Stored]:
+    """Leaves out, with a notice, arrays that play no part in generating text."""
+    if count := sum(array.name.startswith(prefixes) for array in stored):
+        log.info("Leaving out %d arrays of %s", count, what)
+    return [array for array in stored if not array.name.startswith(prefixes)]
+
+
+def vocab_rows(config: ModelConfig, stored: Sequence[Stored], embedding: str) -> int:
+    """How many rows to expect of an embedding that may be padded."""
+    padded = config.vocab_size + _VOCAB_PADDING
+    if not any(array.name == embedding and array.shape[:1] == (padded,) for array in stored):
+        return config.vocab_size
+    log.info("Leaving out the %d rows that pad the vocabulary", _VOCAB_PADDING)
+    return padded
+
+
+def without_tied_head(config: ModelConfig, where: str, tensors: Iterable[Named]) -> Iterator[Named]:
+    """For a checkpoint that stores a head. If the config ties it, it must be the embedding."""
+    digests = set()
+    for name, array in tensors:
+        if config.tied_head and name in ("embedding", "head"):
+            digest = hashlib.sha1(usedforsecurity=False)
+            for first in range(0, len(array), 256):
+                digest.update(array[first : first + 256].astype(np.float32).tobytes())
+            digests.add(digest.digest())
+            if len(digests) > 1:
+                raise SetupError(
+                    f"the head in {where} differs from the embedding, but the config ties them; "
+                    "set tie_word_embeddings to false"
+                )
+        if not (config.tied_head and name == "head"):
+            yield name, array
+
+
+def _first_of(names: Sequence[str]) -> str:
+    return names[0] + (f" (and {len(names) - 1} more)" if names[1:] else "")

@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.models.config import Activation
+from slipstream_engine.options import Quantization
+from slipstream_engine.quantization import Tensor
 
 
 @jax.tree_util.register_dataclass
@@ -16,15 +19,22 @@ class Matrix:
     """The weights of a matmul, [outputs, inputs] before `Kernels.pack` laid them out."""
 
     values: jax.Array
-    scales: jax.Array | None  # [outputs] in float32, where the values are int8
+    scales: jax.Array | None
+    recipe: Quantization = field(metadata={"static": True})
     outputs: int = field(metadata={"static": True})
-    inputs: int = field(metadata={"static": True})
+    inputs: int = field(metadata={"static": True})  # Filled up to whole groups.
 
 
 @dataclass(frozen=True)
 class RmsNorm:
     gain: jax.Array  # [inputs] in float32
     epsilon: float
+
+
+def rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
+    """Along the last axis, in float32."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
 
 
 @dataclass(frozen=True)
@@ -85,11 +95,11 @@ class Kernels(Protocol):
     def min_rows(self) -> int:
         """Fewer rows than this take as long, so they need no program of their own."""
 
-    def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
-        """The shape that `pack` gives."""
+    def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
+        """The types of the arrays that `pack` gives."""
 
-    def pack(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Lays out [outputs, inputs] for `linear` and `lookup`, on the host."""
+    def pack(self, tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        """Lays out a matrix's values and scales for `linear` and `lookup`, on the host."""
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         """The type of one page of one layer's cache."""
@@ -98,11 +108,11 @@ class Kernels(Protocol):
         """Memory for pages. It may hold anything, NaN included."""
 
     def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
-        """Rows [tokens] of an embedding, as activations [tokens, inputs]."""
+        """Rows [tokens] of an embedding, as activations [tokens, inputs]. It is never int4."""
 
     def linear(
         self,
-        x: jax.Array,  # [rows, inputs], twice as wide for a gate
+        x: jax.Array,  # [rows, up to inputs], twice as wide for a gate; zeros fill the rest
         matrix: Matrix,
         live_rows: jax.Array,  # [] later rows are padding, and their results unspecified
         prologue: Prologue = None,

@@ -1,6 +1,6 @@
 """Every kernel in plain XLA: what the others are tested against, and the path on a GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -18,12 +18,16 @@ from slipstream_engine.kernels.interface import (
     Rotation,
     Scoring,
     Spans,
+    rms_norm,
 )
+from slipstream_engine.options import Quantization
+from slipstream_engine.quantization import GROUP, HADAMARD, Tensor
 
 
 @dataclass(frozen=True)
 class ReferenceKernels:
     dtype: np.dtype[Any]  # Of activations and the cache.
+    int4_dtype: Any = field(default=jnp.int4, kw_only=True)  # What holds an int4 weight.
 
     @property
     def name(self) -> str:
@@ -33,11 +37,25 @@ class ReferenceKernels:
     def min_rows(self) -> int:
         return 1
 
-    def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
-        return (outputs, inputs)
+    def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
+        array: Any = jax.ShapeDtypeStruct
+        if recipe == "none":
+            return array((outputs, inputs), self.dtype), None
+        if recipe == "int4":
+            groups = inputs // GROUP
+            values = array((groups, GROUP, outputs), self.int4_dtype)
+            return values, array((groups, outputs), jnp.bfloat16)
+        return array((outputs, inputs), np.int8), array((outputs,), np.float32)
 
-    def pack(self, values: NDArray[Any]) -> NDArray[Any]:
-        return values
+    def pack(self, tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        recipe, values, scales = tensor
+        if scales is None:
+            return values.astype(self.dtype, copy=False), None
+        if recipe == "int4":
+            # Only in this order does the TPU compiler apply the scales inside the matmul.
+            grouped = values.T.reshape(-1, GROUP, len(values))
+            return grouped.astype(self.int4_dtype, order="C"), scales.T
+        return values, scales
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         entries, scales = (page_size, 2 * kv_heads * head_size), (page_size, 2 * kv_heads)
@@ -50,7 +68,7 @@ class ReferenceKernels:
         found = matrix.values[rows]  # [tokens, inputs]
         if matrix.scales is not None:
             found = found * matrix.scales[rows, None]
-        return found.astype(self.dtype)
+        return (rotate(found) if matrix.recipe == "w8a8" else found).astype(self.dtype)
 
     def linear(
         self,
@@ -62,14 +80,10 @@ class ReferenceKernels:
         float32: bool = False,
     ) -> jax.Array:
         x = _apply(prologue, x.astype(jnp.float32)).astype(self.dtype)
-        # The same numbers, but for one float32 row XLA on CPU widens the weights as it reads
-        # them. Otherwise it writes a widened copy first, which takes many times as long.
-        operands = jnp.float32 if len(x) == 1 else self.dtype
-        product = reference_attention.multiply(
-            "ri,oi->ro", x.astype(operands), matrix.values.astype(operands)
-        )
-        if matrix.scales is not None:
-            product *= matrix.scales
+        if missing := matrix.inputs - x.shape[1]:
+            x = jnp.pad(x, ((0, 0), (0, missing)))
+        multiply = {"w8a8": _multiply_w8a8, "int4": _multiply_int4}.get(matrix.recipe, _multiply)
+        product = multiply(x, matrix)
         return product if float32 else product.astype(self.dtype)
 
     def attend(
@@ -84,10 +98,44 @@ def stored_as(dtype: np.dtype[Any], int8: bool) -> np.dtype[Any]:
     return np.dtype(np.int8 if int8 else np.uint16 if dtype == jnp.bfloat16 else dtype)
 
 
+def rotate(x: jax.Array) -> jax.Array:
+    """w8a8's rotation of [rows, inputs], which is its own inverse."""
+    # Two blocks at once fill a TPU's lanes.
+    rotation = np.kron(np.eye(1 if x.shape[1] % (2 * len(HADAMARD)) else 2), HADAMARD)
+    blocks = x.reshape(len(x), -1, len(rotation))
+    turned = reference_attention.multiply("rbi,ij->rbj", blocks, jnp.asarray(rotation, x.dtype))
+    return turned.astype(x.dtype).reshape(x.shape)
+
+
+def _multiply(x: jax.Array, matrix: Matrix) -> jax.Array:
+    # The same numbers, but for one float32 row XLA on CPU widens the weights as it reads
+    # them. Otherwise it writes a widened copy first, which takes many times as long.
+    operands = jnp.float32 if len(x) == 1 else x.dtype
+    product = reference_attention.multiply(
+        "ri,oi->ro", x.astype(operands), matrix.values.astype(operands)
+    )
+    return product if matrix.scales is None else product * matrix.scales
+
+
+def _multiply_w8a8(x: jax.Array, matrix: Matrix) -> jax.Array:
+    assert matrix.scales is not None
+    x = rotate(x).astype(jnp.float32)
+    steps = jnp.abs(x).max(axis=1, keepdims=True) / 127  # [rows, 1]
+    levels = jnp.round(x * jnp.where(steps > 0, 1 / steps, 0)).astype(jnp.int8)
+    sums = jnp.einsum("ri,oi->ro", levels, matrix.values, preferred_element_type=jnp.int32)
+    return sums * steps * matrix.scales
+
+
+def _multiply_int4(x: jax.Array, matrix: Matrix) -> jax.Array:
+    assert matrix.scales is not None
+    weights = matrix.values.astype(x.dtype) * matrix.scales[:, None].astype(x.dtype)
+    return reference_attention.multiply("rgi,gio->ro", x.reshape(len(x), -1, GROUP), weights)
+
+
 def _apply(prologue: Prologue, x: jax.Array) -> jax.Array:
     match prologue:
         case RmsNorm(gain, epsilon):
-            return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
+            return rms_norm(x, gain, epsilon)
         case Gate(activation):
             gate, up = jnp.split(x, 2, axis=-1)
             if activation == "gelu_tanh":

@@ -23,8 +23,12 @@ def select_kernels(
         from slipstream_engine.kernels.tpu.ops import TpuKernels  # Late: Pallas is slow to import.
 
         return TpuKernels(dtype)
-    if platform != "cpu" or variant == "reference":
+    if platform != "cpu":
         return ReferenceKernels(dtype)
+    # On CPU, JAX 0.10.2 cannot pass an int4 array to a program that was compiled ahead of time.
+    reference = ReferenceKernels(dtype, int4_dtype=np.int8)
+    if variant == "reference":
+        return reference
     threads = threads or host.usable_cores()
     if variant != "auto":
         if missing := VARIANTS[variant].needs - host.processor_flags():
@@ -37,4 +41,4 @@ def select_kernels(
         return load_cpu_kernels(runnable_variants()[0], dtype, threads)
     except SetupError as error:
         log.warning("Running on the reference kernels, which are many times slower: %s.", error)
-        return ReferenceKernels(dtype)
+        return reference

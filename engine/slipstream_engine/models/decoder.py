@@ -4,6 +4,7 @@ Heads, the MLP's width and the vocabulary are split over the shards. The residua
 on each, which takes two all-reduces a layer.
 """
 
+import functools
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -18,9 +19,11 @@ from slipstream_engine.kernels.interface import (
     RmsNorm,
     Scoring,
     Spans,
+    rms_norm,
 )
-from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.models.config import Attention, ModelConfig
 from slipstream_engine.models.rope import rotation_at
+from slipstream_engine.quantization import INPUT_UNITS
 
 # The same trees hold arrays, and descriptions of how to load them.
 M = TypeVar("M")
@@ -28,12 +31,22 @@ V = TypeVar("V")
 
 
 class Layer(NamedTuple, Generic[M, V]):
+    """None stands for what a family lacks."""
+
     attention_norm: V  # [width]
     qkv: M  # width -> (heads + 2 * kv_heads) * head_size
+    qkv_bias: V | None
+    query_norm: V | None  # [head_size]
+    key_norm: V | None  # [head_size]
     attention_out: M  # heads * head_size -> width
+    attention_out_bias: V | None
+    attention_out_norm: V | None  # [width]
     mlp_norm: V  # [width]
     gate_up: M  # width -> 2 * mlp_width
+    gate_up_bias: V | None
     down: M  # mlp_width -> width
+    down_bias: V | None
+    mlp_out_norm: V | None  # [width]
 
 
 class Weights(NamedTuple, Generic[M, V]):
@@ -61,27 +74,38 @@ def hidden_states(
     cache: tuple[Pages, ...],  # By layer
     tokens: jax.Array,  # [tokens]
     spans: Spans,
+    context: int,  # The longest sequence that may come.
 ) -> tuple[jax.Array, tuple[Pages, ...]]:
     """The residual stream after the last layer, [tokens, width], and the updated cache."""
-    rotation = rotation_at(config, spans.positions)
-    live = spans.starts[-1]
+    ropes = dict.fromkeys(attention.rope for attention in config.attention)
+    rotations = {rope: rotation_at(config, rope, context, spans.positions) for rope in ropes}
+    live, epsilon = spans.starts[-1], config.norm_epsilon
 
-    # Layers are unrolled, since a scan would copy the cache. The jit traces their body once.
-    @jax.jit
+    def inward(x: jax.Array, matrix: Matrix, gate: Gate | None = None) -> jax.Array:
+        aligned = _align(x, matrix, halves=2 if gate else 1)
+        return _all_reduce(kernels.linear(aligned, matrix, live, gate))
+
+    # Layers are unrolled, since a scan would copy the cache. The jit traces each kind once.
+    @functools.partial(jax.jit, static_argnums=3)
     def run_layer(
-        x: jax.Array, layer: Layer[Matrix, jax.Array], pages: Pages
+        x: jax.Array, layer: Layer[Matrix, jax.Array], pages: Pages, attention: Attention
     ) -> tuple[jax.Array, Pages]:
-        qkv = kernels.linear(x, layer.qkv, live, RmsNorm(layer.attention_norm, config.norm_epsilon))
-        mixed, pages = kernels.attend(qkv, rotation, pages, spans, Scoring())
-        x += _all_reduce(kernels.linear(mixed, layer.attention_out, live))
-        wide = kernels.linear(x, layer.gate_up, live, RmsNorm(layer.mlp_norm, config.norm_epsilon))
-        x += _all_reduce(kernels.linear(wide, layer.down, live, Gate(config.activation)))
+        qkv = kernels.linear(x, layer.qkv, live, RmsNorm(layer.attention_norm, epsilon))
+        qkv = _normed_heads(config, layer, _biased(qkv, layer.qkv_bias))
+        scoring = Scoring(window=attention.window, soft_cap=config.score_cap)
+        mixed, pages = kernels.attend(qkv, rotations[attention.rope], pages, spans, scoring)
+        out = _biased(inward(mixed, layer.attention_out), layer.attention_out_bias)
+        x += _normed(out, layer.attention_out_norm, epsilon)
+
+        wide = kernels.linear(x, layer.gate_up, live, RmsNorm(layer.mlp_norm, epsilon))
+        out = inward(_biased(wide, layer.gate_up_bias), layer.down, Gate(config.activation))
+        x += _normed(_biased(out, layer.down_bias), layer.mlp_out_norm, epsilon)
         return x, pages
 
-    x = _embed(kernels, weights.embedding, tokens) * config.embedding_scale  # [tokens, width]
+    x = _embed(kernels, weights.embedding, tokens)[:, : config.width] * config.embedding_scale
     updated = []
-    for layer, pages in zip(weights.layers, cache, strict=True):
-        x, pages = run_layer(x, layer, pages)
+    for layer, pages, attention in zip(weights.layers, cache, config.attention, strict=True):
+        x, pages = run_layer(x, layer, pages, attention)
         updated.append(pages)
     return x, tuple(updated)
 
@@ -96,6 +120,8 @@ def logits(
     """This shard's part of the logits, [rows, vocab / shards], with -inf for padding ids."""
     norm = RmsNorm(head.norm, config.norm_epsilon)
     scores = kernels.linear(hidden, head.matrix, live_rows, norm, float32=True)
+    if cap := config.logit_cap:
+        scores = cap * jnp.tanh(scores / cap)
     if head.matrix.outputs * jax.lax.axis_size(AXIS) == config.vocab_size:
         return scores
     return jnp.where(shard_ids(head.matrix.outputs) < config.vocab_size, scores, -jnp.inf)
@@ -111,6 +137,39 @@ def _embed(kernels: Kernels, embedding: Matrix, tokens: jax.Array) -> jax.Array:
     rows = kernels.lookup(embedding, jnp.clip(local, 0, embedding.outputs - 1))  # [tokens, width]
     mine = (local >= 0) & (local < embedding.outputs)
     return _all_reduce(jnp.where(mine[:, None], rows, 0))
+
+
+def _biased(x: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return x if bias is None else (x + bias).astype(x.dtype)
+
+
+def _normed(x: jax.Array, gain: jax.Array | None, epsilon: float) -> jax.Array:
+    return x if gain is None else rms_norm(x, gain, epsilon).astype(x.dtype)
+
+
+def _normed_heads(
+    config: ModelConfig, layer: Layer[Matrix, jax.Array], qkv: jax.Array
+) -> jax.Array:
+    if layer.query_norm is None or layer.key_norm is None:
+        return qkv
+    heads = qkv.reshape(len(qkv), -1, config.head_size)  # [tokens, heads + 2 * kv_heads, head_size]
+    queries = config.heads // jax.lax.axis_size(AXIS)
+    index = jnp.arange(heads.shape[1])[:, None]
+    gains = jnp.where(index < queries, layer.query_norm, layer.key_norm)
+    is_value = index >= (queries + heads.shape[1]) // 2
+    return jnp.where(is_value, heads, _normed(heads, gains, config.norm_epsilon)).reshape(qkv.shape)
+
+
+def _align(x: jax.Array, matrix: Matrix, halves: int) -> jax.Array:
+    """Where a shard's inputs begin inside a quantized group, it holds the whole group (see
+    `sharding.Part`). This moves them to their place in it, among zeros."""
+    inputs, unit = x.shape[1] // halves, INPUT_UNITS[matrix.recipe]
+    if inputs % unit == 0 or jax.lax.axis_size(AXIS) == 1:
+        return x
+    start = (0, 0, jax.lax.axis_index(AXIS) * inputs % unit)
+    zeros = jnp.zeros((len(x), halves, matrix.inputs), x.dtype)
+    placed = jax.lax.dynamic_update_slice(zeros, x.reshape(len(x), halves, inputs), start)
+    return placed.reshape(len(x), -1)
 
 
 def _all_reduce(x: jax.Array) -> jax.Array:

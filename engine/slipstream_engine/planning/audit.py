@@ -60,19 +60,19 @@ def _cache_copies(module: Module, model: Model, plan: MemoryPlan) -> Iterator[st
 
 
 def _widened_weights(module: Module) -> Iterator[str]:
-    """An int8 matrix may move, but stays int8 until it is inside a matmul or a lookup."""
+    """A quantized matrix may move, but stays as narrow until it is inside a matmul or a lookup."""
     weights: set[str] = set()
     for each in module.entry:
         # A copy that runs in the background also returns a scalar, to wait on.
         dtypes = {array.dtype for array in each.results if array.shape}
         if each.opcode == "parameter":
-            if dtypes == {"s8"} and len(each.results[0].shape) == 2:
+            if dtypes == {"s4"} or (dtypes == {"s8"} and len(each.results[0].shape) == 2):
                 weights.add(each.name)
         elif weights & {*each.operands}:
             if module.opcodes_within(each) & {"convolution", "dot", "gather"}:
                 continue
-            if dtypes != {"s8"}:
-                yield f"{each.name} writes a widened copy of int8 weights"
+            if dtypes not in ({"s8"}, {"s4"}):
+                yield f"{each.name} writes a widened copy of quantized weights"
             weights.add(each.name)
 
 

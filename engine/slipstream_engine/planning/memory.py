@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.dtypes import itemsize_bits
 
 from slipstream_engine import batch, programs, sharding
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits
@@ -181,6 +182,6 @@ def _output_bytes(model: Model, limits: Limits) -> int:
 
 def device_bytes(types: Any) -> int:
     return sum(
-        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        math.prod(array.sharding.shard_shape(array.shape)) * itemsize_bits(array.dtype) // 8
         for array in jax.tree.leaves(types)
     )

@@ -2,9 +2,9 @@
 
 import jax
 
-from slipstream_engine.checkpoints.folder import find_model
+from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.models.families import read_config
-from slipstream_engine.options import EngineOptions
+from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import HOSTS, Hardware
 from slipstream_engine.planning.layout import choose_layout
@@ -12,10 +12,11 @@ from slipstream_engine.planning.records import Layout, Machine, Proof
 
 
 def plan_for_hardware(
-    model: str, options: EngineOptions, hardware: Hardware, *, compiled: bool
+    model: str, source: SourceOptions, options: EngineOptions, hardware: Hardware, *, compiled: bool
 ) -> tuple[Layout, Proof | None]:
     jax.config.update("jax_platforms", "cpu")
-    config = read_config(find_model(model))
+    checkpoint = find_model(model, source)
+    config, options = read_config(checkpoint.config), checkpoint.settle(options)
     larger = {
         f"--hardware {host.name}": machine_of(host)
         for host in sorted(HOSTS, key=lambda host: host.generation != hardware.generation)

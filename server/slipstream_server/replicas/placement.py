@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import logging
 import os
-from pathlib import Path
 
 from slipstream_engine import host
-from slipstream_engine.checkpoints.folder import fetch_weights
+from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
 from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import MEMORY_BYTES
@@ -23,27 +23,27 @@ _CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 _FIRST_TPU_PORT = 8476  # libtpu's default.
 
 
-def assign_replicas(model: str, folder: Path, options: EngineOptions) -> list[Assignment]:
-    """For a model that `find_model` put in `folder`."""
+def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
+    config, options = read_config(model.config), model.settle(options)
     platform = host.choose_platform(options.device)
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
-    layout = _tpu_layout(folder, options) if platform == "tpu" else None
+    layout = _tpu_layout(config, options) if platform == "tpu" else None
     if layout:
         replicas, size = layout.replicas, layout.tensor_parallel_size
     elif replicas == 1:  # It has the machine to itself, so it can plan for itself.
         return [Assignment(open_executor=functools.partial(worker.open_executor, model, options))]
     options = dataclasses.replace(options, data_parallel_size=1, tensor_parallel_size=size)
     if platform == "cpu":
-        places = _cpu_places(folder, options, replicas)
+        places = _cpu_places(config, options, replicas)
     elif platform == "tpu":
         places = [_Place(options, _tpu_environment(index, size)) for index in range(replicas)]
     else:
         places = [_Place(options, environment) for environment in _gpu_environments(replicas, size)]
     if options.load_format != "dummy":
-        folder = fetch_weights(model, folder)[0].parent
+        fetch_weights(model)
     return [
         Assignment(
-            open_executor=functools.partial(worker.open_executor, str(folder), place.options),
+            open_executor=functools.partial(worker.open_executor, model, place.options),
             environment=place.environment,
             cpus=place.cpus,
         )
@@ -58,14 +58,14 @@ class _Place:
     cpus: frozenset[int] | None = None
 
 
-def _tpu_layout(folder: Path, options: EngineOptions) -> Layout | None:
+def _tpu_layout(config: ModelConfig, options: EngineOptions) -> Layout | None:
     generation, chips = host.tpu_generations()[0], len(_tpu_chips())
     if generation not in MEMORY_BYTES:
         if (options.data_parallel_size or 1) > 1:
             raise SetupError(f"--data-parallel-size knows v5e and v6e, and this is a {generation}")
         return None
     machine = Machine("tpu", chips, MEMORY_BYTES[generation])
-    layout = worker.lay_out(read_config(folder), options, machine)
+    layout = worker.lay_out(config, options, machine)
     log.info("Layout: %s", layout)
     if idle := chips - layout.replicas * layout.tensor_parallel_size:
         log.warning("%d of the %d chips will be idle", idle, chips)
@@ -113,12 +113,12 @@ def _gpu_environments(replicas: int, size: int) -> list[dict[str, str]]:
     return [{"CUDA_VISIBLE_DEVICES": ",".join(group)} for group in groups]
 
 
-def _cpu_places(folder: Path, options: EngineOptions, replicas: int) -> list[_Place]:
+def _cpu_places(config: ModelConfig, options: EngineOptions, replicas: int) -> list[_Place]:
     # Planned here, or each would count the same free memory as its own.
     size = options.tensor_parallel_size or 1
     share = Machine("cpu", size, host.available_memory() // (replicas * size))
     try:
-        memory = worker.lay_out(read_config(folder), options, share).memory
+        memory = worker.lay_out(config, options, share).memory
     except SetupError as error:
         raise SetupError(f"for each of {replicas} replicas: {error}") from error
     cores = host.physical_cores()

@@ -34,7 +34,7 @@ class ChatTemplate:
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
         variables = {**helpers, **special_tokens, "tools": None, "documents": None}
-        source = find_template_source(folder, override)
+        self.source = source = find_template_source(folder, override)
         try:
             self._template = environment.from_string(source, variables) if source else None
         except jinja2.TemplateSyntaxError as error:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Protocol
 
-from slipstream_engine.checkpoints.folder import read_json
+from slipstream_engine.checkpoints.folder import tokenizer_file
 from slipstream_engine.errors import SetupError
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.text.json_tokenizer import JsonTokenizer
@@ -13,8 +13,6 @@ from slipstream_server.text.sentencepiece_tokenizer import SentencePieceTokenize
 from slipstream_server.text.special_tokens import ids_in_configs
 
 log = logging.getLogger(__name__)
-
-_NAMES = ("tokenizer.json", "tokenizer.model")  # The first that a folder has wins.
 
 
 class Tokenizer(Protocol):
@@ -42,7 +40,7 @@ def load_tokenizer(path: Path, model: Path | None = None) -> Tokenizer:
     `model` is the folder or the bare config whose BOS and stop ids are added.
     """
     model = model or path
-    file = _find_file(path)
+    file = tokenizer_file(path)
     if file is None:
         if path != model:
             raise SetupError(
@@ -56,14 +54,6 @@ def load_tokenizer(path: Path, model: Path | None = None) -> Tokenizer:
         return NoTokenizer(model)
     kind = JsonTokenizer if file.suffix == ".json" else SentencePieceTokenizer
     return kind(file, file.parent if model == file else model)
-
-
-def _find_file(path: Path) -> Path | None:
-    if not path.is_file():
-        return next((path / name for name in _NAMES if (path / name).is_file()), None)
-    if path.suffix == ".json" and path.name not in _NAMES:  # It may be a model's config.
-        return path if isinstance(read_json(path).get("model"), dict) else None
-    return path
 
 
 class NoTokenizer:

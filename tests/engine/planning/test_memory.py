@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from slipstream_engine import devices, programs
-from slipstream_engine.checkpoints.folder import find_model
+from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.errors import SetupError
 from slipstream_engine.model import make_model
 from slipstream_engine.models.families import read_config
@@ -17,7 +17,7 @@ GIB = 2**30
 
 def planned(name, free_bytes, **settings):
     options, mesh = EngineOptions(**settings), devices.mesh_of(jax.devices()[:1])
-    model = make_model(read_config(find_model(str(name))), mesh, "cpu", options)
+    model = make_model(read_config(find_model(str(name)).config), mesh, "cpu", options)
     return model, plan_memory(model, options, free_bytes)
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from slipstream_engine import host
-from slipstream_engine.checkpoints.folder import find_model
+from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions
 from slipstream_server.replicas import placement
@@ -30,9 +30,7 @@ def tpu_host(tmp_path, monkeypatch):
 
 
 def assign(model, **options):
-    return assign_replicas(
-        str(model), find_model(str(model)), EngineOptions(load_format="dummy", **options)
-    )
+    return assign_replicas(find_model(str(model)), EngineOptions(load_format="dummy", **options))
 
 
 def options_of(assignment):
@@ -119,12 +117,10 @@ def test_the_weights_are_fetched_once_and_each_replica_is_given_the_folder(
 ):
     tpu_host(8)
     fetched = []
-    monkeypatch.setattr(
-        placement, "fetch_weights", lambda name, folder: fetched.append(name) or [folder / "x"]
-    )
-    found = assign_replicas("org/model", tiny_folder, EngineOptions())
-    assert fetched == ["org/model"]
-    assert [each.open_executor.args[0] for each in found] == [str(tiny_folder)] * 8
+    monkeypatch.setattr(placement, "fetch_weights", fetched.append)
+    found = assign_replicas(model := find_model(str(tiny_folder)), EngineOptions())
+    assert fetched == [model]
+    assert [each.open_executor.args[0] for each in found] == [model] * 8
 
 
 def test_cpu_replicas_get_whole_cores_and_a_share_of_memory(tiny_folder, tmp_path, monkeypatch):
@@ -159,8 +155,8 @@ import pathlib, sys
 from slipstream_engine import host
 from slipstream_engine.options import EngineOptions
 from slipstream_server.replicas.placement import assign_replicas
-from slipstream_engine.checkpoints.folder import find_model
-def assign(model, options): return assign_replicas(model, find_model(model), options)
+from slipstream_engine.checkpoints.locate import find_model
+def assign(model, options): return assign_replicas(find_model(model), options)
 host._PCI, host.choose_platform = pathlib.Path(sys.argv[1]), lambda device: device
 print(len(assign("gemma-2b", EngineOptions(device="tpu", load_format="dummy"))))
 print(len(assign(sys.argv[2], EngineOptions(device="cpu", data_parallel_size=2))))

@@ -22,11 +22,14 @@ from slipstream_engine.kernels.interface import (
     Scoring,
     Spans,
 )
-from slipstream_engine.kernels.reference import stored_as
+from slipstream_engine.kernels.reference import rotate, stored_as
+from slipstream_engine.options import Quantization
+from slipstream_engine.quantization import GROUP, Tensor
 from slipstream_engine.sizes import ceil_div, round_up
 
 # As in linear.h.
 _PROLOGUE_CODES: dict[object, int] = {None: 0, "norm": 1, Gate("silu"): 2, Gate("gelu_tanh"): 3}
+_INT4_DEPTH = 4  # As in dot.h.
 
 
 class Layout(NamedTuple):
@@ -53,21 +56,41 @@ class CpuKernels:
     def min_rows(self) -> int:
         return 1
 
-    def packed_shape(self, outputs: int, inputs: int, dtype: np.dtype[Any]) -> tuple[int, ...]:
-        channels, unit = self.layout.block_channels, self.layout.input_unit
-        depth = self.layout.depth if dtype == np.int8 else 1
-        return (ceil_div(outputs, channels), round_up(inputs, unit) // depth, channels, depth)
+    def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
+        array: Any = jax.ShapeDtypeStruct
+        channels = self.layout.block_channels
+        blocks, padded = ceil_div(outputs, channels), round_up(inputs, self.layout.input_unit)
+        if recipe == "none":
+            return array((blocks, padded, channels, 1), self.dtype), None
+        if recipe == "int4":
+            values = array((blocks, padded // _INT4_DEPTH, channels // 2, _INT4_DEPTH), np.uint8)
+            return values, array((blocks, padded // GROUP, channels), jnp.bfloat16)
+        depth = self.layout.depth
+        values = array((blocks, padded // depth, channels, depth), np.int8)
+        return values, array((outputs,), np.float32)
 
-    def pack(self, values: NDArray[Any]) -> NDArray[Any]:
+    def pack(self, tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        recipe, values, scales = tensor
         outputs, inputs = values.shape
-        blocks, steps, channels, depth = shape = self.packed_shape(outputs, inputs, values.dtype)
-        padded = np.zeros((blocks * channels, steps * depth), values.dtype)
-        padded[:outputs, :inputs] = values
-        if values.dtype == np.int8:
+        shape = self.packed_types(outputs, inputs, recipe)[0].shape
+        blocks, channels, depth = shape[0], self.layout.block_channels, shape[3]
+
+        def in_blocks(array: NDArray[Any], width: int, dtype: Any) -> NDArray[Any]:
+            padded = np.zeros((blocks * channels, width), dtype)
+            padded[:outputs, : array.shape[1]] = array
+            return padded.reshape(blocks, channels, width)
+
+        padded = in_blocks(values, shape[1] * depth, self.dtype if scales is None else np.int8)
+        if scales is not None and recipe == "int4":
+            # A byte holds one input's weights for two channels, half a block apart.
+            low, high = np.split((padded + np.int8(8)).view(np.uint8), 2, axis=1)
+            padded = low | high << 4
+            scales = in_blocks(scales, scales.shape[1], scales.dtype).transpose(0, 2, 1).copy()
+        elif scales is not None and self.layout.offset:
             padded.view(np.uint8)[:] += self.layout.offset
         # Moving `depth` values as one word makes the transpose several times as fast.
-        words = padded.view(f"u{depth * values.itemsize}").reshape(blocks, channels, steps)
-        return np.ascontiguousarray(words.transpose(0, 2, 1)).view(values.dtype).reshape(shape)
+        words = padded.view(f"u{depth * padded.itemsize}").transpose(0, 2, 1)
+        return np.ascontiguousarray(words).view(padded.dtype).reshape(shape), scales
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         strip = self.layout.strip
@@ -86,7 +109,8 @@ class CpuKernels:
         if matrix.scales is None:
             return stored.astype(jnp.float32)
         levels = (stored.view(np.uint8) - np.uint8(self.layout.offset)).view(np.int8)
-        return levels * matrix.scales[rows, None]
+        found = levels * matrix.scales[rows, None]
+        return rotate(found) if matrix.recipe == "w8a8" else found
 
     def linear(
         self,
@@ -110,6 +134,7 @@ class CpuKernels:
             live_rows,
             prologue=np.int32(_PROLOGUE_CODES["norm" if norm is prologue else prologue]),
             epsilon=np.float32(norm.epsilon),
+            rotated=matrix.recipe == "w8a8",
         )
 
     def attend(

@@ -28,25 +28,31 @@ void ZeroPadding(F32& out, int64_t live_rows) {
   std::fill(data + live_rows * out.dimensions()[1], data + out.element_count(), 0.0f);
 }
 
-ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, F32 scales, F32 gain, S32 live_rows,
-                     ffi::Result<F32> out, int32_t prologue, float epsilon) {
+ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, F32 gain, S32 live_rows,
+                     ffi::Result<F32> out, int32_t prologue, float epsilon, bool rotated) {
   LinearArgs args;
   args.x = x.typed_data();
   args.weights = weights.untyped_data();
-  args.scales = scales.typed_data();
+  args.scales = scales.untyped_data();
   args.gain = gain.typed_data();
   args.out = out->typed_data();
   args.prologue = static_cast<Prologue>(prologue);
   args.epsilon = epsilon;
+  args.rotated = rotated;
   args.rows = std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
   args.inputs = x.dimensions()[1] / (IsGate(args.prologue) ? 2 : 1);
-  args.padded_inputs = RoundUp(args.inputs, kInputUnit);
+  args.padded_inputs = weights.dimensions()[1] * weights.dimensions()[3];
   args.outputs = out->dimensions()[1];
-  if (int64_t(weights.element_count()) !=
-      RoundUp(args.outputs, kBlockChannels) * args.padded_inputs) {
+  if (weights.dimensions()[0] != CeilDiv(args.outputs, kBlockChannels) ||
+      args.padded_inputs < args.inputs ||
+      args.padded_inputs % (rotated ? kRotationBlock : kInputUnit) != 0) {
     return ffi::Error::InvalidArgument("the packed weights do not match the input and output");
   }
-  if (weights.element_type() == ffi::S8) {
+  if (weights.element_type() == ffi::U8) {
+    Linear<Int4Dot>(args).Run(Pool());
+  } else if (rotated) {
+    Linear<RotatedDot>(args).Run(Pool());
+  } else if (weights.element_type() == ffi::S8) {
     Linear<Int8Dot>(args).Run(Pool());
   } else if (weights.element_type() == ffi::F32) {
     Linear<FloatDot<float>>(args).Run(Pool());
@@ -114,9 +120,9 @@ ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_start
 
 EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind()
-                             .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<F32>().Arg<F32>()
+                             .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<F32>()
                              .Arg<S32>().Ret<F32>()
-                             .Attr<int32_t>("prologue").Attr<float>("epsilon")
+                             .Attr<int32_t>("prologue").Attr<float>("epsilon").Attr<bool>("rotated")
                              .To(RunLinear).release();
   return handler->Call(frame);
 }

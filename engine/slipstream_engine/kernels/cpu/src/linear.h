@@ -13,6 +13,7 @@ namespace slipstream {
 
 constexpr int kBlockChannels = 2 * kLanes;  // Output channels whose weights are stored together.
 constexpr int kInputUnit = 32;              // The packed input width is a multiple of this.
+constexpr int kRotationBlock = 64;          // As in quantization.py.
 
 enum class Prologue { kNone, kRmsNorm, kSiluGate, kGeluGate };
 
@@ -21,12 +22,13 @@ constexpr bool IsGate(Prologue prologue) { return prologue >= Prologue::kSiluGat
 struct LinearArgs {
   const float* x;         // [rows, inputs], or [rows, 2 * inputs] for a gate
   const void* weights;    // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
-  const float* scales;    // [outputs], for int8 weights
+  const void* scales;     // int8: [outputs] in float32. int4: [blocks, groups, kBlockChannels]
   const float* gain;      // [inputs], for kRmsNorm
   float* out;             // [rows, outputs]
   int64_t rows, inputs, padded_inputs, outputs;
   Prologue prologue;
   float epsilon;
+  bool rotated;           // The weights were, so the input must be.
 };
 
 template <typename Dot>
@@ -51,6 +53,7 @@ class Linear {
       float* values = scratch.Get(a_.padded_inputs);
       for (int64_t row = begin; row < end; ++row) {
         Transform(row, values);
+        if (a_.rotated) Rotate(values);
         if constexpr (Dot::kLevels != 0) RoundRow(row, values);
         std::copy(values, values + a_.padded_inputs, prepared_ + row * a_.padded_inputs);
       }
@@ -71,8 +74,8 @@ class Linear {
  private:
   static constexpr int64_t kPanelBytes = 256 << 10;
   static constexpr int kPrefetchBytes = 2048;
-  static constexpr int kStepWeights = kBlockChannels * Dot::kDepth;
-  static constexpr int kStepBytes = kStepWeights * sizeof(Stored);
+  static constexpr int kStepStored = kBlockChannels * Dot::kDepth / (Dot::kNibbles ? 2 : 1);
+  static constexpr int kStepBytes = kStepStored * sizeof(Stored);
   static constexpr int kStepsPerLine = std::max(1, 64 / kStepBytes);
 
   struct Group {
@@ -100,6 +103,31 @@ class Linear {
         Store(values + i, gate / (1.0f + Exp(-odds)));
       }
       for (int64_t i = 0; i < n; ++i) values[i] *= x[n + i];
+    }
+  }
+
+  // The fast Walsh-Hadamard transform of each block: first within vectors, then between them.
+  void Rotate(float* values) const {
+    constexpr int kVectors = kRotationBlock / kLanes;
+    for (float* block = values; block < values + a_.padded_inputs; block += kRotationBlock) {
+      Floats v[kVectors];
+      UNROLL for (int i = 0; i < kVectors; ++i) {
+        v[i] = Load(block + i * kLanes) / std::sqrt(float{kRotationBlock});
+        UNROLL for (int stride = 1; stride < kLanes; stride *= 2) {
+          Floats partner;
+          UNROLL for (int lane = 0; lane < kLanes; ++lane) partner[lane] = v[i][lane ^ stride];
+          v[i] = partner + Select((LaneIndex() & stride) != 0, -v[i], v[i]);
+        }
+      }
+      UNROLL for (int stride = 1; stride < kVectors; stride *= 2) {
+        UNROLL for (int i = 0; i < kVectors; ++i) {
+          if (i & stride) continue;
+          const Floats sum = v[i] + v[i + stride];
+          v[i + stride] = v[i] - v[i + stride];
+          v[i] = sum;
+        }
+      }
+      UNROLL for (int i = 0; i < kVectors; ++i) Store(block + i * kLanes, v[i]);
     }
   }
 
@@ -140,7 +168,8 @@ class Linear {
   template <int kRows>
   __attribute__((noinline)) void MultiplyTile(int64_t row, int64_t block) const {
     const int64_t width = a_.padded_inputs;
-    const Stored* weights = static_cast<const Stored*>(a_.weights) + block * kBlockChannels * width;
+    const auto* weights = static_cast<const Stored*>(a_.weights);
+    weights += block * (width / Dot::kDepth) * kStepStored;
     const Activation* x = prepared_ + row * width;
     Floats totals[kRows][2] = {};
     for (int64_t g = 0; g < groups_; ++g) {
@@ -148,7 +177,7 @@ class Linear {
       Sums sums[kRows][2] = {};
       if constexpr (Dot::kOffset != 0) {
         UNROLL for (int r = 0; r < kRows; ++r) {
-          for (Sums& sum : sums[r]) sum += group[r * groups_].correction;
+          for (Sums& sum : sums[r]) sum += Dot::Start(group[r * groups_].correction);
         }
       }
       const Activation* end = x + std::min<int64_t>(Dot::kGroup, width - g * Dot::kGroup);
@@ -157,36 +186,42 @@ class Linear {
           __builtin_prefetch(reinterpret_cast<const char*>(weights) + kPrefetchBytes + ahead);
         }
         for (int step = 0; step < kStepsPerLine; ++step) {
-          const auto low = Dot::LoadWeights(weights);
-          const auto high = Dot::LoadWeights(weights + kStepWeights / 2);
+          const auto low = Dot::LoadWeights(weights, 0);
+          const auto high = Dot::LoadWeights(weights, 1);
           UNROLL for (int r = 0; r < kRows; ++r) {
             sums[r][0] = Dot::MultiplyAdd(sums[r][0], low, x + r * width);
             sums[r][1] = Dot::MultiplyAdd(sums[r][1], high, x + r * width);
           }
-          weights += kStepWeights;
+          weights += kStepStored;
           x += Dot::kDepth;
         }
       }
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const float scale = Dot::kLevels != 0 ? group[r * groups_].scale : 1;
-        UNROLL for (int v = 0; v < 2; ++v) {
-          totals[r][v] += __builtin_convertvector(sums[r][v], Floats) * scale;
+      UNROLL for (int v = 0; v < 2; ++v) {
+        Floats steps = Splat(1);
+        if constexpr (Dot::kNibbles) {
+          const auto* scales = static_cast<const Bfloat16*>(a_.scales);
+          steps = Load(scales + (block * groups_ + g) * kBlockChannels + v * kLanes);
+        }
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const float scale = Dot::kLevels != 0 ? group[r * groups_].scale : 1;
+          totals[r][v] += Dot::Finish(sums[r][v]) * (steps * scale);
         }
       }
     }
     const int64_t channel = block * kBlockChannels;
     const int64_t channels = std::min<int64_t>(kBlockChannels, a_.outputs - channel);
     constexpr bool kScaled = std::is_same_v<Stored, int8_t>;
+    const auto* scales = static_cast<const float*>(a_.scales);
     UNROLL for (int r = 0; r < kRows; ++r) {
       float* out = a_.out + (row + r) * a_.outputs + channel;
       for (int v = 0; v < 2; ++v) {
         const int first = v * kLanes;
         const Floats total = totals[r][v];
         if (first + kLanes <= channels) {
-          Store(out + first, kScaled ? total * Load(a_.scales + channel + first) : total);
+          Store(out + first, kScaled ? total * Load(scales + channel + first) : total);
         } else {
           for (int c = first; c < channels; ++c) {
-            out[c] = total[c - first] * (kScaled ? a_.scales[channel + c] : 1);
+            out[c] = total[c - first] * (kScaled ? scales[channel + c] : 1);
           }
         }
       }

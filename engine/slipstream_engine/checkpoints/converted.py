@@ -1,0 +1,110 @@
+"""Our own format, which `slipstream convert` writes. docs/checkpoints.md specifies it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from slipstream_engine.checkpoints.store import Store
+from slipstream_engine.checkpoints.tensors import Named, Use, read_tensors
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import ModelConfig, Shape
+from slipstream_engine.options import Quantization
+from slipstream_engine.quantization import GROUP, INPUT_UNITS, Tensor, recipe_for
+from slipstream_engine.sizes import round_up
+
+MANIFEST = "slipstream.json"  # Written last, so only a whole checkpoint has it.
+FORMAT_VERSION = 1
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class Manifest(_Version, kw_only=True):
+    quantization: Quantization
+    parts: Annotated[int, msgspec.Meta(gt=0)]
+
+
+def part_folder(index: int) -> str:
+    return f"weights/{index:05}"
+
+
+def read_manifest(store: Store) -> Manifest | None:
+    if (content := store.read(MANIFEST)) is None:
+        return None
+    path, content = f"{store.location}/{MANIFEST}", content.removeprefix(b"\xef\xbb\xbf")
+    try:
+        if (
+            version := msgspec.json.decode(content, type=_Version).format_version
+        ) != FORMAT_VERSION:
+            raise SetupError(
+                f"{path} has format version {version}, and this Slipstream reads up to "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        return msgspec.json.decode(content, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"{path} is damaged: {error}") from error
+
+
+def stored_arrays(name: str, tensor: Tensor) -> dict[str, NDArray[Any]]:
+    """What a tensor is stored as, by path in the tree."""
+    recipe, values, scales = tensor
+    if scales is None:
+        return {name: values}
+    if recipe == "int4":
+        nibbles = (values + np.int8(8)).view(np.uint8)
+        values = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    return {f"{name}/values": values, f"{name}/scales": scales}
+
+
+def read_converted(location: str, config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+    if not (manifest := read_manifest(Store(location))):
+        raise SetupError(f"{location} no longer has its {MANIFEST}")
+    stored = []
+    for index in range(manifest.parts):
+        part = Store(f"{location}/{part_folder(index)}")
+        if not (arrays := part.arrays()):
+            raise SetupError(f"{part.location} is missing or empty; copy the checkpoint again")
+        stored += arrays
+    uses: dict[str, Use] = {}
+    recipes = {}
+    for name, shape in config.tensors().items():
+        recipes[name] = recipe_for(name, shape, manifest.quantization)
+        uses |= _uses(name, shape, recipes[name])
+    return _joined(read_tensors(location, stored, uses), recipes)
+
+
+def _uses(name: str, shape: Shape, recipe: Quantization) -> dict[str, Use]:
+    if recipe == "none":
+        return {name: Use(shape, lambda array: [(name, array)])}
+
+    def use(leaf: str, shape: Shape, dtype: str) -> dict[str, Use]:
+        path = f"{name}/{leaf}"
+        return {path: Use(shape, lambda array: [(path, array)], (dtype,))}
+
+    outputs, inputs = shape[0], round_up(shape[1], INPUT_UNITS[recipe])
+    if recipe == "int4":
+        scales = use("scales", (outputs, inputs // GROUP), "bfloat16")
+        return use("values", (outputs, inputs // 2), "uint8") | scales
+    return use("values", (outputs, inputs), "int8") | use("scales", (outputs,), "float32")
+
+
+def _joined(
+    arrays: Iterable[Named], recipes: dict[str, Quantization]
+) -> Iterator[tuple[str, Tensor]]:
+    """The inverse of `stored_arrays`."""
+    waiting = {}
+    for path, array in arrays:
+        if path in recipes:
+            yield path, Tensor("none", array)
+            continue
+        waiting[path], name = array, path.rpartition("/")[0]
+        if {f"{name}/values", f"{name}/scales"} <= waiting.keys():
+            values = waiting.pop(f"{name}/values")
+            if recipes[name] == "int4":
+                nibbles = np.stack([values & 15, values >> 4], axis=-1).reshape(len(values), -1)
+                values = nibbles.view(np.int8) - np.int8(8)
+            yield name, Tensor(recipes[name], values, waiting.pop(f"{name}/scales"))

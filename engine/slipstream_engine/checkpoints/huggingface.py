@@ -1,0 +1,136 @@
+"""Hugging Face's layout, in safetensors files."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (Teaches NumPy the name "bfloat16", which safetensors asks for.)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from slipstream_engine.checkpoints.folder import read_json
+from slipstream_engine.checkpoints.tensors import (
+    Named,
+    Stored,
+    Use,
+    read_tensors,
+    without,
+    without_tied_head,
+)
+from slipstream_engine.errors import SetupError, first_line
+from slipstream_engine.models.config import ModelConfig, plain_name, role_of
+
+INDEX = "model.safetensors.index.json"
+
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# Where Gemma 3 keeps its text model beside its vision tower, in old and new spellings.
+_TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
+_VISION = tuple(
+    f"{root}{part}."
+    for root in ("", "model.")
+    for part in ("vision_tower", "multi_modal_projector")
+)
+
+
+def weight_files(folder: Path) -> list[str]:
+    return sorted(set(_index(folder).values())) or ["model.safetensors"]
+
+
+def read_huggingface(folder: Path, config: ModelConfig) -> Iterator[Named]:
+    stored = without(_stored_arrays(folder), _VISION, "the vision model")
+    # Older versions of transformers saved RoPE's frequencies, which the config gives.
+    stored = [
+        x._replace(name=_text_name(x.name)) for x in stored if not x.name.endswith("inv_freq")
+    ]
+    present = {array.name for array in stored}
+    names = dict(config.tensor_names)
+    if config.tied_head and not {names["embedding"], names["head"]} <= present:
+        head = names.pop("head")
+        if head in present:  # A tied pair may be saved under either name.
+            names["embedding"] = head
+    held: dict[str, dict[str, None]] = defaultdict(dict)  # The plain names in each stored tensor.
+    for layer in range(config.layers):
+        for role, name in names.items():
+            held[name.format(layer=layer)][plain_name(role, layer)] = None
+    uses = {name: _use(config, list(plain)) for name, plain in held.items()}
+    tensors = read_tensors(str(folder), stored, uses)
+    return without_tied_head(config, str(folder), tensors) if "head" in names else tensors
+
+
+def _use(config: ModelConfig, names: Sequence[str]) -> Use:
+    shapes = [config.shape_of(role_of(name)) for name in names]
+    ends = np.cumsum([shape[0] for shape in shapes]).tolist()
+
+    def unpack(stacked: NDArray[Any]) -> Iterator[Named]:
+        for name, array in zip(names, np.split(stacked, ends[:-1]), strict=True):
+            if name.endswith("_norm"):
+                array = array.astype(np.float32) + config.norm_gain_offset
+            yield name, _paired(config, array) if role_of(name) in ("query", "key") else array
+
+    return Use((ends[-1], *shapes[0][1:]), unpack)
+
+
+def _paired(config: ModelConfig, matrix: NDArray[Any]) -> NDArray[Any]:
+    """The kernels turn element i of a head with element i + head_size / 2. Where only the start
+    of a head turns, this moves its second half there. Scores do not depend on the order."""
+    pairs, half = len(config.attention[0].rope.frequencies), config.head_size // 2
+    if pairs == half:
+        return matrix
+    order = np.r_[:pairs, 2 * pairs : half + pairs, pairs : 2 * pairs, half + pairs : 2 * half]
+    return matrix.reshape(-1, config.head_size, config.width)[:, order].reshape(matrix.shape)
+
+
+def _text_name(name: str) -> str:
+    for prefix, replacement in _TEXT_PREFIXES.items():
+        if name.startswith(prefix):
+            return replacement + name.removeprefix(prefix)
+    return name
+
+
+def _index(folder: Path) -> dict[str, str]:
+    """Which file holds each tensor. It is empty for a model in one file."""
+    path = folder / INDEX
+    if not path.exists():
+        return {}
+    file_of = read_json(path).get("weight_map")
+    if not isinstance(file_of, dict) or set(map(type, file_of.values())) != {str}:
+        raise SetupError(f"{path} needs a weight_map from tensor names to file names")
+    for name in set(file_of.values()):
+        if Path(name).name != name:
+            raise SetupError(f"{path} names a file outside its folder: {name}")
+    return file_of
+
+
+def _stored_arrays(folder: Path) -> list[Stored]:
+    """In file order, which a mounted bucket serves many times as fast as any other."""
+    file_of, stored = _index(folder), []
+    for path in (folder / name for name in weight_files(folder)):
+        file = _open(path)
+        for name in file.offset_keys():
+            if file_of.get(name, path.name) == path.name:
+                header = file.get_slice(name)
+                dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
+                read = functools.partial(_read, file, path, name)
+                stored.append(Stored(name, str(path), tuple(header.get_shape()), dtype, read))
+    return stored
+
+
+def _open(path: Path) -> Any:
+    try:
+        # One read a tensor. A mapped file would be read a page at a time, and count as resident.
+        return safe_open(path, framework="numpy", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise SetupError(
+            f"{path} is not a whole safetensors file ({first_line(error)}); download it again"
+        ) from error
+
+
+def _read(file: Any, path: Path, name: str) -> NDArray[Any]:
+    try:
+        array: NDArray[Any] = file.get_tensor(name)
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"cannot read {name} in {path}: {first_line(error)}") from error
+    return array

@@ -1,0 +1,211 @@
+"""From the name that a user gives to where the config, the tokenizer and the weights are."""
+
+import dataclasses
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from slipstream_engine import host
+from slipstream_engine.checkpoints import converted, hub, huggingface
+from slipstream_engine.checkpoints.folder import (
+    BESIDE_TOKENIZER,
+    CONFIG_FILES,
+    TOKENIZERS,
+    config_file,
+    presets,
+    tokenizer_file,
+)
+from slipstream_engine.checkpoints.store import Store, in_bucket
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import EngineOptions, Quantization, RopeOrder, SourceOptions
+
+Format = Literal["config", "huggingface", "orbax", "converted"]
+
+_TEXT_FILES = (*TOKENIZERS, *BESIDE_TOKENIZER)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    name: str  # As the user gave it.
+    format: Format  # "config" has no weights.
+    weights: str  # A folder, or for Orbax and our own format perhaps a gs:// one.
+    config: Path  # A folder with config.json, or that file alone.
+    tokenizer: Path  # A folder or a file, or just `config` where there is none.
+    on_hub: bool = False
+    quantization: Quantization = "none"  # As stored.
+    rope_order: RopeOrder = "auto"
+
+    def settle(self, options: EngineOptions) -> EngineOptions:
+        """Weights that were stored quantized bring their own recipe."""
+        if self.quantization == "none":
+            return options
+        if options.quantization not in ("none", self.quantization):
+            raise SetupError(
+                f"{self.name} is stored in {self.quantization}, so it cannot become "
+                f"{options.quantization}; pass --quantization {self.quantization}, "
+                "or start from the original model"
+            )
+        return dataclasses.replace(options, quantization=self.quantization)
+
+
+def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoint:
+    """Fetches only small files, so that a model that cannot be served is refused before
+    gigabytes are downloaded."""
+    found = _find(name, options.revision, tokenizer=not options.tokenizer)
+    if options.revision and not found.on_hub:
+        raise SetupError(f"--revision is for a model on the hub, and {name} is not one")
+    if options.rope_order != "auto" and found.format != "orbax":
+        raise SetupError(f"--rope-order is for MaxText checkpoints, and {name} is not one")
+    config, tokenizer = found.config, found.tokenizer
+    if found.format == "huggingface" and not found.on_hub and not config_file(config).is_file():
+        _refuse_a_folder_of_checkpoints(name, config)
+    if options.hf_config_path:
+        lacks_tokenizer = not tokenizer_file(tokenizer)
+        other = _find(options.hf_config_path, tokenizer=lacks_tokenizer and not options.tokenizer)
+        config, tokenizer = other.config, other.config if lacks_tokenizer else tokenizer
+    elif found.format == "orbax" and not config_file(config).is_file():
+        raise SetupError(
+            f"{name} is an Orbax checkpoint, which has no config: pass --hf-config-path with a "
+            f"config.json, a model's folder or hub name, or a preset ({', '.join(presets())})"
+        )
+    if not config_file(config).is_file():
+        raise SetupError(
+            f"{options.hf_config_path or name} has no config.json, so it is not a Hugging Face "
+            "model folder, and it is no Orbax checkpoint"
+        )
+    if options.tokenizer:
+        tokenizer = _find_tokenizer(options.tokenizer)
+    elif not tokenizer_file(tokenizer):
+        tokenizer = config
+    return dataclasses.replace(
+        found, config=config, tokenizer=tokenizer, rope_order=options.rope_order
+    )
+
+
+def fetch_weights(checkpoint: Checkpoint) -> None:
+    name, folder = checkpoint.name, Path(checkpoint.weights)
+    if checkpoint.format == "config":
+        raise SetupError(
+            f"{name} is only a config: give a model's folder or hub name, "
+            "or pass --load-format dummy for random weights"
+        )
+    if checkpoint.format != "huggingface":
+        return
+    files = huggingface.weight_files(folder)
+    if checkpoint.on_hub and not all((folder / file).is_file() for file in files):
+        hub.download(name, files, revision=folder.name)  # The commit that gave the config.
+    for file in files:
+        if not (folder / file).is_file():
+            raise SetupError(
+                f"{name} has no {file}; only safetensors weights can be loaded, "
+                "and never pickles (.bin, .pt) or GGUF"
+            )
+
+
+def _find(name: str, revision: str | None = None, *, tokenizer: bool) -> Checkpoint:
+    if in_bucket(name):
+        if found := _in_store(name, name):
+            return found
+        raise SetupError(
+            f"there is no Orbax or converted checkpoint at {name}; for MaxText, give a step's "
+            "folder, and for a Hugging Face folder, copy it here or mount the bucket"
+        )
+    if not (path := _local_path(name) or presets().get(name.lower())):
+        path = _from_hub(name, revision, (*CONFIG_FILES, huggingface.INDEX), tokenizer=tokenizer)
+        return dataclasses.replace(_plain(name, "huggingface", path), on_hub=True)
+    if path.is_file():
+        if path.suffix != ".json":
+            raise SetupError(f"{name} is a file; give the folder that holds config.json")
+        return _plain(name, "config", path)
+    has_safetensors = any(path.glob("*.safetensors"))
+    found = None if has_safetensors else _in_store(name, str(path))
+    return found or _plain(name, "huggingface", path)
+
+
+def _plain(name: str, kind: Format, path: Path) -> Checkpoint:
+    return Checkpoint(name=name, format=kind, weights=str(path), config=path, tokenizer=path)
+
+
+def _in_store(name: str, location: str) -> Checkpoint | None:
+    store = Store(location)
+    if manifest := converted.read_manifest(store):
+        found = _plain(name, "converted", _small_files(store.location))
+        return dataclasses.replace(
+            found, weights=store.location, quantization=manifest.quantization
+        )
+    # MaxText keeps the tree one level below the step's folder.
+    for weights in (store.location + below for below in ("", "/items", "/model_params")):
+        if Store(weights).is_orbax():
+            found = _plain(name, "orbax", _small_files(store.location))
+            # Google's releases have the tokenizer beside the checkpoint.
+            above = os.path.dirname(store.location)
+            if not tokenizer_file(found.tokenizer) and above != "gs:/":
+                found = dataclasses.replace(found, tokenizer=_small_files(above))
+            return dataclasses.replace(found, weights=weights)
+    return None
+
+
+def _find_tokenizer(name: str) -> Path:
+    if in_bucket(name):
+        folder, _, file = name.rpartition("/")
+        is_file = file.endswith((".json", ".model"))
+        path = _small_files(folder, (file,)) / file if is_file else _small_files(name)
+    else:
+        path = _local_path(name) or _from_hub(name, None, (), tokenizer=True)
+    if not tokenizer_file(path):
+        raise SetupError(
+            f"--tokenizer {name} is no tokenizer, and has no {' or '.join(TOKENIZERS)}"
+        )
+    return path
+
+
+def _local_path(name: str) -> Path | None:
+    if not name:
+        raise SetupError("the model's name is empty")
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if path.exists():
+        return path
+    if name.startswith(("/", ".", "~")) or path.suffix in (".json", ".model"):
+        kind = "file" if path.suffix in (".json", ".model") else "folder"
+        raise SetupError(f"there is no {kind} {name}")
+    return None
+
+
+def _from_hub(name: str, revision: str | None, files: tuple[str, ...], *, tokenizer: bool) -> Path:
+    with disable_progress_bars():
+        wanted = (*files, *BESIDE_TOKENIZER, *(TOKENIZERS[:1] if tokenizer else ()))
+        folder = hub.download(name, wanted, revision)
+        if tokenizer and not tokenizer_file(folder):
+            hub.download(name, TOKENIZERS[1:], folder.name)
+    return folder
+
+
+def _small_files(location: str, names: tuple[str, ...] = (*CONFIG_FILES, *_TEXT_FILES)) -> Path:
+    """A local folder that has them. Copies from a bucket are kept under their content's hash."""
+    if not in_bucket(location):
+        return Path(location)
+    store = Store(location)
+    files = {name: content for name in names if (content := store.read(name)) is not None}
+    key = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
+    try:
+        folder = host.cache_folder("bucket") / key
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"cannot keep the files of {location} ({error}); set XDG_CACHE_HOME"
+        ) from error
+    for name, content in files.items():
+        Store(str(folder)).write(name, content)  # Whole or not at all.
+    return folder
+
+
+def _refuse_a_folder_of_checkpoints(name: str, folder: Path) -> None:
+    """Such as a MaxText run, or all that a Gemma download holds."""
+    inside = (*folder.glob("*/_METADATA"), *folder.glob("*/items"), *folder.glob("*/*/items"))
+    if found := [path.parent for path in inside]:
+        latest = max(found, key=lambda path: (len(path.name), path.name))
+        raise SetupError(f"{name} holds checkpoints; give one, such as {latest}")

@@ -1,0 +1,130 @@
+"""MaxText's layout, in an Orbax checkpoint. Its kernels have their inputs first."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slipstream_engine.checkpoints.tensors import (
+    Named,
+    Stored,
+    Use,
+    read_tensors,
+    vocab_rows,
+    without,
+    without_tied_head,
+)
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import ModelConfig, Shape, plain_name
+from slipstream_engine.options import RopeOrder
+
+_EMBEDDING = "token_embedder/embedding"
+# The trees of other families have other names, and fold other factors into the weights.
+_FAMILIES = ("llama", "mistral", "gemma")
+_ROOTS = ("params/params/", "params/", "model/", "base/")
+_TRAINING = ("step", "opt_state/", "optimizer/", "nnx_aux/", "reference_model/")
+
+
+def is_maxtext(stored: Sequence[Stored]) -> bool:
+    return any(_EMBEDDING in array.name for array in stored)
+
+
+def read_maxtext(
+    where: str, stored: Sequence[Stored], config: ModelConfig, rope_order: RopeOrder
+) -> Iterator[Named]:
+    _check(where, stored, config, rope_order)
+    stored = [
+        array._replace(name=_short_name(array.name))
+        for array in without(stored, _TRAINING, "training state")
+        if "/rngs/" not in array.name and "__rngs/" not in array.name  # Seeds of dropout.
+    ]
+    gemma, rows = config.family == "gemma", vocab_rows(config, stored, _EMBEDDING)
+
+    def embedding(array: NDArray[Any]) -> Iterator[Named]:
+        array = array[: config.vocab_size]
+        yield "embedding", array.astype(np.float32) / config.embedding_scale if gemma else array
+
+    def of_layers(role: str, index: int | None, array: NDArray[Any]) -> Iterator[Named]:
+        layers = enumerate(array.swapaxes(0, 1)) if index is None else [(index, array)]
+        for layer, kernel in layers:
+            yield plain_name(role, layer), _plain(config, role, kernel, rope_order)
+
+    uses = {
+        _EMBEDDING: Use((rows, config.width), embedding),
+        "decoder/decoder_norm/scale": Use((config.width,), lambda x: [("final_norm", x)]),
+    }
+    # Without a head of its own, a setting of the run decides whether the logits are scaled. The
+    # tree does not show it, so that is taken only from Gemma.
+    if not gemma:
+        uses["decoder/logits_dense/kernel"] = Use(
+            (config.width, rows), lambda x: [("head", x.T[: config.vocab_size])]
+        )
+    scanned = not any(array.name.startswith("decoder/layers_0/") for array in stored)
+    for role, (path, shape) in _layer_arrays(config).items():
+        for index in [None] if scanned else range(config.layers):
+            name = f"decoder/layers{'' if scanned else f'_{index}'}/{path}"
+            whole = (shape[0], config.layers, *shape[1:]) if scanned else shape
+            uses[name] = Use(whole, functools.partial(of_layers, role, index))
+    return without_tied_head(config, where, read_tensors(where, stored, uses))
+
+
+def _check(where: str, stored: Sequence[Stored], config: ModelConfig, order: RopeOrder) -> None:
+    if config.family not in _FAMILIES:
+        raise SetupError(
+            f"{where} is a MaxText checkpoint, which can be read for {', '.join(_FAMILIES)} "
+            f"and not for {config.family}; export it to Hugging Face's layout with MaxText"
+        )
+    if unheld := [role for role in config.tensor_names if role.endswith("_bias")]:
+        raise SetupError(
+            f"the config asks for a {unheld[0]}, and MaxText's {config.family} has none"
+        )
+    if config.family == "gemma" and not config.tied_head:
+        raise SetupError("the config asks for an untied head, and MaxText's gemma has none")
+    if any("/AqtDotGeneral" in array.name for array in stored):
+        raise SetupError(
+            f"{where} is quantized in another format (AQT); give the original, with --quantization"
+        )
+    if order == "auto" and config.attention[0].rope.scaling == "llama3":
+        raise SetupError(
+            f"{where} does not show how its heads are ordered, and a wrong guess gives nonsense: "
+            "pass --rope-order interleaved if MaxText's model_name or rope_type was llama3.1, "
+            "and otherwise --rope-order halves"
+        )
+
+
+def _short_name(name: str) -> str:
+    """The same for a weight, whichever version of MaxText saved it."""
+    root = next((root for root in _ROOTS if name.startswith(root)), "")
+    parts = name.removeprefix(root).removesuffix("/value").split("/")
+    if parts[:2] == ["decoder", "layers"] and "".join(parts[2:3]).isdecimal():
+        parts[1:3] = [f"layers_{parts[2]}"]
+    return "/".join(parts)
+
+
+def _layer_arrays(config: ModelConfig) -> dict[str, tuple[str, Shape]]:
+    """By role, the path and the shape. Scanning adds the layers as a second axis."""
+    width, head = config.width, config.head_size
+    norms = ("pre_self_attention_layer_norm", "post_self_attention_layer_norm")
+    if config.family == "gemma":
+        norms = ("pre_self_attention_norm", "pre_ffw_norm")
+    return {
+        "attention_norm": (f"{norms[0]}/scale", (width,)),
+        "query": ("self_attention/query/kernel", (width, config.heads, head)),
+        "key": ("self_attention/key/kernel", (width, config.kv_heads, head)),
+        "value": ("self_attention/value/kernel", (width, config.kv_heads, head)),
+        "attention_out": ("self_attention/out/kernel", (config.heads, head, width)),
+        "mlp_norm": (f"{norms[1]}/scale", (width,)),
+        "gate": ("mlp/wi_0/kernel", (width, config.mlp_width)),
+        "up": ("mlp/wi_1/kernel", (width, config.mlp_width)),
+        "down": ("mlp/wo/kernel", (config.mlp_width, width)),
+    }
+
+
+def _plain(config: ModelConfig, role: str, kernel: NDArray[Any], order: RopeOrder) -> NDArray[Any]:
+    if role in ("query", "key") and order == "interleaved":
+        kernel = np.concatenate([kernel[..., 0::2], kernel[..., 1::2]], axis=-1)
+    if role == "query":  # MaxText's attention leaves the scaling of scores to this kernel.
+        kernel = kernel.astype(np.float32) * config.head_size**0.5
+    return kernel.reshape(config.shape_of(role)[::-1]).T

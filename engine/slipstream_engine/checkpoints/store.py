@@ -1,0 +1,100 @@
+"""A folder on disk or in a bucket, through TensorStore, the library under Orbax."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from slipstream_engine.checkpoints.tensors import Stored
+from slipstream_engine.errors import SetupError
+
+_DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr"}  # By the file that describes an array.
+
+
+def in_bucket(location: str) -> bool:
+    return location.startswith("gs://")
+
+
+class Store:
+    def __init__(self, location: str) -> None:
+        import tensorstore  # Late: most models never need it.
+
+        self.location = location.rstrip("/")
+        self._library: Any = tensorstore
+        # Not a file:// URL, in which a % or a # would mean something.
+        on_disk = {"driver": "file", "path": os.path.join(os.path.abspath(location), "")}
+        self._spec = f"{self.location}/" if in_bucket(location) else on_disk
+        with self._errors("open"):
+            self._files = tensorstore.KvStore.open(self._spec).result()
+
+    def read(self, name: str) -> bytes | None:
+        with self._errors("read", name):
+            found = self._files.read(name).result()
+        return found.value if found.state == "value" else None
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._errors("write", name):
+            self._files.write(name, content).result()
+
+    def delete(self, name: str) -> None:
+        with self._errors("delete", name):
+            self._files.write(name, None).result()
+
+    def names(self) -> list[str]:
+        """At any depth. A bucket that denies access seems empty, so `read` something first."""
+        with self._errors("list"):
+            return sorted(key.decode() for key in self._files.list().result())
+
+    def is_orbax(self) -> bool:
+        return any(self.read(name) is not None for name in ("_METADATA", "manifest.ocdbt"))
+
+    def arrays(self) -> list[Stored]:
+        """Those of the Orbax checkpoint here, each named by its path in the tree.
+
+        Orbax's own reader would go through the whole tree's metadata again for every array.
+        """
+        with self._errors("read"):
+            base = self._files
+            if self.read("manifest.ocdbt") is not None:
+                base = self._library.KvStore.open({"driver": "ocdbt", "base": self._spec}).result()
+            # Older versions of Orbax left out chunks of zeros. With any other, a gap is damage.
+            metadata = json.loads(self.read("_METADATA") or "{}")
+            gaps_are_zeros = not metadata.get("store_array_data_equal_to_fill_value")
+            opening = {}
+            for key in sorted(base.list().result()):
+                name, _, file = key.decode().rpartition("/")
+                if driver := _DRIVERS.get(file):
+                    # Zarr 2, as Orbax sets it up, has no fill value and so never had gaps.
+                    fills = gaps_are_zeros and driver == "zarr3"
+                    spec = {"driver": driver, "fill_missing_data_reads": fills}
+                    opening[name] = self._library.open(spec, kvstore=base / f"{name}/", read=True)
+            opened = {name: future.result() for name, future in opening.items()}
+        return [
+            Stored(
+                name=name.replace(".", "/"),
+                file=self.location,
+                shape=tuple(array.shape),
+                dtype=array.dtype.name,
+                read=functools.partial(self._read_array, name, array),
+            )
+            for name, array in opened.items()
+        ]
+
+    def _read_array(self, name: str, array: Any) -> NDArray[Any]:
+        with self._errors("read", name):
+            found: NDArray[Any] = array.read().result()
+        return found
+
+    @contextlib.contextmanager
+    def _errors(self, verb: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:  # TensorStore raises nothing else.
+            cause = re.split(r" \[(?:source locations|tensorstore)", str(error))[0]
+            where = f"{name} in {self.location}" if name else self.location
+            raise SetupError(f"cannot {verb} {where}: {cause}") from error

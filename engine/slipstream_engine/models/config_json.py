@@ -1,0 +1,138 @@
+"""The keys of a Hugging Face config.json that the families share, in old and new spellings."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from slipstream_engine.models.config import Activation, Attention, ModelConfig, Rope
+from slipstream_engine.models.rope_settings import read_rope
+
+Json = dict[str, Any]
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+# Each would change the output.
+_UNSUPPORTED = ("use_bidirectional_attention", "rope_interleaved", "per_layer_config")
+_QUANTIZED = ("quantization_config", "compression_config", "quantization")
+
+
+class Keys(msgspec.Struct, kw_only=True):
+    """With transformers' defaults for Llama. A family brings its own where they differ."""
+
+    model_type: str
+    vocab_size: _Size
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    max_position_embeddings: _Size = 2048
+    rms_norm_eps: float = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_theta: float = 10_000.0
+    rope_local_base_freq: float | None = None  # For the layers with a window.
+    rope_scaling: Json | None = None
+    rope_parameters: Json | None = None
+    original_max_position_embeddings: _Size | None = None
+    partial_rotary_factor: float | None = None
+    sliding_window: _Size | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window_pattern: _Size = 6
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+    query_pre_attn_scalar: _Positive | None = None
+    attn_logit_softcapping: _Positive | None = None
+    final_logit_softcapping: _Positive | None = None
+
+
+def read_keys(content: Json, **defaults: Any) -> Keys:
+    """A null turns a default off: Mistral has a window unless it says null."""
+    for key in _UNSUPPORTED:
+        if content.get(key):
+            raise ValueError(f"models with {key} are not supported")
+    if content.get("is_causal") is False:
+        raise ValueError("is_causal is false, and only causal attention is supported")
+    for key in _QUANTIZED:
+        if found := content.get(key):
+            method = found.get("quant_method") if isinstance(found, dict) else None
+            raise ValueError(
+                f"{key} says that the weights are quantized in another format"
+                f"{f' ({method})' if method else ''}; give the original model, with --quantization"
+            )
+    given = {key: value for key, value in (defaults | content).items() if value is not None}
+    return msgspec.convert(given, Keys)
+
+
+def build_config(
+    keys: Keys,
+    tensor_names: Mapping[str, str],
+    slides: Callable[[int], bool] | None = None,  # By layer, unless layer_types says.
+) -> ModelConfig:
+    if keys.hidden_act not in _ACTIVATIONS:
+        known = ", ".join(_ACTIVATIONS)
+        raise ValueError(f"the activation {keys.hidden_act!r} is not supported; these are: {known}")
+    heads = keys.num_attention_heads
+    kv_heads = keys.num_key_value_heads or heads
+    if heads % kv_heads:
+        raise ValueError(f"{heads} attention heads cannot be grouped over {kv_heads} KV heads")
+    head_size = keys.head_dim or keys.hidden_size // heads
+    kinds = _layer_types(keys, slides)
+    ropes = {kind: _rope(keys, kind, head_size) for kind in kinds}
+    return ModelConfig(
+        family=keys.model_type,
+        vocab_size=keys.vocab_size,
+        width=keys.hidden_size,
+        mlp_width=keys.intermediate_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        attention=tuple(
+            Attention(rope=ropes[kind][0], window=keys.sliding_window if kind == _SLIDING else None)
+            for kind in kinds
+        ),
+        max_positions=max(reach for _, reach in ropes.values()),
+        activation=_ACTIVATIONS[keys.hidden_act],
+        norm_epsilon=keys.rms_norm_eps,
+        tied_head=keys.tie_word_embeddings,
+        tensor_names=tensor_names,
+    )
+
+
+def _layer_types(keys: Keys, slides: Callable[[int], bool] | None) -> list[str]:
+    layers = range(keys.num_hidden_layers)
+    if not (slides and keys.layer_types):
+        return [_SLIDING if slides and slides(layer) else _FULL for layer in layers]
+    if len(keys.layer_types) != len(layers):
+        raise ValueError(
+            f"layer_types has {len(keys.layer_types)} entries for {len(layers)} layers"
+        )
+    return list(keys.layer_types)
+
+
+def _rope(keys: Keys, kind: str, head_size: int) -> tuple[Rope, int]:
+    newer = keys.rope_parameters or {}
+    nested = bool(newer.keys() & {_FULL, _SLIDING})
+    if nested and not isinstance(newer := newer.get(kind) or {}, dict):
+        raise ValueError(f"rope_parameters.{kind} must be an object")
+    if kind == _SLIDING and keys.rope_local_base_freq:
+        settings: Json = {"rope_theta": keys.rope_local_base_freq} | (newer if nested else {})
+    else:
+        # Where a config has both, someone added rope_scaling by hand, and it wins.
+        theta = newer.get("rope_theta") or keys.rope_theta
+        settings = {"rope_theta": theta} | (keys.rope_scaling or newer)
+    settings.setdefault("partial_rotary_factor", keys.partial_rotary_factor)
+    if keys.original_max_position_embeddings:
+        settings["original_max_position_embeddings"] = keys.original_max_position_embeddings
+    return read_rope(settings, head_size, keys.max_position_embeddings)

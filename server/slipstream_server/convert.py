@@ -1,0 +1,59 @@
+"""The `slipstream convert` command."""
+
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import EngineOptions, Quantization, SourceOptions
+from slipstream_engine.sizes import format_bytes
+from slipstream_server import worker
+from slipstream_server.flags import convert_flags, source_flags
+
+
+@click.command()
+@click.argument("model", envvar="SLIPSTREAM_MODEL")
+@click.option("--out", required=True, metavar="DIR", help="A new folder, or a gs:// path.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier conversion at --out.")
+@convert_flags
+@source_flags
+def convert(
+    model: str,
+    out: str,
+    overwrite: bool,
+    quantization: Quantization,
+    chat_template: str | None,
+    **flags: Any,
+) -> None:
+    """Write MODEL with its config and tokenizer as one checkpoint, for any device and layout.
+
+    MODEL is anything that `serve` takes. Weights that were quantized here load faster.
+
+    \b
+    Example:
+      slipstream convert HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8 --out smol-int8
+    """
+    from slipstream_engine.checkpoints import folder  # Late, so that --help is quick.
+    from slipstream_server.model_text import read_model
+
+    if not out.strip():
+        raise click.UsageError("--out is empty")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up, too.
+    found = read_model(model, SourceOptions(**flags), chat_template)
+    config, tokenizer = found.checkpoint.config, found.checkpoint.tokenizer
+    paths: dict[str, Path] = {name: config / name for name in folder.CONFIG_FILES}
+    paths["config.json"] = folder.config_file(config)
+    if file := folder.tokenizer_file(tokenizer):
+        paths |= {name: file.with_name(name) for name in folder.BESIDE_TOKENIZER}
+        paths["tokenizer.json" if file.suffix == ".json" else "tokenizer.model"] = file
+    try:
+        files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from error
+    if found.template.source:
+        files["chat_template.jinja"] = found.template.source.encode()
+    options = EngineOptions(quantization=quantization)
+    size = worker.convert(found.checkpoint, options, files, out, overwrite=overwrite)
+    click.echo(f"Wrote {format_bytes(size)} of weights. To use them: slipstream serve {out}")

@@ -1,0 +1,122 @@
+"""Our own format: written, read back, damaged, and kept from an earlier version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from safetensors.numpy import load_file
+
+from slipstream_engine.checkpoints import writing
+from slipstream_engine.checkpoints.locate import find_model
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import EngineOptions
+from tests.reference import FAMILIES
+from tests.support.folders import copy_of, refused, tensors_of
+from tests.support.recipes import as_floats, rotated
+from tests.support.scoring import assert_as_transformers, score
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+QWEN = FAMILIES / "qwen2"
+
+
+def convert(model, out, quantization="none", overwrite=False):
+    options, files = EngineOptions(quantization=quantization), [model / "config.json"]
+    small = {file.name: file.read_bytes() for file in files}
+    writing.write_converted(find_model(str(model)), options, small, str(out), overwrite=overwrite)
+    return out
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("recipe", ["none", "int8", "w8a8", "int4"])
+def test_it_holds_what_quantizing_at_load_gives(tmp_path, recipe, monkeypatch):
+    monkeypatch.setattr(writing, "_PART_BYTES", 8000)
+    out = convert(QWEN, tmp_path / "a 100% #1", recipe)
+    assert len(list(out.glob("weights/*"))) > 1
+    np.testing.assert_equal(tensors_of(out), tensors_of(QWEN, quantization=recipe))
+
+
+@pytest.mark.parametrize("layout", [{}, {"tensor_parallel_size": 2, "cpu_kernels": "reference"}])
+def test_int8_gives_the_same_logits_on_any_layout(tmp_path, layout):
+    found = score(convert(QWEN, tmp_path / "out", "int8"), **layout)
+    np.testing.assert_array_equal(found, score(QWEN, quantization="int8", **layout))
+
+
+def test_orbax_itself_reads_it(tmp_path):
+    tree = ocp.PyTreeCheckpointer().restore(convert(QWEN, tmp_path / "out") / "weights/00000")
+    original = load_file(QWEN / "model.safetensors")["model.layers.1.mlp.up_proj.weight"]
+    np.testing.assert_array_equal(tree["layers"]["1"]["up"], original)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "error"), [("none", 1e-7), ("int8", 0.01), ("w8a8", 0.01), ("int4", 0.1)]
+)
+def test_the_samples_of_format_version_1_open(recipe, error):
+    """These folders were made from the qwen2 family's, and must never be written again."""
+    found, originals = tensors_of(SAMPLES / f"checkpoint-v1-{recipe}"), tensors_of(QWEN)
+    assert found.keys() == originals.keys() and found["layers/0/up"].recipe == recipe
+    for name, tensor in found.items():
+        original = np.float64(originals[name].values)
+        weights = np.float64(tensor.values) if tensor.recipe == "none" else as_floats(tensor)
+        weights = rotated(weights) if tensor.recipe == "w8a8" else weights
+        difference = weights[..., : original.shape[-1]] - original
+        assert np.linalg.norm(difference) < error * np.linalg.norm(original), name
+
+
+def test_a_sample_scores_as_transformers():
+    assert_as_transformers(score(SAMPLES / "checkpoint-v1-none"), "qwen2")
+
+
+def test_only_plain_weights_take_another_recipe(tmp_path):
+    plain, rounded = SAMPLES / "checkpoint-v1-none", SAMPLES / "checkpoint-v1-int8"
+    np.testing.assert_equal(*(tensors_of(x, quantization="int4") for x in (plain, QWEN)))
+    refused(rounded, "is stored in int8, so it cannot become int4", quantization="int4")
+
+
+def test_nothing_is_overwritten_unasked_and_only_a_conversion_when_asked(tmp_path):
+    out, other = convert(QWEN, tmp_path / "out"), copy_of("qwen2", tmp_path / "other")
+    before = contents(tmp_path)
+    with pytest.raises(SetupError, match="pass --overwrite"):
+        convert(QWEN, out, "int8")
+    with pytest.raises(SetupError, match="is no converted checkpoint"):
+        convert(QWEN, other, overwrite=True)
+    with pytest.raises(SetupError, match=r"cannot write .*Not a directory"):
+        convert(QWEN, other / "config.json", overwrite=True)
+    assert contents(tmp_path) == before
+    assert find_model(str(convert(out, out, "int8", overwrite=True))).quantization == "int8"
+    assert sorted(tmp_path.iterdir()) == [other, out]
+
+
+def test_an_interruption_leaves_what_was_there(tmp_path, monkeypatch):
+    out, save = convert(QWEN, tmp_path / "out"), writing._save
+    before = contents(tmp_path)
+
+    def save_and_stop(folder, arrays):
+        save(folder, arrays)
+        # What a kill at this moment would leave.
+        refused(folder.parents[1], "has no config.json")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(writing, "_save", save_and_stop)
+    for target in (out, tmp_path / "new"):
+        with pytest.raises(KeyboardInterrupt):
+            convert(QWEN, target, "int8", overwrite=True)
+    assert contents(tmp_path) == before and list(tmp_path.iterdir()) == [out]
+
+
+def test_damage_and_a_later_version_are_named(tmp_path):
+    out = Path(shutil.copytree(SAMPLES / "checkpoint-v1-none", tmp_path / "copy"))
+    data = max(out.glob("weights/**/d/*"), key=lambda path: path.stat().st_size)
+    data.write_bytes(data.read_bytes()[:1000])
+    refused(out, "cannot read * in *weights/00000: OUT_OF_RANGE")
+    shutil.rmtree(out / "weights")
+    refused(out, "weights/00000 is missing")
+    (out / "slipstream.json").write_text(json.dumps({"format_version": 2}))
+    refused(out, "has format version 2*upgrade")
+    (out / "slipstream.json").write_text("{")
+    refused(out, "slipstream.json is damaged")

@@ -1,0 +1,154 @@
+"""Each family against transformers, and configs as they are spelled."""
+
+import json
+import logging
+import math
+
+import numpy as np
+import pytest
+
+from slipstream_engine.checkpoints.folder import presets
+from slipstream_engine.models import families
+from slipstream_engine.models.families import read_config
+from tests.reference import FAMILIES, IDS
+from tests.support.folders import copy_of, refused
+from tests.support.scoring import assert_as_transformers, score
+
+NAMES = sorted(folder.name for folder in FAMILIES.iterdir())
+LAYOUTS = [
+    {},
+    {"tensor_parallel_size": 2},
+    pytest.param({"tensor_parallel_size": 4, "cpu_kernels": "reference"}, marks=pytest.mark.slow),
+]
+
+
+def config_json(name):
+    return json.loads((FAMILIES / name / "config.json").read_text())
+
+
+def test_every_family_has_a_model_from_transformers():
+    assert {config_json(name)["model_type"] for name in NAMES} == families.FAMILIES.keys()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_float32_matches_transformers_beyond_every_window_and_threshold(name, layout):
+    assert_as_transformers(score(FAMILIES / name, **layout), name)
+
+
+def test_longrope_follows_the_servers_context_and_not_the_sequences_length(caplog):
+    """So a sequence that grows past the threshold keeps the frequencies that it began with."""
+    short = score(FAMILIES / "phi3", ids=IDS[:32], max_model_len=32)
+    assert_as_transformers(short, "phi3", "short")
+    with caplog.at_level(logging.INFO, "slipstream_engine"):
+        grown = score(FAMILIES / "phi3", max_model_len=len(IDS))
+    assert_as_transformers(grown, "phi3")
+    assert np.abs(grown[:32] - short).max() > 0.1 and "--max-model-len 32" in caplog.text
+
+
+def test_plain_gelu_in_a_gemma_config_means_the_tanh_form(tmp_path, caplog):
+    families._note_once.cache_clear()
+    with caplog.at_level(logging.INFO, "slipstream_engine"):
+        config = read_config(copy_of("gemma", tmp_path, hidden_act="gelu"))
+    assert config == read_config(FAMILIES / "gemma") and config.activation == "gelu_tanh"
+    assert "plain GELU" in caplog.text
+
+
+def older(name, old_type):
+    rope = dict(config_json(name)["rope_parameters"])
+    del rope["rope_type"]
+    rope.pop("partial_rotary_factor", None)
+    return {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope | {"type": old_type}}
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [
+        ("llama2", older("llama2", "linear")),
+        ("llama3", older("llama3", "llama3")),
+        ("qwen2", older("qwen2", "yarn")),
+        ("phi3", older("phi3", "su")),
+        ("phi3-partial", older("phi3-partial", "longrope")),
+        ("gemma2", {}),
+        (
+            "gemma3",
+            {
+                "rope_theta": 1000,
+                "rope_local_base_freq": 50,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+                "sliding_window_pattern": 3,
+            },
+        ),
+    ],
+)
+def test_the_older_spelling_in_a_file_from_windows(tmp_path, name, spelling):
+    copy_of(name, tmp_path, drop=("rope_parameters", "layer_types"), **spelling)
+    text = json.dumps(json.loads((tmp_path / "config.json").read_text()), indent=2)
+    (tmp_path / "config.json").write_text(f"\n{text}\n\n", encoding="utf-8-sig", newline="\r\n")
+    assert read_config(tmp_path) == read_config(FAMILIES / name)
+
+
+def test_null_turns_off_what_is_on_by_default(tmp_path):
+    def windows(**changes):
+        return {x.window for x in read_config(copy_of("mistral", tmp_path, **changes)).attention}
+
+    assert windows(sliding_window=None) == {None} and windows(drop=["sliding_window"]) == {4096}
+    assert read_config(copy_of("gemma2", tmp_path, final_logit_softcapping=None)).logit_cap is None
+
+
+def test_yarn_added_by_hand_extends_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    assert read_config(copy_of("qwen3", tmp_path, rope_scaling=yarn)).max_positions == 512
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("mistral", {"model_type": "mixtral"}, "model_type 'mixtral' is not supported"),
+        ("mistral", {"hidden_size": None}, "missing required field `hidden_size`"),
+        ("mistral", {"num_hidden_layers": "two"}, "num_hidden_layers"),
+        ("mistral", {"head_dim": 33}, "cannot have 33 elements"),
+        ("mistral", {"hidden_act": "gelu"}, "activation 'gelu' is not supported"),
+        ("mistral", {"is_causal": False}, "only causal attention"),
+        ("mistral", {"partial_rotary_factor": 0.5}, "only for phi3"),
+        ("mistral", {"rope_scaling": {"type": "dynamic"}}, "RoPE scaling 'dynamic'"),
+        ("mistral", {"rope_scaling": {"type": "linear"}}, "needs a factor"),
+        ("mistral", {"rope_scaling": {"mrope_section": [2, 2]}}, "unknown field `mrope_section`"),
+        ("mistral", {"quantization_config": {"quant_method": "awq"}}, "another format (awq)"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
+        ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("phi3", {"head_dim": 12}, "short_factor has 4 numbers, for 6 pairs"),
+    ],
+)
+def test_a_wrong_config_is_named(tmp_path, name, changes, message):
+    refused(copy_of(name, tmp_path, **changes), f"config.json: *{message}")
+
+
+PARAMETERS = {
+    "gemma-2b": 2_506_172_416,
+    "gemma-7b": 8_537_680_896,
+    "gemma-2-2b": 2_614_341_888,
+    "gemma-2-9b": 9_241_705_984,
+    "gemma-2-27b": 27_227_128_320,
+    "gemma-3-1b": 999_885_952,
+    # Hugging Face's copies of these have 64 more tokens, for images.
+    "gemma-3-4b": 3_880_263_168 - 64 * 2560,
+    "gemma-3-12b": 11_766_034_176 - 64 * 3840,
+    "gemma-3-27b": 27_009_346_304 - 64 * 5376,
+    "llama-2-7b": 6_738_415_616,
+    "llama-2-13b": 13_015_864_320,
+    "llama-3-8b": 8_030_261_248,
+    "llama-3.1-8b": 8_030_261_248,
+    "llama-3.1-70b": 70_553_706_496,
+    "mistral-7b": 7_241_732_096,
+    "phi-3-mini": 3_821_079_552,
+    "qwen2.5-7b": 7_615_616_512,
+    "qwen3-8b": 8_190_735_360,
+}
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_a_preset_has_its_models_number_of_parameters(preset):
+    shapes = read_config(presets()[preset]).tensors().values()
+    assert sum(map(math.prod, shapes)) == PARAMETERS[preset]

@@ -1,0 +1,39 @@
+"""Changed copies of the families' folders, and refusals of them."""
+
+import json
+import re
+import shutil
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from slipstream_engine.checkpoints.locate import find_model
+from slipstream_engine.checkpoints.reading import read_checkpoint
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions, SourceOptions
+from tests.reference import FAMILIES
+
+
+def copy_of(name, folder, edit=None, drop=(), **config_changes):
+    """`edit` changes the dict of tensors in place, and `drop` names keys of the config."""
+    shutil.copytree(FAMILIES / name, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    config = {key: value for key, value in config.items() if key not in drop}
+    (folder / "config.json").write_text(json.dumps(config | config_changes))
+    if edit:
+        edit(tensors := load_file(folder / "model.safetensors"))
+        save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def tensors_of(model, source=None, **options):
+    checkpoint = find_model(str(model), SourceOptions(**source or {}))
+    options = checkpoint.settle(EngineOptions(**options))
+    return dict(read_checkpoint(checkpoint, read_config(checkpoint.config), options))
+
+
+def refused(model, message, source=None, **options):
+    """Each `*` in the message stands for any text."""
+    with pytest.raises(SetupError, match=".*".join(map(re.escape, message.split("*")))):
+        tensors_of(model, source, **options)

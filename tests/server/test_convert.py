@@ -1,0 +1,110 @@
+"""From a training run to a served answer through the real commands, on disk and in a bucket."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sentencepiece import SentencePieceProcessor
+
+from tests.reference import from_transformers
+from tests.server.text.test_sentencepiece import LLAMA
+from tests.support import live, tiny_model
+from tests.support.bucket import serve_bucket
+from tests.support.orbax_trees import write_maxtext
+
+TINY = from_transformers()["tiny"]
+SMALL = ("--dtype", "float32", "--max-num-batched-tokens", 1)
+TEMPLATE = "{{ bos_token }}{{ messages[0].content }}"
+
+
+def assert_serves_the_tiny_model(server):
+    scored = server.openai.completions.create(
+        model="m", prompt=TINY["ids"], echo=True, logprobs=0, max_tokens=0
+    )
+    found = scored.choices[0].logprobs.token_logprobs[1:]
+    np.testing.assert_allclose(found, TINY["logprobs"], atol=1e-3)
+    messages = [{"role": "user", "content": "Good morning"}]
+    reply = server.openai.chat.completions.create(model="m", messages=messages, max_tokens=3)
+    ids = SentencePieceProcessor(model_proto=LLAMA).encode("Good morning", add_bos=True)
+    assert reply.usage.prompt_tokens == len(ids)
+
+
+def maxtext_run(tiny_folder, run, tmp_path):
+    """Gives the flags that it needs."""
+    write_maxtext(tiny_folder, run, scanned=True, interleaved=True, optimizer_state=True)
+    (tmp_path / "pieces.spm").write_bytes(LLAMA)
+    (tmp_path / "chat.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
+    return (
+        *("--hf-config-path", tiny_folder, "--rope-order", "interleaved"),
+        *("--tokenizer", tmp_path / "pieces.spm", "--chat-template", tmp_path / "chat.jinja"),
+    )
+
+
+def test_a_converted_run_needs_nothing_else(tiny_folder, tmp_path):
+    flags = maxtext_run(tiny_folder, tmp_path / "run", tmp_path)
+    done = live.command("convert", tmp_path / "run/0", *flags, "--out", tmp_path / "out")
+    assert done.returncode == 0 and "slipstream serve" in done.stdout, done.stderr
+    (tmp_path / "pieces.spm").unlink()
+    with live.as_process(tmp_path / "out", "--served-model-name", "m", *SMALL) as server:
+        assert_serves_the_tiny_model(server)
+
+
+@pytest.mark.slow
+def test_both_ends_may_be_in_a_bucket(tiny_folder, tmp_path):
+    flags = maxtext_run(tiny_folder, tmp_path / "models/run", tmp_path)
+    run, out = "gs://models/run/0/items", "gs://models/converted"
+    with serve_bucket(tmp_path) as env:
+
+        def error(*arguments):
+            done = live.command("convert", *arguments, *flags, **env)
+            assert done.returncode == bool("error" in done.stderr), done.stderr
+            return done.stderr.partition("error: ")[2]
+
+        assert "no Orbax or converted checkpoint at" in error("gs://models/absent", "--out", out)
+        assert "PERMISSION_DENIED" in error("gs://forbidden/run", "--out", out)
+        assert "PERMISSION_DENIED" in error(run, "--out", "gs://forbidden/out")
+        assert "is no converted checkpoint" in error(run, "--out", "gs://models/run", "--overwrite")
+        assert not error(run, "--out", out, "--quantization", "int4")
+        assert "pass --overwrite" in error(run, "--out", out)
+        assert not error(run, "--out", out, "--overwrite")
+        for model in ([run, *flags], [out]):
+            with live.as_process(*model, "--served-model-name", "m", *SMALL, env=env) as server:
+                assert_serves_the_tiny_model(server)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_nothing_that_looks_whole(tmp_path, number):
+    model, out = from_transformers()["model"], tmp_path / "out"
+    words = [sys.executable, "-m", "slipstream_server", "convert", model, "--out", out]
+    with subprocess.Popen(words, stderr=subprocess.DEVNULL) as process:
+        live.wait_until(lambda: any(tmp_path.glob(".out.partial-*/new/weights")), 300)
+        process.send_signal(number)
+    assert process.returncode != 0 and not list(tmp_path.rglob("*.json"))
+    assert len(os.listdir(tmp_path)) == (number == signal.SIGKILL) and not out.exists()
+
+
+def test_plan_takes_a_converted_checkpoints_recipe():
+    def weight_bytes(*arguments):
+        done = live.command("plan", *arguments, "--json", "--hardware", "v5e-1")
+        return json.loads(done.stdout)["per_chip"]["weight_bytes"]
+
+    original = weight_bytes("tests/reference/families/qwen2", "--quantization", "int4")
+    assert weight_bytes("tests/samples/checkpoint-v1-int4") == original
+
+
+@pytest.mark.slow
+def test_a_slow_load_is_not_taken_for_a_hang(tmp_path):
+    """Each read takes a while, as on a mounted bucket, and all take many step timeouts."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time\n"
+        "from slipstream_engine.checkpoints import huggingface as hf\n"
+        "hf._read = lambda *arguments, read=hf._read: time.sleep(0.6) or read(*arguments)\n"
+    )
+    model, env = tiny_model.write(tmp_path / "model"), {"PYTHONPATH": str(tmp_path)}
+    with live.as_process(model, "--step-timeout", 1, *SMALL, env=env) as server:
+        assert "Loading weights: " in server.log() and server.fetch("/health")[0] == 200

@@ -1,0 +1,65 @@
+"""A stand-in for the Hugging Face hub on loopback, with one gated repository."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+NAME, TOKEN = "org/gated", "hf_stand_in"
+
+
+def sha1(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@contextlib.contextmanager
+def serve_hub(branches):
+    """`branches` gives the folder of each. Yields the address, and a list of the files sent."""
+    folders, sent = {sha1(branch.encode()): folder for branch, folder in branches.items()}, []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            if match := re.fullmatch(rf"/api/models/{NAME}/revision/(\w+)", path):
+                if match[1] not in branches:
+                    return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+                return self.reply_json({"id": NAME, "sha": sha1(match[1].encode())})
+            if match := re.fullmatch(rf"/api/models/{NAME}/tree/(\w+)", path):
+                files = {x.name: x.read_bytes() for x in folders[match[1]].iterdir()}
+                return self.reply_json(
+                    [
+                        {"type": "file", "path": name, "size": len(data), "oid": sha1(data)}
+                        for name, data in files.items()
+                    ]
+                )
+            if not (match := re.fullmatch(rf"/{NAME}/resolve/(\w+)/(.+)", path)):
+                return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+            if self.headers["Authorization"] != f"Bearer {TOKEN}":
+                return self.reply(401, {"X-Error-Code": "GatedRepo"})
+            data = (folders[match[1]] / match[2]).read_bytes()
+            sent.extend([match[2]] * (self.command == "GET"))
+            self.reply(200, {"X-Repo-Commit": match[1], "ETag": f'"{sha1(data)}"'}, data)
+
+        do_HEAD = do_GET
+
+        def reply_json(self, content):
+            self.reply(200, {}, json.dumps(content).encode())
+
+        def reply(self, status, headers, body=b""):
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", sent
+        finally:
+            server.shutdown()

@@ -3,15 +3,7 @@
 It tests the host's path, and says nothing of a TPU. Run it as `python -m slipstream_bench.scaling`.
 """
 
-import contextlib
 import random
-import re
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import click
 import psutil
@@ -19,6 +11,7 @@ import uvloop
 
 from slipstream_bench.load import run_load
 from slipstream_bench.results import Result, summarize
+from slipstream_bench.servers import started
 from slipstream_bench.waiting import SLOTS
 from slipstream_bench.workload import Workload
 from slipstream_engine.errors import SetupError
@@ -56,30 +49,13 @@ def measure(replicas: int, step_seconds: float, clients: int, prompts: int, seed
         seed=seed,
     )
     lengths = mixed_lengths(prompts, replicas, seed)
-    with _server(replicas, step_seconds) as url:
+    arguments = str(replicas), str(step_seconds)
+    with started("slipstream_bench.waiting", *arguments, timeout=_START_SECONDS) as server:
         psutil.cpu_percent()  # The next call gives the mean since this one.
-        run = uvloop.run(run_load(url, None, workload, timeout=600, lengths=lengths))
+        run = uvloop.run(run_load(server.url, None, workload, timeout=600, lengths=lengths))
     if run.failures:
         raise SetupError(f"{len(run.failures)} requests failed: {run.failures[0]}")
     return summarize(run, workload, label=None, chips=None)
-
-
-@contextlib.contextmanager
-def _server(replicas: int, step_seconds: float) -> Iterator[str]:
-    command = [sys.executable, "-m", "slipstream_bench.waiting", str(replicas), str(step_seconds)]
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, stderr=log) as process,
-    ):
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not (ready := re.search(r"HTTP on (\S+),", text := Path(log.name).read_text())):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise SetupError(f"the server did not start: {text}")
-                time.sleep(0.1)
-            yield ready[1]
-        finally:
-            process.terminate()
 
 
 @click.command("scaling", context_settings=SETTINGS)

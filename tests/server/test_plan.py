@@ -52,6 +52,7 @@ def test_the_figures_are_those_of_plain_arithmetic():
         "llama-3.1-70b",
         "llama-3.1-70b --hardware v5e-1",
         "llama-2-13b --hardware v5e-1",
+        "llama-3.1-70b --hardware v5e-4",
         "llama-3.1-8b --hardware v5e-1 --max-model-len 131072",
         "llama-3.1-8b --hardware v5e-1 --quantization int8 --max-model-len 131072",
         "llama-2-13b --dtype float32 --tensor-parallel-size 2",
@@ -68,6 +69,7 @@ def test_every_remedy_for_a_model_that_does_not_fit_works(words):
     ("words", "cause"),
     [
         ("llama-3.1-70b", "it would fit with --quantization int8"),
+        ("llama-3.1-70b --hardware v5e-4", "or with --quantization int4"),
         ("gemma-2b --hardware v4-8", "not one of v5e-1, v5e-4"),
     ],
 )

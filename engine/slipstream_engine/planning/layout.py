@@ -55,6 +55,9 @@ def choose_layout(
             if changes is not None and not any(each.keys() <= changes.keys() for each in found):
                 remedies.append(f"{flag} {_as_flags(changes)}".strip())
                 break
+        if not found:  # Last, since it costs far more quality than the others.
+            int4 = _remedies(config, dataclasses.replace(options, quantization="int4"), machine)
+            remedies += [_as_flags({"quantization": "int4"} | changes) for changes in int4]
         if not remedies:
             raise SetupError(
                 f"{error}; no setting makes it fit: choose a smaller model or a larger machine"

@@ -1,0 +1,64 @@
+"""How long `slipstream serve` takes to be ready, and the most memory that it holds until then.
+
+Run it as `python -m slipstream_bench.start_up MODEL`.
+"""
+
+import json
+import re
+import statistics
+import urllib.request
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import click
+import psutil
+
+from slipstream_bench.servers import started
+from slipstream_engine.options import Quantization
+from slipstream_engine.sizes import format_bytes
+from slipstream_server.command import SETTINGS, run_command
+
+_START_SECONDS = 3600
+
+
+class Start(NamedTuple):
+    seconds: float
+    weight_bytes: int
+    peak_bytes: int  # The sum of each process's own peak, so no less than their peak together.
+
+
+def measure(model: str, quantization: Quantization) -> Start:
+    flags = ("--quantization", quantization, "--port", "0", "--grpc-port", "0", "--device", "cpu")
+    with started("slipstream_server", "serve", model, *flags, timeout=_START_SECONDS) as server:
+        pids = [server.pid, *(x.pid for x in psutil.Process(server.pid).children(recursive=True))]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{server.url}/v1/models", timeout=60) as reply:
+            info = json.load(reply)["data"][0]["slipstream"]
+        return Start(server.seconds_to_ready, info["weight_bytes"], sum(map(_peak_bytes, pids)))
+
+
+def _peak_bytes(pid: int) -> int:
+    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) * 1024
+
+
+@click.command("start_up", context_settings=SETTINGS)
+@click.argument("models", nargs=-1, required=True)
+@click.option("--quantization", type=click.Choice(get_args(Quantization)), default="int8")
+@click.option("--runs", type=click.IntRange(min=1), default=3, help="Timed starts of each model.")
+def _start_up(models: tuple[str, ...], quantization: Quantization, runs: int) -> None:
+    """Start each of MODELS on the CPU in turns, after one untimed start that fills the caches."""
+    rounds = [[measure(model, quantization) for model in models] for _ in range(1 + runs)]
+    click.echo("| Model | Seconds to ready (range) | Weights | Peak | Peak of the first start |")
+    click.echo("|---|---|---|---|---|")
+    for model, first, *timed in zip(models, *rounds, strict=True):
+        seconds = [start.seconds for start in timed]
+        sizes = first.weight_bytes, max(start.peak_bytes for start in timed), first.peak_bytes
+        click.echo(
+            f"| {model} | {statistics.median(seconds):.1f} ({min(seconds):.1f}-{max(seconds):.1f}) "
+            f"| {' | '.join(map(format_bytes, sizes))} |"
+        )
+
+
+if __name__ == "__main__":
+    run_command(_start_up)

@@ -40,11 +40,15 @@ def convert(
 
     if not out.strip():
         raise click.UsageError("--out is empty")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up, too.
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that they tidy up, as Ctrl-C does.
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)
     found = read_model(model, SourceOptions(**flags), chat_template)
     config, tokenizer = found.checkpoint.config, found.checkpoint.tokenizer
-    paths: dict[str, Path] = {name: config / name for name in folder.CONFIG_FILES}
-    paths["config.json"] = folder.config_file(config)
+    paths: dict[str, Path] = {
+        "config.json": folder.config_file(config),
+        folder.GENERATION: found.checkpoint.generation / folder.GENERATION,
+    }
     if file := folder.tokenizer_file(tokenizer):
         paths |= {name: file.with_name(name) for name in folder.BESIDE_TOKENIZER}
         paths["tokenizer.json" if file.suffix == ".json" else "tokenizer.model"] = file
@@ -54,6 +58,9 @@ def convert(
         raise SetupError(f"cannot read {error.filename}: {error.strerror}") from error
     if found.template.source:
         files["chat_template.jinja"] = found.template.source.encode()
-    options = EngineOptions(quantization=quantization)
+    options = found.checkpoint.settle(EngineOptions(quantization=quantization))
     size = worker.convert(found.checkpoint, options, files, out, overwrite=overwrite)
-    click.echo(f"Wrote {format_bytes(size)} of weights. To use them: slipstream serve {out}")
+    recipe = options.quantization.replace("none", "unquantized")
+    click.echo(
+        f"Wrote {format_bytes(size)} of {recipe} weights. To use them: slipstream serve {out}"
+    )

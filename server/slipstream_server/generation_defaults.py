@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from slipstream_engine.checkpoints.folder import read_json
+from slipstream_engine.checkpoints.folder import GENERATION, read_json
 from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class GenerationDefaults:
 
 def read_generation_defaults(model: Path) -> GenerationDefaults:
     """`model` is a folder, or a bare config, which sets none."""
-    path = model / "generation_config.json"
+    path = model / GENERATION
     settings = {k: v for k, v in read_json(path, optional=True).items() if v is not None}
     defaults = _parse(path, settings)
     ignored = [

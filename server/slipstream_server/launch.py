@@ -56,7 +56,7 @@ def serve(
     checkpoint, tokenizer, template = read_model(model, source, server.chat_template)
     defaults = GenerationDefaults()
     if server.generation_config == "auto":
-        defaults = read_generation_defaults(checkpoint.config)
+        defaults = read_generation_defaults(checkpoint.generation)
     queueing = OrchestratorOptions(
         max_queued_requests=server.max_queued_requests, prefix_caching=server.enable_prefix_caching
     )

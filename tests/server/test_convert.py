@@ -67,24 +67,29 @@ def test_both_ends_may_be_in_a_bucket(tiny_folder, tmp_path):
         assert "no Orbax or converted checkpoint at" in error("gs://models/absent", "--out", out)
         assert "PERMISSION_DENIED" in error("gs://forbidden/run", "--out", out)
         assert "PERMISSION_DENIED" in error(run, "--out", "gs://forbidden/out")
+        assert "cannot write" in error(run, "--out", "gs://absent/out")
         assert "is no converted checkpoint" in error(run, "--out", "gs://models/run", "--overwrite")
         assert not error(run, "--out", out, "--quantization", "int4")
         assert "pass --overwrite" in error(run, "--out", out)
         assert not error(run, "--out", out, "--overwrite")
+        (tmp_path / "models/converted/notes").write_text("mine")
+        assert "holds notes" in error(run, "--out", out, "--overwrite")
         for model in ([run, *flags], [out]):
             with live.as_process(*model, "--served-model-name", "m", *SMALL, env=env) as server:
                 assert_serves_the_tiny_model(server)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_leaves_nothing_that_looks_whole(tmp_path, number):
     model, out = from_transformers()["model"], tmp_path / "out"
     words = [sys.executable, "-m", "slipstream_server", "convert", model, "--out", out]
-    with subprocess.Popen(words, stderr=subprocess.DEVNULL) as process:
-        live.wait_until(lambda: any(tmp_path.glob(".out.partial-*/new/weights")), 300)
+    words = ["env", "--default-signal=HUP", *words]  # The tests may run under nohup.
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        live.wait_until(lambda: any(tmp_path.glob(".out.partial-*/new/weights/*/ocdbt*")), 300)
         process.send_signal(number)
-    assert process.returncode != 0 and not list(tmp_path.rglob("*.json"))
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode != 0 and not list(tmp_path.rglob("slipstream.json"))
     assert len(os.listdir(tmp_path)) == (number == signal.SIGKILL) and not out.exists()
 
 

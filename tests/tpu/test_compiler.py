@@ -52,7 +52,7 @@ FULL_SIZE = [
     ("llama-3.1-8b", "v5e-4", {"max_model_len": 131_072, "max_num_seqs": 1024}),
     ("llama-3-8b", "v6e-4", {}),
     ("llama-2-7b", "v5e-1", {"quantization": "int8", "block_size": 512}),  # The largest pages.
-    ("mistral-7b", "v5e-1", {"quantization": "w8a8"}),
+    ("mistral-7b-v0.1", "v5e-1", {"quantization": "w8a8"}),
     ("gemma-2-9b", "v5e-4", {}),
     ("gemma-3-4b", "v5e-1", {"quantization": "int4"}),
     ("qwen2.5-7b", "v5e-4", {}),

@@ -1,5 +1,6 @@
 """Our own format, which `slipstream convert` writes. docs/checkpoints.md specifies it."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
@@ -26,10 +27,15 @@ class _Version(msgspec.Struct):
 class Manifest(_Version, kw_only=True):
     quantization: Quantization
     parts: Annotated[int, msgspec.Meta(gt=0)]
+    crc32: dict[str, int]  # By path in the tree. Orbax checks its metadata, and not the arrays.
 
 
 def part_folder(index: int) -> str:
     return f"weights/{index:05}"
+
+
+def checksum(array: NDArray[Any]) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
 
 
 def read_manifest(store: Store) -> Manifest | None:
@@ -74,7 +80,16 @@ def read_converted(location: str, config: ModelConfig) -> Iterator[tuple[str, Te
     for name, shape in config.tensors().items():
         recipes[name] = recipe_for(name, shape, manifest.quantization)
         uses |= _uses(name, shape, recipes[name])
-    return _joined(read_tensors(location, stored, uses), recipes)
+    return _joined(_verified(read_tensors(location, stored, uses), manifest, location), recipes)
+
+
+def _verified(arrays: Iterable[Named], manifest: Manifest, location: str) -> Iterator[Named]:
+    for path, array in arrays:
+        if checksum(array) != manifest.crc32.get(path):
+            raise SetupError(
+                f"{path} in {location} does not match its checksum; copy the checkpoint again"
+            )
+        yield path, array
 
 
 def _uses(name: str, shape: Shape, recipe: Quantization) -> dict[str, Use]:

@@ -8,7 +8,8 @@ from slipstream_engine.errors import SetupError
 
 _PRESETS = Path(__file__).parents[1] / "models/presets"
 
-CONFIG_FILES = ("config.json", "generation_config.json")
+GENERATION = "generation_config.json"
+CONFIG_FILES = ("config.json", GENERATION)
 TOKENIZERS = ("tokenizer.json", "tokenizer.model")  # The first that a folder has is used.
 BESIDE_TOKENIZER = (
     "tokenizer_config.json",

@@ -20,6 +20,7 @@ from slipstream_engine.models.config import ModelConfig, Shape, plain_name
 
 _EMBEDDING = "embedder/input_embedding"
 _VISION = ("SigLiPFromPatches_0/", "vision_encoder/", "embedder/mm_")
+_IMAGE_TOKENS = 64  # Hugging Face's copies of Gemma 3 add these to the vocabulary.
 _TRAINING = ("step", "opt_state/", "collections/")
 _NORMS = {
     "attention_norm": "pre_attention_norm",
@@ -58,6 +59,11 @@ def read_gemma(where: str, stored: Sequence[Stored], config: ModelConfig) -> Ite
         return Use((*stack, *kernel.shape), functools.partial(unpack, kernel, layer))
 
     rows = vocab_rows(config, stored, _EMBEDDING)
+    if any(x.name == _EMBEDDING and x.shape[:1] == (rows - _IMAGE_TOKENS,) for x in stored):
+        raise SetupError(
+            f"the config has {_IMAGE_TOKENS} tokens for images, which {where} lacks: give "
+            "--hf-config-path a preset such as gemma-3-4b, and --tokenizer the Hugging Face copy"
+        )
     embedding = _Kernel(("embedding",), (rows, config.width), lambda x: x[: config.vocab_size])
     uses = {_EMBEDDING: use(embedding), "final_norm/scale": use(_norm(config, "final_norm"))}
     for path, kernel in _layer_kernels(config, stored).items():

@@ -14,6 +14,7 @@ from slipstream_engine.checkpoints import converted, hub, huggingface
 from slipstream_engine.checkpoints.folder import (
     BESIDE_TOKENIZER,
     CONFIG_FILES,
+    GENERATION,
     TOKENIZERS,
     config_file,
     presets,
@@ -35,6 +36,7 @@ class Checkpoint:
     weights: str  # A folder, or for Orbax and our own format perhaps a gs:// one.
     config: Path  # A folder with config.json, or that file alone.
     tokenizer: Path  # A folder or a file, or just `config` where there is none.
+    generation: Path  # The folder with generation_config.json, or just `config` likewise.
     on_hub: bool = False
     quantization: Quantization = "none"  # As stored.
     rope_order: RopeOrder = "auto"
@@ -80,9 +82,15 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
     if options.tokenizer:
         tokenizer = _find_tokenizer(options.tokenizer)
     elif not tokenizer_file(tokenizer):
-        tokenizer = config
+        tokenizer = (_tokenizer_above(name) if found.format == "orbax" else None) or config
+    folders = (found.config, config, tokenizer)
+    generation = next((folder for folder in folders if (folder / GENERATION).is_file()), config)
     return dataclasses.replace(
-        found, config=config, tokenizer=tokenizer, rope_order=options.rope_order
+        found,
+        config=config,
+        tokenizer=tokenizer,
+        generation=generation,
+        rope_order=options.rope_order,
     )
 
 
@@ -98,12 +106,18 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
     files = huggingface.weight_files(folder)
     if checkpoint.on_hub and not all((folder / file).is_file() for file in files):
         hub.download(name, files, revision=folder.name)  # The commit that gave the config.
-    for file in files:
-        if not (folder / file).is_file():
-            raise SetupError(
-                f"{name} has no {file}; only safetensors weights can be loaded, "
-                "and never pickles (.bin, .pt) or GGUF"
-            )
+    if missing := [file for file in files if not (folder / file).is_file()]:
+        raise SetupError(f"{name} has no {missing[0]}{_why_missing(folder)}")
+
+
+def _why_missing(folder: Path) -> str:
+    if (folder / huggingface.INDEX).exists():
+        return f", which its {huggingface.INDEX} names"
+    if any(folder.glob("*.safetensors")):
+        return f", and no {huggingface.INDEX} that names its shards"
+    if (folder / converted.part_folder(0)).exists():
+        return f", and without {converted.MANIFEST} it is no whole converted checkpoint"
+    return "; only safetensors weights can be loaded, and never pickles (.bin, .pt) or GGUF"
 
 
 def _find(name: str, revision: str | None = None, *, tokenizer: bool) -> Checkpoint:
@@ -121,13 +135,15 @@ def _find(name: str, revision: str | None = None, *, tokenizer: bool) -> Checkpo
         if path.suffix != ".json":
             raise SetupError(f"{name} is a file; give the folder that holds config.json")
         return _plain(name, "config", path)
-    has_safetensors = any(path.glob("*.safetensors"))
-    found = None if has_safetensors else _in_store(name, str(path))
+    is_plain = any(path.glob("*.safetensors")) and not (path / converted.MANIFEST).exists()
+    found = None if is_plain else _in_store(name, str(path))
     return found or _plain(name, "huggingface", path)
 
 
 def _plain(name: str, kind: Format, path: Path) -> Checkpoint:
-    return Checkpoint(name=name, format=kind, weights=str(path), config=path, tokenizer=path)
+    return Checkpoint(
+        name=name, format=kind, weights=str(path), config=path, tokenizer=path, generation=path
+    )
 
 
 def _in_store(name: str, location: str) -> Checkpoint | None:
@@ -141,11 +157,15 @@ def _in_store(name: str, location: str) -> Checkpoint | None:
     for weights in (store.location + below for below in ("", "/items", "/model_params")):
         if Store(weights).is_orbax():
             found = _plain(name, "orbax", _small_files(store.location))
-            # Google's releases have the tokenizer beside the checkpoint.
-            above = os.path.dirname(store.location)
-            if not tokenizer_file(found.tokenizer) and above != "gs:/":
-                found = dataclasses.replace(found, tokenizer=_small_files(above))
             return dataclasses.replace(found, weights=weights)
+    return None
+
+
+def _tokenizer_above(name: str) -> Path | None:
+    """Google's releases have theirs beside the checkpoint's folder."""
+    above = os.path.dirname(name.rstrip("/") if in_bucket(name) else str(_local_path(name)))
+    if above != "gs:/" and tokenizer_file(folder := _small_files(above)):
+        return folder
     return None
 
 

@@ -24,6 +24,8 @@ def read_checkpoint(
         values = tensor.values
         if values.ndim == 1:
             tensor = Tensor("none", values.astype(np.float32))
+            if not np.isfinite(tensor.values).all():
+                raise SetupError(f"{checkpoint.name}: {name} holds NaN or infinity")
         elif tensor.recipe == "none":
             try:
                 tensor = quantize(values, recipe_for(name, values.shape, options.quantization))

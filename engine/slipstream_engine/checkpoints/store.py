@@ -64,6 +64,8 @@ class Store:
                 base = self._library.KvStore.open({"driver": "ocdbt", "base": self._spec}).result()
             # Older versions of Orbax left out chunks of zeros. With any other, a gap is damage.
             metadata = json.loads(self.read("_METADATA") or "{}")
+            if not isinstance(metadata, dict):
+                raise ValueError("_METADATA is not a JSON object")
             gaps_are_zeros = not metadata.get("store_array_data_equal_to_fill_value")
             opening = {}
             for key in sorted(base.list().result()):

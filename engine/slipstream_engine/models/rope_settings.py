@@ -52,6 +52,8 @@ def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tupl
         settings = msgspec.convert(defaults | given, _Settings)
     except msgspec.ValidationError as error:
         raise ValueError(f"in the RoPE settings: {error}") from error
+    if kind == "default" and settings.factor not in (None, 1):
+        raise ValueError("the RoPE settings have a factor, and no rope_type that would use it")
     turning = int(head_size * settings.partial_rotary_factor)
     if turning % 2 or head_size % 2 or not turning:
         raise ValueError(f"RoPE turns pairs, so a head cannot have {turning} elements")

@@ -8,7 +8,7 @@ import tokenizers
 
 from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_server.text.special_tokens import ids_in_configs, named_tokens
+from slipstream_server.text.special_tokens import Configs, ids_in_configs, named_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -16,7 +16,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class JsonTokenizer:
     replaces_each_byte = False
 
-    def __init__(self, path: Path, model: Path) -> None:
+    def __init__(self, path: Path, configs: Configs) -> None:
         source = read_text(path)
         try:
             self._backend = tokenizers.Tokenizer.from_str(source)
@@ -26,9 +26,9 @@ class JsonTokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
 
-        self.special_tokens = named_tokens(path.parent) or self._named_by_configs(model)
-        self.bos_id = next(iter(self._ids_for("bos", model)), None)
-        self.stop_ids = frozenset(self._ids_for("eos", model))
+        self.special_tokens = named_tokens(path.parent) or self._named_by_configs(configs)
+        self.bos_id = next(iter(self._ids_for("bos", configs)), None)
+        self.stop_ids = frozenset(self._ids_for("eos", configs))
         self.longest_token = max(map(len, self._backend.get_vocab()))
 
         decoder = json.loads(source).get("decoder") or {}
@@ -79,17 +79,17 @@ class JsonTokenizer:
         text: str = self._backend.decode([*self._anchor, token])
         return text.removeprefix(self._backend.decode(self._anchor)).encode()
 
-    def _ids_for(self, role: str, model: Path) -> list[int]:
+    def _ids_for(self, role: str, configs: Configs) -> list[int]:
         """The tokenizer's own token for a role, then those of the configs."""
         own = self._backend.token_to_id(self.special_tokens.get(f"{role}_token", ""))
-        return ([] if own is None else [own]) + ids_in_configs(model, role)
+        return ([] if own is None else [own]) + ids_in_configs(configs, role)
 
-    def _named_by_configs(self, model: Path) -> dict[str, str]:
+    def _named_by_configs(self, configs: Configs) -> dict[str, str]:
         """The file itself gives no token a role, and a template would print nothing for one."""
         return {
             f"{role}_token": piece
             for role in ("bos", "eos")
-            for token in ids_in_configs(model, role)[:1]
+            for token in ids_in_configs(configs, role)[:1]
             if (piece := self._backend.id_to_token(token))
         }
 

@@ -13,6 +13,7 @@ from slipstream_engine.checkpoints.folder import read_json
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_server.text.special_tokens import (
     AddedToken,
+    Configs,
     added_tokens,
     ids_in_configs,
     named_tokens,
@@ -30,7 +31,7 @@ _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 class SentencePieceTokenizer:
     replaces_each_byte = True
 
-    def __init__(self, path: Path, model: Path) -> None:
+    def __init__(self, path: Path, configs: Configs) -> None:
         settings = read_json(path.parent / "tokenizer_config.json", optional=True)
         proto = _read_model(path)
         normalizer = proto.normalizer_spec
@@ -52,8 +53,8 @@ class SentencePieceTokenizer:
         self._bytes: dict[int, bytes] = {}
 
         self.special_tokens = self._own_roles() | named_tokens(path.parent)
-        self.bos_id = next(iter(self._ids_for("bos", model)), None)
-        eos_ids = self._ids_for("eos", model)
+        self.bos_id = next(iter(self._ids_for("bos", configs)), None)
+        eos_ids = self._ids_for("eos", configs)
         self.stop_ids = frozenset(eos_ids)
         self.longest_token = max(
             map(len, [*self._pieces, *(added.content for added in self._added.values())])
@@ -145,10 +146,10 @@ class SentencePieceTokenizer:
         }
         return {role: self._pieces[token] for role, token in ids.items() if token >= 0}
 
-    def _ids_for(self, role: str, model: Path) -> list[int]:
+    def _ids_for(self, role: str, configs: Configs) -> list[int]:
         """The tokenizer's own token for a role, then those of the configs."""
         own = self._id_of(self.special_tokens.get(f"{role}_token", ""), self._added)
-        return ([] if own is None else [own]) + ids_in_configs(model, role)
+        return ([] if own is None else [own]) + ids_in_configs(configs, role)
 
 
 def _read_model(path: Path) -> Any:

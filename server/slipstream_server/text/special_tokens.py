@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from slipstream_engine.checkpoints.folder import config_file, read_json
+from slipstream_engine.checkpoints.folder import read_json
 from slipstream_engine.errors import SetupError
 
 _NAMING_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # The later one wins.
@@ -23,10 +23,16 @@ class AddedToken:
     single_word: bool = False  # Not found inside a word.
 
 
-def ids_in_configs(model: Path, role: str) -> list[int]:
-    """`role` is "bos" or "eos", and `model` a folder or a bare config."""
-    config = read_json(config_file(model), optional=True)
-    generation = read_json(model / "generation_config.json", optional=True)
+class Configs(NamedTuple):
+    """A model's files that give token ids. Either may be missing."""
+
+    model: Path
+    generation: Path
+
+
+def ids_in_configs(configs: Configs, role: str) -> list[int]:
+    """`role` is "bos" or "eos"."""
+    config, generation = (read_json(path, optional=True) for path in configs)
     ids: list[object] = []
     for settings in (config, config.get("text_config"), generation):
         value = settings.get(f"{role}_token_id") if isinstance(settings, dict) else None

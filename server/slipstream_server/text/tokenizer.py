@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 from typing import Protocol
 
-from slipstream_engine.checkpoints.folder import tokenizer_file
+from slipstream_engine.checkpoints.folder import GENERATION, config_file, tokenizer_file
 from slipstream_engine.errors import SetupError
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.text.json_tokenizer import JsonTokenizer
 from slipstream_server.text.sentencepiece_tokenizer import SentencePieceTokenizer
-from slipstream_server.text.special_tokens import ids_in_configs
+from slipstream_server.text.special_tokens import Configs, ids_in_configs
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,18 @@ class Tokenizer(Protocol):
         """What it adds at the start of a text. None if the next token is at the start too."""
 
 
-def load_tokenizer(path: Path, model: Path | None = None) -> Tokenizer:
+def load_tokenizer(
+    path: Path, model: Path | None = None, generation: Path | None = None
+) -> Tokenizer:
     """`path` is a folder, or a tokenizer's file, which is read with the settings beside it.
 
-    `model` is the folder or the bare config whose BOS and stop ids are added.
+    `model` is the folder or the bare config whose BOS and stop ids are added, and `generation`
+    the folder of its generation_config.json, if that is another.
     """
     model = model or path
     file = tokenizer_file(path)
+    own = path.parent if model == file else model
+    configs = Configs(config_file(own), (generation or own) / GENERATION)
     if file is None:
         if path != model:
             raise SetupError(
@@ -51,9 +56,16 @@ def load_tokenizer(path: Path, model: Path | None = None) -> Tokenizer:
             "There is no tokenizer, so prompts must be token ids, and answers show ids. "
             "Name one with --tokenizer."
         )
-        return NoTokenizer(model)
+        return NoTokenizer(configs)
     kind = JsonTokenizer if file.suffix == ".json" else SentencePieceTokenizer
-    return kind(file, file.parent if model == file else model)
+    tokenizer = kind(file, configs)
+    log.info("Tokenizer: %s", file)
+    if not tokenizer.stop_ids:
+        log.warning(
+            "Neither the tokenizer nor the config names a stop token, so answers run to their "
+            "length limit. Set eos_token_id in the config."
+        )
+    return tokenizer
 
 
 class NoTokenizer:
@@ -61,10 +73,10 @@ class NoTokenizer:
 
     replaces_each_byte = False
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, configs: Configs) -> None:
         self.special_tokens: dict[str, str] = {}
-        self.bos_id = next(iter(ids_in_configs(model, "bos")), None)
-        self.stop_ids = frozenset(ids_in_configs(model, "eos"))
+        self.bos_id = next(iter(ids_in_configs(configs, "bos")), None)
+        self.stop_ids = frozenset(ids_in_configs(configs, "eos"))
         self.longest_token = sys.maxsize  # So that a text is refused for the right reason.
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -92,6 +92,28 @@ def test_nothing_is_overwritten_unasked_and_only_a_conversion_when_asked(tmp_pat
     assert sorted(tmp_path.iterdir()) == [other, out]
 
 
+@pytest.mark.parametrize("name", ["README.md", "original/config.json", "weights/mine.bin"])
+def test_overwrite_spares_a_folder_with_anything_else_in_it(tmp_path, name):
+    out = convert(QWEN, tmp_path / "out")
+    (out / name).parent.mkdir(exist_ok=True)
+    (out / name).write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(SetupError, match="which is no part of a converted checkpoint"):
+        convert(QWEN, out, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_places_that_cannot_take_it_are_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for out, cause in [(".", "the working folder"), ("s3://bucket/out", "a folder or a gs://")]:
+        with pytest.raises(SetupError, match=cause):
+            convert(QWEN, out)
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "slipstream.json").write_text('{"port": 8000}')
+    with pytest.raises(SetupError, match="is no converted checkpoint"):
+        convert(QWEN, tmp_path, overwrite=True)
+
+
 def test_an_interruption_leaves_what_was_there(tmp_path, monkeypatch):
     out, save = convert(QWEN, tmp_path / "out"), writing._save
     before = contents(tmp_path)
@@ -112,8 +134,15 @@ def test_an_interruption_leaves_what_was_there(tmp_path, monkeypatch):
 def test_damage_and_a_later_version_are_named(tmp_path):
     out = Path(shutil.copytree(SAMPLES / "checkpoint-v1-none", tmp_path / "copy"))
     data = max(out.glob("weights/**/d/*"), key=lambda path: path.stat().st_size)
+    row = tensors_of(out)["layers/0/up"].values[0].tobytes()
+    data.write_bytes(data.read_bytes().replace(row, bytes(len(row))))
+    refused(out, "layers/0/up in * does not match its checksum")
     data.write_bytes(data.read_bytes()[:1000])
     refused(out, "cannot read * in *weights/00000: OUT_OF_RANGE")
+    (out / "slipstream.json").rename(out / "aside")
+    refused(out, "without slipstream.json it is no whole converted checkpoint")
+    (out / "aside").rename(out / "slipstream.json")
+    (out / "stray.safetensors").touch()
     shutil.rmtree(out / "weights")
     refused(out, "weights/00000 is missing")
     (out / "slipstream.json").write_text(json.dumps({"format_version": 2}))

@@ -82,6 +82,10 @@ def test_a_gemma_release_has_its_tokenizer_beside_it_and_may_see_images(tmp_path
     assert_same_weights(release, gemma)
     (tmp_path / "tokenizer.model").touch()
     assert find_model(str(release), SourceOptions(**with_config(gemma))).tokenizer == tmp_path
+    text = tiny_model.write(tmp_path / "text")  # What a flag brings comes first.
+    assert find_model(str(release), SourceOptions(**with_config(text))).tokenizer == text
+    larger = copy_of("gemma3", tmp_path / "larger", vocab_size=101 + 64)
+    refused(release, "64 tokens for images*a preset", with_config(larger))
     refused(release, "is a Gemma release, and the config is for mistral", with_config(MISTRAL))
     refused(release, "layer_0/attn/kv_einsum has shape", with_config(FAMILIES / "gemma2"))
 
@@ -100,11 +104,11 @@ def test_what_a_tree_needs_beside_it_is_named(tmp_path):
     refused(tmp_path / "run", f"give one, such as {items.parent}")
     refused(tmp_path / "run", f"give one, such as {items.parent}", with_config(MISTRAL))
     refused(items, "and not for qwen3", with_config(FAMILIES / "qwen3"))
-    refused(items, "has shape [24], but the config implies [4096]", with_config("mistral-7b"))
+    refused(items, "has shape [24], but the config implies [4096]", with_config("mistral-7b-v0.2"))
     tied = copy_of("mistral", tmp_path / "tied", tie_word_embeddings=True)
     refused(items, "differs from the embedding", with_config(tied))
     tiny_model.write(tmp_path / "text")
-    options = SourceOptions(hf_config_path="mistral-7b", tokenizer=str(tmp_path / "text"))
+    options = SourceOptions(hf_config_path="mistral-7b-v0.2", tokenizer=str(tmp_path / "text"))
     assert find_model(str(items), options).tokenizer == tmp_path / "text"
 
 

@@ -112,6 +112,7 @@ def test_yarn_added_by_hand_extends_the_context(tmp_path):
         ("mistral", {"is_causal": False}, "only causal attention"),
         ("mistral", {"partial_rotary_factor": 0.5}, "only for phi3"),
         ("mistral", {"rope_scaling": {"type": "dynamic"}}, "RoPE scaling 'dynamic'"),
+        ("mistral", {"rope_scaling": {"factor": 8}}, "a factor, and no rope_type"),
         ("mistral", {"rope_scaling": {"type": "linear"}}, "needs a factor"),
         ("mistral", {"rope_scaling": {"mrope_section": [2, 2]}}, "unknown field `mrope_section`"),
         ("mistral", {"quantization_config": {"quant_method": "awq"}}, "another format (awq)"),
@@ -141,7 +142,9 @@ PARAMETERS = {
     "llama-3-8b": 8_030_261_248,
     "llama-3.1-8b": 8_030_261_248,
     "llama-3.1-70b": 70_553_706_496,
-    "mistral-7b": 7_241_732_096,
+    "mistral-7b-v0.1": 7_241_732_096,
+    "mistral-7b-v0.2": 7_241_732_096,
+    "mistral-7b-v0.3": 7_248_023_552,
     "phi-3-mini": 3_821_079_552,
     "qwen2.5-7b": 7_615_616_512,
     "qwen3-8b": 8_190_735_360,
@@ -152,3 +155,4 @@ PARAMETERS = {
 def test_a_preset_has_its_models_number_of_parameters(preset):
     shapes = read_config(presets()[preset]).tensors().values()
     assert sum(map(math.prod, shapes)) == PARAMETERS[preset]
+    assert json.loads(presets()[preset].read_text())["eos_token_id"]

@@ -13,6 +13,7 @@ LAST_SAMPLED = -1
 NO_TOKEN = -1
 
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 300  # As OpenAI allows.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -22,6 +23,12 @@ class Sampling:
     temperature: float = 0.0  # Zero is greedy.
     top_k: int = 0  # Zero keeps every token.
     top_p: float = 1.0
+    min_p: float = 0.0
+    # These two count the output's tokens, and the third the prompt's too.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
     # A draw depends on these two and the position, and on nothing else in the batch.
     seed: int = 0
     choice: int = 0

@@ -19,6 +19,7 @@ FinishReason = Literal["stop", "length"]
 class GenerationOptions:
     max_tokens: int | None = None  # None takes the room that the context has left,
     default_max_tokens: int | None = None  # but no more than this.
+    min_tokens: int = 0  # Nothing but the end of a grammar stops an answer before this.
     sampling: Sampling
     choices: int = 1  # For each prompt.
     stop: tuple[str, ...] = ()
@@ -26,6 +27,8 @@ class GenerationOptions:
     ignore_eos: bool = False
     score_prompt: bool = False
     starts_text: bool = False  # The answer is a text of its own, and not a continuation.
+    grammar: str | None = None  # From `grammars.grammar_of`.
+    spoken_specials: frozenset[int] = frozenset()  # Special tokens to spell out in the text.
 
 
 class Delta(NamedTuple):
@@ -112,7 +115,11 @@ class Choice:
         self.generated_tokens = 0
         self.queued_at = self.first_token_at = time.monotonic()
         self._index = index
-        self._detokenizer = Detokenizer(tokenizer, starts_text=options.starts_text)
+        # A grammar sees each token's own bytes, so no space may be taken off the first.
+        starts_text = options.starts_text and options.grammar is None
+        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
+        self._spellings = {x: tokenizer.token_bytes(x).decode() for x in options.spoken_specials}
+        self._min_tokens = options.min_tokens
         self._stops = StopStrings(options.stop)
 
     def receive(self, update: Update) -> FinishReason | None:
@@ -123,11 +130,13 @@ class Choice:
         self.generated_tokens += len(update.tokens)
         # A stop token is delivered as an id, and never as text.
         spoken = update.tokens[:-1] if update.finish == "stop" else update.tokens
-        text = "".join(map(self._detokenizer.add, spoken))
+        text = "".join(map(self._speak, spoken))
         if update.finish:
-            text = self._stops.add(text + self._detokenizer.flush()) + self._stops.flush()
-        else:
+            text += self._detokenizer.flush()
+        if self.generated_tokens > self._min_tokens:
             text = self._stops.add(text)
+        if update.finish:
+            text += self._stops.flush()
         finish: FinishReason | None = None
         if update.finish or self._stops.found:
             finish = "length" if update.finish == "length" and not self._stops.found else "stop"
@@ -135,3 +144,8 @@ class Choice:
             Delta(self._index, text, update.tokens, update.logprobs, finish, update.prompt)
         )
         return finish
+
+    def _speak(self, token: int) -> str:
+        if token in self._spellings:
+            return self._detokenizer.flush() + self._spellings[token]
+        return self._detokenizer.add(token)

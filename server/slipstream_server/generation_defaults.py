@@ -28,20 +28,16 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "forced_bos_token_id": (),
     "forced_decoder_ids": ([],),
     "forced_eos_token_id": (),
-    "frequency_penalty": (0,),
     "guidance_scale": (1,),
     "max_length": (20,),  # The default of transformers, which older files spell out.
     "max_time": (),
     "min_length": (0,),
     "min_new_tokens": (0,),
-    "min_p": (0,),
     "no_repeat_ngram_size": (0,),
     "num_beam_groups": (1,),
     "num_beams": (1,),
     "num_return_sequences": (1,),
     "penalty_alpha": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
     "sequence_bias": ([], {}),
     "stop_strings": ([],),
     "suppress_tokens": ([],),
@@ -59,6 +55,10 @@ class GenerationDefaults:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0  # Zero keeps every token.
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
     max_tokens: int | None = None  # None leaves it to the route.
 
 
@@ -78,8 +78,9 @@ def read_generation_defaults(model: Path) -> GenerationDefaults:
             path,
             ", ".join(ignored),
         )
-    in_force = (f"{k}={v}" for k, v in dataclasses.asdict(defaults).items() if v is not None)
-    log.info("Defaults for HTTP requests: %s", ", ".join(in_force))
+    plain = GenerationDefaults()
+    in_force = [f"{k}={v}" for k, v in vars(defaults).items() if v != getattr(plain, k)]
+    log.info("Defaults for HTTP requests: %s", ", ".join(in_force) or "OpenAI's")
     return defaults
 
 
@@ -103,12 +104,18 @@ def _parse(path: Path, settings: dict[str, Any]) -> GenerationDefaults:
         temperature=number("temperature", 1, 0, sys.float_info.max, "a number from 0 up"),
         top_p=number("top_p", 1, 0, 1, "a number from 0 to 1"),
         top_k=max(whole("top_k", -1) or 0, 0),
+        min_p=number("min_p", 0, 0, 1, "a number from 0 to 1"),
+        presence_penalty=number("presence_penalty", 0, -2, 2, "a number from -2 to 2"),
+        frequency_penalty=number("frequency_penalty", 0, -2, 2, "a number from -2 to 2"),
+        repetition_penalty=number(
+            "repetition_penalty", 1, sys.float_info.min, sys.float_info.max, "a number above 0"
+        ),
         max_tokens=whole("max_new_tokens", 1),
     )
     samples = settings.get("do_sample", True)
     if not isinstance(samples, bool):
         raise invalid("do_sample", "true or false")
-    # transformers is then greedy and reads no sampling setting, so those in the file are leftovers.
-    return (
-        defaults if samples else GenerationDefaults(temperature=0.0, max_tokens=defaults.max_tokens)
-    )
+    if samples:
+        return defaults
+    # transformers is then greedy and makes no cut, so those in the file are leftovers.
+    return dataclasses.replace(defaults, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)

@@ -58,6 +58,7 @@ def test_defaults_fill_what_an_http_request_leaves_out(tmp_path):
             assert ask(server, route, temperature=0, max_tokens=30) == (0, 0.8, 20, 30)
             assert ask(server, route, top_p=1, top_k=0) == (0.7, 1, 0, 20)
             assert ask(server, route, top_k=-1, max_completion_tokens=1) == (0.7, 0.8, 0, 1)
+            assert server.executor.plans[-1].rows[0].sampling.repetition_penalty == 1.05
         replies = server.stub.Decode(pb.DecodeRequest(text_content={"text": "four"}))
         count = sum(len(reply.stream_content.samples[0].token_ids) for reply in replies)
         assert (*last_sampling(server), count) == (0, 1, 0, 60)
@@ -83,8 +84,8 @@ def test_one_warning_names_what_is_not_applied(tmp_path, caplog):
     read_generation_defaults(write(tmp_path, **QWEN, **neutral, suppress_tokens=[5]))
     warning, in_force = caplog.records
     assert warning.levelname == "WARNING"
-    assert warning.message.endswith(": repetition_penalty=1.05, suppress_tokens=[5]")
-    assert in_force.message.endswith(": temperature=0.7, top_p=0.8, top_k=20")
+    assert warning.message.endswith(": suppress_tokens=[5]")
+    assert in_force.message.endswith("=0.7, top_p=0.8, top_k=20, repetition_penalty=1.05")
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,8 @@ def test_one_warning_names_what_is_not_applied(tmp_path, caplog):
         ("temperature", [-1, "0.7", True, float("nan"), float("inf"), 10**400]),
         ("top_p", [1.5, [0.9]]),
         ("top_k", [-2, 1.5]),
+        ("min_p", [2]),
+        ("repetition_penalty", [0]),
         ("max_new_tokens", [0]),
         ("do_sample", ["false", 0]),
     ],

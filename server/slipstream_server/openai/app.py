@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from slipstream_server.auth import check_key
 from slipstream_server.errors import InvalidRequest, ServiceError, Unauthenticated, Unavailable
 from slipstream_server.openai.replies import ChatFormat, CompletionFormat
-from slipstream_server.openai.requests import Body, ChatBody, CompletionBody, parse_body
+from slipstream_server.openai.requests import Body, ChatBody, CompletionBody
 from slipstream_server.openai.responses import (
     GenerationResponse,
     error_json,
@@ -21,6 +21,7 @@ from slipstream_server.openai.responses import (
     json_response,
 )
 from slipstream_server.service import MAX_REQUEST_BYTES, Service, check_choice_count
+from slipstream_server.settings import parse
 
 # Parsing more than this could hold up the other streams, and less is not worth a thread.
 _PARSE_INLINE_BYTES = 64 * 2**10
@@ -139,9 +140,9 @@ async def _read_body(request: Request, kind: type[Body], model_name: str) -> Bod
                 code="request_too_large",
             )
     if len(raw) > _PARSE_INLINE_BYTES:
-        body = await asyncio.to_thread(parse_body, kind, bytes(raw))
+        body = await asyncio.to_thread(parse, kind, bytes(raw))
     else:
-        body = parse_body(kind, bytes(raw))
+        body = parse(kind, bytes(raw))
     _check_model(body.model, model_name)
     return body
 

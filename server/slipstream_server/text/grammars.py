@@ -1,0 +1,47 @@
+"""Constraints on an answer, in the Lark dialect that llguidance compiles.
+
+An expression can stand in a larger one, which is how tool calls and thinking are put around it.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llguidance
+
+from slipstream_server.errors import InvalidRequest
+
+# A model that likes spaces gets one, or one line break and an indent, and must then go on.
+_JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
+_SOURCE_LINE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
+
+
+def json_expression(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
+
+
+def regex_expression(pattern: str) -> str:
+    """The whole answer must match. As in JSON Schema, \\d and \\w are ASCII."""
+    return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
+
+
+def choice_expression(choices: Sequence[str]) -> str:
+    return f"({' | '.join(map(json.dumps, choices))})"
+
+
+def grammar_of(start: str, *rules: str) -> str:
+    """`start` is the answer's expression, and `rules` are the lines that define its names."""
+    # The replica has no tokenizer to spell fixed text with, so the model chooses the tokens.
+    return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules, ""])
+
+
+def check_grammar(grammar: str) -> None:
+    """May take a second, and lets go of the GIL."""
+    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:
+        # The client never saw the Lark text that the message quotes.
+        reason = " ".join(_SOURCE_LINE.sub("", messages[0]).split())
+        raise InvalidRequest(
+            f"the answer's format cannot be enforced: {reason[:500]}", code="invalid_format"
+        )

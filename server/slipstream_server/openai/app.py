@@ -14,7 +14,7 @@ from slipstream_server.auth import check_key
 from slipstream_server.errors import InvalidRequest, ServiceError, Unauthenticated, Unavailable
 from slipstream_server.openai.replies import ChatFormat, CompletionFormat
 from slipstream_server.openai.requests import Body, ChatBody, CompletionBody
-from slipstream_server.openai.responses import (
+from slipstream_server.openai.sending import (
     GenerationResponse,
     error_json,
     error_response,

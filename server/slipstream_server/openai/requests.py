@@ -11,6 +11,7 @@ from pydantic import (
 )
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
+from slipstream_server.chat import Chat
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
@@ -153,6 +154,11 @@ class ChatBody(GenerationBody):
     ]
     logprobs: bool = False
     top_logprobs: _TopCount = 0
+
+    def chat(self) -> Chat:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
+        return Chat([message.for_template() for message in self.messages])
 
     def options(self, defaults: GenerationDefaults) -> GenerationOptions:
         if self.top_logprobs and not self.logprobs:

@@ -8,7 +8,7 @@ import sys
 import time
 from dataclasses import dataclass
 
-from slipstream_engine.contract import EngineInfo, Limits, PendingStep, StepPlan, StepResult
+from slipstream_engine.contract import EngineInfo, Limits, Masks, PendingStep, StepPlan, StepResult
 
 SLOTS = 16  # No more than its clients, so that no replica can make up for an idle one.
 # As on a chip, a step has a fixed cost, and this many tokens cost as much again.
@@ -49,7 +49,7 @@ class WaitingExecutor:
         cost = self._step_seconds * (1 + tokens / _TOKENS_PER_FIXED_COST)
         self._busy_until = max(self._busy_until, time.monotonic()) + cost
 
-    def sample(self, plan: StepPlan) -> PendingStep:
+    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
         return _Step(self._busy_until, [row.position for row in plan.rows])
 
 

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine.contract import Limits, StepPlan
+from slipstream_engine.contract import MAX_LOGIT_BIASES, History, Limits, Masks, StepPlan
 from slipstream_engine.kernels.interface import Spans
 from slipstream_engine.sampling import RowOptions
 from slipstream_engine.sizes import ceil_div
+from slipstream_engine.steering import MAX_COUNT, Steering
 
 Array = TypeVar("Array", NDArray[np.int32], jax.Array)
 Shapes = dict[str, tuple[int, ...]]
@@ -24,6 +25,7 @@ Shapes = dict[str, tuple[int, ...]]
 # Below this, dividing by the temperature could overflow, and the answer is greedy's anyway.
 _MIN_TEMPERATURE = 1e-5
 _MAX_TEMPERATURE = 1e30
+_MAX_REPETITION = 1e10  # Beyond this or its inverse, a logit could overflow.
 
 
 class ForwardInputs(NamedTuple):
@@ -84,7 +86,7 @@ def sample_shapes(rows: int) -> Shapes:
     return {
         "live": (1,),
         "integers": (rows, 6),  # slot, top-k, choice, position, target, logprobs
-        "floats": (rows, 2),  # temperature, top-p
+        "floats": (rows, 3),  # temperature, top-p, the log of min-p
         "seeds": (rows, 2),  # the low and the high word
     }
 
@@ -92,7 +94,7 @@ def sample_shapes(rows: int) -> Shapes:
 def pack_sample(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
     integers: list[tuple[int, ...]] = []
     floats, seeds = [], []
-    for _, slot, position, sampling, target in plan.rows:
+    for _, slot, position, sampling, target, _ in plan.rows:
         draws = target is None and sampling.temperature >= _MIN_TEMPERATURE and sampling.top_k != 1
         integers.append(
             (
@@ -104,7 +106,9 @@ def pack_sample(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
                 -1 if sampling.logprobs is None else sampling.logprobs,
             )
         )
-        floats.append((min(sampling.temperature, _MAX_TEMPERATURE) if draws else 0, sampling.top_p))
+        temperature = min(sampling.temperature, _MAX_TEMPERATURE) if draws else 0
+        log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
+        floats.append((temperature, sampling.top_p, log_min_p))
         seeds.append(sampling.seed % 2**64)
 
     shapes = sample_shapes(rows)
@@ -121,10 +125,64 @@ def pack_sample(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
 def unpack_sample(packed: jax.Array, rows: int) -> SampleInputs:
     fields = _views(packed, sample_shapes(rows))
     slots, top_k, choice, position, target, logprobs = fields["integers"].T
-    temperature, top_p = fields["floats"].view(jnp.float32).T
+    temperature, top_p, log_min_p = fields["floats"].view(jnp.float32).T
     seed = fields["seeds"].view(jnp.uint32)
-    options = RowOptions(temperature, top_k, top_p, seed, choice, position, target, logprobs)
+    options = RowOptions(
+        temperature, top_k, top_p, log_min_p, seed, choice, position, target, logprobs
+    )
     return SampleInputs(fields["live"][0], slots, options)
+
+
+def steering_shapes(rows: int) -> Shapes:
+    return {
+        "integers": (rows, 2),  # the slot that keeps count, the number of biases
+        "penalties": (rows, 3),  # presence, frequency, repetition
+        "bias_tokens": (rows, MAX_LOGIT_BIASES),
+        "biases": (rows, MAX_LOGIT_BIASES),
+    }
+
+
+def pack_steering(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
+    shapes = steering_shapes(rows)
+    packed = np.zeros(packed_size(shapes), np.int32)
+    fields = _views(packed, shapes)
+    integers, penalties = fields["integers"], fields["penalties"].view(np.float32)
+    integers[:, 0], penalties[:, 2] = limits.max_sequences, 1
+    for index, (_, slot, _, sampling, target, _) in enumerate(plan.rows):
+        if sampling.penalizes and target is None:
+            integers[index, 0] = slot
+            repetition = min(max(sampling.repetition_penalty, 1 / _MAX_REPETITION), _MAX_REPETITION)
+            penalties[index] = sampling.presence_penalty, sampling.frequency_penalty, repetition
+        if count := len(sampling.logit_bias):
+            tokens, biases = zip(*sampling.logit_bias, strict=True)
+            integers[index, 1] = count
+            fields["bias_tokens"][index, :count] = tokens
+            fields["biases"].view(np.float32)[index, :count] = biases
+    return packed
+
+
+def unpack_steering(packed: jax.Array, banned: jax.Array) -> Steering:
+    fields = _views(packed, steering_shapes(len(banned)))
+    slots, bias_counts = fields["integers"].T
+    presence, frequency, repetition = fields["penalties"].view(jnp.float32).T
+    tokens, biases = fields["bias_tokens"], fields["biases"].view(jnp.float32)
+    return Steering(slots, presence, frequency, repetition, bias_counts, tokens, biases, banned)
+
+
+def pack_banned(masks: Masks, shape: tuple[int, ...]) -> NDArray[np.uint32]:
+    """[rows, padded vocab / 32]. The masks are inverted, so that other rows can stay zero."""
+    banned = np.zeros(shape, np.uint32)
+    for index, mask in masks.items():
+        banned.view(np.uint8)[index, : len(mask)] = ~np.frombuffer(mask, np.uint8)
+    return banned
+
+
+def pack_counts(history: History, vocab: int) -> NDArray[np.uint16]:
+    """[vocab], as `steering` reads them."""
+    said = np.bincount(np.array(history.output, np.intp), minlength=vocab)
+    counts = (2 * np.minimum(said, MAX_COUNT)).astype(np.uint16)
+    counts[list(history.prompt)] |= 1
+    return counts
 
 
 def packed_size(shapes: Shapes) -> int:

@@ -4,6 +4,7 @@ The records that are made once per sequence per step are named tuples, which cos
 frozen dataclass to build.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -34,6 +35,10 @@ class Sampling:
     choice: int = 0
     logprobs: int | None = None  # How many alternatives to report. None reports no logprob at all.
 
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence. A decode is a span of one, a prefill a longer one."""
@@ -44,6 +49,11 @@ class Span(NamedTuple):
     pages: tuple[int, ...]  # From position 0 to at least the end of the span.
 
 
+class History(NamedTuple):
+    prompt: tuple[int, ...]
+    output: tuple[int, ...]
+
+
 class Row(NamedTuple):
     """A token of the step whose logits are needed."""
 
@@ -52,15 +62,22 @@ class Row(NamedTuple):
     position: int
     sampling: Sampling
     target: int | None = None  # Score this token instead of drawing one.
+    # With penalties, the first draw in a slot says what they count. The device keeps count after.
+    history: History | None = None
 
 
 class StepPlan(NamedTuple):
     spans: tuple[Span, ...]
     rows: tuple[Row, ...]
+    page_copies: tuple[tuple[int, int], ...] = ()  # (from, to), once the spans are written
+
+
+# By index among a plan's rows, the tokens that it may draw: token t is bit t % 8 of byte t // 8.
+Masks = Mapping[int, bytes]
 
 
 class Logprobs(NamedTuple):
-    """Of the model's own distribution, before temperature or any cut."""
+    """Of the model's own distribution, before any setting changes it."""
 
     chosen: float
     top: tuple[tuple[int, float], ...]  # (token, logprob), most likely first
@@ -121,5 +138,5 @@ class Executor(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Runs the model over the plan's spans, and writes their keys and values to the pages."""
 
-    def sample(self, plan: StepPlan) -> PendingStep:
+    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
         """Turns the rows of the last `forward` into tokens."""

@@ -17,6 +17,7 @@ from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.contract import (
     EngineInfo,
     Logprobs,
+    Masks,
     PendingStep,
     Row,
     StepPlan,
@@ -24,7 +25,7 @@ from slipstream_engine.contract import (
 )
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.loader import load_weights
-from slipstream_engine.model import Model, make_model
+from slipstream_engine.model import ArrayType, Model, make_model
 from slipstream_engine.models import decoder
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
@@ -80,8 +81,14 @@ class JaxExecutor:
         with compile_cache.first_come_compiles(repr((model.config, limits, self.info))):
             self._programs = programs.compile_programs(model, limits, wanted)
             self._cache = programs.new_cache(model, limits)
-        slots = programs.last_tokens_type(model, limits)
-        self._last_tokens = jax.device_put(np.zeros(slots.shape, slots.dtype), slots.sharding)
+        self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
+        self._counts = _zeros(programs.counts_type(model, limits))
+        # Kept on the device, so that a step without masks sends none.
+        self._none_banned = {
+            size: _zeros(programs.banned_type(model, size))
+            for kind, size in wanted
+            if kind == "steer"
+        }
         self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
 
     def forward(self, plan: StepPlan) -> None:
@@ -92,14 +99,28 @@ class JaxExecutor:
             self._last_tokens,
             batch.pack_forward(plan, self.limits, size),
         )
+        for pair in plan.page_copies:
+            copy = self._programs[programs.Program("copy")]
+            self._cache = copy(self._cache, np.array(pair, np.int32))
 
-    def sample(self, plan: StepPlan) -> PendingStep:
+    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
         if not plan.rows:
             return _Pending(functools.partial(_no_rows, self._hidden))
-        size, sample = self._smallest("sample", len(plan.rows))
-        sampled, self._last_tokens = sample(
-            self._head, self._hidden, self._last_tokens, batch.pack_sample(plan, self.limits, size)
-        )
+        steers = masks or any(x.sampling.logit_bias or x.sampling.penalizes for x in plan.rows)
+        size, program = self._smallest("steer" if steers else "sample", len(plan.rows))
+        packed = batch.pack_sample(plan, self.limits, size)
+        arguments = (self._head, self._hidden, self._last_tokens, packed)
+        if steers:
+            self._recount(plan.rows)
+            banned: Any = self._none_banned[size]
+            sampled, self._last_tokens, self._counts = program(
+                *arguments,
+                self._counts,
+                batch.pack_steering(plan, self.limits, size),
+                batch.pack_banned(masks, banned.shape) if masks else banned,
+            )
+        else:
+            sampled, self._last_tokens = program(*arguments)
         sampled.tokens.copy_to_host_async()
         return _Pending(functools.partial(_read_result, plan.rows, sampled))
 
@@ -107,6 +128,13 @@ class JaxExecutor:
         """[rows, vocab] of the last `forward`, for measuring. The first call compiles."""
         padded = np.asarray(self._logits(self._head, self._hidden))
         return padded[: len(plan.rows), : self.limits.vocab_size]
+
+    def _recount(self, rows: tuple[Row, ...]) -> None:
+        recount = self._programs[programs.Program("recount")]
+        for row in rows:
+            if row.history:
+                own = batch.pack_counts(row.history, self._counts.size // self.limits.max_sequences)
+                self._counts = recount(self._counts, np.int32(row.slot), own)
 
     def _smallest(self, kind: str, count: int) -> tuple[int, Compiled]:
         """The first bucket that holds `count`, and its program."""
@@ -127,6 +155,11 @@ class _Pending:
 
     def result(self) -> StepResult:
         return self.wait()
+
+
+def _zeros(array: ArrayType) -> jax.Array:
+    zeros: jax.Array = jax.device_put(np.zeros(array.shape, array.dtype), array.sharding)
+    return zeros
 
 
 def _no_rows(hidden: Any) -> StepResult:

@@ -1,6 +1,9 @@
 """The device programs: `forward` for each token bucket, and `sample` for each row bucket.
 
-Only those two sizes are shapes. Context lengths and request options are data. The programs are
+`steer` stands in for `sample` when a row has a bias, a penalty or a mask. `recount` starts a slot's
+counts for penalties, and `copy` gives a prompt's last page to another choice.
+
+Only the buckets' sizes are shapes. Context lengths and request options are data. The programs are
 lowered from types alone, and compiled ahead of time, so a step cannot cause a compile.
 """
 
@@ -11,10 +14,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
-from slipstream_engine import batch, host, sampling
+from slipstream_engine import batch, host, sampling, sharding, steering
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.devices import AXIS
 from slipstream_engine.errors import SetupError, first_line
@@ -37,19 +41,24 @@ _TPU_OPTIONS: dict[str, Any] = {
 
 
 class Program(NamedTuple):
-    kind: Literal["forward", "sample"]
-    size: int  # The bucket: tokens or rows.
+    kind: Literal["forward", "sample", "steer", "recount", "copy"]
+    size: int = 1  # The bucket: tokens or rows.
 
 
 def start_up_programs(model: Model, limits: Limits) -> list[Program]:
-    """Each kind's buckets are powers of two, and then its limit."""
+    """A kind's buckets are powers of two, and then its limit. `steer` needs few, since most of
+    its work follows the live rows."""
 
-    def buckets(largest: int) -> list[int]:
-        powers = (1 << power for power in range((largest - 1).bit_length()))
+    def buckets(largest: int, first_power: int = 0, step: int = 1) -> list[int]:
+        powers = (1 << power for power in range(first_power, (largest - 1).bit_length(), step))
         return [size for size in powers if size >= model.kernels.min_rows] + [largest]
 
-    return [Program("forward", size) for size in buckets(limits.max_step_tokens)] + [
-        Program("sample", size) for size in buckets(limits.max_step_rows)
+    return [
+        *(Program("forward", size) for size in buckets(limits.max_step_tokens)),
+        *(Program("sample", size) for size in buckets(limits.max_step_rows)),
+        *(Program("steer", size) for size in buckets(limits.max_step_rows, 3, 3)),
+        Program("recount"),
+        Program("copy"),
     ]
 
 
@@ -57,8 +66,12 @@ def compile_programs(
     model: Model, limits: Limits, wanted: list[Program]
 ) -> dict[Program, Compiled]:
     def compile_one(program: Program) -> Compiled:
-        lower = lower_forward if program.kind == "forward" else lower_sample
-        return lower(model, limits, program.size).compile()
+        if program.kind in ("recount", "copy"):
+            return (lower_copy if program.kind == "copy" else lower_recount)(
+                model, limits
+            ).compile()
+        lower = {"forward": lower_forward, "sample": lower_sample, "steer": lower_steer}
+        return lower[program.kind](model, limits, program.size).compile()
 
     # The compiler lets go of the GIL, and leaves cores idle for much of each program.
     pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_COMPILES_AT_ONCE))
@@ -75,6 +88,18 @@ def compile_programs(
 def last_tokens_type(model: Model, limits: Limits) -> ArrayType:
     """Each slot's last sampled token, which stays on the device for the next step."""
     return model.whole((limits.max_sequences,), np.int32)
+
+
+def counts_type(model: Model, limits: Limits) -> ArrayType:
+    """What each slot's penalties count, as `steering` lays it out."""
+    runs = sharding.vocab_per_shard(model.config, model.mesh.size) // sharding.VOCAB_UNIT
+    return model.split((limits.max_sequences, runs, sharding.VOCAB_UNIT), np.uint16)
+
+
+def banned_type(model: Model, rows: int) -> ArrayType:
+    words = model.mesh.size * sharding.vocab_per_shard(model.config, model.mesh.size) // 32
+    by_vocab = NamedSharding(model.mesh, PartitionSpec(None, AXIS))
+    return jax.ShapeDtypeStruct((rows, words), np.uint32, sharding=by_vocab)
 
 
 def new_cache(model: Model, limits: Limits) -> Cache:
@@ -126,6 +151,55 @@ def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
         _packed_type(model, batch.sample_shapes(rows)),
     )
     return _lower(model, sample, arguments, _WHOLE)
+
+
+def lower_steer(model: Model, limits: Limits, rows: int) -> Lowered:
+    def steer(
+        head: decoder.Head,
+        hidden: jax.Array,
+        last_tokens: jax.Array,
+        packed: jax.Array,
+        counts: jax.Array,
+        packed_steering: jax.Array,
+        banned: jax.Array,
+    ) -> tuple[sampling.Sampled, jax.Array, jax.Array]:
+        live_rows, slots, options = batch.unpack_sample(packed, rows)
+        logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
+        wishes = batch.unpack_steering(packed_steering, banned)
+        sampled, counts = steering.sample(logits, options, wishes, counts, live_rows)
+        return sampled, last_tokens.at[slots].set(sampled.tokens, mode="drop"), counts
+
+    arguments = (
+        *_head_and_hidden_types(model, limits),
+        last_tokens_type(model, limits),
+        _packed_type(model, batch.sample_shapes(rows)),
+        counts_type(model, limits),
+        _packed_type(model, batch.steering_shapes(rows)),
+        banned_type(model, rows),
+    )
+    return _lower(model, steer, arguments, (_WHOLE, _WHOLE, _SPLIT), donate=(4,))
+
+
+def lower_recount(model: Model, limits: Limits) -> Lowered:
+    def recount(counts: jax.Array, slot: jax.Array, own: jax.Array) -> Any:
+        return lax.dynamic_update_index_in_dim(counts, own.reshape(counts.shape[1:]), slot, 0)
+
+    own = model.split((sharding.vocab_per_shard(model.config, model.mesh.size),), np.uint16)
+    arguments = (counts_type(model, limits), model.whole((), np.int32), own)
+    return _lower(model, recount, arguments, _SPLIT, donate=(0,))
+
+
+def lower_copy(model: Model, limits: Limits) -> Lowered:
+    def copy(cache: Cache, pair: jax.Array) -> Cache:
+        def one(pages: jax.Array) -> Any:
+            page = lax.optimization_barrier(lax.dynamic_index_in_dim(pages, pair[0]))
+            return lax.dynamic_update_index_in_dim(pages, page, pair[1], 0)
+
+        copied: Cache = jax.tree.map(one, cache)
+        return copied
+
+    cache = model.cache_types(limits.page_size, limits.page_count)
+    return _lower(model, copy, (cache, model.whole((2,), np.int32)), _SPLIT, donate=(0,))
 
 
 def lower_logits(model: Model, limits: Limits) -> Lowered:

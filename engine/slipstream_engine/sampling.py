@@ -2,6 +2,7 @@
 
 Tokens rank by logit, and the lower id wins a tie. Top-k keeps the first k. Top-p then keeps each
 token whose betters hold less than p of the probability that top-k left, after temperature.
+Min-p drops those less than that share as likely as the first.
 
 Nothing is sorted, and the logits are read as few times as can be: a pass reduces each run of 128
 ids to one number, a run is picked from those, and then a token from that run. Every row's options
@@ -30,6 +31,7 @@ class RowOptions(NamedTuple):
     temperature: jax.Array  # Zero is greedy.
     top_k: jax.Array  # Zero keeps all.
     top_p: jax.Array
+    log_min_p: jax.Array
     seed: jax.Array  # [rows, 2] uint32
     choice: jax.Array
     position: jax.Array
@@ -44,10 +46,14 @@ class Sampled(NamedTuple):
     top_logprobs: jax.Array  # [rows, MAX_TOP_LOGPROBS]
 
 
-def sample(logits: jax.Array, options: RowOptions) -> Sampled:
-    """From this shard's logits, [rows, vocab / shards] in float32."""
+def sample(raw: jax.Array, options: RowOptions, steered: jax.Array | None = None) -> Sampled:
+    """From this shard's logits, [rows, vocab / shards] in float32.
+
+    Tokens come from `steered`, if given, and logprobs always from `raw`.
+    """
+    logits = raw if steered is None else steered
     # A maximum may drop a NaN, so they are counted.
-    has_nan = _total(jnp.isnan(logits), jnp.int32) > 0
+    has_nan = _total(jnp.isnan(raw), jnp.int32) > 0
     maxima = _per_run(jnp.max, logits)
     peak, run = _best(maxima)
     greedy = run * RUN + _read_run(logits, run).argmax(axis=1)
@@ -60,11 +66,14 @@ def sample(logits: jax.Array, options: RowOptions) -> Sampled:
     )
     tokens = jnp.where(options.target >= 0, options.target, tokens)
     tokens = jnp.where(usable, tokens, NO_TOKEN)
-    sampled: Sampled = lax.cond(
-        (options.logprobs >= 0).any(),
-        lambda: _with_logprobs(logits, maxima, peak, tokens, options.logprobs.max()),
-        lambda: _without_logprobs(tokens),
-    )
+
+    def with_logprobs() -> Sampled:
+        raw_maxima = maxima if steered is None else _per_run(jnp.max, raw)
+        raw_peak = peak if steered is None else _best(raw_maxima)[0]
+        return _with_logprobs(raw, raw_maxima, raw_peak, tokens, options.logprobs.max())
+
+    asked = (options.logprobs >= 0).any()
+    sampled: Sampled = lax.cond(asked, with_logprobs, lambda: without_logprobs(tokens))
     return sampled
 
 
@@ -87,6 +96,7 @@ def _draw(logits: jax.Array, peak: jax.Array, options: RowOptions, draws: jax.Ar
     """
     coldness = 1 / jnp.where(draws, options.temperature, 1)
     cuts_k, cuts_p = draws & (options.top_k > 0), draws & (options.top_p < 1)
+    cuts = cuts_k | cuts_p | (draws & (options.log_min_p > -jnp.inf))
 
     def weigh(x: jax.Array) -> jax.Array:
         return jnp.exp((x - peak[:, None]) * coldness[:, None])
@@ -115,10 +125,11 @@ def _draw(logits: jax.Array, peak: jax.Array, options: RowOptions, draws: jax.Ar
         rank = lax.cond(counts, lambda: _total(above(), jnp.int32), lambda: 0 * options.top_k)
         # The first token is always kept, and weighs 1.
         cut_p = cuts_p & (mass_above >= jnp.maximum(options.top_p * mass, 0.5))
-        cut = (attempt == 0) | cut_p | (cuts_k & (rank >= options.top_k))
+        unlikely = (drawn.logit - peak) * coldness < options.log_min_p
+        cut = (attempt == 0) | cut_p | unlikely | (cuts_k & (rank >= options.top_k))
         again = draw_above(drawn, masses, attempt)
         drawn = _Bar(*(jnp.where(cut, *pair) for pair in zip(again, drawn, strict=True)))
-        return attempt + 1, (cut & (cuts_k | cuts_p)).any(), mass, drawn
+        return attempt + 1, (cut & cuts).any(), mass, drawn
 
     both = cuts_k & cuts_p
     # What top-p is a share of. Without top-k, the first turn finds it.
@@ -201,13 +212,13 @@ def _with_logprobs(
 
     run = tokens // RUN
     own = _chosen(_read_run(logits, run), run, jnp.arange(RUN) == (tokens % RUN)[:, None])
-    out = _without_logprobs(tokens)._replace(logprobs=own.logit - normalizer)
+    out = without_logprobs(tokens)._replace(logprobs=own.logit - normalizer)
     top = _Bar(jnp.full_like(peak, jnp.inf), jnp.zeros_like(tokens))
     state: State = lax.fori_loop(0, alternatives, next_best, (maxima, top, out))
     return state[2]
 
 
-def _without_logprobs(tokens: jax.Array) -> Sampled:
+def without_logprobs(tokens: jax.Array) -> Sampled:
     top = jnp.zeros((len(tokens), MAX_TOP_LOGPROBS), jnp.float32)
     return Sampled(tokens, top[:, 0], top.astype(jnp.int32), top)
 

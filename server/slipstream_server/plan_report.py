@@ -42,6 +42,7 @@ class PlanReport:
         sizes = {
             "weights": memory.weight_bytes,
             "cache": memory.cache_bytes,
+            "counts": memory.counts_bytes,
             "scratch": memory.scratch_bytes,
             "code": memory.code_bytes,
             "outputs": memory.output_bytes,

@@ -16,10 +16,11 @@ from slipstream_server.errors import (
 from slipstream_server.generation import Choice, Generation, GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.metrics import Metrics
-from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.orchestrator.messages import Request, Update, Vocabulary
 from slipstream_server.replicas.router import Router
 from slipstream_server.text.chat_template import ChatTemplate, Message
-from slipstream_server.text.tokenizer import Tokenizer
+from slipstream_server.text.grammars import check_grammar, unenforceable
+from slipstream_server.text.tokenizer import NoTokenizer, Tokenizer
 from slipstream_server.throughput import Throughput
 
 # Above any real use, and low enough that one request cannot stall the event loop.
@@ -51,7 +52,9 @@ class Service:
         self.replica_count = len(router.replicas)
         self.throughput = Throughput(router.replicas)
         self.metrics = Metrics(router, self.throughput)
-        self._template = template
+        self.template = template
+        self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
+        self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)
         self._router = router
         self._choices: dict[int, Choice] = {}  # The unfinished ones, by request id.
         self._next_id = 0
@@ -61,6 +64,11 @@ class Service:
 
     async def start(self) -> None:
         await self._router.start(self._deliver, self._lose)
+        if self._takes_grammars:
+            ids = range(self.limits.vocab_size)
+            tokens = list(map(self.tokenizer.token_bytes, ids))
+            special = list(filter(self.tokenizer.is_special, ids))
+            await self._router.learn(Vocabulary(tokens, special, self._stop_ids))
 
     async def drain(self, seconds: float) -> None:
         """Refuses new work, and gives the old until the deadline to finish."""
@@ -86,7 +94,7 @@ class Service:
     async def encode_chat(self, messages: Iterable[Message]) -> list[int]:
         def encode() -> list[int]:
             # A template writes its own special tokens, so the tokenizer must add none.
-            return self._encode(self._template.render(list(messages)), add_special_tokens=False)
+            return self._encode(self.template.render(list(messages)), add_special_tokens=False)
 
         return await asyncio.to_thread(encode)
 
@@ -94,6 +102,9 @@ class Service:
         self, prompts: Sequence[Sequence[int]], options: GenerationOptions
     ) -> Generation:
         """Returns once the request is queued, so that a refusal can still choose its status."""
+        self._check_ids([token for token, _ in options.sampling.logit_bias], "logit_bias")
+        if options.grammar:
+            await self._check_grammar(options.grammar)
         if problem := self.problem:
             raise Unavailable(problem)
         count = len(prompts) * options.choices
@@ -120,10 +131,28 @@ class Service:
             raise self._too_long(f"the prompt has {len(text)} characters, which cannot fit")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
+    async def _check_grammar(self, grammar: str) -> None:
+        if not self._takes_grammars:
+            raise InvalidRequest(
+                "structured output needs a model with a tokenizer and a stop token"
+            )
+        await asyncio.to_thread(check_grammar, grammar)
+
+    def _check_ids(self, tokens: Sequence[int], param: str) -> None:
+        # JAX would clamp such an index without a word.
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.limits.vocab_size:
+                raise InvalidRequest(
+                    f"{param}: token id {token} is outside the vocabulary, "
+                    f"which is 0 to {self.limits.vocab_size - 1}",
+                    param=param,
+                )
+
     def _requests(
         self, ids: range, prompts: Sequence[Sequence[int]], options: GenerationOptions
     ) -> list[Request]:
-        eos = frozenset() if options.ignore_eos else self.tokenizer.stop_ids
+        # A grammar ends with a stop token, and has nothing to allow after it.
+        eos = frozenset() if options.ignore_eos and not options.grammar else self.tokenizer.stop_ids
         stop_ids = options.stop_ids | eos
         checked = [(tuple(prompt), self._max_tokens(prompt, options)) for prompt in prompts]
         return [
@@ -134,6 +163,8 @@ class Service:
                 sampling=dataclasses.replace(options.sampling, choice=choice),
                 stop_ids=stop_ids,
                 score_prompt=options.score_prompt,
+                min_tokens=options.min_tokens,
+                grammar=options.grammar,
             )
             for request_id, ((prompt, max_tokens), choice) in zip(
                 ids, itertools.product(checked, range(options.choices)), strict=True
@@ -147,16 +178,18 @@ class Service:
         room = self.limits.max_model_len - len(prompt)
         if room < 0 or (room == 0 and options.max_tokens is None):
             raise self._too_long(f"the prompt has {len(prompt)} tokens, which leaves no room")
-        # JAX would clamp such an index without a word.
-        for token in (min(prompt), max(prompt)):
-            if not 0 <= token < self.limits.vocab_size:
-                raise InvalidRequest(
-                    f"token id {token} is outside the vocabulary, "
-                    f"which is 0 to {self.limits.vocab_size - 1}",
-                    param="prompt",
-                )
+        self._check_ids(prompt, "prompt")
         if options.max_tokens is None:
-            return min(room, options.default_max_tokens or room)
+            if options.min_tokens > room:
+                raise self._too_long(
+                    f"the prompt has {len(prompt)} tokens and min_tokens is {options.min_tokens}"
+                )
+            return min(room, max(options.default_max_tokens or room, options.min_tokens))
+        if options.min_tokens > options.max_tokens:
+            raise InvalidRequest(
+                f"min_tokens is {options.min_tokens}, above max_tokens of {options.max_tokens}",
+                param="min_tokens",
+            )
         if options.max_tokens > room:
             raise self._too_long(
                 f"the prompt has {len(prompt)} tokens and max_tokens is {options.max_tokens}"
@@ -176,13 +209,17 @@ class Service:
             if choice is None:
                 continue  # Aborted, while this update was on its way.
             if update.finish == "error":
-                self._fail(
-                    choice.generation, GenerationFailed("the model's logits were not finite")
-                )
+                error: ServiceError = GenerationFailed("the model's logits were not finite")
+                if update.grammar_error:  # The client's doing, so that it does not try again.
+                    error = unenforceable(update.grammar_error)
+                self._fail(choice.generation, error)
                 continue
             finish = choice.receive(update)
             if update.prompt:
                 self.metrics.prompt_tokens.inc(choice.prompt_tokens)
+                if choice.prompt_tokens:  # Only a prompt's first choice counts it.
+                    self.metrics.prompt_length.observe(choice.prompt_tokens)
+                self.metrics.queue_time.observe(update.prompt.queued_seconds)
                 self.metrics.time_to_first_token.observe(choice.first_token_at - choice.queued_at)
             if finish:
                 if not update.finish:  # A stop string, which the replica knows nothing of.
@@ -197,6 +234,7 @@ class Service:
         choice, now = self._forget(request_id), time.monotonic()
         self.metrics.requests.labels(reason).inc()
         self.metrics.duration.observe(now - choice.queued_at)
+        self.metrics.output_length.observe(choice.generated_tokens)
         if choice.generated_tokens > 1:
             gaps = choice.generated_tokens - 1
             self.metrics.time_per_token.observe((now - choice.first_token_at) / gaps)

@@ -43,11 +43,12 @@ def row(position=0, target=None, **options):
     return Row(0, 0, position, Sampling(**options), target)
 
 
-def distribution(logits, temperature=1.0, top_k=0, top_p=1.0):
+def distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     order = np.argsort(-logits, kind="stable")[: top_k or None]
     weights = np.exp((logits[order] - logits.max()) / temperature)
     before = np.cumsum(weights) - weights
     kept = (before < top_p * weights.sum()) | (before == 0)
+    kept &= weights >= min_p
     found = np.zeros(len(logits))
     found[order[kept]] = weights[kept] / weights[kept].sum()
     return found
@@ -77,6 +78,8 @@ LOGITS = np.round(np.random.default_rng(0).normal(0, 2, VOCAB) * 2) / 2
         {"top_k": 10**12},
         {"top_p": 0.6},
         {"temperature": 1.5, "top_k": 24, "top_p": 0.7},
+        {"min_p": 0.1},
+        {"temperature": 1.5, "top_k": 60, "top_p": 0.9, "min_p": 0.2},
     ],
     ids=str,
 )
@@ -89,6 +92,8 @@ def test_frequencies_match_the_exact_distribution(options):
     assert fit(tokens, exact) > 1e-3
     wrong = options | {"temperature": options["temperature"] * 1.2}
     assert fit(tokens, distribution(LOGITS, **wrong)) < 1e-3
+    if len(cuts := options.keys() - {"temperature"}) == 1 and not exact.all():
+        assert fit(tokens, distribution(LOGITS, options["temperature"])) < 1e-3, cuts
 
 
 def test_a_draw_is_in_the_kept_set_and_the_same_on_any_shards_and_in_any_crowd():
@@ -99,6 +104,7 @@ def test_a_draw_is_in_the_kept_set_and_the_same_on_any_shards_and_in_any_crowd()
             "temperature": rng.choice([0.3, 1, 3]),
             "top_k": int(rng.choice([0, 1, 2, 7, 100])),
             "top_p": rng.choice([0, 0.11, 0.83, 1]),
+            "min_p": rng.choice([0, 0, 0.3, 1]),
         }
         for _ in logits
     ]

@@ -11,7 +11,9 @@ from slipstream_server.orchestrator.messages import Request
 _ids = itertools.count()
 
 
-def request(prompt, max_tokens, *, stop_ids=(), score_prompt=False, **sampling):
+def request(
+    prompt, max_tokens, *, stop_ids=(), score_prompt=False, min_tokens=0, grammar=None, **sampling
+):
     return Request(
         id=next(_ids),
         prompt=tuple(prompt),
@@ -19,7 +21,18 @@ def request(prompt, max_tokens, *, stop_ids=(), score_prompt=False, **sampling):
         sampling=Sampling(**sampling),
         stop_ids=frozenset(stop_ids),
         score_prompt=score_prompt,
+        min_tokens=min_tokens,
+        grammar=grammar,
     )
+
+
+def choices(first, count):
+    return [
+        dataclasses.replace(
+            first, id=next(_ids), sampling=dataclasses.replace(first.sampling, choice=choice)
+        )
+        for choice in range(count)
+    ]
 
 
 class Answer:
@@ -34,7 +47,7 @@ class Answer:
         self.finish = update.finish
 
 
-def run(executor, *waves, prefix_caching=True, **tighter_limits):
+def run(executor, *waves, prefix_caching=True, vocabulary=None, **tighter_limits):
     """Sends each wave of requests once the one before has finished.
 
     Returns all the answers in order, and the scheduler's final figures.
@@ -46,6 +59,8 @@ def run(executor, *waves, prefix_caching=True, **tighter_limits):
     )
     options = OrchestratorOptions(max_queued_requests=10_000, prefix_caching=prefix_caching)
     orchestrator = Orchestrator(narrowed, options)
+    if vocabulary:
+        orchestrator.learn(vocabulary)
     answers, unsent, stats = {}, list(waves), []
 
     def advance():

@@ -9,6 +9,7 @@ import time
 from types import SimpleNamespace
 
 from slipstream_engine.contract import LAST_SAMPLED, EngineInfo, Limits, Logprobs, StepResult
+from tests.support.tiny_model import EOS
 
 
 def limits(**changes):
@@ -33,6 +34,14 @@ def hashed_token(context):
 
 def hashed_logprob(context, token):
     return -(hash((*context, token)) % 1000) / 100
+
+
+def allowed_token(wanted, mask):
+    """In place of a forbidden one: a stop, or what ends a JSON value, or the first allowed."""
+    if mask is None:
+        return wanted
+    candidates = (wanted, EOS, *b'"}]', *range(33, 8 * len(mask)), *range(33))
+    return next(token for token in candidates if mask[token // 8] >> token % 8 & 1)
 
 
 class FakeExecutor:
@@ -74,15 +83,19 @@ class FakeExecutor:
                 self._cache[cell] = self._last_tokens[span.slot] if token == LAST_SAMPLED else token
             context = [self._cache[cell] for cell in cells]
             self._contexts += [context[: end + 1] for end in range(span.start, len(cells))]
+        for source, copy in plan.page_copies:
+            for at in range(self.limits.page_size):
+                self._cache[copy, at] = self._cache.get((source, at))
 
-    def sample(self, plan):
+    def sample(self, plan, masks=None):
         tokens, logprobs = [], []
-        for row in plan.rows:
+        for index, row in enumerate(plan.rows):
             context = self._contexts[row.token_index]
             assert row.position == len(context) - 1
             token = row.target
             if token is None:
-                token = self._last_tokens[row.slot] = self.next_token(context)
+                token = allowed_token(self.next_token(context), (masks or {}).get(index))
+                self._last_tokens[row.slot] = token
             tokens.append(token)
             asked, logprob = row.sampling.logprobs, hashed_logprob(context, token)
             top = tuple((65 + rank, -0.5 * rank) for rank in range(asked or 0))

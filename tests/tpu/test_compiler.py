@@ -83,13 +83,13 @@ def check(model, job):
 def test_every_program_of_the_first_model_that_a_user_runs(options):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     proof = check(model, job_for(model, "v5e-8", options, ends_only=False))
-    assert len(proof.programs) == 13
+    assert len(proof.programs) == 13 + 3 + 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "hardware", "options"), FULL_SIZE, ids=str)
 def test_the_smallest_and_largest_buckets_at_full_size(model, hardware, options):
-    assert len(check(model, job_for(model, hardware, options)).programs) == 4
+    assert len(check(model, job_for(model, hardware, options)).programs) == 2 * 3 + 2
 
 
 @pytest.mark.slow
@@ -125,8 +125,9 @@ def test_the_command_proves_a_plan(shallow):
     run = live.command("plan", shallow, "--tensor-parallel-size", 8, *flags, "--compile", "--json")
     assert run.returncode == 0, run.stderr
     plan = json.loads(run.stdout)
-    forward, sample = plan["compiled"]["programs"]
-    assert plan["compiled"]["faults"] == [] and sample["kind"] == "sample"
+    forward, *others = plan["compiled"]["programs"]
+    assert plan["compiled"]["faults"] == []
+    assert [each["kind"] for each in others] == ["sample", "steer", "recount", "copy"]
     assert forward["all_reduces"] == 2 * 2 + 1
     assert forward["argument_bytes"] > plan["per_chip"]["cache_bytes"] > 0
 
@@ -153,6 +154,8 @@ def test_the_audit_finds_each_fault_that_it_looks_for(shallow, monkeypatch):
         "sample 16: .* scatters over the vocabulary",
         "sample 16: .* collective other than",
         "sample 16: .* more than 128 numbers a row",
+        "steer 16: the counts are not updated in place",
+        "copy 1: the cache is not updated in place",
         "the code takes",
         "more than the chip has",
     ]:

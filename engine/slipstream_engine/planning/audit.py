@@ -26,8 +26,10 @@ def audit(model: Model, plan: MemoryPlan, program: Program, compiled: Compiled) 
     faults += _collectives(module, model, program)
     if program.kind == "forward":
         faults += _cache_copies(module, model, plan)
-        if memory.alias_size_in_bytes < plan.cache_bytes:
-            faults.append("the cache is not updated in place")
+    if program.kind in ("forward", "copy") and memory.alias_size_in_bytes < plan.cache_bytes:
+        faults.append("the cache is not updated in place")
+    if program.kind in ("steer", "recount") and memory.alias_size_in_bytes < plan.counts_bytes:
+        faults.append("the counts are not updated in place")
     if memory.temp_size_in_bytes > plan.scratch_bytes:
         scratch = format_bytes(memory.temp_size_in_bytes)
         faults.append(f"its scratch takes {scratch}, more than was set aside")

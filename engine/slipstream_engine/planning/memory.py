@@ -73,6 +73,7 @@ def plan_memory(model: Model, options: EngineOptions, free_bytes: int) -> Memory
         limits=limits,
         weight_bytes=device_bytes(model.weight_types()),
         cache_bytes=0,
+        counts_bytes=device_bytes(programs.counts_type(model, limits)),
         scratch_bytes=_scratch_bytes(model, limits),
         code_bytes=_code_bytes(model, limits),
         output_bytes=_output_bytes(model, limits),
@@ -177,7 +178,10 @@ def _output_bytes(model: Model, limits: Limits) -> int:
     """The inputs and results of two steps, twice over for a device's padding."""
     inputs = batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens))
     results = limits.max_step_rows * (model.config.width + 2 * MAX_TOP_LOGPROBS + 16)
-    return 2 * 2 * 4 * (inputs + results)
+    inputs += batch.packed_size(batch.steering_shapes(limits.max_step_rows))
+    # Masks of two steps, and the empty ones that stay.
+    masks = 4 * device_bytes(programs.banned_type(model, limits.max_step_rows))
+    return 2 * 2 * 4 * (inputs + results) + masks
 
 
 def device_bytes(types: Any) -> int:

@@ -2,6 +2,7 @@
 result against the plan. compiler_process.py starts it, with the environment that it needs."""
 
 import importlib.metadata
+import itertools
 import pickle
 import sys
 from pathlib import Path
@@ -38,7 +39,7 @@ def compile_and_judge(job: Job) -> Proof:
     every = programs.start_up_programs(model, plan.limits)
     wanted = every
     if job.ends_only:
-        kinds = [[each for each in every if each.kind == kind] for kind in ("forward", "sample")]
+        kinds = [list(alike) for _, alike in itertools.groupby(every, lambda each: each.kind)]
         wanted = list(dict.fromkeys(kind[end] for kind in kinds for end in (0, -1)))
     compiled = programs.compile_programs(model, plan.limits, wanted)
     found = {program: audit(model, plan, program, compiled[program]) for program in wanted}
@@ -56,10 +57,11 @@ def compile_and_judge(job: Job) -> Proof:
 def _judge(job: Job, found: tuple[CompiledProgram, ...], code: int, head_bytes: int) -> Proof:
     plan = job.layout.memory
     forward, sample = (
-        [each for each in found if each.kind == kind] for kind in ("forward", "sample")
+        [each for each in found if each.kind in kinds]
+        for kinds in (["forward"], ["sample", "steer"])
     )
     # With the compiler's padding. It drops the arguments that `forward` does not read.
-    arguments = max(each.argument_bytes for each in forward) + head_bytes
+    arguments = max(each.argument_bytes for each in forward) + head_bytes + plan.counts_bytes
     outputs = 2 * sum(max(each.output_bytes for each in kind) for kind in (forward, sample))
     total = arguments + code + max(each.scratch_bytes for each in found) + outputs
     faults = [f"{each.kind} {each.size}: {fault}" for each in found for fault in each.faults]

@@ -17,6 +17,7 @@ class MemoryPlan:
     limits: Limits
     weight_bytes: int
     cache_bytes: int
+    counts_bytes: int  # What each slot's penalties count.
     scratch_bytes: int  # For the hungriest program.
     code_bytes: int  # For all programs.
     output_bytes: int  # For the inputs and results of the two steps that are in flight.
@@ -25,7 +26,7 @@ class MemoryPlan:
     @property
     def total_bytes(self) -> int:
         working = self.scratch_bytes + self.code_bytes + self.output_bytes
-        return self.weight_bytes + self.cache_bytes + working
+        return self.weight_bytes + self.cache_bytes + self.counts_bytes + working
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,5 +59,7 @@ class CompiledProgram:
 class Proof:
     compiler: str
     programs: tuple[CompiledProgram, ...]
-    total_bytes: int  # Weights, cache, all code, the largest scratch and two steps' outputs.
+    total_bytes: (
+        int  # Weights, cache, counts, all code, the largest scratch and two steps' outputs.
+    )
     faults: tuple[str, ...]  # Those of the programs too. Empty means that the plan holds.

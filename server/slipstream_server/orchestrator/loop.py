@@ -1,25 +1,38 @@
 """The loop that feeds an executor: submit step n + 1, then commit step n.
 
-The device therefore never waits for the host to read a result or to plan.
+The device therefore never waits for the host to read a result or to plan. A grammar's mask
+needs the token of step n, so then the commit moves between `forward` and `sample` of step n + 1.
 """
 
 import contextlib
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from slipstream_engine.contract import Executor, PendingStep
 from slipstream_server.errors import Overloaded
-from slipstream_server.orchestrator.messages import Report, Request
+from slipstream_server.orchestrator.masks import GrammarCompiler, MaskMaker, Matchers
+from slipstream_server.orchestrator.messages import Report, Request, Update, Vocabulary
 from slipstream_server.orchestrator.scheduler import Scheduler
+
+_COMPILES_AT_ONCE = 4  # So that one slow grammar does not hold up the quick ones.
 
 
 @dataclass(frozen=True, kw_only=True)
 class OrchestratorOptions:
     max_queued_requests: int  # Beyond those that have a slot to run in.
     prefix_caching: bool
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    requests: Sequence[Request]
+    at: float
+    matchers: Matchers
 
 
 @dataclass(frozen=True)
@@ -36,10 +49,16 @@ class Orchestrator:
             executor.limits, salt=os.urandom(32), prefix_caching=options.prefix_caching
         )
         self._capacity = executor.limits.max_sequences + options.max_queued_requests
-        self._inbox: queue.SimpleQueue[Sequence[Request] | _Abort | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Arrival | _Abort | None] = queue.SimpleQueue()
         # Counted apart from the scheduler, so that a refusal need not wait for a step to end.
         self._unfinished: set[int] = set()
         self._lock = threading.Lock()
+        self._masks = MaskMaker(executor.limits.vocab_size)
+        self._compiling = ThreadPoolExecutor(_COMPILES_AT_ONCE)
+
+    def learn(self, vocabulary: Vocabulary) -> None:
+        """Must come before any request with a grammar."""
+        self._compiler = GrammarCompiler(vocabulary)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Accepts all of the requests or none."""
@@ -49,7 +68,14 @@ class Orchestrator:
                     f"the queue is full ({len(self._unfinished)} requests); try again shortly"
                 )
             self._unfinished.update(request.id for request in requests)
-        self._inbox.put(requests)
+        now = time.monotonic()
+        if any(request.grammar for request in requests):
+            compile_all = self._compiler.compile
+            self._compiling.submit(
+                lambda: self._inbox.put(_Arrival(requests, now, compile_all(requests)))
+            )
+        else:
+            self._inbox.put(_Arrival(requests, now, {}))
 
     def abort(self, request_id: int) -> None:
         with self._lock:
@@ -57,17 +83,22 @@ class Orchestrator:
         self._inbox.put(_Abort(request_id))
 
     def stop(self) -> None:
+        self._compiling.shutdown(wait=False, cancel_futures=True)
         self._inbox.put(None)
 
     def run(self, send: Callable[[Report], None]) -> None:
         """Serves until `stop`. An executor's error ends it, since the cache is then lost."""
         running: PendingStep | None = None
         while self._read_inbox(wait=self._scheduler.is_idle):
-            submitted = None
-            if plan := self._scheduler.plan():
+            submitted, updates = None, []
+            if plan := self._scheduler.plan(time.monotonic()):
                 self._executor.forward(plan)
-                submitted = self._executor.sample(plan)
-            updates = self._scheduler.commit(running.result()) if running else []
+                rows = self._scheduler.constrained_rows()
+                if running and any(row.request.grammar for row in rows):
+                    updates, running = self._commit(running), None
+                submitted = self._executor.sample(plan, self._masks.masks(rows))
+            if running:
+                updates = self._commit(running)
             running = submitted
             with self._lock:
                 self._unfinished -= {update.request_id for update in updates if update.finish}
@@ -75,15 +106,26 @@ class Orchestrator:
         if running:
             running.result()  # A process that exits under a running step may crash.
 
+    def _commit(self, step: PendingStep) -> list[Update]:
+        updates = self._scheduler.commit(step.result())
+        return list(map(self._masks.follow, updates)) if self._masks.matchers else updates
+
     def _read_inbox(self, *, wait: bool) -> bool:
         """Returns whether to go on."""
         with contextlib.suppress(queue.Empty):
             while (message := self._inbox.get(block=wait)) is not None:
                 if isinstance(message, _Abort):
                     self._scheduler.abort(message.request_id)
+                    self._masks.matchers.pop(message.request_id, None)
                 else:
-                    for request in message:
-                        self._scheduler.add(request)
+                    self._add(message)
                 wait = False
             return False
         return True
+
+    def _add(self, arrival: _Arrival) -> None:
+        for request in arrival.requests:
+            if request.id in self._unfinished:  # An abort can overtake a compile.
+                self._scheduler.add(request, arrival.at)
+                if request.grammar:
+                    self._masks.matchers[request.id] = arrival.matchers[request.id]

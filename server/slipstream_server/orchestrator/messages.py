@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from slipstream_engine.contract import Logprobs, Sampling
 
-# "error" means that the model's logits were not finite.
+# "error" means that the model's logits were not finite, or that the grammar failed.
 Finish = Literal["stop", "length", "error"]
 
 
@@ -19,11 +19,30 @@ class Request:
     sampling: Sampling
     stop_ids: frozenset[int] = frozenset()
     score_prompt: bool = False
+    min_tokens: int = 0  # Tokens to draw before any of `stop_ids`.
+    grammar: str | None = None  # Then `stop_ids` holds those of the vocabulary.
+
+
+class Vocabulary(NamedTuple):
+    """What a grammar needs to know of the tokens."""
+
+    tokens: list[bytes]
+    special_ids: list[int]
+    stop_ids: list[int]  # At least one.
+
+
+class ConstrainedRow(NamedTuple):
+    """A row of a plan that may not draw every token."""
+
+    row: int
+    request: Request
+    too_short: bool  # To stop.
 
 
 class PromptReport(NamedTuple):
     cached_tokens: int
     logprobs: tuple[Logprobs, ...]  # From the second token on, if the prompt was scored.
+    queued_seconds: float = 0.0  # From its arrival to its first step.
 
 
 class Update(NamedTuple):
@@ -34,6 +53,7 @@ class Update(NamedTuple):
     logprobs: tuple[Logprobs, ...]  # One for each token, or none if they were not asked for.
     finish: Finish | None
     prompt: PromptReport | None  # Only in a request's first update.
+    grammar_error: str | None = None
 
 
 class Stats(NamedTuple):

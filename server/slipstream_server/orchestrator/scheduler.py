@@ -10,7 +10,7 @@ from collections import OrderedDict, deque
 
 from slipstream_engine.contract import Limits, Row, Span, StepPlan, StepResult
 from slipstream_engine.sizes import ceil_div
-from slipstream_server.orchestrator.messages import Request, Stats, Update
+from slipstream_server.orchestrator.messages import ConstrainedRow, Request, Stats, Update
 from slipstream_server.orchestrator.pages import PagePool
 from slipstream_server.orchestrator.sequence import Sequence
 
@@ -18,10 +18,12 @@ from slipstream_server.orchestrator.sequence import Sequence
 class _Step:
     """A plan being built, and the sequence that each of its rows belongs to."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
+        self.now = now
         self.spans: list[Span] = []
         self.rows: list[Row] = []
         self.owners: list[Sequence] = []
+        self.page_copies: list[tuple[int, int]] = []
         self.tokens = 0
         self.filling: set[bytes] = set()  # The keys of the prompt pages that it completes.
 
@@ -64,8 +66,9 @@ class Scheduler:
             prefix_hit_tokens=self._prefix_hits,
         )
 
-    def add(self, request: Request) -> None:
-        self._waiting[request.id] = Sequence(request, self._limits.page_size, self._salt)
+    def add(self, request: Request, now: float = 0) -> None:
+        """Here and in `plan`, the time is only for reporting how long a request waited."""
+        self._waiting[request.id] = Sequence(request, self._limits.page_size, self._salt, now)
 
     def abort(self, request_id: int) -> None:
         """Ends a request with no further update. One that has already ended is ignored."""
@@ -73,9 +76,9 @@ class Scheduler:
         if sequence := self._running.pop(request_id, None):
             self._release(sequence)
 
-    def plan(self) -> StepPlan | None:
+    def plan(self, now: float = 0) -> StepPlan | None:
         """The next step, or None if there is nothing to compute until a commit or an arrival."""
-        step = _Step()
+        step = _Step(now)
         for sequence in list(self._running.values()):
             # Growing may preempt, but only newer sequences, which are not in the step yet.
             if sequence.is_decoding and self._grow(sequence):
@@ -90,7 +93,18 @@ class Scheduler:
             self._publish(sequence)
         self._uncommitted.append(step)
         self._steps += 1
-        return StepPlan(tuple(step.spans), tuple(step.rows))
+        return StepPlan(tuple(step.spans), tuple(step.rows), tuple(step.page_copies))
+
+    def constrained_rows(self) -> list[ConstrainedRow]:
+        """Of the latest plan."""
+        step, found = self._uncommitted[-1], []
+        for index, sequence in enumerate(step.owners):
+            request = sequence.request
+            if (request.grammar or request.min_tokens) and step.rows[index].target is None:
+                too_short = step.rows[index].position + 1 - len(request.prompt) < request.min_tokens
+                if request.grammar or too_short:
+                    found.append(ConstrainedRow(index, request, too_short))
+        return found
 
     def commit(self, result: StepResult) -> list[Update]:
         """Records the result of the oldest uncommitted plan."""
@@ -121,6 +135,25 @@ class Scheduler:
             within_rows = sequence.tokens_within(limits.max_step_rows - len(step.rows))
             step.add(sequence, min(end - step.tokens, within_rows))
             step.filling.update(map(sequence.key, self._unpublished(sequence)))
+            if sequence.pending and not sequence.generated:
+                self._branch(step, sequence)
+
+    def _branch(self, step: _Step, leader: Sequence) -> None:
+        """Starts the other choices of a prompt that the step has just completed, as far as there
+        is room. They share its full pages, and each gets a copy of the one that it will add to."""
+        full = leader.computed // self._limits.page_size
+        shared, unfinished = leader.pages[:full], leader.pages[full:]
+        while self._waiting and self._free_slots and len(step.rows) < self._limits.max_step_rows:
+            choice = next(iter(self._waiting.values()))
+            if not choice.is_choice_after(leader):
+                return
+            pages = self._pool.take(shared, len(unfinished), spare=len(self._running))
+            if pages is None:
+                return
+            self._start(choice, pages, full, step.now)
+            step.page_copies += zip(unfinished, pages[full:], strict=True)
+            step.rows.append(choice.branch(leader, step.tokens - 1))
+            step.owners.append(choice)
 
     def _admit(self, step: _Step) -> Sequence | None:
         """Starts the oldest waiting sequence, with pages for all its tokens, if there is room."""
@@ -138,15 +171,15 @@ class Scheduler:
         pages = self._pool.take(found, new, spare=len(self._running))
         if pages is None:
             return None
-        sequence.slot, sequence.pages = self._free_slots.pop(), pages
-        sequence.published = len(found)
-        sequence.computed = len(found) * self._limits.page_size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
             self._prefix_queries += len(sequence.tokens)
-            self._prefix_hits += sequence.computed
-        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+            self._prefix_hits += len(found) * self._limits.page_size
+        self._start(sequence, pages, len(found), step.now)
         return sequence
+
+    def _start(self, sequence: Sequence, pages: tuple[int, ...], found: int, now: float) -> None:
+        sequence.start(self._free_slots.pop(), pages, found, now)
+        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for one more token, at the cost of the newest sequences, itself included."""

@@ -1,6 +1,6 @@
 """A request's state: a count of computed tokens, chasing a count of known ones."""
 
-from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, Logprobs, Row, Span
+from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, History, Logprobs, Row, Span
 from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update
 from slipstream_server.orchestrator.pages import page_key
 
@@ -9,7 +9,7 @@ class Sequence:
     """`computed`, `scored` and `pending` count work from when it is planned. Steps run in order,
     so whatever a later plan does may rely on it."""
 
-    def __init__(self, request: Request, page_size: int, salt: bytes) -> None:
+    def __init__(self, request: Request, page_size: int, salt: bytes, now: float) -> None:
         self.request = request
         self.tokens = list(request.prompt)
         self.pending = 0  # Tokens that are being sampled, and are not in `tokens` yet.
@@ -20,6 +20,9 @@ class Sequence:
         self.pages: tuple[int, ...] = ()
         self.published = 0  # How many of the pages were offered to the prefix cache.
         self.cached_tokens: int | None = None  # What the prefix cache gave on first admission.
+        self._arrived_at = now
+        self._queued_seconds = 0.0
+        self._sends_history = False
         self._page_size = page_size
         self._keys = [salt]  # Then one for each full page.
         self._prompt_logprobs: list[Logprobs] = []
@@ -38,6 +41,27 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.uncomputed == 1 and self.computed >= len(self.request.prompt)
+
+    def start(self, slot: int, pages: tuple[int, ...], found: int, now: float) -> None:
+        """Takes a slot and pages, of which the first `found` already hold its tokens."""
+        self.slot, self.pages = slot, pages
+        self.published, self.computed = found, found * self._page_size
+        self._sends_history = self.request.sampling.penalizes
+        if self.cached_tokens is None:
+            self.cached_tokens, self._queued_seconds = self.computed, now - self._arrived_at
+
+    def is_choice_after(self, other: "Sequence") -> bool:
+        """Whether it is a later choice of the same prompt, and has never run."""
+        ours, theirs = self.request, other.request
+        gap = ours.sampling.choice - theirs.sampling.choice
+        same_group = gap == ours.id - theirs.id > 0 and ours.prompt == theirs.prompt
+        return same_group and self.cached_tokens is None
+
+    def branch(self, leader: "Sequence", token_index: int) -> Row:
+        """Takes the prompt as computed, and draws from the logits of the leader's last token."""
+        self.computed, self.scored = leader.computed, leader.scored
+        self._prompt_logprobs = leader._prompt_logprobs
+        return self._draw(token_index)
 
     def key(self, page: int) -> bytes:
         while len(self._keys) <= page + 1:
@@ -66,11 +90,18 @@ class Sequence:
         scoring = range(self.scored, min(end, len(self.request.prompt) - 1))
         rows = [Row(offset + at, slot, at, sampling, self.tokens[at + 1]) for at in scoring]
         self.scored += len(scoring)
-        if count == self.uncomputed:
-            rows.append(Row(offset + end - 1, slot, end - 1, sampling))
-            self.pending += 1
-        self.computed = end
+        draws, self.computed = count == self.uncomputed, end
+        if draws:
+            rows.append(self._draw(offset + end - 1))
         return Span(slot, start, ids, self.pages), rows
+
+    def _draw(self, token_index: int) -> Row:
+        request, history = self.request, None
+        if self._sends_history:
+            self._sends_history = False
+            history = History(request.prompt, tuple(self.tokens[len(request.prompt) :]))
+        self.pending += 1
+        return Row(token_index, self.slot, self.computed - 1, request.sampling, None, history)
 
     def record(self, row: Row, token: int, logprobs: Logprobs | None) -> Update | None:
         """Takes in the result of one of the rows that `advance` gave."""
@@ -84,7 +115,8 @@ class Sequence:
         self.pending -= 1
         prompt = None
         if self.generated == 0:
-            prompt = PromptReport(self.cached_tokens or 0, tuple(self._prompt_logprobs))
+            scores = tuple(self._prompt_logprobs)
+            prompt = PromptReport(self.cached_tokens or 0, scores, self._queued_seconds)
         if request.max_tokens == 0:
             return Update(request.id, (), (), "length", prompt)
         self.tokens.append(token)

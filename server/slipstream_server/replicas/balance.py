@@ -80,7 +80,7 @@ class Balancer:
             self._tickets[request.id] = _Ticket(replica, keys, list(rest), request.max_tokens, work)
             load.sequences += 1
             load.work += work
-            uncached = len(rest)
+            uncached = 0
         return replica
 
     def record(self, updates: Iterable[Update]) -> None:

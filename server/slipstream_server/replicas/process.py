@@ -14,6 +14,7 @@ from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.progress import log_to_stderr
 from slipstream_server.errors import Overloaded
 from slipstream_server.orchestrator.loop import Orchestrator
+from slipstream_server.orchestrator.messages import Vocabulary
 from slipstream_server.replicas import wire
 
 log = logging.getLogger("slipstream_server.replicas.process")  # Its own name is __main__.
@@ -51,6 +52,9 @@ def _obey(
         match command:
             case wire.Abort(request_id):
                 orchestrator.abort(request_id)
+            case Vocabulary():
+                orchestrator.learn(command)
+                send(wire.Verdict())
             case wire.Submit(requests):
                 try:
                     orchestrator.submit(requests)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from slipstream_server.errors import Overloaded, ServiceError, Unavailable
-from slipstream_server.orchestrator.messages import Report, Request, Stats, Update
+from slipstream_server.orchestrator.messages import Report, Request, Stats, Update, Vocabulary
 from slipstream_server.replicas import wire
 
 
@@ -36,9 +36,10 @@ class Replica(asyncio.Protocol):
         if not self._has_work:
             self._last_progress = self._loop.time()
         self._unfinished.update(request.id for request in requests)
-        self._verdicts.append(verdict := self._loop.create_future())
-        self._send(wire.Submit(requests))
-        return verdict
+        return self._ask(wire.Submit(requests))
+
+    def learn(self, vocabulary: Vocabulary) -> asyncio.Future[ServiceError | None]:
+        return self._ask(vocabulary)
 
     def abort(self, request_id: int) -> None:
         self._unfinished.discard(request_id)
@@ -69,6 +70,13 @@ class Replica(asyncio.Protocol):
     def _has_work(self) -> bool:
         # A step may be stuck although all who waited for it have hung up.
         return bool(self._unfinished or self.stats.running or self.stats.waiting)
+
+    def _ask(self, command: wire.Command) -> asyncio.Future[ServiceError | None]:
+        self._verdicts.append(verdict := self._loop.create_future())
+        self._send(command)
+        if self._ended:
+            self._settle(Unavailable("the replica has stopped"))
+        return verdict
 
     def _send(self, command: wire.Command) -> None:
         if not self._transport.is_closing():

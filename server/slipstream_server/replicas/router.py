@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.orchestrator.loop import OrchestratorOptions
-from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.orchestrator.messages import Request, Update, Vocabulary
 from slipstream_server.replicas.balance import Balancer
 from slipstream_server.replicas.replica import Replica
 
@@ -55,6 +55,10 @@ class Router:
 
         for index, replica in enumerate(self.replicas):
             await replica.start(receive, functools.partial(fail, index))
+
+    async def learn(self, vocabulary: Vocabulary) -> None:
+        """Returns once all can compile grammars. Getting there would stall running streams."""
+        await asyncio.gather(*(replica.learn(vocabulary) for replica in self.replicas))
 
     async def submit(self, requests: Sequence[Request]) -> None:
         """Returns once all are queued, or raises why some were refused. Then abort them all."""

@@ -15,7 +15,7 @@ import msgspec
 
 from slipstream_engine.contract import EngineInfo, Executor, Limits
 from slipstream_server.orchestrator.loop import OrchestratorOptions
-from slipstream_server.orchestrator.messages import Report, Request
+from slipstream_server.orchestrator.messages import Report, Request, Vocabulary
 
 _LENGTH = struct.Struct("<Q")
 
@@ -50,7 +50,7 @@ class Ready(_Event):
 
 
 class Verdict(_Event):
-    """One for each Submit, in order."""
+    """One for each Submit or Vocabulary, in order."""
 
     refusal: str | None = None  # The queue is full.
 
@@ -65,7 +65,7 @@ class Failed(_Event):
     cause: str
 
 
-Command = Start | Submit | Abort
+Command = Start | Vocabulary | Submit | Abort
 Event = Ready | Verdict | Stepped | Failed
 
 decode_event: Callable[[bytes], Event] = msgspec.msgpack.Decoder(Event).decode

@@ -41,7 +41,9 @@ def check_grammar(grammar: str) -> None:
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         # The client never saw the Lark text that the message quotes.
-        reason = " ".join(_SOURCE_LINE.sub("", messages[0]).split())
-        raise InvalidRequest(
-            f"the answer's format cannot be enforced: {reason[:500]}", code="invalid_format"
-        )
+        raise unenforceable(" ".join(_SOURCE_LINE.sub("", messages[0]).split()))
+
+
+def unenforceable(reason: str) -> InvalidRequest:
+    message = f"the answer's format cannot be enforced: {reason[:500]}"
+    return InvalidRequest(message, code="invalid_format")

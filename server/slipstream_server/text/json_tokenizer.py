@@ -39,9 +39,10 @@ class JsonTokenizer:
         self._special_ids = {token for token, added in self._added.items() if added.special}
         self._bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_text: str = self._backend.decode(self._anchor)
         # Some put a space before a text, and take it off again when decoding.
         self._pads_with_space = b"".join(map(self.token_bytes, self._anchor)) == b" a" and (
-            self._backend.decode(self._anchor) == "a"
+            self._anchor_text == "a"
         )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -77,7 +78,7 @@ class JsonTokenizer:
             return piece.encode()
         # A decoder treats the first token differently, so put another in front.
         text: str = self._backend.decode([*self._anchor, token])
-        return text.removeprefix(self._backend.decode(self._anchor)).encode()
+        return text.removeprefix(self._anchor_text).encode()
 
     def _ids_for(self, role: str, configs: Configs) -> list[int]:
         """The tokenizer's own token for a role, then those of the configs."""

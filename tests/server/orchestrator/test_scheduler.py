@@ -4,7 +4,7 @@ import pytest
 
 from slipstream_engine.contract import NO_TOKEN
 from slipstream_server.orchestrator.scheduler import Scheduler
-from tests.support.driver import Answer, request, run
+from tests.support.driver import Answer, choices, request, run
 from tests.support.fake_executor import FakeExecutor, hashed_logprob, hashed_token, limits
 
 
@@ -48,6 +48,7 @@ def simulate(seed):
     executor = FakeExecutor(random_limits(rng))
     scheduler = Scheduler(executor.limits, salt=b"salt", prefix_caching=rng.random() < 0.8)
     answers, requests, aborted, history, running = {}, [], set(), [[]], None
+    groups = []
 
     def add(asked):
         requests.append(asked)
@@ -75,10 +76,14 @@ def simulate(seed):
 
     for _ in range(60):
         for _ in range(rng.choice([0, 0, 0, 1, 2])):
-            add(random_request(rng, history, executor.limits.max_model_len))
-        if requests and rng.random() < 0.15:
-            aborted.add(victim := rng.choice(requests).id)
-            scheduler.abort(victim)
+            first = random_request(rng, history, executor.limits.max_model_len)
+            groups.append(choices(first, rng.choice([1, 1, 1, 2, 5])))
+            for asked in groups[-1]:
+                add(asked)
+        if groups and rng.random() < 0.15:
+            for victim in rng.choice(groups):
+                aborted.add(victim.id)
+                scheduler.abort(victim.id)
         turn()
     finish()
     assert scheduler.stats().pages_in_use == 0
@@ -146,6 +151,17 @@ def test_prompts_that_arrive_together_compute_their_common_start_once():
     executor = FakeExecutor(limits(max_step_tokens=64, max_prefill_beside_decodes=64))
     run(executor, [request([*range(12), last], 1) for last in (20, 21, 22)])
     assert span_lengths(executor) == [[13], [1, 1]]
+
+
+@pytest.mark.parametrize("length", [3, 8, 22])
+@pytest.mark.parametrize("scored", [False, True])
+def test_the_choices_of_a_prompt_compute_it_once_even_without_the_prefix_cache(length, scored):
+    asked = choices(request(range(length), 6, score_prompt=scored, logprobs=0), 4)
+    answers, stats = run(FakeExecutor(limits(max_step_rows=20)), asked, prefix_caching=False)
+    assert stats.prefill_tokens == length
+    for answer in answers:
+        assert answer.tokens == expected_tokens(asked[0])
+        assert len(answer.prompt.logprobs) == (length - 1) * scored
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():

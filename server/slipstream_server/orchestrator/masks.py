@@ -1,0 +1,89 @@
+"""Which tokens a request may draw next, under its grammar and its `min_tokens`."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import llguidance
+
+from slipstream_engine.contract import Masks
+from slipstream_engine.sizes import ceil_div
+from slipstream_server.orchestrator.messages import ConstrainedRow, Request, Update, Vocabulary
+
+Matchers = dict[int, llguidance.LLMatcher]  # By request id.
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class GrammarCompiler:
+    """For any thread. llguidance lets go of the GIL while it compiles."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        stops = list(vocabulary.stop_ids)
+        wrapped = llguidance.TokenizerWrapper(
+            _Tokens(vocabulary.tokens, vocabulary.special_ids, stops[0])
+        )
+        self._tokenizer = llguidance.LLTokenizer(wrapped, eos_token=stops)
+
+    def compile(self, requests: Sequence[Request]) -> Matchers:
+        """A grammar that fails gives a matcher that allows only a stop, and knows why."""
+
+        @functools.cache
+        def compiled(grammar: str) -> llguidance.LLMatcher:
+            matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # The first mask builds part of the lexer.
+            return matcher
+
+        return {each.id: compiled(each.grammar).deep_copy() for each in requests if each.grammar}
+
+
+class _Tokens(NamedTuple):
+    """A tokenizer as llguidance reads one."""
+
+    tokens: Sequence[bytes]
+    special_token_ids: Sequence[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # Only forcing tokens would need to encode, and our grammars turn that off.
+
+
+class MaskMaker:
+    """For the orchestrator's own thread."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.matchers: Matchers = {}
+        self._vocab_size = vocab_size
+        self._size = 4 * ceil_div(vocab_size, 32)
+        self._everything = b"\xff" * self._size
+
+    def masks(self, rows: Iterable[ConstrainedRow]) -> Masks:
+        """A grammar must have followed every earlier token of its request."""
+        masks = {}
+        for index, request, too_short in rows:
+            matcher = self.matchers.get(request.id)
+            mask = matcher.compute_bitmask()[: self._size] if matcher else self._everything
+            masks[index] = self._without(mask, request.stop_ids) if too_short else mask
+        return masks
+
+    def follow(self, update: Update) -> Update:
+        """Moves a grammar on. If it has failed, the stop that it forced becomes an error."""
+        if (matcher := self.matchers.get(update.request_id)) is None:
+            return update
+        if not update.finish:
+            matcher.consume_tokens(list(update.tokens))
+            return update
+        del self.matchers[update.request_id]
+        if not matcher.is_error():
+            return update
+        cause = matcher.get_error().splitlines()[0]
+        return update._replace(tokens=(), logprobs=(), finish="error", grammar_error=cause)
+
+    def _without(self, mask: bytes, tokens: Iterable[int]) -> bytes:
+        """Unless nothing else is left, as at the end of a grammar."""
+        rest = bytearray(mask)
+        for token in tokens:
+            if 0 <= token < self._vocab_size:
+                rest[token // 8] &= ~(1 << token % 8)
+        return mask if rest == bytes(self._size) else bytes(rest)

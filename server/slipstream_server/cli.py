@@ -28,6 +28,7 @@ from slipstream_server.flags import (
 )
 from slipstream_server.options import ServerOptions
 from slipstream_server.plan_report import PlanReport
+from slipstream_server.terminal.command import chat
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +102,7 @@ def plan(model: str, hardware: str, compiled: bool, as_json: bool, **flags: Any)
         raise SetupError(f"the compiled programs do not bear out the plan: {proof.faults[0]}")
 
 
+_slipstream.add_command(chat)
 _slipstream.add_command(convert)
 _slipstream.add_command(doctor)
 

@@ -1,0 +1,1 @@
+"""`slipstream chat`: a client of a running server."""

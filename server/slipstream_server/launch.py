@@ -9,7 +9,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import uvloop
@@ -53,6 +53,22 @@ def serve(
     """Serves until SIGINT or SIGTERM, or until a replica fails."""
     started = time.monotonic()
     ports = reserve_ports(server)
+    with open_service(model, server, assign, source) as (service, router):
+        _warn_of_risks(service, server, ports)
+        gc.freeze()  # Or each full collection would walk all that start-up made.
+        uvloop.run(_serve_until_stopped(service, router.failed, ports, server, started))
+    if router.failure:
+        raise SetupError(router.failure)  # So that a service manager starts it afresh.
+
+
+@contextlib.contextmanager
+def open_service(
+    model: str,
+    server: ServerOptions,
+    assign: Callable[[Checkpoint], Sequence[Assignment]],
+    source: SourceOptions,
+) -> Iterator[tuple[Service, Router]]:
+    """Enters with the replicas ready, and the service not started. They die with this thread."""
     checkpoint, tokenizer, template = read_model(model, source, server.chat_template)
     defaults = GenerationDefaults()
     if server.generation_config == "auto":
@@ -61,13 +77,8 @@ def serve(
         max_queued_requests=server.max_queued_requests, prefix_caching=server.enable_prefix_caching
     )
     with run_replicas(assign(checkpoint), queueing, step_timeout=server.step_timeout) as replicas:
-        router = Router(replicas, queueing)
-        service = Service(server.served_model_name or model, tokenizer, template, router, defaults)
-        _warn_of_risks(service, server, ports)
-        gc.freeze()  # Or each full collection would walk all that start-up made.
-        uvloop.run(_serve_until_stopped(service, router.failed, ports, server, started))
-    if router.failure:
-        raise SetupError(router.failure)  # So that a service manager starts it afresh.
+        router, name = Router(replicas, queueing), server.served_model_name or model
+        yield Service(name, tokenizer, template, router, defaults), router
 
 
 def reserve_ports(options: ServerOptions) -> Ports:
@@ -90,7 +101,7 @@ async def front_ends(service: Service, ports: Ports, options: ServerOptions) -> 
         raise SetupError(f"{address_of(ports.http)} is in use; choose another --port") from error
     await service.start()
     key = options.api_key
-    async with serve_grpc(service, grpc_address, key), serve_http(service, ports.http, key):
+    async with serve_grpc(service, grpc_address, key), serve_http(service, ports.http, options):
         reporting = asyncio.create_task(service.throughput.run(options.stats_interval))
         try:
             yield

@@ -1,0 +1,98 @@
+"""Checks what a Python caller passes, by the rules of the command line and of the routes."""
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+import click
+from pydantic import Field
+
+from slipstream_engine.contract import MAX_TOP_LOGPROBS
+from slipstream_server import flags
+from slipstream_server.openai.requests import ChatBody, GenerationBody
+from slipstream_server.settings import Settings, parse
+
+Checked = TypeVar("Checked", bound=Settings)
+
+_ONLY_FOR_SERVERS = ("max_queued_requests", "shutdown_timeout", "stats_interval")
+
+
+class CommonSettings(Settings):
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+
+class PromptSettings(CommonSettings):
+    add_special_tokens: bool = True
+
+
+# Tools, and what goes to the template.
+CHAT_KEYWORDS = {*ChatBody.model_fields} - {*GenerationBody.model_fields}
+CHAT_KEYWORDS -= {"messages", "logprobs", "top_logprobs"}
+
+
+def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Each has the name and the values of a flag of `slipstream serve`. None means absent."""
+    command = click.Command(None)
+    for group in (flags.source_flags, flags.text_flags, flags.engine_flags, flags.running_flags):
+        group(command)
+    kinds = {str(x.name): x.type for x in command.params if x.name not in _ONLY_FOR_SERVERS}
+    _check_names(given, kinds, "an option")
+    checked = {}
+    for name, value in given.items():
+        try:
+            if value is not None:  # As text, or click would take 1.5 and True for 1.
+                checked[name] = kinds[name].convert(str(value), None, None)
+        except click.BadParameter as error:
+            raise ValueError(f"{name}: {error.message}") from None
+    return checked
+
+
+def check_settings(
+    kind: type[Checked], given: Mapping[str, Any], others: Collection[str] = ()
+) -> Checked:
+    _check_names(given, [*kind.model_fields, *others], "a setting")
+    return parse(kind, given)
+
+
+def list_prompts(prompts: Any) -> list[str | list[int]]:
+    items = [prompts] if isinstance(prompts, str) else _listed(prompts, "prompts")
+    if items and isinstance(items[0], numbers.Integral):
+        items = [items]
+    return [_prompt(item, f"prompt {index}") for index, item in enumerate(items)]
+
+
+def list_conversations(conversations: Any) -> list[list[Any]]:
+    items = _listed(conversations, "messages")
+    if items and isinstance(items[0], Mapping):
+        items = [items]
+    return [_listed(item, f"conversation {index}") for index, item in enumerate(items)]
+
+
+def _prompt(given: Any, name: str) -> str | list[int]:
+    if isinstance(given, str):
+        return given
+    tokens: Sequence[Any] = list(given) if _is_list(given) else [None]
+    kinds = set(map(type, tokens))
+    if bool in kinds or not all(issubclass(kind, numbers.Integral) for kind in kinds):
+        raise TypeError(f"{name} must be a text or a list of token ids, not {given!r:.60}")
+    return list(map(int, tokens))
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    if not _is_list(given):
+        raise TypeError(f"{name} must be a list, not {type(given).__name__}")
+    return list(given)
+
+
+def _is_list(given: Any) -> bool:
+    """Or anything else with items in an order, such as an array or a generator."""
+    return isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | set)
+
+
+def _check_names(given: Iterable[str], known: Collection[str], kind: str) -> None:
+    for name in given:
+        if name not in known:
+            if near := difflib.get_close_matches(name, known, n=1):
+                raise TypeError(f"{name} is not {kind}; did you mean {near[0]}?")
+            raise TypeError(f"{name} is not {kind}; there are {', '.join(sorted(known))}")

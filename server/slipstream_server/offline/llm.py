@@ -1,0 +1,97 @@
+"""The server's engine and service, called from Python."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_server.errors import InvalidRequest, ServiceError
+from slipstream_server.launch import open_service
+from slipstream_server.offline import arguments, batch
+from slipstream_server.offline.background import BackgroundService
+from slipstream_server.offline.results import Result
+from slipstream_server.options import ServerOptions
+from slipstream_server.replicas.placement import assign_replicas
+
+Prompt = str | Iterable[int]
+Conversation = Iterable[Mapping[str, Any]]
+
+
+class LLM:
+    """A loaded model, in processes of its own. Several threads may share it.
+
+    `model` and `options` are those of `slipstream serve`, such as `quantization="int8"`.
+    A bad argument raises TypeError or ValueError, and any other failure RuntimeError.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        given = arguments.check_options(options)
+
+        def fields_of(kind: type) -> dict[str, Any]:
+            return {x.name: given[x.name] for x in dataclasses.fields(kind) if x.name in given}
+
+        engine = EngineOptions(**fields_of(EngineOptions))
+        # A batch holds back its own prompts, so the queue need refuse none.
+        server = ServerOptions(**fields_of(ServerOptions), max_queued_requests=sys.maxsize)
+        source = SourceOptions(**fields_of(SourceOptions))
+        opener = open_service(
+            os.fspath(model), server, lambda found: assign_replicas(found, engine), source
+        )
+        with _builtin_errors():
+            self._background = BackgroundService(opener)
+        weakref.finalize(self, self._background.close)  # It also runs at exit.
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], **settings: Any) -> list[Result]:
+        """Continues one prompt or many, each a text or token ids, with no chat template.
+
+        `settings` are the HTTP API's, such as `max_tokens`, `temperature` and `response_format`.
+        There are `n` results for each prompt, in the prompts' order.
+        """
+        with _builtin_errors():
+            checked = arguments.check_settings(arguments.PromptSettings, settings)
+            listed = arguments.list_prompts(prompts)
+            return self._background.call(lambda service: batch.complete(service, listed, checked))
+
+    def chat(
+        self, messages: Conversation | Iterable[Conversation], **settings: Any
+    ) -> list[Result]:
+        """Answers one conversation or many, each a list of messages in OpenAI's shape.
+
+        `settings` and the results are as for `generate`. It also takes the chat route's own, such
+        as `tools`, `tool_choice` and `chat_template_kwargs`.
+        """
+        own = {name: settings[name] for name in arguments.CHAT_KEYWORDS & settings.keys()}
+        with _builtin_errors():
+            checked = arguments.check_settings(
+                arguments.CommonSettings, settings, arguments.CHAT_KEYWORDS
+            )
+            listed = arguments.list_conversations(messages)
+            return self._background.call(
+                lambda service: batch.converse(service, listed, checked, own)
+            )
+
+    def close(self) -> None:
+        """Ends the model's processes, which frees its devices."""
+        self._background.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@contextlib.contextmanager
+def _builtin_errors() -> Iterator[None]:
+    """Ours are not public, so a caller could not catch them."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise ValueError(str(error)) from None
+    except (ServiceError, SetupError) as error:
+        raise RuntimeError(str(error)) from None

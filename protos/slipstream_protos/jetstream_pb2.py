@@ -24,33 +24,45 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slipstream_protos/jetstream.proto\x12\x0fjetstream_proto\"\xaf\x03\n\rDecodeRequest\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x42\n\x0ctext_content\x18\x05 \x01(\x0b\x32*.jetstream_proto.DecodeRequest.TextContentH\x00\x12\x44\n\rtoken_content\x18\x06 \x01(\x0b\x32+.jetstream_proto.DecodeRequest.TokenContentH\x00\x12;\n\x08metadata\x18\x07 \x01(\x0b\x32\'.jetstream_proto.DecodeRequest.MetadataH\x01\x12\x13\n\x0bnum_samples\x18\x08 \x01(\x05\x12\x17\n\x0flora_adapter_id\x18\t \x01(\t\x12\x0f\n\x07has_bos\x18\n \x01(\x08\x1a\x1b\n\x0bTextContent\x12\x0c\n\x04text\x18\x01 \x01(\t\x1a!\n\x0cTokenContent\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x1a\x1e\n\x08Metadata\x12\x12\n\nstart_time\x18\x01 \x01(\x02\x42\t\n\x07\x63ontentB\x13\n\x11metadata_optionalJ\x04\x08\x01\x10\x04\"\xcb\x02\n\x0e\x44\x65\x63odeResponse\x12I\n\x0finitial_content\x18\x02 \x01(\x0b\x32..jetstream_proto.DecodeResponse.InitialContentH\x00\x12G\n\x0estream_content\x18\x03 \x01(\x0b\x32-.jetstream_proto.DecodeResponse.StreamContentH\x00\x1a\x10\n\x0eInitialContent\x1a\x81\x01\n\rStreamContent\x12\x45\n\x07samples\x18\x01 \x03(\x0b\x32\x34.jetstream_proto.DecodeResponse.StreamContent.Sample\x1a)\n\x06Sample\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x42\t\n\x07\x63ontentJ\x04\x08\x01\x10\x02\"\x14\n\x12HealthCheckRequest\"&\n\x13HealthCheckResponse\x12\x0f\n\x07is_live\x18\x01 \x01(\x08\x32\xb5\x01\n\x0cOrchestrator\x12K\n\x06\x44\x65\x63ode\x12\x1e.jetstream_proto.DecodeRequest\x1a\x1f.jetstream_proto.DecodeResponse0\x01\x12X\n\x0bHealthCheck\x12#.jetstream_proto.HealthCheckRequest\x1a$.jetstream_proto.HealthCheckResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!slipstream_protos/jetstream.proto\x12\x0fjetstream_proto\"\xec\x08\n\rDecodeRequest\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x42\n\x0ctext_content\x18\x05 \x01(\x0b\x32*.jetstream_proto.DecodeRequest.TextContentH\x00\x12\x44\n\rtoken_content\x18\x06 \x01(\x0b\x32+.jetstream_proto.DecodeRequest.TokenContentH\x00\x12;\n\x08metadata\x18\x07 \x01(\x0b\x32\'.jetstream_proto.DecodeRequest.MetadataH\x01\x12\x13\n\x0bnum_samples\x18\x08 \x01(\x05\x12\x17\n\x0flora_adapter_id\x18\t \x01(\t\x12\x0f\n\x07has_bos\x18\n \x01(\x08\x12\x18\n\x0btemperature\x18\x64 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x65 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x66 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18g \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18h \x01(\x03H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18i \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18j \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18k \x01(\x01H\t\x88\x01\x01\x12\x41\n\nlogit_bias\x18l \x03(\x0b\x32-.jetstream_proto.DecodeRequest.LogitBiasEntry\x12\x17\n\nmin_tokens\x18m \x01(\x05H\n\x88\x01\x01\x12\x0c\n\x04stop\x18n \x03(\t\x12\x16\n\x0estop_token_ids\x18o \x03(\x05\x12\x17\n\nignore_eos\x18p \x01(\x08H\x0b\x88\x01\x01\x12\x15\n\x08logprobs\x18q \x01(\x05H\x0c\x88\x01\x01\x12>\n\x12structured_outputs\x18r \x01(\x0b\x32\".jetstream_proto.StructuredOutputs\x12\x19\n\x0cscore_prompt\x18s \x01(\x08H\r\x88\x01\x01\x1a\x1b\n\x0bTextContent\x12\x0c\n\x04text\x18\x01 \x01(\t\x1a!\n\x0cTokenContent\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x1a\x1e\n\x08Metadata\x12\x12\n\nstart_time\x18\x01 \x01(\x02\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07\x63ontentB\x13\n\x11metadata_optionalB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x0f\n\r_score_promptJ\x04\x08\x01\x10\x04\"\x87\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0bjson_object\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05regex\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\tB\x07\n\x05_jsonB\x0e\n\x0c_json_objectB\x08\n\x06_regex\"\x92\x04\n\x0e\x44\x65\x63odeResponse\x12I\n\x0finitial_content\x18\x02 \x01(\x0b\x32..jetstream_proto.DecodeResponse.InitialContentH\x00\x12G\n\x0estream_content\x18\x03 \x01(\x0b\x32-.jetstream_proto.DecodeResponse.StreamContentH\x00\x12%\n\x05usage\x18\x64 \x01(\x0b\x32\x16.jetstream_proto.Usage\x1a\x10\n\x0eInitialContent\x1a\xa1\x02\n\rStreamContent\x12\x45\n\x07samples\x18\x01 \x03(\x0b\x32\x34.jetstream_proto.DecodeResponse.StreamContent.Sample\x1a\xc8\x01\n\x06Sample\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12/\n\x08logprobs\x18\x64 \x03(\x0b\x32\x1d.jetstream_proto.TokenLogprob\x12\x36\n\x0fprompt_logprobs\x18\x65 \x03(\x0b\x32\x1d.jetstream_proto.TokenLogprob\x12\x34\n\rfinish_reason\x18\x66 \x01(\x0e\x32\x1d.jetstream_proto.FinishReasonB\t\n\x07\x63ontentJ\x04\x08\x01\x10\x02\"]\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12*\n\x03top\x18\x03 \x03(\x0b\x32\x1d.jetstream_proto.TokenLogprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\x05\"\x14\n\x12HealthCheckRequest\"&\n\x13HealthCheckResponse\x12\x0f\n\x07is_live\x18\x01 \x01(\x08*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xb5\x01\n\x0cOrchestrator\x12K\n\x06\x44\x65\x63ode\x12\x1e.jetstream_proto.DecodeRequest\x1a\x1f.jetstream_proto.DecodeResponse0\x01\x12X\n\x0bHealthCheck\x12#.jetstream_proto.HealthCheckRequest\x1a$.jetstream_proto.HealthCheckResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'slipstream_protos.jetstream_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_DECODEREQUEST_LOGITBIASENTRY']._loaded_options = None
+  _globals['_DECODEREQUEST_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=2099
+  _globals['_FINISHREASON']._serialized_end=2194
   _globals['_DECODEREQUEST']._serialized_start=55
-  _globals['_DECODEREQUEST']._serialized_end=486
-  _globals['_DECODEREQUEST_TEXTCONTENT']._serialized_start=354
-  _globals['_DECODEREQUEST_TEXTCONTENT']._serialized_end=381
-  _globals['_DECODEREQUEST_TOKENCONTENT']._serialized_start=383
-  _globals['_DECODEREQUEST_TOKENCONTENT']._serialized_end=416
-  _globals['_DECODEREQUEST_METADATA']._serialized_start=418
-  _globals['_DECODEREQUEST_METADATA']._serialized_end=448
-  _globals['_DECODERESPONSE']._serialized_start=489
-  _globals['_DECODERESPONSE']._serialized_end=820
-  _globals['_DECODERESPONSE_INITIALCONTENT']._serialized_start=655
-  _globals['_DECODERESPONSE_INITIALCONTENT']._serialized_end=671
-  _globals['_DECODERESPONSE_STREAMCONTENT']._serialized_start=674
-  _globals['_DECODERESPONSE_STREAMCONTENT']._serialized_end=803
-  _globals['_DECODERESPONSE_STREAMCONTENT_SAMPLE']._serialized_start=762
-  _globals['_DECODERESPONSE_STREAMCONTENT_SAMPLE']._serialized_end=803
-  _globals['_HEALTHCHECKREQUEST']._serialized_start=822
-  _globals['_HEALTHCHECKREQUEST']._serialized_end=842
-  _globals['_HEALTHCHECKRESPONSE']._serialized_start=844
-  _globals['_HEALTHCHECKRESPONSE']._serialized_end=882
-  _globals['_ORCHESTRATOR']._serialized_start=885
-  _globals['_ORCHESTRATOR']._serialized_end=1066
+  _globals['_DECODEREQUEST']._serialized_end=1187
+  _globals['_DECODEREQUEST_TEXTCONTENT']._serialized_start=824
+  _globals['_DECODEREQUEST_TEXTCONTENT']._serialized_end=851
+  _globals['_DECODEREQUEST_TOKENCONTENT']._serialized_start=853
+  _globals['_DECODEREQUEST_TOKENCONTENT']._serialized_end=886
+  _globals['_DECODEREQUEST_METADATA']._serialized_start=888
+  _globals['_DECODEREQUEST_METADATA']._serialized_end=918
+  _globals['_DECODEREQUEST_LOGITBIASENTRY']._serialized_start=920
+  _globals['_DECODEREQUEST_LOGITBIASENTRY']._serialized_end=968
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1190
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1325
+  _globals['_DECODERESPONSE']._serialized_start=1328
+  _globals['_DECODERESPONSE']._serialized_end=1858
+  _globals['_DECODERESPONSE_INITIALCONTENT']._serialized_start=1533
+  _globals['_DECODERESPONSE_INITIALCONTENT']._serialized_end=1549
+  _globals['_DECODERESPONSE_STREAMCONTENT']._serialized_start=1552
+  _globals['_DECODERESPONSE_STREAMCONTENT']._serialized_end=1841
+  _globals['_DECODERESPONSE_STREAMCONTENT_SAMPLE']._serialized_start=1641
+  _globals['_DECODERESPONSE_STREAMCONTENT_SAMPLE']._serialized_end=1841
+  _globals['_TOKENLOGPROB']._serialized_start=1860
+  _globals['_TOKENLOGPROB']._serialized_end=1953
+  _globals['_USAGE']._serialized_start=1955
+  _globals['_USAGE']._serialized_end=2035
+  _globals['_HEALTHCHECKREQUEST']._serialized_start=2037
+  _globals['_HEALTHCHECKREQUEST']._serialized_end=2057
+  _globals['_HEALTHCHECKRESPONSE']._serialized_start=2059
+  _globals['_HEALTHCHECKRESPONSE']._serialized_end=2097
+  _globals['_ORCHESTRATOR']._serialized_start=2197
+  _globals['_ORCHESTRATOR']._serialized_end=2378
 # @@protoc_insertion_point(module_scope)

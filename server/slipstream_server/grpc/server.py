@@ -1,12 +1,13 @@
-"""JetStream's Orchestrator service."""
+"""The gRPC server, and JetStream's Orchestrator service on it."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2_grpc  # type: ignore[import-untyped]
+from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 
-from slipstream_engine.contract import Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
@@ -18,7 +19,8 @@ from slipstream_server.errors import (
     Unauthenticated,
     Unavailable,
 )
-from slipstream_server.generation import Delta, GenerationOptions
+from slipstream_server.grpc.health import SERVICES, Context, Health
+from slipstream_server.grpc.messages import read_options, responses
 from slipstream_server.service import MAX_REQUEST_BYTES, Service
 
 _STATUS = {
@@ -35,23 +37,23 @@ class _Orchestrator:
         self._api_key = api_key
         self._service = service
 
-    async def Decode(
-        self, request: pb.DecodeRequest, context: "grpc.aio.ServicerContext[Any, Any]"
-    ) -> None:
-        with_text = request.HasField("text_content")
+    async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
         try:
             check_key(self._api_key, _authorization(context))
-            options = _options(request)
-            generation = await self._service.generate([await self._prompt(request)], options)
+            # A large schema would hold up the other streams.
+            options = await asyncio.to_thread(read_options, request)
+            prompt = await self._prompt(request)
+            generation = await self._service.generate([prompt], options)
             # A cancellation or a deadline arrives as CancelledError, and closes it too.
             with contextlib.closing(generation):
-                async for deltas in generation:
-                    await context.write(_response(deltas, options.choices, with_text))
+                with_text = request.HasField("text_content")
+                async for response in responses(generation, prompt, with_text):
+                    await context.write(response)
         except ServiceError as error:
             await context.abort(_STATUS.get(type(error), grpc.StatusCode.INTERNAL), str(error))
 
     async def HealthCheck(
-        self, request: pb.HealthCheckRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+        self, request: pb.HealthCheckRequest, context: Context
     ) -> pb.HealthCheckResponse:
         return pb.HealthCheckResponse(is_live=self._service.problem is None)
 
@@ -68,32 +70,9 @@ class _Orchestrator:
         return [bos, *ids]
 
 
-def _authorization(context: "grpc.aio.ServicerContext[Any, Any]") -> bytes:
+def _authorization(context: Context) -> bytes:
     values = (value for key, value in context.invocation_metadata() or () if key == "authorization")
     return str(next(values, "")).encode(errors="replace")
-
-
-def _options(request: pb.DecodeRequest) -> GenerationOptions:
-    if request.lora_adapter_id:
-        raise InvalidRequest("lora_adapter_id is not supported")
-    for field in ("max_tokens", "num_samples"):
-        if getattr(request, field) < 0:
-            raise InvalidRequest(f"{field} must not be negative")
-    return GenerationOptions(
-        max_tokens=request.max_tokens or None,
-        sampling=Sampling(),  # The protocol has no settings, and JetStream's default is greedy.
-        choices=request.num_samples or 1,
-    )
-
-
-def _response(deltas: list[Delta], choices: int, with_text: bool) -> pb.DecodeResponse:
-    response = pb.DecodeResponse()
-    samples = [response.stream_content.samples.add() for _ in range(choices)]
-    for delta in deltas:
-        samples[delta.choice].token_ids.extend(delta.tokens)
-        if with_text:
-            samples[delta.choice].text += delta.text
-    return response
 
 
 @contextlib.asynccontextmanager
@@ -106,6 +85,9 @@ async def serve_grpc(service: Service, address: str, api_key: str | None) -> Asy
         ]
     )
     pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, api_key), server)
+    health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
+    # It needs no key, since it tells no more than the .proto files do.
+    reflection.enable_server_reflection((*SERVICES, reflection.SERVICE_NAME), server)
     try:
         server.add_insecure_port(address)
     except RuntimeError as error:

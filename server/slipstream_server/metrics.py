@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from slipstream_server.metric_aliases import WithAliases
 from slipstream_server.orchestrator.messages import Stats
 from slipstream_server.replicas.router import Router
 from slipstream_server.throughput import Throughput
@@ -13,29 +14,47 @@ from slipstream_server.throughput import Throughput
 _SECONDS = [
     round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)
 ]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, router: Router, throughput: Throughput) -> None:
-        self.registry = registry = CollectorRegistry()
-        registry.register(_ReplicaCollector(router, throughput))
+    def __init__(self, router: Router, throughput: Throughput, model_name: str = "") -> None:
+        own = CollectorRegistry()
+        own.register(_ReplicaCollector(router, throughput))
+        self.registry = WithAliases(own, model_name)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"slipstream_{name}", meaning, labels, registry=registry)
+            return Counter(f"slipstream_{name}", meaning, labels, registry=own)
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(f"slipstream_{name}", meaning, buckets=_SECONDS, registry=registry)
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"slipstream_{name}", meaning, labels, registry=own)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            buckets = _SECONDS if name.endswith("_seconds") else _TOKENS
+            return Histogram(f"slipstream_{name}", meaning, buckets=buckets, registry=own)
 
         self.requests = counter("requests", "Completions that ended, by reason.", "finish_reason")
+        for reason in ("stop", "length", "abort", "error"):
+            self.requests.labels(reason)  # A rate misses the first event of a series not yet there.
         self.refusals = counter("requests_refused", "Requests turned away by a full queue.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
-        self.time_to_first_token = seconds(
+        self.queue_time = histogram("queue_seconds", "From being queued to the first step.")
+        self.time_to_first_token = histogram(
             "time_to_first_token_seconds", "From being queued to the first token."
         )
-        self.time_per_token = seconds(
+        self.time_per_token = histogram(
             "time_per_output_token_seconds", "A completion's mean time between tokens."
         )
-        self.duration = seconds("request_duration_seconds", "From being queued to the last token.")
+        self.duration = histogram(
+            "request_duration_seconds", "From being queued to the last token."
+        )
+        self.prompt_length = histogram("prompt_length_tokens", "A prompt's tokens.")
+        self.output_length = histogram("output_length_tokens", "A finished completion's tokens.")
+        self.load_time = gauge("model_load_seconds", "Finding, loading and compiling the model.")
+        self.start_up_time = gauge("start_up_seconds", "The same, and on until the ports opened.")
+        pages = sum(replica.limits.page_count for replica in router.replicas)
+        cache = gauge("kv_cache_info", "The cache of all replicas.", "page_size", "page_count")
+        cache.labels(router.limits.page_size, pages).set(1)
 
 
 class _ReplicaCollector(Collector):
@@ -51,12 +70,14 @@ class _ReplicaCollector(Collector):
             zip(Stats._fields, zip(*(x.stats for x in replicas), strict=True), strict=True)
         )
         usage = [x.stats.pages_in_use / x.limits.page_count for x in replicas]
+        slots = [x.stats.running / x.limits.max_sequences for x in replicas]
         work = self._router.balancer.outstanding_work()
         prefill, output = zip(*speeds, strict=True)
         for name, meaning, values in (
             ("requests_running", "Sequences that hold a slot.", stats["running"]),
             ("requests_waiting", "Sequences in the queue.", stats["waiting"]),
             ("kv_cache_usage_ratio", "The share of pages that running sequences hold.", usage),
+            ("slot_usage_ratio", "The share of slots that are held.", slots),
             ("outstanding_tokens", "The router's estimate of the work left.", work),
             ("prefill_tokens_per_second_per_chip", "Over the last interval.", prefill),
             ("output_tokens_per_second_per_chip", "Over the last interval.", output),

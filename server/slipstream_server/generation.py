@@ -21,6 +21,7 @@ class GenerationOptions:
     default_max_tokens: int | None = None  # but no more than this.
     min_tokens: int = 0  # Nothing but the end of a grammar stops an answer before this.
     sampling: Sampling
+    seed_given: bool = True  # Or else each prompt gets another.
     choices: int = 1  # For each prompt.
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from slipstream_server.errors import (
     GenerationFailed,
@@ -26,6 +27,7 @@ from slipstream_server.throughput import Throughput
 # Above any real use, and low enough that one request cannot stall the event loop.
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_CHOICES = 1024
+_GRAMMAR_CHECKS_AT_ONCE = 4
 
 
 def check_choice_count(count: int) -> None:
@@ -56,6 +58,8 @@ class Service:
         self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
         self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)
         self._router = router
+        # Of its own, so that slow grammars never hold up the threads that tokenize.
+        self._checking = ThreadPoolExecutor(_GRAMMAR_CHECKS_AT_ONCE)
         self._choices: dict[int, Choice] = {}  # The unfinished ones, by request id.
         self._next_id = 0
         self._draining = False
@@ -136,7 +140,7 @@ class Service:
             raise InvalidRequest(
                 "structured output needs a model with a tokenizer and a stop token"
             )
-        await asyncio.to_thread(check_grammar, grammar)
+        await asyncio.get_running_loop().run_in_executor(self._checking, check_grammar, grammar)
 
     def _check_ids(self, tokens: Sequence[int], param: str) -> None:
         # JAX would clamp such an index without a word.
@@ -154,24 +158,26 @@ class Service:
         # A grammar ends with a stop token, and has nothing to allow after it.
         eos = frozenset() if options.ignore_eos and not options.grammar else self.tokenizer.stop_ids
         stop_ids = options.stop_ids | eos
-        checked = [(tuple(prompt), self._max_tokens(prompt, options)) for prompt in prompts]
+        # With one seed, prompts would share their noise, and equal ones their answer.
+        seeds = itertools.count(options.sampling.seed, 0 if options.seed_given else 1)
+        checked = [(tuple(x), self.max_tokens_for(x, options), next(seeds)) for x in prompts]
         return [
             Request(
                 id=request_id,
                 prompt=prompt,
                 max_tokens=max_tokens,
-                sampling=dataclasses.replace(options.sampling, choice=choice),
+                sampling=dataclasses.replace(options.sampling, seed=seed, choice=choice),
                 stop_ids=stop_ids,
                 score_prompt=options.score_prompt,
                 min_tokens=options.min_tokens,
                 grammar=options.grammar,
             )
-            for request_id, ((prompt, max_tokens), choice) in zip(
+            for request_id, ((prompt, max_tokens, seed), choice) in zip(
                 ids, itertools.product(checked, range(options.choices)), strict=True
             )
         ]
 
-    def _max_tokens(self, prompt: Sequence[int], options: GenerationOptions) -> int:
+    def max_tokens_for(self, prompt: Sequence[int], options: GenerationOptions) -> int:
         """Checks a prompt, and settles how many tokens may follow it."""
         if not prompt:
             raise InvalidRequest("the prompt is empty", param="prompt")

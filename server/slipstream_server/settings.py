@@ -177,6 +177,7 @@ class Settings(Fields):
             "max_tokens": self.max_tokens if newer is None else newer,
             "default_max_tokens": defaults.max_tokens,
             "min_tokens": self.min_tokens,
+            "seed_given": self.seed is not None,
             "choices": self.n,
             "stop": tuple(filter(None, self.stop)),
             "stop_ids": frozenset(self.stop_token_ids),

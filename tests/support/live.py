@@ -32,6 +32,7 @@ from slipstream_server.replicas.router import Router
 from slipstream_server.service import Service
 from slipstream_server.text.chat_template import ChatTemplate
 from slipstream_server.text.tokenizer import load_tokenizer
+from tests.support.fake_executor import FakeExecutor
 
 
 def wait_until(condition, seconds=30):
@@ -118,7 +119,8 @@ def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds
     finally:
         client.channel.close()
         for executor in executors:
-            executor.unblocked.set()
+            if isinstance(executor, FakeExecutor):
+                executor.unblocked.set()
         stop.set()
         thread.join(30)
 

@@ -89,7 +89,7 @@ def test_every_program_of_the_first_model_that_a_user_runs(options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "hardware", "options"), FULL_SIZE, ids=str)
 def test_the_smallest_and_largest_buckets_at_full_size(model, hardware, options):
-    assert len(check(model, job_for(model, hardware, options)).programs) == 2 * 3 + 2
+    assert len(check(model, job_for(model, hardware, options)).programs) == 2 + 2 + 3
 
 
 @pytest.mark.slow

@@ -40,7 +40,10 @@ def compile_and_judge(job: Job) -> Proof:
     wanted = every
     if job.ends_only:
         kinds = [list(alike) for _, alike in itertools.groupby(every, lambda each: each.kind)]
-        wanted = list(dict.fromkeys(kind[end] for kind in kinds for end in (0, -1)))
+        ends = [kind[end] for kind in kinds for end in (0, -1)]
+        # `steer` does the same work on a block of rows whatever its bucket, so one end will do.
+        last_steer = [each for each in ends if each.kind == "steer"][-1]
+        wanted = list(dict.fromkeys(last_steer if x.kind == "steer" else x for x in ends))
     compiled = programs.compile_programs(model, plan.limits, wanted)
     found = {program: audit(model, plan, program, compiled[program]) for program in wanted}
 

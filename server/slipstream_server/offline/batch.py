@@ -38,7 +38,7 @@ async def complete(
             if isinstance(prompt, str):
                 special = settings.add_special_tokens
                 prompt = await service.encode(prompt, add_special_tokens=special)
-            service._max_tokens(prompt, options)
+            service.max_tokens_for(prompt, options)
         jobs.append(_Job(name, prompt, options))
     return await _run(service, jobs)
 
@@ -54,7 +54,7 @@ async def converse(
         with _naming(name := f"conversation {index}"):
             chat = parse(ChatBody, {**chat_keywords, "messages": messages}).chat()
             ready = await prepare_chat(service, chat, settings, settings.logprobs)
-            service._max_tokens(ready.prompt, ready.options)
+            service.max_tokens_for(ready.prompt, ready.options)
         jobs.append(_Job(name, ready.prompt, ready.options, ready.new_reader))
     return await _run(service, jobs)
 

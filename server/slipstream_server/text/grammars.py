@@ -14,11 +14,33 @@ from slipstream_server.errors import InvalidRequest
 
 # A model that likes spaces gets one, or one line break and an indent, and must then go on.
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
+_MAX_GRAMMAR_CHARACTERS = 2**20  # Which can take several seconds to compile.
+# llguidance follows references by recursion, and a few thousand levels overflow a thread's stack.
+_MAX_REFERENCE_DEPTH = 1500
+_MAX_NESTING = 120  # Its JSON parser stops at 128.
 _SOURCE_LINE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 
 
 def json_expression(schema: Mapping[str, Any]) -> str:
+    if _reference_depth(schema) > _MAX_REFERENCE_DEPTH:
+        raise unenforceable("the schema refers to too many definitions")
     return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
+
+
+def _reference_depth(schema: Mapping[str, Any]) -> int:
+    """A bound on how deep the schema is, with each reference followed once."""
+    references: list[tuple[str, int]] = []  # (target, depth), the deepest last
+    bases = 0
+    level: list[Any] = [schema]
+    for depth in range(1, _MAX_NESTING):
+        objects = [each for each in level if isinstance(each, Mapping)]
+        references += [(str(each["$ref"]), depth) for each in objects if "$ref" in each]
+        bases += sum("$id" in each for each in objects)
+        holders = [*(x.values() for x in objects), *(x for x in level if isinstance(x, list))]
+        if not (level := [child for holder in holders for child in holder]):
+            # Under several bases, one spelling can name several targets.
+            return sum(n for _, n in (references if bases > 1 else dict(references).items()))
+    raise unenforceable(f"the schema is nested more than {_MAX_NESTING} deep")
 
 
 def regex_expression(pattern: str) -> str:
@@ -38,6 +60,8 @@ def grammar_of(start: str, *rules: str) -> str:
 
 def check_grammar(grammar: str) -> None:
     """May take a second, and lets go of the GIL."""
+    if len(grammar) > _MAX_GRAMMAR_CHARACTERS:
+        raise unenforceable(f"it is longer than {_MAX_GRAMMAR_CHARACTERS} characters")
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         # The client never saw the Lark text that the message quotes.

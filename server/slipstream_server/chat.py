@@ -1,14 +1,20 @@
 """A chat as every front end states it, made into a prompt, options and a way to read the answer."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.service import Service
 from slipstream_server.settings import Settings
+from slipstream_server.text.answer_grammar import answer_grammar
 from slipstream_server.text.answer_reader import AnswerReader
-from slipstream_server.text.chat_template import Message
+from slipstream_server.text.answer_shape import AnswerShape, thinking_after
+from slipstream_server.text.chat_template import ChatTemplate, Message
+from slipstream_server.text.tokenizer import Tokenizer
+from slipstream_server.text.tool_prompt import fit_tools
 from slipstream_server.text.tools import (
     CallArguments,
     CallStart,
@@ -18,6 +24,7 @@ from slipstream_server.text.tools import (
     Reasoning,
     Tool,
     ToolChoice,
+    callable_tools,
 )
 
 __all__ = [
@@ -38,13 +45,13 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Message]  # In OpenAI's shape, each with a string as its content.
+    messages: Sequence[Message]  # In OpenAI's shape, with content as a string or null.
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    continue_final_message: bool = False  # Overrules add_generation_prompt.
 
 
 @dataclass(frozen=True)
@@ -57,5 +64,50 @@ class PreparedChat:
 async def prepare_chat(
     service: Service, chat: Chat, settings: Settings, logprobs: int | None = None
 ) -> PreparedChat:
-    options = settings.generation_options(service.defaults, logprobs, starts_text=True)
-    return PreparedChat(await service.encode_chat(chat.messages), options, AnswerReader)
+    text, shape = await asyncio.to_thread(_render, service.template, chat, settings)
+    # A template writes its own special tokens, so the tokenizer must add none.
+    prompt = await service.encode(text, add_special_tokens=False)
+    special_ids = _special_ids(service.tokenizer, shape.markers)
+    options = settings.generation_options(
+        service.defaults,
+        logprobs,
+        starts_text=not chat.continue_final_message,
+        grammar=await asyncio.to_thread(answer_grammar, shape, special_ids),
+        spoken_specials=frozenset(special_ids.values()),
+    )
+    return PreparedChat(prompt, options, lambda: AnswerReader(shape))
+
+
+def _render(template: ChatTemplate, chat: Chat, settings: Settings) -> tuple[str, AnswerShape]:
+    if not chat.messages:
+        raise InvalidRequest("a chat needs at least one message", param="messages")
+    tools = callable_tools(chat.tools, chat.tool_choice)
+    # A model that is shown tools it may not call would write its calls as content.
+    fitted = fit_tools(template, chat.messages, chat.tools if tools else ())
+    text = template.render(
+        fitted.messages,
+        fitted.tools,
+        chat.template_kwargs,
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+    )
+    source = template.tool_source if fitted.tools else template.source
+    continued = fitted.messages[-1]["content"] if chat.continue_final_message else None
+    return text, AnswerShape(
+        thinking=thinking_after(text, source or "", continued),
+        call_format=fitted.call_format,
+        tools=tools,
+        must_call=chat.tool_choice not in ("auto", "none"),
+        parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, Named),
+        constraint=settings.constraint(),
+    )
+
+
+def _special_ids(tokenizer: Tokenizer, markers: Sequence[str]) -> dict[str, int]:
+    """The markers that this tokenizer would leave out of an answer's text."""
+    return {
+        marker: token
+        for marker in markers
+        for token in tokenizer.encode(marker, add_special_tokens=False)
+        if tokenizer.is_special(token) and tokenizer.token_bytes(token) == marker.encode()
+    }

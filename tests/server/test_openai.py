@@ -6,11 +6,13 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from slipstream_server.openai.requests import ChatBody, CompletionBody
 from tests.support.fake_executor import hashed_logprob
 from tests.support.tiny_model import BOS, END_OF_TURN, EOS, WORDS
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = [{"role": "user", "content": "hi"}]
+F = {"type": "function", "function": {"name": "f"}}
 
 
 def both_ways(server, **body):
@@ -68,18 +70,36 @@ def test_there_is_one_bos_and_ids_are_untouched(server):
 def test_other_spellings_of_a_chat(server):
     server.script()
     parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    messages = [
-        {"role": "developer", "content": parts},
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "7", "tool_call_id": "1"},
-    ]
-    nulls = dict.fromkeys(["model", "stop", "temperature", "n", "seed", "tools", "stream_options"])
-    extras = {"tool_choice": "none", "user": {"a": 1}, "unheard_of": 1, "presence_penalty": 0}
-    status, _ = server.post(CHAT, messages=messages, max_completion_tokens=1, **nulls, **extras)
-    assert status == 200
-    assert server.prompts == [[BOS, *b"[system]hi[assistant][tool]7[assistant]"]]
+    messages = [{"role": "developer", "content": parts, "name": None, "tool_calls": None}]
+    extras = {"tool_choice": "none", "user": {"a": 1}, "unheard_of": 1, "functions": []}
+    assert server.post(CHAT, messages=messages, max_completion_tokens=1, **extras)[0] == 200
+    assert server.prompts == [[BOS, *b"[system]hi[assistant]"]]
     assert server.fetch(COMPLETE, b'\xef\xbb\xbf{\r\n"prompt": "a"}\r\n')[0] == 200
+
+
+def test_null_means_absent_for_every_optional_field(server):
+    for path, kind, needed in [
+        (CHAT, ChatBody, {"messages": HI}),
+        (COMPLETE, CompletionBody, {"prompt": "a"}),
+    ]:
+        status, reply = server.post(path, **dict.fromkeys([*kind.model_fields, "audio"]) | needed)
+        assert (status, reply["choices"]) == (200, server.post(path, **needed)[1]["choices"])
+
+
+def test_completions_through_the_openai_client(server):
+    server.script(*b"ab", EOS)
+    client = server.openai.with_options(_extra_kwargs={"_strict_response_validation": True})
+    ask = {"model": "org/tiny", "prompt": "p", "logprobs": 1}
+    assert client.completions.create(**ask).choices[0].logprobs.tokens == ["a", "b", "</s>"]
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(server.openai.completions.create(stream=True, stream_options=usage, **ask))
+    assert "".join(choice.text for chunk in chunks for choice in chunk.choices) == "ab"
+    assert all(chunk.usage.prompt_tokens == 2 for chunk in chunks)
+    for chunk in map(Completion.to_dict, chunks):
+        # The SDK's type has no room for the null that OpenAI too sends before the last chunk.
+        for choice in chunk["choices"]:
+            choice["finish_reason"] = choice["finish_reason"] or "stop"
+        Completion.model_validate(chunk, strict=True)
 
 
 def test_harmless_spellings_are_accepted(server):
@@ -145,6 +165,12 @@ def test_chat_logprobs(server):
     assert [entry.bytes for entry in content] == [[0xC3], [0xA9]]
     assert content[0].logprob == hashed_logprob(server.prompts[0], 0xC3)
     assert [(top.token, top.logprob) for top in content[1].top_logprobs] == [("A", 0), ("B", -0.5)]
+    with server.openai.chat.completions.stream(
+        model="org/tiny", messages=HI, stop="x", logprobs=True, top_logprobs=20
+    ) as stream:
+        for choice in stream.get_final_completion().choices:
+            assert [entry.bytes for entry in choice.logprobs.content] == [[0xC3], [0xA9], [120]]
+            assert {len(entry.top_logprobs) for entry in choice.logprobs.content} == {20}
 
 
 def test_sampling_options_reach_the_engine_and_a_prompt_counts_once(server):
@@ -201,8 +227,8 @@ BAD_REQUESTS = [
     (COMPLETE, {"prompt": "a", "n": 10**12}, 400, "completions"),
     (COMPLETE, {"prompt": "a", "n": 200}, 400, "holds at most 104"),
     (COMPLETE, {"prompt": "a", "model": "gpt-4"}, 404, "'org/tiny' is"),
-    (COMPLETE, {"prompt": "a", "presence_penalty": 1}, 400, "presence_penalty is not supported"),
-    (COMPLETE, {"prompt": "a", "guided_choice": ["a"]}, 400, "guided_choice is not supported"),
+    (COMPLETE, {"prompt": "a", "presence_penalty": 3}, 400, "presence_penalty"),
+    (COMPLETE, {"prompt": "a", "lora_path": "mine"}, 400, "lora_path is not supported"),
     (COMPLETE, {"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
     (COMPLETE, {"prompt": "a", "max_tokens": 1.5}, 400, "max_tokens"),
     (CHAT, {"messages": HI * 10_001}, 400, "at most 10000"),
@@ -210,7 +236,26 @@ BAD_REQUESTS = [
     (CHAT, {"messages": [{"role": "king", "content": "a"}]}, 400, "messages.0.role"),
     (CHAT, {"messages": [{"role": "user"}]}, 400, "needs content"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
-    (CHAT, {"messages": HI, "tools": [{"type": "function"}]}, 400, "tools is not supported"),
+    (CHAT, {"messages": HI, "tools": [{"type": "function"}]}, 400, "tools.0.function: Field req"),
+    (CHAT, {"messages": HI, "tools": [{"type": "custom"}]}, 400, "not 'custom'"),
+    (CHAT, {"messages": HI, "tools": [F, F]}, 400, "'f' is given twice"),
+    (CHAT, {"messages": HI, "tools": [{"function": {"name": 'a"b'}}]}, 400, "needs a name"),
+    (CHAT, {"messages": HI, "tool_choice": F}, 400, "'f', which is not among"),
+    (CHAT, {"messages": HI, "tool_choice": "required"}, 400, "needs tools"),
+    (CHAT, {"messages": HI, "tool_choice": "any"}, 400, "tool_choice: must be"),
+    (CHAT, {"messages": HI, "tool_choice": {"type": "allowed_tools"}}, 400, "'allowed_tools'"),
+    (CHAT, {"messages": HI, "tool_choice": {"function": {}}}, 400, "tool_choice.function.name"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, 400, "tool_calls.0.function"),
+    (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "1"}}]}, 400, "audio is not"),
+    (CHAT, {"messages": HI, "functions": [{"name": "f"}]}, 400, "functions is not supported"),
+    (CHAT, {"messages": HI, "modalities": ["audio"]}, 400, "modalities is not supported"),
+    (CHAT, {"messages": HI, "chat_template_kwargs": {"messages": []}}, 400, "cannot set messages"),
+    (
+        CHAT,
+        {"messages": HI, "add_generation_prompt": True, "continue_final_message": True},
+        400,
+        "cannot both be true",
+    ),
     (CHAT, {"messages": HI, "top_logprobs": 2}, 400, "needs logprobs"),
     ("/v1/models/org/other", None, 404, "'org/other' is not served"),
     (CHAT, None, 405, "Method Not Allowed"),

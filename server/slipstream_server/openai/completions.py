@@ -13,7 +13,11 @@ async def chat(service: Service, body: ChatBody) -> Response:
     logprobs = body.top_logprobs if body.logprobs else None
     prepared = await prepare_chat(service, body.chat(), body, logprobs)
     reply = ChatFormat(
-        service.model_name, service.tokenizer, stream=body.stream, logprobs=body.logprobs
+        service.model_name,
+        service.tokenizer,
+        prepared.new_reader,
+        stream=body.stream,
+        logprobs=body.logprobs,
     )
     generation = await service.generate([prepared.prompt], prepared.options)
     return GenerationResponse(generation, reply, body.stream_options if body.stream else None)

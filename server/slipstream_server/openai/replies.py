@@ -2,10 +2,12 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from slipstream_engine.contract import Logprobs
+from slipstream_server.chat import AnswerReader, CallArguments, CallStart, Content, Piece, Reasoning
 from slipstream_server.generation import Delta, Usage
 from slipstream_server.text.stream import Detokenizer
 from slipstream_server.text.tokenizer import Tokenizer
@@ -23,7 +25,8 @@ class Format(Protocol):
     def envelope(self) -> Json:
         """The keys that the reply, or each chunk of it, starts with."""
 
-    def choice(self, delta: Delta) -> Json: ...
+    def choice(self, delta: Delta) -> Json:
+        """Empty if there is nothing to send yet."""
 
 
 class CompletionFormat:
@@ -95,17 +98,31 @@ class CompletionFormat:
 
 
 class ChatFormat:
-    def __init__(self, model: str, tokenizer: Tokenizer, *, stream: bool, logprobs: bool) -> None:
+    def __init__(
+        self,
+        model: str,
+        tokenizer: Tokenizer,
+        new_reader: Callable[[], AnswerReader],
+        *,
+        stream: bool,
+        logprobs: bool,
+    ) -> None:
         kind = "chat.completion.chunk" if stream else "chat.completion"
         self.envelope = _envelope("chatcmpl", kind, model)
-        self._key = "delta" if stream else "message"
         self._tokenizer = tokenizer
+        self._readers: dict[int, AnswerReader] = defaultdict(new_reader)
+        self._stream = stream
         self._logprobs = logprobs
 
     def choice(self, delta: Delta) -> Json:
+        reader, finish = self._readers[delta.choice], delta.finish_reason
         # The role goes with the first token. Sent earlier, benchmarks would time it as one.
-        message = {"role": "assistant"} if delta.prompt else {}
-        message["content"] = delta.text
+        message: Json = {"role": "assistant"} if delta.prompt else {}
+        message |= self._message(reader.add(delta.text, final=finish is not None))
+        if finish and not reader.call_count:
+            message.setdefault("content", "")
+        if not self._stream:
+            message = {"role": "assistant", "content": None, "refusal": None} | message
         logprobs = None
         if self._logprobs:
             content = [
@@ -113,13 +130,33 @@ class ChatFormat:
                 | {"top_logprobs": [self._entry(*candidate) for candidate in entry.top]}
                 for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
             ]
-            logprobs = {"content": content}
+            logprobs = {"content": content, "refusal": None}
+        if not (message or logprobs or finish):
+            return {}
         return {
             "index": delta.choice,
-            self._key: message,
+            "delta" if self._stream else "message": message,
             "logprobs": logprobs,
-            "finish_reason": delta.finish_reason,
+            "finish_reason": "tool_calls" if finish == "stop" and reader.call_count else finish,
         }
+
+    def _message(self, pieces: list[Piece]) -> Json:
+        message: Json = {}
+        calls: dict[int, Json] = {}  # Clients expect a call once in a chunk.
+        for piece in pieces:
+            match piece:
+                case Reasoning(text):
+                    message["reasoning_content"] = message.get("reasoning_content", "") + text
+                case Content(text):
+                    message["content"] = message.get("content", "") + text
+                case CallStart(index, identifier, name):
+                    function = {"name": name, "arguments": ""}
+                    calls[index] = {"id": identifier, "type": "function", "function": function}
+                case CallArguments(index, text):
+                    call = calls.setdefault(index, {"function": {"arguments": ""}})
+                    call["function"]["arguments"] += text
+        listed = [{"index": at} | call if self._stream else call for at, call in calls.items()]
+        return message | {"tool_calls": listed} if listed else message
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {

@@ -1,17 +1,11 @@
 """The bodies that clients send."""
 
-import contextlib
-import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
-from slipstream_server.chat import Chat
+from slipstream_server.chat import Chat, Named, Tool
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
@@ -20,37 +14,47 @@ from slipstream_server.settings import Fields, Settings
 # Features that would change the answer and that we lack, with the values that ask for nothing.
 # Ignoring one would give the client something other than it asked for.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
+    "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
     "best_of": (1,),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
+    "chat_template": ("",),
+    "documents": ([],),
+    "function_call": ("none", "auto"),
     "functions": ([],),
     "grammar": ("",),
     "guided_grammar": (),
     "include_stop_str_in_output": (False,),
+    "lora": ([],),
+    "lora_adapter_id": ("",),
+    "lora_path": ("",),
+    "lora_request": (),
     "modalities": (["text"],),
+    "prompt_embeds": (),
     "prompt_logprobs": (),
     "skip_special_tokens": (True,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "web_search_options": (),
 }
 
 
 def _asks_for(key: str, body: dict[str, Any]) -> bool:
-    match key, body.get(key):
-        case _, None:
-            return False
-        case "tools", _ if body.get("tool_choice") == "none":
-            return False
-        case "best_of", count if count == body.get("n"):
-            return False
+    if body.get(key) is None or (key == "best_of" and body[key] == body.get("n")):
+        return False
     return body[key] not in _UNSUPPORTED[key]
 
 
+def _only_functions(data: Any) -> Any:
+    """Says more than a missing key "function" would."""
+    if isinstance(data, dict) and data.get("type") not in (None, "function"):
+        raise ValueError(f"only the type 'function' is supported, not {data['type']!r}")
+    return data
+
+
 _MAX_MESSAGES = 10_000
+_MAX_TOOLS = 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -111,12 +115,52 @@ class CompletionBody(GenerationBody):
         )
 
 
+class Function(Fields):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(Fields):
+    """Also a `tool_choice` that names one."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+    _check_type = model_validator(mode="before")(_only_functions)
+
+
+class FunctionCall(Fields):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+    _check_type = model_validator(mode="before")(_only_functions)
+
+
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[ToolCall] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        for key in ("audio", "function_call"):
+            if isinstance(data, dict) and data.get(key):
+                raise ValueError(f"{key} is not supported")
+        return data
 
     @field_validator("content", mode="before")
     @classmethod
@@ -137,16 +181,6 @@ class ChatMessage(Fields):
             raise ValueError(f"a {self.role} message needs content")
         return self
 
-    def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True)
-        if self.role == "developer":
-            message["role"] = "system"
-        # The wire has a call's arguments as JSON text, and templates expect a mapping.
-        for call in message.get("tool_calls", ()):
-            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        return message
-
 
 class ChatBody(GenerationBody):
     messages: Annotated[
@@ -154,19 +188,46 @@ class ChatBody(GenerationBody):
     ]
     logprobs: bool = False
     top_logprobs: _TopCount = 0
+    tools: list[FunctionTool] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _word_or_function(cls, choice: Any) -> Any:
+        """The union's own error would speak of its first member, whichever was meant."""
+        if isinstance(choice, dict):
+            return FunctionTool.model_validate(choice)
+        if choice not in ("auto", "none", "required"):
+            raise ValueError("must be 'auto', 'none', 'required' or a function")
+        return choice
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequest(
+                "add_generation_prompt and continue_final_message cannot both be true",
+                param="continue_final_message",
+            )
+        return self
 
     def chat(self) -> Chat:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
-        return Chat([message.for_template() for message in self.messages])
-
-    def options(self, defaults: GenerationDefaults) -> GenerationOptions:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
-        return self.generation_options(
-            defaults,
-            self.top_logprobs if self.logprobs else None,
-            starts_text=True,
+        choice, effort = self.tool_choice, self.reasoning_effort
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return Chat(
+            messages=[message.model_dump() for message in self.messages],
+            tools=[Tool(**dict(tool.function)) for tool in self.tools],
+            tool_choice=choice if isinstance(choice, str) else Named(choice.function.name),
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=(thinking if effort else {}) | self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
         )
 
 

@@ -1,8 +1,14 @@
 """The tools that a request offers, and the pieces that an answer is read into."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from slipstream_server.errors import InvalidRequest
+
+# Wider than OpenAI's rule, for MCP's names. No format needs any of these escaped.
+NAME = re.compile(r"[\w.:/-]*")
 
 
 @dataclass(frozen=True)
@@ -12,6 +18,12 @@ class Tool:
     parameters: Mapping[str, Any] | None = None  # A JSON schema. None takes no arguments.
     strict: bool | None = None  # Holds even a call of the model's own choosing to the schema.
 
+    def for_template(self) -> dict[str, Any]:
+        """With every key, since templates join them without looking."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description or ""}
+        return {"type": "function", "function": function | {"parameters": parameters}}
+
 
 @dataclass(frozen=True)
 class Named:
@@ -19,6 +31,32 @@ class Named:
 
 
 ToolChoice = Literal["auto", "none", "required"] | Named
+
+
+def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
+    """Those that the answer may call, after checking them all."""
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        problem = None
+        if not (0 < len(tool.name) <= 256 and NAME.fullmatch(tool.name)):
+            problem = "needs a name of 1 to 256 letters, digits and _ - . : /"
+        elif tool.name in by_name:
+            problem = "is given twice"
+        elif (tool.parameters or {}).get("type", "object") != "object":
+            problem = "needs parameters of the type 'object'"
+        if problem:
+            raise InvalidRequest(f"the tool {tool.name[:256]!r} {problem}", param="tools")
+        by_name[tool.name] = tool
+    if isinstance(choice, Named):
+        if choice.name not in by_name:
+            raise InvalidRequest(
+                f"tool_choice names {choice.name[:256]!r}, which is not among the tools",
+                param="tool_choice",
+            )
+        return [by_name[choice.name]]
+    if choice == "required" and not tools:
+        raise InvalidRequest("tool_choice 'required' needs tools", param="tool_choice")
+    return () if choice == "none" else tools
 
 
 @dataclass(frozen=True)

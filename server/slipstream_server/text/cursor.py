@@ -1,0 +1,89 @@
+"""Steps for parsing a text that is still arriving.
+
+A step is a generator that yields whenever the text so far cannot decide it. So a parser made of
+them reads as if it had the whole text, and no split of the text can change its result.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+Step = Generator[None, None, _Result]
+Sink = Callable[[str], None]
+
+SPACE = re.compile(r"\s*")
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.text = ""  # What has not been taken,
+        self.at = 0  # and how much of that has been read.
+        self.final = False
+
+    def take(self) -> str:
+        taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
+        return taken
+
+    def peek(self) -> Step[str]:
+        """The next character, which is empty at the end."""
+        while self.at == len(self.text) and not self.final:
+            yield
+        return self.text[self.at : self.at + 1]
+
+    def run(self, characters: re.Pattern[str]) -> Step[str]:
+        """Reads any number of one class of characters."""
+        start = self.at
+        while (yield from self.peek()):
+            if not (match := characters.match(self.text, self.at)) or not match[0]:
+                break
+            self.at = match.end()
+        return self.text[start : self.at]
+
+    def accept(self, *words: str) -> Step[bool]:
+        """Reads all of the words, each after any whitespace, or reads nothing."""
+        start = self.at
+        for word in words:
+            yield from self.run(SPACE)
+            for character in word:
+                if (yield from self.peek()) != character:
+                    self.at = start
+                    return False
+                self.at += 1
+        return True
+
+    def pour(self, sink: Sink, marker: str = "") -> Step[bool]:
+        """Passes text on, up to the whitespace before a marker. False if the text ended first."""
+        while True:
+            end = self.text.find(marker) if marker else -1
+            if not marker or (end < 0 and self.final):
+                self.at = len(self.text)
+            else:
+                self.at = len(self.text[: self._undecided(marker) if end < 0 else end].rstrip())
+            sink(self.take())
+            if end >= 0 or self.final:
+                return end >= 0
+            yield
+
+    def json_object(self, sink: Sink | None = None) -> Step[None]:
+        """Reads from an opening brace to its match. A sink takes the text as it comes."""
+        depth, quoted, escaped = 0, False, False
+        # Outside a string, "<" shows that the model has closed its tag and left a brace open.
+        while (character := (yield from self.peek())) and (quoted or character != "<"):
+            self.at += 1
+            if quoted:
+                quoted, escaped = escaped or character != '"', character == "\\" and not escaped
+            else:
+                quoted = character == '"'
+                depth += (character == "{") - (character == "}")
+            if not depth:
+                break
+            if sink and self.at == len(self.text):
+                sink(self.take())
+        if sink:
+            sink(self.take())
+
+    def _undecided(self, marker: str) -> int:
+        """Where the ending begins that may yet grow into the marker."""
+        starts = range(max(0, len(self.text) - len(marker)), len(self.text) + 1)
+        return next(at for at in starts if marker.startswith(self.text[at:]))

@@ -1,0 +1,224 @@
+"""Tool calls and thinking over real sockets, with every reply checked by the SDK's own types."""
+
+import contextlib
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.support import live, tool_templates
+from tests.support.fake_executor import FakeExecutor, limits
+from tests.support.tiny_model import EOS
+
+CHAT = "/v1/chat/completions"
+HI = [{"role": "user", "content": "hi"}]
+UNIT = {
+    "type": "object",
+    "properties": {"unit": {"$ref": "#/$defs/unit"}},
+    "required": ["unit"],
+    "additionalProperties": False,
+    "$defs": {"unit": {"enum": ["C", "F"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "heat", "parameters": UNIT}},
+    {"type": "function", "function": {"name": "now"}},
+]
+STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+JSON_OBJECT = {"type": "json_object"}
+HEAT, NOW = ("heat", '{"unit": "F"}'), ("now", "{}")
+FAMILIES = ["HERMES", "LLAMA", "MISTRAL_LIST", "MISTRAL", "PLAIN"]
+
+
+def spelled(family, *calls):
+    """As that family's models write calls."""
+    key = "parameters" if family == "LLAMA" else "arguments"
+    objects = [f'{{"name": "{name}", "{key}": {arguments}}}' for name, arguments in calls]
+    return {
+        "LLAMA": "; ".join(objects),
+        "MISTRAL_LIST": f"[TOOL_CALLS] [{', '.join(objects)}]",
+        "MISTRAL": "".join(f"[TOOL_CALLS]{name}[ARGS]{arguments}" for name, arguments in calls),
+    }.get(family, "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects))
+
+
+class Model:
+    """A server whose model tries to say a given text, and then to stop."""
+
+    def __init__(self, stack, folder, family, special_tags):
+        self.tokenizer = tool_templates.write(folder, getattr(tool_templates, family), special_tags)
+        executor = FakeExecutor(limits(max_model_len=2048, page_count=2048), self._next_token)
+        self.server = stack.enter_context(live.in_thread(folder, executor))
+        self.sdk = self.server.openai.chat.completions
+
+    def will_say(self, text):
+        self._script = self.tokenizer.encode(text, add_special_tokens=False).ids
+        self._prompt = None
+
+    def _next_token(self, context):
+        self._prompt = self._prompt or list(context)
+        return next(iter(self._script[len(context) - len(self._prompt) :]), EOS)
+
+    @property
+    def prompt(self):
+        return self.tokenizer.decode(self._prompt, skip_special_tokens=False)
+
+    def answer(self, text, **body):
+        """The thinking, content, calls and finish reason, which streaming must give too."""
+        self.will_say(text)
+        body = {"messages": HI, "max_tokens": 300} | body
+        status, reply = self.server.post(CHAT, **body)
+        assert status == 200, reply
+        whole = summary(ChatCompletion.model_validate(reply, strict=True).choices[0])
+        with self.sdk.stream(model="org/tiny", messages=HI, extra_body=body) as stream:
+            for event in stream:
+                if event.type == "chunk":
+                    ChatCompletionChunk.model_validate(event.chunk.to_dict(), strict=True)
+            assert summary(stream.current_completion_snapshot.choices[0]) == whole
+        return whole
+
+
+def summary(choice):
+    calls = choice.message.tool_calls or []
+    assert len({call.id for call in calls}) == len(calls)
+    named = [(call.function.name, call.function.arguments) for call in calls]
+    thinking = getattr(choice.message, "reasoning_content", None)
+    return thinking, choice.message.content, named, choice.finish_reason
+
+
+def called(*calls):
+    return None, None, list(calls), "tool_calls"
+
+
+def said(content):
+    return None, content, [], "stop"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        started = {}
+
+        def get(family, special_tags=False):
+            if (key := (family, special_tags)) not in started:
+                started[key] = Model(stack, tmp_path_factory.mktemp(family), *key)
+            return started[key]
+
+        yield get
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_may_call_or_not(models, family):
+    model, both = models(family), spelled(family, HEAT, NOW)
+    for tools in (TOOLS, STRICT):
+        assert model.answer(both, tools=tools) == called(HEAT, NOW)
+        assert "heat" in model.prompt
+        for text in ("No <b>need</b>.", '{"a": [1]}', ""):
+            assert model.answer(text, tools=tools) == said(text)
+    assert model.answer(both, tools=TOOLS, tool_choice="none")[2:] == ([], "stop")
+    assert "heat" not in model.prompt
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_grammar_holds_calls_to_the_choice_and_the_schema(models, family):
+    model, both = models(family), spelled(family, HEAT, NOW)
+    required = {"tools": TOOLS, "tool_choice": "required"}
+    assert model.answer(both, **required) == called(HEAT, NOW)
+    unwilling = model.answer("I would rather not.", reasoning_effort="none", **required)
+    assert unwilling[1::2] == (None, "tool_calls")
+    named = {"type": "function", "function": {"name": "now"}}
+    assert model.answer(both, tools=TOOLS, tool_choice=named) == called(NOW)
+    assert model.answer(both, tools=TOOLS, parallel_tool_calls=False) == called(HEAT)
+
+    kelvin = ("heat", '{"unit": "K"}')
+    assert model.answer(spelled(family, kelvin), tools=TOOLS) == called(kelvin)
+    for body in (required, {"tools": STRICT}):
+        ((_, arguments),) = model.answer(spelled(family, kelvin), **body)[2]
+        assert json.loads(arguments)["unit"] in ("C", "F")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_a_response_format_the_answer_is_a_call_or_has_that_format(models, family):
+    model, body = models(family), {"tools": TOOLS, "response_format": JSON_OBJECT}
+    assert model.answer(spelled(family, HEAT), **body) == called(HEAT)
+    for text in ('{"a": "<tool_call>"}', '{"name": "Ada"}', '{\n  "name": 1\n}'):
+        assert model.answer(text, **body) == said(text)
+    assert model.answer("yak", tools=TOOLS, guided_choice=["yes"]) == said("yes")
+
+
+@pytest.mark.parametrize("special_tags", [False, True])
+def test_thinking_comes_before_any_kind_of_answer(models, special_tags):
+    model, call = models("HERMES", special_tags), spelled("HERMES", HEAT)
+    thought = "Use <tool_call>?"
+    opening = f"<think>\n{thought}\n</think>\n\n"
+    if special_tags:  # A grammar's free text has no special tokens.
+        thought, opening = "Hm.", "<think>\nHm.\n</think>\n\n"
+    for body in ({}, {"tools": STRICT}, {"response_format": JSON_OBJECT}):
+        assert model.answer(opening + "{}", **body) == (thought, "{}", [], "stop")
+        assert model.answer("{}", **body) == said("{}")
+    for body in ({"tools": TOOLS}, {"tools": STRICT}, {"tools": TOOLS, "tool_choice": "required"}):
+        assert model.answer(opening + call, **body) == (thought, None, [HEAT], "tool_calls")
+    assert model.answer(f"So.\n{call}", tools=STRICT) == (None, "So.", [HEAT], "tool_calls")
+    assert model.answer("<think>abc", max_tokens=3) == ("ab", "", [], "length")
+
+    opened = {"chat_template_kwargs": {"opening": "<think>\n"}, "guided_choice": ["yes"]}
+    assert model.answer("Hm.</think>no", **opened) == ("Hm.", "yes", [], "stop")
+    for off in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}):
+        assert model.answer(opening, guided_choice=["yes"], **off) == said("yes")
+        assert model.prompt == "[user]hi[assistant]<think></think>"
+
+
+def test_arguments_stream_in_fragments_and_a_cut_call_keeps_them(models):
+    model = models("HERMES")
+    model.will_say(spelled("HERMES", NOW))
+    events = model.server.events(CHAT, messages=HI, tools=TOOLS)
+    role, start, more, end = [event["choices"][0]["delta"] for event in events]
+    assert (role, end) == ({"role": "assistant"}, {})
+    assert start["tool_calls"][0]["function"] == {"name": "now", "arguments": "{"}
+    assert more == {"tool_calls": [{"index": 0, "function": {"arguments": "}"}}]}
+    cut = model.answer(spelled("HERMES", HEAT), tools=TOOLS, max_tokens=36)
+    assert cut == (None, None, [("heat", '{"un')], "length")
+
+
+class Heat(pydantic.BaseModel):
+    unit: Literal["C", "F"]
+
+
+def test_the_sdk_parses_answers_and_calls_and_sends_them_back(models):
+    model, ask = models("HERMES"), {"model": "org/tiny", "messages": HI, "n": 2}
+    model.will_say('<think>Hm.</think>{"unit": "F"}')
+    reply = model.sdk.parse(response_format=Heat, **ask)
+    assert [choice.message.parsed for choice in reply.choices] == [Heat(unit="F")] * 2
+
+    model.will_say("<think>Hm.</think>" + spelled("HERMES", HEAT))
+    tools = [openai.pydantic_function_tool(Heat, name="heat")]
+    with model.sdk.stream(tools=tools, **ask) as stream:
+        streamed = stream.get_final_completion()
+    for choice in (*model.sdk.parse(tools=tools, **ask).choices, *streamed.choices):
+        (call,) = choice.message.tool_calls
+        assert call.function.parsed_arguments == Heat(unit="F")
+
+    model.will_say("")
+    result = {"role": "tool", "tool_call_id": call.id, "content": "70"}
+    model.sdk.create(model="org/tiny", messages=[*HI, choice.message, result])
+    assert model.prompt == (
+        '[user]hi[assistant]<think>Hm.</think><tool_call>{"name": "heat", '
+        '"arguments": {"unit": "F"}}</tool_call>[tool]70[assistant]'
+    )
+
+
+def test_the_last_message_can_be_continued_or_left_last(models):
+    model, begun = models("HERMES"), [*HI, {"role": "assistant", "content": "<think>I "}]
+    answer = model.answer("see</think>a", messages=begun, continue_final_message=True)
+    assert (answer, model.prompt) == (("see", "a", [], "stop"), "[user]hi[assistant]<think>I ")
+    model.answer("", add_generation_prompt=False)
+    assert model.prompt == "[user]hi"
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_would_be(models):
+    model = models("HERMES")
+    tools = [{"function": {"name": "f", "parameters": {"$ref": "#/nowhere"}}}]
+    assert model.answer("a", tools=tools, parallel_tool_calls=False) == said("a")
+    status, reply = model.server.post(CHAT, messages=HI, tools=tools, tool_choice="required")
+    assert status == 400 and "nowhere" in reply["error"]["message"]

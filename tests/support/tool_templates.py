@@ -1,0 +1,55 @@
+"""Small chat templates with the habits of each family's own, and a tokenizer to go with them."""
+
+from tests.support import tiny_model
+
+HERMES = """\
+{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}
+{% for m in messages %}[{{ m.role }}]
+{%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}
+{% endfor %}
+{% if add_generation_prompt %}[assistant]
+{%- if enable_thinking is false %}<think></think>{% endif %}{{ opening }}{% endif %}"""
+
+LLAMA = """\
+{% if tools is not none %}[tools]{{ tools | map(attribute="function.name") | join }}{% endif %}
+{% for m in messages %}[{{ "ipython" if m.role == "tool" else m.role }}]
+{%- if "tool_calls" not in m %}{{ m.content }}
+{%- elif m.tool_calls | length != 1 %}{{ raise_exception("one call in a turn") }}
+{%- else %}{% set f = m.tool_calls[0].function -%}
+{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}
+{%- endif %}
+{% endfor %}[assistant]"""
+
+_MISTRAL = """\
+{% macro id(x) %}{{ x if x | length == 9 else raise_exception("ids have 9 characters") }}
+{%- endmacro %}
+{% if tools %}[tools]{{ tools | map(attribute="function.name") | join }}{% endif %}
+{% for m in messages %}[{{ m.role }}]{{ id(m.tool_call_id) if m.role == "tool" }}{{ m.content }}
+{%- for c in m.tool_calls %}[TOOL_CALLS]CALL_HERE{% endfor %}
+{% endfor %}"""
+MISTRAL_LIST = _MISTRAL.replace("CALL_HERE", "[{{ dict(c.function, id=id(c.id)) | tojson }}]")
+MISTRAL = _MISTRAL.replace(
+    "CALL_HERE", "{{ c.function.name }}[CALL_ID]{{ id(c.id) }}[ARGS]{{ c.function.arguments }}"
+)
+
+# As Gemma's, it knows no tools and no system role, and insists on taking turns.
+PLAIN = """\
+{% for m in messages %}
+{% if m.role != loop.cycle("user", "assistant") %}{{ raise_exception("take turns") }}{% endif %}
+[{{ m.role }}]{{ m.content | trim }}
+{%- endfor %}{{ "[assistant]" if add_generation_prompt }}"""
+
+_SPECIAL = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
+_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+
+
+def write(folder, template, special_tags=False):
+    """The tiny model's folder, with this template and a token for each marker."""
+    tiny_model.write(folder)
+    tokenizer = tiny_model.tokenizer()
+    tokenizer.add_special_tokens(_SPECIAL)
+    (tokenizer.add_special_tokens if special_tags else tokenizer.add_tokens)(_TAGS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(template)
+    return tokenizer

@@ -1,6 +1,7 @@
 """The command's flags. Each has its default from an options class, and a SLIPSTREAM_ variable."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
@@ -39,6 +40,19 @@ def _key(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", key := text.lstrip("\ufeff").strip()):
         raise ValueError("it must be visible ASCII characters, with no spaces")
     return key
+
+
+def _origins(given: str | tuple[str, ...]) -> tuple[str, ...]:
+    if isinstance(given, tuple):  # Click converts the default too.
+        return given
+    # vLLM takes a JSON list.
+    names = json.loads(given) if given.startswith("[") else given.replace(",", " ").split()
+    # As a browser writes them, since they are compared as text.
+    origins = tuple(str(name).lower().removesuffix("/") for name in names)
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/*\s]+", origin):
+            raise ValueError(f"{origin!r} is neither * nor an origin such as http://localhost:3000")
+    return origins
 
 
 def _one_of(literal: Any) -> click.Choice[str]:
@@ -140,6 +154,12 @@ address_flags = _group(
     _flag("--grpc-port", _PORT, "The gRPC port. 0 picks a free one."),
     _flag("--served-model-name", str, "The name that clients ask for.  [default: MODEL]"),
     _flag("--api-key", _key, "Require it of clients. SLIPSTREAM_API_KEY hides it.", metavar="KEY"),
+    _flag(
+        "--allowed-origins",
+        _origins,
+        "Sites whose pages may call the server (CORS), with commas between, or *.",
+        metavar="ORIGINS",
+    ),
 )
 
 running_flags = _group(

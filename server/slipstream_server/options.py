@@ -15,6 +15,7 @@ class ServerOptions:
     chat_template: str | None = None
     generation_config: GenerationConfig = "auto"
     api_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()
     max_queued_requests: int = 1024
     enable_prefix_caching: bool = True
     step_timeout: float = 300

@@ -2,36 +2,76 @@
 
 import asyncio
 import dataclasses
+import functools
+import importlib.metadata
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from slipstream_server.auth import check_key
-from slipstream_server.errors import InvalidRequest, ServiceError, Unauthenticated, Unavailable
-from slipstream_server.openai.replies import ChatFormat, CompletionFormat
-from slipstream_server.openai.requests import Body, ChatBody, CompletionBody
-from slipstream_server.openai.sending import (
-    GenerationResponse,
-    error_json,
-    error_response,
-    json_response,
-)
-from slipstream_server.service import MAX_REQUEST_BYTES, Service, check_choice_count
-from slipstream_server.settings import parse
+from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
+from slipstream_server.openai import completions, openapi, responses, tokens
+from slipstream_server.openai.middleware import add_middleware
+from slipstream_server.openai.requests import ChatBody, CompletionBody
+from slipstream_server.openai.responses_body import ResponsesBody
+from slipstream_server.openai.sending import error_json, error_response, json_response
+from slipstream_server.options import ServerOptions
+from slipstream_server.service import MAX_REQUEST_BYTES, Service
+from slipstream_server.settings import Fields, Parsed, parse
 
+Handler = Callable[[Service, Any], Awaitable[Response]]
+
+_POSTS: dict[str, tuple[type[Fields], Handler, str]] = {
+    "/v1/chat/completions": (ChatBody, completions.chat, "Answer a chat"),
+    "/v1/completions": (CompletionBody, completions.complete, "Continue or score a text"),
+    "/v1/responses": (ResponsesBody, responses.respond, "Answer a chat, in the Responses API"),
+    "/tokenize": (tokens.TokenizeBody, tokens.tokenize, "A text or a chat as token ids"),
+    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize, "Token ids as text"),
+}
+# Routes of OpenAI's and vLLM's that we lack, by how their paths start.
+_LACKING = {
+    ("/v1/embeddings", "/pooling"): "embeddings are not supported",
+    ("/v1/audio", "/v1/realtime"): "audio is not supported",
+    ("/v1/images", "/v1/videos"): "images and video are not supported",
+    ("/v1/files", "/v1/batches"): "files and batches are not supported",
+    ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"): "LoRA adapters are not supported",
+    ("/v1/responses/resp_", "/v1/conversations"): (
+        "responses and conversations are not stored; send the whole history as input"
+    ),
+}
 # Parsing more than this could hold up the other streams, and less is not worth a thread.
 _PARSE_INLINE_BYTES = 64 * 2**10
-_OPEN_PATHS = ("/health", "/metrics")  # Probes and scrapers have no key.
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
-    app = FastAPI(title="Slipstream", openapi_url=None)
+def create_app(service: Service, options: ServerOptions) -> ASGIApp:
+    version = importlib.metadata.version("slipstream")
+    app = FastAPI(title="Slipstream", version=version, openapi_url=None)
     _add_error_handlers(app)
-    app.add_middleware(_RequireKey, api_key)
+    for path, (kind, handler, summary) in _POSTS.items():
+        app.post(path, summary=summary)(_endpoint(service, kind, handler))
+    _add_facts(app, service)
+    _add_docs(app, needs_key=options.api_key is not None)
+    return add_middleware(app, options)
+
+
+def _endpoint(
+    service: Service, kind: type[Fields], handler: Handler
+) -> Callable[[Request], Awaitable[Response]]:
+    async def post(request: Request) -> Response:
+        body = await _read_body(request, kind)
+        _check_model(getattr(body, "model", None), service.model_name)
+        return await handler(service, body)
+
+    return post
+
+
+def _add_facts(app: FastAPI, service: Service) -> None:
     model = {
         "id": service.model_name,
         "object": "model",
@@ -44,74 +84,50 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
         | {"replicas": service.replica_count},
     }
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        body = await _read_body(request, ChatBody, service.model_name)
-        options = body.options(service.defaults)
-        prompt = await service.encode_chat(message.for_template() for message in body.messages)
-        reply = ChatFormat(
-            service.model_name, service.tokenizer, stream=body.stream, logprobs=body.logprobs
-        )
-        generation = await service.generate([prompt], options)
-        return GenerationResponse(generation, reply, body.stream_options if body.stream else None)
+    @app.get("/tokenizer_info", summary="The special tokens and the chat template")
+    async def tokenizer_info() -> Response:
+        return tokens.tokenizer_info(service)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        body = await _read_body(request, CompletionBody, service.model_name)
-        check_choice_count(len(body.prompt) * body.n)
-        prompts = [
-            (prompt, await service.encode(prompt, add_special_tokens=body.add_special_tokens))
-            if isinstance(prompt, str)
-            else (None, prompt)
-            for prompt in body.prompt
-        ]
-        reply = CompletionFormat(
-            service.model_name,
-            service.tokenizer,
-            [prompt for prompt in prompts for _ in range(body.n)],
-            echo=body.echo,
-            logprobs=body.logprobs is not None,
-        )
-        options = body.options(service.defaults)
-        generation = await service.generate([ids for _, ids in prompts], options)
-        return GenerationResponse(generation, reply, body.stream_options if body.stream else None)
-
-    @app.get("/v1/models")
+    @app.get("/v1/models", summary="The served model, in a list")
     async def models() -> Response:
         return json_response({"object": "list", "data": [model]})
 
-    @app.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}", summary="The served model")
     async def one_model(name: str) -> Response:
         _check_model(name, service.model_name)
         return json_response(model)
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/version", summary="The server's version")
+    async def version() -> Response:
+        return json_response({"version": app.version})
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", summary="Whether the server takes work")
     async def health() -> Response:
         if problem := service.problem:
             raise Unavailable(problem)
         return json_response({"status": "ok"})
 
-    @app.get("/metrics")
+    @app.get("/metrics", summary="Metrics for Prometheus", response_class=Response)
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return app
 
+def _add_docs(app: FastAPI, *, needs_key: bool) -> None:
+    bodies = {path: kind for path, (kind, _, _) in _POSTS.items()}
+    describe = functools.cache(lambda: openapi.describe(app, bodies, needs_key=needs_key))
 
-@dataclasses.dataclass
-class _RequireKey:
-    """Plain ASGI, since Starlette's middleware base class would hide a hang-up."""
+    @app.get("/openapi.json", include_in_schema=False)
+    async def document() -> Response:
+        return json_response(await asyncio.to_thread(describe))
 
-    app: ASGIApp
-    key: str | None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if scope["path"] not in _OPEN_PATHS:
-                check_key(self.key, dict(scope["headers"]).get(b"authorization", b""))
-        except Unauthenticated as error:
-            return await error_response(error)(scope, receive, send)
-        await self.app(scope, receive, send)
+    @app.get("/docs", include_in_schema=False)
+    async def page() -> Response:
+        return get_swagger_ui_html(
+            openapi_url="openapi.json",
+            title=app.title,
+            swagger_ui_parameters={"tryItOutEnabled": True},
+        )
 
 
 def _add_error_handlers(app: FastAPI) -> None:
@@ -121,16 +137,19 @@ def _add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        message = f"{request.method} {request.url.path}: {error.detail}"
-        status = error.status_code
-        return json_response(error_json(message, status), status, error.headers)
+        path, status = request.url.path, error.status_code
+        lacking = next((why for starts, why in _LACKING.items() if path.startswith(starts)), None)
+        message = f"{request.method} {path}: {lacking or error.detail}"
+        content = error_json(message, status, code=lacking and "unsupported")
+        return json_response(content, status, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def hung_up_while_sending(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=400)
 
 
-async def _read_body(request: Request, kind: type[Body], model_name: str) -> Body:
+async def _read_body(request: Request, kind: type[Parsed]) -> Parsed:
+    """Whatever the Content-Type says, since `curl -d` calls everything a form."""
     raw = bytearray()
     async for chunk in request.stream():
         raw += chunk
@@ -140,11 +159,8 @@ async def _read_body(request: Request, kind: type[Body], model_name: str) -> Bod
                 code="request_too_large",
             )
     if len(raw) > _PARSE_INLINE_BYTES:
-        body = await asyncio.to_thread(parse, kind, bytes(raw))
-    else:
-        body = parse(kind, bytes(raw))
-    _check_model(body.model, model_name)
-    return body
+        return await asyncio.to_thread(parse, kind, bytes(raw))
+    return parse(kind, bytes(raw))
 
 
 def _check_model(asked: str | None, served: str) -> None:

@@ -1,7 +1,8 @@
 """Sends a generation over HTTP, whole or as server-sent events, and aborts it on a hang-up."""
 
+import abc
 import asyncio
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import msgspec
@@ -54,21 +55,26 @@ def error_response(error: ServiceError) -> Response:
     return json_response(error_json(str(error), status), status)
 
 
-class GenerationResponse(Response):
+class WatchedResponse(Response, abc.ABC):
     """Starlette notices a hang-up only when it next writes, which may be never for a request that
     is queued or not streamed. So this listens for one from the start."""
 
-    def __init__(self, generation: Generation, reply: Format, stream: StreamOptions | None) -> None:
+    def __init__(self, generation: Generation, *, streamed: bool) -> None:
         super().__init__()
         self._generation = generation
-        self._reply = reply
-        self._stream = stream
+        self._streamed = streamed
+
+    @abc.abstractmethod
+    async def _whole(self) -> Json:
+        """May raise, since no status has been sent yet."""
+
+    @abc.abstractmethod
+    def _events(self) -> AsyncIterator[bytes]:
+        """What to write after each step. A failure must become an event."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(
-            self._send_events(send, self._stream)
-            if self._stream
-            else self._send_whole(scope, receive, send)
+            self._send_events(send) if self._streamed else self._send_whole(scope, receive, send)
         )
         # The body has been read, so the next message can only be the disconnect.
         hang_up = asyncio.ensure_future(receive())
@@ -82,44 +88,62 @@ class GenerationResponse(Response):
             self._generation.close()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        by_choice: list[list[Delta]] = [[] for _ in self._generation.ids]
         try:
-            async for deltas in self._generation:
-                for delta in deltas:
-                    by_choice[delta.choice].append(delta)
+            response = json_response(await self._whole())
         except ServiceError as error:
-            return await error_response(error)(scope, receive, send)
-        reply = self._reply.envelope | {
+            response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _send_events(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        async for body in self._events():
+            if body:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+class GenerationResponse(WatchedResponse):
+    """A reply made of choices, as completions and chat have them."""
+
+    def __init__(self, generation: Generation, reply: Format, stream: StreamOptions | None) -> None:
+        super().__init__(generation, streamed=stream is not None)
+        self._reply = reply
+        self._options = stream or StreamOptions()
+
+    async def _whole(self) -> Json:
+        by_choice: list[list[Delta]] = [[] for _ in self._generation.ids]
+        async for deltas in self._generation:
+            for delta in deltas:
+                by_choice[delta.choice].append(delta)
+        return self._reply.envelope | {
             "choices": [self._reply.choice(join_deltas(deltas)) for deltas in by_choice],
             "usage": usage_json(self._generation.usage),
         }
-        await json_response(reply)(scope, receive, send)
 
-    async def _send_events(self, send: Send, options: StreamOptions) -> None:
-        envelope, usage = self._reply.envelope, self._generation.usage
+    async def _events(self) -> AsyncIterator[bytes]:
+        envelope, usage, options = self._reply.envelope, self._generation.usage, self._options
 
-        def chunk(delta: Delta) -> bytes:
-            content = envelope | {"choices": [self._reply.choice(delta)]}
+        def chunk(choice: Json) -> bytes:
+            content = envelope | {"choices": [choice]}
             if options.include_usage:
                 content["usage"] = usage_json(usage) if options.continuous_usage_stats else None
-            return _event(content)
+            return data_event(content)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         ending = b""
         try:
             async for deltas in self._generation:
-                if body := b"".join(chunk(delta) for delta in deltas if _says_something(delta)):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                choices = map(self._reply.choice, filter(_says_something, deltas))
+                yield b"".join(chunk(choice) for choice in choices if choice)
             if options.include_usage:
-                ending = _event(envelope | {"choices": [], "usage": usage_json(usage)})
+                ending = data_event(envelope | {"choices": [], "usage": usage_json(usage)})
         except ServiceError as error:
-            ending = _event(error_json(str(error), 500))
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            ending = data_event(error_json(str(error), 500))
+        yield ending + b"data: [DONE]\n\n"
+
+
+def data_event(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 def _says_something(delta: Delta) -> bool:
     return bool(delta.text or delta.logprobs or delta.finish_reason or delta.prompt)
-
-
-def _event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 
 from slipstream_server.openai.app import create_app
+from slipstream_server.options import ServerOptions
 from slipstream_server.service import Service
 
 # Longer than a proxy keeps an idle connection (600 s at Google's load balancers). If we closed
@@ -24,10 +25,10 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serve_http(
-    service: Service, bound: socket.socket, api_key: str | None
+    service: Service, bound: socket.socket, options: ServerOptions
 ) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        create_app(service, api_key),
+        create_app(service, options),
         http="httptools",
         ws="none",
         lifespan="off",

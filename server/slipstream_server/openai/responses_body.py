@@ -1,0 +1,221 @@
+"""The body of a request to /v1/responses, and the chat that it amounts to."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from slipstream_server.chat import Chat, Named, Tool
+from slipstream_server.errors import InvalidRequest
+from slipstream_server.openai.replies import Json
+from slipstream_server.openai.requests import Function, GenerationBody
+from slipstream_server.settings import Fields, NamedSchema, ResponseFormat
+
+_MAX_ITEMS = 10_000
+_MAX_TOOLS = 1024
+_NOT_STORED = "nothing is stored, so send the whole history as input"
+# Keys for what we lack, each with the values that ask for nothing, and what to do instead.
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "background": ((False,), "wait for the reply, or stream it"),
+    "context_management": (([],), "shorten the input yourself"),
+    "conversation": (("",), _NOT_STORED),
+    "image": ((), "answers are text"),
+    "moderation": ((), "there is no moderation model"),
+    "n": ((1,), "a response has one answer"),
+    "previous_response_id": (("",), _NOT_STORED),
+    "prompt": ((), "no prompt templates are stored, so send the text as input"),
+    "top_logprobs": ((0,), "/v1/chat/completions has logprobs"),
+    "truncation": (("disabled",), "shorten the input yourself"),
+}
+_KEYS_OF_ITEM = {
+    "message": ("role", "content"),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+    "reasoning": (),
+}
+_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
+
+
+def _join_parts(content: Any) -> Any:
+    def text_of(part: Any) -> str:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in _TEXT_PARTS:
+            raise ValueError(f"only parts of text are supported, not {kind!r}")
+        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+            raise ValueError(f"a part of type {kind!r} needs a string as its text")
+        return text
+
+    return "".join(map(text_of, content)) if isinstance(content, list) else content
+
+
+def _check_type(data: Any, *supported: str) -> Any:
+    """Unlike a Literal's error, this names the type that was asked for."""
+    if isinstance(data, dict) and data.get("type") not in (None, *supported):
+        raise ValueError(f"the type {data['type']!r} is not supported, only {', '.join(supported)}")
+    return data
+
+
+_Text = Annotated[str, BeforeValidator(_join_parts)]
+
+
+class InputItem(Fields):
+    """Its type says which keys it needs. A reply's `output` can be sent back as it is."""
+
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "assistant"
+    content: _Text = ""
+    summary: _Text = ""
+    call_id: str = ""
+    name: str = ""
+    arguments: str = ""
+    output: _Text = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_type(cls, data: Any) -> Any:
+        return _check_type(data, *_KEYS_OF_ITEM)
+
+    @model_validator(mode="after")
+    def _has_its_keys(self) -> Self:
+        for key in _KEYS_OF_ITEM[self.type]:
+            if key not in self.model_fields_set:
+                raise ValueError(f"a {self.type} item needs {key}")
+        return self
+
+
+class FlatFunction(Function):
+    """A function tool, or a `tool_choice` that names one."""
+
+    type: Literal["function"] = "function"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_type(cls, data: Any) -> Any:
+        return _check_type(data, "function")
+
+
+class TextFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "answer"
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and "content" not in self.model_fields_set:
+            raise ValueError("the type json_schema needs the key schema")
+        return self
+
+
+class TextOptions(Fields):
+    format: TextFormat = TextFormat()
+
+
+class ReasoningOptions(Fields):
+    effort: str | None = None
+
+
+class ResponsesBody(GenerationBody):
+    input: list[InputItem] = Field(max_length=_MAX_ITEMS, fail_fast=True)
+    instructions: str | None = None
+    max_completion_tokens: int | None = Field(None, ge=0, alias="max_output_tokens")
+    tools: list[FlatFunction] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | FlatFunction = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: dict[str, Any] = Field({})
+    include: list[str] = Field([], fail_fast=True)
+    metadata: dict[str, Any] = Field({})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_we_lack(cls, data: Any) -> Any:
+        for key, (harmless, advice) in _UNSUPPORTED.items() if isinstance(data, dict) else ():
+            if data.get(key) not in (None, *harmless):
+                message = f"{key} is not supported: {advice}"
+                raise InvalidRequest(message, param=key, code="unsupported")
+        return data
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _text_or_items(cls, given: Any) -> Any:
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _word_or_function(cls, choice: Any) -> Any:
+        """The union's own error would speak of its first member, whichever was meant."""
+        if isinstance(choice, dict):
+            return FlatFunction.model_validate(choice)
+        if choice not in ("auto", "none", "required"):
+            raise ValueError("must be 'auto', 'none', 'required' or a function")
+        return choice
+
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, include: list[str]) -> list[str]:
+        """The other values ask for more of items that we never make."""
+        if (logprobs := "message.output_text.logprobs") in include:
+            raise ValueError(f"{logprobs} is not supported: /v1/chat/completions has logprobs")
+        return include
+
+    @model_validator(mode="after")
+    def _take_the_format(self) -> Self:
+        if (asked := self.text.format).type != "text":
+            self.response_format = ResponseFormat(type=asked.type, json_schema=asked)
+        return self
+
+    def chat(self) -> Chat:
+        choice, effort = self.tool_choice, self.reasoning.effort
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return Chat(
+            messages=self._messages(),
+            tools=[Tool(**tool.model_dump(exclude={"type"})) for tool in self.tools],
+            tool_choice=choice if isinstance(choice, str) else Named(choice.name),
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=(thinking if effort else {}) | self.chat_template_kwargs,
+        )
+
+    def echo(self) -> Json:
+        """The settings that a reply repeats."""
+        choice, asked = self.tool_choice, self.text.format
+        keys = None if asked.type == "json_schema" else {"type"}
+        named = choice if isinstance(choice, str) else {"type": "function", "name": choice.name}
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_completion_tokens,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "text": {"format": asked.model_dump(include=keys, by_alias=True)},
+            "tool_choice": named,
+            "tools": [tool.model_dump() for tool in self.tools],
+        }
+
+    def _messages(self) -> list[Json]:
+        if not (self.input or self.instructions):
+            raise InvalidRequest("input is empty", param="input")
+        messages: list[Json] = []
+
+        def turn(role: str) -> Json:
+            """Templates expect one system message, and all of an assistant's turn in one too."""
+            if not messages or messages[-1]["role"] != role or role in ("user", "tool"):
+                messages.append({"role": role, "content": ""})
+            return messages[-1]
+
+        def extend(message: Json, key: str, text: str) -> None:
+            message[key] = "\n\n".join(filter(None, (message.get(key), text)))
+
+        if self.instructions:
+            extend(turn("system"), "content", self.instructions)
+        for item in self.input:
+            match item.type:
+                case "message":
+                    role = "system" if item.role == "developer" else item.role
+                    extend(turn(role), "content", item.content)
+                case "reasoning" if thought := item.content or item.summary:
+                    extend(turn("assistant"), "reasoning_content", thought)
+                case "function_call":
+                    function = {"name": item.name, "arguments": item.arguments}
+                    call = {"id": item.call_id, "type": "function", "function": function}
+                    turn("assistant").setdefault("tool_calls", []).append(call)
+                case "function_call_output":
+                    turn("tool").update(content=item.output, tool_call_id=item.call_id)
+        return messages

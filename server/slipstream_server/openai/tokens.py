@@ -1,0 +1,87 @@
+"""The tokenizer over HTTP, in vLLM's shapes, for clients that have none of their own."""
+
+import asyncio
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field, model_validator
+from starlette.responses import Response
+
+from slipstream_server.chat import prepare_chat
+from slipstream_server.errors import InvalidRequest
+from slipstream_server.openai.requests import ChatBody
+from slipstream_server.openai.sending import json_response
+from slipstream_server.service import Service
+from slipstream_server.settings import Fields, parse
+from slipstream_server.text.stream import Detokenizer
+
+# A text may outgrow the context, since clients tokenize one to cut it. More would take gigabytes.
+_ANY_CONTEXT_CHARACTERS = 2**20
+
+
+class TokenizeBody(Fields):
+    """A `prompt`, or `messages` with any other keys of a chat request, such as `tools`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Any] | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give either prompt or messages")
+        return self
+
+
+class DetokenizeBody(Fields):
+    model: str | None = None
+    tokens: Annotated[list[int], Field(fail_fast=True)]
+
+
+async def tokenize(service: Service, body: TokenizeBody) -> Response:
+    tokenizer, special = service.tokenizer, body.add_special_tokens
+    if body.prompt is None:  # Read as a chat request is, so that the two cannot differ.
+        chat = await asyncio.to_thread(parse, ChatBody, dict(body))
+        tokens = (await prepare_chat(service, chat.chat(), chat)).prompt
+    elif len(body.prompt) <= _ANY_CONTEXT_CHARACTERS:
+        tokens = await asyncio.to_thread(tokenizer.encode, body.prompt, add_special_tokens=special)
+    else:
+        tokens = await service.encode(body.prompt, add_special_tokens=special)
+
+    def spell() -> list[str]:
+        return [tokenizer.token_bytes(x).decode(errors="backslashreplace") for x in tokens]
+
+    return json_response(
+        {
+            "count": len(tokens),
+            "max_model_len": service.limits.max_model_len,
+            "tokens": tokens,
+            "token_strs": await asyncio.to_thread(spell) if body.return_token_strs else None,
+        }
+    )
+
+
+async def detokenize(service: Service, body: DetokenizeBody) -> Response:
+    def decode() -> str:
+        size = service.limits.vocab_size
+        if (wrong := next((x for x in body.tokens if not 0 <= x < size), None)) is not None:
+            raise InvalidRequest(
+                f"tokens: token id {wrong} is outside the vocabulary, which is 0 to {size - 1}",
+                param="tokens",
+            )
+        detokenizer = Detokenizer(service.tokenizer, starts_text=True, keep_special=True)
+        return "".join(map(detokenizer.add, body.tokens)) + detokenizer.flush()
+
+    return json_response({"prompt": await asyncio.to_thread(decode)})
+
+
+def tokenizer_info(service: Service) -> Response:
+    # lm-evaluation-harness takes a reply without the key eos_token for no tokenizer at all.
+    info: dict[str, Any] = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
+    info |= service.tokenizer.special_tokens
+    info["chat_template"] = service.template.source
+    info["model_max_length"] = service.limits.max_model_len
+    return json_response(info)

@@ -63,6 +63,16 @@ def test_reflection_describes_every_service_without_a_key(start):
     assert (fields["max_tokens"].number, fields["temperature"].number) == (4, 100)
 
 
+def test_reflection_finds_a_method_as_grpcurl_asks_for_it(server):
+    def find(method):  # Afresh, or the client would answer from what it has fetched.
+        database = ProtoReflectionDescriptorDatabase(server.channel)
+        return database.FindFileContainingSymbol(f"{ORCHESTRATOR}.{method}")
+
+    assert find("Decode").package == "jetstream_proto"
+    with pytest.raises(KeyError):
+        find("Other")
+
+
 @pytest.mark.parametrize("end", ["deadline", "cancel"])
 def test_a_call_that_ends_early_gives_up_its_slot_and_its_place_in_the_queue(start, end):
     server = start(shape=ONE_SLOT, api_key="k")

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc  # type: ignore[import-untyped]
-from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
@@ -21,6 +20,7 @@ from slipstream_server.errors import (
 )
 from slipstream_server.grpc.health import SERVICES, Context, Health
 from slipstream_server.grpc.messages import read_options, responses
+from slipstream_server.grpc.reflection import add_reflection
 from slipstream_server.service import MAX_REQUEST_BYTES, Service
 
 _STATUS = {
@@ -86,8 +86,7 @@ async def serve_grpc(service: Service, address: str, api_key: str | None) -> Asy
     )
     pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, api_key), server)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
-    # It needs no key, since it tells no more than the .proto files do.
-    reflection.enable_server_reflection((*SERVICES, reflection.SERVICE_NAME), server)
+    add_reflection(server, SERVICES)
     try:
         server.add_insecure_port(address)
     except RuntimeError as error:

@@ -114,6 +114,7 @@ def test_a_model_may_call_or_not(models, family):
     for tools in (TOOLS, STRICT):
         assert model.answer(both, tools=tools) == called(HEAT, NOW)
         assert "heat" in model.prompt
+        assert model.answer("\n" + spelled(family, NOW), tools=tools) == called(NOW)
         for text in ("No <b>need</b>.", '{"a": [1]}', ""):
             assert model.answer(text, tools=tools) == said(text)
     assert model.answer(both, tools=TOOLS, tool_choice="none")[2:] == ([], "stop")

@@ -91,9 +91,12 @@ class _Builder:
         head = ["{", '"name"', ":", " ", f'"{tool.name}"', ",", " ", f'"{key}"', ":", " "]
         # A bare call starts as other answers may. It stays in the race with a JSON answer by
         # being cut where JSON is cut, and with free text by not being cut at all.
-        words = head if shape.constraint else ["".join(head)]
+        start = " ".join(map(_literal, head))
+        if not shape.constraint:
+            breaks = r"/\n\n?/?" if shape.call_format is CallFormat.LLAMA else ""
+            start = self._terminal(f"{breaks} {start}")
         own_id = r'/, "id": "[a-zA-Z0-9]{9}"/?' * (shape.call_format is CallFormat.MISTRAL_LIST)
-        return f'{" ".join(map(_literal, words))} {arguments} {own_id} "}}"'
+        return f'{start} {arguments} {own_id} "}}"'
 
     def _text_through(self, marker: str) -> str:
         if marker in self._special_ids:
@@ -105,9 +108,12 @@ class _Builder:
         return self._text_unlike(_ANY + re.escape(marker).replace("/", r"\/") + _ANY)
 
     def _text_unlike(self, pattern: str) -> str:
-        name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: /(?s:.+)/ & ~/{pattern}/")
-        return f"{name}?"
+        return self._terminal(f"/(?s:.+)/ & ~/{pattern}/") + "?"
+
+    def _terminal(self, expression: str) -> str:
+        name = f"PART_{len(self._rules)}"
+        self._rules.append(f"{name}: {expression}")
+        return name
 
     def _marker(self, marker: str) -> str:
         if marker in self._special_ids:

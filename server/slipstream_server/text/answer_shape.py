@@ -25,7 +25,7 @@ class CallFormat(enum.Enum):
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return self.value
+        return tuple(self.value)
 
     @property
     def opener(self) -> str:

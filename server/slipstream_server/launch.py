@@ -54,6 +54,7 @@ def serve(
     started = time.monotonic()
     ports = reserve_ports(server)
     with open_service(model, server, assign, source) as (service, router):
+        service.metrics.load_time.set(time.monotonic() - started)
         _warn_of_risks(service, server, ports)
         gc.freeze()  # Or each full collection would walk all that start-up made.
         uvloop.run(_serve_until_stopped(service, router.failed, ports, server, started))
@@ -129,6 +130,7 @@ async def _serve_until_stopped(
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     addresses = f"HTTP on http://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
     async with front_ends(service, ports, options):
+        service.metrics.start_up_time.set(time.monotonic() - started)
         _describe(service)
         log.info("Ready in %.0f s: %s", time.monotonic() - started, addresses)
         reasons = [asyncio.create_task(event.wait()) for event in (stop, failed)]

@@ -1,5 +1,6 @@
 """The `slipstream convert` command."""
 
+import json
 import signal
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,16 @@ def convert(
         files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
     except OSError as error:
         raise SetupError(f"cannot read {error.filename}: {error.strerror}") from error
-    if found.template.source:
-        files["chat_template.jinja"] = found.template.source.encode()
+    source, tool_source = found.template.source, found.template.tool_source
+    if tool_source != source:
+        named = [
+            {"name": "default", "template": source},
+            {"name": "tool_use", "template": tool_source},
+        ]
+        files["chat_template.json"] = json.dumps({"chat_template": named}).encode()
+        files.pop("chat_template.jinja", None)  # It would be read first, for both.
+    elif source:
+        files["chat_template.jinja"] = source.encode()
     options = found.checkpoint.settle(EngineOptions(quantization=quantization))
     size = worker.convert(found.checkpoint, options, files, out, overwrite=overwrite)
     recipe = options.quantization.replace("none", "unquantized")

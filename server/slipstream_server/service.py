@@ -19,7 +19,7 @@ from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.metrics import Metrics
 from slipstream_server.orchestrator.messages import Request, Update, Vocabulary
 from slipstream_server.replicas.router import Router
-from slipstream_server.text.chat_template import ChatTemplate, Message
+from slipstream_server.text.chat_template import ChatTemplate
 from slipstream_server.text.grammars import check_grammar, unenforceable
 from slipstream_server.text.tokenizer import NoTokenizer, Tokenizer
 from slipstream_server.throughput import Throughput
@@ -94,13 +94,6 @@ class Service:
 
     async def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return await asyncio.to_thread(self._encode, text, add_special_tokens)
-
-    async def encode_chat(self, messages: Iterable[Message]) -> list[int]:
-        def encode() -> list[int]:
-            # A template writes its own special tokens, so the tokenizer must add none.
-            return self._encode(self.template.render(list(messages)), add_special_tokens=False)
-
-        return await asyncio.to_thread(encode)
 
     async def generate(
         self, prompts: Sequence[Sequence[int]], options: GenerationOptions

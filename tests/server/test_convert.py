@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from sentencepiece import SentencePieceProcessor
 
+from slipstream_server.text.chat_template import ChatTemplate
 from tests.reference import from_transformers
 from tests.server.text.test_sentencepiece import LLAMA
 from tests.support import live, tiny_model
@@ -42,6 +43,16 @@ def maxtext_run(tiny_folder, run, tmp_path):
         *("--hf-config-path", tiny_folder, "--rope-order", "interleaved"),
         *("--tokenizer", tmp_path / "pieces.spm", "--chat-template", tmp_path / "chat.jinja"),
     )
+
+
+def test_a_template_for_tools_is_kept(tmp_path):
+    model = tiny_model.write(tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    assert live.command("convert", model, "--out", tmp_path / "out").returncode == 0
+    template = ChatTemplate(tmp_path / "out", {})
+    assert (template.source, template.tool_source) == (TEMPLATE, "{{ tools }}")
 
 
 def test_a_converted_run_needs_nothing_else(tiny_folder, tmp_path):

@@ -166,7 +166,7 @@ def test_chat_logprobs(server):
     assert content[0].logprob == hashed_logprob(server.prompts[0], 0xC3)
     assert [(top.token, top.logprob) for top in content[1].top_logprobs] == [("A", 0), ("B", -0.5)]
     with server.openai.chat.completions.stream(
-        model="org/tiny", messages=HI, stop="x", logprobs=True, top_logprobs=20
+        model="org/tiny", messages=HI, stop="x", logprobs=True, top_logprobs=20, n=2
     ) as stream:
         for choice in stream.get_final_completion().choices:
             assert [entry.bytes for entry in choice.logprobs.content] == [[0xC3], [0xA9], [120]]

@@ -12,6 +12,8 @@ from slipstream_engine.errors import SetupError, first_line
 
 def download(model: str, names: Sequence[str], revision: str | None) -> Path:
     """The snapshot's folder, which is named for its commit. Files that it lacks are left out."""
+    if "chat_template.jinja" in names:
+        names = [*names, "additional_chat_templates/tool_use.jinja"]
     try:
         folder = huggingface_hub.snapshot_download(
             model, revision=revision, allow_patterns=list(names)

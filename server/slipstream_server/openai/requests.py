@@ -1,6 +1,6 @@
 """The bodies that clients send."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
@@ -229,6 +229,3 @@ class ChatBody(GenerationBody):
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
         )
-
-
-Body = TypeVar("Body", bound=GenerationBody)

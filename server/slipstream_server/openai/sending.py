@@ -124,6 +124,15 @@ class GenerationResponse(WatchedResponse):
         envelope, usage, options = self._reply.envelope, self._generation.usage, self._options
 
         def chunk(choice: Json) -> bytes:
+            # The openai package counts a later choice's logprobs twice if its first chunk has any.
+            if (
+                choice["logprobs"]
+                and "role" in choice.get("delta", ())
+                and self._generation.ids[1:]
+            ):
+                role = {"role": choice["delta"].pop("role")}
+                opening = choice | {"delta": role, "logprobs": None, "finish_reason": None}
+                return chunk(opening) + chunk(choice)
             content = envelope | {"choices": [choice]}
             if options.include_usage:
                 content["usage"] = usage_json(usage) if options.continuous_usage_stats else None

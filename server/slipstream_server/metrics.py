@@ -18,7 +18,7 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, router: Router, throughput: Throughput, model_name: str = "") -> None:
+    def __init__(self, router: Router, throughput: Throughput, model_name: str) -> None:
         own = CollectorRegistry()
         own.register(_ReplicaCollector(router, throughput))
         self.registry = WithAliases(own, model_name)

@@ -53,7 +53,7 @@ class Service:
         self.info = router.info
         self.replica_count = len(router.replicas)
         self.throughput = Throughput(router.replicas)
-        self.metrics = Metrics(router, self.throughput)
+        self.metrics = Metrics(router, self.throughput, model_name)
         self.template = template
         self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
         self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)
@@ -196,10 +196,10 @@ class Service:
         return options.max_tokens
 
     def _too_long(self, detail: str) -> InvalidRequest:
-        # Clients recognise an overflow by this code, or by the words "maximum context length".
+        # Clients look in the message for this code, or for the words "maximum context length".
+        code, limit = "context_length_exceeded", self.limits.max_model_len
         return InvalidRequest(
-            f"the maximum context length is {self.limits.max_model_len} tokens, but {detail}",
-            code="context_length_exceeded",
+            f"the maximum context length is {limit} tokens, but {detail} ({code})", code=code
         )
 
     def _deliver(self, updates: list[Update]) -> None:

@@ -10,7 +10,7 @@ from openai import OpenAI
 from pydantic import BaseModel, Field
 
 
-class Weather(BaseModel, extra="forbid"):  # Or a small model adds keys until max_tokens.
+class Weather(BaseModel):
     """Looks up the weather in a city."""
 
     city: str = Field(max_length=20)

@@ -71,6 +71,20 @@ def test_each_spelling_of_a_constraint_holds(model, body, pattern):
         assert reason == "stop" and re.fullmatch(pattern, text)
 
 
+@pytest.mark.parametrize(
+    ("more", "answer"),
+    [
+        ({}, '{"a":1}'),
+        ({"additionalProperties": True}, '{"a":1,"b":2}'),
+        ({"required": ["a", "b"]}, '{"a":1,"b":2}'),
+    ],
+)
+def test_a_record_gets_no_keys_that_its_schema_does_not_ask_for(server, more, answer):
+    server.script(*b'{"a":1,"b":2}')
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}} | more
+    assert complete(server, max_tokens=30, **as_format(schema)) == [(answer, "stop")]
+
+
 @pytest.mark.parametrize("space", [" ", "\n", "\t"])
 def test_a_model_that_likes_spaces_still_finishes(start, space):
     server = start(shape=ROOMY)

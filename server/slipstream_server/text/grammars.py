@@ -14,6 +14,7 @@ from slipstream_server.errors import InvalidRequest
 
 # A model that likes spaces gets one, or one line break and an indent, and must then go on.
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
+_RECORD_KEYWORDS = {"$defs", "$schema", "description", "properties", "required", "title", "type"}
 _MAX_GRAMMAR_CHARACTERS = 2**20  # Which can take several seconds to compile.
 # llguidance follows references by recursion, and a few thousand levels overflow a thread's stack.
 _MAX_REFERENCE_DEPTH = 1500
@@ -24,7 +25,18 @@ _SOURCE_LINE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 def json_expression(schema: Mapping[str, Any]) -> str:
     if _reference_depth(schema) > _MAX_REFERENCE_DEPTH:
         raise unenforceable("the schema refers to too many definitions")
+    # Left open, a record lets a small model invent keys without end.
+    if _is_plain_record(schema):
+        schema = {**schema, "additionalProperties": False}
     return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
+
+
+def _is_plain_record(schema: Mapping[str, Any]) -> bool:
+    """Whether it lists its keys, and nothing in it could ask for others."""
+    keys, required = schema.get("properties"), schema.get("required", [])
+    if not (keys and isinstance(keys, dict) and isinstance(required, list)):
+        return False
+    return schema.keys() <= _RECORD_KEYWORDS and all(str(key) in keys for key in required)
 
 
 def _reference_depth(schema: Mapping[str, Any]) -> int:

@@ -114,6 +114,7 @@ def test_a_bare_config_serves_token_ids_on_random_weights_and_leaves_libtpu_alon
     assert "--load-format dummy" in fails(config, *SMALL)[-1]
     with live.as_process(config, *SMALL, "--load-format", "dummy") as server:
         assert "with random weights" in server.log()
+        assert 0 < server.metric("model_load_seconds") <= server.metric("start_up_seconds")
         status, reply = server.post(
             "/v1/completions", prompt=[1, 2, 3], max_tokens=5, logprobs=0, ignore_eos=True
         )

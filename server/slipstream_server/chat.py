@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slipstream_server.errors import InvalidRequest
@@ -75,6 +75,8 @@ async def prepare_chat(
         grammar=await asyncio.to_thread(answer_grammar, shape, special_ids),
         spoken_specials=frozenset(special_ids.values()),
     )
+    if shape.must_call:  # Stop strings are for text, and would break the calls.
+        options = replace(options, stop=())
     return PreparedChat(prompt, options, lambda: AnswerReader(shape))
 
 

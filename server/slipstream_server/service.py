@@ -99,7 +99,7 @@ class Service:
         self, prompts: Sequence[Sequence[int]], options: GenerationOptions
     ) -> Generation:
         """Returns once the request is queued, so that a refusal can still choose its status."""
-        self._check_ids([token for token, _ in options.sampling.logit_bias], "logit_bias")
+        self.check_ids([token for token, _ in options.sampling.logit_bias], "logit_bias")
         if options.grammar:
             await self._check_grammar(options.grammar)
         if problem := self.problem:
@@ -135,7 +135,7 @@ class Service:
             )
         await asyncio.get_running_loop().run_in_executor(self._checking, check_grammar, grammar)
 
-    def _check_ids(self, tokens: Sequence[int], param: str) -> None:
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
         # JAX would clamp such an index without a word.
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.limits.vocab_size:
@@ -177,7 +177,7 @@ class Service:
         room = self.limits.max_model_len - len(prompt)
         if room < 0 or (room == 0 and options.max_tokens is None):
             raise self._too_long(f"the prompt has {len(prompt)} tokens, which leaves no room")
-        self._check_ids(prompt, "prompt")
+        self.check_ids(prompt, "prompt")
         if options.max_tokens is None:
             if options.min_tokens > room:
                 raise self._too_long(

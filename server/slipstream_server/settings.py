@@ -61,17 +61,21 @@ class Fields(BaseModel):
 
 
 class NamedSchema(Fields):
-    content: _Schema = Field({}, alias="schema")
+    content: _Schema | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(NamedSchema):
+    """A `schema` of its own is llama.cpp's spelling."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError("the type json_schema needs the key json_schema")
+        if self.json_schema and self.json_schema.content is not None:
+            self.content = self.json_schema.content
+        if self.type == "json_schema" and self.content is None:
+            raise ValueError("the type json_schema needs the key json_schema, holding a schema")
         return self
 
 
@@ -133,8 +137,8 @@ class Settings(Fields):
         """The grammar expression that the answer must match, if any."""
         asked, newer = self.response_format, self.structured_outputs
         schemas = [newer.schema_, self.guided_json]
-        if asked.type == "json_schema" and asked.json_schema:
-            schemas.append(asked.json_schema.content)
+        if asked.type != "text" and asked.content is not None:
+            schemas.append(asked.content)
         elif asked.type == "json_object" or newer.json_object:
             schemas.append({"type": "object"})
         patterns, choices = (newer.regex, self.guided_regex), (newer.choice, self.guided_choice)

@@ -67,6 +67,18 @@ def run_tiny(write):
     return {**score(model, ids), "greedy": greedy(model, ids, 20, eos_token_id=None)}
 
 
+def tools_in_a_prompt():
+    source = "{{ bos_token }}<tool_call>{{ tools | tojson }}{{ messages[0].content }}"
+    parameters = {"type": "object", "properties": {"z": {}, "a": {}}}
+    function = {"name": "f", "description": "é < 3", "parameters": parameters}
+    tools, chat = [{"type": "function", "function": function}], [{"role": "user", "content": "hi"}]
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tiny_model.tokenizer(), bos_token="<s>"
+    )
+    ids = tokenizer.apply_chat_template(chat, tools=tools, chat_template=source)["input_ids"]
+    return {"source": source, "tools": tools, "ids": ids}
+
+
 @torch.no_grad()
 def main():
     model = load(MODEL)
@@ -92,6 +104,7 @@ def main():
         "tiny": run_tiny(tiny_model.write),
         "tiny_gemma": run_tiny(tiny_model.write_gemma),
         "template": {"source": TOOL_TEMPLATE, "messages": TOOL_CHAT, "rendered": rendered},
+        "tools": tools_in_a_prompt(),
     }
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in reference.items()]
     Path(__file__).with_name("transformers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -172,6 +172,11 @@ def test_a_wrong_option_is_named_and_leaves_no_thread(options, kind, cause):
     assert set(threading.enumerate()) <= before
 
 
+def test_settings_may_be_tuples_or_numpy_values(llm):
+    settings = {"guided_choice": ("yes",), "max_tokens": np.int64(9), "repeat_penalty": 1.1}
+    assert llm.generate("a", **settings)[0].text == "yes"
+
+
 def test_it_works_inside_a_running_loop_and_from_many_threads(llm):
     async def cell():
         return llm.generate("a", max_tokens=1)[0].text

@@ -7,6 +7,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from slipstream_server.openai.requests import ChatBody, CompletionBody
+from slipstream_server.openai.responses_body import ResponsesBody
 from tests.support.fake_executor import hashed_logprob
 from tests.support.tiny_model import BOS, END_OF_TURN, EOS, WORDS
 
@@ -84,6 +85,8 @@ def test_null_means_absent_for_every_optional_field(server):
     ]:
         status, reply = server.post(path, **dict.fromkeys([*kind.model_fields, "audio"]) | needed)
         assert (status, reply["choices"]) == (200, server.post(path, **needed)[1]["choices"])
+    nulls = {field.alias or name: None for name, field in ResponsesBody.model_fields.items()}
+    assert server.post("/v1/responses", **nulls | {"input": "a"})[0] == 200
 
 
 def test_completions_through_the_openai_client(server):

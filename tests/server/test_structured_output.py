@@ -60,6 +60,9 @@ def test_sampled_answers_validate_whenever_they_finish(model):
         ({"guided_choice": ["yes", "yes!", 'n"o', "😀"]}, 'yes!?|n"o|😀'),
         ({"structured_outputs": {"choice": ["a b"]}, "ignore_eos": True, "min_tokens": 9}, "a b"),
         ({"guided_json": '{"type": "boolean"}'}, "true|false"),
+        ({"guided_choice": [f"{n}/\n\\d" for n in range(3000)]}, r"\d+/\n\\d"),
+        ({"guided_choice": ["", "é_."]}, r"(é_\.)?"),
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
         ({"guided_json": chain(290)}, "null"),
         ({"structured_outputs": {"json": {"enum": [1, 22]}}}, "1|22"),
         ({"response_format": {"type": "json_object"}, "logit_bias": {"125": 50}}, r"\{\}"),
@@ -74,7 +77,7 @@ def test_each_spelling_of_a_constraint_holds(model, body, pattern):
 @pytest.mark.parametrize(
     ("more", "answer"),
     [
-        ({}, '{"a":1}'),
+        ({"$id": "urn:x", "examples": []}, '{"a":1}'),
         ({"additionalProperties": True}, '{"a":1,"b":2}'),
         ({"required": ["a", "b"]}, '{"a":1,"b":2}'),
     ],
@@ -98,7 +101,7 @@ def test_a_model_that_likes_spaces_still_finishes(start, space):
     [
         ({"guided_regex": "(a"}, "unclosed group"),
         ({"guided_regex": "a(?=b)"}, "look-around"),
-        ({"guided_regex": r"[^\s\S]"}, "cannot be enforced"),  # Only the replica finds it empty.
+        ({"guided_regex": r"[^\s\S]"}, "no text can match"),  # Only the replica finds it empty.
         (as_format(record(a={"type": "string", "pattern": "["})), "unclosed character class"),
         (as_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (as_format({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
@@ -106,6 +109,9 @@ def test_a_model_that_likes_spaces_still_finishes(start, space):
         (as_format(chain(9000)), "too many definitions"),  # It would overflow the stack.
         ({"guided_json": '{"not":' * 500 + "{}" + "}" * 500}, "nested more than"),
         ({"guided_regex": "a" * 2**20}, "longer than"),
+        ({"guided_regex": "a\\"}, "lone backslash"),
+        (as_format(record(**dict.fromkeys(map(str, range(5001)), True))), "5000 properties"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"enum": [1]}}}, "a schema"),
         ({"guided_json": "{"}, "guided_json: is not valid JSON"),
         ({"guided_choice": []}, "guided_choice"),
         ({"response_format": {"type": "json_schema"}}, "needs the key json_schema"),
@@ -122,6 +128,11 @@ def test_a_bad_constraint_fails_that_request_alone(model, body, cause):
         assert status == 400 and cause in reply["error"]["message"]
         assert "llguidance" not in reply["error"]["message"]
         assert neighbour.result() == [("x" * 40, "stop")]
+
+
+def test_a_stream_whose_format_fails_late_ends_with_the_same_error(model):
+    body = {"prompt": "a", "guided_regex": r"[^\s\S]"}
+    assert model.events("/v1/completions", **body) == [model.post("/v1/completions", **body)[1]]
 
 
 def test_a_slow_compile_holds_up_no_one_and_can_be_abandoned(start, monkeypatch):

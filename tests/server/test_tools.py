@@ -9,7 +9,8 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.support import live, tool_templates
+from tests.reference import from_transformers
+from tests.support import live, tiny_model, tool_templates
 from tests.support.fake_executor import FakeExecutor, limits
 from tests.support.tiny_model import EOS
 
@@ -180,6 +181,29 @@ def test_arguments_stream_in_fragments_and_a_cut_call_keeps_them(models):
     assert more == {"tool_calls": [{"index": 0, "function": {"arguments": "}"}}]}
     cut = model.answer(spelled("HERMES", HEAT), tools=TOOLS, max_tokens=36)
     assert cut == (None, None, [("heat", '{"un')], "length")
+
+
+def test_a_broken_call_is_never_offered_as_one_to_run(models):
+    model, call = models("HERMES"), spelled("HERMES", HEAT)
+    required = {"tools": TOOLS, "tool_choice": "required"}
+    assert model.answer(call, tools=TOOLS, stop="it") == (None, None, [("heat", '{"un')], "stop")
+    assert model.answer(call, stop=["it", "\n"], **required) == called(HEAT)
+    assert model.answer(call, max_tokens=9, **required) == (None, "", [], "length")
+
+
+def test_a_tool_without_arguments_gets_none(models):
+    tools = [{"function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}]
+    invented = spelled("HERMES", ("now", '{"a": 1}'))
+    assert models("HERMES").answer(invented, tools=tools, tool_choice="required")[2][0] == NOW
+
+
+def test_tools_give_the_ids_of_transformers(tmp_path):
+    case, folder = from_transformers()["tools"], tiny_model.write(tmp_path)
+    (folder / "chat_template.jinja").write_text(case["source"])
+    with live.in_thread(folder, FakeExecutor(limits(max_model_len=999))) as server:
+        assert (
+            server.post("/tokenize", messages=HI, tools=case["tools"])[1]["tokens"] == case["ids"]
+        )
 
 
 class Heat(pydantic.BaseModel):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import click
+import numpy as np
 from pydantic import Field
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
@@ -51,8 +52,17 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
 def check_settings(
     kind: type[Checked], given: Mapping[str, Any], others: Collection[str] = ()
 ) -> Checked:
-    _check_names(given, [*kind.model_fields, *others], "a setting")
-    return parse(kind, given)
+    _check_names(given, [*kind.model_fields, "repeat_penalty", *others], "a setting")
+    return parse(kind, _as_json(given))
+
+
+def _as_json(value: Any) -> Any:
+    """Tuples and NumPy's values, as the lists and numbers that they stand for."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_as_json(key): _as_json(each) for key, each in value.items()}
+    return list(map(_as_json, value)) if isinstance(value, list | tuple) else value
 
 
 def list_prompts(prompts: Any) -> list[str | list[int]]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from slipstream_server.chat import AnswerReader, Content, prepare_chat
+from slipstream_server.chat import AnswerReader, prepare_chat
 from slipstream_server.errors import ServiceError, Unavailable
 from slipstream_server.generation import Delta, GenerationOptions, join_deltas
 from slipstream_server.offline.arguments import CommonSettings, PromptSettings
@@ -14,6 +14,7 @@ from slipstream_server.offline.results import Result, result_of
 from slipstream_server.openai.requests import ChatBody
 from slipstream_server.service import Service
 from slipstream_server.settings import parse
+from slipstream_server.text.answer_shape import AnswerShape
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class _Job(NamedTuple):
     name: str
     prompt: list[int]
     options: GenerationOptions
-    new_reader: Callable[[], AnswerReader] | None = None
+    new_reader: Callable[[], AnswerReader] = lambda: AnswerReader(AnswerShape())
 
 
 async def complete(
@@ -89,14 +90,7 @@ async def _answer(service: Service, job: _Job) -> list[Result]:
             for delta in deltas:
                 choices[delta.choice].append(delta)
     return [
-        result_of(
-            answer,
-            job.new_reader().add(answer.text, final=True)
-            if job.new_reader
-            else [Content(answer.text)],
-            len(job.prompt),
-        )
-        for answer in map(join_deltas, choices)
+        result_of(answer, job.new_reader(), len(job.prompt)) for answer in map(join_deltas, choices)
     ]
 
 

@@ -1,11 +1,11 @@
 """What `LLM` gives back."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from slipstream_server.generation import Delta
-from slipstream_server.text.tools import CallArguments, CallStart, Content, Piece, Reasoning
+from slipstream_server.text.answer_reader import AnswerReader
+from slipstream_server.text.tools import CallArguments, CallStart, Content, Reasoning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +46,10 @@ class Result:
         return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 
-def result_of(answer: Delta, pieces: Sequence[Piece], prompt_tokens: int) -> Result:
-    """From a choice's joined deltas, and the pieces that its text was read into."""
+def result_of(answer: Delta, reader: AnswerReader, prompt_tokens: int) -> Result:
+    """From a choice's joined deltas."""
     assert answer.finish_reason and answer.prompt
+    pieces = reader.add(answer.text, final=True)
     fragments = [piece for piece in pieces if isinstance(piece, CallArguments)]
     calls = [
         ToolCall(
@@ -59,11 +60,10 @@ def result_of(answer: Delta, pieces: Sequence[Piece], prompt_tokens: int) -> Res
         for start in pieces
         if isinstance(start, CallStart)
     ]
-    finish = answer.finish_reason
     return Result(
         text="".join(piece.text for piece in pieces if isinstance(piece, Content)),
         token_ids=list(answer.tokens),
-        finish_reason="tool_calls" if calls and finish == "stop" else finish,
+        finish_reason=reader.finish_reason(answer.finish_reason),
         logprobs=[entry.chosen for entry in answer.logprobs],
         top_logprobs=[dict(entry.top) for entry in answer.logprobs],
         reasoning="".join(piece.text for piece in pieces if isinstance(piece, Reasoning)),

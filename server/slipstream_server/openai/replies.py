@@ -137,7 +137,7 @@ class ChatFormat:
             "index": delta.choice,
             "delta" if self._stream else "message": message,
             "logprobs": logprobs,
-            "finish_reason": "tool_calls" if finish == "stop" and reader.call_count else finish,
+            "finish_reason": finish and reader.finish_reason(finish),
         }
 
     def _message(self, pieces: list[Piece]) -> Json:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server.chat import Chat, Named, Tool
@@ -53,8 +53,36 @@ def _only_functions(data: Any) -> Any:
     return data
 
 
+def word_or_function(choice: Any, function: type[Fields]) -> Any:
+    """For `tool_choice`. A union's error would speak of its first member, whichever was meant."""
+    if isinstance(choice, dict):
+        return function.model_validate(choice)
+    if choice not in ("auto", "none", "required"):
+        raise ValueError("must be 'auto', 'none', 'required' or a function")
+    return choice
+
+
+def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return (thinking if effort else {}) | given
+
+
+def _join_parts(content: Any) -> Any:
+    def text_of(part: Any) -> str:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in _TEXT_PARTS:
+            raise ValueError(f"only parts of text are supported, not {kind!r}")
+        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+            raise ValueError(f"a part of type {kind!r} needs a string as its text")
+        return text
+
+    return "".join(map(text_of, content)) if isinstance(content, list) else content
+
+
+Text = Annotated[str, BeforeValidator(_join_parts)]  # Or a list of parts.
+_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
 _MAX_MESSAGES = 10_000
-_MAX_TOOLS = 1024
+MAX_TOOLS = 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -146,12 +174,12 @@ class ToolCall(Fields):
 
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: Text = ""
     name: str | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[ToolCall] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -161,19 +189,6 @@ class ChatMessage(Fields):
             if isinstance(data, dict) and data.get(key):
                 raise ValueError(f"{key} is not supported")
         return data
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text":
-                raise ValueError(f"only parts of type 'text' are supported, not {kind!r}")
-            if not isinstance(part.get("text"), str):
-                raise ValueError("a part of type 'text' needs a string as its text")
-        return "".join(part["text"] for part in content)
 
     @model_validator(mode="after")
     def _needs_content(self) -> Self:
@@ -188,7 +203,7 @@ class ChatBody(GenerationBody):
     ]
     logprobs: bool = False
     top_logprobs: _TopCount = 0
-    tools: list[FunctionTool] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
+    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field({})
@@ -199,12 +214,7 @@ class ChatBody(GenerationBody):
     @field_validator("tool_choice", mode="before")
     @classmethod
     def _word_or_function(cls, choice: Any) -> Any:
-        """The union's own error would speak of its first member, whichever was meant."""
-        if isinstance(choice, dict):
-            return FunctionTool.model_validate(choice)
-        if choice not in ("auto", "none", "required"):
-            raise ValueError("must be 'auto', 'none', 'required' or a function")
-        return choice
+        return word_or_function(choice, FunctionTool)
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -218,14 +228,13 @@ class ChatBody(GenerationBody):
         return self
 
     def chat(self) -> Chat:
-        choice, effort = self.tool_choice, self.reasoning_effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        choice = self.tool_choice
         return Chat(
             messages=[message.model_dump() for message in self.messages],
             tools=[Tool(**dict(tool.function)) for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else Named(choice.function.name),
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=(thinking if effort else {}) | self.chat_template_kwargs,
+            template_kwargs=template_variables(self.reasoning_effort, self.chat_template_kwargs),
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
         )

@@ -82,7 +82,7 @@ class _Reply(WatchedResponse):
             self._status = "incomplete" if delta.finish_reason == "length" else "completed"
             if self._status == "completed" and not self._output.items():
                 events += self._output.add(Content(""))  # Clients read the first item unchecked.
-            events += self._output.close(self._status)
+            events += self._output.close("incomplete" if self._reader.call_is_cut else self._status)
         return events
 
     def _response(self) -> Json:

@@ -1,17 +1,23 @@
 """The body of a request to /v1/responses, and the chat that it amounts to."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from slipstream_server.chat import Chat, Named, Tool
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.openai.replies import Json
-from slipstream_server.openai.requests import Function, GenerationBody
+from slipstream_server.openai.requests import (
+    MAX_TOOLS,
+    Function,
+    GenerationBody,
+    Text,
+    template_variables,
+    word_or_function,
+)
 from slipstream_server.settings import Fields, NamedSchema, ResponseFormat
 
 _MAX_ITEMS = 10_000
-_MAX_TOOLS = 1024
 _NOT_STORED = "nothing is stored, so send the whole history as input"
 # Keys for what we lack, each with the values that ask for nothing, and what to do instead.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -32,19 +38,6 @@ _KEYS_OF_ITEM = {
     "function_call_output": ("call_id", "output"),
     "reasoning": (),
 }
-_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
-
-
-def _join_parts(content: Any) -> Any:
-    def text_of(part: Any) -> str:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in _TEXT_PARTS:
-            raise ValueError(f"only parts of text are supported, not {kind!r}")
-        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
-            raise ValueError(f"a part of type {kind!r} needs a string as its text")
-        return text
-
-    return "".join(map(text_of, content)) if isinstance(content, list) else content
 
 
 def _check_type(data: Any, *supported: str) -> Any:
@@ -54,20 +47,17 @@ def _check_type(data: Any, *supported: str) -> Any:
     return data
 
 
-_Text = Annotated[str, BeforeValidator(_join_parts)]
-
-
 class InputItem(Fields):
     """Its type says which keys it needs. A reply's `output` can be sent back as it is."""
 
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "assistant"
-    content: _Text = ""
-    summary: _Text = ""
+    content: Text = ""
+    summary: Text = ""
     call_id: str = ""
     name: str = ""
     arguments: str = ""
-    output: _Text = ""
+    output: Text = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -99,7 +89,7 @@ class TextFormat(NamedSchema):
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and "content" not in self.model_fields_set:
+        if self.type == "json_schema" and self.content is None:
             raise ValueError("the type json_schema needs the key schema")
         return self
 
@@ -116,7 +106,7 @@ class ResponsesBody(GenerationBody):
     input: list[InputItem] = Field(max_length=_MAX_ITEMS, fail_fast=True)
     instructions: str | None = None
     max_completion_tokens: int | None = Field(None, ge=0, alias="max_output_tokens")
-    tools: list[FlatFunction] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
+    tools: list[FlatFunction] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | FlatFunction = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -142,12 +132,7 @@ class ResponsesBody(GenerationBody):
     @field_validator("tool_choice", mode="before")
     @classmethod
     def _word_or_function(cls, choice: Any) -> Any:
-        """The union's own error would speak of its first member, whichever was meant."""
-        if isinstance(choice, dict):
-            return FlatFunction.model_validate(choice)
-        if choice not in ("auto", "none", "required"):
-            raise ValueError("must be 'auto', 'none', 'required' or a function")
-        return choice
+        return word_or_function(choice, FlatFunction)
 
     @field_validator("include")
     @classmethod
@@ -164,14 +149,13 @@ class ResponsesBody(GenerationBody):
         return self
 
     def chat(self) -> Chat:
-        choice, effort = self.tool_choice, self.reasoning.effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        choice = self.tool_choice
         return Chat(
             messages=self._messages(),
             tools=[Tool(**tool.model_dump(exclude={"type"})) for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else Named(choice.name),
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=(thinking if effort else {}) | self.chat_template_kwargs,
+            template_kwargs=template_variables(self.reasoning.effort, self.chat_template_kwargs),
         )
 
     def echo(self) -> Json:

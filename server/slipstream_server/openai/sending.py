@@ -146,7 +146,7 @@ class GenerationResponse(WatchedResponse):
             if options.include_usage:
                 ending = data_event(envelope | {"choices": [], "usage": usage_json(usage)})
         except ServiceError as error:
-            ending = data_event(error_json(str(error), 500))
+            ending = b"data: %s\n\n" % error_response(error).body
         yield ending + b"data: [DONE]\n\n"
 
 

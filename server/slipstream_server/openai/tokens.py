@@ -7,7 +7,6 @@ from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
 from slipstream_server.chat import prepare_chat
-from slipstream_server.errors import InvalidRequest
 from slipstream_server.openai.requests import ChatBody
 from slipstream_server.openai.sending import json_response
 from slipstream_server.service import Service
@@ -66,12 +65,7 @@ async def tokenize(service: Service, body: TokenizeBody) -> Response:
 
 async def detokenize(service: Service, body: DetokenizeBody) -> Response:
     def decode() -> str:
-        size = service.limits.vocab_size
-        if (wrong := next((x for x in body.tokens if not 0 <= x < size), None)) is not None:
-            raise InvalidRequest(
-                f"tokens: token id {wrong} is outside the vocabulary, which is 0 to {size - 1}",
-                param="tokens",
-            )
+        service.check_ids(body.tokens, "tokens")
         detokenizer = Detokenizer(service.tokenizer, starts_text=True, keep_special=True)
         return "".join(map(detokenizer.add, body.tokens)) + detokenizer.flush()
 

@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from slipstream_engine.contract import Executor, PendingStep
@@ -32,7 +32,7 @@ class OrchestratorOptions:
 class _Arrival:
     requests: Sequence[Request]
     at: float
-    matchers: Matchers
+    matchers: Future[Matchers] | None = None  # Done, so that a fault shows in the loop.
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,10 @@ class Orchestrator:
             self._unfinished.update(request.id for request in requests)
         now = time.monotonic()
         if any(request.grammar for request in requests):
-            compile_all = self._compiler.compile
-            self._compiling.submit(
-                lambda: self._inbox.put(_Arrival(requests, now, compile_all(requests)))
-            )
+            compiled = self._compiling.submit(self._compiler.compile, requests)
+            compiled.add_done_callback(lambda _: self._inbox.put(_Arrival(requests, now, compiled)))
         else:
-            self._inbox.put(_Arrival(requests, now, {}))
+            self._inbox.put(_Arrival(requests, now))
 
     def abort(self, request_id: int) -> None:
         with self._lock:
@@ -83,8 +81,8 @@ class Orchestrator:
         self._inbox.put(_Abort(request_id))
 
     def stop(self) -> None:
-        self._compiling.shutdown(wait=False, cancel_futures=True)
         self._inbox.put(None)
+        self._compiling.shutdown(wait=False, cancel_futures=True)
 
     def run(self, send: Callable[[Report], None]) -> None:
         """Serves until `stop`. An executor's error ends it, since the cache is then lost."""
@@ -127,5 +125,5 @@ class Orchestrator:
         for request in arrival.requests:
             if request.id in self._unfinished:  # An abort can overtake a compile.
                 self._scheduler.add(request, arrival.at)
-                if request.grammar:
-                    self._masks.matchers[request.id] = arrival.matchers[request.id]
+                if request.grammar and arrival.matchers:
+                    self._masks.matchers[request.id] = arrival.matchers.result()[request.id]

@@ -80,6 +80,8 @@ class _Builder:
 
     def _call(self, tool: Tool) -> str:
         shape, schema = self._shape, tool.parameters or _NO_ARGUMENTS
+        if schema.get("properties") == {} and schema.keys() <= {"properties", "required", "type"}:
+            schema = {**schema, **_NO_ARGUMENTS}
         held = schema if tool.strict or shape.must_call else {}
         arguments = self._rule(json_expression({**held, "type": "object"}))
         if shape.call_format is CallFormat.MISTRAL:

@@ -1,11 +1,13 @@
 """Reads an answer into thinking, content and calls, as it arrives.
 
-Only markup and the whitespace around it are dropped. What fails to be a call is content.
+Only markup and the whitespace around it are dropped. What fails to be a call is content, unless
+the answer must be calls.
 """
 
 import json
 import re
 import uuid
+from typing import Literal
 
 import msgspec
 
@@ -23,11 +25,13 @@ from slipstream_server.text.tools import NAME, CallArguments, CallStart, Content
 
 CALL_KEYS = ("name", "arguments", "parameters", "type", "id")  # Of a call that is a JSON object.
 _LINE_BREAKS = re.compile(r"\n*")
+_SPARE_BRACES = re.compile(r"[\s}]*")
 
 
 class AnswerReader:
     def __init__(self, shape: AnswerShape) -> None:
         self.call_count = 0
+        self.call_is_cut = False  # The last call's arguments have not ended.
         self._shape = shape
         self._names = {tool.name for tool in shape.tools}
         self._cursor = Cursor()
@@ -41,6 +45,13 @@ class AnswerReader:
         next(self._parser, None)
         pieces, self._pieces = self._pieces, []
         return pieces
+
+    def finish_reason(
+        self, reason: Literal["stop", "length"]
+    ) -> Literal["stop", "length", "tool_calls"]:
+        """An agent runs the calls when told "tool_calls", so a broken one must not get it."""
+        whole = self.call_count and not self.call_is_cut
+        return "tool_calls" if reason == "stop" and whole else reason
 
     def _answer(self) -> Step[None]:
         cursor, shape = self._cursor, self._shape
@@ -76,7 +87,10 @@ class AnswerReader:
             called = False
         elif call_format is CallFormat.HERMES:
             if called := (yield from self._json_call()):
-                yield from cursor.accept(END_CALL)
+                end = cursor.at
+                yield from cursor.run(_SPARE_BRACES)
+                if not (yield from cursor.accept_cut(END_CALL)):
+                    cursor.at = end
         elif (yield from cursor.accept("[")):  # Mistral's models are read in both their forms.
             called = yield from self._call_list()
         else:
@@ -119,6 +133,8 @@ class AnswerReader:
                 ):
                     yield from self._close_json_call()
                     return True
+        if self._shape.constraint and not self._shape.call_format.opener:
+            return False  # An answer in the format may have a "name" too.
         for key in CALL_KEYS:
             cursor.at = start
             if (yield from cursor.accept("{", f'"{key}"')):
@@ -142,7 +158,7 @@ class AnswerReader:
             return False
         cursor.take()
         self._start_call(name)
-        yield from cursor.json_object(self._add_arguments)
+        self.call_is_cut = not (yield from cursor.json_object(self._add_arguments))
         return True
 
     def _whole_call(self) -> Step[bool]:
@@ -169,6 +185,7 @@ class AnswerReader:
     def _start_call(self, name: str) -> None:
         self._pieces.append(CallStart(self.call_count, f"call_{uuid.uuid4().hex[:24]}", name))
         self.call_count += 1
+        self.call_is_cut = False
 
     def _add_arguments(self, text: str) -> None:
         if text:
@@ -179,5 +196,5 @@ class AnswerReader:
             self._pieces.append(Reasoning(text))
 
     def _say(self, text: str) -> None:
-        if text:
+        if text and not self._shape.must_call:  # Then it is the start of a call, cut short.
             self._pieces.append(Content(text))

@@ -65,8 +65,8 @@ class Cursor:
                 return end >= 0
             yield
 
-    def json_object(self, sink: Sink | None = None) -> Step[None]:
-        """Reads from an opening brace to its match. A sink takes the text as it comes."""
+    def json_object(self, sink: Sink | None = None) -> Step[bool]:
+        """Reads from an opening brace to its match, if any. A sink takes the text as it comes."""
         depth, quoted, escaped = 0, False, False
         # Outside a string, "<" shows that the model has closed its tag and left a brace open.
         while (character := (yield from self.peek())) and (quoted or character != "<"):
@@ -82,6 +82,16 @@ class Cursor:
                 sink(self.take())
         if sink:
             sink(self.take())
+        return not depth
+
+    def accept_cut(self, word: str) -> Step[bool]:
+        """Like `accept`, and also reads as much of the word as the text ends with."""
+        if (yield from self.accept(word)):
+            return True
+        # That has waited until the text either differed from the word or ended.
+        if cut := word.startswith(self.text[self.at :].lstrip()):
+            self.at = len(self.text)
+        return cut
 
     def _undecided(self, marker: str) -> int:
         """Where the ending begins that may yet grow into the marker."""

@@ -5,7 +5,7 @@ An expression can stand in a larger one, which is how tool calls and thinking ar
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import llguidance
@@ -14,17 +14,36 @@ from slipstream_server.errors import InvalidRequest
 
 # A model that likes spaces gets one, or one line break and an indent, and must then go on.
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
-_RECORD_KEYWORDS = {"$defs", "$schema", "description", "properties", "required", "title", "type"}
+# With one of these, an object may need keys beyond its `properties`.
+_OPENING_KEYWORDS = frozenset(
+    [
+        "$ref",
+        "additionalProperties",
+        "allOf",
+        "anyOf",
+        "const",
+        "enum",
+        "minProperties",
+        "oneOf",
+        "patternProperties",
+    ]
+)
+_MAX_PROPERTIES = 5000  # As OpenAI allows. The time to compile grows with the square.
 _MAX_GRAMMAR_CHARACTERS = 2**20  # Which can take several seconds to compile.
 # llguidance follows references by recursion, and a few thousand levels overflow a thread's stack.
 _MAX_REFERENCE_DEPTH = 1500
 _MAX_NESTING = 120  # Its JSON parser stops at 128.
+# llguidance's limits, in a client's terms.
+_REASONS = {
+    "Current row has": "too many keys or alternatives are possible at one place",
+    "lexer error": "a pattern is too complex; avoid counted repeats inside others",
+    "NoExtension": "no text can match it",
+}
 _SOURCE_LINE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 
 
 def json_expression(schema: Mapping[str, Any]) -> str:
-    if _reference_depth(schema) > _MAX_REFERENCE_DEPTH:
-        raise unenforceable("the schema refers to too many definitions")
+    _check_size(schema)
     # Left open, a record lets a small model invent keys without end.
     if _is_plain_record(schema):
         schema = {**schema, "additionalProperties": False}
@@ -36,32 +55,45 @@ def _is_plain_record(schema: Mapping[str, Any]) -> bool:
     keys, required = schema.get("properties"), schema.get("required", [])
     if not (keys and isinstance(keys, dict) and isinstance(required, list)):
         return False
-    return schema.keys() <= _RECORD_KEYWORDS and all(str(key) in keys for key in required)
+    return _OPENING_KEYWORDS.isdisjoint(schema) and all(str(key) in keys for key in required)
 
 
-def _reference_depth(schema: Mapping[str, Any]) -> int:
-    """A bound on how deep the schema is, with each reference followed once."""
-    references: list[tuple[str, int]] = []  # (target, depth), the deepest last
-    bases = 0
+def _check_size(schema: Mapping[str, Any]) -> None:
+    objects = list(_objects_in(schema))
+    keys = (each.get("properties") for each, _ in objects)
+    if sum(len(each) for each in keys if isinstance(each, dict)) > _MAX_PROPERTIES:
+        raise unenforceable(f"the schema has more than {_MAX_PROPERTIES} properties")
+    # A path follows each target once. Under several bases, one spelling can name several.
+    depths = [(str(each["$ref"]), depth) for each, depth in objects if "$ref" in each]
+    if sum("$id" in each for each, _ in objects) < 2:
+        depths = list(dict(depths).items())
+    if sum(depth for _, depth in depths) > _MAX_REFERENCE_DEPTH:
+        raise unenforceable("the schema refers to too many definitions")
+
+
+def _objects_in(schema: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], int]]:
+    """Each with its depth, the deepest last."""
     level: list[Any] = [schema]
     for depth in range(1, _MAX_NESTING):
         objects = [each for each in level if isinstance(each, Mapping)]
-        references += [(str(each["$ref"]), depth) for each in objects if "$ref" in each]
-        bases += sum("$id" in each for each in objects)
+        yield from ((each, depth) for each in objects)
         holders = [*(x.values() for x in objects), *(x for x in level if isinstance(x, list))]
         if not (level := [child for holder in holders for child in holder]):
-            # Under several bases, one spelling can name several targets.
-            return sum(n for _, n in (references if bases > 1 else dict(references).items()))
+            return
     raise unenforceable(f"the schema is nested more than {_MAX_NESTING} deep")
 
 
 def regex_expression(pattern: str) -> str:
     """The whole answer must match. As in JSON Schema, \\d and \\w are ASCII."""
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
+        raise unenforceable("the regex ends with a lone backslash")
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
 
 
 def choice_expression(choices: Sequence[str]) -> str:
-    return f"({' | '.join(map(json.dumps, choices))})"
+    """As one regex, since the parser holds no more than 2,000 alternatives."""
+    escaped = (re.sub(r"\W", lambda x: rf"\x{{{ord(x[0]):x}}}", choice) for choice in choices)
+    return f"/({'|'.join(escaped)})/"
 
 
 def grammar_of(start: str, *rules: str) -> str:
@@ -81,5 +113,6 @@ def check_grammar(grammar: str) -> None:
 
 
 def unenforceable(reason: str) -> InvalidRequest:
+    reason = next((ours for theirs, ours in _REASONS.items() if theirs in reason), reason)
     message = f"the answer's format cannot be enforced: {reason[:500]}"
     return InvalidRequest(message, code="invalid_format")

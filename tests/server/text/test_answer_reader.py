@@ -45,6 +45,9 @@ CALLS = [
         "",
         [("f", '{"a": 1'), ("f", "{}")],
     ),
+    (HERMES, f"<tool_call>{F}}}\n</tool_call>", "", [("f", "{}")]),
+    (HERMES, f"<tool_call>{F}\n</tool", "", [("f", "{}")]),
+    (HERMES, f"<tool_call>{F} </b>", " </b>", [("f", "{}")]),
     (HERMES, f"<tool_call>oops {CALL_F}", "<tool_call>oops", [("f", "{}")]),
     (LLAMA, f' {{"name": "get.it", "parameters": {TRICKY}}}', "", [("get.it", TRICKY)]),
     (LLAMA, f'{F}; {{"type": "function", "name": "f", "parameters": {{}}}}', "", [("f", "{}")] * 2),
@@ -90,6 +93,7 @@ def test_what_is_no_call_is_content_to_the_letter(call_format, text):
 def test_a_marker_is_content_without_tools_and_inside_an_answer_of_a_set_format():
     assert read([CALL_F], tools=()) == ("", CALL_F, [])
     assert read([f"'{CALL_F}'"], constraint="/.*/") == ("", f"'{CALL_F}'", [])
+    assert read('{"name": "f"}', LLAMA, constraint="/.*/") == ("", '{"name": "f"}', [])
 
 
 def test_thinking():

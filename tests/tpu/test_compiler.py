@@ -1,5 +1,6 @@
 """What `serve` would run, compiled by the real TPU compiler for chips that are not there."""
 
+import collections
 import dataclasses
 import importlib.util
 import json
@@ -83,7 +84,8 @@ def check(model, job):
 def test_every_program_of_the_first_model_that_a_user_runs(options):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     proof = check(model, job_for(model, "v5e-8", options, ends_only=False))
-    assert len(proof.programs) == 13 + 3 + 2
+    kinds = collections.Counter(each.kind for each in proof.programs)
+    assert kinds == {"forward": 8, "sample": 5, "steer": 2, "recount": 1, "copy": 1}
 
 
 @pytest.mark.slow

@@ -102,6 +102,8 @@ def _save(folder: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
             checkpointer.save(folder, tree)
     except ValueError as error:  # From TensorStore, as for a full disk.
         raise OSError(first_line(error)) from error
+    # Orbax writes the local path in this marker, and only ever checks that it exists.
+    (folder / "commit_success.txt").write_bytes(b"")
 
 
 def _check_replaceable(out: str, names: Sequence[str], overwrite: bool) -> None:

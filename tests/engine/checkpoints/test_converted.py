@@ -47,6 +47,11 @@ def test_int8_gives_the_same_logits_on_any_layout(tmp_path, layout):
     np.testing.assert_array_equal(found, score(QWEN, quantization="int8", **layout))
 
 
+def test_it_does_not_tell_where_it_was_written(tmp_path):
+    written = contents(convert(QWEN, tmp_path / "out"))
+    assert not [path for path, content in written.items() if bytes(tmp_path) in content]
+
+
 def test_orbax_itself_reads_it(tmp_path):
     tree = ocp.PyTreeCheckpointer().restore(convert(QWEN, tmp_path / "out") / "weights/00000")
     original = load_file(QWEN / "model.safetensors")["model.layers.1.mlp.up_proj.weight"]

@@ -98,6 +98,14 @@ class Generation:
                 self._changed.clear()
                 await self._changed.wait()
 
+    async def whole(self) -> list[Delta]:
+        """Waits for the end, and gives each choice as one delta."""
+        by_choice: list[list[Delta]] = [[] for _ in self.ids]
+        async for deltas in self:
+            for delta in deltas:
+                by_choice[delta.choice].append(delta)
+        return list(map(join_deltas, by_choice))
+
 
 class Choice:
     """Turns one sequence's updates into deltas."""

@@ -37,6 +37,14 @@ def _from_json_text(schema: Any) -> Any:
         raise ValueError(f"is not valid JSON: {error}") from None
 
 
+def refuse_keys(data: Any, *keys: str) -> Any:
+    """For a nested object's features that we lack."""
+    for key in keys:
+        if isinstance(data, dict) and data.get(key):
+            raise ValueError(f"{key} is not supported")
+    return data
+
+
 _Count = Annotated[int, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -90,10 +98,7 @@ class StructuredOutputs(Fields):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: Any) -> Any:
-        for key in ("grammar", "structural_tag"):
-            if isinstance(data, dict) and data.get(key):
-                raise ValueError(f"{key} is not supported")
-        return data
+        return refuse_keys(data, "grammar", "structural_tag")
 
 
 class Settings(Fields):
@@ -176,7 +181,7 @@ class Settings(Fields):
             seed=secrets.randbits(64) if self.seed is None else self.seed,
             logprobs=logprobs,
         )
-        newer, constraint = self.max_completion_tokens, self.constraint()
+        newer = self.max_completion_tokens
         common: dict[str, Any] = {
             "max_tokens": self.max_tokens if newer is None else newer,
             "default_max_tokens": defaults.max_tokens,
@@ -186,8 +191,10 @@ class Settings(Fields):
             "stop": tuple(filter(None, self.stop)),
             "stop_ids": frozenset(self.stop_token_ids),
             "ignore_eos": self.ignore_eos,
-            "grammar": constraint and grammars.grammar_of(constraint),
         }
+        # A chat brings its own grammar, and a large schema is slow to go through again.
+        if "grammar" not in particular and (constraint := self.constraint()):
+            common["grammar"] = grammars.grammar_of(constraint)
         return GenerationOptions(sampling=sampling, **common | particular)
 
 

@@ -59,7 +59,6 @@ class CompiledProgram:
 class Proof:
     compiler: str
     programs: tuple[CompiledProgram, ...]
-    total_bytes: (
-        int  # Weights, cache, counts, all code, the largest scratch and two steps' outputs.
-    )
+    # Weights, cache, counts, all code, the largest scratch and two steps' outputs.
+    total_bytes: int
     faults: tuple[str, ...]  # Those of the programs too. Empty means that the plan holds.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from slipstream_server.chat import AnswerReader, prepare_chat
 from slipstream_server.errors import ServiceError, Unavailable
-from slipstream_server.generation import Delta, GenerationOptions, join_deltas
+from slipstream_server.generation import GenerationOptions
 from slipstream_server.offline.arguments import CommonSettings, PromptSettings
 from slipstream_server.offline.results import Result, result_of
 from slipstream_server.openai.requests import ChatBody
@@ -84,14 +84,9 @@ async def _run(service: Service, jobs: Sequence[_Job]) -> list[Result]:
 
 
 async def _answer(service: Service, job: _Job) -> list[Result]:
-    choices: list[list[Delta]] = [[] for _ in range(job.options.choices)]
     with contextlib.closing(await service.generate([job.prompt], job.options)) as generation:
-        async for deltas in generation:
-            for delta in deltas:
-                choices[delta.choice].append(delta)
-    return [
-        result_of(answer, job.new_reader(), len(job.prompt)) for answer in map(join_deltas, choices)
-    ]
+        answers = await generation.whole()
+    return [result_of(answer, job.new_reader(), len(job.prompt)) for answer in answers]
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from slipstream_server.chat import Chat, Named, Tool
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
-from slipstream_server.settings import Fields, Settings
+from slipstream_server.settings import Fields, Settings, refuse_keys
 
 # Features that would change the answer and that we lack, with the values that ask for nothing.
 # Ignoring one would give the client something other than it asked for.
@@ -185,10 +185,7 @@ class ChatMessage(Fields):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: Any) -> Any:
-        for key in ("audio", "function_call"):
-            if isinstance(data, dict) and data.get(key):
-                raise ValueError(f"{key} is not supported")
-        return data
+        return refuse_keys(data, "audio", "function_call")
 
     @model_validator(mode="after")
     def _needs_content(self) -> Self:

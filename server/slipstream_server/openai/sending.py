@@ -16,7 +16,7 @@ from slipstream_server.errors import (
     Unauthenticated,
     Unavailable,
 )
-from slipstream_server.generation import Delta, Generation, join_deltas
+from slipstream_server.generation import Delta, Generation
 from slipstream_server.openai.replies import Format, Json, usage_json
 from slipstream_server.openai.requests import StreamOptions
 
@@ -111,12 +111,9 @@ class GenerationResponse(WatchedResponse):
         self._options = stream or StreamOptions()
 
     async def _whole(self) -> Json:
-        by_choice: list[list[Delta]] = [[] for _ in self._generation.ids]
-        async for deltas in self._generation:
-            for delta in deltas:
-                by_choice[delta.choice].append(delta)
+        answers = await self._generation.whole()
         return self._reply.envelope | {
-            "choices": [self._reply.choice(join_deltas(deltas)) for deltas in by_choice],
+            "choices": list(map(self._reply.choice, answers)),
             "usage": usage_json(self._generation.usage),
         }
 

@@ -5,6 +5,38 @@ from dataclasses import dataclass
 from slipstream_engine.errors import SetupError
 
 
+@dataclass(frozen=True, kw_only=True)
+class Chip:
+    """How fast one chip is on paper."""
+
+    device_kind: str  # As JAX names it.
+    bandwidth: float  # Bytes a second, of HBM.
+    bf16_peak: float  # Operations a second.
+    int8_peak: float
+    link: float  # Bytes a second, of one ICI link in one direction.
+    clock: float | None  # Cycles a second, where it is known.
+
+
+CHIPS = {
+    "v5e": Chip(
+        device_kind="TPU v5 lite",
+        bandwidth=819e9,
+        bf16_peak=197e12,
+        int8_peak=393e12,
+        link=45e9,
+        clock=1.5e9,
+    ),
+    "v6e": Chip(
+        device_kind="TPU v6 lite",
+        bandwidth=1638e9,
+        bf16_peak=918e12,
+        int8_peak=1836e12,
+        link=90e9,
+        clock=None,
+    ),
+}
+
+
 @dataclass(frozen=True)
 class Hardware:
     generation: str

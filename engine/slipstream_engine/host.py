@@ -6,6 +6,8 @@ import importlib.util
 import math
 import os
 import platform
+import shlex
+import shutil
 from pathlib import Path
 
 import psutil
@@ -104,6 +106,19 @@ def cache_folder(name: str) -> Path:
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if shutil.which(command[0]):
+            return command
+    cause = (
+        f"CXX names {chosen[0]}, which does not exist" if chosen else "no C++ compiler was found"
+    )
+    raise SetupError(
+        f"{cause}; install one (`sudo apt install g++` on Debian or Ubuntu) or point CXX at one"
+    )
 
 
 def _cpuinfo(field: str) -> str:

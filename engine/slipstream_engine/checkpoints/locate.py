@@ -80,7 +80,7 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
             "model folder, and it is no Orbax checkpoint"
         )
     if options.tokenizer:
-        tokenizer = _find_tokenizer(options.tokenizer)
+        tokenizer = find_tokenizer(options.tokenizer)
     elif not tokenizer_file(tokenizer):
         tokenizer = (_tokenizer_above(name) if found.format == "orbax" else None) or config
     folders = (found.config, config, tokenizer)
@@ -169,7 +169,7 @@ def _tokenizer_above(name: str) -> Path | None:
     return None
 
 
-def _find_tokenizer(name: str) -> Path:
+def find_tokenizer(name: str) -> Path:
     if in_bucket(name):
         folder, _, file = name.rpartition("/")
         is_file = file.endswith((".json", ".model"))

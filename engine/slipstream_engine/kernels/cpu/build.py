@@ -6,9 +6,7 @@ Compiling on first use keeps the wheel pure Python, and a TPU install free of co
 import fcntl
 import hashlib
 import logging
-import os
 import shlex
-import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -74,7 +72,7 @@ def build(name: str) -> Path:
 
 
 def _compile(name: str, flags: list[str], library: Path) -> None:
-    compiler = _find_compiler()
+    compiler = host.find_compiler()
     log.info("Compiling the %s CPU kernels, once", name)
     # Built aside and renamed, so that another process never loads half a file.
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
@@ -91,16 +89,3 @@ def _compile(name: str, flags: list[str], library: Path) -> None:
                 "set CXX to a recent g++ or clang++"
             )
         built.replace(library)
-
-
-def _find_compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
-        if shutil.which(command[0]):
-            return command
-    cause = (
-        f"CXX names {chosen[0]}, which does not exist" if chosen else "no C++ compiler was found"
-    )
-    raise SetupError(
-        f"{cause}; install one (`sudo apt install g++` on Debian or Ubuntu) or point CXX at one"
-    )

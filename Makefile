@@ -6,7 +6,8 @@ ARGS ?=
 BIN := .venv/bin
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
-.PHONY: serve test test-slow check-tpu test-tpu test-install test-deploy lint protos pins
+.PHONY: serve test test-slow check-tpu check-interpreter test-tpu test-install test-deploy
+.PHONY: bench peers lint protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
@@ -20,7 +21,11 @@ test-slow: .venv/installed-dev
 
 # The rest of the TPU's checks: every option in the interpreter, and the compiler at full size.
 check-tpu: .venv/installed-dev
-	$(BIN)/pytest -m slow -rP --show-capture=stdout tests/tpu $(ARGS)
+	$(BIN)/pytest --require-libtpu -m slow -rP --show-capture=stdout tests/tpu $(ARGS)
+
+# The part of that which needs no libtpu.
+check-interpreter: .venv/installed-dev
+	$(BIN)/pytest -m "slow and not libtpu" tests/tpu $(ARGS)
 
 # The kernel and serving tests on real chips. Anywhere else it fails.
 test-tpu: .venv/installed-dev
@@ -33,6 +38,14 @@ test-install: .venv/installed-dev
 # Deploys to a scratch folder from Python 3.10, and serves as a user made for it. It needs root.
 test-deploy: .venv/installed-dev
 	$(BIN)/pytest tests/deploy/check_vm.py $(ARGS)
+
+# Runs the recipes for this machine, or those named in ARGS, and writes summary.md again.
+bench: .venv/installed
+	$(BIN)/slipstream-bench reproduce $(ARGS)
+
+# Builds llama.cpp and vLLM in .peers, for the recipes that run beside them.
+peers:
+	benchmarks/peers.sh
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -59,4 +72,7 @@ $(BIN)/uv:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(SETUP) .venv dev
+	@# Apart from the rest, since only some tests need it and not every machine can have it.
+	$(SETUP) .venv tpu 2>.venv/libtpu.log || \
+		echo "Warning: libtpu was not installed (see .venv/libtpu.log). Its tests will be skipped."
 	touch $@ .venv/installed

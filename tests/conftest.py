@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 
 import jax
@@ -11,16 +12,21 @@ from slipstream_engine.executor import load_executor
 from slipstream_engine.options import EngineOptions
 from tests.support import tiny_model
 
+HAS_LIBTPU = bool(importlib.util.find_spec("libtpu"))
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--tpu", action="store_true", help="run tests/tpu on real chips")
+    parser.addoption("--require-libtpu", action="store_true", help="fail if it is not installed")
 
 
 def pytest_configure(config):
     """Before anything starts JAX."""
+    if config.getoption("require_libtpu") and not HAS_LIBTPU:
+        raise pytest.UsageError("these tests need libtpu: install the `tpu` extra")
     if config.getoption("tpu"):
         try:
             devices.open_devices("tpu", 1)
@@ -31,6 +37,18 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", 8)
     # Each device's interpreter blocks a thread of JAX's pool, which has only one for each core.
     os.environ["PJRT_NPROC"] = "32"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("libtpu") and not HAS_LIBTPU:
+        pytest.skip("libtpu is not installed")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if skipped := [x for x in terminalreporter.stats.get("skipped", []) if "libtpu" in x.keywords]:
+        terminalreporter.write_line(
+            f"NOT CHECKED, for want of libtpu: {len(skipped)} tests", red=True
+        )
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
 """Deploys for real to a scratch folder, from Python 3.10. `make test-deploy` runs this, as root.
 
 gcloud, sudo, systemctl and journalctl are stand-ins. All else is what a VM would run: the upload,
-the installer with the `tpu` extra, and the unit's command, on CPU and as a user made for it.
+the installer, and the unit's command, on CPU and as a user made for it. The installer adds the
+`tpu` extra if libtpu could be installed for these tests.
 The tests are steps of one story, and run in order.
 """
 
@@ -20,6 +21,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.conftest import HAS_LIBTPU
 from tests.deploy.cloud import DEPLOY, Cloud, write_script, write_stand_in
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,7 +78,7 @@ class Vm(Cloud):
             "UNIT": str(self.unit),
         }
         assignments = shlex.join(f"{name}={value}" for name, value in self.variables.items())
-        options = f"--prefix {self.root} --user {USER} --extra tpu"
+        options = f"--prefix {self.root} --user {USER}" + " --extra tpu" * HAS_LIBTPU
         write_script(
             folder / "shell",
             f"""cd {folder}/home
@@ -128,8 +130,12 @@ def vm():
             subprocess.run(["userdel", USER], env=vm.variables)
 
 
-def test_python_3_10_is_replaced_and_libtpu_is_the_pinned_one(vm):
+def test_python_3_10_is_replaced(vm):
     assert re.search(r"Python 3\.10\.\d+ is too old", vm.said)
+
+
+@pytest.mark.libtpu
+def test_libtpu_is_the_pinned_one(vm):
     (folder,) = vm.current.glob(".venv/lib/python3.*/site-packages/libtpu-*.dist-info")
     pin = folder.name.removesuffix(".dist-info").replace("-", "==")
     assert pin in (DEPLOY.parent / "constraints.txt").read_text().split()
@@ -169,7 +175,7 @@ def test_status_doctor_and_bench(vm):
     assert "found in HF_TOKEN" in findings
     load = ["--num-prompts", 2, "--input-len", 8, "--output-len", 4]
     vm.succeeds("bench", "--out", "result.json", "--", *load)
-    assert json.loads((vm.folder / "result.json").read_text())["format_version"] == 1
+    assert json.loads((vm.folder / "result.json").read_text())["format_version"] == 2
 
 
 @pytest.mark.parametrize("flags", [["--no-such-flag"], ["--quantization", "int3"]])

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import importlib.util
 import json
 import re
 from pathlib import Path
@@ -24,7 +23,7 @@ from tests.tpu.test_attention import CASES
 
 ROOT = str(Path(__file__).parents[2])
 INT8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
-needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="no libtpu here")
+pytestmark = pytest.mark.libtpu
 
 
 def published(model, hardware, dtype, batch, context=2048):
@@ -121,7 +120,6 @@ def shallow(tmp_path):
     return tmp_path / "config.json"
 
 
-@needs_libtpu
 def test_the_command_proves_a_plan(shallow):
     flags = ["--quantization", "int8", "--kv-cache-dtype", "int8", "--max-num-batched-tokens", "16"]
     run = live.command("plan", shallow, "--tensor-parallel-size", 8, *flags, "--compile", "--json")

@@ -160,3 +160,13 @@ class HealthCheckResponse(_message.Message):
     IS_LIVE_FIELD_NUMBER: _ClassVar[int]
     is_live: bool
     def __init__(self, is_live: _Optional[bool] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("model_json",)
+    MODEL_JSON_FIELD_NUMBER: _ClassVar[int]
+    model_json: str
+    def __init__(self, model_json: _Optional[str] = ...) -> None: ...

@@ -44,6 +44,11 @@ class OrchestratorStub:
                 request_serializer=slipstream__protos_dot_jetstream__pb2.HealthCheckRequest.SerializeToString,
                 response_deserializer=slipstream__protos_dot_jetstream__pb2.HealthCheckResponse.FromString,
                 _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/jetstream_proto.Orchestrator/Describe',
+                request_serializer=slipstream__protos_dot_jetstream__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=slipstream__protos_dot_jetstream__pb2.DescribeResponse.FromString,
+                _registered_method=True)
 
 
 class OrchestratorServicer:
@@ -62,6 +67,13 @@ class OrchestratorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Describe(self, request, context):
+        """Ours: the model, the device and the settings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OrchestratorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -74,6 +86,11 @@ def add_OrchestratorServicer_to_server(servicer, server):
                     servicer.HealthCheck,
                     request_deserializer=slipstream__protos_dot_jetstream__pb2.HealthCheckRequest.FromString,
                     response_serializer=slipstream__protos_dot_jetstream__pb2.HealthCheckResponse.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=slipstream__protos_dot_jetstream__pb2.DescribeRequest.FromString,
+                    response_serializer=slipstream__protos_dot_jetstream__pb2.DescribeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -130,6 +147,33 @@ class Orchestrator:
             '/jetstream_proto.Orchestrator/HealthCheck',
             slipstream__protos_dot_jetstream__pb2.HealthCheckRequest.SerializeToString,
             slipstream__protos_dot_jetstream__pb2.HealthCheckResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jetstream_proto.Orchestrator/Describe',
+            slipstream__protos_dot_jetstream__pb2.DescribeRequest.SerializeToString,
+            slipstream__protos_dot_jetstream__pb2.DescribeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -67,7 +67,7 @@ def _flag(name: str, kind: Any, meaning: str, **more: Any) -> Decorator:
     )
 
 
-def _group(*flags: Decorator) -> Decorator:
+def flag_group(*flags: Decorator) -> Decorator:
     def apply(command: Any) -> Any:
         for flag in reversed(flags):
             command = flag(command)
@@ -83,7 +83,7 @@ _CHAT_TEMPLATE = _flag(
     "--chat-template", str, "A Jinja file or text, in place of the model's.", metavar="FILE"
 )
 
-source_flags = _group(
+source_flags = flag_group(
     _flag("--revision", str, "A branch, tag or commit of a model on the hub."),
     _flag(
         "--hf-config-path",
@@ -100,9 +100,9 @@ source_flags = _group(
     _flag("--rope-order", _one_of(engine.RopeOrder), "How a MaxText checkpoint orders its heads."),
 )
 
-convert_flags = _group(_QUANTIZATION, _CHAT_TEMPLATE)
+convert_flags = flag_group(_QUANTIZATION, _CHAT_TEMPLATE)
 
-text_flags = _group(
+text_flags = flag_group(
     _CHAT_TEMPLATE,
     _flag(
         "--generation-config",
@@ -112,7 +112,7 @@ text_flags = _group(
 )
 
 # What decides the layout, the memory and the programs, so `plan` takes them too.
-engine_flags = _group(
+engine_flags = flag_group(
     _flag("--dtype", _one_of(engine.Dtype), "Of weights and cache. auto is bfloat16."),
     _QUANTIZATION,
     _flag("--kv-cache-dtype", _one_of(engine.KvCacheDtype), "auto is --dtype."),
@@ -148,7 +148,7 @@ engine_flags = _group(
     ),
 )
 
-address_flags = _group(
+address_flags = flag_group(
     _flag("--host", str, "The address to listen on."),
     _flag("--port", _PORT, "The HTTP port. 0 picks a free one."),
     _flag("--grpc-port", _PORT, "The gRPC port. 0 picks a free one."),
@@ -162,11 +162,15 @@ address_flags = _group(
     ),
 )
 
-running_flags = _group(
+device_flags = flag_group(
     _flag("--device", _one_of(engine.Device), "Where to compute."),
     _flag("--compile-cache/--no-compile-cache", bool, "Keep compiled programs, and share them."),
     _flag("--cpu-kernels", _one_of(engine.CpuKernels), "Force a variant."),
     _flag("--cpu-threads", _COUNT, "Threads of the CPU kernels.  [default: one a physical core]"),
+)
+
+running_flags = flag_group(
+    device_flags,
     _flag(
         "--enable-prefix-caching/--no-enable-prefix-caching", bool, "Reuse prompts' common starts."
     ),

@@ -101,8 +101,7 @@ async def front_ends(service: Service, ports: Ports, options: ServerOptions) -> 
     except OSError as error:  # Another server started at the same time, and was quicker.
         raise SetupError(f"{address_of(ports.http)} is in use; choose another --port") from error
     await service.start()
-    key = options.api_key
-    async with serve_grpc(service, grpc_address, key), serve_http(service, ports.http, options):
+    async with serve_grpc(service, grpc_address, options), serve_http(service, ports.http, options):
         reporting = asyncio.create_task(service.throughput.run(options.stats_interval))
         try:
             yield

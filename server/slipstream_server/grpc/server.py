@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator
 
 import grpc
@@ -11,6 +12,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
 from slipstream_server.auth import check_key
+from slipstream_server.description import describe_model
 from slipstream_server.errors import (
     InvalidRequest,
     Overloaded,
@@ -21,6 +23,7 @@ from slipstream_server.errors import (
 from slipstream_server.grpc.health import SERVICES, Context, Health
 from slipstream_server.grpc.messages import read_options, responses
 from slipstream_server.grpc.reflection import add_reflection
+from slipstream_server.options import ServerOptions
 from slipstream_server.service import MAX_REQUEST_BYTES, Service
 
 _STATUS = {
@@ -33,8 +36,9 @@ _LAST_WRITES_SECONDS = 2
 
 
 class _Orchestrator:
-    def __init__(self, service: Service, api_key: str | None) -> None:
-        self._api_key = api_key
+    def __init__(self, service: Service, options: ServerOptions) -> None:
+        self._api_key = options.api_key
+        self._description = json.dumps(describe_model(service, options))
         self._service = service
 
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
@@ -57,6 +61,13 @@ class _Orchestrator:
     ) -> pb.HealthCheckResponse:
         return pb.HealthCheckResponse(is_live=self._service.problem is None)
 
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        try:
+            check_key(self._api_key, _authorization(context))
+        except Unauthenticated as error:
+            await context.abort(_STATUS[Unauthenticated], str(error))
+        return pb.DescribeResponse(model_json=self._description)
+
     async def _prompt(self, request: pb.DecodeRequest) -> list[int]:
         if request.HasField("text_content"):
             ids = await self._service.encode(request.text_content.text, add_special_tokens=False)
@@ -76,7 +87,7 @@ def _authorization(context: Context) -> bytes:
 
 
 @contextlib.asynccontextmanager
-async def serve_grpc(service: Service, address: str, api_key: str | None) -> AsyncIterator[None]:
+async def serve_grpc(service: Service, address: str, options: ServerOptions) -> AsyncIterator[None]:
     server = grpc.aio.server(
         options=[
             # By default a second server would share the port in silence.
@@ -84,7 +95,7 @@ async def serve_grpc(service: Service, address: str, api_key: str | None) -> Asy
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
         ]
     )
-    pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, api_key), server)
+    pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, options), server)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
     add_reflection(server, SERVICES)
     try:

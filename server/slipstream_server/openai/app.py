@@ -1,10 +1,8 @@
 """The HTTP routes."""
 
 import asyncio
-import dataclasses
 import functools
 import importlib.metadata
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from slipstream_server.description import describe_model
 from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
 from slipstream_server.openai import completions, openapi, responses, tokens
 from slipstream_server.openai.middleware import add_middleware
@@ -55,7 +54,7 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
     _add_error_handlers(app)
     for path, (kind, handler, summary) in _POSTS.items():
         app.post(path, summary=summary)(_endpoint(service, kind, handler))
-    _add_facts(app, service)
+    _add_facts(app, service, describe_model(service, options))
     _add_docs(app, needs_key=options.api_key is not None)
     return add_middleware(app, options)
 
@@ -71,19 +70,7 @@ def _endpoint(
     return post
 
 
-def _add_facts(app: FastAPI, service: Service) -> None:
-    model = {
-        "id": service.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "slipstream",
-        "root": service.model_name,
-        "max_model_len": service.limits.max_model_len,
-        "slipstream": dataclasses.asdict(service.info)
-        | dataclasses.asdict(service.limits)
-        | {"replicas": service.replica_count},
-    }
-
+def _add_facts(app: FastAPI, service: Service, model: dict[str, Any]) -> None:
     @app.get("/tokenizer_info", summary="The special tokens and the chat template")
     async def tokenizer_info() -> Response:
         return tokens.tokenizer_info(service)

@@ -3,8 +3,10 @@
 Run it as `python -m slipstream_bench.quality MODEL TEXT`.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -12,13 +14,16 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
+from slipstream_bench import recipes
+from slipstream_bench.apart import apart
+from slipstream_bench.engines import Engine, facts_of
+from slipstream_bench.reports.engine_tables import quality_table
+from slipstream_bench.results.records import QualityResult
 from slipstream_engine.checkpoints.folder import read_text
-from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.contract import Row, Sampling, Span, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.executor import JaxExecutor, load_executor
-from slipstream_engine.options import CpuKernels, EngineOptions, KvCacheDtype, Quantization
-from slipstream_engine.sizes import format_bytes
+from slipstream_engine.options import CpuKernels, KvCacheDtype, Quantization
 from slipstream_server.command import SETTINGS, run_command
 from slipstream_server.text.tokenizer import load_tokenizer
 
@@ -55,8 +60,8 @@ def compare(
         kl = (np.exp(p) * (p - q)).sum(axis=1)
         columns.append(np.stack([kl, p.argmax(axis=1) == q.argmax(axis=1), p[chosen], q[chosen]]))
     table = np.concatenate(columns, axis=1)  # [4, tokens]
-    kl, same, exact_logprob, logprob = table.mean(axis=1)
-    return Quality(table.shape[1], kl, same, np.exp(-exact_logprob), np.exp(-logprob))
+    kl, same, exact_logprob, logprob = table.mean(axis=1).tolist()
+    return Quality(table.shape[1], kl, same, math.exp(-exact_logprob), math.exp(-logprob))
 
 
 def logprobs_of(executor: JaxExecutor, ids: list[int]) -> Iterator[NDArray[np.float64]]:
@@ -70,6 +75,41 @@ def logprobs_of(executor: JaxExecutor, ids: list[int]) -> Iterator[NDArray[np.fl
         logits = executor.logits(plan).astype(np.float64)
         logits -= logits.max(axis=1, keepdims=True)
         yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def measure_quality(engines: Sequence[Engine], quality: recipes.Quality) -> Iterator[QualityResult]:
+    return apart(functools.partial(_results, engines, [Path(quality.text)], quality.window))
+
+
+def _results(
+    engines: Sequence[Engine], texts: Sequence[Path], window: int, *, second_halves: bool = False
+) -> Iterator[QualityResult]:
+    first = engines[0]
+    if first.checkpoint.quantization != "none":
+        raise SetupError(f"{first.model} is already quantized; give the original")
+    tokenizer = load_tokenizer(first.checkpoint.tokenizer, first.checkpoint.config)
+    ids = {text: tokenizer.encode(read_text(text), add_special_tokens=True) for text in texts}
+    if short := [text for text in texts if len(ids[text]) < (window if second_halves else 2)]:
+        raise SetupError(f"{short[0]} has too little text to score")
+
+    def load(engine: Engine) -> JaxExecutor:
+        shape = {"max_model_len": window, "max_num_seqs": 1, "max_num_batched_tokens": _STEP_TOKENS}
+        return load_executor(engine.checkpoint, engine.with_flags(**shape).options)
+
+    floats = {"dtype": "float32", "quantization": "none", "kv_cache_dtype": "auto"}
+    exact = load(first.with_flags(**floats, cpu_kernels="reference"))
+    for engine in engines:
+        rounded = load(engine)
+        for text in texts:
+            found = compare(exact, rounded, ids[text], second_halves=second_halves)
+            yield QualityResult(
+                label=engine.label,
+                model_id=engine.public_name,
+                server=facts_of(rounded.info, rounded.limits),
+                text=text.name,
+                window=window,
+                **found._asdict(),
+            )
 
 
 @click.command("quality", context_settings=SETTINGS)
@@ -94,32 +134,13 @@ def _quality(
     second_halves: bool,
 ) -> None:
     """Compare MODEL with itself in float32 on the reference kernels, over each of the TEXTS."""
-    checkpoint = find_model(model)
-    if checkpoint.quantization != "none":
-        raise SetupError(f"{model} is already quantized; give the original")
-    tokenizer = load_tokenizer(checkpoint.tokenizer, checkpoint.config)
-    ids = {text: tokenizer.encode(read_text(text), add_special_tokens=True) for text in texts}
-    if short := [text for text in texts if len(ids[text]) < (window if second_halves else 2)]:
-        raise SetupError(f"{short[0]} has too little text to score")
-
-    def load(**settings: object) -> JaxExecutor:
-        shape = {"max_model_len": window, "max_num_seqs": 1, "max_num_batched_tokens": _STEP_TOKENS}
-        return load_executor(checkpoint, EngineOptions(**shape, **settings))  # type: ignore[arg-type]
-
-    exact = load(dtype="float32", cpu_kernels="reference")
-    columns = "Text,Tokens,Recipe,Kernels,Weights,Mean KL,Same top token,Perplexity,Change"
-    click.echo(f"| {columns.replace(',', ' | ')} |\n{'|---' * len(columns.split(','))}|")
-    for recipe, variant in itertools.product(quantization, cpu_kernels):
-        rounded = load(quantization=recipe, kv_cache_dtype=kv_cache_dtype, cpu_kernels=variant)
-        for text in texts:
-            found = compare(exact, rounded, ids[text], second_halves=second_halves)
-            click.echo(
-                f"| {text.name} | {found.tokens:,} | {recipe} | {rounded.info.kernels} "
-                f"| {format_bytes(rounded.info.weight_bytes)} | {found.mean_kl:.4f} "
-                f"| {found.same_top_token:.1%} "
-                f"| {found.exact_perplexity:.3f} to {found.perplexity:.3f} "
-                f"| {found.perplexity / found.exact_perplexity - 1:+.2%} |"
-            )
+    flags = {"kv_cache_dtype": kv_cache_dtype}
+    engines = [
+        Engine(recipe, model, flags | {"quantization": recipe, "cpu_kernels": variant})
+        for recipe, variant in itertools.product(quantization, cpu_kernels)
+    ]
+    results = _results(engines, texts, window, second_halves=second_halves)
+    click.echo(quality_table(list(results)).markdown())
 
 
 if __name__ == "__main__":

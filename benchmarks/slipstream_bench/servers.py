@@ -1,37 +1,85 @@
-"""A server of our own, for as long as a measurement needs it."""
+"""Servers on loopback, for as long as a measurement needs them."""
 
 import contextlib
-import re
+import os
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from slipstream_bench.load.generator import Target
 from slipstream_engine.errors import SetupError
 
+_START_SECONDS = 3600  # A TPU compiles for minutes.
+_STOP_SECONDS = 15
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-class Server(NamedTuple):
-    url: str
-    pid: int
-    seconds_to_ready: float
+
+class Launch(NamedTuple):
+    """How to start a server. It gets --port too."""
+
+    words: Sequence[str]
+    environment: Mapping[str, str] = {}
+    facts: Mapping[str, Any] = {}
+
+
+def slipstream(model: str, arguments: Sequence[str], environment: Mapping[str, str] = {}) -> Launch:
+    serve = [sys.executable, "-P", "-m", "slipstream_server", "serve", model]
+    return Launch([*serve, *arguments, "--grpc-port=0", "--shutdown-timeout=0"], environment)
+
+
+def waiting(replicas: int, step_ms: float, slots: int) -> Launch:
+    module = [sys.executable, "-P", "-m", "slipstream_bench.waiting"]
+    return Launch([*module, str(replicas), str(step_ms / 1000), "--slots", str(slots)])
 
 
 @contextlib.contextmanager
-def started(module: str, *arguments: str, timeout: float) -> Iterator[Server]:
-    """Runs `python -m module`, until it has logged its address."""
-    command, start = [sys.executable, "-m", module, *arguments], time.monotonic()
+def started(launch: Launch, label: str, timeout: float = Target.timeout) -> Iterator[Target]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
+    # Only the recipe sets flags.
+    inherited = {name: x for name, x in os.environ.items() if not name.startswith("SLIPSTREAM_")}
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, stderr=log) as process,
+        subprocess.Popen(
+            [*launch.words, "--port", str(port)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=inherited | dict(launch.environment),
+            start_new_session=True,  # Or Ctrl-C would fail the requests that it interrupts.
+        ) as process,
     ):
         try:
-            while not (ready := re.search(r"HTTP on (\S+),", Path(log.name).read_text())):
-                if process.poll() is not None or time.monotonic() > start + timeout:
-                    raise SetupError(f"the server did not start: {Path(log.name).read_text()}")
+            while not _is_healthy(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    last = Path(log.name).read_text(errors="replace").splitlines()[-3:]
+                    raise SetupError(f"{label} did not start: {' '.join(last)}")
                 time.sleep(0.05)
-            yield Server(ready[1], process.pid, time.monotonic() - start)
+            facts = dict(launch.facts)
+            yield Target(url=url, label=label, timeout=timeout, pid=process.pid, facts=facts)
         finally:
             process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def fetch(url: str) -> bytes:
+    with _DIRECT.open(url, timeout=60) as reply:
+        return bytes(reply.read())
+
+
+def _is_healthy(url: str) -> bool:
+    with contextlib.suppress(OSError):
+        fetch(f"{url}/health")
+        return True
+    return False

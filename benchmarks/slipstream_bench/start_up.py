@@ -6,19 +6,17 @@ Run it as `python -m slipstream_bench.start_up MODEL`.
 import json
 import re
 import statistics
-import urllib.request
+import time
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 import click
-import psutil
 
-from slipstream_bench.servers import started
+from slipstream_bench.load.watch import family
+from slipstream_bench.servers import fetch, slipstream, started
 from slipstream_engine.options import Quantization
 from slipstream_engine.sizes import format_bytes
 from slipstream_server.command import SETTINGS, run_command
-
-_START_SECONDS = 3600
 
 
 class Start(NamedTuple):
@@ -28,13 +26,13 @@ class Start(NamedTuple):
 
 
 def measure(model: str, quantization: Quantization) -> Start:
-    flags = ("--quantization", quantization, "--port", "0", "--grpc-port", "0", "--device", "cpu")
-    with started("slipstream_server", "serve", model, *flags, timeout=_START_SECONDS) as server:
-        pids = [server.pid, *(x.pid for x in psutil.Process(server.pid).children(recursive=True))]
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{server.url}/v1/models", timeout=60) as reply:
-            info = json.load(reply)["data"][0]["slipstream"]
-        return Start(server.seconds_to_ready, info["weight_bytes"], sum(map(_peak_bytes, pids)))
+    launch = slipstream(model, ["--quantization", quantization, "--device", "cpu"])
+    start = time.monotonic()
+    with started(launch, "the server") as server:
+        seconds = time.monotonic() - start
+        info = json.loads(fetch(f"{server.url}/v1/models"))["data"][0]["slipstream"]
+        peak = sum(_peak_bytes(process.pid) for process in family(server.pid))
+        return Start(seconds, info["weight_bytes"], peak)
 
 
 def _peak_bytes(pid: int) -> int:

@@ -1,32 +1,35 @@
 """An executor that computes nothing and only waits, so that a run measures the host's path.
 
-`python -m slipstream_bench.waiting REPLICAS STEP_SECONDS` serves with it, on free ports.
+`python -m slipstream_bench.waiting REPLICAS STEP_SECONDS` serves with it.
 """
 
+import argparse
 import functools
-import sys
 import time
 from dataclasses import dataclass
 
 from slipstream_engine.contract import EngineInfo, Limits, Masks, PendingStep, StepPlan, StepResult
 
-SLOTS = 16  # No more than its clients, so that no replica can make up for an idle one.
+SLOTS = 16
 # As on a chip, a step has a fixed cost, and this many tokens cost as much again.
 _TOKENS_PER_FIXED_COST = 256
 _SHAPE = "llama-3-8b"  # For the front end, which wants a config.
 
 
-class WaitingExecutor:
-    limits = Limits(
+def limits_with(slots: int) -> Limits:
+    return Limits(
         vocab_size=128_256,
         max_model_len=2048,
-        max_sequences=SLOTS,
+        max_sequences=slots,
         max_step_tokens=2048,
-        max_step_rows=SLOTS,
+        max_step_rows=slots,
         max_prefill_beside_decodes=2048,
         page_size=128,
-        page_count=SLOTS * 16,
+        page_count=slots * 16,
     )
+
+
+class WaitingExecutor:
     info = EngineInfo(
         platform="none",
         device="an executor that only waits",
@@ -40,7 +43,8 @@ class WaitingExecutor:
         cache_bytes=0,
     )
 
-    def __init__(self, step_seconds: float) -> None:
+    def __init__(self, step_seconds: float, slots: int) -> None:
+        self.limits = limits_with(slots)
         self._step_seconds = step_seconds
         self._busy_until = 0.0
 
@@ -50,16 +54,17 @@ class WaitingExecutor:
         self._busy_until = max(self._busy_until, time.monotonic()) + cost
 
     def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
-        return _Step(self._busy_until, [row.position for row in plan.rows])
+        return WaitingStep(self._busy_until, [row.position for row in plan.rows])
 
 
 @dataclass(frozen=True)
-class _Step:
+class WaitingStep:
     done_at: float
     tokens: list[int]
 
     def result(self) -> StepResult:
-        time.sleep(max(0, self.done_at - time.monotonic()))
+        if (early := self.done_at - time.monotonic()) > 0:
+            time.sleep(early)
         return StepResult(self.tokens, [None] * len(self.tokens))
 
 
@@ -70,10 +75,16 @@ def main() -> None:
     from slipstream_server.options import ServerOptions
     from slipstream_server.replicas.supervisor import Assignment
 
-    replicas, step_seconds = int(sys.argv[1]), float(sys.argv[2])
-    each = Assignment(open_executor=functools.partial(WaitingExecutor, step_seconds))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("replicas", type=int)
+    parser.add_argument("step_seconds", type=float)
+    parser.add_argument("--slots", type=int, default=SLOTS)
+    parser.add_argument("--port", type=int, default=0)
+    flags = parser.parse_args()
+    executor = functools.partial(WaitingExecutor, flags.step_seconds, flags.slots)
+    assignments = [Assignment(open_executor=executor)] * flags.replicas
     log_to_stderr()
-    launch.serve(_SHAPE, ServerOptions(port=0, grpc_port=0), lambda _: [each] * replicas)
+    launch.serve(_SHAPE, ServerOptions(port=flags.port, grpc_port=0), lambda _: assignments)
 
 
 if __name__ == "__main__":

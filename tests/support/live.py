@@ -48,6 +48,7 @@ class Client:
         self.address = http_address
         self.url = f"http://{http_address}"
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.grpc_address = grpc_address
         self.channel = grpc.insecure_channel(grpc_address)
         self.stub = jetstream_pb2_grpc.OrchestratorStub(self.channel)
 

@@ -1,6 +1,7 @@
 """Runs the TPU compiler in a process of its own, the only one that loads libtpu without chips."""
 
 import fcntl
+import importlib.metadata
 import importlib.util
 import logging
 import os
@@ -8,8 +9,9 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slipstream_engine import host
 from slipstream_engine.errors import SetupError
@@ -17,6 +19,7 @@ from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.records import Layout, Proof
+from slipstream_engine.progress import log_to_stderr
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +45,25 @@ class Job(NamedTuple):
 
 
 def prove(job: Job) -> Proof:
+    require_libtpu("--compile")
+    proof: Proof = ask(_PROGRAM, job)
+    return proof
+
+
+def require_libtpu(purpose: str) -> None:
     if not importlib.util.find_spec("libtpu"):
         raise SetupError(
-            "--compile needs libtpu, which runs on any x86-64 Linux: install the `tpu` extra"
+            f"{purpose} needs libtpu, which runs on any x86-64 Linux: install the `tpu` extra"
         )
+
+
+def compiler_name() -> str:
+    libtpu, jax = map(importlib.metadata.version, ("libtpu", "jax"))
+    return f"libtpu {libtpu} with JAX {jax}"
+
+
+def ask(program: str, job: Job) -> Any:
+    """Runs a module that calls `answer_with`, and returns its answer or raises its SetupError."""
     with (
         tempfile.TemporaryDirectory() as folder,
         (host.cache_folder("tpu") / "lock").open("w") as lock,
@@ -58,7 +76,7 @@ def prove(job: Job) -> Proof:
             fcntl.flock(lock, fcntl.LOCK_EX)
         answer = Path(folder) / "answer"
         run = subprocess.run(
-            [sys.executable, "-P", "-m", _PROGRAM, str(answer)],
+            [sys.executable, "-P", "-m", program, str(answer)],
             input=pickle.dumps(job),
             stdout=subprocess.DEVNULL,
             # libtpu's own log folder is unusable once another user has made it.
@@ -66,7 +84,17 @@ def prove(job: Job) -> Proof:
         )
         if run.returncode:
             raise SetupError(f"the TPU compiler's process ended with status {run.returncode}")
-        result: Proof | SetupError = pickle.loads(answer.read_bytes())
+        result = pickle.loads(answer.read_bytes())
     if isinstance(result, SetupError):
         raise result
     return result
+
+
+def answer_with(work: Callable[[Job], object]) -> None:
+    """The other side of `ask`, in the compiler's process."""
+    log_to_stderr()
+    try:
+        answer = work(pickle.load(sys.stdin.buffer))
+    except SetupError as error:
+        answer = error
+    Path(sys.argv[1]).write_bytes(pickle.dumps(answer))

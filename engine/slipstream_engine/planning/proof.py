@@ -1,23 +1,17 @@
 """The compiler's process: compiles what `serve` would, for chips that are not there, and holds the
 result against the plan. compiler_process.py starts it, with the environment that it needs."""
 
-import importlib.metadata
 import itertools
-import pickle
-import sys
-from pathlib import Path
 
-import jax
 from jax.experimental import topologies
 
 from slipstream_engine import devices, programs
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.model import Model, make_model
 from slipstream_engine.planning.audit import audit
-from slipstream_engine.planning.compiler_process import Job
+from slipstream_engine.planning.compiler_process import Job, answer_with, compiler_name
 from slipstream_engine.planning.memory import device_bytes
 from slipstream_engine.planning.records import CompiledProgram, Proof
-from slipstream_engine.progress import log_to_stderr
 from slipstream_engine.sizes import format_bytes
 
 
@@ -72,18 +66,11 @@ def _judge(job: Job, found: tuple[CompiledProgram, ...], code: int, head_bytes: 
         faults.append(f"the code takes {format_bytes(code)}, more than was set aside")
     if total > job.hardware.memory_bytes:
         faults.append(f"together they take {format_bytes(total)}, more than the chip has")
-    compiler = f"libtpu {importlib.metadata.version('libtpu')} with JAX {jax.__version__}"
-    return Proof(compiler=compiler, programs=found, total_bytes=total, faults=tuple(faults))
+    return Proof(compiler=compiler_name(), programs=found, total_bytes=total, faults=tuple(faults))
 
 
 def main() -> None:
-    log_to_stderr()
-    answer: Proof | SetupError
-    try:
-        answer = compile_and_judge(pickle.load(sys.stdin.buffer))
-    except SetupError as error:
-        answer = error
-    Path(sys.argv[1]).write_bytes(pickle.dumps(answer))
+    answer_with(compile_and_judge)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,78 @@
+"""Whether the generator and `compare` tell the truth on this machine.
+
+Run it as `python -m slipstream_bench.calibrate`, with nothing else running.
+"""
+
+import dataclasses
+import sys
+
+import click
+
+from slipstream_bench import servers
+from slipstream_bench.load.generator import Target
+from slipstream_bench.load.measure import in_turns, measure
+from slipstream_bench.load.workload import Workload
+from slipstream_bench.reports.comparison import comparison
+from slipstream_bench.reports.tables import Table, number
+from slipstream_bench.timed_mock import FIRST_TOKEN_SECONDS, GAP_SECONDS
+from slipstream_engine.errors import SetupError
+from slipstream_server.command import SETTINGS, allow_open_files, run_command
+
+_STREAMS, _WAVES, _TOKENS = 256, 8, 64
+_TOLERANCE = 0.05
+_STEP_MS, _SLOWDOWN, _ROUNDS = 20, 1.1, 6
+
+
+def _is_accurate() -> bool:
+    workload = Workload(num_prompts=_STREAMS * _WAVES, max_concurrency=_STREAMS, output_len=_TOKENS)
+    mock = servers.Launch([sys.executable, "-P", "-m", "slipstream_bench.timed_mock"])
+    with servers.started(mock, "the mock") as target:
+        result = measure(target, workload)
+    whole = FIRST_TOKEN_SECONDS + (_TOKENS - 1) * GAP_SECONDS
+    seconds = {"ttft": FIRST_TOKEN_SECONDS, "tpot": GAP_SECONDS, "itl": GAP_SECONDS, "e2el": whole}
+    truth = {"output_throughput": _STREAMS * _TOKENS / whole} | {
+        f"{kind}_{name}_ms": 1000 * each
+        for name, each in seconds.items()
+        for kind in ("mean", "median", "p90", "p99")
+    }
+    errors = {key: getattr(result, key) / true - 1 for key, true in truth.items()}
+    rows = (
+        {
+            "Figure": x,
+            "True": number(y),
+            "Found": number(getattr(result, x)),
+            "Error": f"{errors[x]:+.1%}",
+        }
+        for x, y in truth.items()
+    )
+    click.echo(f"{Table(rows).markdown(aligned=True)}\n")
+    return not result.failed and all(abs(error) <= _TOLERANCE for error in errors.values())
+
+
+def _compared(first: Target, second: Target) -> str:
+    workload = Workload(num_prompts=16, max_concurrency=16, input_len=32, output_len=_TOKENS)
+    results = list(in_turns([first, second], workload, _ROUNDS))
+    sides = {x.label or "": [y for y in results if y.label == x.label] for x in (first, second)}
+    click.echo(f"{(text := comparison(sides, paired=True))}\n")
+    return text
+
+
+@click.command("calibrate", context_settings=SETTINGS)
+def _calibrate() -> None:
+    """Measure a mock of known timing. Then compare a server with itself, and with a slower one."""
+    allow_open_files()
+    checks = {f"the figures are within {_TOLERANCE:.0%}": _is_accurate()}
+    with (
+        servers.started(servers.waiting(1, _STEP_MS, 16), "as it is") as plain,
+        servers.started(servers.waiting(1, _STEP_MS * _SLOWDOWN, 16), "slowed") as slowed,
+    ):
+        itself = _compared(plain, dataclasses.replace(plain, label="itself"))
+        checks["a server is like itself"] = not (", slower" in itself or ", faster" in itself)
+        checks["a slowdown of 10% is found"] = ", slower" in _compared(plain, slowed)
+    if failed := [name for name, holds in checks.items() if not holds]:
+        raise SetupError(f"it does not hold that {' and '.join(failed)}")
+    click.echo(f"All hold: {', '.join(checks)}.")
+
+
+if __name__ == "__main__":
+    run_command(_calibrate)

@@ -1,0 +1,133 @@
+"""`step` and `project`."""
+
+import functools
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from slipstream_bench.commands import flags
+from slipstream_bench.engines import Engine
+from slipstream_bench.projection.project import Projector
+from slipstream_bench.recipes import StepGrid
+from slipstream_bench.reports.listing import listing, only
+from slipstream_bench.reports.plots import plot_steps
+from slipstream_bench.results.files import collect, read_results, write_results
+from slipstream_bench.results.records import Peaks, StepResult
+from slipstream_bench.steps.priced import price_steps
+from slipstream_bench.steps.timing import time_steps
+from slipstream_engine.errors import SetupError
+from slipstream_engine.planning.hardware import find_hardware
+from slipstream_server.flags import Decorator, device_flags, engine_flags, source_flags
+
+_GRID = msgspec.structs.asdict(StepGrid())
+
+
+def _sizes(name: str, meaning: str, least: int = 1) -> Decorator:
+    default = ",".join(map(str, _GRID[name.removeprefix("--").replace("-", "_")]))
+    kind = flags.list_of(click.IntRange(min=least))
+    return click.option(name, type=kind, default=default, metavar="N,N", help=meaning)
+
+
+@click.command()
+@click.argument("model")
+@_sizes("--batch-sizes", "Sequences in a decode step.")
+@_sizes("--context-lens", "Tokens that each of them has in the cache.")
+@_sizes("--prefill-lens", "Tokens in a prefill step.")
+@_sizes("--prefill-context-lens", "Tokens of its prompt that came before.", least=0)
+@click.option("--repeats", type=flags.COUNT, default=_GRID["repeats"], help="Timings of each.")
+@flags.sampling_flags
+@click.option("--hardware", help="Price the steps for a host such as v5e-1, and time nothing.")
+@click.option(
+    "--peaks",
+    type=(flags.POSITIVE,) * 3,
+    metavar="BYTES FLOAT INT8",
+    help="What a chip can do in a second.  [default: a TPU's published ones, a CPU's by a probe]",
+)
+@source_flags
+@engine_flags
+@device_flags
+@flags.out_flag
+@flags.file_flag("--plot", "Draw them, as SVG, PNG or PDF.")
+def step(
+    model: str,
+    hardware: str | None,
+    peaks: tuple[float, float, float] | None,
+    out: Path | None,
+    plot: Path | None,
+    **given: Any,
+) -> None:
+    """Time single steps of the engine alone, beside their roofline.
+
+    \b
+    Example:
+      slipstream-bench step HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
+    """
+    grid = flags.checked(StepGrid, {name: given.pop(name) for name in _GRID})
+    engine = _engine(model, given)
+
+    def steps() -> Generator[StepResult, None, None]:
+        if hardware:
+            yield price_steps(engine, grid, find_hardware(hardware))
+        else:
+            yield from time_steps(engine, grid, peaks and Peaks("given", *peaks))
+
+    def keep(results: list[StepResult]) -> None:
+        click.echo(listing(results))
+        if out:
+            write_results(results, out)
+        if plot:
+            plot_steps(results, plot)
+
+    collect(steps(), keep)
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--hardware", default="v5e-8", help="The TPU host.")
+@click.option(
+    "--steps",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="In place of MODEL: take the prices from what `step --out` timed.",
+)
+@flags.pace_flags
+@functools.partial(flags.workload_flags, with_tokenizer=False)
+@source_flags
+@engine_flags
+@flags.out_flag
+def project(
+    model: str | None, hardware: str, steps: Path | None, out: Path | None, **given: Any
+) -> None:
+    """Run the real scheduler over a workload, with each step priced and none computed.
+
+    The prices are from the TPU compiler, which needs the `tpu` extra. It is no measurement.
+
+    \b
+    Example:
+      slipstream-bench project gemma-2b --hardware v5e-8 --num-prompts 2000 --all-at-once
+    """
+    if bool(model) == bool(steps):
+        raise click.UsageError("give either MODEL or --steps")
+    workload = flags.take_workload(given)
+    if workload.dataset and not workload.tokenizer:
+        workload = msgspec.structs.replace(workload, tokenizer=model)
+    if steps:
+        if unused := [name for name in (*given, "hardware") if flags.was_given(name)]:
+            flag = unused[0].replace("_", "-")
+            raise click.UsageError(f"--{flag} was settled when the steps were timed")
+        if not (timed := only(StepResult, read_results(steps))):
+            raise SetupError(f"{steps} holds no steps; `slipstream-bench step --out` writes them")
+        projectors = list(map(Projector.from_steps, timed))
+    else:
+        projectors = [Projector.from_compiler(_engine(model or "", given), find_hardware(hardware))]
+    results = [projector.project(workload) for projector in projectors]
+    click.echo(listing(results))
+    if out:
+        write_results(results, out)
+
+
+def _engine(model: str, given: dict[str, Any]) -> Engine:
+    own = flags.given_only(given)
+    return Engine(own.get("quantization", "Slipstream"), model, own)

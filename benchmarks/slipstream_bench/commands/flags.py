@@ -1,0 +1,186 @@
+"""The flags that several commands share."""
+
+import math
+import os
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import click
+import msgspec
+from click.core import ParameterSource
+
+from slipstream_bench.load.generator import Target
+from slipstream_bench.load.workload import Api, Latency, Lengths, Workload
+from slipstream_bench.recipes import Flags, find_recipe
+from slipstream_bench.reports.plots import FORMATS
+from slipstream_engine.errors import SetupError
+from slipstream_server.flags import flag_group
+
+T = TypeVar("T")
+
+COUNT = click.IntRange(min=1)
+_CLIENTS = 16
+_DEFAULTS = msgspec.structs.asdict(Workload())
+
+
+class Finite(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number", param, ctx)
+        return number
+
+
+POSITIVE = Finite(min=0, min_open=True)
+
+
+def list_of(kind: Callable[[str], object]) -> Callable[[Any], tuple[Any, ...]]:
+    def numbers(given: Any) -> tuple[Any, ...]:
+        words = given.replace(",", " ").split() if isinstance(given, str) else given
+        return tuple(map(kind, words))
+
+    return numbers
+
+
+def _limits(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
+    limits = {}
+    for word in " ".join(given).replace(",", " ").split():
+        name, _, milliseconds = word.lower().partition(":")  # type: ignore[assignment]
+        if name not in get_args(Latency) or not milliseconds:
+            raise click.BadParameter(f"{word!r} is not like ttft:500, tpot:50 or e2el:9000")
+        limits[name] = POSITIVE.convert(milliseconds, None, None)
+    return limits
+
+
+def _writable(_: click.Context, flag: click.Parameter, path: Path | None) -> Path | None:
+    """Found out before the measurement, and not after it."""
+    if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise click.BadParameter(f"the folder of {path} does not exist, or cannot be written to")
+    if path and flag.name == "plot" and path.suffix.lower() not in FORMATS:
+        raise click.BadParameter(f"{path} must end in one of {', '.join(FORMATS)}")
+    return path
+
+
+def file_flag(name: str, meaning: str) -> Callable[[Any], Any]:
+    kind = click.Path(dir_okay=False, path_type=Path)
+    return click.option(name, type=kind, callback=_writable, help=meaning)
+
+
+def _shape(name: str, kind: Any, meaning: str, **more: Any) -> Callable[[Any], Any]:
+    default = _DEFAULTS[name.split("/")[0].removeprefix("--").replace("-", "_")]
+    return click.option(name, type=kind, help=meaning, **{"default": default} | more)
+
+
+out_flag = file_flag("--out", "Save the results as JSON.")
+price_flag = click.option(
+    "--price", type=Finite(min=0), help="Of a chip for an hour, for the cost of a million tokens."
+)
+server_flags = flag_group(
+    click.option("--chips", type=COUNT, help="To divide by.  [default: the server's word, or 1]"),
+    click.option("--timeout", type=Finite(min=1), default=600, help="Seconds a request."),
+)
+target_flags = flag_group(
+    click.option(
+        "--base-url",
+        default="http://127.0.0.1:8000",
+        help="With or without /v1, or grpc://HOST:PORT for JetStream's protocol.",
+    ),
+    click.option("--model", help="The model to ask for.  [default: the server's first]"),
+    click.option("--label", help="The server's name in tables."),
+    server_flags,
+)
+pace_flags = flag_group(
+    click.option(
+        "--max-concurrency",
+        type=COUNT,
+        help=f"Requests at once.  [default: {_CLIENTS}, or no limit with a rate]",
+    ),
+    _shape("--request-rate", click.FloatRange(min=0, min_open=True), "Poisson arrivals a second."),
+    click.option("--all-at-once", is_flag=True, help="Send everything at the start."),
+)
+sampling_flags = flag_group(
+    _shape("--temperature", Finite(min=0), "0 is greedy."),
+    _shape("--top-p", Finite(0, 1, min_open=True), "With a temperature."),
+)
+
+
+def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
+    tokenizer = _shape("--tokenizer", str, "To measure a data set's texts with.", metavar="PATH")
+    return flag_group(
+        click.option("--recipe", help="Start from the workload of this recipe, or RECIPE:NAME."),
+        _shape("--num-prompts", COUNT, "Requests in all, or chats."),
+        _shape("--input-len", COUNT, "Random tokens in each prompt."),
+        _shape("--output-len", COUNT, "Tokens in each answer. It overrides a data set's."),
+        _shape("--lengths", click.Choice(get_args(Lengths)), "How both vary about those means."),
+        _shape("--max-input-len", COUNT, "For lognormal lengths and data sets."),
+        _shape("--max-output-len", COUNT, "Likewise."),
+        _shape("--max-total-len", click.IntRange(min=2), "Likewise."),
+        _shape("--prefix-len", click.IntRange(min=0), "Shared tokens before each prompt."),
+        _shape("--num-prefixes", COUNT, "How many different prefixes there are."),
+        _shape("--turns", COUNT, "Of each chat. A turn sends the history again."),
+        _shape("--dataset", str, "ShareGPT JSON, JSON Lines or CSV.", metavar="FILE"),
+        *[tokenizer] * with_tokenizer,
+        _shape("--api", click.Choice(get_args(Api)), "The route."),
+        sampling_flags,
+        click.option(
+            "--goodput",
+            multiple=True,
+            callback=_limits,
+            metavar="NAME:MS",
+            help="Limits on each request, such as ttft:500,tpot:50,e2el:9000.",
+        ),
+        click.option("--seed", type=int, help="Of the prompts.  [default: new, so none is cached]"),
+        _shape("--shape-seed", int, "Of lengths, arrivals and the choice from a data set."),
+    )(command)
+
+
+def was_given(name: str) -> bool:
+    source = click.get_current_context().get_parameter_source(name)
+    return source not in (None, ParameterSource.DEFAULT)
+
+
+def take_target(flags: dict[str, Any]) -> Target:
+    names = ("model", "label", "chips", "timeout")
+    return Target(url=flags.pop("base_url"), **{name: flags.pop(name) for name in names})
+
+
+def take_workload(flags: dict[str, Any]) -> Workload:
+    """Builds it from its own flags, and removes them."""
+    own = {name: flags.pop(name) for name in _DEFAULTS if name in flags}
+    given = {name: value for name, value in own.items() if was_given(name)}
+    recipe, at_once = flags.pop("recipe"), flags.pop("all_at_once", False)
+    if at_once and (given.keys() & {"max_concurrency", "request_rate"}):
+        raise click.UsageError("--all-at-once goes with neither a concurrency nor a rate")
+    fields = msgspec.structs.asdict(_workload_of(recipe)) if recipe else {}
+    if at_once or "request_rate" in given:
+        fields |= {"max_concurrency": None, "request_rate": None}
+    elif not recipe:
+        fields["max_concurrency"] = _CLIENTS
+    if given.get("request_rate") == math.inf:  # As vLLM's users write it.
+        given["request_rate"] = None
+    if "output_len" in given:
+        given["own_output_lens"] = False
+    return checked(Workload, fields | {"seed": secrets.randbits(32)} | given)
+
+
+def checked(kind: type[T], fields: dict[str, Any]) -> T:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise click.UsageError(str(error).replace("`$.", "`")) from error
+
+
+def given_only(flags: dict[str, Any]) -> Flags:
+    return {name: value for name, value in flags.items() if was_given(name)}
+
+
+def _workload_of(name: str) -> Workload:
+    file, _, wanted = name.partition(":")
+    workloads = find_recipe(file).workloads
+    if len(workloads) == 1 and not wanted:
+        return next(iter(workloads.values()))
+    if wanted not in workloads:
+        choices = ", ".join(f"{file}:{each}" for each in workloads) or "it has none"
+        raise SetupError(f"--recipe must name one workload of {file}: {choices}")
+    return workloads[wanted]

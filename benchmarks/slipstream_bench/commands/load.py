@@ -1,0 +1,130 @@
+"""`run` and `sweep`."""
+
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slipstream_bench.commands import flags
+from slipstream_bench.load.measure import measure, warm_up
+from slipstream_bench.load.sweep import Sweep
+from slipstream_bench.reports.listing import spreadsheet
+from slipstream_bench.reports.load_tables import describe, sweep_table
+from slipstream_bench.reports.plots import plot_sweep
+from slipstream_bench.reports.tables import number
+from slipstream_bench.results.files import collect, write_results, write_whole
+from slipstream_bench.results.records import LoadResult
+from slipstream_engine.errors import SetupError
+
+_CONCURRENCIES = (1, 2, 4, 8, 16, 32, 64)
+
+
+@click.command()
+@flags.target_flags
+@flags.pace_flags
+@flags.workload_flags
+@flags.price_flag
+@flags.out_flag
+def run(price: float | None, out: Path | None, **given: Any) -> None:
+    """Put load on an OpenAI-compatible or JetStream server.
+
+    OPENAI_API_KEY is sent if it is set. The exit status is 1 if any request failed.
+
+    \b
+    Example:
+      slipstream-bench run --input-len 128 --output-len 128 --num-prompts 32 --max-concurrency 16
+    """
+    target, workload = flags.take_target(given), flags.take_workload(given)
+
+    def once() -> Generator[LoadResult, None, None]:
+        yield measure(target, workload, price)
+
+    def keep(results: list[LoadResult]) -> None:
+        click.echo(describe(results[0]))
+        if out:
+            write_results(results, out)
+
+    refuse_failures(collect(once(), keep))
+
+
+@click.command()
+@flags.target_flags
+@click.option(
+    "--concurrency",
+    type=flags.list_of(flags.COUNT),
+    metavar="N,N",
+    help=f"The numbers of clients to try.  [default: {','.join(map(str, _CONCURRENCIES))}]",
+)
+@click.option(
+    "--rate", type=flags.list_of(flags.POSITIVE), metavar="N,N", help="Or Poisson rates to try."
+)
+@flags.workload_flags
+@click.option(
+    "--attainment",
+    type=flags.Finite(0, 1, min_open=True),
+    default=Sweep.attainment,
+    help="The share of requests that must keep within --goodput.",
+)
+@flags.price_flag
+@flags.out_flag
+@flags.file_flag("--plot", "Draw throughput against latency, as SVG, PNG or PDF.")
+@flags.file_flag("--csv", "Save a row for each point.")
+def sweep(
+    concurrency: tuple[int, ...] | None,
+    rate: tuple[float, ...] | None,
+    attainment: float,
+    price: float | None,
+    out: Path | None,
+    plot: Path | None,
+    csv: Path | None,
+    **given: Any,
+) -> None:
+    """Run rising loads, and find the highest that keeps within --goodput.
+
+    Each point has fresh prompts, and unless --num-prompts is given, more of them at higher loads.
+
+    \b
+    Example:
+      slipstream-bench sweep --concurrency 1,4,16,64 --goodput ttft:2000,tpot:100 --plot sweep.png
+    """
+    if concurrency and rate:
+        raise click.UsageError("give --concurrency or --rate, not both")
+    target, workload = flags.take_target(given), flags.take_workload(given)
+    plan = Sweep(
+        over="rate" if rate else "concurrency",
+        loads=rate or concurrency or _CONCURRENCIES,
+        num_prompts=workload.num_prompts if flags.was_given("num_prompts") else None,
+        attainment=attainment,
+    )
+
+    def keep(results: list[LoadResult]) -> None:
+        results = sorted(results, key=plan.load_of)
+        click.echo(sweep_table(results).markdown(aligned=True))
+        if workload.goodput:
+            click.echo(f"\n{_verdict(plan, results)}")
+        if out:
+            write_results(results, out)
+        if csv:
+            write_whole(csv, spreadsheet(results).encode())
+        if plot:
+            plot_sweep(results, list(map(plan.load_of, results)), plot)
+
+    warm_up(target, workload.fresh("warm-up"))
+    refuse_failures(collect(plan.run(workload, lambda load: measure(target, load, price)), keep))
+
+
+def refuse_failures(results: Sequence[LoadResult]) -> None:
+    if failed := sum(result.failed for result in results):
+        raise SetupError(f"{failed} requests failed")
+
+
+def _verdict(plan: Sweep, results: Sequence[LoadResult]) -> str:
+    passed, failed = plan.bounds(results)
+    if passed is None:
+        return "No load that was tried keeps within the limits."
+    return (
+        f"The highest {plan.over} within the limits is {plan.load_of(passed):g}, at "
+        f"{number(passed.output_throughput)} output tokens/s. "
+        + (f"{plan.load_of(failed):g} is not." if failed else "Nothing higher was tried.")
+    )

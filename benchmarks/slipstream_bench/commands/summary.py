@@ -1,0 +1,126 @@
+"""`reproduce` and `report`, which keep summary.md."""
+
+import fnmatch
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import msgspec
+
+from slipstream_bench.recipes import Recipe, all_recipes, find_recipe
+from slipstream_bench.reports.listing import listing, spreadsheet
+from slipstream_bench.reports.summary import Folders, Summary
+from slipstream_bench.reproduce import can_measure, measured, projected
+from slipstream_bench.results.files import collect, read_results, write_results, write_whole
+from slipstream_bench.results.records import Result
+from slipstream_engine import host
+from slipstream_engine.errors import SetupError
+from slipstream_server.environment import CHECKOUT
+
+log = logging.getLogger(__name__)
+
+_root_flag = click.option(
+    "--root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The folder of summary.md and benchmarks/.  [default: the checkout]",
+)
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--project", is_flag=True, help="Project, even where the chips are.")
+@click.option(
+    "--peers", type=click.Path(path_type=Path), default=".peers", help="From benchmarks/peers.sh."
+)
+@_root_flag
+def reproduce(names: tuple[str, ...], project: bool, peers: Path, root: Path | None) -> None:
+    """Run recipes, store their results, and write summary.md again.
+
+    NAMES are recipes, patterns or files. With none, a TPU VM measures every recipe that it has the
+    chips for. Any other machine measures the CPU's recipes, and projects the TPU's.
+
+    \b
+    Example:
+      slipstream-bench reproduce cpu-steps 'v5e-gemma-2b-*'
+    """
+    folders, failed = Folders(root or CHECKOUT), []
+    for recipe in _chosen(names, folders.recipes, project):
+        projects = recipe.on_tpu and (project or not can_measure(recipe))
+        log.info("%s %s", "Projecting" if projects else "Measuring", recipe.name)
+        keep = functools.partial(_store, folders, recipe, ".projected" * projects)
+        try:
+            collect(projected(recipe) if projects else measured(recipe, peers), keep)
+        except SetupError as error:  # The other recipes are hours of work that need not wait.
+            log.warning("%s failed: %s", recipe.name, error)
+            failed.append(recipe.name)
+    if any(folders.recipes.glob("*.toml")):
+        _write(folders)
+    if failed:
+        raise SetupError(f"these recipes failed: {', '.join(failed)}")
+
+
+@click.command()
+@click.argument("files", nargs=-1, type=click.Path(exists=True, path_type=Path))
+@click.option("--csv", is_flag=True, help="Print every key of FILES as CSV.")
+@click.option("--check", is_flag=True, help="Write nothing, and fail if summary.md is out of date.")
+@_root_flag
+def report(files: tuple[Path, ...], csv: bool, check: bool, root: Path | None) -> None:
+    """Write summary.md and its plots from benchmarks/results, or print the results in FILES.
+
+    \b
+    Examples:
+      slipstream-bench report
+      slipstream-bench report --csv result.json
+    """
+    if (files and (check or root)) or (csv and not files):
+        raise click.UsageError("--csv goes with FILES, and --check and --root without")
+    folders = Folders(root or CHECKOUT)
+    if files:
+        if not (results := [result for path in files for result in read_results(path)]):
+            raise SetupError(f"there are no results in {files[0]}")
+        click.echo(spreadsheet(results) if csv else listing(results), nl=not csv)
+    elif check:
+        summary, path = Summary(folders), folders.summary
+        same = path.exists() and path.read_text("utf-8-sig", "replace") == summary.text
+        if not (same and all(map(Path.exists, summary.plots))):
+            raise SetupError(f"{path} or a plot is out of date; run `slipstream-bench report`")
+    else:
+        _write(folders)
+
+
+def _chosen(names: Sequence[str], folder: Path, project: bool) -> list[Recipe]:
+    if not names:
+        recipes = all_recipes(folder)
+        if project:
+            return [x for x in recipes if x.on_tpu]
+        if host.tpu_chip_count():
+            return [x for x in recipes if x.on_tpu and can_measure(x)]
+        return [x for x in recipes if x.on_tpu or can_measure(x)]
+    known = sorted(path.stem for path in folder.glob("*.toml"))
+    matches = (each for name in names for each in fnmatch.filter(known, name) or [name])
+    return [find_recipe(name, folder) for name in dict.fromkeys(matches)]
+
+
+def _store(folders: Folders, recipe: Recipe, ending: str, results: list[Result]) -> None:
+    """What was cut short goes beside the last whole result, and not over it."""
+    results = [msgspec.structs.replace(result, recipe=recipe.name) for result in results]
+    if not results:
+        return
+    partial = folders.results(recipe, f"{ending}.partial")
+    path = partial if results[0].partial else folders.results(recipe, ending)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_results(results, path)
+    if path != partial:
+        partial.unlink(missing_ok=True)
+    click.echo(f"{listing(results)}\n\nSaved in {path}\n")
+
+
+def _write(folders: Folders) -> None:
+    summary = Summary(folders)
+    for path, draw in summary.plots.items():
+        path.parent.mkdir(exist_ok=True)
+        draw(path)
+    write_whole(folders.summary, summary.text.encode())
+    log.info("Wrote %s", folders.summary)

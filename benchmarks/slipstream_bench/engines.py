@@ -1,0 +1,76 @@
+"""An engine by its model and flags, and what it would be on a TPU host."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from slipstream_bench.pricing import Prices, compiled_prices
+from slipstream_bench.recipes import Flags, options_from
+from slipstream_bench.results.records import public_name
+from slipstream_engine.checkpoints.locate import Checkpoint, find_model
+from slipstream_engine.contract import EngineInfo, Limits
+from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_engine.planning.hardware import CHIPS, Hardware
+from slipstream_engine.planning.records import Layout
+from slipstream_server import worker
+
+
+class Planned(NamedTuple):
+    layout: Layout
+    info: EngineInfo  # Of one replica.
+    prices: Prices
+
+
+@dataclass(frozen=True)
+class Engine:
+    label: str
+    model: str
+    flags: Flags
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        return find_model(self.model, options_from(SourceOptions, self.flags))
+
+    @property
+    def config(self) -> ModelConfig:
+        return read_config(self.checkpoint.config)
+
+    @property
+    def options(self) -> EngineOptions:
+        return self.checkpoint.settle(options_from(EngineOptions, self.flags))
+
+    @property
+    def public_name(self) -> str:
+        return public_name(self.model)
+
+    def with_flags(self, **flags: Any) -> "Engine":
+        return Engine(self.label, self.model, self.flags | flags)
+
+    def layout_on(self, hardware: Hardware) -> Layout:
+        source = options_from(SourceOptions, self.flags)
+        return worker.plan(self.model, source, self.options, hardware, compiled=False)[0]
+
+    def planned_on(self, hardware: Hardware) -> Planned:
+        options, layout = self.options, self.layout_on(hardware)
+        chips, memory = layout.tensor_parallel_size, layout.memory
+        info = EngineInfo(
+            platform="tpu",
+            device=CHIPS[hardware.generation].device_kind,
+            chips=chips,
+            dtype="bfloat16",  # Nothing else has a price.
+            quantization=options.quantization,
+            kv_cache_dtype=options.kv_cache_dtype.replace("auto", "bfloat16"),
+            dummy_weights=True,
+            kernels="pallas",
+            weight_bytes=memory.weight_bytes * chips,
+            cache_bytes=memory.cache_bytes * chips,
+        )
+        return Planned(layout, info, compiled_prices(self.config, options, hardware, layout))
+
+
+def facts_of(info: EngineInfo, limits: Limits, replicas: int = 1) -> dict[str, Any]:
+    """Under the names that a server gives them."""
+    return dataclasses.asdict(info) | dataclasses.asdict(limits) | {"replicas": replicas}

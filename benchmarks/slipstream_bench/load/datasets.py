@@ -1,0 +1,208 @@
+"""Reads a user's prompts: ShareGPT's JSON, JSON Lines, or CSV."""
+
+import csv
+import io
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slipstream_engine.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+# The first of each that a record has is used.
+_PROMPTS = ("prompt", "question", "instruction", "input", "text")
+_ANSWERS = ("completion", "response", "answer", "output")
+_LENGTHS = ("output_len", "output_tokens", "max_tokens")
+_CHATS = ("conversations", "conversation", "messages")
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+}
+_SPACE = re.compile(r"\s*")
+_TITLE_LINES = 10  # That may stand above a header.
+_NO_DELIMITER = "\x1f"  # In a file of one column, a comma may be part of the text.
+
+
+class Exchange(NamedTuple):
+    prompt: str
+    answer: str | int | None  # Its text, or its length.
+
+
+class Dialogue(NamedTuple):
+    system: str
+    exchanges: tuple[Exchange, ...]
+
+
+class _Fault(Exception):
+    def __init__(self, line: int, cause: object) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+def read_dataset(path: Path) -> list[Dialogue]:
+    dialogues, empty = [], []
+    try:
+        text = _decode(path.read_bytes())
+        is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip()[:1] in "[{"
+        for line, record in _json_records(text) if is_json else _csv_records(text):
+            try:
+                dialogue = _dialogue(record)
+            except ValueError as error:
+                raise _Fault(line, error) from error
+            if dialogue.exchanges:
+                dialogues.append(dialogue)
+            else:
+                empty.append(line)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    except _Fault as error:
+        raise SetupError(f"{path}, {error}") from error
+    if not dialogues:
+        raise SetupError(f"{path} holds no prompts")
+    if empty:  # ShareGPT's own file has hundreds.
+        log.warning("%s: %d chats have no prompt, the first at line %d", path, len(empty), empty[0])
+    return dialogues
+
+
+def _decode(raw: bytes) -> str:
+    try:
+        return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
+    except UnicodeDecodeError as error:
+        line = 1 + raw.count(b"\n", 0, error.start)
+        raise _Fault(line, "this is not UTF-8; save the file as UTF-8") from error
+
+
+def _json_records(text: str) -> Iterator[tuple[int, Any]]:
+    """The items of one array, or values that follow one another, each with its line."""
+
+    def after_space(at: int) -> int:
+        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+    decoder, at = json.JSONDecoder(), after_space(0)
+    if in_array := text.startswith("[", at):
+        at = after_space(at + 1)
+    line, counted = 1, 0
+    while True:
+        line, counted = line + text.count("\n", counted, at), at
+        if in_array and text.startswith("]", at):
+            if after_space(at + 1) < len(text):
+                raise _Fault(line, "more follows the end of the array")
+            return
+        if at == len(text):
+            if in_array:
+                raise _Fault(line, "the file ends before its array does")
+            return
+        try:
+            record, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            # A line that was cut short is noticed only on the next.
+            where = error.lineno if in_array else line
+            raise _Fault(where, f"this is not JSON: {error.msg.removesuffix(' at')}") from error
+        except (RecursionError, ValueError) as error:
+            raise _Fault(line, f"this JSON cannot be read: {error}") from error
+        yield line, record
+        at = after_space(end)
+        if in_array and text.startswith(",", at):
+            at = after_space(at + 1)
+
+
+def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    above, delimiter = _find_header(text)
+    body = io.StringIO(text.split("\n", above)[-1])
+    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
+    line = above + 1
+    try:
+        header = next(reader)
+        line = above + reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise _Fault(
+                    line,
+                    f"{len(cells)} fields stand under a header of {len(header)}; "
+                    f"put quotes round a text that holds {delimiter!r}",
+                )
+            if any(cell.strip() for cell in cells) and cells != header:
+                yield line, dict(zip(header, cells + [""] * len(header), strict=False))
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise _Fault(line, f"a quote is out of place or not closed ({error})") from error
+
+
+def _find_header(text: str) -> tuple[int, str]:
+    """How many lines stand above it, and its delimiter."""
+    for above, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES]):
+        for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if {*map(_plain_name, names)} & {*_PROMPTS}:
+                return above, delimiter
+    raise _Fault(1, f"the header needs a column named one of {', '.join(_PROMPTS)}")
+
+
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _fields(record: Any, what: str) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise ValueError(f"{what} must be an object, not {json.dumps(record)[:40]}")
+    return {_plain_name(name): value for name, value in record.items() if value is not None}
+
+
+def _dialogue(record: Any) -> Dialogue:
+    fields = _fields({"prompt": record} if isinstance(record, str) else record, "a record")
+
+    def first(names: tuple[str, ...]) -> str | None:
+        return next((name for name in names if name in fields), None)
+
+    if name := first(_CHATS):
+        return _chat(fields[name], name)
+    if (name := first(_PROMPTS)) is None:
+        raise ValueError(f"the record has none of {', '.join(_PROMPTS + _CHATS)}")
+    prompt = _text(fields[name], name)
+    if name == "instruction" and fields.get("input"):  # Alpaca's form.
+        prompt += "\n" + _text(fields["input"], "input")
+    if not prompt.strip():
+        raise ValueError(f"the {name} is empty")
+    answer: str | int | None = None
+    if (name := first(_LENGTHS)) and (given := str(fields[name]).strip()):
+        if not re.fullmatch(r"0*[1-9][0-9]{0,8}([.,]00?)?", given):
+            raise ValueError(f"{name} must be a whole number from 1 up, not {given[:40]!r}")
+        answer = int(re.split("[.,]", given)[0])
+    elif name := first(_ANSWERS):
+        answer = str(fields[name])
+    return Dialogue(_text(fields.get("system", ""), "system"), (Exchange(prompt, answer),))
+
+
+def _chat(messages: Any, name: str) -> Dialogue:
+    if not isinstance(messages, list):
+        raise ValueError(f"{name} must be a list of messages")
+    system = ""
+    exchanges: list[Exchange] = []
+    for number, message in enumerate(messages, 1):
+        fields = _fields(message, f"message {number}")
+        speaker = str(fields.get("from", fields.get("role")))
+        if (role := _ROLES.get(speaker.strip().lower())) is None:
+            raise ValueError(
+                f"message {number} is from {speaker[:40]!r}, not one of {', '.join(_ROLES)}"
+            )
+        text = _text(fields.get("value", fields.get("content")), f"the text of message {number}")
+        if role == "user" and text.strip():
+            exchanges.append(Exchange(text, None))
+        elif role == "assistant" and exchanges and exchanges[-1].answer is None:
+            exchanges[-1] = exchanges[-1]._replace(answer=text)
+        elif role == "system" and not exchanges:
+            system += text
+    return Dialogue(system, tuple(exchanges))
+
+
+def _text(value: Any, name: str) -> str:
+    if isinstance(value, list) and all(isinstance(x, dict) and "text" in x for x in value):
+        return "".join(_text(part["text"], name) for part in value)  # OpenAI's parts.
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be a string, not {json.dumps(value)[:40]}")
+    return value.encode(errors="replace").decode()  # Half an emoji cannot be sent.

@@ -1,0 +1,184 @@
+"""Sends a workload's conversations when they are due, and times the answers."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slipstream_bench.load import grpc_client, openai_client
+from slipstream_bench.load.client import Client, Message, RequestFailed, Served, Stream, Usage
+from slipstream_bench.load.prompts import Conversation, conversations
+from slipstream_bench.load.watch import Watch, local_server
+from slipstream_bench.load.workload import Workload
+from slipstream_engine.errors import SetupError
+
+Progress = Callable[[int, int], None]  # Requests that have ended, and all of them.
+
+_TRIAL_LENGTH = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    url: str
+    model: str | None = None
+    label: str | None = None
+    chips: int | None = None
+    timeout: float = 600
+    pid: int | None = None  # Of a server that we started.
+    facts: dict[str, Any] = field(default_factory=dict)  # What we know and it does not say.
+
+
+class Answer(NamedTuple):
+    """Times are seconds from when the request was due."""
+
+    first_token: float
+    last_token: float
+    gaps: NDArray[np.float64]  # [arrivals - 1]
+    usage: Usage
+    asked_tokens: int
+
+
+@dataclass(kw_only=True)
+class Run:
+    served: Served
+    chips: int
+    duration: float = 0
+    answers: list[Answer] = field(default_factory=list)
+    failures: list[RequestFailed] = field(default_factory=list)
+    cut_short: bool = False
+    peak_memory_bytes: int | None = None
+    front_end_cpu_seconds: float | None = None
+    generator_cpu_share: float = 0
+    generator_lag: float = 0
+
+
+async def run_load(target: Target, workload: Workload, progress: Progress = lambda *_: None) -> Run:
+    """On SIGINT or SIGTERM, returns what it has."""
+    protocol = grpc_client if target.url.startswith(grpc_client.SCHEME) else openai_client
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    async with protocol.connect(target.url, workload, key) as client:
+        served = await client.describe(target.model)
+        run = Run(served=served, chips=target.chips or served.facts.get("chips", 1))
+        workload = workload.on(run.chips)
+        # An answer comes back as text, so a history that holds one is text.
+        as_text = workload.api == "chat" or workload.turns > 1
+        chats = conversations(workload, served.facts.get("vocab_size"), as_text=as_text)
+        await _try_once(client, target, chats[0])
+        sender = _Sender(client, run, target.timeout, chats, progress)
+        watch = Watch(target.pid or local_server(target.url))
+        watching = asyncio.create_task(watch.run())
+        sending = asyncio.create_task(sender.send_all(workload))
+        with _on_signals(sending.cancel):
+            await asyncio.wait([sending])
+        watching.cancel()
+        run.cut_short = sending.cancelled()
+        if not run.cut_short:
+            sending.result()
+        watch.sample_memory()
+        run.peak_memory_bytes = watch.peak_memory_bytes
+        run.front_end_cpu_seconds = watch.front_end_cpu_seconds
+        run.generator_cpu_share, run.generator_lag = watch.generator_cpu_share, watch.generator_lag
+    return run
+
+
+class _Sender:
+    def __init__(
+        self,
+        client: Client,
+        run: Run,
+        timeout: float,
+        chats: list[Conversation],
+        progress: Progress,
+    ) -> None:
+        self._client, self._run, self._timeout, self._chats = client, run, timeout, chats
+        self._progress, self._total = progress, sum(len(chat.turns) for chat in chats)
+        self._start = 0.0
+
+    async def send_all(self, workload: Workload) -> None:
+        self._progress(0, self._total)
+        places = asyncio.Semaphore(workload.max_concurrency or len(self._chats))
+        self._start = time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for chat in self._chats:
+                due = self._start + chat.due
+                while (early := due - time.perf_counter()) > 0:
+                    await asyncio.sleep(early)
+                await places.acquire()
+                # In a closed loop a request is due when a client is free. An arrival is due when
+                # it arrives, so a server that falls behind cannot hide the wait.
+                if workload.max_concurrency and not workload.request_rate:
+                    due = time.perf_counter()
+                talking = group.create_task(self._converse(chat, due))
+                talking.add_done_callback(lambda _: places.release())
+
+    async def _converse(self, chat: Conversation, due: float) -> None:
+        run, messages = self._run, [Message("system", chat.system)] if chat.system else []
+        for index, turn in enumerate(chat.turns):
+            messages.append(Message("user", turn.content))
+            stream = Stream()
+            try:
+                usage = await _send(self._client, messages, turn.output_len, stream, self._timeout)
+            except RequestFailed as error:
+                unsent = RequestFailed("an earlier turn failed", str(error))
+                run.failures += [error, *[unsent] * (len(chat.turns) - index - 1)]
+                self._ended()
+                return
+            times = np.array(stream.arrivals) - due  # [arrivals]
+            # The end of a stream may be announced apart from its last token.
+            ends_apart = len(times) > usage.output_tokens and not stream.texts[-1]
+            gaps = np.diff(times[:-1] if ends_apart else times)
+            run.answers.append(Answer(times[0], times[-1], gaps, usage, turn.output_len))
+            messages.append(Message("assistant", "".join(stream.texts)))
+            due = self._ended()
+
+    def _ended(self) -> float:
+        now = time.perf_counter()
+        self._run.duration = now - self._start
+        self._progress(len(self._run.answers) + len(self._run.failures), self._total)
+        return now
+
+
+async def _send(
+    client: Client, messages: list[Message], max_tokens: int, stream: Stream, timeout: float
+) -> Usage:
+    try:
+        async with asyncio.timeout(timeout):
+            return await client.send(messages, max_tokens, stream)
+    except TimeoutError as error:
+        raise RequestFailed(
+            "timeout", f"no whole answer in {timeout:g} s; see --timeout"
+        ) from error
+
+
+async def _try_once(client: Client, target: Target, like: Conversation) -> None:
+    """So that what would fail every request is said once, and at once."""
+    content, output_len = like.turns[0]
+    prompt = "Hello" if isinstance(content, str) else content[::-1][:_TRIAL_LENGTH]
+    length = min(_TRIAL_LENGTH, output_len)
+    try:
+        await _send(client, [Message("user", prompt)], length, Stream(), target.timeout)
+    except RequestFailed as error:
+        raise SetupError(f"a trial request to {target.url} failed: {error}") from error
+
+
+@contextlib.contextmanager
+def _on_signals(act: Callable[[], object]) -> Iterator[None]:
+    loop, is_main = (
+        asyncio.get_running_loop(),
+        threading.current_thread() is threading.main_thread(),
+    )
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    before = {x: signal.signal(x, lambda *_: loop.call_soon_threadsafe(act)) for x in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

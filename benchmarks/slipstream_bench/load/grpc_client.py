@@ -1,0 +1,86 @@
+"""Streamed requests in JetStream's protocol. JetStream itself skips the fields that are ours."""
+
+import contextlib
+import json
+import logging
+from collections.abc import AsyncIterator, Sequence
+
+import grpc
+
+from slipstream_bench.load.client import Message, RequestFailed, Served, Stream, Usage, joined
+from slipstream_bench.load.workload import Workload
+from slipstream_engine.errors import SetupError
+from slipstream_protos import jetstream_pb2 as pb
+from slipstream_protos import jetstream_pb2_grpc as pb_grpc
+
+log = logging.getLogger(__name__)
+
+SCHEME = "grpc://"
+_DESCRIBE_SECONDS = 30
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str, workload: Workload, key: str | None) -> AsyncIterator["GrpcClient"]:
+    if workload.api == "chat":
+        raise SetupError("JetStream's protocol has no chats; leave out --api chat")
+    address = url.removeprefix(SCHEME).rstrip("/")
+    # Like the HTTP client, it goes straight to the server.
+    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        yield GrpcClient(channel, address, workload, key)
+
+
+class GrpcClient:
+    def __init__(
+        self, channel: grpc.aio.Channel, address: str, workload: Workload, key: str | None
+    ) -> None:
+        self._stub = pb_grpc.OrchestratorStub(channel)
+        self._address = address
+        self._workload = workload
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
+
+    async def describe(self, model: str | None) -> Served:
+        try:
+            reply = await self._stub.Describe(
+                pb.DescribeRequest(), metadata=self._metadata, timeout=_DESCRIBE_SECONDS
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                raise SetupError(f"cannot reach {self._address}: {error.details()}") from error
+            if self._workload.temperature:
+                raise SetupError("JetStream takes no sampling settings in a request") from error
+            if self._workload.dataset or self._workload.turns > 1:
+                log.warning("JetStream does not count a text's tokens, so inputs count as none")
+            return Served(model or "unnamed model", "jetstream", {})
+        return Served.from_entry(json.loads(reply.model_json))
+
+    async def send(self, messages: Sequence[Message], max_tokens: int, stream: Stream) -> Usage:
+        request = pb.DecodeRequest(
+            max_tokens=max_tokens,
+            temperature=self._workload.temperature,
+            top_p=self._workload.top_p,
+            ignore_eos=True,
+        )
+        if isinstance(prompt := joined(messages), str):
+            request.text_content.text = prompt
+        else:
+            request.token_content.token_ids.extend(prompt)
+            request.has_bos = True  # Or it would be one token longer than asked.
+        tokens, usage = 0, None
+        call = self._stub.Decode(request, metadata=self._metadata)
+        try:
+            async for reply in call:
+                for sample in reply.stream_content.samples[:1]:
+                    if sample.token_ids:
+                        tokens += len(sample.token_ids)
+                        stream.add(sample.text)
+                if reply.HasField("usage"):
+                    usage = reply.usage
+        except grpc.aio.AioRpcError as error:
+            raise RequestFailed(error.code().name, error.details() or "") from error
+        finally:
+            call.cancel()
+        if not tokens:
+            raise RequestFailed("broken stream", "it ended without a token")
+        if usage is None:
+            return Usage(len(request.token_content.token_ids), 0, tokens)
+        return Usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)

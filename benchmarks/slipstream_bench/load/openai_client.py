@@ -1,0 +1,165 @@
+"""Streamed requests to an OpenAI-compatible server."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from slipstream_bench.load.client import Message, RequestFailed, Served, Stream, Usage, joined
+from slipstream_bench.load.workload import Workload
+from slipstream_engine.errors import SetupError, first_line
+
+_LIST_SECONDS = 30
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+    @property
+    def said(self) -> str | None:
+        delta = self.delta
+        return (delta.content or delta.reasoning_content or delta.reasoning) if delta else self.text
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_CHUNKS = msgspec.json.Decoder(_Chunk)
+
+
+def api_root(base_url: str) -> str:
+    """Takes a server's address with or without its scheme and its /v1."""
+    url = base_url if "://" in base_url else f"http://{base_url}"
+    return url.rstrip("/").removesuffix("/v1") + "/v1"
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str, workload: Workload, key: str | None) -> AsyncIterator["OpenAiClient"]:
+    headers = {"Content-Type": "application/json"}
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
+    async with aiohttp.ClientSession(
+        # aiohttp's default would cap the concurrency at 100. A kept connection that the server
+        # has meanwhile closed would count as its failure.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(),
+        headers=headers,
+    ) as session:
+        yield OpenAiClient(session, api_root(url), workload)
+
+
+class OpenAiClient:
+    def __init__(self, session: aiohttp.ClientSession, root: str, workload: Workload) -> None:
+        self._session = session
+        self._root = root
+        self._chats = workload.api == "chat"
+        self._settings: dict[str, Any] = {
+            "temperature": workload.temperature,
+            "top_p": workload.top_p,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    async def describe(self, model: str | None) -> Served:
+        url, timeout = f"{self._root}/models", aiohttp.ClientTimeout(total=_LIST_SECONDS)
+        try:
+            async with self._session.get(url, timeout=timeout) as response:
+                entries = []
+                if not (model and response.status == 404):  # Not every server has a list.
+                    await _check_status(response)
+                    entries = (await response.json(content_type=None))["data"]
+                listed = [Served.from_entry(x) for x in entries if isinstance(x["id"], str)]
+        except (RequestFailed, aiohttp.ClientError, TimeoutError) as error:
+            raise SetupError(f"cannot read {url}: {first_line(error)}") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise SetupError(f"{url} did not answer with OpenAI's list of models") from error
+        if not (model or listed):
+            raise SetupError("the server lists no model; name one with --model")
+        unlisted = Served(model or "", "server", {})
+        served = next((each for each in listed if model in (None, each.model_id)), unlisted)
+        self._settings["model"] = served.model_id
+        return served
+
+    async def send(self, messages: Sequence[Message], max_tokens: int, stream: Stream) -> Usage:
+        body = self._settings | {"max_tokens": max_tokens}
+        if self._chats:
+            body["messages"] = [message._asdict() for message in messages]
+        else:
+            body["prompt"] = joined(messages)
+        url = f"{self._root}/{'chat/' * self._chats}completions"
+        try:
+            async with self._session.post(url, data=msgspec.json.encode(body)) as response:
+                await _check_status(response)
+                return await _read(response, stream)
+        except aiohttp.ClientError as error:
+            raise RequestFailed("connection", first_line(error)) from error
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise RequestFailed("unreadable event", first_line(error)) from error
+
+
+async def _read(response: aiohttp.ClientResponse, stream: Stream) -> Usage:
+    usage, finished = None, False
+    async for chunk in _chunks(response):
+        if chunk.error:
+            raise RequestFailed("error in the stream", _message(chunk.error))
+        usage = chunk.usage or usage
+        for choice in chunk.choices or ():
+            if choice.finish_reason in ("error", "abort"):
+                raise RequestFailed("error in the stream", f"it ended in {choice.finish_reason}")
+            # A chunk with neither text nor an ending, such as one with the role, is no token.
+            if (said := choice.said) or choice.finish_reason:
+                stream.add(said or "")
+                finished |= bool(choice.finish_reason)
+    if not finished:
+        raise RequestFailed("broken stream", "it broke off before a finish reason")
+    if usage is None:
+        raise RequestFailed("no usage", "the server sent none, so its tokens cannot be counted")
+    details = usage.prompt_tokens_details or _PromptDetails()
+    return Usage(usage.prompt_tokens, details.cached_tokens or 0, usage.completion_tokens)
+
+
+async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[_Chunk]:
+    unfinished = b""
+    async for received in response.content.iter_any():
+        *lines, unfinished = (unfinished + received).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (value := line[5:].strip()) not in (b"", b"[DONE]"):
+                yield _CHUNKS.decode(value)
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        text = await response.text(errors="replace")
+        try:
+            text = _message(msgspec.json.decode(text)["error"])
+        except (msgspec.DecodeError, KeyError, TypeError):
+            text = text[:200]
+        raise RequestFailed(f"HTTP {response.status}", text)
+
+
+def _message(error: Any) -> str:
+    return str(error.get("message", error) if isinstance(error, dict) else error)

@@ -1,0 +1,75 @@
+"""Runs one workload at rising loads, and finds the highest that keeps within latency limits."""
+
+import logging
+import math
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from slipstream_bench.load.workload import Workload
+from slipstream_bench.results.records import LoadResult
+
+log = logging.getLogger(__name__)
+
+_LEAST_PROMPTS = 16
+_PROMPTS_PER_CLIENT = 4
+_SECONDS_OF_ARRIVALS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    over: Literal["concurrency", "rate"]
+    loads: Sequence[float]
+    num_prompts: int | None = None  # None grows with the load.
+    attainment: float = 0.99  # The share of requests that must keep within the limits.
+    refinements: int = 3
+
+    def load_of(self, result: LoadResult) -> float:
+        load = result.workload
+        return (load.request_rate if self.over == "rate" else load.max_concurrency) or 0
+
+    def passes(self, result: LoadResult) -> bool:
+        good, sent = result.good_requests or 0, result.completed + result.failed
+        return not result.cut_short and good >= self.attainment * sent
+
+    def bounds(self, results: Sequence[LoadResult]) -> tuple[LoadResult | None, LoadResult | None]:
+        """The lowest load that failed, and before it the highest that passed below that."""
+        best = None
+        for result in sorted((x for x in results if not x.cut_short), key=self.load_of):
+            if not self.passes(result):
+                return best, result
+            best = result
+        return best, None
+
+    def run(
+        self, workload: Workload, measure: Callable[[Workload], LoadResult]
+    ) -> Generator[LoadResult, None, None]:
+        results: list[LoadResult] = []
+
+        def point(load: float) -> LoadResult:
+            results.append(result := measure(self._at(workload, load)))
+            log.info("At a %s of %g: %.1f tokens/s", self.over, load, result.output_throughput)
+            return result
+
+        yield from map(point, sorted(set(self.loads)))
+        for _ in range(self.refinements if workload.goodput else 0):
+            passed, failed = self.bounds(results)
+            if passed is None or failed is None:
+                return
+            middle = (self.load_of(passed) + self.load_of(failed)) / 2
+            if self.over == "concurrency" and (middle := int(middle)) == self.load_of(passed):
+                return
+            yield point(middle)
+
+    def _at(self, workload: Workload, load: float) -> Workload:
+        by_rate = self.over == "rate"
+        enough = math.ceil(load * (_SECONDS_OF_ARRIVALS if by_rate else _PROMPTS_PER_CLIENT))
+        return msgspec.structs.replace(
+            workload.fresh(load),
+            num_prompts=self.num_prompts or max(_LEAST_PROMPTS, enough),
+            per_chip=False,
+            request_rate=load if by_rate else None,
+            max_concurrency=None if by_rate else int(load),
+        )

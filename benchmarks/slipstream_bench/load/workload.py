@@ -1,0 +1,77 @@
+"""What a run sends, and when."""
+
+import hashlib
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0, le=1e6)]
+Api = Literal["completions", "chat"]
+Lengths = Literal["fixed", "uniform", "lognormal"]
+Latency = Literal["ttft", "tpot", "e2el"]
+
+
+class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    num_prompts: Count = 32  # Of conversations, where there are several turns.
+    # With neither of these two, all are sent at once.
+    max_concurrency: Count | None = None
+    request_rate: Positive | None = None
+    per_chip: bool = False  # The three above are for each of the server's chips.
+
+    input_len: Count = 128  # Each is a mean, unless the lengths are fixed.
+    output_len: Count = 128
+    lengths: Lengths = "fixed"
+    # These three bound lognormal lengths, and a data set's.
+    max_input_len: Count = 1024
+    max_output_len: Count = 1024
+    max_total_len: Annotated[int, Meta(ge=2)] = 2048
+    prefix_len: Annotated[int, Meta(ge=0)] = 0  # Before each prompt, and not part of its length.
+    num_prefixes: Count = 1
+    turns: Count = 1
+
+    dataset: str | None = None
+    own_output_lens: bool = True  # The data set's, where it gives any.
+    tokenizer: str | None = None  # To measure its texts with.
+
+    api: Api = "completions"
+    temperature: Temperature = 0.0
+    top_p: Share = 1.0
+    goodput: dict[Latency, Positive] = {}  # Limits, in milliseconds.
+
+    seed: int = 0  # Of what the prompts say.
+    shape_seed: int = 0  # Of lengths, arrivals and the choice from a data set.
+
+    def __post_init__(self) -> None:
+        for side in ("input", "output"):
+            mean, longest = getattr(self, f"{side}_len"), getattr(self, f"max_{side}_len")
+            if self.lengths == "lognormal" and mean >= longest:
+                raise ValueError(f"{side}_len {mean} must be less than max_{side}_len {longest}")
+        if self.dataset and self.lengths != "fixed":
+            raise ValueError(f"a data set has its own lengths, so they cannot be {self.lengths}")
+        check_sampling(self.temperature, self.top_p)
+
+    def fresh(self, *occasion: object) -> "Workload":
+        """The same work in other words, so that no prefix cache has seen it."""
+        digest = hashlib.sha256(repr((self.seed, *occasion)).encode()).digest()
+        return msgspec.structs.replace(self, seed=int.from_bytes(digest[:4]))
+
+    def on(self, chips: int) -> "Workload":
+        """With its counts in all, for a server of so many chips."""
+        if not self.per_chip:
+            return self
+        return msgspec.structs.replace(
+            self,
+            per_chip=False,
+            num_prompts=self.num_prompts * chips,
+            max_concurrency=self.max_concurrency and self.max_concurrency * chips,
+            request_rate=self.request_rate and self.request_rate * chips,
+        )
+
+
+def check_sampling(temperature: float, top_p: float) -> None:
+    if top_p < 1 and not temperature:
+        raise ValueError("top_p does nothing at temperature 0; set the temperature too")

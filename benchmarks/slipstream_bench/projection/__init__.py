@@ -1,0 +1,1 @@
+"""What the real scheduler would do, if each step took its price. No measurement."""

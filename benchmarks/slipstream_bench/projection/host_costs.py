@@ -1,0 +1,97 @@
+"""Measures what this machine's Python adds: to each step in a replica, and to each token in the
+front end."""
+
+import dataclasses
+import functools
+import logging
+import time
+
+from slipstream_bench import servers
+from slipstream_bench.load.measure import measure
+from slipstream_bench.load.workload import Workload
+from slipstream_bench.results.records import HostCosts
+from slipstream_bench.waiting import WaitingExecutor, WaitingStep
+from slipstream_engine.contract import Limits, Masks, PendingStep, Sampling, StepPlan
+from slipstream_engine.errors import SetupError
+from slipstream_engine.sizes import ceil_div
+from slipstream_server.orchestrator.loop import Orchestrator, OrchestratorOptions
+from slipstream_server.orchestrator.messages import Report, Request
+from slipstream_server.replicas import wire
+
+log = logging.getLogger(__name__)
+
+_PROMPT, _ANSWER = 128, 128
+_FEW, _MANY = 16, 256
+# Steps slow enough that each token is an event of its own, which costs the most.
+_STREAMS, _STEP_MS = 64, 20
+
+
+@functools.cache
+def host_costs(limits: Limits) -> HostCosts:
+    few, many = (_loop_seconds(limits, count) for count in (_FEW, _MANY))
+    each = max(0, (many - few) / (_MANY - _FEW))
+    return HostCosts(
+        step=max(0, few - each * _FEW), step_per_sequence=each, front_end_per_token=_event_seconds()
+    )
+
+
+class _PackingExecutor:
+    """Prepares each step's inputs as the engine does, and answers at once."""
+
+    info = WaitingExecutor.info
+
+    def __init__(self, limits: Limits) -> None:
+        from slipstream_engine import batch  # Late, since it imports JAX.
+
+        self.limits, self._batch = limits, batch
+
+    def forward(self, plan: StepPlan) -> None:
+        self._batch.pack_forward(plan, self.limits, sum(len(span.tokens) for span in plan.spans))
+
+    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
+        if plan.rows:
+            self._batch.pack_sample(plan, self.limits, len(plan.rows))
+        return WaitingStep(0, [1] * len(plan.rows))
+
+
+def _loop_seconds(limits: Limits, sequences: int) -> float:
+    """The mean turn of the real loop while so many decode, with the encoding of its report."""
+    roomy = dataclasses.replace(
+        limits,
+        max_model_len=max(limits.max_model_len, _PROMPT + _ANSWER),
+        max_sequences=max(limits.max_sequences, sequences),
+        max_step_rows=sequences,
+        max_step_tokens=sequences * _PROMPT,
+        page_count=sequences * ceil_div(_PROMPT + _ANSWER, limits.page_size) + sequences,
+    )
+    options = OrchestratorOptions(max_queued_requests=0, prefix_caching=True)
+    orchestrator, times = Orchestrator(_PackingExecutor(roomy), options), []
+
+    def send(report: Report) -> None:
+        wire.frame(wire.Stepped(report))
+        if report.updates:
+            times.append(time.perf_counter())
+        if not report.stats.running:
+            orchestrator.stop()
+
+    orchestrator.submit(
+        [
+            Request(id=index, prompt=(index,) * _PROMPT, max_tokens=_ANSWER, sampling=Sampling())
+            for index in range(sequences)
+        ]
+    )
+    orchestrator.run(send)
+    return (times[-1] - times[0]) / (len(times) - 1)
+
+
+@functools.cache
+def _event_seconds() -> float:
+    log.info("Measuring the front end's CPU time for a token")
+    workload = Workload(num_prompts=_STREAMS, input_len=_PROMPT, output_len=2 * _ANSWER)
+    with servers.started(servers.waiting(1, _STEP_MS, _STREAMS), "the front end") as target:
+        result = measure(target, workload)
+    if result.cut_short:
+        raise KeyboardInterrupt
+    if result.failed or not (result.front_end_cpu_seconds and result.total_events):
+        raise SetupError("the front end's CPU time could not be measured")
+    return result.front_end_cpu_seconds / result.total_events

@@ -1,0 +1,170 @@
+"""The real router's choices and the real scheduler's plans, against a clock that only adds up.
+
+Each replica goes round as the orchestrator does: it submits step n + 1, and then commits step n.
+"""
+
+import heapq
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from slipstream_bench.load.prompts import Conversation
+from slipstream_bench.load.workload import Workload
+from slipstream_bench.results.records import HostCosts
+from slipstream_engine.contract import Limits, Sampling, StepPlan, StepResult
+from slipstream_engine.errors import SetupError
+from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.orchestrator.scheduler import Scheduler
+from slipstream_server.replicas.balance import Balancer
+
+WAITING, IDLE = "waiting for the host", "idle"
+_TOKEN = 1  # Every answer says only this.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    replicas: int
+    limits: Limits
+    host: HostCosts
+    price: Callable[[StepPlan], Mapping[str, float]]  # Seconds, by part.
+    prefix_caching: bool = True
+
+
+class Simulated(NamedTuple):
+    duration: float
+    input_tokens: int
+    output_tokens: int
+    steps: int
+    preemptions: int
+    seconds: dict[str, float]  # Of the mean replica.
+
+
+def simulate(
+    deployment: Deployment, workload: Workload, chats: Sequence[Conversation]
+) -> Simulated:
+    """The conversations must be in token ids."""
+    return _Simulation(deployment, workload, chats).run()
+
+
+@dataclass
+class _Replica:
+    scheduler: Scheduler
+    inbox: list[Request] = field(default_factory=list)
+    awake: bool = False
+    device_free_at: float = 0
+
+
+class _Simulation:
+    def __init__(self, deployment: Deployment, workload: Workload, chats: Sequence[Conversation]):
+        limits, caching = deployment.limits, deployment.prefix_caching
+        self._deployment, self._chats = deployment, chats
+        self._sampling = Sampling(temperature=workload.temperature, top_p=workload.top_p)
+        self._balancer = Balancer(
+            deployment.replicas, limits, queue=len(chats), prefix_caching=caching
+        )
+        self._replicas = [
+            _Replica(Scheduler(limits, salt=b"", prefix_caching=caching))
+            for _ in range(deployment.replicas)
+        ]
+        self._free_clients = workload.max_concurrency or len(chats)
+        self._due: deque[Conversation] = deque()
+        self._open: dict[int, tuple[Request, Conversation]] = {}  # With the turns still to come.
+        # Each activity gives the times at which it goes on. Ties keep their order.
+        self._agenda: list[tuple[float, int, Iterator[float]]] = []
+        self._numbers = itertools.count()
+        self._now = self._last_answer = 0.0
+        self._inputs = 0
+        self._seconds: Counter[str] = Counter()
+
+    def run(self) -> Simulated:
+        self._resume(self._arrivals(), 0)
+        while self._agenda:
+            self._now, _, activity = heapq.heappop(self._agenda)
+            if (then := next(activity, None)) is not None:
+                self._resume(activity, then)
+        stats = [replica.scheduler.stats() for replica in self._replicas]
+        seconds = {part: total / len(stats) for part, total in self._seconds.items()}
+        return Simulated(
+            duration=self._last_answer,
+            input_tokens=self._inputs,
+            output_tokens=sum(each.output_tokens for each in stats),
+            steps=sum(each.steps for each in stats),
+            preemptions=sum(each.preemptions for each in stats),
+            seconds=seconds | {IDLE: max(0, self._last_answer - sum(seconds.values()))},
+        )
+
+    def _resume(self, activity: Iterator[float], at: float) -> None:
+        heapq.heappush(self._agenda, (at, next(self._numbers), activity))
+
+    def _arrivals(self) -> Iterator[float]:
+        for chat in self._chats:
+            if chat.due > self._now:
+                yield chat.due
+            self._due.append(chat)
+            self._start_due()
+
+    def _start_due(self) -> None:
+        while self._due and self._free_clients:
+            self._free_clients -= 1
+            chat = self._due.popleft()
+            self._send(tuple(map(int, chat.system)), chat)
+
+    def _send(self, history: tuple[int, ...], chat: Conversation) -> None:
+        content, output_len = chat.turns[0]
+        prompt, longest = (*history, *map(int, content)), self._deployment.limits.max_model_len
+        if len(prompt) + output_len > longest:
+            raise SetupError(
+                f"a request of {len(prompt)} + {output_len} tokens is longer than the context "
+                f"of {longest}; see --max-model-len"
+            )
+        request = Request(
+            id=next(self._numbers), prompt=prompt, max_tokens=output_len, sampling=self._sampling
+        )
+        self._open[request.id] = request, chat._replace(turns=chat.turns[1:])
+        self._inputs += len(prompt)
+        replica = self._replicas[self._balancer.place([request])]
+        replica.inbox.append(request)
+        if not replica.awake:
+            replica.awake = True
+            self._resume(self._serve(replica), self._now)
+
+    def _serve(self, replica: _Replica) -> Iterator[float]:
+        scheduler, host = replica.scheduler, self._deployment.host
+        running: tuple[float, int] | None = None  # When it ends, and its rows.
+        while replica.inbox or not scheduler.is_idle:
+            for request in replica.inbox:
+                scheduler.add(request)
+            replica.inbox.clear()
+            now, submitted = self._now, None
+            if plan := scheduler.plan():
+                now += host.step + host.step_per_sequence * len(plan.spans)
+                parts = self._deployment.price(plan)
+                self._seconds.update(parts)
+                waited = max(0, now - max(self._now, replica.device_free_at))
+                self._seconds.update({WAITING: waited})
+                replica.device_free_at = max(now, replica.device_free_at) + sum(parts.values())
+                submitted = replica.device_free_at, len(plan.rows)
+            yield max(now, running[0]) if running else now
+            if running:
+                rows = running[1]
+                self._deliver(scheduler.commit(StepResult([_TOKEN] * rows, [None] * rows)))
+            running = submitted
+        replica.awake = False
+
+    def _deliver(self, updates: list[Update]) -> None:
+        self._balancer.record(updates)
+        for update in updates:
+            if update.finish:
+                self._last_answer = self._now
+                self._resume(self._go_on(*self._open.pop(update.request_id)), self._now)
+
+    def _go_on(self, answered: Request, chat: Conversation) -> Iterator[float]:
+        """A client's next request comes after the replica has begun to plan its next step."""
+        yield self._now
+        if chat.turns:
+            self._send(answered.prompt + (_TOKEN,) * answered.max_tokens, chat)
+        else:
+            self._free_clients += 1
+            self._start_due()

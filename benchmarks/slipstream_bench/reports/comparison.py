@@ -1,0 +1,105 @@
+"""Sets of runs side by side: how their figures differ, and how their settings do."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import msgspec
+
+from slipstream_bench.reports.tables import Table, flattened, middle, number, ratio_text
+from slipstream_bench.reports.words import grouped, model_name, work_of, workload_words
+from slipstream_bench.results.ratios import ratio
+from slipstream_bench.results.records import LoadResult
+from slipstream_engine.errors import SetupError
+
+Sides = Mapping[str, Sequence[LoadResult]]  # The first is the baseline.
+
+_FIGURES = {
+    "Output tokens/s": "output_throughput",
+    "First token, ms": "median_ttft_ms",
+    "Per token, ms": "median_tpot_ms",
+}
+_SETTINGS = ("model_id", "chips", "server", "environment", "workload", "dataset_sha256")
+
+
+def comparison(sides: Sides, *, paired: bool) -> str:
+    """`paired` says that the runs took turns, in this order."""
+    baseline = next(iter(sides.values()))[0]
+    parts = [
+        f"{model_name(baseline)}: {workload_words(baseline.workload)}",
+        Table(_figure_rows(sides, paired)).markdown(aligned=True),
+    ]
+    if min(map(len, sides.values())) < 2:
+        parts.append("One run says nothing of the noise, so no difference can be shown.")
+    if failed := [name for name, runs in sides.items() if any(run.failed for run in runs)]:
+        parts.append(f"Warning: requests failed on {', '.join(failed)}, which bends the figures.")
+    if (differences := Table(_differing_settings(sides))).rows:
+        return "\n\n".join([*parts, "What differed:", differences.markdown(aligned=True)])
+    return "\n\n".join([*parts, "Nothing differed in the recorded settings and environments."])
+
+
+def comparable(sources: Sides) -> list[Sides]:
+    """Sorts stored runs, by the file or folder that they came from, into what can be compared."""
+    labels = [{run.label for run in runs} for runs in sources.values()]
+    # Two results of one recipe: each server is held against its earlier self.
+    by_label = len(labels) > 1 and all(each == labels[0] for each in labels)
+    named = [
+        (source if by_label or len(own) == 1 else f"{source}: {run.label}", run)
+        for (source, runs), own in zip(sources.items(), labels, strict=True)
+        for run in runs
+    ]
+    if len(sources) == 1:
+        named = [(run.label, run) for _, run in named]
+    groups = grouped(named, lambda x: (x[1].recipe, work_of(x[1]), x[1].label * by_label))
+    if len(groups) == len({name for name, _ in named}) == len({(x, work_of(y)) for x, y in named}):
+        groups = [named]  # One workload each, but not the same: that is listed as a difference.
+    found: list[Sides] = []
+    for group in groups:
+        sides = {x[0][0]: [run for _, run in x] for x in grouped(group, lambda x: x[0])}
+        if by_label and len(labels[0]) > 1:
+            sides = {f"{name}: {runs[0].label}": runs for name, runs in sides.items()}
+        found += [sides] * (len(sides) > 1)
+    if not found:
+        raise SetupError("nothing can be compared: no two servers or files ran the same workload")
+    return found
+
+
+def _figure_rows(sides: Sides, paired: bool) -> Iterator[dict[str, object]]:
+    first, *others = sides
+    for title, key in _FIGURES.items():
+        figures = {name: [getattr(run, key) for run in runs] for name, runs in sides.items()}
+        for name, own in figures.items():
+            against = ""
+            if name != first and all(own + figures[first]):
+                found = ratio(
+                    own,
+                    figures[first],
+                    paired=paired and len(own) == len(figures[first]),
+                    among=len(_FIGURES) * len(others),
+                )
+                better = (found.middle > 1) == (key == "output_throughput")
+                against = (
+                    ratio_text(found) + f", {'faster' if better else 'slower'}" * found.differs
+                )
+            yield {
+                "Figure": title,
+                "Of": name,
+                "Runs": len(own),
+                "Median": number(middle(own)),
+                "Against the first (95%)": against,
+            }
+
+
+def _differing_settings(sides: Sides) -> Iterator[dict[str, object]]:
+    settings = {
+        name: [
+            flattened({x: msgspec.to_builtins(getattr(run, x)) for x in _SETTINGS}) for run in runs
+        ]
+        for name, runs in sides.items()
+    }
+    keys = dict.fromkeys(key for runs in settings.values() for run in runs for key in run)
+    for key in keys:
+        values = {
+            name: ", ".join(sorted({str(run.get(key, "not known")) for run in runs}))
+            for name, runs in settings.items()
+        }
+        if key != "workload.seed" and len(set(values.values())) > 1:
+            yield {" Setting": key, **values}

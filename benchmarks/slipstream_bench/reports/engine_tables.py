@@ -1,0 +1,113 @@
+"""Steps, quality and projections, as tables."""
+
+from collections.abc import Sequence
+
+from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, middle, number
+from slipstream_bench.reports.words import model_name, sampling_words, workload_words
+from slipstream_bench.results.records import (
+    LoadResult,
+    Peaks,
+    Projection,
+    QualityResult,
+    Step,
+    StepResult,
+)
+from slipstream_engine.sizes import format_bytes
+
+
+def step_table(results: Sequence[StepResult]) -> Table:
+    return Table(_step_row(result, step) for result in results for step in result.steps)
+
+
+def _step_row(result: StepResult, step: Step) -> dict[str, object]:
+    sequences, tokens, context = step.shape.sizes
+    memory, compute = step.memory_ms or 0, step.compute_ms or 0
+    roofline, limit = max((memory, "memory"), (compute, "arithmetic"))
+    extremes = f" ({number(step.min_ms)}-{number(step.max_ms)})" * ((result.repeats or 0) > 1)
+    return {
+        "Kind": PROJECTED if result.compiler else MEASURED + ", partial" * result.partial,
+        "Engine": result.label,
+        "Step": f"decode of {sequences}" if tokens == 1 else f"prefill of {tokens}",
+        "Context": context,
+        "Sampling": (result.temperature and sampling_words(result.temperature, result.top_p)) or "",
+        "ms": number(step.median_ms) + extremes,
+        "Tokens/s": number(1000 * sequences * tokens / step.median_ms),
+        "Roofline, ms": f"{number(roofline)} ({limit})" if roofline else "",
+        "Share of it": f"{roofline / step.median_ms:.0%}" if roofline else "",
+    }
+
+
+def peaks_words(peaks: Peaks) -> str:
+    return (
+        f"The roofline's peaks are {peaks.source}: {number(peaks.memory_bytes / 1e9)} GB/s, and "
+        f"{number(peaks.float_operations / 1e9)} G float or {number(peaks.int8_operations / 1e9)} "
+        "G int8 operations a second."
+    )
+
+
+def quality_table(results: Sequence[QualityResult]) -> Table:
+    return Table(
+        {
+            "Kind": MEASURED,
+            "Text": f"{x.text}, {x.tokens:,} tokens",
+            "Engine": x.label,
+            "Kernels": x.server.get("kernels"),
+            "Weights": format_bytes(x.server.get("weight_bytes", 0)),
+            "Mean KL": f"{x.mean_kl:.4f}",
+            "Same top token": f"{x.same_top_token:.1%}",
+            "Perplexity": f"{x.exact_perplexity:.3f} to {x.perplexity:.3f}",
+            "Change": f"{x.perplexity / x.exact_perplexity - 1:+.2%}",
+        }
+        for x in results
+    )
+
+
+def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] = ()) -> Table:
+    """Each beside the measured runs of its recipe, server and workload, if there are any."""
+
+    def row(x: Projection) -> dict[str, object]:
+        key, speed = (x.recipe, x.label, x.workload_name), x.projected.output_throughput
+        alike = (y for y in runs if x.recipe and (y.recipe, y.label, y.workload_name) == key)
+        measured = middle(run.output_throughput for run in alike)
+        uncapped = x.projected.replicas_output_throughput
+        return {
+            "Kind": PROJECTED,
+            "Model": model_name(x),
+            "Device": x.hardware,
+            "Engine": x.label,
+            "Workload": workload_words(x.workload),
+            "Output tokens/s": number(speed),
+            "Per chip": number(speed / x.chips),
+            "Efficiencies halved": x.halved and number(x.halved.output_throughput),
+            "Without the front end's cap": number(uncapped) * (uncapped > speed),
+            "The measured median": number(measured),
+            "Error": measured and f"{speed / measured - 1:+.1%}",
+        }
+
+    return Table(map(row, results))
+
+
+def time_table(results: Sequence[Projection]) -> Table:
+    """Where the mean replica's time goes."""
+    return Table(
+        {
+            "Kind": PROJECTED,
+            "Of": ", ".join(filter(None, (x.recipe or model_name(x), x.label, x.workload_name))),
+            "Steps": f"{x.steps:,}",
+            "Preemptions": f"{x.preemptions:,}",
+            **{
+                part.capitalize(): f"{seconds / sum(x.seconds.values()):.0%}" if seconds else ""
+                for part, seconds in x.seconds.items()
+            },
+        }
+        for x in results
+    )
+
+
+def host_words(result: Projection) -> str:
+    host = result.host
+    return (
+        f"The host's costs are measured: {host.step * 1e6:.0f} µs a step, "
+        f"{host.step_per_sequence * 1e6:.1f} µs more for each sequence in it, and "
+        f"{host.front_end_per_token * 1e6:.0f} µs of the front end's time for a token."
+    )

@@ -1,0 +1,52 @@
+"""Results of any kind, for the terminal or a spreadsheet."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from slipstream_bench.reports import engine_tables
+from slipstream_bench.reports.load_tables import load_table
+from slipstream_bench.reports.tables import as_csv, flattened
+from slipstream_bench.results.records import (
+    LoadResult,
+    Projection,
+    QualityResult,
+    Record,
+    StepResult,
+)
+
+R = TypeVar("R", bound=Record)
+
+
+def only(kind: type[R], results: Iterable[Record]) -> list[R]:
+    return [result for result in results if isinstance(result, kind)]
+
+
+def listing(results: Sequence[Record]) -> str:
+    loads, steps, projections = (
+        only(LoadResult, results),
+        only(StepResult, results),
+        only(Projection, results),
+    )
+    tables = [
+        load_table(loads),
+        engine_tables.step_table(steps),
+        engine_tables.quality_table(only(QualityResult, results)),
+        engine_tables.projection_table(projections, loads),
+        engine_tables.time_table(projections),
+    ]
+    notes = [engine_tables.peaks_words(x.peaks) for x in steps if x.peaks]
+    notes += map(engine_tables.host_words, projections)
+    texts = [table.markdown(aligned=True) for table in tables if table.rows]
+    return "\n\n".join([*texts, *dict.fromkeys(notes)])
+
+
+def spreadsheet(results: Sequence[Record]) -> str:
+    """A row for each result, or for each of its steps."""
+    rows = []
+    for result in results:
+        whole = msgspec.to_builtins(result)
+        steps = whole.pop("steps") if isinstance(result, StepResult) else [{}]
+        rows += [flattened(whole | step) for step in steps]
+    return as_csv(rows)

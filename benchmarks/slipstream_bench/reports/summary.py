@@ -1,0 +1,136 @@
+"""Makes summary.md from the recipes and their stored results."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from slipstream_bench.recipes import Recipe, all_recipes
+from slipstream_bench.reports import engine_tables, plots
+from slipstream_bench.reports.listing import only
+from slipstream_bench.reports.load_tables import load_table
+from slipstream_bench.reports.tables import Table, escape
+from slipstream_bench.reports.tpu_table import tpu_entries, tpu_table
+from slipstream_bench.reports.words import grouped, machine_words
+from slipstream_bench.results.files import read_results
+from slipstream_bench.results.records import (
+    LoadResult,
+    Projection,
+    QualityResult,
+    Result,
+    StepResult,
+)
+from slipstream_engine.errors import SetupError
+
+_OPENING = """\
+# Speed
+
+`slipstream-bench report` writes this page from the [recipes](benchmarks/recipes) and their stored \
+[results](benchmarks/results). [docs/benchmarking.md](docs/benchmarking.md) defines the columns. \
+Compare only within a table, since machines differ and drift.
+
+| Kind of row | What it is |
+| --- | --- |
+| measured | A run of ours, on the machine that is named below its table |
+| *projected* | *Arithmetic by [stated rules](docs/projection.md), and no run on that device* |
+| published | Another project's own figure, which we have not run |"""
+
+
+class Folders(NamedTuple):
+    """Of a checkout, or of anything laid out like one."""
+
+    root: Path
+
+    @property
+    def summary(self) -> Path:
+        return self.root / "summary.md"
+
+    @property
+    def recipes(self) -> Path:
+        return self.root / "benchmarks/recipes"
+
+    def results(self, recipe: Recipe, ending: str = "") -> Path:
+        return self.root / f"benchmarks/results/{recipe.name}{ending}.json"
+
+    def plot(self, name: str) -> Path:
+        return self.root / f"benchmarks/plots/{name}.svg"
+
+
+class Summary:
+    def __init__(self, folders: Folders) -> None:
+        self.plots: dict[Path, Callable[[Path], None]] = {}
+        self._folders = folders
+        recipes = [recipe for recipe in all_recipes(folders.recipes) if recipe.title]
+        self._results = {recipe.name: self._stored(recipe) for recipe in recipes}
+        sections = grouped(recipes, lambda recipe: recipe.title)
+        parts = [part for section in sections for part in self._section(section)]
+        self.text = "\n\n".join([_OPENING, *parts]) + "\n"
+
+    def _stored(self, recipe: Recipe) -> list[Result]:
+        """A measurement takes the place of a projection."""
+        paths = self._folders.results(recipe), self._folders.results(recipe, ".projected")
+        path = next((path for path in paths if path.exists()), None)
+        results = read_results(path) if path else []
+        if any(result.partial for result in results):
+            raise SetupError(f"{path} is partial; run `slipstream-bench reproduce {recipe.name}`")
+        return results
+
+    def _section(self, recipes: Sequence[Recipe]) -> Iterator[str]:
+        results = [result for recipe in recipes for result in self._results[recipe.name]]
+        yield f"## {escape(recipes[0].title)}"
+        yield from dict.fromkeys(recipe.about.strip() for recipe in recipes if recipe.about)
+        yield from (table.markdown() for table in self._tables(recipes, results) if table.rows)
+        for recipe in recipes:
+            if recipe.published and recipe.published.remark:
+                yield f"† {escape(recipe.published.remark)}"
+        yield from self._pictures(recipes[0], results)
+        if results:
+            yield " ".join(dict.fromkeys(_notes(results)))
+        if missing := [recipe for recipe in recipes if not self._results[recipe.name]]:
+            which = ", ".join(escape(x.name) for x in missing) if results else "this section"
+            yield f"**We have no result for {which}, neither measured nor projected.**"
+        names = [recipe.name for recipe in recipes]
+        wanted = names[0] if len(names) == 1 else f"'{os.path.commonprefix(names)}*'"  # noqa: RUF071
+        has_peers = any(x.peer for recipe in recipes for x in recipe.servers.values())
+        yield f'```sh\nmake {"peers " * has_peers}bench ARGS="{wanted}"\n```'
+
+    def _tables(self, recipes: Sequence[Recipe], results: Sequence[Result]) -> Iterator[Table]:
+        loads, projections = only(LoadResult, results), only(Projection, results)
+        if recipes[0].on_tpu:
+            yield tpu_table(tpu_entries(recipes, self._results))
+            yield engine_tables.time_table(projections)
+        else:
+            yield load_table(loads, in_turns=True)
+            yield engine_tables.projection_table(projections, loads)
+        yield engine_tables.quality_table(only(QualityResult, results))
+        yield engine_tables.step_table(only(StepResult, results))
+
+    def _pictures(self, recipe: Recipe, results: Sequence[Result]) -> Iterator[str]:
+        loads, steps = only(LoadResult, results), only(StepResult, results)
+        path = self._folders.plot("-".join(re.findall(r"[a-z0-9]+", recipe.title.lower())))
+        if steps:
+            self.plots[path] = functools.partial(plots.plot_steps, steps)
+        elif len({x.label for x in loads}) > 1 and not recipe.on_tpu:
+            self.plots[path] = functools.partial(plots.plot_loads, loads)
+        else:
+            return
+        yield f"![A plot of the table above]({path.relative_to(self._folders.root)})"
+
+
+def _notes(results: Sequence[Result]) -> Iterator[str]:
+    for result in results:
+        where, packages = result.environment, result.environment.packages
+        yield escape(
+            f"Made on {result.date} at commit {where.commit}, with JAX {packages.get('jax')}, "
+            f"on {machine_words(where.machine)}."
+        )
+    for result in results:
+        if version := result.server.get("version"):
+            yield escape(f"The peer is {version}.")
+        if isinstance(result, StepResult | Projection) and result.compiler:
+            yield escape(f"The compiler is {result.compiler}.")
+        if isinstance(result, StepResult) and result.peaks:
+            yield engine_tables.peaks_words(result.peaks)
+    yield from map(engine_tables.host_words, only(Projection, results)[:1])

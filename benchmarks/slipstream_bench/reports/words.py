@@ -1,0 +1,69 @@
+"""Workloads, machines and settings in a few words."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+import msgspec
+
+from slipstream_bench.load.workload import Workload
+from slipstream_bench.results.records import LoadResult, Projection, Record
+from slipstream_engine.sizes import format_bytes
+from slipstream_server.environment import Machine
+
+T = TypeVar("T")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """In order of first appearance."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def work_of(result: LoadResult | Projection) -> bytes:
+    """Equal for runs that differ only in what their prompts say."""
+    return msgspec.json.encode(msgspec.structs.replace(result.workload, seed=0), order="sorted")
+
+
+def model_name(result: Record) -> str:
+    return result.model_id.rpartition("/")[2]
+
+
+def workload_words(load: Workload) -> str:
+    pace = [f"{load.request_rate:g} a second"] if load.request_rate else []
+    if clients := load.max_concurrency:
+        pace.append(f"{clients:,} client{'s' * (clients > 1)}")
+    lengths = f"{load.input_len}/{load.output_len}" + f" {load.lengths}" * (load.lengths != "fixed")
+    words = [
+        f"{load.num_prompts:,} prompts" + " a chip" * load.per_chip,
+        *(pace or ["all at once"]),
+        load.dataset or lengths,
+        f"prefix {load.prefix_len}" * bool(load.prefix_len),
+        f"{load.turns} turns" * (load.turns > 1),
+        "chat" * (load.api == "chat"),
+        sampling_words(load.temperature, load.top_p) * bool(load.temperature),
+    ]
+    return ", ".join(filter(None, words))
+
+
+def sampling_words(temperature: float, top_p: float) -> str:
+    if not temperature:
+        return "greedy"
+    return f"temperature {temperature:g}" + f", top-p {top_p:g}" * (top_p < 1)
+
+
+def machine_words(machine: Machine) -> str:
+    words = f"{machine.cores} cores of {machine.processor}"
+    if machine.instructions:
+        words += f" ({', '.join(machine.instructions)})"
+    if machine.memory_bytes:
+        words += f" and {format_bytes(machine.memory_bytes)}"
+    return f"{machine.chips} x {machine.chip}, with {words}" if machine.chip else words
+
+
+def dtype_words(quantization: str | None, kv_cache_dtype: str | None) -> str:
+    """A recipe alone means that the cache is in 8 bits too, as in JetStream's tables."""
+    if quantization in (None, "none"):
+        return "bf16" + ", int8 cache" * (kv_cache_dtype == "int8")
+    return f"{quantization}" + " weights" * (kv_cache_dtype != "int8")

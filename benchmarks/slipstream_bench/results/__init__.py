@@ -1,0 +1,1 @@
+"""What a measurement finds, and the files that keep it."""

@@ -1,0 +1,104 @@
+"""A result file is JSON: one result, or a list of them with one on each line."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from slipstream_bench.results.records import FORMAT_VERSION, Record, Result
+from slipstream_engine.checkpoints.folder import read_text
+from slipstream_engine.errors import SetupError
+
+R = TypeVar("R", bound=Record)
+
+
+def collect(measuring: Generator[R, None, None], keep: Callable[[list[R]], None]) -> list[R]:
+    """Gives the results to `keep` however it ends, marked as partial if it ends early."""
+    results: list[R] = []
+    try:
+        with contextlib.closing(measuring):
+            for result in measuring:
+                results.append(result)
+                if result.partial:
+                    raise KeyboardInterrupt
+    except BaseException:
+        if results:
+            keep([msgspec.structs.replace(result, partial=True) for result in results])
+        raise
+    keep(results)
+    return results
+
+
+def write_results(results: Sequence[Record], path: Path) -> None:
+    lines = [msgspec.json.encode(result) for result in results]
+    one = len(lines) == 1
+    write_whole(path, (msgspec.json.format(lines[0]) if one else _as_list(lines)) + b"\n")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A full disk leaves the old file as it was."""
+    real = path.resolve()
+    unfinished = real.with_name(f".{real.name}.{os.getpid()}")
+    try:
+        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+            path.write_bytes(content)
+        else:
+            unfinished.write_bytes(content)
+            unfinished.replace(real)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
+        raise SetupError(f"cannot write {path}: {error.strerror}") from error
+
+
+def read_results(path: Path) -> list[Result]:
+    """Of a file of any version, or of all in a folder."""
+    if path.is_dir():
+        return [result for file in sorted(path.glob("*.json")) for result in read_results(file)]
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}") from error
+    return [_result(each, path) for each in (content if isinstance(content, list) else [content])]
+
+
+def _as_list(lines: list[bytes]) -> bytes:
+    return b"[\n" + b",\n".join(lines) + b"\n]"
+
+
+def _result(content: Any, path: Path) -> Result:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if version is None:
+        raise SetupError(f"{path} is not a result of slipstream-bench: it has no format_version")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise SetupError(
+            f"{path} has format_version {version}; this release reads 1 to {FORMAT_VERSION}"
+        )
+    try:
+        if version > 1 and (missing := {"date", "environment"} - content.keys()):
+            raise KeyError(min(missing))  # Or today and this machine would be filled in.
+        result: Result = msgspec.convert(_from_first(content) if version == 1 else content, Result)
+    except KeyError as error:
+        raise SetupError(f"{path} is not a whole result: it has no {error}") from error
+    except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
+        raise SetupError(f"{path} is not a whole result: {error}") from error
+    return result
+
+
+def _from_first(old: dict[str, Any]) -> dict[str, Any]:
+    machine = re.fullmatch(r"(\d+) cores of (.*)", old["client_machine"])
+    cores, processor = machine.groups() if machine else (0, old["client_machine"])
+    return old | {
+        "kind": "load",
+        "format_version": FORMAT_VERSION,
+        "date": old["date"],
+        "environment": {"machine": {"processor": processor, "cores": int(cores)}},
+        "request_throughput": old["completed"] / old["duration"],
+        "output_throughput_per_chip": old["output_throughput"] / old["chips"],
+        "total_token_throughput_per_chip": old["total_token_throughput"] / old["chips"],
+    }

@@ -1,0 +1,167 @@
+"""The kinds of result. None holds a host name, a user name, a path or a key."""
+
+import datetime
+from pathlib import PurePath
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from slipstream_bench.load.workload import Workload
+from slipstream_server.environment import Environment, this_environment
+
+FORMAT_VERSION = 2
+
+
+class Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    format_version: int = FORMAT_VERSION
+    date: str = field(default_factory=lambda: datetime.date.today().isoformat())
+    recipe: str | None = None
+    partial: bool = False  # The command that made it did not reach its end.
+    label: str
+    model_id: str
+    chips: int = 1
+    # The engine's device and settings, with its own `environment` if it was asked over a socket.
+    server: dict[str, Any] = {}
+    environment: Environment = field(default_factory=this_environment)
+
+
+class LoadResult(Record, frozen=True, kw_only=True, tag="load"):
+    """Keys take the names that `vllm bench serve` gives them. None stands for not known."""
+
+    workload_name: str | None = None
+    workload: Workload
+    dataset_sha256: str | None = None
+    cut_short: bool = False  # This very run was interrupted, so its rates are too low.
+    duration: float
+    completed: int
+    failed: int
+    failures: dict[str, int] = {}
+    wrong_length: int = 0  # Answers that were not as long as was asked.
+    total_input_tokens: int
+    total_cached_tokens: int
+    total_output_tokens: int
+    total_events: int | None = None
+    request_throughput: float
+    output_throughput: float
+    total_token_throughput: float
+    output_throughput_per_chip: float
+    total_token_throughput_per_chip: float
+    good_requests: int | None = None
+    request_goodput: float | None = None
+    price_per_chip_hour: float | None = None
+    cost_per_million_output_tokens: float | None = None
+    cost_per_million_tokens: float | None = None
+    mean_ttft_ms: float | None = None
+    median_ttft_ms: float | None = None
+    p90_ttft_ms: float | None = None
+    p99_ttft_ms: float | None = None
+    mean_tpot_ms: float | None = None
+    median_tpot_ms: float | None = None
+    p90_tpot_ms: float | None = None
+    p99_tpot_ms: float | None = None
+    mean_itl_ms: float | None = None
+    median_itl_ms: float | None = None
+    p90_itl_ms: float | None = None
+    p99_itl_ms: float | None = None
+    mean_e2el_ms: float | None = None
+    median_e2el_ms: float | None = None
+    p90_e2el_ms: float | None = None
+    p99_e2el_ms: float | None = None
+    peak_memory_bytes: int | None = None
+    front_end_cpu_seconds: float | None = None
+    generator_cpu_share: float | None = None
+    generator_lag_ms: float | None = None
+
+
+class Peaks(Struct, frozen=True):
+    """Of one chip, for each second."""
+
+    source: Literal["measured", "published", "given"]
+    memory_bytes: float
+    float_operations: float
+    int8_operations: float
+
+
+class StepShape(Struct, frozen=True):
+    sequences: int
+    tokens: int  # Of each. One is a decode.
+    context: int  # Tokens of each that are already in the cache.
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.sequences, self.tokens, self.context
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    shape: StepShape
+    median_ms: float
+    min_ms: float
+    max_ms: float
+    memory_ms: float | None  # The roofline is the longer of these two.
+    compute_ms: float | None
+
+
+class StepResult(Record, frozen=True, kw_only=True, tag="steps"):
+    compiler: str | None = None  # With one, the steps were priced from its output, and not timed.
+    temperature: float
+    top_p: float
+    repeats: int | None = None
+    peaks: Peaks | None
+    steps: tuple[Step, ...]
+
+
+class HostCosts(Struct, frozen=True, kw_only=True):
+    """Measured, in seconds."""
+
+    step: float  # A turn of a replica's loop,
+    step_per_sequence: float  # and what each running sequence adds.
+    front_end_per_token: float
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    output_throughput: float
+    total_token_throughput: float
+    replicas_output_throughput: float  # Before the front end's rate caps it.
+
+
+class Projection(Record, frozen=True, kw_only=True, tag="projection"):
+    workload_name: str | None = None
+    workload: Workload
+    hardware: str
+    compiler: str | None  # None where the prices are from measured steps.
+    host: HostCosts
+    projected: Outcome
+    halved: Outcome | None  # With the assumed efficiencies halved, where there are any.
+    total_input_tokens: int
+    total_output_tokens: int
+    steps: int
+    preemptions: int
+    seconds: dict[str, float]  # Of the mean replica, by what it does. They add up to the run.
+
+
+class QualityResult(Record, frozen=True, kw_only=True, tag="quality"):
+    text: str
+    window: int
+    tokens: int
+    mean_kl: float
+    same_top_token: float
+    exact_perplexity: float
+    perplexity: float
+
+
+Result = LoadResult | StepResult | Projection | QualityResult
+
+
+def public_name(name: str) -> str:
+    """A hub's name as it is, and only the last part of a path."""
+    is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name
+    return PurePath(name.replace("\\", "/")).name or "model" if is_path else name
+
+
+def public_workload(workload: Workload) -> Workload:
+    return msgspec.structs.replace(
+        workload,
+        dataset=workload.dataset and PurePath(workload.dataset).name,
+        tokenizer=workload.tokenizer and public_name(workload.tokenizer),
+    )

@@ -1,0 +1,1 @@
+"""The engine alone, one step at a time."""

@@ -1,0 +1,53 @@
+"""The least time that a step could take: that of its reads, or that of its arithmetic."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slipstream_bench.results.records import Peaks, Step, StepShape
+from slipstream_engine.contract import EngineInfo, Limits
+from slipstream_engine.models.config import OUTSIDE_LAYERS, ModelConfig
+
+
+@dataclass(frozen=True)
+class Roofline:
+    config: ModelConfig
+    info: EngineInfo
+    limits: Limits
+    peaks: Peaks | None
+
+    def step(self, shape: StepShape, seconds: Sequence[float]) -> Step:
+        memory, compute = self.bounds(shape, self.peaks) if self.peaks else (None, None)
+        return Step(
+            shape=shape,
+            median_ms=1000 * statistics.median(seconds),
+            min_ms=1000 * min(seconds),
+            max_ms=1000 * max(seconds),
+            memory_ms=memory and 1000 * memory,
+            compute_ms=compute and 1000 * compute,
+        )
+
+    def bounds(self, shape: StepShape, peaks: Peaks) -> tuple[float, float]:
+        """Seconds to read each weight and each visible key and value once, and to multiply."""
+        config, info, end = self.config, self.info, shape.context + shape.tokens
+        matrices = {name: math.prod(x) for name, x in config.tensors().items() if len(x) == 2}
+        in_layers = sum(size for name, size in matrices.items() if name not in OUTSIDE_LAYERS)
+        head = matrices["embedding"]
+        # An embedding that is not also the head is only looked up in.
+        weights = info.weight_bytes * (in_layers + head) / sum(matrices.values())
+        entry = info.cache_bytes / (self.limits.page_count * self.limits.page_size * config.layers)
+        windows = [layer.window or end for layer in config.attention]
+        keys = sum(min(end, window + shape.tokens - 1) for window in windows)
+        pairs = sum(min(at + 1, x) for x in windows for at in range(shape.context, end))
+
+        matmuls = 2 * shape.sequences * (shape.tokens * in_layers + head)
+        attention = 2 * 2 * shape.sequences * pairs * config.heads * config.head_size
+        # The CPU's kernels multiply integers in every quantized recipe.
+        on_cpu_kernels = info.platform == "cpu" and info.kernels != "reference"
+        integers = info.quantization == "w8a8" or (on_cpu_kernels and info.quantization != "none")
+        peak = peaks.int8_operations if integers else peaks.float_operations
+        return (
+            (weights + shape.sequences * keys * entry) / peaks.memory_bytes / info.chips,
+            (matmuls / peak + attention / peaks.float_operations) / info.chips,
+        )

@@ -1,0 +1,64 @@
+"""The steps that a grid stands for, and a plan for each."""
+
+import logging
+import random
+
+from slipstream_bench.recipes import StepGrid
+from slipstream_bench.results.records import StepShape
+from slipstream_engine.contract import Limits, Row, Sampling, Span, StepPlan
+from slipstream_engine.errors import SetupError
+from slipstream_engine.sizes import ceil_div
+
+log = logging.getLogger(__name__)
+
+
+def shapes_within(grid: StepGrid, limits: Limits) -> list[StepShape]:
+    wanted = [StepShape(n, 1, context) for context in grid.context_lens for n in grid.batch_sizes]
+    wanted += [
+        StepShape(1, tokens, context)
+        for context in grid.prefill_context_lens
+        for tokens in grid.prefill_lens
+    ]
+    fitting = []
+    for shape in dict.fromkeys(wanted):
+        if flag := _limit_passed(shape, limits):
+            log.warning("left out %d x %d tokens after %d: see %s", *shape.sizes, flag)
+        else:
+            fitting.append(shape)
+    if not fitting:
+        raise SetupError("none of the steps fits the engine's limits")
+    return fitting
+
+
+def plan_of(shape: StepShape, limits: Limits, sampling: Sampling) -> StepPlan:
+    """No two sequences share a page, or the processor's caches would hide the reads."""
+    rng, end = random.Random(0), shape.context + shape.tokens
+    each = ceil_div(end, limits.page_size)
+    spans = tuple(
+        Span(
+            slot,
+            shape.context,
+            tuple(rng.choices(range(limits.vocab_size), k=shape.tokens)),
+            tuple(range(slot * each, (slot + 1) * each)),
+        )
+        for slot in range(shape.sequences)
+    )
+    rows = (Row((x.slot + 1) * shape.tokens - 1, x.slot, end - 1, sampling) for x in spans)
+    return StepPlan(spans, tuple(rows))
+
+
+def sampling_of(grid: StepGrid) -> Sampling:
+    return Sampling(temperature=grid.temperature, top_p=grid.top_p)
+
+
+def _limit_passed(shape: StepShape, limits: Limits) -> str | None:
+    end = shape.context + shape.tokens
+    fits = {
+        "--max-num-seqs": shape.sequences <= limits.max_sequences,
+        "--max-num-batched-tokens": shape.sequences * shape.tokens <= limits.max_step_tokens
+        and shape.sequences <= limits.max_step_rows,
+        "--max-model-len": end <= limits.max_model_len,
+        "--kv-cache-memory-bytes": shape.sequences * ceil_div(end, limits.page_size)
+        <= limits.page_count,
+    }
+    return next((flag for flag, fine in fits.items() if not fine), None)

@@ -1,0 +1,78 @@
+"""A scripted OpenAI server, made-up results, and the command."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+
+from slipstream_bench.load.workload import Workload
+from slipstream_bench.results.files import read_results
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "slipstream_bench"]
+TOKEN = {"choices": [{"text": " "}]}
+END = {"choices": [{"text": "", "finish_reason": "length"}]}
+_TRIAL_TOKENS = 4
+
+
+def usage(prompt=8, output=100, cached=0):
+    counts = {"prompt_tokens": prompt, "completion_tokens": output}
+    return {"choices": [], "usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
+
+
+async def at_once(body):
+    for event in (TOKEN, END, usage(output=body["max_tokens"])):
+        yield event
+
+
+@contextlib.contextmanager
+def mock(answer=at_once):
+    """Gives its URL. `answer` makes the events of each request but the trial one."""
+
+    async def models(request):
+        return web.json_response({"data": [{"id": "mock"}]})
+
+    async def complete(request):
+        body, response = await request.json(), web.StreamResponse()
+        await response.prepare(request)
+        async for event in (at_once if body["max_tokens"] == _TRIAL_TOKENS else answer)(body):
+            await response.write(f": ping\r\ndata:{json.dumps(event)}\r\n\r\n".encode())
+        return response
+
+    app, loop = web.Application(), asyncio.new_event_loop()
+    app.add_routes([web.get("/v1/models", models), web.post("/v1/{route:.*}", complete)])
+    runner = web.AppRunner(app, handler_cancellation=True)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def bench(*arguments, status=0, **more):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=900, **more
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def workload(**changes):
+    return Workload(**{"input_len": 8, "output_len": 100, "num_prompts": 1} | changes)
+
+
+def made_up(speed=100.0, **changes):
+    (sample,) = read_results(ROOT / "tests/samples/result-v1.json")
+    return msgspec.structs.replace(sample, output_throughput=speed, **changes)

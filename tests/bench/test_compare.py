@@ -1,0 +1,93 @@
+import subprocess
+
+import msgspec
+import numpy as np
+import pytest
+from scipy import stats
+
+from slipstream_bench import commits
+from slipstream_bench.reports.comparison import comparable, comparison
+from slipstream_bench.results.files import read_results, write_results
+from slipstream_bench.results.ratios import ratio
+from slipstream_engine.errors import SetupError
+from tests.bench.support import at_once, bench, made_up, mock, workload
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_the_interval_is_scipys(paired):
+    ours, theirs = np.random.default_rng(0).lognormal(0, [[0.1], [0.3]], (2, 6))
+    logs = np.log(ours), np.log(theirs)
+    test = stats.ttest_rel(*logs) if paired else stats.ttest_ind(*logs, equal_var=False)
+    assert ratio(ours, theirs, paired=paired).interval == pytest.approx(
+        np.exp(test.confidence_interval())
+    )
+
+
+def test_noise_is_seldom_a_difference_and_ten_percent_nearly_always_is():
+    rng = np.random.default_rng(0)
+
+    def found(factor):
+        drift = rng.lognormal(0, 0.2, 6)
+        ours, theirs = drift * rng.lognormal(0, 0.02, (2, 6))
+        return ratio(ours * factor, theirs, paired=True, among=3).differs
+
+    assert sum(found(1) for _ in range(300)) < 12 and sum(found(0.9) for _ in range(300)) > 285
+
+
+def test_stored_results_with_what_differed(tmp_path):
+    speeds = [100, 101, 99]
+    write_results([made_up(x, server={"kernels": "avx2"}) for x in speeds], tmp_path / "a.json")
+    write_results(
+        [made_up(x * 0.9, server={"kernels": "other"}) for x in speeds], tmp_path / "b.json"
+    )
+    shown = bench("compare", "a.json", "b.json", cwd=tmp_path).stdout
+    assert "0.90 (0.87-0.93), slower" in shown and "1.00 (1.00-1.00), no difference shown" in shown
+    assert shown.splitlines()[-1].replace(" ", "") == "|server.kernels|avx2|other|"
+
+
+def test_one_run_each_shows_no_difference_however_far_apart():
+    shown = comparison({"a": [made_up(100)], "b": [made_up(50)]}, paired=False)
+    assert "0.50 (one run)" in shown and "slower" not in shown
+
+
+def test_two_results_of_a_recipe_hold_each_server_against_its_earlier_self():
+    runs = [made_up(label=x, workload=workload(input_len=n)) for x in "ab" for n in (1, 2)]
+    found = comparable({"old": runs, "new": runs})
+    assert sorted(map(list, found)) == [["old: a", "new: a"]] * 2 + [["old: b", "new: b"]] * 2
+    assert list(map(list, comparable({"only": runs}))) == [["a", "b"]] * 2
+    with pytest.raises(SetupError, match="nothing can be compared"):
+        comparable({"only": runs[:1]})
+
+
+def test_live_servers_take_turns_with_fresh_prompts(tmp_path):
+    seen = []
+
+    def recorder(name):
+        async def answer(body):
+            seen.append((name, tuple(body["prompt"])))
+            async for event in at_once(body):
+                yield event
+
+        return answer
+
+    with mock(recorder("a")) as a, mock(recorder("b")) as b:
+        bench("compare", a, b, "--rounds", 3, "--num-prompts", 1, "--out", tmp_path / "out.json")
+    assert "".join(name for name, _ in seen) == "ab" + "abbaab"  # After a warm-up of each.
+    assert len({prompt for _, prompt in seen}) == len(seen)
+    assert b"127.0.0.1" not in msgspec.json.encode(read_results(tmp_path / "out.json"))
+
+
+def test_a_commit_is_served_from_its_own_code(tmp_path, monkeypatch):
+    main = tmp_path / "server/slipstream_server/__main__.py"
+    main.parent.mkdir(parents=True)
+    main.write_text("old")
+    who = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
+    for words in (["init", "-q"], ["add", "."], [*who, "commit", "-qm", "a"]):
+        subprocess.run(["git", *words], cwd=tmp_path, check=True)
+    main.write_text("new")
+    monkeypatch.chdir(tmp_path)
+    for name, content in (("HEAD", "old"), (".", "new")):
+        with commits.checked_out(name) as variables:
+            folder = variables["PYTHONPATH"].split(":")[-1]
+            assert (tmp_path / folder / "slipstream_server/__main__.py").read_text() == content
+    assert commits.is_commit("HEAD") and not commits.is_commit("--help")

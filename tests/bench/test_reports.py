@@ -1,0 +1,113 @@
+"""Result files, and what is written from them."""
+
+import csv
+import io
+import json
+
+import msgspec
+import pytest
+from markdown_it import MarkdownIt
+
+from slipstream_bench.reports.listing import listing, only, spreadsheet
+from slipstream_bench.reports.summary import Folders, Summary
+from slipstream_bench.reports.tables import Table
+from slipstream_bench.results.files import read_results, write_results
+from slipstream_bench.results.records import LoadResult, Projection
+from slipstream_engine.errors import SetupError
+from tests.bench.support import ROOT, bench, made_up
+
+SAMPLES = ROOT / "tests/samples"
+HOSTILE = ["a|b", "<img src=x>", "[a](b)", "*a* _b_ `c` ~~d~~", "a\\", "&lt;", "Q8_0"]
+
+
+def test_the_summary_is_what_report_writes():
+    bench("report", "--check")
+
+
+def test_the_first_format_opens_whole():
+    old, (result,) = (
+        json.loads((SAMPLES / "result-v1.json").read_text()),
+        read_results(SAMPLES / "result-v1.json"),
+    )
+    new, machine = msgspec.to_builtins(result), result.environment.machine
+    assert old.pop("client_machine") == f"{machine.cores} cores of {machine.processor}"
+    assert old.pop("workload").items() <= new["workload"].items()
+    assert all(new[key] == value for key, value in old.items() if key != "format_version")
+
+
+def test_the_second_format_opens_whole():
+    stored, results = (
+        json.loads((SAMPLES / "result-v2.json").read_text()),
+        read_results(SAMPLES / "result-v2.json"),
+    )
+    assert {each["kind"] for each in stored} == {"load", "steps", "projection", "quality"}
+    for old, new in zip(stored, json.loads(msgspec.json.encode(results)), strict=True):
+        assert old.items() <= new.items()
+    assert "Mean KL" in listing(results)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"format_version": 99}', "format_version 99"),
+        ('{"format_version": 2, "kind": "load"}', "is not a whole result"),
+        ('{"duration": 1}', "has no format_version"),
+        ("{\n,", "line 2: this is not JSON"),
+    ],
+)
+def test_a_bad_result_is_refused(tmp_path, content, cause):
+    (tmp_path / "a.json").write_text(content)
+    with pytest.raises(SetupError, match=cause):
+        read_results(tmp_path / "a.json")
+
+
+def test_users_text_stays_text_in_markdown():
+    table = Table({"Name": text} for text in [*HOSTILE, "two\nlines"]).markdown()
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(table)
+    cells = [token.children for token in tokens if token.type == "inline"][1:]
+    assert {child.type for cell in cells for child in cell} == {"text"}
+    assert ["".join(child.content for child in cell) for cell in cells] == [*HOSTILE, "two lines"]
+
+
+def test_users_text_is_no_formula_in_a_spreadsheet():
+    labels = ["=1+1", "@SUM(A1)", " -2", 'a,"b"\nc']
+    rows = csv.DictReader(io.StringIO(spreadsheet([made_up(label=x) for x in labels])))
+    assert [row["label"] for row in rows] == ["'=1+1", "'@SUM(A1)", "' -2", 'a,"b"\nc']
+
+
+def test_published_projected_and_measured_rows(tmp_path):
+    sample, folders = read_results(SAMPLES / "result-v2.json"), Folders(tmp_path)
+    for folder in ("recipes", "results"):
+        (tmp_path / "benchmarks" / folder).mkdir(parents=True)
+    facts = {"quantization": "none", "kv_cache_dtype": "bfloat16", "max_sequences": 256}
+
+    def store(chips, kind, speed, ending=""):
+        (folders.recipes / f"x{chips}.toml").write_text(
+            f'based_on = "{ROOT}/benchmarks/recipes/v5e-table-gemma-2b-x{chips}-bf16.toml"'
+        )
+        result = only(kind, sample)[0]
+        figures = {"output_throughput": speed}
+        if kind is Projection:
+            figures = {"projected": msgspec.structs.replace(result.projected, **figures)}
+        server = facts | {"replicas": chips}
+        result = msgspec.structs.replace(
+            result, chips=chips, server=server, workload_name="greedy", **figures
+        )
+        write_results([result], tmp_path / f"benchmarks/results/x{chips}{ending}.json")
+
+    def rows():
+        lines = [line.strip("| ").split(" | ") for line in Summary(folders).text.splitlines()]
+        header = next(line for line in lines if "Batch size" in line)
+        table = [dict(zip(header, x, strict=False)) for x in lines if x[2:3] and "gemma" in x[2]]
+        wanted = ("Kind", "Batch size", "Tokens/s", "Per chip", "Scaling", "Against published")
+        return [[row.get(x, "") for x in wanted] for row in table if "v5e-8" in row["Device"]]
+
+    store(1, Projection, 2500, ".projected")
+    store(8, Projection, 17_400, ".projected")
+    assert rows() == [
+        ["published", "512", "8,700", "1,088", "2.05", ""],
+        ["*projected*", "*2048*", "*17,400*", "*2,175*", "*6.96*", "*2.00*"],
+    ]
+    store(8, LoadResult, 8700)
+    # It is not held against a projection for one chip.
+    assert rows()[1:] == [["measured", "2048", "8,700", "1,088", "", "1.00"]]

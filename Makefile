@@ -72,7 +72,9 @@ $(BIN)/uv:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(SETUP) .venv dev
-	@# Apart from the rest, since only some tests need it and not every machine can have it.
-	$(SETUP) .venv tpu 2>.venv/libtpu.log || \
-		echo "Warning: libtpu was not installed (see .venv/libtpu.log). Its tests will be skipped."
+	@# Only an index that has no libtpu for this machine is let off. Any other failure is one.
+	@$(SETUP) .venv tpu 2>.venv/libtpu.log || { \
+		grep -qE 'libtpu was not found in the package|no wheels with a matching platform' .venv/libtpu.log \
+		|| { cat .venv/libtpu.log; exit 1; }; \
+		echo "Warning: the package index offers no libtpu here, so its tests will be skipped."; }
 	touch $@ .venv/installed

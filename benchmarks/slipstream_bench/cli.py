@@ -5,6 +5,7 @@ import signal
 import click
 
 from slipstream_bench.commands import compare, engine, load, summary
+from slipstream_bench.load.generator import stop_signals
 from slipstream_bench.progress import show_progress
 from slipstream_server.command import SETTINGS, allow_open_files, run_command
 
@@ -29,6 +30,7 @@ def _bench() -> None:
 def main() -> None:
     show_progress()
     allow_open_files()
-    # So that it too stops our servers, and keeps what was measured.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # So that each of them stops our servers, and keeps what was measured.
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)
     run_command(_bench)

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from slipstream_bench.recipes import Server
+from slipstream_bench.results.records import public_flags, public_settings
 from slipstream_bench.servers import Launch
 from slipstream_engine import host
 from slipstream_engine.errors import SetupError
@@ -18,7 +19,11 @@ def launch_peer(server: Server, model: str, folder: Path) -> Launch:
     return Launch(
         [*launch.words, "--host", "127.0.0.1", *shlex.split(server.flags)],
         {**launch.environment, **_NO_TELEMETRY, **server.environment},
-        {**launch.facts, "flags": server.flags, "variables": server.environment},
+        {
+            **launch.facts,
+            "flags": public_flags(server.flags),
+            "variables": public_settings(server.environment),
+        },
     )
 
 

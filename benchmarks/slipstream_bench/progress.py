@@ -16,7 +16,8 @@ class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, since a progress bar puts its own in place.
         warning = "Warning: " * (record.levelno >= logging.WARNING)
-        print(warning + record.getMessage(), file=sys.stderr)
+        with contextlib.suppress(OSError):  # The terminal may be gone, and results not yet saved.
+            print(warning + record.getMessage(), file=sys.stderr)
 
 
 def show_progress() -> None:

@@ -11,11 +11,18 @@ import msgspec
 
 from slipstream_bench import servers
 from slipstream_bench.engines import Engine
+from slipstream_bench.load.datasets import read_dataset
 from slipstream_bench.load.measure import in_turns
 from slipstream_bench.peers import launch_peer
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.recipes import Recipe, Server, as_arguments
-from slipstream_bench.results.records import LoadResult, Projection, Result, StepResult
+from slipstream_bench.results.records import (
+    LoadResult,
+    Projection,
+    Result,
+    StepResult,
+    public_settings,
+)
 from slipstream_bench.steps.priced import price_steps
 from slipstream_bench.steps.timing import time_steps
 from slipstream_bench.waiting import SLOTS
@@ -38,6 +45,9 @@ def can_measure(recipe: Recipe) -> bool:
 
 
 def measured(recipe: Recipe, peers: Path) -> Generator[Result, None, None]:
+    for dataset in {each.dataset for each in recipe.workloads.values()}:
+        if dataset:  # So that a bad one is refused before any server starts.
+            read_dataset(Path(dataset))
     launches = {name: _launch(recipe, x, peers) for name, x in recipe.servers.items()}
     engines, timed = _engines(recipe), list[StepResult]()
     if recipe.steps:
@@ -89,7 +99,7 @@ def _under_load(recipe: Recipe, launches: dict[str, servers.Launch]) -> Iterator
             targets.append(stack.enter_context(servers.started(launch, label, _REQUEST_SECONDS)))
         for name, workload in recipe.workloads.items():
             # Two workloads may differ only in how they sample, and must not share prompts.
-            for result in in_turns(targets, workload.fresh(name), recipe.rounds):
+            for result in in_turns(targets, workload.fresh(name), recipe.rounds, recipe.price):
                 yield _named(result, name)
                 if result.failed and not result.cut_short:
                     raise SetupError(f"{result.failed} requests to {result.label} failed")
@@ -110,4 +120,5 @@ def _launch(recipe: Recipe, server: Server, peers: Path) -> servers.Launch:
     if recipe.on_tpu and (chips := find_hardware(recipe.hardware).chips) < host.tpu_chip_count():
         visible = os.environ.get("TPU_VISIBLE_CHIPS") or ",".join(map(str, range(chips)))
         environment["TPU_VISIBLE_CHIPS"] = ",".join(visible.split(",")[:chips])
-    return servers.slipstream(recipe.model, as_arguments(flags), environment)
+    launch = servers.slipstream(recipe.model, as_arguments(flags), environment)
+    return launch._replace(facts={"variables": public_settings(server.environment)})

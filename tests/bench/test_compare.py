@@ -50,11 +50,12 @@ def test_one_run_each_shows_no_difference_however_far_apart():
     assert "0.50 (one run)" in shown and "slower" not in shown
 
 
-def test_two_results_of_a_recipe_hold_each_server_against_its_earlier_self():
-    runs = [made_up(label=x, workload=workload(input_len=n)) for x in "ab" for n in (1, 2)]
+@pytest.mark.parametrize("lengths", [(1,), (1, 2)])
+def test_two_results_of_a_recipe_hold_each_server_against_its_earlier_self(lengths):
+    runs = [made_up(label=x, workload=workload(input_len=n)) for x in "ab" for n in lengths]
     found = comparable({"old": runs, "new": runs})
-    assert sorted(map(list, found)) == [["old: a", "new: a"]] * 2 + [["old: b", "new: b"]] * 2
-    assert list(map(list, comparable({"only": runs}))) == [["a", "b"]] * 2
+    assert sorted(map(list, found)) == [[f"old: {x}", f"new: {x}"] for x in "ab" for _ in lengths]
+    assert list(map(list, comparable({"only": runs}))) == [["a", "b"]] * len(lengths)
     with pytest.raises(SetupError, match="nothing can be compared"):
         comparable({"only": runs[:1]})
 

@@ -60,3 +60,22 @@ def test_a_short_file_is_used_again_without_sharing_a_start(tmp_path):
     turns = [chat.turns[0] for chat in chats]
     assert {(x.content.split("\n")[1], x.output_len) for x in turns} == {("hello", 7)}
     assert len({x.content.split("\n")[0] for x in turns}) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "exchange"),
+    [
+        ("a.csv", "Question\n\nprompt;output_len\nhello;5", ("hello", 5)),
+        ("a.tsv", 'prompt\tanswer\n"Hello" he said\tb', ('"Hello" he said', "b")),
+        ("a.jsonl", '{"instruction": "a", "context": "b"}', ("a\nb", None)),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", '
+            '"content": null, "tool_calls": []}, {"role": "tool"}], "max_tokens": 9}',
+            ("a", 9),
+        ),
+    ],
+)
+def test_other_usual_forms(tmp_path, name, content, exchange):
+    (tmp_path / name).write_text(content)
+    assert read_dataset(tmp_path / name) == [("", (exchange,))]

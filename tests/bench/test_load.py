@@ -242,7 +242,7 @@ def test_a_sweep_gives_its_verdict_a_plot_and_a_spreadsheet(tmp_path):
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 1 + 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_keeps_what_it_measured(tmp_path, number):
     count, stuck = itertools.count(), threading.Event()
 
@@ -255,7 +255,8 @@ def test_an_interrupted_run_keeps_what_it_measured(tmp_path, number):
 
     with mock(answer) as url:
         flags = ["--base-url", url, "--max-concurrency", "1", "--out", tmp_path / "out.json"]
-        with subprocess.Popen([*COMMAND, "run", *flags], stdout=subprocess.PIPE) as process:
+        command = ["env", "--default-signal", *COMMAND, "run", *flags]  # Even under nohup.
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert stuck.wait(120)
             process.send_signal(number)
             assert b"partial" in process.communicate()[0] and process.returncode == 130
@@ -269,3 +270,11 @@ def test_no_server_is_one_clear_line():
         failed = bench("run", "--base-url", f"127.0.0.1:{unused.getsockname()[1]}", status=1)
     (line,) = failed.stderr.splitlines()
     assert "cannot read http://127.0.0.1" in line
+
+
+def test_a_closed_pipe_does_not_lose_the_result(tmp_path):
+    with mock() as url:
+        command = [*COMMAND, "run", "--base-url", url, "--out", tmp_path / "out.json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            process.stdout.close()
+    assert read_results(tmp_path / "out.json")[0].completed == 32

@@ -1,7 +1,8 @@
 import pytest
 
 from slipstream_bench.engines import Engine
-from slipstream_bench.recipes import all_recipes, as_arguments, read_recipe
+from slipstream_bench.recipe_files import all_recipes, read_recipe
+from slipstream_bench.recipes import as_arguments
 from slipstream_bench.reproduce import _launch, can_measure
 from slipstream_engine import host
 from slipstream_engine.errors import SetupError
@@ -35,6 +36,7 @@ def test_a_recipe_from_notepad_over_another(tmp_path):
         ("input_len = 5", 'dataset = "gone.csv"', "line 7: there is no file"),
         ("\n\n[serve]", '\nhardware = "v9"\n[serve]', "line 2: hardware 'v9' is not one of"),
         ("\n\n[serve]", '\nbased_on = "a.toml"\n[serve]', "line 2: a.toml is no file, or is based"),
+        ("input_len = 5", '[servers.a]\npeer = "vllm"\nflags = "\'"', "line 7: .*no closing quot"),
         ('model = "m"', "", "line 1: .*missing required field `model`"),
     ],
 )

@@ -8,11 +8,12 @@ import msgspec
 import pytest
 from markdown_it import MarkdownIt
 
+from slipstream_bench.recipe_files import read_recipe
 from slipstream_bench.reports.listing import listing, only, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
 from slipstream_bench.reports.tables import Table
 from slipstream_bench.results.files import read_results, write_results
-from slipstream_bench.results.records import LoadResult, Projection
+from slipstream_bench.results.records import LoadResult, Projection, public_flags, public_settings
 from slipstream_engine.errors import SetupError
 from tests.bench.support import ROOT, bench, made_up
 
@@ -79,7 +80,12 @@ def test_published_projected_and_measured_rows(tmp_path):
     sample, folders = read_results(SAMPLES / "result-v2.json"), Folders(tmp_path)
     for folder in ("recipes", "results"):
         (tmp_path / "benchmarks" / folder).mkdir(parents=True)
-    facts = {"quantization": "none", "kv_cache_dtype": "bfloat16", "max_sequences": 256}
+    facts = {
+        "quantization": "none",
+        "kv_cache_dtype": "bfloat16",
+        "max_sequences": 256,
+        "max_model_len": 2048,
+    }
 
     def store(chips, kind, speed, ending=""):
         (folders.recipes / f"x{chips}.toml").write_text(
@@ -88,10 +94,19 @@ def test_published_projected_and_measured_rows(tmp_path):
         result = only(kind, sample)[0]
         figures = {"output_throughput": speed}
         if kind is Projection:
-            figures = {"projected": msgspec.structs.replace(result.projected, **figures)}
+            figures = {
+                "projected": msgspec.structs.replace(
+                    result.projected, **figures, replicas_output_throughput=2600 * chips
+                )
+            }
         server = facts | {"replicas": chips}
         result = msgspec.structs.replace(
-            result, chips=chips, server=server, workload_name="greedy", **figures
+            result,
+            model_id="gemma-2b",
+            chips=chips,
+            server=server,
+            workload_name="greedy",
+            **figures,
         )
         write_results([result], tmp_path / f"benchmarks/results/x{chips}{ending}.json")
 
@@ -106,8 +121,26 @@ def test_published_projected_and_measured_rows(tmp_path):
     store(8, Projection, 17_400, ".projected")
     assert rows() == [
         ["published", "512", "8,700", "1,088", "2.05", ""],
-        ["*projected*", "*2048*", "*17,400*", "*2,175*", "*6.96*", "*2.00*"],
+        ["*projected*", "*2048*", "*17,400 (capped)*", "*2,175*", "*6.96*", "*2.00*"],
     ]
+    assert "*20,800*" in Summary(folders).text and "x8 has changed" in Summary(folders).text
     store(8, LoadResult, 8700)
     # It is not held against a projection for one chip.
     assert rows()[1:] == [["measured", "2048", "8,700", "1,088", "", "1.00"]]
+
+
+def test_servers_of_one_label_and_other_settings_get_rows_of_their_own():
+    shown = listing([made_up(label="a", server={"quantization": x}) for x in ("int8", "int4")])
+    assert "a (quantization int8)" in shown and "a (quantization int4)" in shown
+
+
+def test_a_peers_keys_and_paths_are_not_stored():
+    flags = public_flags("-np 4 --api-key=k --template /home/a/t --max-tokens 9")
+    assert flags == "-np 4 --api-key (hidden) --template (a path or address) --max-tokens 9"
+    assert public_settings({"HF_TOKEN": "k", "N": "2"}) == {"HF_TOKEN": "(hidden)", "N": "2"}
+
+
+def test_a_recipe_from_elsewhere_keeps_its_results_beside_it(tmp_path):
+    recipe = read_recipe(ROOT / "benchmarks/recipes/cpu-steps.toml")
+    assert Folders(ROOT).results(recipe) == ROOT / "benchmarks/results/cpu-steps.json"
+    assert Folders(tmp_path).results(recipe) == ROOT / "benchmarks/recipes/cpu-steps.result.json"

@@ -46,9 +46,12 @@ def test_a_tiny_recipe_becomes_results_a_summary_and_a_plot(tiny_folder, tmp_pat
     assert "<svg" in (tmp_path / "benchmarks/plots/tiny.svg").read_text()
 
     bench("report", "--check", "--root", tmp_path)
-    summary = tmp_path / "summary.md"
-    summary.write_text(summary.read_text().replace("| 1 |", "| 2 |", 1))
-    assert "out of date" in bench("report", "--check", "--root", tmp_path, status=1).stderr
+    assert "has changed" not in (tmp_path / "summary.md").read_text()
+    for name in ("summary.md", "benchmarks/plots/tiny.svg"):
+        whole = (tmp_path / name).read_text()
+        (tmp_path / name).write_text(whole[:200])
+        assert "out of date" in bench("report", "--check", "--root", tmp_path, status=1).stderr
+        (tmp_path / name).write_text(whole)
 
 
 @pytest.mark.slow

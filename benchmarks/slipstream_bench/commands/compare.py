@@ -29,7 +29,12 @@ log = logging.getLogger(__name__)
 @click.argument("sides", nargs=-1, required=True)
 @click.option("--rounds", type=click.IntRange(min=2), default=6, help="Runs of each.")
 @click.option("--model", help="To ask a server for, or for a commit to serve.")
-@click.option("--serve-flags", default="", help="Of `slipstream serve`, for each commit.")
+@click.option(
+    "--serve-flags",
+    type=shlex.split,
+    metavar="FLAGS",
+    help="Of `slipstream serve`, for each commit.",
+)
 @flags.server_flags
 @flags.pace_flags
 @flags.workload_flags
@@ -68,7 +73,7 @@ def _live(
     sides: Sequence[str],
     rounds: int,
     model: str | None,
-    serve_flags: str,
+    serve_flags: list[str] | None,
     chips: int | None,
     timeout: float,
     out: Path | None,
@@ -100,7 +105,7 @@ def _live(
             else:
                 log.info("Starting %s", label)
                 environment = stack.enter_context(commits.checked_out(side))
-                launch = servers.slipstream(model or "", shlex.split(serve_flags), environment)
+                launch = servers.slipstream(model or "", serve_flags or [], environment)
                 target = stack.enter_context(servers.started(launch, label))
             targets.append(dataclasses.replace(target, chips=chips, timeout=timeout))
         refuse_failures(collect(in_turns(targets, workload, rounds), keep))

@@ -14,7 +14,7 @@ from slipstream_bench.projection.project import Projector
 from slipstream_bench.recipes import StepGrid
 from slipstream_bench.reports.listing import listing, only
 from slipstream_bench.reports.plots import plot_steps
-from slipstream_bench.results.files import collect, read_results, write_results
+from slipstream_bench.results.files import collect, read_results
 from slipstream_bench.results.records import Peaks, StepResult
 from slipstream_bench.steps.priced import price_steps
 from slipstream_bench.steps.timing import time_steps
@@ -75,9 +75,8 @@ def step(
             yield from time_steps(engine, grid, peaks and Peaks("given", *peaks))
 
     def keep(results: list[StepResult]) -> None:
-        click.echo(listing(results))
-        if out:
-            write_results(results, out)
+        with flags.saving(results, out):
+            click.echo(listing(results))
         if plot:
             plot_steps(results, plot)
 
@@ -111,6 +110,8 @@ def project(
     if bool(model) == bool(steps):
         raise click.UsageError("give either MODEL or --steps")
     workload = flags.take_workload(given)
+    if flags.was_given("goodput"):
+        raise click.UsageError("a projection gives no latencies, so it takes no --goodput")
     if workload.dataset and not workload.tokenizer:
         workload = msgspec.structs.replace(workload, tokenizer=model)
     if steps:
@@ -123,9 +124,8 @@ def project(
     else:
         projectors = [Projector.from_compiler(_engine(model or "", given), find_hardware(hardware))]
     results = [projector.project(workload) for projector in projectors]
-    click.echo(listing(results))
-    if out:
-        write_results(results, out)
+    with flags.saving(results, out):
+        click.echo(listing(results))
 
 
 def _engine(model: str, given: dict[str, Any]) -> Engine:

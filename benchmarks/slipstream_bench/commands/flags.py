@@ -1,9 +1,10 @@
 """The flags that several commands share."""
 
+import contextlib
 import math
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -13,8 +14,11 @@ from click.core import ParameterSource
 
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Api, Latency, Lengths, Workload
-from slipstream_bench.recipes import Flags, find_recipe
+from slipstream_bench.recipe_files import find_recipe
+from slipstream_bench.recipes import Flags
 from slipstream_bench.reports.plots import FORMATS
+from slipstream_bench.results.files import write_results
+from slipstream_bench.results.records import Record
 from slipstream_engine.errors import SetupError
 from slipstream_server.flags import flag_group
 
@@ -55,7 +59,9 @@ def _limits(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> di
 
 def _writable(_: click.Context, flag: click.Parameter, path: Path | None) -> Path | None:
     """Found out before the measurement, and not after it."""
-    if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+    if path and not (
+        path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
         raise click.BadParameter(f"the folder of {path} does not exist, or cannot be written to")
     if path and flag.name == "plot" and path.suffix.lower() not in FORMATS:
         raise click.BadParameter(f"{path} must end in one of {', '.join(FORMATS)}")
@@ -135,6 +141,16 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
     )(command)
 
 
+@contextlib.contextmanager
+def saving(results: Sequence[Record], out: Path | None) -> Iterator[None]:
+    """The block prints them. A closed pipe must not lose the file, nor a full disk the figures."""
+    try:
+        yield
+    finally:
+        if out:
+            write_results(results, out)
+
+
 def was_given(name: str) -> bool:
     source = click.get_current_context().get_parameter_source(name)
     return source not in (None, ParameterSource.DEFAULT)
@@ -159,6 +175,8 @@ def take_workload(flags: dict[str, Any]) -> Workload:
         fields["max_concurrency"] = _CLIENTS
     if given.get("request_rate") == math.inf:  # As vLLM's users write it.
         given["request_rate"] = None
+    if given.get("dataset") and "input_len" in given:
+        raise click.UsageError("a data set has its own lengths; --max-input-len bounds them")
     if "output_len" in given:
         given["own_output_lens"] = False
     return checked(Workload, fields | {"seed": secrets.randbits(32)} | given)

@@ -13,7 +13,7 @@ from slipstream_bench.reports.listing import spreadsheet
 from slipstream_bench.reports.load_tables import describe, sweep_table
 from slipstream_bench.reports.plots import plot_sweep
 from slipstream_bench.reports.tables import number
-from slipstream_bench.results.files import collect, write_results, write_whole
+from slipstream_bench.results.files import collect, write_whole
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
 
@@ -41,9 +41,8 @@ def run(price: float | None, out: Path | None, **given: Any) -> None:
         yield measure(target, workload, price)
 
     def keep(results: list[LoadResult]) -> None:
-        click.echo(describe(results[0]))
-        if out:
-            write_results(results, out)
+        with flags.saving(results, out):
+            click.echo(describe(results[0]))
 
     refuse_failures(collect(once(), keep))
 
@@ -91,20 +90,24 @@ def sweep(
     if concurrency and rate:
         raise click.UsageError("give --concurrency or --rate, not both")
     target, workload = flags.take_target(given), flags.take_workload(given)
+    loads = rate or concurrency or _CONCURRENCIES
+    if not rate and flags.was_given("num_prompts") and workload.num_prompts < max(loads):
+        raise click.UsageError(
+            f"{workload.num_prompts} prompts cannot keep {max(loads)} clients busy"
+        )
     plan = Sweep(
         over="rate" if rate else "concurrency",
-        loads=rate or concurrency or _CONCURRENCIES,
+        loads=loads,
         num_prompts=workload.num_prompts if flags.was_given("num_prompts") else None,
         attainment=attainment,
     )
 
     def keep(results: list[LoadResult]) -> None:
         results = sorted(results, key=plan.load_of)
-        click.echo(sweep_table(results).markdown(aligned=True))
-        if workload.goodput:
-            click.echo(f"\n{_verdict(plan, results)}")
-        if out:
-            write_results(results, out)
+        with flags.saving(results, out):
+            click.echo(sweep_table(results).markdown(aligned=True))
+            if workload.goodput:
+                click.echo(f"\n{_verdict(plan, results)}")
         if csv:
             write_whole(csv, spreadsheet(results).encode())
         if plot:
@@ -125,6 +128,7 @@ def _verdict(plan: Sweep, results: Sequence[LoadResult]) -> str:
         return "No load that was tried keeps within the limits."
     return (
         f"The highest {plan.over} within the limits is {plan.load_of(passed):g}, at "
-        f"{number(passed.output_throughput)} output tokens/s. "
+        f"{number(passed.output_throughput)} output tokens/s and "
+        f"{number(passed.request_throughput)} answers a second. "
         + (f"{plan.load_of(failed):g} is not." if failed else "Nothing higher was tried.")
     )

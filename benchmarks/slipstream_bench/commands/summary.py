@@ -9,11 +9,12 @@ from pathlib import Path
 import click
 import msgspec
 
-from slipstream_bench.recipes import Recipe, all_recipes, find_recipe
+from slipstream_bench.recipe_files import all_recipes, find_recipe
+from slipstream_bench.recipes import Recipe
 from slipstream_bench.reports.listing import listing, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
 from slipstream_bench.reproduce import can_measure, measured, projected
-from slipstream_bench.results.files import collect, read_results, write_results, write_whole
+from slipstream_bench.results.files import collect, read_results, write_results
 from slipstream_bench.results.records import Result
 from slipstream_engine import host
 from slipstream_engine.errors import SetupError
@@ -43,7 +44,7 @@ def reproduce(names: tuple[str, ...], project: bool, peers: Path, root: Path | N
 
     \b
     Example:
-      slipstream-bench reproduce cpu-steps 'v5e-gemma-2b-*'
+      slipstream-bench reproduce cpu-steps 'v5e-table-gemma-2b-*'
     """
     folders, failed = Folders(root or CHECKOUT), []
     for recipe in _chosen(names, folders.recipes, project):
@@ -82,10 +83,10 @@ def report(files: tuple[Path, ...], csv: bool, check: bool, root: Path | None) -
             raise SetupError(f"there are no results in {files[0]}")
         click.echo(spreadsheet(results) if csv else listing(results), nl=not csv)
     elif check:
-        summary, path = Summary(folders), folders.summary
-        same = path.exists() and path.read_text("utf-8-sig", "replace") == summary.text
-        if not (same and all(map(Path.exists, summary.plots))):
-            raise SetupError(f"{path} or a plot is out of date; run `slipstream-bench report`")
+        if not Summary(folders).is_written():
+            raise SetupError(
+                f"{folders.summary} or a plot is out of date; run `slipstream-bench report`"
+            )
     else:
         _write(folders)
 
@@ -105,7 +106,10 @@ def _chosen(names: Sequence[str], folder: Path, project: bool) -> list[Recipe]:
 
 def _store(folders: Folders, recipe: Recipe, ending: str, results: list[Result]) -> None:
     """What was cut short goes beside the last whole result, and not over it."""
-    results = [msgspec.structs.replace(result, recipe=recipe.name) for result in results]
+    results = [
+        msgspec.structs.replace(result, recipe=recipe.name, recipe_digest=recipe.digest)
+        for result in results
+    ]
     if not results:
         return
     partial = folders.results(recipe, f"{ending}.partial")
@@ -118,9 +122,5 @@ def _store(folders: Folders, recipe: Recipe, ending: str, results: list[Result])
 
 
 def _write(folders: Folders) -> None:
-    summary = Summary(folders)
-    for path, draw in summary.plots.items():
-        path.parent.mkdir(exist_ok=True)
-        draw(path)
-    write_whole(folders.summary, summary.text.encode())
+    Summary(folders).write()
     log.info("Wrote %s", folders.summary)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slipstream_bench.user_files import read_user_text
 from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function"), "tool"),
 }
 _SPACE = re.compile(r"\s*")
 _TITLE_LINES = 10  # That may stand above a header.
@@ -46,7 +48,7 @@ class _Fault(Exception):
 def read_dataset(path: Path) -> list[Dialogue]:
     dialogues, empty = [], []
     try:
-        text = _decode(path.read_bytes())
+        text = read_user_text(path)
         is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip()[:1] in "[{"
         for line, record in _json_records(text) if is_json else _csv_records(text):
             try:
@@ -57,8 +59,6 @@ def read_dataset(path: Path) -> list[Dialogue]:
                 dialogues.append(dialogue)
             else:
                 empty.append(line)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from error
     except _Fault as error:
         raise SetupError(f"{path}, {error}") from error
     if not dialogues:
@@ -66,14 +66,6 @@ def read_dataset(path: Path) -> list[Dialogue]:
     if empty:  # ShareGPT's own file has hundreds.
         log.warning("%s: %d chats have no prompt, the first at line %d", path, len(empty), empty[0])
     return dialogues
-
-
-def _decode(raw: bytes) -> str:
-    try:
-        return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
-    except UnicodeDecodeError as error:
-        line = 1 + raw.count(b"\n", 0, error.start)
-        raise _Fault(line, "this is not UTF-8; save the file as UTF-8") from error
 
 
 def _json_records(text: str) -> Iterator[tuple[int, Any]]:
@@ -113,8 +105,10 @@ def _json_records(text: str) -> Iterator[tuple[int, Any]]:
 def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     above, delimiter = _find_header(text)
-    body = io.StringIO(text.split("\n", above)[-1])
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
+    lines = io.StringIO(text.split("\n", above)[-1]).readlines()
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    if delimiter in ("\t", _NO_DELIMITER) and _quotes_are_text(lines, delimiter):
+        reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
     line = above + 1
     try:
         header = next(reader)
@@ -130,17 +124,30 @@ def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
                 yield line, dict(zip(header, cells + [""] * len(header), strict=False))
             line = above + reader.line_num + 1
     except csv.Error as error:
-        raise _Fault(line, f"a quote is out of place or not closed ({error})") from error
+        raise _Fault(line, "a quote is out of place or not closed") from error
+
+
+def _quotes_are_text(lines: list[str], delimiter: str) -> bool:
+    """Tabs and single columns are often written with no quoting at all."""
+    try:
+        list(csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True))
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
 
 
 def _find_header(text: str) -> tuple[int, str]:
-    """How many lines stand above it, and its delimiter."""
+    """How many lines stand above it, and its delimiter. A title may hold a known word too, so the
+    line with the most of them wins, and of equals the first."""
+    found = []
     for above, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES]):
         for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if {*map(_plain_name, names)} & {*_PROMPTS}:
-                return above, delimiter
-    raise _Fault(1, f"the header needs a column named one of {', '.join(_PROMPTS)}")
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if (names := {*map(_plain_name, cells)}) & {*_PROMPTS}:
+                found.append((len(names & {*_PROMPTS, *_ANSWERS, *_LENGTHS}), above, delimiter))
+    if not found:
+        raise _Fault(1, f"the header needs a column named one of {', '.join(_PROMPTS)}")
+    return max(found, key=lambda each: each[0])[1:]
 
 
 def _plain_name(name: str) -> str:
@@ -159,22 +166,23 @@ def _dialogue(record: Any) -> Dialogue:
     def first(names: tuple[str, ...]) -> str | None:
         return next((name for name in names if name in fields), None)
 
-    if name := first(_CHATS):
-        return _chat(fields[name], name)
-    if (name := first(_PROMPTS)) is None:
-        raise ValueError(f"the record has none of {', '.join(_PROMPTS + _CHATS)}")
-    prompt = _text(fields[name], name)
-    if name == "instruction" and fields.get("input"):  # Alpaca's form.
-        prompt += "\n" + _text(fields["input"], "input")
-    if not prompt.strip():
-        raise ValueError(f"the {name} is empty")
-    answer: str | int | None = None
+    length = None
     if (name := first(_LENGTHS)) and (given := str(fields[name]).strip()):
         if not re.fullmatch(r"0*[1-9][0-9]{0,8}([.,]00?)?", given):
             raise ValueError(f"{name} must be a whole number from 1 up, not {given[:40]!r}")
-        answer = int(re.split("[.,]", given)[0])
-    elif name := first(_ANSWERS):
-        answer = str(fields[name])
+        length = int(re.split("[.,]", given)[0])
+    if name := first(_CHATS):
+        system, exchanges = _chat(fields[name], name)
+        return Dialogue(system, tuple(x._replace(answer=length or x.answer) for x in exchanges))
+    if (name := first(_PROMPTS)) is None:
+        raise ValueError(f"the record has none of {', '.join(_PROMPTS + _CHATS)}")
+    prompt = _text(fields[name], name)
+    for more in ("input", "context") if name == "instruction" else ("context",):
+        if fields.get(more) and isinstance(fields[more], str):  # As in Alpaca and Dolly.
+            prompt += "\n" + _text(fields[more], more)
+    if not prompt.strip():
+        raise ValueError(f"the {name} is empty")
+    answer = length or (str(fields[name]) if (name := first(_ANSWERS)) else None)
     return Dialogue(_text(fields.get("system", ""), "system"), (Exchange(prompt, answer),))
 
 
@@ -190,6 +198,8 @@ def _chat(messages: Any, name: str) -> Dialogue:
             raise ValueError(
                 f"message {number} is from {speaker[:40]!r}, not one of {', '.join(_ROLES)}"
             )
+        if role == "tool" or fields.keys() & {"tool_calls", "function_call"}:
+            continue  # A benchmark offers no tools, so only what was said counts.
         text = _text(fields.get("value", fields.get("content")), f"the text of message {number}")
         if role == "user" and text.strip():
             exchanges.append(Exchange(text, None))

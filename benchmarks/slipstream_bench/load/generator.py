@@ -61,7 +61,7 @@ class Run:
 
 
 async def run_load(target: Target, workload: Workload, progress: Progress = lambda *_: None) -> Run:
-    """On SIGINT or SIGTERM, returns what it has."""
+    """On a signal to stop, returns what it has."""
     protocol = grpc_client if target.url.startswith(grpc_client.SCHEME) else openai_client
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     async with protocol.connect(target.url, workload, key) as client:
@@ -169,13 +169,19 @@ async def _try_once(client: Client, target: Target, like: Conversation) -> None:
         raise SetupError(f"a trial request to {target.url} failed: {error}") from error
 
 
+def stop_signals() -> list[signal.Signals]:
+    """A dropped terminal stops a run too, except under nohup."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
+
+
 @contextlib.contextmanager
 def _on_signals(act: Callable[[], object]) -> Iterator[None]:
     loop, is_main = (
         asyncio.get_running_loop(),
         threading.current_thread() is threading.main_thread(),
     )
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    numbers = stop_signals() if is_main else []
     before = {x: signal.signal(x, lambda *_: loop.call_soon_threadsafe(act)) for x in numbers}
     try:
         yield

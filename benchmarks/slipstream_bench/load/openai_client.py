@@ -93,6 +93,10 @@ class OpenAiClient:
                     await _check_status(response)
                     entries = (await response.json(content_type=None))["data"]
                 listed = [Served.from_entry(x) for x in entries if isinstance(x["id"], str)]
+        except aiohttp.InvalidURL as error:
+            raise SetupError(f"{url} is no valid address") from error
+        except aiohttp.ClientResponseError as error:
+            raise SetupError(f"{url} does not speak HTTP/1; for gRPC, write grpc://") from error
         except (RequestFailed, aiohttp.ClientError, TimeoutError) as error:
             raise SetupError(f"cannot read {url}: {first_line(error)}") from error
         except (ValueError, KeyError, TypeError) as error:

@@ -124,6 +124,10 @@ def _from_dataset(
         raise SetupError(f"every prompt in {path} is longer than {limits}; see --max-input-len")
     if too_long:
         log.warning("%s: passed over %d prompts of more than %s", path, too_long, limits)
+    if (most := max(len(turns) for _, turns in usable)) < workload.turns:
+        log.warning(
+            "%s: the longest usable chat has %d of the %d turns", path, most, workload.turns
+        )
     if len(usable) < workload.num_prompts:
         log.warning("%s has %d usable prompts, so they are used again", path, len(usable))
 

@@ -49,8 +49,9 @@ def comparable(sources: Sides) -> list[Sides]:
     if len(sources) == 1:
         named = [(run.label, run) for _, run in named]
     groups = grouped(named, lambda x: (x[1].recipe, work_of(x[1]), x[1].label * by_label))
-    if len(groups) == len({name for name, _ in named}) == len({(x, work_of(y)) for x, y in named}):
-        groups = [named]  # One workload each, but not the same: that is listed as a difference.
+    kinds = [{(run.label, work_of(run)) for run in runs} for runs in sources.values()]
+    if all(len(own) == 1 for own in kinds):
+        groups = [named]  # If their workloads are not the same, that is listed as a difference.
     found: list[Sides] = []
     for group in groups:
         sides = {x[0][0]: [run for _, run in x] for x in grouped(group, lambda x: x[0])}

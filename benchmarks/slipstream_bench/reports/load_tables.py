@@ -2,7 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from slipstream_bench.reports.tables import MEASURED, Table, middle, number, ratio_text, spread
+import msgspec
+
+from slipstream_bench.reports.tables import (
+    MEASURED,
+    Table,
+    flattened,
+    middle,
+    number,
+    ratio_text,
+    spread,
+)
 from slipstream_bench.reports.words import grouped, model_name, work_of, workload_words
 from slipstream_bench.results.ratios import ratio
 from slipstream_bench.results.records import LoadResult
@@ -58,7 +68,7 @@ def load_table(results: Sequence[LoadResult], *, in_turns: bool = False) -> Tabl
 
 
 def _rows(results: Sequence[LoadResult], in_turns: bool) -> Iterator[dict[str, object]]:
-    servers = grouped(results, lambda x: (x.label, x.chips))
+    servers = grouped(results, lambda x: (x.label, x.chips, repr(x.server), repr(x.environment)))
     baseline = [run.output_throughput for run in servers[0]]
     for runs in servers:
         first, speeds, against = runs[0], [run.output_throughput for run in runs], ""
@@ -72,7 +82,7 @@ def _rows(results: Sequence[LoadResult], in_turns: bool) -> Iterator[dict[str, o
             "Kind": MEASURED + ", partial" * any(run.partial for run in runs),
             "Model": model_name(first),
             "Workload": workload_words(first.workload),
-            "Server": first.label,
+            "Server": first.label + _distinction(first, [each[0] for each in servers]),
             "Runs": len(runs),
             "Output tokens/s (range)": spread(speeds),
             "Per chip": number(middle(run.output_throughput_per_chip for run in runs)),
@@ -81,9 +91,23 @@ def _rows(results: Sequence[LoadResult], in_turns: bool) -> Iterator[dict[str, o
             "First token, ms": number(middle(run.median_ttft_ms for run in runs)),
             "Per token, ms": number(middle(run.median_tpot_ms for run in runs)),
             "Peak memory": format_bytes(memory) if memory else "",
+            "Cost of a million": number(middle(x.cost_per_million_output_tokens for x in runs)),
             "Cached tokens": cached or "",
             "Failed": failed or "",
         }
+
+
+def _distinction(own: LoadResult, servers: Sequence[LoadResult]) -> str:
+    """The first setting that tells a server from others of its label."""
+
+    def settings(result: LoadResult) -> dict[str, object]:
+        return flattened(result.server | {"client": msgspec.to_builtins(result.environment)})
+
+    others = [settings(x) for x in servers if x is not own and x.label == own.label]
+    differing = (
+        f" ({x} {y})" for x, y in settings(own).items() if any(z.get(x) != y for z in others)
+    )
+    return next(differing, "")
 
 
 def sweep_table(results: Sequence[LoadResult]) -> Table:
@@ -91,6 +115,7 @@ def sweep_table(results: Sequence[LoadResult]) -> Table:
         {
             "Clients": x.workload.max_concurrency,
             "Sent a second": x.workload.request_rate and f"{x.workload.request_rate:g}",
+            "Answered a second": number(x.request_throughput),
             "Requests": f"{x.completed}" + " (partial)" * x.cut_short,
             "Failed": x.failed,
             "Cached tokens": x.total_cached_tokens,

@@ -1,15 +1,18 @@
 """Plots of results. A file's ending chooses its format."""
 
 import contextlib
+import hashlib
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, middle
 from slipstream_bench.reports.words import grouped, model_name, work_of
 from slipstream_bench.results.files import write_whole
-from slipstream_bench.results.records import LoadResult, StepResult
+from slipstream_bench.results.records import LoadResult, Record, StepResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,8 +20,15 @@ if TYPE_CHECKING:
 FORMATS = (".svg", ".png", ".pdf")
 
 
+def digest(results: Sequence[Record]) -> str:
+    """An SVG holds it, since the rest of its bytes vary with matplotlib's version."""
+    return hashlib.sha256(msgspec.json.encode(results)).hexdigest()[:16]
+
+
 def plot_sweep(results: Sequence[LoadResult], loads: Sequence[float], path: Path) -> None:
-    with _figure(path, 2, f"{model_name(results[0])} on {results[0].label}, {MEASURED}") as panels:
+    with _figure(
+        path, results, 2, f"{model_name(results[0])} on {results[0].label}, {MEASURED}"
+    ) as panels:
         speeds = [x.output_throughput for x in results]
         for axes, name in zip(panels, ("ttft", "tpot"), strict=True):
             for kind in ("p99", "median"):
@@ -36,7 +46,7 @@ def plot_sweep(results: Sequence[LoadResult], loads: Sequence[float], path: Path
 
 def plot_loads(results: Sequence[LoadResult], path: Path) -> None:
     works = grouped(results, work_of)
-    with _figure(path, len(works), f"{model_name(results[0])}, {MEASURED}") as panels:
+    with _figure(path, results, len(works), f"{model_name(results[0])}, {MEASURED}") as panels:
         for axes, work in zip(panels, works, strict=True):
             servers = grouped(work, lambda x: x.label)
             for place, runs in enumerate(servers):
@@ -50,7 +60,10 @@ def plot_loads(results: Sequence[LoadResult], path: Path) -> None:
 
 def plot_steps(results: Sequence[StepResult], path: Path) -> None:
     kind = PROJECTED if results[0].compiler else MEASURED
-    with _figure(path, 2, f"One step of {model_name(results[0])}, {kind}") as (decodes, prefills):
+    with _figure(path, results, 2, f"One step of {model_name(results[0])}, {kind}") as (
+        decodes,
+        prefills,
+    ):
         for result in results:
             for steps in grouped(result.steps, lambda x: (x.shape.tokens == 1, x.shape.context)):
                 shape = steps[0].shape
@@ -69,7 +82,9 @@ def plot_steps(results: Sequence[StepResult], path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _figure(path: Path, panels: int, title: str) -> Iterator[Sequence["Axes"]]:
+def _figure(
+    path: Path, results: Sequence[Record], panels: int, title: str
+) -> Iterator[Sequence["Axes"]]:
     # Late, since it takes a while.
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -80,5 +95,9 @@ def _figure(path: Path, panels: int, title: str) -> Iterator[Sequence["Axes"]]:
         figure.suptitle(title)
         yield list(figure.subplots(1, panels, squeeze=False)[0])
         drawn, kind = io.BytesIO(), path.suffix.lower()[1:]
-        figure.savefig(drawn, format=kind, metadata={"Date": None} if kind == "svg" else None)
+        figure.savefig(
+            drawn,
+            format=kind,
+            metadata={"Date": None, "Identifier": digest(results)} if kind == "svg" else None,
+        )
     write_whole(path, drawn.getvalue())

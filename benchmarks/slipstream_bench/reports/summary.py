@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from slipstream_bench.recipes import Recipe, all_recipes
+from slipstream_bench.recipe_files import all_recipes
+from slipstream_bench.recipes import Recipe
 from slipstream_bench.reports import engine_tables, plots
 from slipstream_bench.reports.listing import only
 from slipstream_bench.reports.load_tables import load_table
 from slipstream_bench.reports.tables import Table, escape
 from slipstream_bench.reports.tpu_table import tpu_entries, tpu_table
 from slipstream_bench.reports.words import grouped, machine_words
-from slipstream_bench.results.files import read_results
+from slipstream_bench.results.files import read_results, write_whole
 from slipstream_bench.results.records import (
     LoadResult,
     Projection,
@@ -52,6 +53,9 @@ class Folders(NamedTuple):
         return self.root / "benchmarks/recipes"
 
     def results(self, recipe: Recipe, ending: str = "") -> Path:
+        """Those of a recipe from elsewhere go beside it, and never over those of a named one."""
+        if (file := Path(recipe.file)).parent.resolve() != self.recipes.resolve():
+            return file.with_name(f"{recipe.name}.result{ending}.json")
         return self.root / f"benchmarks/results/{recipe.name}{ending}.json"
 
     def plot(self, name: str) -> Path:
@@ -60,13 +64,26 @@ class Folders(NamedTuple):
 
 class Summary:
     def __init__(self, folders: Folders) -> None:
-        self.plots: dict[Path, Callable[[Path], None]] = {}
+        self.plots: dict[Path, tuple[Callable[[Path], None], str]] = {}  # With its results' digest.
         self._folders = folders
         recipes = [recipe for recipe in all_recipes(folders.recipes) if recipe.title]
         self._results = {recipe.name: self._stored(recipe) for recipe in recipes}
         sections = grouped(recipes, lambda recipe: recipe.title)
         parts = [part for section in sections for part in self._section(section)]
         self.text = "\n\n".join([_OPENING, *parts]) + "\n"
+
+    def is_written(self) -> bool:
+        def text_of(path: Path) -> str:
+            return path.read_text("utf-8-sig", "replace") if path.exists() else ""
+
+        drawn = all(digest in text_of(path) for path, (_, digest) in self.plots.items())
+        return drawn and text_of(self._folders.summary) == self.text
+
+    def write(self) -> None:
+        for path, (draw, _) in self.plots.items():
+            path.parent.mkdir(exist_ok=True)
+            draw(path)
+        write_whole(self._folders.summary, self.text.encode())
 
     def _stored(self, recipe: Recipe) -> list[Result]:
         """A measurement takes the place of a projection."""
@@ -91,6 +108,9 @@ class Summary:
         if missing := [recipe for recipe in recipes if not self._results[recipe.name]]:
             which = ", ".join(escape(x.name) for x in missing) if results else "this section"
             yield f"**We have no result for {which}, neither measured nor projected.**"
+        for recipe in recipes:
+            if any(x.recipe_digest != recipe.digest for x in self._results[recipe.name]):
+                yield f"**The recipe {escape(recipe.name)} has changed since its result was made.**"
         names = [recipe.name for recipe in recipes]
         wanted = names[0] if len(names) == 1 else f"'{os.path.commonprefix(names)}*'"  # noqa: RUF071
         has_peers = any(x.peer for recipe in recipes for x in recipe.servers.values())
@@ -111,9 +131,9 @@ class Summary:
         loads, steps = only(LoadResult, results), only(StepResult, results)
         path = self._folders.plot("-".join(re.findall(r"[a-z0-9]+", recipe.title.lower())))
         if steps:
-            self.plots[path] = functools.partial(plots.plot_steps, steps)
+            self.plots[path] = functools.partial(plots.plot_steps, steps), plots.digest(steps)
         elif len({x.label for x in loads}) > 1 and not recipe.on_tpu:
-            self.plots[path] = functools.partial(plots.plot_loads, loads)
+            self.plots[path] = functools.partial(plots.plot_loads, loads), plots.digest(loads)
         else:
             return
         yield f"![A plot of the table above]({path.relative_to(self._folders.root)})"

@@ -20,14 +20,18 @@ class Entry(NamedTuple):
     batch_size: int
     chips: int
     tokens_per_second: float
+    model: str
+    lengths: tuple[int | None, int, int]  # Of the cache, and the most in and out.
+    per_chip: bool = False
     layout: str = ""
     halved: float | None = None
+    uncapped: float | None = None  # Where the front end, and not the chips, sets the figure.
 
     @property
     def series(self) -> tuple[object, ...]:
         """Equal for entries that differ only in their chips."""
         generation = find_hardware(self.recipe.hardware).generation
-        return self.recipe.model, generation, self.kind, self.label, self.workload, self.dtype
+        return self.model, generation, self.kind, self.label, self.workload, self.dtype
 
 
 def tpu_entries(recipes: Sequence[Recipe], results: Mapping[str, Sequence[Result]]) -> list[Entry]:
@@ -38,29 +42,28 @@ def tpu_table(entries: Sequence[Entry]) -> Table:
     on_one_chip = {x.series: x.tokens_per_second for x in entries if x.chips == 1}
 
     def row(x: Entry) -> dict[str, object]:
-        recipe, load, speed = x.recipe, x.recipe.workloads[x.workload], x.tokens_per_second
+        recipe, speed = x.recipe, x.tokens_per_second
         ours, alone = x.kind != PUBLISHED, on_one_chip.get(x.series)
         # More prompts than were published would make the ratio an unfair one.
-        rival = recipe.published if ours and not load.per_chip else None
+        rival = recipe.published if ours and not x.per_chip else None
         remarked = not ours and recipe.published and recipe.published.remark
         return {
             "Kind": x.kind,
             "Server": x.label,
-            "Model": recipe.model,
+            "Model": x.model,
             "Date": x.date,
-            "Device": recipe.hardware,
+            "Device": f"{find_hardware(recipe.hardware).generation}-{x.chips}",
             "dtype": x.dtype,
             "Batch size": x.batch_size,
-            "Cache length": recipe.serve.get("max_model_len"),
-            "Max input": load.max_input_len,
-            "Max output": load.max_output_len,
+            **dict(zip(("Cache length", "Max input", "Max output"), x.lengths, strict=True)),
             "Workload": x.workload * ours,
             "Replicas x shards": x.layout,
-            "Tokens/s": number(speed) + " †" * bool(remarked),
+            "Tokens/s": number(speed) + " †" * bool(remarked) + " (capped)" * bool(x.uncapped),
             "Per chip": number(speed / x.chips),
             "Scaling": f"{speed / alone:.2f}" if alone and x.chips > 1 else "",
             "Against published": rival and f"{speed / rival.tokens_per_second:.2f}",
             "Efficiencies halved": number(x.halved),
+            "Without the front end's cap": number(x.uncapped),
         }
 
     return Table(map(row, entries))
@@ -68,11 +71,14 @@ def tpu_table(entries: Sequence[Entry]) -> Table:
 
 def _entries(recipe: Recipe, results: Sequence[Result]) -> Iterator[Entry]:
     if row := recipe.published:
+        name, load = next(iter(recipe.workloads.items()))
         yield Entry(
             recipe=recipe,
             kind=PUBLISHED,
             label=row.by,
-            workload=next(iter(recipe.workloads)),
+            workload=name,
+            model=recipe.model,
+            lengths=(recipe.serve.get("max_model_len"), load.max_input_len, load.max_output_len),
             date=row.date.isoformat(),
             dtype=dtype_words(recipe.serve.get("quantization"), recipe.serve.get("kv_cache_dtype")),
             batch_size=row.batch_size,
@@ -81,21 +87,23 @@ def _entries(recipe: Recipe, results: Sequence[Result]) -> Iterator[Entry]:
         )
     ours = [x for x in results if isinstance(x, LoadResult | Projection)]
     for alike in grouped(ours, lambda x: (x.label, x.workload_name)):
-        first = alike[0]
-        if first.workload_name not in recipe.workloads:
-            continue
-        speed, halved = (
-            middle(x.output_throughput for x in alike if isinstance(x, LoadResult)),
-            None,
-        )
+        first, load = alike[0], alike[0].workload
+        speed = middle(x.output_throughput for x in alike if isinstance(x, LoadResult))
+        halved = uncapped = None
         if isinstance(first, Projection):
             speed, halved = first.projected.output_throughput, first.halved
+            if first.projected.replicas_output_throughput > speed:
+                uncapped = first.projected.replicas_output_throughput
         replicas = first.server["replicas"]
         yield Entry(
             recipe=recipe,
             kind=PROJECTED if isinstance(first, Projection) else MEASURED,
             label=first.label,
             workload=first.workload_name or "",
+            model=first.model_id,
+            lengths=(first.server["max_model_len"], load.max_input_len, load.max_output_len),
+            per_chip=load.per_chip,
+            uncapped=uncapped,
             date=first.date,
             dtype=dtype_words(first.server["quantization"], first.server["kv_cache_dtype"]),
             batch_size=replicas * first.server["max_sequences"],

@@ -1,6 +1,8 @@
 """The kinds of result. None holds a host name, a user name, a path or a key."""
 
 import datetime
+import re
+import shlex
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ class Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
     format_version: int = FORMAT_VERSION
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
     recipe: str | None = None
+    recipe_digest: str | None = None  # Of what it said at the time.
     partial: bool = False  # The command that made it did not reach its end.
     label: str
     model_id: str
@@ -157,6 +160,23 @@ def public_name(name: str) -> str:
     """A hub's name as it is, and only the last part of a path."""
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name
     return PurePath(name.replace("\\", "/")).name or "model" if is_path else name
+
+
+def public_settings(settings: dict[str, str]) -> dict[str, str]:
+    return {name: _public_value(name, value) for name, value in settings.items()}
+
+
+def public_flags(flags: str) -> str:
+    words = [
+        part for x in shlex.split(flags) for part in (x.split("=", 1) if x[:1] == "-" else [x])
+    ]
+    return " ".join(map(_public_value, ["", *words], words))
+
+
+def _public_value(name: str, value: str) -> str:
+    if re.search(r"(key|token|secret|password|proxy|host|url|endpoint|user)$", name, re.IGNORECASE):
+        return "(hidden)"
+    return "(a path or address)" if "/" in value else value
 
 
 def public_workload(workload: Workload) -> Workload:

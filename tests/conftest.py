@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import os
+import signal
 
 import jax
 import pytest
@@ -25,6 +26,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Before anything starts JAX."""
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("require_libtpu") and not HAS_LIBTPU:
         raise pytest.UsageError("these tests need libtpu: install the `tpu` extra")
     if config.getoption("tpu"):

@@ -22,6 +22,7 @@ class Replica(asyncio.Protocol):
         self._unfinished: set[int] = set()
         self._last_progress = 0.0
         self._ended = False
+        self._why_ended = "the replica has stopped"
 
     async def start(
         self, on_updates: Callable[[list[Update]], None], on_failure: Callable[[str], None]
@@ -50,7 +51,7 @@ class Replica(asyncio.Protocol):
         self._ended = True
         self._transport.abort()
         while self._verdicts:
-            self._settle(Unavailable("the replica has stopped"))
+            self._settle(Unavailable(self._why_ended))
 
     def data_received(self, data: bytes) -> None:
         self._received += data
@@ -75,7 +76,7 @@ class Replica(asyncio.Protocol):
         self._verdicts.append(verdict := self._loop.create_future())
         self._send(command)
         if self._ended:
-            self._settle(Unavailable("the replica has stopped"))
+            self._settle(Unavailable(self._why_ended))
         return verdict
 
     def _send(self, command: wire.Command) -> None:
@@ -102,5 +103,6 @@ class Replica(asyncio.Protocol):
     def _fail(self, cause: str) -> None:
         if not self._ended:
             self.stats = self.stats._replace(running=0, waiting=0, pages_in_use=0)
+            self._why_ended += f": {cause}"
             self.stop()
             self._on_failure(cause)

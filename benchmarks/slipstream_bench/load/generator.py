@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -23,6 +24,7 @@ from slipstream_engine.errors import SetupError
 Progress = Callable[[int, int], None]  # Requests that have ended, and all of them.
 
 _TRIAL_LENGTH = 4
+_LOOP_TURNS_TO_SEND = 5  # To connect, and to write a request.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,11 +76,13 @@ async def run_load(target: Target, workload: Workload, progress: Progress = lamb
         await _try_once(client, target, chats[0])
         sender = _Sender(client, run, target.timeout, chats, progress)
         watch = Watch(target.pid or local_server(target.url))
+        gc.freeze()  # Or a full collection would walk every prompt, while tokens wait.
         watching = asyncio.create_task(watch.run())
         sending = asyncio.create_task(sender.send_all(workload))
         with _on_signals(sending.cancel):
             await asyncio.wait([sending])
         watching.cancel()
+        gc.unfreeze()
         run.cut_short = sending.cancelled()
         if not run.cut_short:
             sending.result()
@@ -118,6 +122,10 @@ class _Sender:
                     due = time.perf_counter()
                 talking = group.create_task(self._converse(chat, due))
                 talking.add_done_callback(lambda _: places.release())
+                # One at a time, or each request of a burst would be charged for our sending of
+                # all the others.
+                for _ in range(_LOOP_TURNS_TO_SEND):
+                    await asyncio.sleep(0)
 
     async def _converse(self, chat: Conversation, due: float) -> None:
         run, messages = self._run, [Message("system", chat.system)] if chat.system else []

@@ -36,7 +36,7 @@ def workload_words(load: Workload) -> str:
         pace.append(f"{clients:,} client{'s' * (clients > 1)}")
     lengths = f"{load.input_len}/{load.output_len}" + f" {load.lengths}" * (load.lengths != "fixed")
     words = [
-        f"{load.num_prompts:,} prompts" + " a chip" * load.per_chip,
+        f"{load.num_prompts:,} prompts",
         *(pace or ["all at once"]),
         load.dataset or lengths,
         f"prefix {load.prefix_len}" * bool(load.prefix_len),
@@ -44,7 +44,7 @@ def workload_words(load: Workload) -> str:
         "chat" * (load.api == "chat"),
         sampling_words(load.temperature, load.top_p) * bool(load.temperature),
     ]
-    return ", ".join(filter(None, words))
+    return "for each chip: " * load.per_chip + ", ".join(filter(None, words))
 
 
 def sampling_words(temperature: float, top_p: float) -> str:

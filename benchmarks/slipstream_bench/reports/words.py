@@ -27,6 +27,8 @@ def work_of(result: LoadResult | Projection) -> bytes:
 
 
 def model_name(result: Record) -> str:
+    if result.server.get("platform") == "none":  # It only borrows a model's name.
+        return "no model, only waiting"
     return result.model_id.rpartition("/")[2]
 
 

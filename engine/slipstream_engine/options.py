@@ -10,7 +10,9 @@ KvCacheDtype = Literal["auto", "int8"]
 LoadFormat = Literal["auto", "dummy"]
 RopeOrder = Literal["auto", "halves", "interleaved"]
 # "reference" is XLA alone. The rest are builds of the C++ kernels.
-CpuKernels = Literal["auto", "avx512-vnni", "avx2", "portable", "vnni-emulated", "reference"]
+CpuKernels = Literal[
+    "auto", "avx512-vnni", "avx512", "avx2", "portable", "vnni-emulated", "reference"
+]
 
 
 @dataclass(frozen=True, kw_only=True)

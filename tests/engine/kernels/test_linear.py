@@ -27,18 +27,21 @@ def linear(kernels, x, matrix, live=None, prologue=None):
 
 def rounding_steps(kernels, x, recipe):
     """For each activation, the distance between the values that its variant can hold."""
-    if kernels.name == "reference":
-        group, levels = x.shape[1], 127 * (recipe == "w8a8")
-    else:
-        group, levels = kernels.layout.group, kernels.layout.levels
-        if recipe == "int4" and levels:
-            group, levels = 32, 127
-        if recipe == "w8a8" and levels == 127:
-            group = x.shape[1]
-    if not levels:
+    if kernels.name == "portable" or (kernels.name == "reference" and recipe != "w8a8"):
         return np.zeros_like(x)
+    if kernels.name in ("avx2", "avx512") and recipe != "int4":
+        return bundle_steps(x)
+    group = {"int8": 16, "w8a8": x.shape[1], "int4": 32}[recipe]
     peaks = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[1], group), axis=1)
-    return np.repeat(peaks, group, axis=1)[:, : x.shape[1]] / levels
+    return np.repeat(peaks, group, axis=1)[:, : x.shape[1]] / 127
+
+
+def bundle_steps(x):
+    """A bundle is every other pair of eight. Neither sign's levels may add up past 128."""
+    padded = np.pad(x, ((0, 0), (0, -x.shape[1] % 8))).reshape(len(x), -1, 2, 2, 2)
+    sums = [np.maximum(sign * padded, 0).sum(axis=(2, 4), keepdims=True) for sign in (1, -1)]
+    loads = np.broadcast_to(np.maximum(*sums), padded.shape).reshape(len(x), -1)[:, : x.shape[1]]
+    return (loads + loads.max(axis=1, keepdims=True) / 254) / 126
 
 
 @pytest.mark.parametrize(
@@ -93,10 +96,26 @@ def test_float_weights(kernels_for, dtype):
 
 def test_the_largest_products_neither_saturate_nor_overflow(kernels_for):
     kernels = kernels_for(np.float32)
-    values = np.repeat(np.int8([[127], [-127]]), 4096, axis=1)
+    values = np.repeat(np.int8([[127], [-127], [1]]), 4096, axis=1)
     x = np.repeat(np.float32([[1], [-1]]), 4096, axis=1)
-    found = linear(kernels, x, packed(kernels, Tensor("int8", values, np.ones(2, np.float32))))
-    np.testing.assert_allclose(found, 127 * 4096 * np.array([[1, -1], [-1, 1]]), rtol=1e-5)
+    found = linear(kernels, x, packed(kernels, Tensor("int8", values, np.ones(3, np.float32))))
+    # The last column is the sum of the activations as they were rounded.
+    np.testing.assert_allclose(found[:, 2], [4096, -4096], rtol=1 / 62)
+    np.testing.assert_allclose(found[:, :2], found[:, 2:] * [127, -127], rtol=1e-5)
+
+
+@pytest.mark.parametrize("recipe", ["int8", "w8a8"])
+def test_weights_that_follow_the_signs_of_a_row_overflow_no_partial_sum(kernels_for, recipe):
+    kernels, rng = kernels_for(np.float32), np.random.default_rng(0)
+    x = rng.uniform(0.5, 1, (32, 4096)) * rng.choice([-1, 1], (32, 4096))
+    x[:8] = np.abs(x[:8])
+    x[8:16] *= rng.random((8, 4096)) < 0.3
+    values = np.int8(127 * np.sign(np.concatenate([x, -x])))
+    matrix = packed(kernels, Tensor(recipe, values, np.ones(64, np.float32)))
+    # The rotation is its own inverse, so the kernel then rounds x itself.
+    found = linear(kernels, np.float32(rotated(x) if recipe == "w8a8" else x), matrix)
+    exact = x @ values.T.astype(np.float64)
+    assert (np.abs(found - exact) < 0.003 * np.abs(exact).max(axis=1, keepdims=True)).all()
 
 
 def test_the_extremes_of_int4_neither_saturate_nor_overflow(kernels_for):

@@ -36,7 +36,8 @@ def test_the_fastest_runnable_variant_comes_first(monkeypatch):
     vnni = build.VARIANTS["avx512-vnni"].needs
     for flags, best in [
         (vnni, "avx512-vnni"),
-        (vnni - {"avx512_vnni"}, "avx2"),
+        (vnni - {"avx512_vnni"}, "avx512"),
+        (vnni - {"avx512bw"}, "avx2"),
         (set(), "portable"),
     ]:
         monkeypatch.setattr(host, "processor_flags", lambda flags=flags: frozenset(flags))

@@ -31,12 +31,14 @@ class Variant:
 
 
 _AVX2 = frozenset({"avx2", "fma"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_AVX512_FLAGS = "-mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 # The fastest comes first.
 VARIANTS = {
     "avx512-vnni": Variant(
-        _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
-        "-DVARIANT_VNNI -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
+        _AVX512 | {"avx512_vnni"}, f"-DVARIANT_VNNI {_AVX512_FLAGS} -mavx512vnni"
     ),
+    "avx512": Variant(_AVX512, f"-DVARIANT_AVX512 {_AVX512_FLAGS}"),
     # GCC's default tuning splits each unaligned 256-bit load in two.
     "avx2": Variant(_AVX2, "-DVARIANT_AVX2 -mavx2 -mfma -mtune=skylake"),
     "portable": Variant(frozenset(), ""),

@@ -27,7 +27,7 @@ from slipstream_engine.options import Quantization
 from slipstream_engine.quantization import GROUP, Tensor
 from slipstream_engine.sizes import ceil_div, round_up
 
-# As in linear.h.
+# As in rows.h.
 _PROLOGUE_CODES: dict[object, int] = {None: 0, "norm": 1, Gate("silu"): 2, Gate("gelu_tanh"): 3}
 _INT4_DEPTH = 4  # As in dot.h.
 
@@ -39,8 +39,6 @@ class Layout(NamedTuple):
     input_unit: int
     depth: int
     offset: int
-    group: int
-    levels: int
     strip: int
 
 

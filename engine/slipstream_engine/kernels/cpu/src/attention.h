@@ -1,20 +1,16 @@
 // Ragged paged attention: rotates queries and keys, writes the cache, then attends.
 //
-// A page of one KV head holds its keys as [tokens / 16, head size, 16] and then its values as
-// [tokens, head size]. Both products then broadcast one number against 16 neighbours in memory,
-// and neither sums across lanes. The scales of an int8 cache multiply the scores and the weights.
+// A page of one KV head holds the keys of its strips (see block.h), and then their values.
 #pragma once
 
 #include <cfloat>
 #include <cmath>
 #include <vector>
 
-#include "simd.h"
+#include "block.h"
 #include "thread_pool.h"
 
 namespace slipstream {
-
-constexpr int kStrip = 16;  // The page size and the padded head size are multiples of this.
 
 struct AttentionArgs {
   const float* qkv;            // [tokens, heads + 2 * kv_heads, head_size]
@@ -56,16 +52,12 @@ class Attention {
       }
     }
     pool.For(tasks.size(), [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) Attend(tasks[i]);
+      for (int64_t i = begin; i < end; ++i) Attend(tasks[i], tasks[std::min(i + 1, end - 1)]);
     });
   }
 
  private:
-  static constexpr int kVectors = kStrip / kLanes;
-  static constexpr int kTileRows = 12 / kVectors;  // Twelve registers of sums.
-  static constexpr int kTaskRows = 24;             // Rows that share a block while it is cached.
-  static constexpr int kBlock = 64;                // Keys between two updates of the softmax.
-  static constexpr int kStrips = kBlock / kStrip;
+  static constexpr int kTaskRows = 96;  // Rows that share a block while it is cached.
   static constexpr int kTokensWorthThreads = 4;
   static constexpr bool kScaled = std::is_same_v<Stored, int8_t>;
 
@@ -74,20 +66,15 @@ class Attention {
     int span, kv_head, first_row, rows;
   };
 
-  // Sixteen tokens of one KV head.
-  struct Strip {
-    Stored* keys;   // Their values lie ValuesOffset() further on,
-    float* scales;  // and the values' scales one page size after the keys'.
-  };
-
-  Strip StripAt(int span, int kv_head, int position) const {
+  Strip<Stored> StripAt(int span, int kv_head, int position) const {
     const int64_t page = a_.page_table[span * a_.table_width + position / a_.page_size];
     const int64_t token = position % a_.page_size / kStrip * kStrip;
-    const int64_t index = (page * a_.kv_heads + kv_head) * 2 * a_.page_size + token;
-    return {static_cast<Stored*>(a_.cache) + index * a_.padded_head_size,
-            kScaled ? a_.scales + index : nullptr};
+    const int64_t key = (page * a_.kv_heads + kv_head) * 2 * a_.page_size + token;
+    const int64_t value = key + a_.page_size;
+    Stored* cache = static_cast<Stored*>(a_.cache);
+    return {cache + key * a_.padded_head_size, cache + value * a_.padded_head_size,
+            kScaled ? a_.scales + key : nullptr, kScaled ? a_.scales + value : nullptr};
   }
-  int64_t ValuesOffset() const { return a_.page_size * a_.padded_head_size; }
 
   const float* Head(int64_t token, int64_t head) const {
     return a_.qkv + (token * (a_.heads + 2 * a_.kv_heads) + head) * a_.head_size;
@@ -126,116 +113,53 @@ class Attention {
     float* key = scratch.Get(a_.head_size);
     for (int token = a_.span_starts[span]; token < a_.span_starts[span + 1]; ++token) {
       const int position = a_.positions[token], lane = position % kStrip;
-      const Strip strip = StripAt(span, kv_head, position);
+      const Strip<Stored> strip = StripAt(span, kv_head, position);
       Rotate(token, a_.heads + kv_head, 1, key);
       const float key_scale = Put(key, strip.keys + lane, kStrip);
       const float value_scale = Put(Head(token, a_.heads + a_.kv_heads + kv_head),
-                                    strip.keys + ValuesOffset() + lane * a_.padded_head_size, 1);
+                                    strip.values + lane * a_.padded_head_size, 1);
       if constexpr (kScaled) {
-        strip.scales[lane] = key_scale;
-        strip.scales[a_.page_size + lane] = value_scale;
+        strip.key_scales[lane] = key_scale;
+        strip.value_scales[lane] = value_scale;
       }
     }
   }
 
-  // sums[kRows, 16] += left[kRows, depth] @ right[depth, 16], each with its own row stride.
-  // Pages are scattered, so the processor cannot guess the next: each pass fetches for the other.
-  template <int kRows>
-  static INLINE void Accumulate(Floats (&sums)[kRows][kVectors], const float* left,
-                                int64_t left_stride, const Stored* right, int64_t right_stride,
-                                int depth, const Stored* wanted_soon) {
-    for (int i = 0; i < depth; ++i, right += right_stride) {
-      __builtin_prefetch(wanted_soon + i * right_stride, 0, 2);
-      Floats columns[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = Load(right + v * kLanes);
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats factor = Splat(left[r * left_stride + i]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * columns[v];
-      }
+  // The task's block that starts at `first_key`, of `keys` in all.
+  Block<Stored> BlockAt(const Task& task, const Task& next, int first_key, int keys) const {
+    Block<Stored> block{{}, {}, first_key, a_.head_size, a_.padded_head_size, a_.soft_cap};
+    const bool last = first_key + kBlock >= keys;
+    const Task& owner = last ? next : task;
+    const int newest = last ? a_.positions[next.first_row / group_] : keys - 1;
+    for (int i = 0; i < kStrips; ++i) {
+      const int key = first_key + i * kStrip, later = last ? i * kStrip : key + kBlock;
+      block.strips[i] = StripAt(task.span, task.kv_head, std::min(keys - 1, key));
+      block.next_keys[i] = StripAt(owner.span, owner.kv_head, std::min(newest, later)).keys;
     }
+    return block;
   }
 
-  // What one row has gathered from the blocks so far.
-  struct Softmax {
-    Floats total;  // Of the weights, by lane.
-    float peak;    // The largest score, which the weights are relative to.
-    int oldest;    // The row sees the keys from this one,
-    int visible;   // up to this one.
-  };
-
-  // Turns a block's scores into weights, and returns the factor by which older sums shrink.
-  INLINE float Weigh(Softmax& row, float* scores, const Strip* strips, int first_key,
-                     int keys) const {
-    const auto scales = [&](int i) { return strips[i / kStrip].scales + i % kStrip; };
-    const float cap = a_.soft_cap;
-    Floats peaks = Splat(row.peak);
-    for (int i = 0; i < keys; i += kLanes) {
-      Floats score = Load(scores + i);
-      if constexpr (kScaled) score *= Load(scales(i));
-      if (cap != 0) score = cap * Tanh(score / cap);
-      // A select, not an added mask: slots past the end may hold anything, NaN included.
-      const Ints key = LaneIndex() + first_key + i;
-      score = Select((key >= row.oldest) & (key < row.visible), score, Splat(-INFINITY));
-      Store(scores + i, score);
-      peaks = Max(score, peaks);
+  // A copy in floats[2, kBlock, width], so that many rows pay once for the conversion.
+  static Block<float> Widened(const Block<Stored>& block, float* floats) {
+    Block<float> wide{{}, {}, block.first_key, block.head_size, block.width, block.soft_cap};
+    const int64_t size = kStrip * block.width;
+    for (int i = 0; i < kStrips; ++i, floats += 2 * size) {
+      const Strip<Stored>& strip = block.strips[i];
+      for (int64_t at = 0; at < size; at += kLanes) {
+        Store(floats + at, Load(strip.keys + at));
+        Store(floats + size + at, Load(strip.values + at));
+      }
+      wide.strips[i] = {floats, floats + size, strip.key_scales, strip.value_scales};
+      wide.next_keys[i] = floats;
     }
-    const float peak = MaxOf(peaks);
-    const float decay = peak == row.peak ? 1 : Exp(Splat(row.peak - peak))[0];
-    Floats total = row.total * decay;
-    for (int i = 0; i < keys; i += kLanes) {
-      const Floats weight = Exp(Load(scores + i) - peak);
-      Store(scores + i, kScaled ? weight * Load(scales(i) + a_.page_size) : weight);
-      total += weight;
-    }
-    row.total = total;
-    row.peak = peak;
-    return decay;
+    return wide;
   }
 
-  template <int kRows>
-  __attribute__((noinline)) void AttendBlock(const Strip* strips, int first_key,
-                                             const float* queries, Softmax* softmax,
-                                             float* mixed) const {
-    const int64_t width = a_.padded_head_size;
-    const int keys = std::min(kBlock, softmax[kRows - 1].visible - first_key);
-    alignas(64) float weights[kRows][kBlock];
-    for (int key = 0; key < keys; key += kStrip) {
-      Floats sums[kRows][kVectors] = {};
-      const Stored* strip = strips[key / kStrip].keys;
-      Accumulate(sums, queries, width, strip, kStrip, a_.head_size, strip + ValuesOffset());
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < kVectors; ++v) Store(&weights[r][key + v * kLanes], sums[r][v]);
-      }
-    }
-    float decay[kRows];
-    for (int r = 0; r < kRows; ++r) {
-      decay[r] = Weigh(softmax[r], weights[r], strips, first_key, keys);
-    }
-    for (int64_t column = 0; column < width; column += kStrip) {
-      Floats sums[kRows][kVectors];
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = Load(mixed + r * width + column + v * kLanes) * decay[r];
-        }
-      }
-      for (int key = 0; key < keys; key += kStrip) {
-        const Stored* values = strips[key / kStrip].keys + ValuesOffset() + column;
-        Accumulate(sums, &weights[0][key], kBlock, values, width, std::min(kStrip, keys - key),
-                   strips[kStrips + key / kStrip].keys + column);
-      }
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          Store(mixed + r * width + column + v * kLanes, sums[r][v]);
-        }
-      }
-    }
-  }
-
-  void Attend(const Task& task) const {
+  void Attend(const Task& task, const Task& next) const {
     const int64_t width = a_.padded_head_size;
     thread_local Scratch<float> scratch;
-    float* queries = scratch.Get(2 * kTaskRows * width);  // [rows, width]
-    float* mixed = queries + kTaskRows * width;           // [rows, width]
+    float* queries = scratch.Get(2 * (kTaskRows + kBlock) * width);  // [rows, width]
+    float* mixed = queries + kTaskRows * width;                      // [rows, width]
     std::fill(mixed, mixed + task.rows * width, 0.0f);
     const auto token = [&](int r) { return (task.first_row + r) / group_; };
     const auto head = [&](int r) { return task.kv_head * group_ + (task.first_row + r) % group_; };
@@ -247,18 +171,23 @@ class Attention {
       const int oldest = a_.window ? std::max(0, visible - a_.window) : 0;
       softmax[r] = {Floats{}, -FLT_MAX, oldest, visible};
     }
+    const auto attend = [&](const auto& block) {
+      for (int r = 0; r < task.rows; r += kTileRows) {
+        const int height = std::min(kTileRows, task.rows - r);
+        if (softmax[r + height - 1].visible <= block.first_key) continue;
+        WithConstant<kTileRows>(height, [&](auto rows) {
+          block.template Attend<rows>(queries + r * width, softmax + r, mixed + r * width);
+        });
+      }
+    };
     // Blocks start at fixed positions, so the result does not depend on how a prompt is chunked.
     const int keys = softmax[task.rows - 1].visible;
-    for (int first_key = softmax[0].oldest / kBlock * kBlock; first_key < keys;
-         first_key += kBlock) {
-      Strip strips[2 * kStrips];  // This block's, then the next one's to prefetch.
-      for (int i = 0; i < 2 * kStrips; ++i) {
-        strips[i] = StripAt(task.span, task.kv_head, std::min(keys - 1, first_key + i * kStrip));
-      }
-      for (int r = 0; r < task.rows; r += kTileRows) {
-        WithConstant<kTileRows>(std::min(kTileRows, task.rows - r), [&](auto rows) {
-          AttendBlock<rows>(strips, first_key, queries + r * width, softmax + r, mixed + r * width);
-        });
+    for (int first = softmax[0].oldest / kBlock * kBlock; first < keys; first += kBlock) {
+      const Block<Stored> block = BlockAt(task, next, first, keys);
+      if (!std::is_same_v<Stored, float> && task.rows > 3 * kTileRows) {
+        attend(Widened(block, mixed + kTaskRows * width));
+      } else {
+        attend(block);
       }
     }
     for (int r = 0; r < task.rows; ++r) {

@@ -150,8 +150,8 @@ EXPORT void slipstream_set_threads(int threads) { thread_count = threads; }
 
 // In the order of the fields of ops.Layout.
 EXPORT const int32_t* slipstream_layout() {
-  static const int32_t layout[] = {kBlockChannels,   kInputUnit,      Int8Dot::kDepth,
-                                   Int8Dot::kOffset, Int8Dot::kGroup, Int8Dot::kLevels, kStrip};
+  static const int32_t layout[] = {kBlockChannels, kInputUnit, Int8Dot::kDepth, Int8Dot::kOffset,
+                                   kStrip};
   return layout;
 }
 

@@ -3,6 +3,7 @@
 //
 //   Activation   how an activation is stored
 //   kLevels      the largest integer that it is rounded to, or zero if it is not rounded
+//   kSteps       how many vectors of weights one multiply-add takes
 //   kGroup       how many activations share a scale
 //   kDepth       how many consecutive inputs one lane multiplies at once
 //   kOffset      what was added to each stored weight
@@ -14,8 +15,18 @@
 
 namespace slipstream {
 
+constexpr int kBlockChannels = 2 * kLanes;  // Output channels whose weights are stored together.
+
+// Eight activations as two bundles: levels 0, 1, 4 and 5, and the other four. Each level stands for
+// itself times its bundle's multiplier.
+struct Bundles {
+  int8_t levels[8];
+  int16_t multipliers[2];
+};
+
 struct BaseDot {
   static constexpr bool kNibbles = false;
+  static constexpr int kSteps = 1;
 
   // A group's sums, before and after its multiply-adds. The correction cancels kOffset.
   static INLINE int32_t Start(int32_t correction) { return correction; }
@@ -96,25 +107,47 @@ struct Int4Dot : NibbleDot {
   }
 };
 
-#elif defined(VARIANT_AVX2)
+#elif defined(VARIANT_AVX2) || defined(VARIANT_AVX512)
 
-// AVX2's byte multiply saturates, and working round that takes as many instructions as
-// multiplying 16-bit numbers. So activations keep 16 bits, for free.
+// Spelled out, since from intrinsics GCC regroups the additions and spills their terms.
+#define VECTOR_OPERATION(name, instruction)                               \
+  INLINE Ints name(Ints a, Ints b) {                                      \
+    Ints result;                                                          \
+    asm(instruction " %2, %1, %0" : "=v"(result) : "v"(a), "v"(b));       \
+    return result;                                                        \
+  }
+VECTOR_OPERATION(BytePairProducts, "vpmaddubsw")  // Unsigned by signed, into 16 bits.
+VECTOR_OPERATION(ShortPairProducts, "vpmaddwd")   // Into 32 bits.
+VECTOR_OPERATION(AddShorts, "vpaddw")
+#undef VECTOR_OPERATION
+
+INLINE Ints Broadcast(const void* four_bytes) { return Read<int32_t>(four_bytes) + Ints{}; }
+
+// Without VNNI, products of bytes are summed in 16 bits, which two of them can overflow. So a
+// bundle's levels are scaled until the positive ones add up to at most 128, and the negative ones
+// too. Then no weights, stored with 128 added, can take its sum past 255 * 128. Widening the sums
+// takes a multiplication anyway, which applies each bundle's own scale for free.
+// Bundles of eight are 4% faster, but take SmolLM2-360M past its KL bound even when rotated.
 struct Int8Dot : BaseDot {
   using Stored = int8_t;
-  using Activation = int16_t;
-  using Weights = __m256i;
+  using Activation = Bundles;
   using Sums = Ints;
-  static constexpr int kLevels = 32767, kGroup = 512, kDepth = 2, kOffset = 0, kTileRows = 6;
-  static_assert(int64_t{kLevels} * 128 * kGroup <= INT32_MAX, "a group's sum must fit its lane");
+  struct Weights {
+    Ints first, second;
+  };
+  // Rounding adds up to a half to each of a bundle's four levels.
+  static constexpr int kLevels = 126, kMultipliers = 254, kGroup = 1024;
+  static constexpr int kSteps = 2, kDepth = 4, kOffset = 128, kTileRows = kRegisters / 4;
+  static_assert(int64_t{kGroup} / 4 * (kMultipliers + 1) * 256 * 128 <= INT32_MAX);
 
   static INLINE Weights LoadWeights(const int8_t* from, int half) {
-    return _mm256_cvtepi8_epi16(Read<__m128i>(from + half * sizeof(__m128i)));
+    return {Read<Ints>(from + half * sizeof(Ints)), Read<Ints>(from + (2 + half) * sizeof(Ints))};
   }
-  static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {
-    // From the intrinsic, GCC regroups the additions or moves the sums between registers.
-    const __m256i products = _mm256_madd_epi16(weights, _mm256_set1_epi32(Read<int32_t>(x)));
-    asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+  static INLINE Sums MultiplyAdd(Sums sums, const Weights& weights, const Activation* x) {
+    const Ints shorts = AddShorts(BytePairProducts(weights.first, Broadcast(x->levels)),
+                                  BytePairProducts(weights.second, Broadcast(x->levels + 4)));
+    const Ints scaled = ShortPairProducts(shorts, Broadcast(x->multipliers));
+    asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(scaled));
     return sums;
   }
 };
@@ -126,16 +159,15 @@ using RotatedDot = Int8Dot;
 struct Int4Dot : NibbleDot {
   using Activation = int8_t;
   using Sums = Ints;
-  static constexpr int kLevels = 127, kOffset = 8, kTileRows = 4;
+  static constexpr int kLevels = 127, kOffset = 8, kTileRows = kRegisters == 32 ? 6 : 4;
 
   static INLINE int32_t Start(int32_t correction) { return correction & 0xffff; }
   static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {
-    const __m256i four = _mm256_set1_epi32(Read<int32_t>(x));
-    asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)weights, four)));
+    asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(BytePairProducts(weights, Broadcast(x))));
     return sums;
   }
   static INLINE Floats Finish(Sums sums) {
-    return BaseDot::Finish((Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)));
+    return BaseDot::Finish(ShortPairProducts(sums, 0x10001 + Ints{}));
   }
 };
 

@@ -17,12 +17,12 @@
 
 namespace slipstream {
 
-#if defined(VARIANT_VNNI)
-constexpr int kLanes = 16;
+#if defined(VARIANT_VNNI) || defined(VARIANT_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(VARIANT_AVX2)
-constexpr int kLanes = 8;
+constexpr int kLanes = 8, kRegisters = 16;
 #else
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -48,7 +48,7 @@ INLINE void Store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
 
 INLINE Floats Load(const Bfloat16* from) {
   // GCC widens a generic vector in two halves, which costs three instructions for one.
-#if defined(VARIANT_VNNI) && defined(__AVX512F__)
+#if defined(__AVX512F__)
   return (Floats)((Ints)_mm512_cvtepu16_epi32(Read<__m256i>(from)) << 16);
 #elif defined(VARIANT_AVX2)
   return (Floats)((Ints)_mm256_cvtepu16_epi32(Read<__m128i>(from)) << 16);
@@ -58,7 +58,7 @@ INLINE Floats Load(const Bfloat16* from) {
 }
 
 INLINE Floats Load(const int8_t* from) {
-#if defined(VARIANT_VNNI) && defined(__AVX512F__)
+#if defined(__AVX512F__)
   return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(Read<__m128i>(from)), Floats);
 #elif defined(VARIANT_AVX2)
   const __m128i bytes = _mm_cvtsi64_si128(Read<int64_t>(from));
@@ -77,6 +77,7 @@ INLINE void Narrow(float x, Bfloat16* to) {
 INLINE Floats Select(Ints mask, Floats yes, Floats no) {
   return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
+INLINE Floats Abs(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 
 INLINE Ints LaneIndex() {
@@ -85,15 +86,25 @@ INLINE Ints LaneIndex() {
   return index;
 }
 
+// Each lane gets the value of the lane whose index differs from its own in the bit `stride`.
+template <typename Vector>
+INLINE Vector Partners(Vector v, int stride) {
+#if defined(__clang__)
+  Vector partners;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) partners[lane] = v[lane ^ stride];
+  return partners;
+#else
+  return __builtin_shuffle(v, LaneIndex() ^ stride);
+#endif
+}
+
 // Combines the lanes pairwise, which keeps the dependency chain short.
 template <typename Vector, typename Combine>
 INLINE auto Reduce(Vector v, Combine combine) {
-  std::decay_t<decltype(v[0])> lanes[kLanes];
-  std::memcpy(lanes, &v, sizeof v);
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  UNROLL for (int stride : {8, 4, 2, 1}) {
+    if (stride < kLanes) v = combine(v, Partners(v, stride));
   }
-  return lanes[0];
+  return v[0];
 }
 template <typename Vector>
 INLINE auto SumOf(Vector v) {
@@ -102,6 +113,28 @@ INLINE auto SumOf(Vector v) {
 template <typename Vector>
 INLINE auto MaxOf(Vector v) {
   return Reduce(v, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// As integers, magnitudes keep their order and NaN is the largest.
+INLINE Ints LargerMagnitudes(Ints so_far, Floats v) {
+  const Ints magnitudes = (Ints)Abs(v);
+  return magnitudes > so_far ? magnitudes : so_far;
+}
+INLINE float PeakOf(Ints magnitudes) {
+  const int32_t bits = MaxOf(magnitudes);
+  return Read<float>(&bits);
+}
+
+// Whole numbers from -128 to 127, as bytes.
+INLINE Bytes ToBytes(Floats levels) {
+  const Ints whole = __builtin_convertvector(levels, Ints);
+#if defined(VARIANT_AVX2)
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)whole),
+                                         _mm256_extracti128_si256((__m256i)whole, 1));
+  return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves));
+#else
+  return __builtin_convertvector(whole, Bytes);
+#endif
 }
 
 // Adding 1.5 * 2^23 pushes the fraction out of a float. Holds below 2^22 in magnitude.

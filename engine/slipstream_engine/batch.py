@@ -6,6 +6,9 @@ its size. That array is new every step: on CPU the device may read it in place, 
 
 import itertools
 import math
+import operator
+import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -26,6 +29,8 @@ Shapes = dict[str, tuple[int, ...]]
 _MIN_TEMPERATURE = 1e-5
 _MAX_TEMPERATURE = 1e30
 _MAX_REPETITION = 1e10  # Beyond this or its inverse, a logit could overflow.
+_ROW = struct.Struct("<6i3fQ")  # A row's part of each field of `sample_shapes`.
+_SEED_BITS = 2**64 - 1
 
 
 class ForwardInputs(NamedTuple):
@@ -58,21 +63,23 @@ def pack_forward(plan: StepPlan, limits: Limits, tokens: int) -> NDArray[np.int3
     shapes = forward_shapes(limits, tokens)
     packed = np.zeros(packed_size(shapes), np.int32)
     fields = _views(packed, shapes)
-    slots, first_positions, span_tokens, _ = zip(*plan.spans, strict=True)
-    lengths = np.array([len(ids) for ids in span_tokens])
+    fields_in_turn: list[Any] = list(itertools.chain.from_iterable(plan.spans))
+    slots, first_positions, span_tokens, span_pages = (fields_in_turn[x::4] for x in range(4))
+    lengths, page_counts = _ints(map(len, span_tokens)), _ints(map(len, span_pages))
     ends = np.cumsum(lengths)
     total = ends[-1]
-    fields["tokens"][:total] = list(itertools.chain.from_iterable(span_tokens))
-    fields["slots"][:total] = np.repeat(slots, lengths)
+    fields["tokens"][:total] = _ints(itertools.chain.from_iterable(span_tokens))
+    fields["slots"][:total] = np.repeat(_ints(slots), lengths)
     fields["positions"][:total] = np.arange(total) + np.repeat(
-        first_positions - (ends - lengths), lengths
+        _ints(first_positions) - (ends - lengths), lengths
     )
     fields["live"][0] = len(ends)
     fields["starts"][1:] = total
     fields["starts"][1 : len(ends) + 1] = ends
     fields["row_tokens"][: len(plan.rows)] = [row.token_index for row in plan.rows]
-    for table_row, span in zip(fields["page_table"], plan.spans, strict=False):
-        table_row[: len(span.pages)] = span.pages
+    table = fields["page_table"][: len(ends), : page_counts.max()]
+    used = np.arange(table.shape[1]) < page_counts[:, None]
+    table[used] = _ints(itertools.chain.from_iterable(span_pages))
     return packed
 
 
@@ -92,33 +99,33 @@ def sample_shapes(rows: int) -> Shapes:
 
 
 def pack_sample(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
-    integers: list[tuple[int, ...]] = []
-    floats, seeds = [], []
+    pack, words = _ROW.pack, []
     for _, slot, position, sampling, target, _ in plan.rows:
-        draws = target is None and sampling.temperature >= _MIN_TEMPERATURE and sampling.top_k != 1
-        integers.append(
-            (
+        temperature, top_k, logprobs = sampling.temperature, sampling.top_k, sampling.logprobs
+        draws = temperature >= _MIN_TEMPERATURE and target is None and top_k != 1
+        words.append(
+            pack(
                 slot if target is None else limits.max_sequences,
-                sampling.top_k if sampling.top_k < limits.vocab_size else 0,
+                top_k if top_k < limits.vocab_size else 0,
                 sampling.choice,
                 position,
                 -1 if target is None else target,
-                -1 if sampling.logprobs is None else sampling.logprobs,
+                -1 if logprobs is None else logprobs,
+                min(temperature, _MAX_TEMPERATURE) if draws else 0.0,
+                sampling.top_p,
+                math.log(sampling.min_p) if sampling.min_p else -math.inf,
+                sampling.seed & _SEED_BITS,
             )
         )
-        temperature = min(sampling.temperature, _MAX_TEMPERATURE) if draws else 0
-        log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
-        floats.append((temperature, sampling.top_p, log_min_p))
-        seeds.append(sampling.seed % 2**64)
-
     shapes = sample_shapes(rows)
     packed = np.zeros(packed_size(shapes), np.int32)
     fields = _views(packed, shapes)
-    live = fields["live"][0] = len(plan.rows)
-    fields["integers"][:live] = integers
+    live = fields["live"][0] = len(words)
+    table = np.frombuffer(b"".join(words), "<i4").reshape(live, _ROW.size // 4)
+    fields["integers"][:live] = table[:, :6]
     fields["integers"][live:] = (limits.max_sequences, 0, 0, 0, -1, -1)
-    fields["floats"].view(np.float32)[:live] = floats
-    fields["seeds"][:live] = np.array(seeds, "<u8")[:, None].view("<i4")
+    fields["floats"][:live] = table[:, 6:9]
+    fields["seeds"][:live] = table[:, 9:]
     return packed
 
 
@@ -131,6 +138,10 @@ def unpack_sample(packed: jax.Array, rows: int) -> SampleInputs:
         temperature, top_k, top_p, log_min_p, seed, choice, position, target, logprobs
     )
     return SampleInputs(fields["live"][0], slots, options)
+
+
+def needs_steering(plan: StepPlan) -> bool:
+    return any(map(operator.attrgetter("sampling.steers"), plan.rows))
 
 
 def steering_shapes(rows: int) -> Shapes:
@@ -187,6 +198,10 @@ def pack_counts(history: History, vocab: int) -> NDArray[np.uint16]:
 
 def packed_size(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
+
+
+def _ints(values: Iterable[int]) -> NDArray[np.int32]:
+    return np.fromiter(values, np.int32)
 
 
 def _views(packed: Array, shapes: Shapes) -> dict[str, Array]:

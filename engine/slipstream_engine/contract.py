@@ -5,7 +5,7 @@ frozen dataclass to build.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 # As an input: the token last sampled for the span's slot, which the host has not seen yet.
@@ -34,6 +34,10 @@ class Sampling:
     seed: int = 0
     choice: int = 0
     logprobs: int | None = None  # How many alternatives to report. None reports no logprob at all.
+    steers: bool = field(init=False, repr=False)  # Kept, since each step asks it of each row.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "steers", bool(self.logit_bias) or self.penalizes)
 
     @property
     def penalizes(self) -> bool:

@@ -106,7 +106,7 @@ class JaxExecutor:
     def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
         if not plan.rows:
             return _Pending(functools.partial(_no_rows, self._hidden))
-        steers = masks or any(x.sampling.logit_bias or x.sampling.penalizes for x in plan.rows)
+        steers = masks or batch.needs_steering(plan)
         size, program = self._smallest("steer" if steers else "sample", len(plan.rows))
         packed = batch.pack_sample(plan, self.limits, size)
         arguments = (self._head, self._hidden, self._last_tokens, packed)

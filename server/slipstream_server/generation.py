@@ -75,19 +75,24 @@ class Generation:
         self._unfinished = len(ids)
         self._deltas: list[Delta] = []
         self._error: ServiceError | None = None
-        self._changed = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None  # Cheaper than an event, for each token.
 
     def put(self, delta: Delta) -> None:
         self.usage.completion_tokens += len(delta.tokens)
         self._unfinished -= delta.finish_reason is not None
         self._deltas.append(delta)
-        self._changed.set()
+        self._wake()
 
     def fail(self, error: ServiceError) -> None:
         self._error = error
-        self._changed.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        loop = asyncio.get_running_loop()  # Once, since each call asks the system for the pid.
         while self._deltas or self._unfinished:
             if self._deltas:
                 deltas, self._deltas = self._deltas, []
@@ -95,8 +100,8 @@ class Generation:
             elif self._error:
                 raise self._error
             else:
-                self._changed.clear()
-                await self._changed.wait()
+                self._waiter = loop.create_future()
+                await self._waiter
 
     async def whole(self) -> list[Delta]:
         """Waits for the end, and gives each choice as one delta."""
@@ -132,29 +137,26 @@ class Choice:
         self._stops = StopStrings(options.stop)
 
     def receive(self, update: Update) -> FinishReason | None:
-        if update.prompt:
+        _, tokens, logprobs, ending, prompt, _ = update
+        self.generated_tokens += len(tokens)
+        if prompt:
             self.first_token_at = time.monotonic()
             if self._counts_prompt:
-                self.generation.usage.cached_tokens += update.prompt.cached_tokens
-        self.generated_tokens += len(update.tokens)
+                self.generation.usage.cached_tokens += prompt.cached_tokens
+        text = ""
         # A stop token is delivered as an id, and never as text.
-        spoken = update.tokens[:-1] if update.finish == "stop" else update.tokens
-        text = "".join(map(self._speak, spoken))
-        if update.finish:
+        for token in tokens[:-1] if ending == "stop" else tokens:
+            if token in self._spellings:
+                text += self._detokenizer.flush() + self._spellings[token]
+            else:
+                text += self._detokenizer.add(token)
+        if ending:
             text += self._detokenizer.flush()
         if self.generated_tokens > self._min_tokens:
             text = self._stops.add(text)
-        if update.finish:
-            text += self._stops.flush()
         finish: FinishReason | None = None
-        if update.finish or self._stops.found:
-            finish = "length" if update.finish == "length" and not self._stops.found else "stop"
-        self.generation.put(
-            Delta(self._index, text, update.tokens, update.logprobs, finish, update.prompt)
-        )
+        if ending or self._stops.found:
+            text += self._stops.flush()
+            finish = "length" if ending == "length" and not self._stops.found else "stop"
+        self.generation.put(Delta(self._index, text, tokens, logprobs, finish, prompt))
         return finish
-
-    def _speak(self, token: int) -> str:
-        if token in self._spellings:
-            return self._detokenizer.flush() + self._spellings[token]
-        return self._detokenizer.add(token)

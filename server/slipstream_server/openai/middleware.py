@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slipstream_server.auth import check_key
 from slipstream_server.errors import Unauthenticated
-from slipstream_server.openai.sending import error_response
+from slipstream_server.openai.sending import BARE_SEND, error_response
 from slipstream_server.options import ServerOptions
 
 # Probes and scrapers have no key, and a browser cannot send one until the docs page has loaded.
@@ -62,6 +62,7 @@ class _RequestId:
                 message["headers"] = [*message["headers"], (b"x-request-id", identifier)]
             await send(message)
 
+        scope[BARE_SEND] = send
         await self.app(scope, receive, send_with_id)
 
 

@@ -16,7 +16,7 @@ from slipstream_server.errors import (
     Unauthenticated,
     Unavailable,
 )
-from slipstream_server.generation import Delta, Generation
+from slipstream_server.generation import Generation
 from slipstream_server.openai.replies import Format, Json, usage_json
 from slipstream_server.openai.requests import StreamOptions
 
@@ -25,6 +25,8 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would hold tokens back.
 ]
+# In the scope: the server's own `send`. Five layers wrap it, and none looks at a part of a body.
+BARE_SEND = "slipstream.bare_send"
 _STATUS_OF_CODE = {"model_not_found": 404, "request_too_large": 413}
 
 
@@ -74,7 +76,9 @@ class WatchedResponse(Response, abc.ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(
-            self._send_events(send) if self._streamed else self._send_whole(scope, receive, send)
+            self._send_events(send, scope.get(BARE_SEND, send))
+            if self._streamed
+            else self._send_whole(scope, receive, send)
         )
         # The body has been read, so the next message can only be the disconnect.
         hang_up = asyncio.ensure_future(receive())
@@ -94,11 +98,11 @@ class WatchedResponse(Response, abc.ABC):
             response = error_response(error)
         await response(scope, receive, send)
 
-    async def _send_events(self, send: Send) -> None:
+    async def _send_events(self, send: Send, send_body: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         async for body in self._events():
             if body:
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                await send_body({"type": "http.response.body", "body": body, "more_body": True})
         await send({"type": "http.response.body"})
 
 
@@ -119,6 +123,9 @@ class GenerationResponse(WatchedResponse):
 
     async def _events(self) -> AsyncIterator[bytes]:
         envelope, usage, options = self._reply.envelope, self._generation.usage, self._options
+        # All of a chunk but its choice is the same each time.
+        before = b'data: %s,"choices":[' % msgspec.json.encode(envelope).removesuffix(b"}")
+        after = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
 
         def chunk(choice: Json) -> bytes:
             # The openai package counts a later choice's logprobs twice if its first chunk has any.
@@ -130,16 +137,19 @@ class GenerationResponse(WatchedResponse):
                 role = {"role": choice["delta"].pop("role")}
                 opening = choice | {"delta": role, "logprobs": None, "finish_reason": None}
                 return chunk(opening) + chunk(choice)
-            content = envelope | {"choices": [choice]}
-            if options.include_usage:
-                content["usage"] = usage_json(usage) if options.continuous_usage_stats else None
-            return data_event(content)
+            if options.include_usage and options.continuous_usage_stats:
+                return data_event(envelope | {"choices": [choice], "usage": usage_json(usage)})
+            return before + msgspec.json.encode(choice) + after
 
         ending = b""
         try:
             async for deltas in self._generation:
-                choices = map(self._reply.choice, filter(_says_something, deltas))
-                yield b"".join(chunk(choice) for choice in choices if choice)
+                chunks = []
+                for delta in deltas:
+                    says_something = delta.text or delta.logprobs or delta.finish_reason
+                    if (says_something or delta.prompt) and (choice := self._reply.choice(delta)):
+                        chunks.append(chunk(choice))
+                yield b"".join(chunks)
             if options.include_usage:
                 ending = data_event(envelope | {"choices": [], "usage": usage_json(usage)})
         except ServiceError as error:
@@ -149,7 +159,3 @@ class GenerationResponse(WatchedResponse):
 
 def data_event(content: Json) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
-
-
-def _says_something(delta: Delta) -> bool:
-    return bool(delta.text or delta.logprobs or delta.finish_reason or delta.prompt)

@@ -79,18 +79,17 @@ class Scheduler:
     def plan(self, now: float = 0) -> StepPlan | None:
         """The next step, or None if there is nothing to compute until a commit or an arrival."""
         step = _Step(now)
-        for sequence in list(self._running.values()):
-            # Growing may preempt, but only newer sequences, which are not in the step yet.
-            if sequence.is_decoding and self._grow(sequence):
-                step.add(sequence, 1)
+        self._add_decodes(step)
         decodes = step.tokens
         self._add_prefills(step)
         self._prefill_tokens += step.tokens - decodes
         if not step.spans:
             return None
         # Only now, so that no span reads a page which another writes in the same step.
+        page_size = self._limits.page_size
         for sequence in self._running.values():
-            self._publish(sequence)
+            if sequence.computed // page_size > sequence.published:
+                self._publish(sequence)
         self._uncommitted.append(step)
         self._steps += 1
         return StepPlan(tuple(step.spans), tuple(step.rows), tuple(step.page_copies))
@@ -120,6 +119,19 @@ class Scheduler:
                 if update.finish:
                     self.abort(request_id)
         return updates
+
+    def _add_decodes(self, step: _Step) -> None:
+        page_size, spans, rows, owners = self._limits.page_size, step.spans, step.rows, step.owners
+        for sequence in list(self._running.values()):
+            # Growing may preempt, but only newer sequences, which are not in the step yet.
+            if sequence.is_decoding() and (
+                sequence.computed < len(sequence.pages) * page_size or self._grow(sequence)
+            ):
+                span, row = sequence.decode(len(spans))
+                spans.append(span)
+                rows.append(row)
+                owners.append(sequence)
+        step.tokens = len(spans)
 
     def _add_prefills(self, step: _Step) -> None:
         limits = self._limits
@@ -182,14 +194,12 @@ class Scheduler:
         self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Finds room for one more token, at the cost of the newest sequences, itself included."""
+        """Finds one more page, at the cost of the newest sequences, itself included."""
         while sequence.pages:
-            if sequence.computed < len(sequence.pages) * self._limits.page_size:
-                return True
             if page := self._pool.take((), 1):
                 sequence.pages += page
-            else:
-                self._preempt_newest()
+                return True
+            self._preempt_newest()
         return False
 
     def _preempt_newest(self) -> None:

@@ -4,6 +4,10 @@ from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, History, Logprobs
 from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update
 from slipstream_server.orchestrator.pages import page_key
 
+# A named tuple's own constructor is written in Python, and takes twice as long as this. That
+# counts for the three that each decode makes.
+_new = tuple.__new__
+
 
 class Sequence:
     """`computed`, `scored` and `pending` count work from when it is planned. Steps run in order,
@@ -20,6 +24,8 @@ class Sequence:
         self.pages: tuple[int, ...] = ()
         self.published = 0  # How many of the pages were offered to the prefix cache.
         self.cached_tokens: int | None = None  # What the prefix cache gave on first admission.
+        self._prompt_length = len(request.prompt)
+        self._final_length = len(request.prompt) + request.max_tokens
         self._arrived_at = now
         self._queued_seconds = 0.0
         self._sends_history = False
@@ -29,7 +35,7 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - self._prompt_length
 
     @property
     def uncomputed(self) -> int:
@@ -38,9 +44,10 @@ class Sequence:
             return 0
         return len(self.tokens) + self.pending - self.computed
 
-    @property
     def is_decoding(self) -> bool:
-        return self.uncomputed == 1 and self.computed >= len(self.request.prompt)
+        """Whether its prompt is done, and one token is `uncomputed`."""
+        known = len(self.tokens) + self.pending
+        return self._prompt_length <= self.computed == known - 1 and known < self._final_length
 
     def start(self, slot: int, pages: tuple[int, ...], found: int, now: float) -> None:
         """Takes a slot and pages, of which the first `found` already hold its tokens."""
@@ -95,6 +102,16 @@ class Sequence:
             rows.append(self._draw(offset + end - 1))
         return Span(slot, start, ids, self.pages), rows
 
+    def decode(self, token_index: int) -> tuple[Span, Row]:
+        """`advance` by one, for a sequence that is decoding."""
+        at, slot = self.computed, self.slot
+        ids = (LAST_SAMPLED,) if self.pending else (self.tokens[at],)
+        span, self.computed = _new(Span, (slot, at, ids, self.pages)), at + 1
+        if self._sends_history:
+            return span, self._draw(token_index)
+        self.pending += 1
+        return span, _new(Row, (token_index, slot, at, self.request.sampling, None, None))
+
     def _draw(self, token_index: int) -> Row:
         request, history = self.request, None
         if self._sends_history:
@@ -114,7 +131,7 @@ class Sequence:
             return None
         self.pending -= 1
         prompt = None
-        if self.generated == 0:
+        if (length := len(self.tokens)) == self._prompt_length:
             scores = tuple(self._prompt_logprobs)
             prompt = PromptReport(self.cached_tokens or 0, scores, self._queued_seconds)
         if request.max_tokens == 0:
@@ -123,6 +140,6 @@ class Sequence:
         finish: Finish | None = None
         if token in request.stop_ids:
             finish = "stop"
-        elif self.generated == request.max_tokens:
+        elif length + 1 == self._final_length:
             finish = "length"
-        return Update(request.id, (token,), reported, finish, prompt)
+        return _new(Update, (request.id, (token,), reported, finish, prompt, None))

@@ -25,21 +25,26 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._keep_special = keep_special
         self._at_start = starts_text
-        errors = _REPLACE_EACH_BYTE if tokenizer.replaces_each_byte else "replace"
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
+        self._errors = _REPLACE_EACH_BYTE if tokenizer.replaces_each_byte else "replace"
+        self._held = b""
 
     def add(self, token: int) -> str:
-        if self._tokenizer.is_special(token):
-            if not self._keep_special:
-                return self.flush() if self._tokenizer.replaces_each_byte else ""
-        elif self._at_start:
+        special = self._tokenizer.is_special(token)
+        if special and not self._keep_special:
+            return self.flush() if self._tokenizer.replaces_each_byte else ""
+        if self._at_start and not special:
             opening = self._tokenizer.opening_bytes(token)
             self._at_start = opening is None
-            return self._utf8.decode(opening or b"")
-        return self._utf8.decode(self._tokenizer.token_bytes(token))
+            raw = self._held + (opening or b"")
+        else:
+            raw = self._held + self._tokenizer.token_bytes(token)
+        text, used = codecs.utf_8_decode(raw, self._errors)
+        self._held = raw[used:]
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors=self._errors)
 
 
 class StopStrings:

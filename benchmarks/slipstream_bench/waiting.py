@@ -80,11 +80,16 @@ def main() -> None:
     parser.add_argument("step_seconds", type=float)
     parser.add_argument("--slots", type=int, default=SLOTS)
     parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--grpc-port", type=int, default=0)
+    parser.add_argument("--api-server-count", type=int)
     flags = parser.parse_args()
     executor = functools.partial(WaitingExecutor, flags.step_seconds, flags.slots)
     assignments = [Assignment(open_executor=executor)] * flags.replicas
     log_to_stderr()
-    launch.serve(_SHAPE, ServerOptions(port=flags.port, grpc_port=0), lambda _: assignments)
+    options = ServerOptions(
+        port=flags.port, grpc_port=flags.grpc_port, api_server_count=flags.api_server_count
+    )
+    launch.serve(_SHAPE, options, lambda _: assignments)
 
 
 if __name__ == "__main__":

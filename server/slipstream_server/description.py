@@ -24,6 +24,7 @@ def describe_model(service: Service, options: ServerOptions) -> dict[str, Any]:
             **dataclasses.asdict(service.info),
             **dataclasses.asdict(service.limits),
             "replicas": service.replica_count,
+            "front_ends": service.front_end_count,
             "prefix_caching": options.enable_prefix_caching,
             "environment": msgspec.to_builtins(this_environment()),
         },

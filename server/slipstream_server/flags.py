@@ -152,6 +152,11 @@ address_flags = flag_group(
     _flag("--host", str, "The address to listen on."),
     _flag("--port", _PORT, "The HTTP port. 0 picks a free one."),
     _flag("--grpc-port", _PORT, "The gRPC port. 0 picks a free one."),
+    _flag(
+        "--api-server-count",
+        click.IntRange(1, 64),
+        "Front ends, which share the ports.  [default: one for two chips, and 1 on CPU]",
+    ),
     _flag("--served-model-name", str, "The name that clients ask for.  [default: MODEL]"),
     _flag("--api-key", _key, "Require it of clients. SLIPSTREAM_API_KEY hides it.", metavar="KEY"),
     _flag(
@@ -159,6 +164,11 @@ address_flags = flag_group(
         _origins,
         "Sites whose pages may call the server (CORS), with commas between, or *.",
         metavar="ORIGINS",
+    ),
+    _flag(
+        "--profile-dir",
+        click.Path(file_okay=False, writable=True, resolve_path=True),
+        "Add /start_profile and /stop_profile, which write JAX profiles to this folder.",
     ),
 )
 

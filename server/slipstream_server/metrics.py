@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from slipstream_server.metric_aliases import WithAliases
 from slipstream_server.orchestrator.messages import Stats
 from slipstream_server.replicas.router import Router
 from slipstream_server.throughput import Throughput
+
+SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # The client reads it as it is imported.
 
 _SECONDS = [
     round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)
@@ -19,15 +22,21 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 class Metrics:
     def __init__(self, router: Router, throughput: Throughput, model_name: str) -> None:
-        own = CollectorRegistry()
-        own.register(_ReplicaCollector(router, throughput))
-        self.registry = WithAliases(own, model_name)
+        scraped = CollectorRegistry()
+        scraped.register(_ReplicaCollector(router, throughput))
+        self.registry = WithAliases(scraped, model_name)
+        own: CollectorRegistry | None = scraped
+        if router.seat.of > 1:  # Each front end counts in a file, and a scrape adds them all up.
+            MultiProcessCollector(scraped)  # type: ignore[no-untyped-call]
+            own = None
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"slipstream_{name}", meaning, labels, registry=own)
 
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"slipstream_{name}", meaning, labels, registry=own)
+            return Gauge(
+                f"slipstream_{name}", meaning, labels, registry=own, multiprocess_mode="max"
+            )
 
         def histogram(name: str, meaning: str) -> Histogram:
             buckets = _SECONDS if name.endswith("_seconds") else _TOKENS

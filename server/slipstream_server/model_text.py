@@ -18,6 +18,10 @@ class ModelText(NamedTuple):
 def read_model(name: str, options: SourceOptions, chat_template: str | None) -> ModelText:
     checkpoint = find_model(name, options)
     read_config(checkpoint.config)  # An unsupported model is the first thing to hear about.
+    return read_text_of(checkpoint, chat_template)
+
+
+def read_text_of(checkpoint: Checkpoint, chat_template: str | None) -> ModelText:
     tokenizer = load_tokenizer(checkpoint.tokenizer, checkpoint.config, checkpoint.generation)
     folder = checkpoint.tokenizer if checkpoint.tokenizer.is_dir() else checkpoint.tokenizer.parent
     if checkpoint.tokenizer == checkpoint.config or not find_template_source(folder):

@@ -52,6 +52,8 @@ class Service:
         self.limits = router.limits
         self.info = router.info
         self.replica_count = len(router.replicas)
+        self.front_end_count = router.seat.of
+        self.profile = router.profile
         self.throughput = Throughput(router.replicas)
         self.metrics = Metrics(router, self.throughput, model_name)
         self.template = template
@@ -61,7 +63,7 @@ class Service:
         # Of its own, so that slow grammars never hold up the threads that tokenize.
         self._checking = ThreadPoolExecutor(_GRAMMAR_CHECKS_AT_ONCE)
         self._choices: dict[int, Choice] = {}  # The unfinished ones, by request id.
-        self._next_id = 0
+        self._next_id = router.first_request_id
         self._draining = False
         self._idle = asyncio.Event()
         self._idle.set()

@@ -25,6 +25,12 @@ def open_executor(model: "Checkpoint", options: EngineOptions) -> Executor:
     return executor
 
 
+def profile(folder: str | None) -> None:
+    from slipstream_engine.profiling import start_profile, stop_profile
+
+    start_profile(folder) if folder else stop_profile()
+
+
 def lay_out(config: ModelConfig, options: EngineOptions, machine: Machine) -> Layout:
     """From shapes alone, so no back end starts."""
     from slipstream_engine.planning.layout import choose_layout

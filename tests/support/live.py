@@ -17,14 +17,16 @@ from pathlib import Path
 
 import grpc
 import openai
+import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from slipstream_protos import jetstream_pb2_grpc
-from slipstream_server import launch
+from slipstream_server.front_ends.life import listening
 from slipstream_server.generation_defaults import read_generation_defaults
 from slipstream_server.options import ServerOptions
 from slipstream_server.orchestrator.loop import OrchestratorOptions
+from slipstream_server.ports import address_of, reserve_ports
 from slipstream_server.replicas import wire
 from slipstream_server.replicas.process import serve_replica
 from slipstream_server.replicas.replica import Replica
@@ -41,6 +43,16 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
     return value
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
 
 
 class Client:
@@ -88,7 +100,7 @@ def replica_in_thread(executor, queueing, step_timeout):
     """What a replica's process runs, where a test can reach the executor."""
     near, far = socket.socketpair()
     start = wire.Start(open_executor=lambda: executor, queueing=queueing, cpus=None, quiet=False)
-    arguments = (far, start, wire.read_frames(far))
+    arguments = ([far], start, wire.read_frames(far))
     threading.Thread(target=serve_replica, args=arguments, daemon=True).start()
     return Replica(near, wire.decode_event(next(wire.read_frames(near))), step_timeout=step_timeout)
 
@@ -101,12 +113,12 @@ def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds
     template = ChatTemplate(folder, tokenizer.special_tokens)
     service = Service("org/tiny", tokenizer, template, router, read_generation_defaults(folder))
     options = ServerOptions(port=0, grpc_port=0, shutdown_timeout=drain_seconds, **options)
-    ports = launch.reserve_ports(options)
-    addresses = launch.address_of(ports.http), launch.address_of(ports.grpc)
+    ports = reserve_ports(options)
+    addresses = address_of(ports.http), address_of(ports.grpc)
     ready, stop = threading.Event(), threading.Event()
 
     async def serve():
-        async with launch.front_ends(service, ports, options):
+        async with listening(service, ports, options):
             ready.set()
             await asyncio.to_thread(stop.wait)
 

@@ -87,11 +87,13 @@ def _authorization(context: Context) -> bytes:
 
 
 @contextlib.asynccontextmanager
-async def serve_grpc(service: Service, address: str, options: ServerOptions) -> AsyncIterator[None]:
+async def serve_grpc(
+    service: Service, address: str, options: ServerOptions, *, shared: bool
+) -> AsyncIterator[None]:
     server = grpc.aio.server(
         options=[
             # By default a second server would share the port in silence.
-            ("grpc.so_reuseport", 0),
+            ("grpc.so_reuseport", int(shared)),
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
         ]
     )

@@ -40,6 +40,7 @@ _LACKING = {
     ("/v1/images", "/v1/videos"): "images and video are not supported",
     ("/v1/files", "/v1/batches"): "files and batches are not supported",
     ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"): "LoRA adapters are not supported",
+    ("/start_profile", "/stop_profile"): "profiling needs --profile-dir, and a POST",
     ("/v1/responses/resp_", "/v1/conversations"): (
         "responses and conversations are not stored; send the whole history as input"
     ),
@@ -55,6 +56,8 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
     for path, (kind, handler, summary) in _POSTS.items():
         app.post(path, summary=summary)(_endpoint(service, kind, handler))
     _add_facts(app, service, describe_model(service, options))
+    if options.profile_dir:
+        _add_profiling(app, service, options.profile_dir)
     _add_docs(app, needs_key=options.api_key is not None)
     return add_middleware(app, options)
 
@@ -98,6 +101,18 @@ def _add_facts(app: FastAPI, service: Service, model: dict[str, Any]) -> None:
     @app.get("/metrics", summary="Metrics for Prometheus", response_class=Response)
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_profiling(app: FastAPI, service: Service, folder: str) -> None:
+    @app.post("/start_profile", summary="Start a JAX profile of each replica")
+    async def start_profile() -> Response:
+        await service.profile(folder)
+        return json_response({"status": "started"})
+
+    @app.post("/stop_profile", summary="Finish the profiles, and write them")
+    async def stop_profile() -> Response:
+        await service.profile(None)
+        return json_response({"status": "written"})
 
 
 def _add_docs(app: FastAPI, *, needs_key: bool) -> None:

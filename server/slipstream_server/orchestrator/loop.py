@@ -55,10 +55,13 @@ class Orchestrator:
         self._lock = threading.Lock()
         self._masks = MaskMaker(executor.limits.vocab_size)
         self._compiling = ThreadPoolExecutor(_COMPILES_AT_ONCE)
+        self._compiler: GrammarCompiler | None = None
+        self._learning = threading.Lock()
 
     def learn(self, vocabulary: Vocabulary) -> None:
         """Must come before any request with a grammar."""
-        self._compiler = GrammarCompiler(vocabulary)
+        with self._learning:  # Each front end sends the same one.
+            self._compiler = self._compiler or GrammarCompiler(vocabulary)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Accepts all of the requests or none."""
@@ -70,6 +73,7 @@ class Orchestrator:
             self._unfinished.update(request.id for request in requests)
         now = time.monotonic()
         if any(request.grammar for request in requests):
+            assert self._compiler
             compiled = self._compiling.submit(self._compiler.compile, requests)
             compiled.add_done_callback(lambda _: self._inbox.put(_Arrival(requests, now, compiled)))
         else:
@@ -79,6 +83,12 @@ class Orchestrator:
         with self._lock:
             self._unfinished.discard(request_id)
         self._inbox.put(_Abort(request_id))
+
+    def abort_all(self, ids: range) -> None:
+        with self._lock:
+            found = [request_id for request_id in self._unfinished if request_id in ids]
+        for request_id in found:
+            self.abort(request_id)
 
     def stop(self) -> None:
         self._inbox.put(None)

@@ -7,6 +7,7 @@ what each was sent and has said. A wrong guess costs time, and never changes an 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slipstream_engine.contract import Limits
 from slipstream_server.orchestrator.messages import Request, Update
@@ -20,6 +21,16 @@ _BUSIER_SHARE = 0.5
 _BUSIER_SLOTS = 0.25
 
 
+class Seat(NamedTuple):
+    """A front end's place among those that share the replicas."""
+
+    number: int = 0
+    of: int = 1
+
+
+ALONE = Seat()
+
+
 @dataclass(slots=True)
 class _Page:
     uses: int = 0  # Prompts whose match ended here, apart from those that went on from `rest`.
@@ -27,10 +38,11 @@ class _Page:
 
 
 class _Load:
-    def __init__(self) -> None:
+    def __init__(self, last_chosen: int) -> None:
         self.sequences = 0
         self.work = 0
-        self.last_chosen = 0
+        self.foreign = 0  # Of the sequences, those of other front ends.
+        self.last_chosen = last_chosen
         self.pages: OrderedDict[int, _Page] = OrderedDict()  # By key, least recent first.
 
     def matching(self, keys: Sequence[int]) -> int:
@@ -48,11 +60,15 @@ class _Ticket:
 
 
 class Balancer:
-    def __init__(self, replicas: int, limits: Limits, *, queue: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, replicas: int, limits: Limits, *, queue: int, prefix_caching: bool, seat: Seat = ALONE
+    ) -> None:
         self.capacity = limits.max_sequences + queue  # Of each replica.
         self._limits = limits
         self._follows_prefixes = prefix_caching and replicas > 1
-        self._loads = [_Load() for _ in range(replicas)]
+        # Or in a burst all front ends would begin with the same replica.
+        first = seat.number * replicas // seat.of
+        self._loads = [_Load((index - first) % replicas - replicas) for index in range(replicas)]
         self._tickets: dict[int, _Ticket] = {}
         self._choices = 0
 
@@ -61,6 +77,14 @@ class Balancer:
 
     def requests_on(self, replica: int) -> list[int]:
         return [id_ for id_, ticket in self._tickets.items() if ticket.replica == replica]
+
+    def observe(self, replica: int, sequences: int) -> None:
+        """Takes what a replica holds beyond our own requests for other front ends', half done."""
+        load = self._loads[replica]
+        change = max(-load.foreign, sequences - load.sequences)
+        load.foreign += change
+        load.sequences += change
+        load.work += change * (_LONGEST_ANSWER // 2)
 
     def place(self, requests: Sequence[Request]) -> int:
         """The replica for requests that share a prompt."""
@@ -84,15 +108,15 @@ class Balancer:
         return replica
 
     def record(self, updates: Iterable[Update]) -> None:
-        for update in updates:
-            if ticket := self._tickets.get(update.request_id):
-                ticket.rest += update.tokens
-                ticket.remaining -= len(update.tokens)
-                work = min(ticket.remaining, _LONGEST_ANSWER)
+        for request_id, tokens, _, finish, _, _ in updates:
+            if ticket := self._tickets.get(request_id):
+                ticket.rest += tokens
+                ticket.remaining = left = ticket.remaining - len(tokens)
+                work = left if left < _LONGEST_ANSWER else _LONGEST_ANSWER
                 self._loads[ticket.replica].work += work - ticket.work
                 ticket.work, ticket.started = work, True
-                if update.finish:
-                    self.end(update.request_id)
+                if finish:
+                    self.end(request_id)
 
     def end(self, request_id: int) -> int | None:
         """Forgets a request, and gives its replica unless it had already ended."""

@@ -31,7 +31,8 @@ def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignmen
     if layout:
         replicas, size = layout.replicas, layout.tensor_parallel_size
     elif replicas == 1:  # It has the machine to itself, so it can plan for itself.
-        return [Assignment(open_executor=functools.partial(worker.open_executor, model, options))]
+        opener = functools.partial(worker.open_executor, model, options)
+        return [Assignment(open_executor=opener, chips=0 if platform == "cpu" else size)]
     options = dataclasses.replace(options, data_parallel_size=1, tensor_parallel_size=size)
     if platform == "cpu":
         places = _cpu_places(config, options, replicas)
@@ -46,6 +47,7 @@ def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignmen
             open_executor=functools.partial(worker.open_executor, model, place.options),
             environment=place.environment,
             cpus=place.cpus,
+            chips=0 if platform == "cpu" else size,
         )
         for place in places
     ]

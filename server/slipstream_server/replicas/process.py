@@ -1,93 +1,104 @@
-"""A replica's process: an executor and an orchestrator, at the far end of a socket."""
+"""A replica's process: an executor and an orchestrator, with a socket to each front end."""
 
 import contextlib
-import ctypes
 import logging
 import os
-import signal
 import socket
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.progress import log_to_stderr
+from slipstream_server import worker
+from slipstream_server.children import become_child
 from slipstream_server.errors import Overloaded
 from slipstream_server.orchestrator.loop import Orchestrator
-from slipstream_server.orchestrator.messages import Vocabulary
+from slipstream_server.orchestrator.messages import Report, Update, Vocabulary
 from slipstream_server.replicas import wire
 
 log = logging.getLogger("slipstream_server.replicas.process")  # Its own name is __main__.
 
-_PR_SET_PDEATHSIG = 1
+
+class _FrontEnd:
+    def __init__(self, index: int, link: socket.socket) -> None:
+        self.commands = wire.read_frames(link)
+        self.ids = range(index * wire.IDS_PER_FRONT_END, (index + 1) * wire.IDS_PER_FRONT_END)
+        self._link = link
+        self._lock = threading.Lock()
+
+    def send(self, event: wire.Event) -> None:
+        with self._lock, contextlib.suppress(OSError):  # Its commands will end too.
+            self._link.sendall(wire.frame(event))
 
 
-def serve_replica(link: socket.socket, start: wire.Start, commands: Iterator[bytes]) -> None:
-    """Returns when the front end hangs up, or after telling it of a failure."""
-    lock = threading.Lock()
+def serve_replica(
+    links: Sequence[socket.socket], start: wire.Start, commands: Iterator[bytes]
+) -> None:
+    """Returns when all front ends have hung up, or after telling them of a failure.
 
-    def send(event: wire.Event) -> None:
-        with lock, contextlib.suppress(OSError):  # The end of the commands will stop the loop.
-            link.sendall(wire.frame(event))
-
+    `commands` are the rest of the first link's.
+    """
+    front_ends = [_FrontEnd(index, link) for index, link in enumerate(links)]
+    front_ends[0].commands = commands
     try:
         executor = start.open_executor()
     except SetupError as error:
-        return send(wire.Failed(str(error)))
+        return front_ends[0].send(wire.Failed(str(error)))
     orchestrator = Orchestrator(executor, start.queueing)
-    # A thread, so that a refusal or an abort need not wait for a step to end.
-    threading.Thread(target=_obey, args=(commands, orchestrator, send), daemon=True).start()
-    send(wire.Ready(executor.limits, executor.info))
+    all_gone = threading.Barrier(len(links), action=orchestrator.stop)
+    for each in front_ends:
+        # Threads, so that a refusal or an abort need not wait for a step to end.
+        threading.Thread(target=_obey, args=(each, orchestrator, all_gone), daemon=True).start()
+    front_ends[0].send(wire.Ready(executor.limits, executor.info))
     try:
-        orchestrator.run(lambda report: send(wire.Stepped(report)))
+        orchestrator.run(lambda report: _share_out(report, front_ends))
     except Exception as error:
         log.exception("A step failed")
-        send(wire.Failed(f"a step failed: {first_line(error)}"))
+        for each in front_ends:
+            each.send(wire.Failed(f"a step failed: {first_line(error)}"))
 
 
-def _obey(
-    commands: Iterator[bytes], orchestrator: Orchestrator, send: Callable[[wire.Event], None]
-) -> None:
-    for command in map(wire.decode_command, commands):
-        match command:
-            case wire.Abort(request_id):
-                orchestrator.abort(request_id)
-            case Vocabulary():
-                orchestrator.learn(command)
-                send(wire.Verdict())
-            case wire.Submit(requests):
-                try:
+def _share_out(report: Report, front_ends: Sequence[_FrontEnd]) -> None:
+    """All get the stats, since any of them may be asked for the metrics."""
+    if len(front_ends) == 1:
+        return front_ends[0].send(wire.Stepped(report))
+    shares: list[list[Update]] = [[] for _ in front_ends]
+    for update in report.updates:
+        shares[update.request_id // wire.IDS_PER_FRONT_END].append(update)
+    for front_end, share in zip(front_ends, shares, strict=True):
+        front_end.send(wire.Stepped(Report(share, report.stats)))
+
+
+def _obey(front_end: _FrontEnd, orchestrator: Orchestrator, all_gone: threading.Barrier) -> None:
+    for command in map(wire.decode_command, front_end.commands):
+        try:
+            match command:
+                case wire.Abort(request_id):
+                    orchestrator.abort(request_id)
+                    continue
+                case Vocabulary():
+                    orchestrator.learn(command)
+                case wire.Submit(requests):
                     orchestrator.submit(requests)
-                except Overloaded as error:
-                    send(wire.Verdict(str(error)))
-                else:
-                    send(wire.Verdict())
-    orchestrator.stop()
-
-
-def _end_with(supervisor: int) -> None:
-    """Has the kernel kill this process with its parent, even inside a step that never returns."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != supervisor:
-        sys.exit(1)
-    # A signal to the whole service must not cut short the drain, which the supervisor runs.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+                case wire.Profile(folder):
+                    worker.profile(folder)
+        except (Overloaded, SetupError) as error:
+            front_end.send(wire.Verdict(str(error)))
+        else:
+            front_end.send(wire.Verdict())
+    orchestrator.abort_all(front_end.ids)
+    all_gone.wait()
 
 
 def main() -> None:
-    descriptor, supervisor = map(int, sys.argv[1:3])
-    _end_with(supervisor)
-    link = socket.socket(fileno=descriptor)
-    link.set_inheritable(False)  # Or a compiler that we run would keep it open after our death.
-    commands = wire.read_frames(link)
+    links = become_child()
+    commands = wire.read_frames(links[0])
     start = wire.decode_command(next(commands))
     assert isinstance(start, wire.Start)
     if start.cpus:
         os.sched_setaffinity(0, start.cpus)
     log_to_stderr(logging.ERROR if start.quiet else logging.INFO)
-    serve_replica(link, start, commands)
+    serve_replica(links, start, commands)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,16 @@ import asyncio
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from slipstream_server.errors import Overloaded, ServiceError, Unavailable
 from slipstream_server.orchestrator.messages import Report, Request, Stats, Update, Vocabulary
 from slipstream_server.replicas import wire
+
+
+class Link(NamedTuple):
+    socket: socket.socket
+    ready: wire.Ready
 
 
 class Replica(asyncio.Protocol):
@@ -41,6 +47,9 @@ class Replica(asyncio.Protocol):
 
     def learn(self, vocabulary: Vocabulary) -> asyncio.Future[ServiceError | None]:
         return self._ask(vocabulary)
+
+    def profile(self, folder: str | None) -> asyncio.Future[ServiceError | None]:
+        return self._ask(wire.Profile(folder))
 
     def abort(self, request_id: int) -> None:
         self._unfinished.discard(request_id)

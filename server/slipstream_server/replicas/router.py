@@ -10,14 +10,19 @@ from collections.abc import Callable, Sequence
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.orchestrator.messages import Request, Update, Vocabulary
-from slipstream_server.replicas.balance import Balancer
+from slipstream_server.replicas.balance import ALONE, Balancer, Seat
 from slipstream_server.replicas.replica import Replica
+from slipstream_server.replicas.wire import IDS_PER_FRONT_END
 
 log = logging.getLogger(__name__)
 
 
 class Router:
-    def __init__(self, replicas: Sequence[Replica], queueing: OrchestratorOptions) -> None:
+    def __init__(
+        self, replicas: Sequence[Replica], queueing: OrchestratorOptions, seat: Seat = ALONE
+    ) -> None:
+        self.seat = seat
+        self.first_request_id = seat.number * IDS_PER_FRONT_END
         self.replicas = replicas
         # Each planned with the memory that it found, so they can differ a little.
         self.limits = min((replica.limits for replica in replicas), key=lambda x: x.page_count)
@@ -33,6 +38,7 @@ class Router:
             self.limits,
             queue=queueing.max_queued_requests,
             prefix_caching=queueing.prefix_caching,
+            seat=seat,
         )
         self.failure: str | None = None  # Of the first replica that failed.
         self.failed = asyncio.Event()
@@ -42,19 +48,23 @@ class Router:
         on_updates: Callable[[list[Update]], None],
         on_failure: Callable[[list[int], str], None],  # The requests that were lost, and why.
     ) -> None:
-        def receive(updates: list[Update]) -> None:
+        def receive(index: int, updates: list[Update]) -> None:
             self.balancer.record(updates)
+            if self.seat.of > 1:
+                stats = self.replicas[index].stats
+                self.balancer.observe(index, stats.running + stats.waiting)
             on_updates(updates)
 
         def fail(index: int, cause: str) -> None:
             cause = f"replica {index} has stopped serving: {cause}"
-            log.error("%s", cause[0].upper() + cause[1:])
+            if self.seat.number == 0:
+                log.error("%s", cause[0].upper() + cause[1:])
             self.failure = self.failure or cause
             self.failed.set()
             on_failure(self.balancer.requests_on(index), cause)
 
         for index, replica in enumerate(self.replicas):
-            await replica.start(receive, functools.partial(fail, index))
+            await replica.start(functools.partial(receive, index), functools.partial(fail, index))
 
     async def learn(self, vocabulary: Vocabulary) -> None:
         """Returns once all can compile grammars. Getting there would stall running streams."""
@@ -75,6 +85,15 @@ class Router:
         for verdict in [self.replicas[index].submit(share) for index, share in shares.items()]:
             if refusal := await verdict:
                 raise refusal
+
+    async def profile(self, folder: str | None) -> None:
+        """Starts a profile of each replica, or with None finishes them."""
+        verdicts = (
+            replica.profile(folder and f"{folder}/replica-{index}")
+            for index, replica in enumerate(self.replicas)
+        )
+        if refusal := next(filter(None, await asyncio.gather(*verdicts)), None):
+            raise InvalidRequest(str(refusal))
 
     def abort(self, request_id: int) -> None:
         if (index := self.balancer.end(request_id)) is not None:

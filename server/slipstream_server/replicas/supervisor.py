@@ -1,22 +1,21 @@
 """Starts the replicas' processes, and sees that none is left behind. It opens no device."""
 
 import contextlib
-import os
+import itertools
 import selectors
-import signal
 import socket
 import subprocess
-import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from slipstream_engine.contract import Executor
 from slipstream_engine.errors import SetupError
+from slipstream_server.children import end_all, ending, spawn
 from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.replicas import wire
-from slipstream_server.replicas.replica import Replica
+from slipstream_server.replicas.replica import Link
 
+_MODULE = "slipstream_server.replicas.process"
 _STOP_SECONDS = 10  # For a running step to end. One that is killed may leave libtpu's lock file.
 
 
@@ -27,22 +26,23 @@ class Assignment:
     open_executor: Callable[[], Executor]  # It is pickled, and called there.
     environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
     cpus: frozenset[int] | None = None
+    chips: int = 0  # Zero on a CPU.
 
 
 @contextlib.contextmanager
 def run_replicas(
-    assignments: Sequence[Assignment], queueing: OrchestratorOptions, *, step_timeout: float
-) -> Iterator[list[Replica]]:
-    """Enters once all are ready. Call it on the main thread, since they die with the caller."""
+    assignments: Sequence[Assignment], queueing: OrchestratorOptions, *, front_ends: int = 1
+) -> Iterator[list[list[Link]]]:
+    """Enters once all are ready, with each front end's links to them. Call it on the main thread,
+    since they die with the caller."""
     processes: list[subprocess.Popen[bytes]] = []
-    links: list[socket.socket] = []
+    sockets: list[tuple[socket.socket, ...]] = []  # By replica, then by front end.
     patience = 0
     try:
         for index, assignment in enumerate(assignments):
-            near, far = socket.socketpair()
-            links.append(near)
-            with far:
-                processes.append(_spawn(far, assignment.environment))
+            near, far = zip(*(socket.socketpair() for _ in range(front_ends)), strict=True)
+            sockets.append(near)
+            processes.append(spawn(_MODULE, far, assignment.environment))
             start = wire.Start(
                 open_executor=assignment.open_executor,
                 queueing=queueing,
@@ -50,33 +50,14 @@ def run_replicas(
                 quiet=index > 0,
             )
             with contextlib.suppress(ConnectionError):  # Its silence is noticed below.
-                near.sendall(wire.frame(start))
-        readies = _await_all(links, processes)
+                near[0].sendall(wire.frame(start))
+        readies = _await_all([near[0] for near in sockets], processes)
         patience = _STOP_SECONDS
-        yield [
-            Replica(link, ready, step_timeout=step_timeout)
-            for link, ready in zip(links, readies, strict=True)
-        ]
+        yield [list(map(Link, own, readies)) for own in zip(*sockets, strict=True)]
     finally:
-        for link in links:
-            link.close()
-        deadline = time.monotonic() + patience
-        for process in processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(0, deadline - time.monotonic()))
-            process.kill()
-            process.wait()
-
-
-def _spawn(link: socket.socket, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    module = "slipstream_server.replicas.process"
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, str(link.fileno()), str(os.getpid())],
-        stdin=subprocess.DEVNULL,
-        env={**os.environ, **environment},
-        pass_fds=[link.fileno()],
-        start_new_session=True,  # Out of the reach of a terminal's Ctrl-C.
-    )
+        for each in itertools.chain(*sockets):
+            each.close()
+        end_all(processes, patience)
 
 
 def _await_all(
@@ -96,12 +77,6 @@ def _await_all(
                     case wire.Failed(cause):
                         raise SetupError(f"replica {index}: {cause}" if links[1:] else cause)
                     case _:
-                        ending = _ending(processes[index].wait())
-                        raise SetupError(f"replica {index} {ending} while starting")
+                        how = ending(processes[index].wait())
+                        raise SetupError(f"replica {index} {how} while starting")
     return [ready[index] for index in range(len(links))]
-
-
-def _ending(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed, perhaps for want of memory,"
-    return f"ended with status {status}" if status >= 0 else f"died of signal {-status}"

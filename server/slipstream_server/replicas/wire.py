@@ -1,4 +1,4 @@
-"""What crosses the socket between the front end and a replica's process.
+"""What crosses the socket between a front end and a replica's process.
 
 The socket is one of a private pair, so either side trusts the other, and learns of its death by
 the end of the stream. Commands are pickled, since a request's integers may have any size. Events
@@ -18,11 +18,13 @@ from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.orchestrator.messages import Report, Request, Vocabulary
 
 _LENGTH = struct.Struct("<Q")
+# Front end n counts its request ids up from n times this, so an id says where its updates go.
+IDS_PER_FRONT_END = 2**48
 
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
-    """The first command."""
+    """The first command, on the first front end's socket."""
 
     open_executor: Callable[[], Executor]
     queueing: OrchestratorOptions
@@ -40,6 +42,11 @@ class Abort:
     request_id: int
 
 
+@dataclass(frozen=True)
+class Profile:
+    folder: str | None  # None stops it.
+
+
 class _Event(msgspec.Struct, tag=True, array_like=True):
     pass
 
@@ -50,9 +57,9 @@ class Ready(_Event):
 
 
 class Verdict(_Event):
-    """One for each Submit or Vocabulary, in order."""
+    """One for each Submit, Vocabulary or Profile, in order."""
 
-    refusal: str | None = None  # The queue is full.
+    refusal: str | None = None
 
 
 class Stepped(_Event):
@@ -65,7 +72,7 @@ class Failed(_Event):
     cause: str
 
 
-Command = Start | Vocabulary | Submit | Abort
+Command = Start | Vocabulary | Submit | Abort | Profile
 Event = Ready | Verdict | Stepped | Failed
 
 decode_event: Callable[[bytes], Event] = msgspec.msgpack.Decoder(Event).decode
@@ -74,6 +81,10 @@ decode_command: Callable[[bytes], Command] = pickle.loads
 
 def frame(message: Command | Event) -> bytes:
     body = msgspec.msgpack.encode(message) if isinstance(message, _Event) else pickle.dumps(message)
+    return with_length(body)
+
+
+def with_length(body: bytes) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from slipstream_server.orchestrator.messages import Update
-from slipstream_server.replicas.balance import Balancer
+from slipstream_server.replicas.balance import Balancer, Seat
 from tests.support.driver import request
 from tests.support.fake_executor import limits
 from tests.support.live import wait_until
@@ -172,3 +172,16 @@ def test_each_replicas_speed_shows_in_the_metrics_and_the_log(start, caplog):
         "per chip, 1 running, 0 waiting, cache" in caplog.text and "Replica 1: 0.0" in caplog.text
     )
     assert server.openai.models.list().data[0].slipstream["chips"] == 4
+
+
+def test_front_ends_begin_apart_and_avoid_a_replica_that_another_has_filled():
+    first, second = (
+        Balancer(2, limits(max_sequences=4), queue=1, prefix_caching=True, seat=Seat(number, 2))
+        for number in range(2)
+    )
+    assert [each.place([request([1], 9)]) for each in (first, second)] == [0, 1]
+    first.observe(0, 1)
+    first.observe(1, 4)
+    assert [first.place([request([n], 500)]) for n in range(2, 5)] == [0, 0, 0]
+    first.observe(1, 0)
+    assert first.outstanding_work()[1] == 0 and first.place([request([5], 9)]) == 1

@@ -17,19 +17,9 @@ from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.replicas.supervisor import Assignment, run_replicas
 from tests.support import live
 from tests.support.driver import request, run
-from tests.support.live import wait_until
+from tests.support.live import are_gone, wait_until
 
 QUEUEING = OrchestratorOptions(max_queued_requests=1, prefix_caching=False)
-
-
-def are_gone(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(is_gone, processes))
 
 
 def waiting_server(replicas):
@@ -121,7 +111,7 @@ def test_a_dead_replica_fails_its_own_requests_and_then_ends_the_server():
 def test_a_replica_that_cannot_start_ends_the_others_at_once(fault, cause):
     slow = Assignment(open_executor=functools.partial(time.sleep, 600))
     before = set(psutil.Process().children())
-    replicas = run_replicas([slow, Assignment(open_executor=fault)], QUEUEING, step_timeout=1)
+    replicas = run_replicas([slow, Assignment(open_executor=fault)], QUEUEING)
     with pytest.raises(SetupError, match=cause):
         replicas.__enter__()
     assert set(psutil.Process().children()) <= before
@@ -133,4 +123,4 @@ def test_a_worker_gets_its_environment():
         open_executor=functools.partial(exec, script), environment={"TPU_VISIBLE_CHIPS": "7"}
     )
     with pytest.raises(SetupError, match="status 7"):
-        run_replicas([one], QUEUEING, step_timeout=1).__enter__()
+        run_replicas([one], QUEUEING).__enter__()

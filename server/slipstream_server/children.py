@@ -1,0 +1,64 @@
+"""The supervisor's child processes, which never outlive it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+_PR_SET_PDEATHSIG = 1
+
+
+def spawn(
+    module: str, links: Sequence[socket.socket], environment: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    """Runs a module that calls `become_child`, and closes our copies of its sockets."""
+    descriptors = [link.fileno() for link in links]
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **environment},
+            pass_fds=descriptors,
+            start_new_session=True,  # Out of the reach of a terminal's Ctrl-C.
+        )
+    finally:
+        for link in links:
+            link.close()
+
+
+def become_child() -> list[socket.socket]:
+    """Gives the sockets that `spawn` passed."""
+    supervisor, *descriptors = map(int, sys.argv[1:])
+    # The kernel then kills this process with its parent, even inside a step that never returns.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != supervisor:
+        sys.exit(1)
+    # A signal to the whole service must not cut short the drain, which the supervisor runs.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    links = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+    for link in links:
+        link.set_inheritable(False)  # Or a compiler that we run would keep it open after our death.
+    return links
+
+
+def end_all(processes: Sequence[subprocess.Popen[bytes]], patience: float) -> None:
+    """Kills those that have not ended in so many seconds."""
+    deadline = time.monotonic() + patience
+    for process in processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.wait()
+
+
+def ending(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for want of memory,"
+    return f"ended with status {status}" if status >= 0 else f"died of signal {-status}"

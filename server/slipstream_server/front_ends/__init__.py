@@ -1,0 +1,1 @@
+"""The processes that face clients: one inside the supervisor, or several beside it."""

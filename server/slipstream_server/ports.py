@@ -1,0 +1,59 @@
+"""The server's two ports, from before the model loads."""
+
+import errno
+import socket
+from dataclasses import dataclass
+
+from slipstream_engine.errors import SetupError
+from slipstream_server.options import ServerOptions
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Sockets that are bound but not listening. A busy port is found before the model loads,
+    and a client is refused, not left hanging, until the server is ready."""
+
+    http: socket.socket
+    grpc: socket.socket
+    shared: bool = False  # With the server's other front ends.
+
+    def __str__(self) -> str:
+        return f"HTTP on http://{address_of(self.http)}, gRPC on {address_of(self.grpc)}"
+
+
+def reserve_ports(options: ServerOptions, *, shared: bool = False) -> Ports:
+    if options.port == options.grpc_port != 0:
+        raise SetupError(f"--port and --grpc-port are both {options.port}")
+    return Ports(
+        _bind(options.host, options.port, "--port", shared),
+        _bind(options.host, options.grpc_port, "--grpc-port", shared),
+        shared,
+    )
+
+
+def listen(bound: socket.socket, flag: str) -> None:
+    try:
+        bound.listen()
+    except OSError as error:  # Another server started at the same time, and was quicker.
+        raise SetupError(f"{address_of(bound)} is in use; choose another {flag}") from error
+
+
+def address_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _bind(host: str, port: int, flag: str, shared: bool) -> socket.socket:
+    try:
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        # For a name such as localhost, IPv4 is what most clients try.
+        family, kind, protocol, _, address = min(candidates, key=lambda each: each[0])
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SetupError(f"port {port} is in use; choose another with {flag}") from error
+        raise SetupError(f"cannot listen on --host {host} {flag} {port}: {error}") from error
+    return bound

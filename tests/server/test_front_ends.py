@@ -1,0 +1,135 @@
+"""Several real front-end processes on one pair of ports."""
+
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import httpx2
+import openai
+import psutil
+import pytest
+
+from slipstream_protos import jetstream_pb2, jetstream_pb2_grpc
+from slipstream_server.options import default_front_ends
+from tests.support import live
+from tests.support.live import wait_until
+
+WAITING = (sys.executable, "-m", "slipstream_bench.waiting")
+
+
+def serving(replicas=2, front_ends=3):
+    return live.started([*WAITING, str(replicas), "0.01", "--api-server-count", str(front_ends)])
+
+
+def children(server, module):
+    return [x for x in psutil.Process(server.process.pid).children() if module in x.cmdline()[3]]
+
+
+def holders(server, address):
+    """How many front ends have a client's connection to this address."""
+    port = int(address.rpartition(":")[2])
+    return sum(
+        any(x.laddr.port == port and x.status == psutil.CONN_ESTABLISHED for x in connections)
+        for connections in (each.net_connections("tcp") for each in children(server, "front_ends"))
+    )
+
+
+def stream(server, max_tokens, prompt=(1,)):
+    return server.openai.completions.create(
+        model="", prompt=list(prompt), max_tokens=max_tokens, stream=True
+    )
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving() as server:
+        yield server
+
+
+def test_each_answer_reaches_its_own_client_and_any_scrape_counts_them_all(server):
+    def over_http(length):
+        text = "".join(x.choices[0].text for x in stream(server, 20, [1] * length))
+        return list(map(int, text.split()))
+
+    def over_grpc(length):
+        # Or all channels would share one connection.
+        channel = grpc.insecure_channel(
+            server.grpc_address, [("grpc.use_local_subchannel_pool", 1)]
+        )
+        channels.append(channel)
+        request = jetstream_pb2.DecodeRequest(
+            token_content={"token_ids": [1] * length}, max_tokens=20, has_bos=True
+        )
+        replies = jetstream_pb2_grpc.OrchestratorStub(channel).Decode(request)
+        return [token for x in replies for token in x.stream_content.samples[0].token_ids]
+
+    before, channels, lengths = server.metric("requests_total"), [], range(1, 25)
+    with ThreadPoolExecutor(48) as pool:
+        answers = [pool.map(ask, lengths) for ask in (over_http, over_grpc)]
+        for found in answers:  # This executor answers with each token's position.
+            assert list(found) == [list(range(n - 1, n + 19)) for n in lengths]
+    assert holders(server, server.grpc_address) > 1
+    for channel in channels:
+        channel.close()
+    for _ in range(10):  # Each scrape is a new connection.
+        assert server.metric("requests_total") == before + 48
+    assert server.metric("output_length_tokens_sum") == 48 * 20
+    assert server.metric("kv_cache_info") == 1
+    assert 'vllm:request_success_total{finished_reason="length"' in server.fetch("/metrics")[1]
+    assert min(server.by_replica("generated_tokens_total", 2)) > 0
+
+
+@pytest.mark.parametrize("count", ["1", "2"])
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_second_server_cannot_join_the_shared_ports(server, flag, count):
+    port = (server.address if flag == "--port" else server.grpc_address).rpartition(":")[2]
+    free = ["--port", "0", "--grpc-port", "0"]
+    second = live.command("serve", "llama-3-8b", *free, flag, port, "--api-server-count", count)
+    assert second.returncode == 1
+    assert f"port {port} is in use; choose another with {flag}" in second.stderr
+
+
+def test_one_signal_drains_every_front_end_even_if_it_reaches_them_all():
+    with serving() as server:
+        streams = [stream(server, 150) for _ in range(20)]
+        assert holders(server, server.address) > 1
+        family = psutil.Process(server.process.pid).children()
+        for process in (server.process, *family):
+            process.send_signal(signal.SIGTERM)
+        assert {list(each)[-1].choices[0].finish_reason for each in streams} == {"length"}
+        assert server.process.wait(30) == 0
+        assert not any(process.is_running() for process in family)
+        assert server.log().count("Ready in") == server.log().count("Model:") == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"), [("front_ends", "was killed"), ("replicas", "its process has died")]
+)
+def test_a_death_ends_the_server_with_its_cause_and_other_streams_finish(module, cause):
+    with serving() as server:
+        streams = [stream(server, 200) for _ in range(24)]
+        os.kill(children(server, module)[0].pid, signal.SIGKILL)
+
+        def finishes(each):
+            try:
+                return list(each)[-1].choices[0].finish_reason == "length"
+            except (openai.APIError, httpx2.TransportError):
+                return False
+
+        assert 0 < sum(map(finishes, streams)) < 24
+        assert server.process.wait(30) == 1
+        assert cause in server.log().splitlines()[-1]
+
+
+def test_front_ends_die_with_the_supervisor():
+    with serving(1, 2) as server:
+        family = psutil.Process(server.process.pid).children()
+        assert len(family) == 3
+        server.process.kill()
+        wait_until(lambda: live.are_gone(family))
+
+
+def test_the_default_follows_the_chips():
+    assert [default_front_ends(chips) for chips in (0, 1, 4, 8)] == [1, 1, 2, 4]

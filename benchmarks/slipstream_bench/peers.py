@@ -15,7 +15,9 @@ _NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABL
 
 def launch_peer(server: Server, model: str, folder: Path) -> Launch:
     folder = folder.absolute()
-    launch = (_vllm if server.peer == "vllm" else _llama_cpp)(model, folder)
+    launch = (
+        _vllm(model, folder) if server.peer == "vllm" else _llama_cpp(model, server.gguf, folder)
+    )
     return Launch(
         [*launch.words, "--host", "127.0.0.1", *shlex.split(server.flags)],
         {**launch.environment, **_NO_TELEMETRY, **server.environment},
@@ -27,9 +29,9 @@ def launch_peer(server: Server, model: str, folder: Path) -> Launch:
     )
 
 
-def _llama_cpp(model: str, folder: Path) -> Launch:
+def _llama_cpp(model: str, gguf: str, folder: Path) -> Launch:
     program = _built(folder / "llama.cpp/llama-server")
-    weights = _built(folder / f"llama.cpp/{Path(model).name}-q8_0.gguf")
+    weights = _built(folder / f"llama.cpp/{Path(model).name}-{gguf}.gguf")
     version = _built(folder / "llama.cpp/version").read_text().strip()
     words = [program, "--model", weights, "--alias", model, "--threads", host.usable_cores()]
     return Launch(list(map(str, words)), facts={"version": f"llama.cpp {version}"})

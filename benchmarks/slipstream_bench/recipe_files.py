@@ -105,8 +105,12 @@ def _checked(content: dict[str, Any]) -> Recipe:
             for name, entry in entries.items():
                 _convert(entry, kind, (table, name))
     recipe = _convert(content, Recipe, ())
-    if not (recipe.workloads or recipe.steps or recipe.quality):
-        raise _Fault((), "it measures nothing: give [workloads.NAME], [steps] or [quality]")
+    if not (recipe.workloads or recipe.steps or recipe.quality or recipe.probes):
+        raise _Fault(
+            (), "it measures nothing: give [workloads.NAME], [steps], [quality] or [probes]"
+        )
+    if recipe.probes and (recipe.hardware != "cpu" or not recipe.engines):
+        raise _Fault(("probes",), "probes need a server of ours, on the CPU")
     if recipe.published and not (recipe.on_tpu and recipe.workloads):
         raise _Fault(("published",), "a published row needs TPU `hardware` and a workload")
     if recipe.on_tpu:

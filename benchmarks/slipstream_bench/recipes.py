@@ -22,6 +22,17 @@ from slipstream_server.flags import engine_flags, running_flags, source_flags, t
 
 Flags = dict[str, Any]  # Of `slipstream serve`, with _ for -.
 Counts = Annotated[tuple[Count, ...], Meta(min_length=1)]
+ProbeName = Literal[
+    "loop_ms",
+    "http_token_us",
+    "grpc_token_us",
+    "cold_start_s",
+    "warm_start_s",
+    "longest_gap",
+    "spare_memory_mb",
+    "long_prompt_growth_mb",
+    "long_context_slowdown",
+]
 Options = TypeVar("Options", EngineOptions, SourceOptions)
 
 
@@ -33,6 +44,7 @@ class Server(_Table, frozen=True, kw_only=True):
     serve: Flags = {}
     peer: Literal["llama.cpp", "vllm"] | None = None
     flags: str = ""  # A peer's.
+    gguf: Literal["q8_0", "q4_0"] = "q8_0"  # For llama.cpp.
     environment: dict[str, str] = {}
     waiting_ms: Positive | None = None  # Ours, over executors that only wait this long a step.
 
@@ -88,6 +100,7 @@ class Recipe(_Table, frozen=True, kw_only=True):
     workloads: dict[str, Workload] = {}
     steps: StepGrid | None = None
     quality: Quality | None = None
+    probes: dict[ProbeName, Positive] = {}  # The most that each figure should be.
     published: Published | None = None
 
     @property

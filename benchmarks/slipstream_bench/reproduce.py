@@ -14,6 +14,7 @@ from slipstream_bench.engines import Engine
 from slipstream_bench.load.datasets import read_dataset
 from slipstream_bench.load.measure import in_turns
 from slipstream_bench.peers import launch_peer
+from slipstream_bench.probes import run_probes
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.recipes import Recipe, Server, as_arguments
 from slipstream_bench.results.records import (
@@ -66,6 +67,8 @@ def measured(recipe: Recipe, peers: Path) -> Generator[Result, None, None]:
     if recipe.hardware == "cpu":  # A check of the projector, against the runs above.
         for steps in timed if recipe.workloads else ():
             yield from _projections(recipe, Projector.from_steps(steps))
+    if recipe.probes:
+        yield from run_probes(engines[0], recipe.probes, recipe.rounds)
     if recipe.quality:
         from slipstream_bench.quality import measure_quality  # Late, since it imports JAX.
 

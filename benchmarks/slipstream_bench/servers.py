@@ -39,10 +39,14 @@ def waiting(replicas: int, step_ms: float, slots: int) -> Launch:
     return Launch([*module, str(replicas), str(step_ms / 1000), "--slots", str(slots)])
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextlib.contextmanager
 def started(launch: Launch, label: str, timeout: float = Target.timeout) -> Iterator[Target]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
     # Only the recipe sets flags.
     inherited = {name: x for name, x in os.environ.items() if not name.startswith("SLIPSTREAM_")}

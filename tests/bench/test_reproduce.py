@@ -65,3 +65,15 @@ def test_a_recipe_that_fails_keeps_its_old_result_and_lets_the_others_run(tmp_pa
     assert read_results(tmp_path / "benchmarks/results/a.partial.json")[0].partial
     results = only(LoadResult, read_results(tmp_path / "benchmarks/results/b.json"))
     assert [(x.chips, x.completed, x.wrong_length) for x in results] == [(1, 10, 0), (3, 30, 0)]
+
+
+@pytest.mark.slow
+def test_probes_are_stored_and_shown_beside_their_targets(tmp_path, recipes):
+    (recipes / "host.toml").write_text(
+        'title = "Host"\nmodel = "llama-3-8b"\nprobes = { loop_ms = 1e-6, grpc_token_us = 1e9 }'
+    )
+    bench("reproduce", "--root", tmp_path)
+    loop, grpc = read_results(tmp_path / "benchmarks/results/host.json")
+    assert (loop.name, grpc.name) == ("loop_ms", "grpc_token_us") and min(grpc.values) > 0
+    rows = [x for x in (tmp_path / "summary.md").read_text().splitlines() if "at most" in x]
+    assert [row.split("|")[-2].strip() for row in rows] == ["missed", "met"]

@@ -3,6 +3,7 @@ front end."""
 
 import dataclasses
 import functools
+import gc
 import logging
 import time
 
@@ -28,10 +29,10 @@ _STREAMS, _STEP_MS = 64, 20
 
 @functools.cache
 def host_costs(limits: Limits) -> HostCosts:
-    few, many = (_loop_seconds(limits, count) for count in (_FEW, _MANY))
+    few, many = (loop_seconds(limits, count) for count in (_FEW, _MANY))
     each = max(0, (many - few) / (_MANY - _FEW))
     return HostCosts(
-        step=max(0, few - each * _FEW), step_per_sequence=each, front_end_per_token=_event_seconds()
+        step=max(0, few - each * _FEW), step_per_sequence=each, front_end_per_token=_http_seconds()
     )
 
 
@@ -49,12 +50,12 @@ class _PackingExecutor:
         self._batch.pack_forward(plan, self.limits, sum(len(span.tokens) for span in plan.spans))
 
     def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
-        if plan.rows:
+        if plan.rows and not self._batch.needs_steering(plan):
             self._batch.pack_sample(plan, self.limits, len(plan.rows))
         return WaitingStep(0, [1] * len(plan.rows))
 
 
-def _loop_seconds(limits: Limits, sequences: int) -> float:
+def loop_seconds(limits: Limits, sequences: int) -> float:
     """The mean turn of the real loop while so many decode, with the encoding of its report."""
     roomy = dataclasses.replace(
         limits,
@@ -80,15 +81,26 @@ def _loop_seconds(limits: Limits, sequences: int) -> float:
             for index in range(sequences)
         ]
     )
+    gc.freeze()  # As a replica does.
     orchestrator.run(send)
+    gc.unfreeze()
     return (times[-1] - times[0]) / (len(times) - 1)
 
 
 @functools.cache
-def _event_seconds() -> float:
+def _http_seconds() -> float:
     log.info("Measuring the front end's CPU time for a token")
+    return event_seconds()
+
+
+def event_seconds(*, over_grpc: bool = False) -> float:
+    """The front end's CPU time for a streamed event, with its share of the request's own cost."""
     workload = Workload(num_prompts=_STREAMS, input_len=_PROMPT, output_len=2 * _ANSWER)
-    with servers.started(servers.waiting(1, _STEP_MS, _STREAMS), "the front end") as target:
+    launch, grpc_port = servers.waiting(1, _STEP_MS, _STREAMS), servers.free_port()
+    launch = launch._replace(words=[*launch.words, f"--grpc-port={grpc_port}"])
+    with servers.started(launch, "the front end") as target:
+        if over_grpc:
+            target = dataclasses.replace(target, url=f"grpc://127.0.0.1:{grpc_port}")
         result = measure(target, workload)
     if result.cut_short:
         raise KeyboardInterrupt

@@ -19,6 +19,7 @@ from slipstream_bench.steps.fitted import FittedPrices
 from slipstream_engine.contract import Limits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import Hardware
+from slipstream_server.options import default_front_ends
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,11 @@ class Projector:
             model_id=engine.public_name,
             hardware=hardware.name,
             chips=layout.replicas * info.chips,
-            facts=facts | {"prefix_caching": engine.flags.get("enable_prefix_caching", True)},
+            facts=facts
+            | {
+                "prefix_caching": engine.flags.get("enable_prefix_caching", True),
+                "front_ends": default_front_ends(layout.replicas * info.chips),
+            },
             prices=prices,
         )
 
@@ -73,6 +78,7 @@ class Projector:
         )
         run, halved = simulate(deployment, load, chats), None
         front_end_seconds = run.output_tokens * deployment.host.front_end_per_token
+        front_end_seconds /= self.facts.get("front_ends", 1)
 
         def outcome(replicas_seconds: float) -> Outcome:
             seconds = max(replicas_seconds, front_end_seconds)

@@ -1,12 +1,14 @@
-"""Steps, quality and projections, as tables."""
+"""Steps, quality, probes and projections, as tables."""
 
+import statistics
 from collections.abc import Sequence
 
-from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, middle, number
+from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, middle, number, spread
 from slipstream_bench.reports.words import model_name, sampling_words, workload_words
 from slipstream_bench.results.records import (
     LoadResult,
     Peaks,
+    ProbeResult,
     Projection,
     QualityResult,
     Step,
@@ -57,6 +59,20 @@ def quality_table(results: Sequence[QualityResult]) -> Table:
             "Same top token": f"{x.same_top_token:.1%}",
             "Perplexity": f"{x.exact_perplexity:.3f} to {x.perplexity:.3f}",
             "Change": f"{x.perplexity / x.exact_perplexity - 1:+.2%}",
+        }
+        for x in results
+    )
+
+
+def probe_table(results: Sequence[ProbeResult]) -> Table:
+    return Table(
+        {
+            "Kind": MEASURED + ", partial" * x.partial,
+            "Figure": x.meaning,
+            "Runs": len(x.values),
+            "Median (range)": spread(x.values),
+            "Target": f"at most {x.at_most:,g}",
+            "Outcome": "met" if statistics.median(x.values) <= x.at_most else "missed",
         }
         for x in results
     )

@@ -10,6 +10,7 @@ from slipstream_bench.reports.load_tables import load_table
 from slipstream_bench.reports.tables import as_csv, flattened
 from slipstream_bench.results.records import (
     LoadResult,
+    ProbeResult,
     Projection,
     QualityResult,
     Record,
@@ -33,6 +34,7 @@ def listing(results: Sequence[Record]) -> str:
         load_table(loads),
         engine_tables.step_table(steps),
         engine_tables.quality_table(only(QualityResult, results)),
+        engine_tables.probe_table(only(ProbeResult, results)),
         engine_tables.projection_table(projections, loads),
         engine_tables.time_table(projections),
     ]

@@ -18,6 +18,7 @@ from slipstream_bench.reports.words import grouped, machine_words
 from slipstream_bench.results.files import read_results, write_whole
 from slipstream_bench.results.records import (
     LoadResult,
+    ProbeResult,
     Projection,
     QualityResult,
     Result,
@@ -125,6 +126,7 @@ class Summary:
             yield load_table(loads, in_turns=True)
             yield engine_tables.projection_table(projections, loads)
         yield engine_tables.quality_table(only(QualityResult, results))
+        yield engine_tables.probe_table(only(ProbeResult, results))
         yield engine_tables.step_table(only(StepResult, results))
 
     def _pictures(self, recipe: Recipe, results: Sequence[Result]) -> Iterator[str]:

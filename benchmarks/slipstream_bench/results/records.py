@@ -153,7 +153,14 @@ class QualityResult(Record, frozen=True, kw_only=True, tag="quality"):
     perplexity: float
 
 
-Result = LoadResult | StepResult | Projection | QualityResult
+class ProbeResult(Record, frozen=True, kw_only=True, tag="probe"):
+    name: str
+    meaning: str  # With the unit.
+    values: tuple[float, ...]  # One for each round.
+    at_most: float
+
+
+Result = LoadResult | StepResult | Projection | QualityResult | ProbeResult
 
 
 def public_name(name: str) -> str:

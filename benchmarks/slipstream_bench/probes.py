@@ -81,7 +81,8 @@ def _start_seconds(engine: Engine, environment: Mapping[str, str] = {}) -> float
 
 def _cold_start(engine: Engine) -> float:
     with tempfile.TemporaryDirectory() as empty:  # The download is kept.
-        return _start_seconds(engine, {"XDG_CACHE_HOME": empty, "HF_HOME": HF_HOME})
+        caches = {"XDG_CACHE_HOME": empty, "JAX_COMPILATION_CACHE_DIR": f"{empty}/jax"}
+        return _start_seconds(engine, caches | {"HF_HOME": HF_HOME})
 
 
 def _warm_start(engine: Engine) -> float:
@@ -93,10 +94,8 @@ def _longest_gap(engine: Engine) -> float:
     async def run(url: str) -> float:
         async with openai_client.connect(url, Workload(), None) as client:
             await client.describe(None)
-            prompt, stream = (
-                random.choices(range(engine.config.vocab_size), k=_LONG_PROMPT),
-                Stream(),
-            )
+            prompt = random.Random(0).choices(range(engine.config.vocab_size), k=_LONG_PROMPT)
+            stream = Stream()
             running = asyncio.create_task(
                 client.send([Message("user", prompt[-128:])], _LONG_PROMPT // 2, stream)
             )
@@ -131,8 +130,8 @@ def _spare_mb(result: LoadResult) -> float:
 
 
 def _spare_memory(engine: Engine) -> float:
-    with _serving(engine) as target:
-        return _spare_mb(_run(target, num_prompts=16, input_len=128, output_len=32))
+    with _serving(engine) as target:  # Prompts that fill the largest step, and then a batch.
+        return _spare_mb(_run(target, num_prompts=16, input_len=192, output_len=32))
 
 
 @contextlib.contextmanager
@@ -145,12 +144,11 @@ def _small_model(engine: Engine, context: int) -> Iterator[Target]:
 
 
 def _long_prompt_growth(engine: Engine) -> float:
-    with _small_model(engine, _LONG_CONTEXT + 1) as target:
-        short, long = (
-            _spare_mb(_run(target, num_prompts=1, input_len=length, output_len=1))
-            for length in (_SHORT_CONTEXT, _LONG_CONTEXT)
-        )
-    return long - short
+    def spare(length: int) -> float:
+        with _small_model(engine, length + 1) as target:
+            return _spare_mb(_run(target, num_prompts=1, input_len=length, output_len=1))
+
+    return spare(_LONG_CONTEXT) - spare(_SHORT_CONTEXT)
 
 
 def _long_context_slowdown(engine: Engine) -> float:
@@ -182,7 +180,7 @@ _PROBES: dict[ProbeName, tuple[str, Callable[[Engine], float]]] = {
     ),
     "spare_memory_mb": ("Resident memory beyond weights and cache, MB", _spare_memory),
     "long_prompt_growth_mb": (
-        f"Its growth from a prompt of {_SHORT_CONTEXT:,} tokens to one of {_LONG_CONTEXT:,}, MB",
+        f"Its growth from a context and prompt of {_SHORT_CONTEXT:,} to {_LONG_CONTEXT:,}, MB",
         _long_prompt_growth,
     ),
     "long_context_slowdown": (

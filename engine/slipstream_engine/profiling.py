@@ -12,7 +12,7 @@ def start_profile(folder: str) -> None:
     options.python_tracer_level = 0  # Tracing each Python call would slow the loop that it shows.
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)  # Or that would fail only at the end.
-        jax.profiler.start_trace(folder, create_perfetto_trace=True, profiler_options=options)
+        jax.profiler.start_trace(folder, profiler_options=options)
     except (RuntimeError, OSError) as error:
         raise SetupError(f"cannot start a profile: {first_line(error)}") from error
 
@@ -20,5 +20,5 @@ def start_profile(folder: str) -> None:
 def stop_profile() -> None:
     try:
         jax.profiler.stop_trace()
-    except (RuntimeError, OSError) as error:
+    except Exception as error:  # Whatever the export raises, serving must go on.
         raise SetupError(f"cannot finish a profile: {first_line(error)}") from error

@@ -1,7 +1,10 @@
 """The server's two ports, from before the model loads."""
 
+import contextlib
+import dataclasses
 import errno
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slipstream_engine.errors import SetupError
@@ -29,6 +32,21 @@ def reserve_ports(options: ServerOptions, *, shared: bool = False) -> Ports:
         _bind(options.host, options.grpc_port, "--grpc-port", shared),
         shared,
     )
+
+
+@contextlib.contextmanager
+def share_ports(ports: Ports, options: ServerOptions) -> Iterator[ServerOptions]:
+    """Within the block, `reserve_ports(..., shared=True)` can take the ports with the options that
+    this gives. Another server cannot, since it first asks for them without sharing."""
+    (host, http, *_), (_, grpc, *_) = ports.http.getsockname(), ports.grpc.getsockname()
+    with contextlib.ExitStack() as stack:
+        for bound, port, flag in ((ports.http, http, "--port"), (ports.grpc, grpc, "--grpc-port")):
+            with bound:
+                listen(bound, flag)  # Fails if another server took it while the model loaded.
+            claim = stack.enter_context(_bind(host, port, flag, shared=True))
+            # Now it keeps others out though it never listens, and so is sent no connections.
+            claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        yield dataclasses.replace(options, host=host, port=http, grpc_port=grpc)
 
 
 def listen(bound: socket.socket, flag: str) -> None:

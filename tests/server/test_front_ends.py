@@ -1,5 +1,6 @@
 """Several real front-end processes on one pair of ports."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -11,8 +12,11 @@ import openai
 import psutil
 import pytest
 
+from slipstream_bench.load.watch import local_server
+from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2, jetstream_pb2_grpc
-from slipstream_server.options import default_front_ends
+from slipstream_server.options import ServerOptions, default_front_ends
+from slipstream_server.ports import reserve_ports, share_ports
 from tests.support import live
 from tests.support.live import wait_until
 
@@ -24,16 +28,21 @@ def serving(replicas=2, front_ends=3):
 
 
 def children(server, module):
-    return [x for x in psutil.Process(server.process.pid).children() if module in x.cmdline()[3]]
+    found = []
+    for child in psutil.Process(server.process.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may be ending.
+            found += [child] * (module in " ".join(child.cmdline()[3:]))
+    return found
+
+
+def has_client(process, port):
+    connections = process.net_connections("tcp")
+    return any(x.laddr.port == port and x.status == psutil.CONN_ESTABLISHED for x in connections)
 
 
 def holders(server, address):
-    """How many front ends have a client's connection to this address."""
     port = int(address.rpartition(":")[2])
-    return sum(
-        any(x.laddr.port == port and x.status == psutil.CONN_ESTABLISHED for x in connections)
-        for connections in (each.net_connections("tcp") for each in children(server, "front_ends"))
-    )
+    return sum(has_client(each, port) for each in children(server, "front_ends"))
 
 
 def stream(server, max_tokens, prompt=(1,)):
@@ -89,6 +98,39 @@ def test_a_second_server_cannot_join_the_shared_ports(server, flag, count):
     second = live.command("serve", "llama-3-8b", *free, flag, port, "--api-server-count", count)
     assert second.returncode == 1
     assert f"port {port} is in use; choose another with {flag}" in second.stderr
+
+
+def test_a_server_that_loaded_at_the_same_time_cannot_join_before_the_front_ends_listen():
+    first = reserve_ports(ServerOptions(port=0, grpc_port=0))
+    options = ServerOptions(port=first.http.getsockname()[1], grpc_port=first.grpc.getsockname()[1])
+    second = reserve_ports(options)
+    with share_ports(first, options), second.grpc, pytest.raises(SetupError, match="in use"):
+        share_ports(second, options).__enter__()
+
+
+def test_a_chat_finds_its_replica_through_any_front_end(server):
+    for chat in range(12):  # Each request is a new connection.
+        for length, cached in ((300, 0), (400, 256)):
+            reply = server.post("/v1/completions", prompt=[100 + chat] * length, max_tokens=2)[1]
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+
+
+def test_the_benchmark_finds_the_whole_server_from_its_port(server):
+    assert local_server(server.url) == server.process.pid
+
+
+def test_a_frozen_front_end_holds_up_neither_the_steps_nor_the_shutdown():
+    with live.started([*WAITING, "1", "0.001", "--api-server-count", "2"]) as server:
+        running = stream(server, 2000)
+        port = int(server.address.rpartition(":")[2])
+        (idle,) = (x for x in children(server, "front_ends") if not has_client(x, port))
+        idle.suspend()
+        assert list(running)[-1].choices[0].finish_reason == "length"
+        server.process.terminate()
+        wait_until(lambda: len(children(server, "front_ends")) == 1)
+        server.process.terminate()
+        assert server.process.wait(60) == 1
+        assert "did not finish its shutdown" in server.log() and not idle.is_running()
 
 
 def test_one_signal_drains_every_front_end_even_if_it_reaches_them_all():

@@ -23,5 +23,5 @@ def test_a_running_server_writes_a_profile_of_its_kernels(tiny_folder, tmp_path)
         assert server.post("/v1/completions", prompt=[1, 2], max_tokens=3)[0] == 200
         assert server.post("/stop_profile") == (200, {"status": "written"})
         assert server.post("/v1/completions", prompt=[1, 2], max_tokens=3)[0] == 200
-    (trace,) = tmp_path.glob("new/replica-0/**/perfetto_trace.json.gz")
+    (trace,) = tmp_path.glob("new/replica-0/**/*.trace.json.gz")
     assert b"ffi_call" in gzip.decompress(trace.read_bytes())

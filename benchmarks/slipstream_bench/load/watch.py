@@ -21,9 +21,18 @@ def local_server(url: str) -> int | None:
                 listens = each.status == psutil.CONN_LISTEN and each.laddr
                 if listens and each.laddr and each.laddr.port == address.port and each.pid:
                     # The memory of a tunnel or a proxy would pass for the server's.
-                    name = psutil.Process(each.pid).name()
-                    return None if name in ("ssh", "kubectl", "docker-proxy", "nginx") else each.pid
+                    listener = psutil.Process(each.pid)
+                    if listener.name() in ("ssh", "kubectl", "docker-proxy", "nginx"):
+                        return None
+                    return listener.ppid() if _is_one_of_several(listener) else each.pid
     return None
+
+
+def _is_one_of_several(process: psutil.Process) -> bool:
+    """Of a Slipstream server's front ends."""
+    with contextlib.suppress(psutil.Error):
+        return "slipstream_server.front_ends.process" in process.cmdline()
+    return False
 
 
 def family(pid: int | None) -> list[psutil.Process]:
@@ -48,7 +57,8 @@ class Watch:
         self._processes = family(server_pid)
         self._lags = [0.0]
         self._start, self._own_cpu = time.perf_counter(), time.thread_time()
-        self._server_cpu = cpu_seconds(self._processes[:1])
+        self._front_ends = list(filter(_is_one_of_several, self._processes)) or self._processes[:1]
+        self._server_cpu = cpu_seconds(self._front_ends)
 
     async def run(self) -> None:
         while True:
@@ -74,4 +84,4 @@ class Watch:
 
     @property
     def front_end_cpu_seconds(self) -> float | None:
-        return cpu_seconds(self._processes[:1]) - self._server_cpu if self._processes else None
+        return cpu_seconds(self._front_ends) - self._server_cpu if self._processes else None

@@ -49,9 +49,11 @@ def _serve(start: Start, supervisor: socket.socket, sockets: Sequence[socket.soc
 
         asyncio.get_running_loop().add_reader(supervisor.fileno(), read)
 
+    logging.disable(logging.WARNING)  # The supervisor has read the same files, and said so.
     text = read_text_of(start.checkpoint, start.options.chat_template)
     links = list(map(Link, sockets, start.replicas))
     defaults = defaults_of(start.checkpoint, start.options)
+    logging.disable(logging.NOTSET)
     service, router = make_service(start.model, text, defaults, start.options, links, start.seat)
     run_until_stopped(
         service,

@@ -86,6 +86,14 @@ class Balancer:
         load.sequences += change
         load.work += change * (_LONGEST_ANSWER // 2)
 
+    def keys_of(self, request_id: int) -> list[int]:
+        """Of its prompt's pages. Integers hash alike in every process, so others can use them."""
+        return list(self._tickets[request_id].keys)
+
+    def hear_of(self, replica: int, keys: Sequence[int]) -> None:
+        """Of a prompt that another front end has placed."""
+        self._remember(self._loads[replica], keys)
+
     def place(self, requests: Sequence[Request]) -> int:
         """The replica for requests that share a prompt."""
         prompt, size = requests[0].prompt, self._limits.page_size

@@ -1,6 +1,5 @@
 """A replica's process: an executor and an orchestrator, with a socket to each front end."""
 
-import contextlib
 import logging
 import os
 import socket
@@ -15,6 +14,7 @@ from slipstream_server.errors import Overloaded
 from slipstream_server.orchestrator.loop import Orchestrator
 from slipstream_server.orchestrator.messages import Report, Update, Vocabulary
 from slipstream_server.replicas import wire
+from slipstream_server.replicas.outbox import Outbox
 
 log = logging.getLogger("slipstream_server.replicas.process")  # Its own name is __main__.
 
@@ -23,12 +23,10 @@ class _FrontEnd:
     def __init__(self, index: int, link: socket.socket) -> None:
         self.commands = wire.read_frames(link)
         self.ids = range(index * wire.IDS_PER_FRONT_END, (index + 1) * wire.IDS_PER_FRONT_END)
-        self._link = link
-        self._lock = threading.Lock()
+        self._outbox = Outbox(link)
 
     def send(self, event: wire.Event) -> None:
-        with self._lock, contextlib.suppress(OSError):  # Its commands will end too.
-            self._link.sendall(wire.frame(event))
+        self._outbox.send(wire.frame(event))
 
 
 def serve_replica(
@@ -48,7 +46,8 @@ def serve_replica(
     all_gone = threading.Barrier(len(links), action=orchestrator.stop)
     for each in front_ends:
         # Threads, so that a refusal or an abort need not wait for a step to end.
-        threading.Thread(target=_obey, args=(each, orchestrator, all_gone), daemon=True).start()
+        arguments = (each, [x for x in front_ends if x is not each], orchestrator, all_gone)
+        threading.Thread(target=_obey, args=arguments, daemon=True).start()
     front_ends[0].send(wire.Ready(executor.limits, executor.info))
     try:
         orchestrator.run(lambda report: _share_out(report, front_ends))
@@ -69,12 +68,21 @@ def _share_out(report: Report, front_ends: Sequence[_FrontEnd]) -> None:
         front_end.send(wire.Stepped(Report(share, report.stats)))
 
 
-def _obey(front_end: _FrontEnd, orchestrator: Orchestrator, all_gone: threading.Barrier) -> None:
+def _obey(
+    front_end: _FrontEnd,
+    others: Sequence[_FrontEnd],
+    orchestrator: Orchestrator,
+    all_gone: threading.Barrier,
+) -> None:
     for command in map(wire.decode_command, front_end.commands):
         try:
             match command:
                 case wire.Abort(request_id):
                     orchestrator.abort(request_id)
+                    continue
+                case wire.Tell(keys):
+                    for other in others:
+                        other.send(wire.Placed(keys))
                     continue
                 case Vocabulary():
                     orchestrator.learn(command)

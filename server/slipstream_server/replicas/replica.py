@@ -31,9 +31,12 @@ class Replica(asyncio.Protocol):
         self._why_ended = "the replica has stopped"
 
     async def start(
-        self, on_updates: Callable[[list[Update]], None], on_failure: Callable[[str], None]
+        self,
+        on_updates: Callable[[list[Update]], None],
+        on_placed: Callable[[list[int]], None],
+        on_failure: Callable[[str], None],
     ) -> None:
-        self._on_updates, self._on_failure = on_updates, on_failure
+        self._on_updates, self._on_placed, self._on_failure = on_updates, on_placed, on_failure
         self._loop = asyncio.get_running_loop()
         self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=self._link)
         self._watch()
@@ -50,6 +53,9 @@ class Replica(asyncio.Protocol):
 
     def profile(self, folder: str | None) -> asyncio.Future[ServiceError | None]:
         return self._ask(wire.Profile(folder))
+
+    def tell_others(self, keys: list[int]) -> None:
+        self._send(wire.Tell(keys))
 
     def abort(self, request_id: int) -> None:
         self._unfinished.discard(request_id)
@@ -70,6 +76,8 @@ class Replica(asyncio.Protocol):
                     self._receive(report)
                 case wire.Verdict(refusal):
                     self._settle(Overloaded(refusal) if refusal else None)
+                case wire.Placed(keys):
+                    self._on_placed(keys)
                 case wire.Failed(cause):
                     self._fail(cause)
 

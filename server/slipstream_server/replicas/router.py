@@ -64,7 +64,8 @@ class Router:
             on_failure(self.balancer.requests_on(index), cause)
 
         for index, replica in enumerate(self.replicas):
-            await replica.start(functools.partial(receive, index), functools.partial(fail, index))
+            hearers = (receive, self.balancer.hear_of, fail)
+            await replica.start(*(functools.partial(each, index) for each in hearers))
 
     async def learn(self, vocabulary: Vocabulary) -> None:
         """Returns once all can compile grammars. Getting there would stall running streams."""
@@ -81,7 +82,9 @@ class Router:
         for _, same_prompt in itertools.groupby(requests, lambda request: request.prompt):
             # Choices stay together, to share their prompt, as far as they can run together.
             while group := list(itertools.islice(same_prompt, self.limits.max_sequences)):
-                shares.setdefault(self.balancer.place(group), []).extend(group)
+                shares.setdefault(index := self.balancer.place(group), []).extend(group)
+                if self.seat.of > 1 and (keys := self.balancer.keys_of(group[0].id)):
+                    self.replicas[index].tell_others(keys)
         for verdict in [self.replicas[index].submit(share) for index, share in shares.items()]:
             if refusal := await verdict:
                 raise refusal

@@ -43,6 +43,13 @@ class Abort:
 
 
 @dataclass(frozen=True)
+class Tell:
+    """For the other front ends, which get it as `Placed`."""
+
+    keys: list[int]
+
+
+@dataclass(frozen=True)
 class Profile:
     folder: str | None  # None stops it.
 
@@ -66,14 +73,20 @@ class Stepped(_Event):
     report: Report
 
 
+class Placed(_Event):
+    """Another front end has sent this replica a prompt, with these keys for its pages."""
+
+    keys: list[int]
+
+
 class Failed(_Event):
     """The last event."""
 
     cause: str
 
 
-Command = Start | Vocabulary | Submit | Abort | Profile
-Event = Ready | Verdict | Stepped | Failed
+Command = Start | Vocabulary | Submit | Abort | Tell | Profile
+Event = Ready | Verdict | Stepped | Placed | Failed
 
 decode_event: Callable[[bytes], Event] = msgspec.msgpack.Decoder(Event).decode
 decode_command: Callable[[bytes], Command] = pickle.loads

@@ -81,5 +81,6 @@ if has_tpu; then
   set -- "$@" tpu
 fi
 extras=$(IFS=, && echo "$*")
-"$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --constraint "$pins" \
+# With bytecode, since a service may not write its own, and would compile JAX at every start.
+"$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" --constraint "$pins" \
   --editable "$checkout${extras:+[$extras]}"

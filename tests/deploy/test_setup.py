@@ -55,7 +55,8 @@ def test_the_tpu_extra_goes_where_the_server_finds_chips(setup, tmp_path, vendor
     _, calls = setup("env", "dev")
     extras = ["[tpu]", "[dev,tpu]"] if host.tpu_chip_count(tmp_path / "pci") else ["", "[dev]"]
     pinned = f"--constraint {DEPLOY.parent}/constraints.txt --editable {DEPLOY.parent}"
-    assert calls == [f"pip install --quiet --python env/bin/python {pinned}{e}" for e in extras]
+    command = "pip install --quiet --compile-bytecode --python env/bin/python"
+    assert calls == [f"{command} {pinned}{e}" for e in extras]
 
 
 @pytest.mark.parametrize(

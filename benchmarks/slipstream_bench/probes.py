@@ -145,6 +145,8 @@ def _small_model(engine: Engine, context: int) -> Iterator[Target]:
 
 def _long_prompt_growth(engine: Engine) -> float:
     def spare(length: int) -> float:
+        with _small_model(engine, length + 1):
+            pass  # A process that has compiled is larger than one that found its programs.
         with _small_model(engine, length + 1) as target:
             return _spare_mb(_run(target, num_prompts=1, input_len=length, output_len=1))
 

@@ -60,7 +60,9 @@ def load_executor(source: str | Checkpoint, options: EngineOptions) -> "JaxExecu
         log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
     model = make_model(config, devices.mesh_of(found[:size]), platform, options)
     weights = load_weights(model, read_checkpoint(checkpoint, config, options))
-    return JaxExecutor(model, layout.memory, weights, dummy=options.load_format == "dummy")
+    executor = JaxExecutor(model, layout.memory, weights, dummy=options.load_format == "dummy")
+    host.give_back_freed_memory()
+    return executor
 
 
 class JaxExecutor:

@@ -1,6 +1,7 @@
 """Facts about this machine, found without JAX."""
 
 import contextlib
+import ctypes
 import hashlib
 import importlib.util
 import math
@@ -95,6 +96,12 @@ def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     if limit.isdigit():
         available = min(available, int(limit) - psutil.Process().memory_info().rss)
     return available
+
+
+def give_back_freed_memory() -> None:
+    """glibc keeps what the compiler's threads have freed, which can be hundreds of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def cache_folder(name: str) -> Path:

@@ -7,7 +7,7 @@ BIN := .venv/bin
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
 .PHONY: serve test test-slow check-tpu check-interpreter test-tpu test-install test-deploy
-.PHONY: bench peers lint protos pins
+.PHONY: fuzz bench peers lint protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
@@ -18,6 +18,11 @@ test: .venv/installed-dev
 # Real checkpoints in every layout, and the rarer kernel variants.
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow --ignore tests/tpu $(ARGS)
+
+# Ten minutes for each parser of ours, and schemathesis against a server on loopback.
+fuzz: .venv/installed-dev
+	$(BIN)/pytest tests/fuzz/test_parsers.py --fuzz-seconds 600 --numprocesses auto -rP
+	$(BIN)/pytest tests/fuzz/check_openapi.py -rP
 
 # The rest of the TPU's checks: every option in the interpreter, and the compiler at full size.
 check-tpu: .venv/installed-dev

@@ -93,6 +93,7 @@ write_unit() {
 for argument; do
   [[ $argument != --api-key* ]] || die "a flag would show the key. Put it in $config/environment"
   [[ ! $argument =~ ^--(grpc-)?port(=|$) ]] || die "set ports in $config/environment"
+  [[ $argument != --ssl-* ]] || die "health checks and the tunnel are plain HTTP. Add TLS by a proxy"
   [[ $argument != *$'\n'* ]] || die "an argument holds a line break"
 done
 [[ ! " $* " =~ \ --host[=\ ]([^ ]*) || ${BASH_REMATCH[1]} =~ ^(127\.0\.0\.1|0\.0\.0\.0)$ ]] ||

@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--tpu", action="store_true", help="run tests/tpu on real chips")
+    parser.addoption("--fuzz-seconds", type=float, help="for each parser, on a fresh seed")
     parser.addoption("--require-libtpu", action="store_true", help="fail if it is not installed")
 
 

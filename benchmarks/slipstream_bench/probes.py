@@ -1,4 +1,4 @@
-"""Single figures of the host's cost, start-up, latency and size, each for a target of its own."""
+"""Single figures, such as of the host's cost or of start-up, each for a target of its own."""
 
 import asyncio
 import contextlib
@@ -21,11 +21,14 @@ from slipstream_bench.engines import Engine
 from slipstream_bench.load import openai_client
 from slipstream_bench.load.client import Message, Stream
 from slipstream_bench.load.generator import Target
-from slipstream_bench.load.measure import measure
+from slipstream_bench.load.measure import measure_in_full
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.projection.host_costs import event_seconds, loop_seconds
 from slipstream_bench.recipes import ProbeName, as_arguments
 from slipstream_bench.results.records import LoadResult, ProbeResult
+from slipstream_bench.stress.growth import overload_loss, tenfold_cost
+from slipstream_bench.stress.refusals import slowest_refusal
+from slipstream_bench.stress.soak import soak
 from slipstream_bench.waiting import limits_with
 from slipstream_engine.errors import SetupError
 
@@ -52,9 +55,10 @@ def run_probes(
 ) -> Iterator[ProbeResult]:
     for name, at_most in targets.items():
         meaning, probe = _PROBES[name]
-        values = []
+        values, details = [], dict[str, float]()
         for _ in range(rounds):
-            values.append(probe(engine))
+            value, details = found if isinstance(found := probe(engine), tuple) else (found, {})
+            values.append(value)
             log.info("%s: %.4g", meaning, values[-1])
         yield ProbeResult(
             label=engine.label,
@@ -63,6 +67,7 @@ def run_probes(
             meaning=meaning,
             values=tuple(values),
             at_most=at_most,
+            details=details,
         )
 
 
@@ -114,12 +119,7 @@ def _longest_gap(engine: Engine) -> float:
 
 
 def _run(target: Target, **workload: Any) -> LoadResult:
-    result = measure(target, Workload(**workload).fresh(time.time_ns()))
-    if result.cut_short:
-        raise KeyboardInterrupt
-    if result.failed:
-        raise SetupError(f"{result.failed} requests to {result.label} failed")
-    return result
+    return measure_in_full(target, Workload(**workload).fresh(time.time_ns()))
 
 
 def _spare_mb(result: LoadResult) -> float:
@@ -161,7 +161,7 @@ def _long_context_slowdown(engine: Engine) -> float:
         return statistics.median(seconds(long) / seconds(short) for _ in range(5))
 
 
-_PROBES: dict[ProbeName, tuple[str, Callable[[Engine], float]]] = {
+_PROBES: dict[ProbeName, tuple[str, Callable[[Engine], float | tuple[float, dict[str, float]]]]] = {
     "loop_ms": (
         f"Scheduling and input preparation for a step of {_SEQUENCES} sequences, ms",
         lambda _: 1e3 * loop_seconds(limits_with(_SEQUENCES), _SEQUENCES),
@@ -189,4 +189,8 @@ _PROBES: dict[ProbeName, tuple[str, Callable[[Engine], float]]] = {
         f"A short request's time at a context of {_LONG_CONTEXT:,} over {_SHORT_CONTEXT:,}",
         _long_context_slowdown,
     ),
+    "refusal_s": ("The slowest refusal of input past a limit, s", slowest_refusal),
+    "tenfold_cost": ("The host's CPU time for ten times the input, over the usual", tenfold_cost),
+    "overload_loss": ("Throughput lost at twice the capacity, %", overload_loss),
+    "soak_faults": ("Faults in a soak", soak),
 }

@@ -32,6 +32,10 @@ ProbeName = Literal[
     "spare_memory_mb",
     "long_prompt_growth_mb",
     "long_context_slowdown",
+    "refusal_s",
+    "tenfold_cost",
+    "overload_loss",
+    "soak_faults",
 ]
 Options = TypeVar("Options", EngineOptions, SourceOptions)
 
@@ -100,7 +104,7 @@ class Recipe(_Table, frozen=True, kw_only=True):
     workloads: dict[str, Workload] = {}
     steps: StepGrid | None = None
     quality: Quality | None = None
-    probes: dict[ProbeName, Positive] = {}  # The most that each figure should be.
+    probes: dict[ProbeName, Annotated[float, Meta(ge=0, le=1e12)]] = {}  # The most for each.
     published: Published | None = None
 
     @property

@@ -34,9 +34,9 @@ def slipstream(model: str, arguments: Sequence[str], environment: Mapping[str, s
     return Launch([*serve, *arguments, "--grpc-port=0", "--shutdown-timeout=0"], environment)
 
 
-def waiting(replicas: int, step_ms: float, slots: int) -> Launch:
+def waiting(replicas: int, step_ms: float, slots: int, *flags: str) -> Launch:
     module = [sys.executable, "-P", "-m", "slipstream_bench.waiting"]
-    return Launch([*module, str(replicas), str(step_ms / 1000), "--slots", str(slots)])
+    return Launch([*module, str(replicas), str(step_ms / 1000), "--slots", str(slots), *flags])
 
 
 def free_port() -> int:

@@ -3,29 +3,31 @@
 `python -m slipstream_bench.waiting REPLICAS STEP_SECONDS` serves with it.
 """
 
-import argparse
 import functools
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from slipstream_engine.contract import EngineInfo, Limits, Masks, PendingStep, StepPlan, StepResult
+from slipstream_engine.sizes import ceil_div
 
 SLOTS = 16
+_CONTEXT = 2048
 # As on a chip, a step has a fixed cost, and this many tokens cost as much again.
 _TOKENS_PER_FIXED_COST = 256
 _SHAPE = "llama-3-8b"  # For the front end, which wants a config.
 
 
-def limits_with(slots: int) -> Limits:
+def limits_with(slots: int, context: int = _CONTEXT) -> Limits:
     return Limits(
         vocab_size=128_256,
-        max_model_len=2048,
+        max_model_len=context,
         max_sequences=slots,
         max_step_tokens=2048,
         max_step_rows=slots,
         max_prefill_beside_decodes=2048,
         page_size=128,
-        page_count=slots * 16,
+        page_count=slots * ceil_div(context, 128),
     )
 
 
@@ -43,8 +45,8 @@ class WaitingExecutor:
         cache_bytes=0,
     )
 
-    def __init__(self, step_seconds: float, slots: int) -> None:
-        self.limits = limits_with(slots)
+    def __init__(self, step_seconds: float, slots: int, context: int = _CONTEXT) -> None:
+        self.limits = limits_with(slots, context)
         self._step_seconds = step_seconds
         self._busy_until = 0.0
 
@@ -68,28 +70,34 @@ class WaitingStep:
         return StepResult(self.tokens, [None] * len(self.tokens))
 
 
-def main() -> None:
+def main(kind: type[WaitingExecutor] = WaitingExecutor) -> None:
     # Late, since each replica's process imports this module.
-    from slipstream_engine.progress import log_to_stderr
-    from slipstream_server import launch
-    from slipstream_server.options import ServerOptions
-    from slipstream_server.replicas.supervisor import Assignment
+    import click
 
-    parser = argparse.ArgumentParser()
-    parser.add_argument("replicas", type=int)
-    parser.add_argument("step_seconds", type=float)
-    parser.add_argument("--slots", type=int, default=SLOTS)
-    parser.add_argument("--port", type=int, default=0)
-    parser.add_argument("--grpc-port", type=int, default=0)
-    parser.add_argument("--api-server-count", type=int)
-    flags = parser.parse_args()
-    executor = functools.partial(WaitingExecutor, flags.step_seconds, flags.slots)
-    assignments = [Assignment(open_executor=executor)] * flags.replicas
-    log_to_stderr()
-    options = ServerOptions(
-        port=flags.port, grpc_port=flags.grpc_port, api_server_count=flags.api_server_count
-    )
-    launch.serve(_SHAPE, options, lambda _: assignments)
+    from slipstream_server import flags, launch
+    from slipstream_server.command import run_command
+    from slipstream_server.logs import start_logging
+    from slipstream_server.options import ServerOptions
+    from slipstream_server.replicas.roles import Assignment
+
+    @click.command("waiting")
+    @click.argument("replicas", type=int)
+    @click.argument("step_seconds", type=float)
+    @click.option("--slots", type=int, default=SLOTS)
+    @click.option("--context", type=int, default=_CONTEXT)
+    @click.option("--model", default=_SHAPE, help="For its tokenizer and its template.")
+    @flags.flag_group(flags.address_flags, flags.text_flags, flags.running_flags)
+    @flags.flag_group(flags.cap_flags, flags.log_flags)
+    def serve(
+        replicas: int, step_seconds: float, slots: int, context: int, model: str, **given: Any
+    ) -> None:
+        executor = functools.partial(kind, step_seconds, slots, context)
+        options = flags.take(ServerOptions, given)
+        start_logging(options.log_format)
+        launch.serve(model, options, lambda _: [Assignment(open_executor=executor)] * replicas)
+
+    serve.context_settings = {"default_map": {"port": 0, "grpc_port": 0}}
+    run_command(serve)
 
 
 if __name__ == "__main__":

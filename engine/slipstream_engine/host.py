@@ -111,6 +111,11 @@ def cache_folder(name: str) -> Path:
     processor = " ".join([platform.machine(), processor_name(), *sorted(processor_flags())])
     folder = root / hashlib.sha256(processor.encode()).hexdigest()[:12] / name
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Whoever can write here chooses the code that we run.
+    if (found := root.stat()).st_uid != os.geteuid():
+        raise PermissionError(f"{root} belongs to another user")
+    if found.st_mode & 0o077:
+        root.chmod(0o700)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -1,6 +1,5 @@
 """A chat as every front end states it, made into a prompt, options and a way to read the answer."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +11,7 @@ from slipstream_server.settings import Settings
 from slipstream_server.text.answer_grammar import answer_grammar
 from slipstream_server.text.answer_reader import AnswerReader
 from slipstream_server.text.answer_shape import AnswerShape, thinking_after
-from slipstream_server.text.chat_template import ChatTemplate, Message
+from slipstream_server.text.chat_template import Message
 from slipstream_server.text.tokenizer import Tokenizer
 from slipstream_server.text.tool_prompt import fit_tools
 from slipstream_server.text.tools import (
@@ -64,7 +63,7 @@ class PreparedChat:
 async def prepare_chat(
     service: Service, chat: Chat, settings: Settings, logprobs: int | None = None
 ) -> PreparedChat:
-    text, shape = await asyncio.to_thread(_render, service.template, chat, settings)
+    text, shape = await service.offload(_render, service, chat, settings)
     # A template writes its own special tokens, so the tokenizer must add none.
     prompt = await service.encode(text, add_special_tokens=False)
     special_ids = _special_ids(service.tokenizer, shape.markers)
@@ -72,7 +71,7 @@ async def prepare_chat(
         service.defaults,
         logprobs,
         starts_text=not chat.continue_final_message,
-        grammar=await asyncio.to_thread(answer_grammar, shape, special_ids),
+        grammar=await service.offload(answer_grammar, shape, special_ids),
         spoken_specials=frozenset(special_ids.values()),
     )
     if shape.must_call:  # Stop strings are for text, and would break the calls.
@@ -80,12 +79,15 @@ async def prepare_chat(
     return PreparedChat(prompt, options, lambda: AnswerReader(shape))
 
 
-def _render(template: ChatTemplate, chat: Chat, settings: Settings) -> tuple[str, AnswerShape]:
+def _render(service: Service, chat: Chat, settings: Settings) -> tuple[str, AnswerShape]:
     if not chat.messages:
         raise InvalidRequest("a chat needs at least one message", param="messages")
+    template, messages = service.template, chat.messages
+    if service.control_tokens:
+        messages = list(map(service.control_tokens.defuse, messages))
     tools = callable_tools(chat.tools, chat.tool_choice)
     # A model that is shown tools it may not call would write its calls as content.
-    fitted = fit_tools(template, chat.messages, chat.tools if tools else ())
+    fitted = fit_tools(template, messages, chat.tools if tools else ())
     text = template.render(
         fitted.messages,
         fitted.tools,

@@ -20,12 +20,15 @@ from slipstream_server.convert import convert
 from slipstream_server.doctor import doctor
 from slipstream_server.flags import (
     address_flags,
+    cap_flags,
     engine_flags,
+    log_flags,
     running_flags,
     source_flags,
     take,
     text_flags,
 )
+from slipstream_server.logs import start_logging
 from slipstream_server.options import ServerOptions
 from slipstream_server.plan_report import PlanReport
 from slipstream_server.terminal.command import chat
@@ -46,6 +49,8 @@ def _slipstream() -> None:
 @text_flags
 @engine_flags
 @running_flags
+@cap_flags
+@log_flags
 def serve(model: str, **flags: Any) -> None:
     """Serve MODEL over OpenAI HTTP and JetStream gRPC.
 
@@ -67,6 +72,7 @@ def serve(model: str, **flags: Any) -> None:
     from slipstream_server.replicas.placement import assign_replicas
 
     server, source = take(ServerOptions, flags), take(SourceOptions, flags)
+    start_logging(server.log_format)
     launch.serve(
         model, server, lambda found: assign_replicas(found, EngineOptions(**flags)), source
     )

@@ -4,11 +4,14 @@
 class ServiceError(Exception):
     """The message is for the client, and names the cause."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(_quotable(message, 1000))
+
 
 class InvalidRequest(ServiceError):
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param = param
+        self.param = param and _quotable(param, 200)
         self.code = code
 
 
@@ -20,9 +23,23 @@ class Overloaded(ServiceError):
     """The queue is full. The same request may succeed later."""
 
 
+class TimedOut(ServiceError):
+    """The client took too long to send its request."""
+
+
+class NotReading(ServiceError):
+    """The client has fallen too far behind its stream."""
+
+
 class Unavailable(ServiceError):
-    """The server is shutting down, or its engine has failed."""
+    """The server is shutting down, or no replica can take the request."""
 
 
 class GenerationFailed(ServiceError):
     """The request was accepted, and could not be finished."""
+
+
+def _quotable(text: str, length: int) -> str:
+    """It may quote a request, of any length and with lone surrogates."""
+    cut = text if len(text) <= length else f"{text[: length // 2]} ... {text[-length // 2 :]}"
+    return cut.encode(errors="backslashreplace").decode()

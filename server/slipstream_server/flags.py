@@ -9,6 +9,8 @@ from typing import Any, TypeVar, get_args
 import click
 
 from slipstream_engine import options as engine
+from slipstream_engine.contract import MAX_LOGIT_BIASES
+from slipstream_server.logs import LogFormat
 from slipstream_server.options import GenerationConfig, ServerOptions
 
 Decorator = Callable[[Any], Any]
@@ -20,6 +22,8 @@ _DEFAULTS = {
     for field in dataclasses.fields(options)
 }
 _COUNT = click.IntRange(min=1)
+_SECONDS = click.FloatRange(0, 86_400, min_open=True)
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 _PORT = click.IntRange(0, 65535)
 
 
@@ -28,7 +32,9 @@ def take(kind: type[Options], flags: dict[str, Any]) -> Options:
     return kind(**{field.name: flags.pop(field.name) for field in dataclasses.fields(kind)})
 
 
-def _byte_count(text: str) -> int:
+def _byte_count(text: str | int) -> int:
+    if isinstance(text, int):  # Click converts the default too.
+        return text
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)(?:i?B)?", text.strip(), re.IGNORECASE)
     if not match:
         raise ValueError(f"{text!r} is not a size such as 500M or 4G")
@@ -109,6 +115,11 @@ text_flags = flag_group(
         _one_of(GenerationConfig),
         "Whether requests take their defaults from generation_config.json.",
     ),
+    _flag(
+        "--trust-control-tokens/--no-trust-control-tokens",
+        bool,
+        "Read one that a user or tool message spells out as the token, as transformers does.",
+    ),
 )
 
 # What decides the layout, the memory and the programs, so `plan` takes them too.
@@ -159,6 +170,8 @@ address_flags = flag_group(
     ),
     _flag("--served-model-name", str, "The name that clients ask for.  [default: MODEL]"),
     _flag("--api-key", _key, "Require it of clients. SLIPSTREAM_API_KEY hides it.", metavar="KEY"),
+    _flag("--ssl-certfile", _FILE, "A certificate chain in PEM, for TLS on both ports."),
+    _flag("--ssl-keyfile", _FILE, "Its private key.  [default: in the same file]"),
     _flag(
         "--allowed-origins",
         _origins,
@@ -170,6 +183,41 @@ address_flags = flag_group(
         click.Path(file_okay=False, writable=True, resolve_path=True),
         "Add /start_profile and /stop_profile, which write JAX profiles to this folder.",
     ),
+)
+
+cap_flags = flag_group(
+    _flag("--max-request-bytes", _byte_count, "Of a body or a gRPC message.", metavar="SIZE"),
+    _flag(
+        "--max-pending-bytes",
+        _byte_count,
+        "Of all large requests that a front end has not queued yet.",
+        metavar="SIZE",
+    ),
+    # These two ceilings are those of the JSON parsers in pydantic and llguidance.
+    _flag("--max-json-depth", click.IntRange(8, 200), "Levels of lists and objects in a body."),
+    _flag("--max-schema-depth", click.IntRange(1, 118), "The same, in a JSON schema."),
+    _flag("--max-json-values", _COUNT, "Values in a body, token ids included."),
+    _flag("--max-prompts", _COUNT, "Prompts in a request."),
+    _flag("--max-completions", _COUNT, "A request's prompts, times n."),
+    _flag(
+        "--max-request-tokens",
+        _COUNT,
+        "Tokens and logprobs in a request's prompts, times n, and in an unstreamed reply.",
+    ),
+    _flag("--max-stop-strings", _COUNT, "Stop strings in a request."),
+    _flag("--max-logit-biases", click.IntRange(0, MAX_LOGIT_BIASES), "Entries in logit_bias."),
+    _flag("--max-grammar-size", _COUNT, "Characters in a schema, a regex or a format's grammar."),
+    _flag("--grammar-timeout", _SECONDS, "Seconds to compile a format."),
+    _flag("--template-timeout", _SECONDS, "Seconds to apply the chat template."),
+    _flag("--max-connections", _COUNT, "Open at once, on each port of each front end."),
+    _flag("--receive-timeout", _SECONDS, "Seconds for a client to send a request."),
+    _flag("--send-timeout", _SECONDS, "Seconds that a client may read nothing of its reply."),
+    _flag("--max-unread-tokens", _COUNT, "Tokens that a stream's client may fall behind."),
+)
+
+log_flags = flag_group(
+    _flag("--log-format", _one_of(LogFormat), "Readable lines, or one JSON object to a line."),
+    _flag("--enable-log-requests/--no-enable-log-requests", bool, "A line for each request."),
 )
 
 device_flags = flag_group(
@@ -186,6 +234,12 @@ running_flags = flag_group(
     ),
     _flag("--max-queued-requests", click.IntRange(min=0), "May wait at each replica."),
     _flag("--step-timeout", click.FloatRange(min=1), "Seconds before a step counts as hung."),
+    _flag(
+        "--heartbeat-timeout",
+        click.FloatRange(min=2),
+        "Seconds before a silent replica or front end counts as frozen.",
+    ),
+    _flag("--max-restarts", click.IntRange(min=0), "Of one process in a row, before giving up."),
     _flag("--shutdown-timeout", click.FloatRange(min=0), "Seconds to finish requests on SIGTERM."),
     _flag("--stats-interval", click.FloatRange(min=0.1), "Seconds between lines of throughput."),
 )

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from slipstream_engine.contract import Logprobs, Sampling
-from slipstream_server.errors import ServiceError
-from slipstream_server.orchestrator.messages import PromptReport, Update
+from slipstream_server.caps import Caps
+from slipstream_server.errors import NotReading, ServiceError
+from slipstream_server.orchestrator.messages import PromptReport, Request, Update
 from slipstream_server.text.stream import Detokenizer, StopStrings
 from slipstream_server.text.tokenizer import Tokenizer
 
@@ -30,6 +31,7 @@ class GenerationOptions:
     starts_text: bool = False  # The answer is a text of its own, and not a continuation.
     grammar: str | None = None  # From `grammars.grammar_of`.
     spoken_specials: frozenset[int] = frozenset()  # Special tokens to spell out in the text.
+    cache_salt: str = ""
 
 
 class Delta(NamedTuple):
@@ -68,24 +70,60 @@ class Generation:
     The owner must `close` it, which aborts whatever is unfinished.
     """
 
-    def __init__(self, ids: range, prompt_tokens: int, close: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        ids: range,
+        prompt_tokens: int,
+        options: GenerationOptions,
+        caps: Caps,
+        close: Callable[[], None],
+    ) -> None:
         self.ids = ids  # Of the replica's requests, one for each choice.
+        self.options = options
         self.usage = Usage(prompt_tokens)
         self.close = close
+        self.error: ServiceError | None = None
+        self.is_being_read = False  # Some of it may have reached the client.
+        self._caps = caps
         self._unfinished = len(ids)
         self._deltas: list[Delta] = []
-        self._error: ServiceError | None = None
+        self._room = caps.max_unread_tokens
+        self._is_streamed = True
+        self._is_writing = False  # Or else it is we who are behind, and not the client.
         self._waiter: asyncio.Future[None] | None = None  # Cheaper than an event, for each token.
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._unfinished or self._deltas)
 
     def put(self, delta: Delta) -> None:
         self.usage.completion_tokens += len(delta.tokens)
         self._unfinished -= delta.finish_reason is not None
         self._deltas.append(delta)
-        self._wake()
+        if len(self._deltas) > self._room and (self._is_writing or not self._is_streamed):
+            self._overflow()
+        elif self._is_streamed or not self._unfinished:
+            self._wake()
+
+    def take_back(self, choices: Collection[int]) -> None:
+        """Of unfinished choices, none of which has been read."""
+        for delta in (x for x in self._deltas if x.choice in choices):
+            self.usage.completion_tokens -= len(delta.tokens)
+            if delta.prompt and delta.choice % self.options.choices == 0:
+                self.usage.cached_tokens -= delta.prompt.cached_tokens
+        self._deltas = [delta for delta in self._deltas if delta.choice not in choices]
 
     def fail(self, error: ServiceError) -> None:
-        self._error = error
+        self.error = self.error or error
         self._wake()
+
+    def _overflow(self) -> None:
+        self._deltas = []
+        if self._is_streamed:
+            self.fail(NotReading(f"{self._room} tokens lay unread (--max-unread-tokens)"))
+        else:
+            found = "more tokens and logprobs than a reply that is not streamed may hold"
+            self.fail(self._caps.passed("max_request_tokens", found))
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -93,18 +131,31 @@ class Generation:
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
         loop = asyncio.get_running_loop()  # Once, since each call asks the system for the pid.
-        while self._deltas or self._unfinished:
+        while self._deltas or self._unfinished or self.error:
             if self._deltas:
-                deltas, self._deltas = self._deltas, []
+                deltas, self._deltas, self.is_being_read = self._deltas, [], True
+                self._is_writing = True
                 yield deltas
-            elif self._error:
-                raise self._error
+                self._is_writing = False
+            elif self.error:
+                raise self.error
             else:
                 self._waiter = loop.create_future()
                 await self._waiter
 
+    async def finished(self) -> None:
+        """Reads nothing while it waits, so that a choice can start again on another replica."""
+        self._is_streamed = False
+        self._room = self._caps.max_request_tokens // (1 + (self.options.sampling.logprobs or 0))
+        while self._unfinished and not self.error:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        if self.error:
+            raise self.error
+
     async def whole(self) -> list[Delta]:
         """Waits for the end, and gives each choice as one delta."""
+        await self.finished()
         by_choice: list[list[Delta]] = [[] for _ in self.ids]
         async for deltas in self:
             for delta in deltas:
@@ -115,32 +166,38 @@ class Generation:
 class Choice:
     """Turns one sequence's updates into deltas."""
 
-    def __init__(
-        self,
-        generation: Generation,
-        index: int,
-        prompt_tokens: int,
-        options: GenerationOptions,
-        tokenizer: Tokenizer,
-    ) -> None:
+    def __init__(self, generation: Generation, request: Request, tokenizer: Tokenizer) -> None:
+        options = generation.options
         self.generation = generation
-        self._counts_prompt = index % options.choices == 0
-        self.prompt_tokens = prompt_tokens if self._counts_prompt else 0
-        self.generated_tokens = 0
+        self.request = request
+        self.index = request.id - generation.ids.start
+        self._counts_prompt = self.index % options.choices == 0
+        self.prompt_tokens = len(request.prompt) if self._counts_prompt else 0
         self.queued_at = self.first_token_at = time.monotonic()
-        self._index = index
-        # A grammar sees each token's own bytes, so no space may be taken off the first.
-        starts_text = options.starts_text and options.grammar is None
-        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
+        self.was_moved = False
+        self._tokenizer = tokenizer
         self._spellings = {x: tokenizer.token_bytes(x).decode() for x in options.spoken_specials}
         self._min_tokens = options.min_tokens
+        self._begin()
+
+    def start_again(self) -> None:
+        self.was_moved = True
+        self._begin()
+
+    def _begin(self) -> None:
+        options = self.generation.options
+        self.has_started = False
+        self.generated_tokens = 0
+        # A grammar sees each token's own bytes, so no space may be taken off the first.
+        starts_text = options.starts_text and options.grammar is None
+        self._detokenizer = Detokenizer(self._tokenizer, starts_text=starts_text)
         self._stops = StopStrings(options.stop)
 
     def receive(self, update: Update) -> FinishReason | None:
         _, tokens, logprobs, ending, prompt, _ = update
         self.generated_tokens += len(tokens)
         if prompt:
-            self.first_token_at = time.monotonic()
+            self.has_started, self.first_token_at = True, time.monotonic()
             if self._counts_prompt:
                 self.generation.usage.cached_tokens += prompt.cached_tokens
         text = ""
@@ -158,5 +215,5 @@ class Choice:
         if ending or self._stops.found:
             text += self._stops.flush()
             finish = "length" if ending == "length" and not self._stops.found else "stop"
-        self.generation.put(Delta(self._index, text, tokens, logprobs, finish, prompt))
+        self.generation.put(Delta(self.index, text, tokens, logprobs, finish, prompt))
         return finish

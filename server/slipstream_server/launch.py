@@ -1,103 +1,143 @@
 """Puts a server together, runs it, and takes it down."""
 
-import asyncio
 import contextlib
 import ipaddress
 import logging
+import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
+from slipstream_engine import host
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
+from slipstream_engine.sizes import format_bytes
 from slipstream_server.command import allow_open_files
-from slipstream_server.front_ends.life import (
-    defaults_of,
-    make_service,
-    queueing_of,
-    run_until_stopped,
-)
-from slipstream_server.front_ends.pool import run_pool
-from slipstream_server.model_text import read_model
+from slipstream_server.front_ends.roles import Setting, front_end_roles
+from slipstream_server.model_text import defaults_of, read_model
 from slipstream_server.options import ServerOptions, default_front_ends
-from slipstream_server.ports import Ports, reserve_ports
-from slipstream_server.replicas.replica import Link
-from slipstream_server.replicas.router import Router
-from slipstream_server.replicas.supervisor import Assignment, run_replicas
-from slipstream_server.service import Service
+from slipstream_server.ports import address_of, hold_ports, reserve_ports
+from slipstream_server.replicas.door import new_door
+from slipstream_server.replicas.roles import Assignment, replica_roles
+from slipstream_server.supervision import control
+from slipstream_server.supervision.supervisor import Child, Supervisor
+from slipstream_server.tls import tls_context
 
 log = logging.getLogger(__name__)
 
 _FILES_OF_OUR_OWN = 64
+_EXIT_SECONDS = 10  # After its drain, before a front end counts as stuck.
 
 
 def serve(
     model: str,
-    server: ServerOptions,
+    options: ServerOptions,
     assign: Callable[[Checkpoint], Sequence[Assignment]],
     source: SourceOptions = SourceOptions(),
 ) -> None:
-    """Serves until SIGINT or SIGTERM, or until a replica or a front end fails."""
+    """Serves until SIGINT or SIGTERM, or until a replica or a front end keeps failing."""
     started = time.monotonic()
-    ports = reserve_ports(server)
-    addresses, text = str(ports), read_model(model, source, server.chat_template)
-    defaults = defaults_of(text.checkpoint, server)
-    assignments = assign(text.checkpoint)
-    count = server.api_server_count or default_front_ends(sum(x.chips for x in assignments))
-    allow_open_files()  # Each front end has a socket to each replica.
-
-    def on_ready() -> None:
+    scheme = "https" if tls_context(options) else "http"
+    ports = reserve_ports(options)
+    addresses = f"HTTP on {scheme}://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
+    checkpoint = read_model(model, source, options.chat_template).checkpoint
+    host.give_back_freed_memory()  # The tokenizer was read only for its faults.
+    defaults, assignments = defaults_of(checkpoint, options), assign(checkpoint)
+    count = options.api_server_count or default_front_ends(sum(x.chips for x in assignments))
+    open_files = allow_open_files()
+    with contextlib.ExitStack() as stack:
+        options = stack.enter_context(hold_ports(ports, options, shared=count > 1))
+        doors = [stack.enter_context(new_door()) for _ in assignments]
+        setting = Setting(
+            model=model, checkpoint=checkpoint, defaults=defaults, options=options, started=started
+        )
+        roles = stack.enter_context(front_end_roles(setting, doors, count))
+        supervisor = stack.enter_context(
+            Supervisor(
+                max_restarts=options.max_restarts, heartbeat_timeout=options.heartbeat_timeout
+            )
+        )
+        replicas = list(map(supervisor.add, replica_roles(assignments, doors, options)))
+        front_ends = list(map(supervisor.add, roles))
+        supervisor.await_ready(replicas)
+        engines = [replica.engine for replica in replicas if replica.engine]
+        for front_end in front_ends:
+            front_end.greeting = control.Open(engines)
+            front_end.tell(front_end.greeting)
+        supervisor.await_ready(front_ends)
+        supervisor.is_starting = False
+        shutdown = _Shutdown(supervisor, front_ends, options.shutdown_timeout)
+        _warn_of_risks(engines, options, open_files)
+        _describe(options.served_model_name or model, engines)
         several = f", with {count} front ends" * (count > 1)
         log.info("Ready in %.0f s%s: %s", time.monotonic() - started, several, addresses)
-
-    with run_replicas(assignments, queueing_of(server), front_ends=count) as links:
-        _warn_of_risks(links[0], server, ports)
-        if count > 1:
-            return run_pool(
-                model, text.checkpoint, server, ports, links, started=started, on_ready=on_ready
-            )
-        service, router = make_service(model, text, defaults, server, links[0])
-        run_until_stopped(
-            service,
-            router,
-            ports,
-            server,
-            started=started,
-            hear_stops=_on_signals,
-            on_ready=on_ready,
-        )
-    if router.failure:
-        raise SetupError(router.failure)  # So that a service manager starts it afresh.
+        shutdown.supervise_until_done()
 
 
-@contextlib.contextmanager
-def open_service(
-    model: str,
-    server: ServerOptions,
-    assign: Callable[[Checkpoint], Sequence[Assignment]],
-    source: SourceOptions,
-) -> Iterator[tuple[Service, Router]]:
-    """Enters with the replicas ready, and the service not started. They die with this thread."""
-    text = read_model(model, source, server.chat_template)
-    defaults = defaults_of(text.checkpoint, server)
-    with run_replicas(assign(text.checkpoint), queueing_of(server)) as (links,):
-        yield make_service(model, text, defaults, server, links)
+class _Shutdown:
+    """A first signal, or a crash loop, starts the drain. Another signal cuts it short."""
+
+    def __init__(self, supervisor: Supervisor, front_ends: Sequence[Child], seconds: float) -> None:
+        self._supervisor = supervisor
+        self._front_ends = front_ends
+        self._seconds = seconds
+        self._deadline = math.inf
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self._drain())
+
+    def supervise_until_done(self) -> None:
+        supervisor = self._supervisor
+        while not (supervisor.is_stopping or supervisor.failure):
+            supervisor.poll()
+        if not supervisor.is_stopping:
+            log.error("Shutting down, since %s", supervisor.failure)
+            self._drain()
+        log.info("Finishing running requests (up to %g s, or signal again)", self._seconds)
+        for front_end in self._front_ends:
+            if not front_end.ready_at:  # It is being replaced, and has no clients.
+                supervisor.kill(front_end)
+        while any(x.link for x in self._front_ends) and time.monotonic() < self._deadline:
+            supervisor.poll()
+        for stuck in (x for x in self._front_ends if x.link):
+            supervisor.kill(stuck)
+            how = f"{stuck.role.name} did not finish its shutdown, and was killed"
+            supervisor.failure = supervisor.failure or how
+        if supervisor.failure:
+            raise SetupError(supervisor.failure)  # So that a service manager starts it afresh.
+
+    def _drain(self) -> None:
+        draining = 0 if self._supervisor.is_stopping else self._seconds
+        self._deadline = min(self._deadline, time.monotonic() + draining + _EXIT_SECONDS)
+        self._supervisor.is_stopping = True
+        for front_end in self._front_ends:
+            front_end.tell(control.Drain())
 
 
-def _on_signals(stop: Callable[[], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-
-
-def _warn_of_risks(replicas: Sequence[Link], server: ServerOptions, ports: Ports) -> None:
-    capacity = sum(x.ready.limits.max_sequences + server.max_queued_requests for x in replicas)
-    if (open_files := allow_open_files()) < capacity + _FILES_OF_OUR_OWN:
+def _warn_of_risks(engines: Sequence[control.Engine], options: ServerOptions, files: int) -> None:
+    capacity = sum(x.limits.max_sequences + options.max_queued_requests for x in engines)
+    if files < capacity + _FILES_OF_OUR_OWN:
         log.warning(
             "Only %d files may be open, too few for the %d requests that can run or wait. "
             "Raise `ulimit -Hn`, or lower --max-queued-requests.",
-            open_files,
+            files,
             capacity,
         )
-    if not (server.api_key or ipaddress.ip_address(ports.http.getsockname()[0]).is_loopback):
+    if not (options.api_key or ipaddress.ip_address(options.host).is_loopback):
         log.warning("Anyone who can reach this machine can use the server; see --api-key")
+
+
+def _describe(name: str, engines: Sequence[control.Engine]) -> None:
+    info, limits = control.whole_of(engines)
+    weights = info.dtype if info.quantization == "none" else info.quantization
+    weights += " with random weights" * info.dummy_weights
+    log.info("Model: %s in %s, with a context of %d", name, weights, limits.max_model_len)
+    replicas = f", in {len(engines)} replicas" * (len(engines) > 1)
+    log.info("Device: %d x %s, %s kernels%s", info.chips, info.device, info.kernels, replicas)
+    log.info(
+        "Memory: %s of weights, and %s of %s cache for %d tokens",
+        format_bytes(info.weight_bytes),
+        format_bytes(info.cache_bytes),
+        info.kv_cache_dtype,
+        sum(x.limits.page_count * x.limits.page_size for x in engines),
+    )

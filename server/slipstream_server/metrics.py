@@ -12,8 +12,6 @@ from slipstream_server.orchestrator.messages import Stats
 from slipstream_server.replicas.router import Router
 from slipstream_server.throughput import Throughput
 
-SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # The client reads it as it is imported.
-
 _SECONDS = [
     round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)
 ]
@@ -46,6 +44,10 @@ class Metrics:
         for reason in ("stop", "length", "abort", "error"):
             self.requests.labels(reason)  # A rate misses the first event of a series not yet there.
         self.refusals = counter("requests_refused", "Requests turned away by a full queue.")
+        self.moves = counter("requests_moved", "Completions started again on another replica.")
+        restarts = counter("front_end_restarts", "Front ends that were replaced.")
+        # With several, the earlier processes' counts are still in their files.
+        restarts.inc(router.seat.restarts if own else min(1, router.seat.restarts))
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
         self.queue_time = histogram("queue_seconds", "From being queued to the first step.")
         self.time_to_first_token = histogram(
@@ -83,6 +85,7 @@ class _ReplicaCollector(Collector):
         work = self._router.balancer.outstanding_work()
         prefill, output = zip(*speeds, strict=True)
         for name, meaning, values in (
+            ("replica_up", "Whether it is serving.", [int(x.is_up) for x in replicas]),
             ("requests_running", "Sequences that hold a slot.", stats["running"]),
             ("requests_waiting", "Sequences in the queue.", stats["waiting"]),
             ("kv_cache_usage_ratio", "The share of pages that running sequences hold.", usage),
@@ -92,6 +95,8 @@ class _ReplicaCollector(Collector):
             ("output_tokens_per_second_per_chip", "Over the last interval.", output),
         ):
             yield _by_replica(GaugeMetricFamily, name, meaning, values)
+        restarts = [replica.restarts for replica in replicas]
+        yield _by_replica(CounterMetricFamily, "replica_restarts", "Times replaced.", restarts)
         for name, meaning, field in (
             ("steps", "Steps sent to the device.", "steps"),
             ("prefill_tokens", "Prompt tokens computed, and not found.", "prefill_tokens"),

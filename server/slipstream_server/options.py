@@ -3,11 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from slipstream_server.caps import Caps
+from slipstream_server.logs import LogFormat
+
 GenerationConfig = Literal["auto", "none"]
+
+# Longer than a proxy keeps an idle connection (600 s at Google's load balancers). If we closed
+# first, the proxy could send a request into a closing connection.
+KEEP_ALIVE_SECONDS = 620
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions:
+class ServerOptions(Caps):
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 9000
@@ -16,12 +23,18 @@ class ServerOptions:
     chat_template: str | None = None
     generation_config: GenerationConfig = "auto"
     api_key: str | None = field(default=None, repr=False)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
     allowed_origins: tuple[str, ...] = ()
     max_queued_requests: int = 1024
     enable_prefix_caching: bool = True
     step_timeout: float = 300
+    heartbeat_timeout: float = 30
+    max_restarts: int = 5
     shutdown_timeout: float = 30
     stats_interval: float = 10
+    log_format: LogFormat = "text"
+    enable_log_requests: bool = True
     profile_dir: str | None = None
 
 

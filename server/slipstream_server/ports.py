@@ -20,9 +20,6 @@ class Ports:
     grpc: socket.socket
     shared: bool = False  # With the server's other front ends.
 
-    def __str__(self) -> str:
-        return f"HTTP on http://{address_of(self.http)}, gRPC on {address_of(self.grpc)}"
-
 
 def reserve_ports(options: ServerOptions, *, shared: bool = False) -> Ports:
     if options.port == options.grpc_port != 0:
@@ -35,17 +32,21 @@ def reserve_ports(options: ServerOptions, *, shared: bool = False) -> Ports:
 
 
 @contextlib.contextmanager
-def share_ports(ports: Ports, options: ServerOptions) -> Iterator[ServerOptions]:
-    """Within the block, `reserve_ports(..., shared=True)` can take the ports with the options that
-    this gives. Another server cannot, since it first asks for them without sharing."""
+def hold_ports(ports: Ports, options: ServerOptions, *, shared: bool) -> Iterator[ServerOptions]:
+    """Within the block, front ends can reserve the ports with the options that this gives.
+
+    If they share them, another server cannot join, since it first asks without sharing.
+    """
     (host, http, *_), (_, grpc, *_) = ports.http.getsockname(), ports.grpc.getsockname()
     with contextlib.ExitStack() as stack:
         for bound, port, flag in ((ports.http, http, "--port"), (ports.grpc, grpc, "--grpc-port")):
-            with bound:
-                listen(bound, flag)  # Fails if another server took it while the model loaded.
-            claim = stack.enter_context(_bind(host, port, flag, shared=True))
-            # Now it keeps others out though it never listens, and so is sent no connections.
-            claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            stack.enter_context(bound)
+            if shared:
+                with bound:
+                    listen(bound, flag)  # Fails if another server has taken it meanwhile.
+                claim = stack.enter_context(_bind(host, port, flag, shared=True))
+                # Now it keeps others out though it never listens, and so is sent no connections.
+                claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
         yield dataclasses.replace(options, host=host, port=http, grpc_port=grpc)
 
 

@@ -1,38 +1,31 @@
 """What every front end calls: prompts in, generations out. Text stops here."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
-import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
-from slipstream_server.errors import (
-    GenerationFailed,
-    InvalidRequest,
-    Overloaded,
-    ServiceError,
-    Unavailable,
-)
+from slipstream_server import request_log
+from slipstream_server.caps import DEFAULT_CAPS, Caps
+from slipstream_server.deliveries import Deliveries
+from slipstream_server.errors import InvalidRequest, Overloaded, ServiceError, Unavailable
 from slipstream_server.generation import Choice, Generation, GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.metrics import Metrics
-from slipstream_server.orchestrator.messages import Request, Update, Vocabulary
+from slipstream_server.offload import Offload
+from slipstream_server.orchestrator.messages import Request, Vocabulary
+from slipstream_server.pending import PendingBytes
 from slipstream_server.replicas.router import Router
 from slipstream_server.text.chat_template import ChatTemplate
-from slipstream_server.text.grammars import check_grammar, unenforceable
+from slipstream_server.text.control_tokens import ControlTokens
+from slipstream_server.text.grammar_check import GrammarCheck
 from slipstream_server.text.tokenizer import NoTokenizer, Tokenizer
 from slipstream_server.throughput import Throughput
 
-# Above any real use, and low enough that one request cannot stall the event loop.
-MAX_REQUEST_BYTES = 16 * 2**20
-MAX_CHOICES = 1024
-_GRAMMAR_CHECKS_AT_ONCE = 4
-
-
-def check_choice_count(count: int) -> None:
-    if count > MAX_CHOICES:
-        raise InvalidRequest(f"a request may ask for {MAX_CHOICES} completions, not {count}")
+# How long a front end waits for its replicas to answer. One that replaces another must not wait
+# for a replica that is being replaced too.
+_FIRST_WAIT_SECONDS, _LATER_WAIT_SECONDS = 60, 1
 
 
 class Service:
@@ -45,10 +38,12 @@ class Service:
         template: ChatTemplate,
         router: Router,
         defaults: GenerationDefaults = GenerationDefaults(),  # noqa: B008  (It is frozen.)
+        caps: Caps = DEFAULT_CAPS,
     ) -> None:
         self.model_name = model_name
         self.tokenizer = tokenizer
         self.defaults = defaults
+        self.caps = caps
         self.limits = router.limits
         self.info = router.info
         self.replica_count = len(router.replicas)
@@ -57,85 +52,129 @@ class Service:
         self.throughput = Throughput(router.replicas)
         self.metrics = Metrics(router, self.throughput, model_name)
         self.template = template
+        sources = [source for source in (template.source, template.tool_source) if source]
+        self.control_tokens = (
+            None if caps.trust_control_tokens else ControlTokens(tokenizer, sources)
+        )
+        self.offload = Offload()
+        self.pending = PendingBytes(caps.max_pending_bytes)
         self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
         self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)
         self._router = router
-        # Of its own, so that slow grammars never hold up the threads that tokenize.
-        self._checking = ThreadPoolExecutor(_GRAMMAR_CHECKS_AT_ONCE)
-        self._choices: dict[int, Choice] = {}  # The unfinished ones, by request id.
+        self._grammar_check = GrammarCheck(caps)
+        self._deliveries = Deliveries(router, self.metrics)
+        self.fail_all = self._deliveries.fail_all
         self._next_id = router.first_request_id
-        self._draining = False
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self.is_draining = False
+        self._changed = asyncio.Event()
 
     async def start(self) -> None:
-        await self._router.start(self._deliver, self._lose)
+        vocabulary, router = None, self._router
         if self._takes_grammars:
             ids = range(self.limits.vocab_size)
             tokens = list(map(self.tokenizer.token_bytes, ids))
             special = list(filter(self.tokenizer.is_special, ids))
-            await self._router.learn(Vocabulary(tokens, special, self._stop_ids))
+            vocabulary = Vocabulary(tokens, special, self._stop_ids)
+        router.start(vocabulary, self._deliveries.deliver, self._deliveries.lose, self._announce)
+        patience = _LATER_WAIT_SECONDS if router.seat.restarts else _FIRST_WAIT_SECONDS
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while not all(replica.is_up for replica in router.replicas):
+                    await self.next_change()
 
     async def drain(self, seconds: float) -> None:
         """Refuses new work, and gives the old until the deadline to finish."""
-        self._draining = True
+        self.is_draining = True
+        self._announce()
         try:
-            await asyncio.wait_for(self._idle.wait(), seconds)
+            await asyncio.wait_for(self._deliveries.all_done.wait(), seconds)
         except TimeoutError:
             self.fail_all(Unavailable("the server shut down before the request finished"))
         self._router.stop()
-
-    def fail_all(self, error: ServiceError) -> None:
-        for generation in {choice.generation for choice in self._choices.values()}:
-            self._fail(generation, error)
+        self._grammar_check.close()
+        self.template.close()
 
     @property
     def problem(self) -> str | None:
         """Why the server takes no work, if it does not."""
-        return self._router.failure or ("the server is shutting down" if self._draining else None)
+        return "the server is shutting down" if self.is_draining else self._router.problem
+
+    async def next_change(self) -> None:
+        """Returns when `problem` may have changed."""
+        await self._changed.wait()
+
+    def check_room(self) -> None:
+        """Under overload, this spares the work on a request that no replica would take."""
+        if problem := self.problem:
+            raise Unavailable(problem)
+        if self._router.balancer.is_full:
+            self.metrics.refusals.inc()
+            raise Overloaded("the queue is full (--max-queued-requests); try again shortly")
 
     async def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return await asyncio.to_thread(self._encode, text, add_special_tokens)
+        return await self.offload(self._encode, text, add_special_tokens)
 
     async def generate(
         self, prompts: Sequence[Sequence[int]], options: GenerationOptions
     ) -> Generation:
         """Returns once the request is queued, so that a refusal can still choose its status."""
+        count, prompt_tokens = len(prompts) * options.choices, sum(map(len, prompts))
+        self.check_counts(len(prompts), options.choices)
+        self.check_tokens(prompt_tokens, options)
         self.check_ids([token for token, _ in options.sampling.logit_bias], "logit_bias")
         if options.grammar:
-            await self._check_grammar(options.grammar)
+            if not self._takes_grammars:
+                raise InvalidRequest(
+                    "structured output needs a model with a tokenizer and a stop token"
+                )
+            await self._grammar_check(options.grammar)
         if problem := self.problem:
             raise Unavailable(problem)
-        count = len(prompts) * options.choices
-        check_choice_count(count)
         ids = range(self._next_id, self._next_id + count)
         self._next_id += count
         requests = self._requests(ids, prompts, options)
-        generation = Generation(ids, sum(map(len, prompts)), lambda: self._abort(ids, "abort"))
-        for index, request in enumerate(requests):
-            choice = Choice(generation, index, len(request.prompt), options, self.tokenizer)
-            self._choices[request.id] = choice
-        self._idle.clear()
+        generation = Generation(
+            ids, prompt_tokens, options, self.caps, lambda: self._deliveries.abort(ids, "abort")
+        )
+        for request in requests:
+            self._deliveries.add(Choice(generation, request, self.tokenizer))
         try:
             await self._router.submit(requests)
         except BaseException as error:  # A refusal, or the caller was cancelled.
             self.metrics.refusals.inc(isinstance(error, Overloaded))
-            self._abort(ids, None if isinstance(error, ServiceError) else "abort")
+            self._deliveries.abort(ids, None if isinstance(error, ServiceError) else "abort")
             raise
+        request_log.attach(generation)
+        if generation.error and not generation.usage.completion_tokens:
+            raise generation.error
         return generation
+
+    def check_counts(self, prompts: int, choices: int) -> None:
+        self.caps.check("max_prompts", prompts, "prompts", "prompt")
+        self.caps.check("max_completions", prompts * choices, "completions", "n")
+
+    def check_tokens(self, prompt_tokens: int, options: GenerationOptions) -> None:
+        each = 1 + (options.sampling.logprobs or 0) * options.score_prompt
+        what = f"prompt tokens{' and logprobs' * (each > 1)} over all its completions"
+        self.caps.check("max_request_tokens", prompt_tokens * options.choices * each, what)
+
+    def check_length(self, tokens: int) -> None:
+        if tokens > self.limits.max_model_len:
+            raise self._too_long(f"the prompt has {tokens} tokens, which leaves no room")
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Spares the seconds and gigabytes that tokenizing a hopeless text would take.
         if len(text) > self.limits.max_model_len * self.tokenizer.longest_token:
             raise self._too_long(f"the prompt has {len(text)} characters, which cannot fit")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequest("the prompt holds a lone surrogate", param="prompt") from None
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-    async def _check_grammar(self, grammar: str) -> None:
-        if not self._takes_grammars:
-            raise InvalidRequest(
-                "structured output needs a model with a tokenizer and a stop token"
-            )
-        await asyncio.get_running_loop().run_in_executor(self._checking, check_grammar, grammar)
 
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
         # JAX would clamp such an index without a word.
@@ -152,7 +191,10 @@ class Service:
     ) -> list[Request]:
         # A grammar ends with a stop token, and has nothing to allow after it.
         eos = frozenset() if options.ignore_eos and not options.grammar else self.tokenizer.stop_ids
-        stop_ids = options.stop_ids | eos
+        # A replica takes integers of 64 bits, and nothing beyond these ranges has any effect.
+        vocab = self.limits.vocab_size
+        stop_ids = frozenset(token for token in options.stop_ids | eos if 0 <= token < vocab)
+        sampling = dataclasses.replace(options.sampling, top_k=min(options.sampling.top_k, vocab))
         # With one seed, prompts would share their noise, and equal ones their answer.
         seeds = itertools.count(options.sampling.seed, 0 if options.seed_given else 1)
         checked = [(tuple(x), self.max_tokens_for(x, options), next(seeds)) for x in prompts]
@@ -161,11 +203,12 @@ class Service:
                 id=request_id,
                 prompt=prompt,
                 max_tokens=max_tokens,
-                sampling=dataclasses.replace(options.sampling, seed=seed, choice=choice),
+                sampling=dataclasses.replace(sampling, seed=seed % 2**64, choice=choice),
                 stop_ids=stop_ids,
                 score_prompt=options.score_prompt,
                 min_tokens=options.min_tokens,
                 grammar=options.grammar,
+                cache_salt=options.cache_salt,
             )
             for request_id, ((prompt, max_tokens, seed), choice) in zip(
                 ids, itertools.product(checked, range(options.choices)), strict=True
@@ -203,57 +246,3 @@ class Service:
         return InvalidRequest(
             f"the maximum context length is {limit} tokens, but {detail} ({code})", code=code
         )
-
-    def _deliver(self, updates: list[Update]) -> None:
-        for update in updates:
-            choice = self._choices.get(update.request_id)
-            if choice is None:
-                continue  # Aborted, while this update was on its way.
-            if update.finish == "error":
-                error: ServiceError = GenerationFailed("the model's logits were not finite")
-                if update.grammar_error:  # The client's doing, so that it does not try again.
-                    error = unenforceable(update.grammar_error)
-                self._fail(choice.generation, error)
-                continue
-            finish = choice.receive(update)
-            if update.prompt:
-                self.metrics.prompt_tokens.inc(choice.prompt_tokens)
-                if choice.prompt_tokens:  # Only a prompt's first choice counts it.
-                    self.metrics.prompt_length.observe(choice.prompt_tokens)
-                self.metrics.queue_time.observe(update.prompt.queued_seconds)
-                self.metrics.time_to_first_token.observe(choice.first_token_at - choice.queued_at)
-            if finish:
-                if not update.finish:  # A stop string, which the replica knows nothing of.
-                    self._router.abort(update.request_id)
-                self._finish(update.request_id, finish)
-
-    def _lose(self, request_ids: list[int], cause: str) -> None:
-        for generation in {self._choices[request_id].generation for request_id in request_ids}:
-            self._fail(generation, GenerationFailed(cause))
-
-    def _finish(self, request_id: int, reason: str) -> None:
-        choice, now = self._forget(request_id), time.monotonic()
-        self.metrics.requests.labels(reason).inc()
-        self.metrics.duration.observe(now - choice.queued_at)
-        self.metrics.output_length.observe(choice.generated_tokens)
-        if choice.generated_tokens > 1:
-            gaps = choice.generated_tokens - 1
-            self.metrics.time_per_token.observe((now - choice.first_token_at) / gaps)
-
-    def _fail(self, generation: Generation, error: ServiceError) -> None:
-        self._abort(generation.ids, "error")
-        generation.fail(error)
-
-    def _abort(self, ids: Iterable[int], reason: str | None) -> None:
-        for request_id in ids:
-            if request_id in self._choices:
-                self._router.abort(request_id)
-                self._forget(request_id)
-                if reason:
-                    self.metrics.requests.labels(reason).inc()
-
-    def _forget(self, request_id: int) -> Choice:
-        choice = self._choices.pop(request_id)
-        if not self._choices:
-            self._idle.set()
-        return choice

@@ -6,20 +6,24 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from slipstream_engine.contract import MAX_LOGIT_BIASES, Sampling
+from slipstream_engine.contract import Sampling
+from slipstream_server.caps import DEFAULT_CAPS, Caps
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
+from slipstream_server.json_shape import shape_of
 from slipstream_server.text import grammars
 
 
@@ -30,11 +34,29 @@ def _whole(value: Any) -> Any:
     )
 
 
-def _from_json_text(schema: Any) -> Any:
+def _caps_of(info: ValidationInfo) -> Caps:
+    return info.context or DEFAULT_CAPS
+
+
+def _check_format_size(characters: int, caps: Caps) -> None:
+    caps.check("max_grammar_size", characters, "characters in a schema or a format")
+
+
+def check_schema(schema: Any, info: ValidationInfo) -> Any:
+    """Also reads one that is given as JSON text."""
     try:
-        return json.loads(schema) if isinstance(schema, str) else schema
-    except (ValueError, RecursionError) as error:
+        text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+        _check_format_size(len(text), caps := _caps_of(info))
+        caps.check("max_schema_depth", shape_of(text.encode()).depth, "levels in a schema")
+        return json.loads(text) if isinstance(schema, str) else schema
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"is not valid JSON: {error}") from None
+
+
+def _check_texts(texts: str | list[str], info: ValidationInfo) -> str | list[str]:
+    size = len(texts) if isinstance(texts, str) else len(texts) + sum(map(len, texts))
+    _check_format_size(size, _caps_of(info))
+    return texts
 
 
 def refuse_keys(data: Any, *keys: str) -> Any:
@@ -45,11 +67,19 @@ def refuse_keys(data: Any, *keys: str) -> Any:
     return data
 
 
+_FORMAT_KEYS = (
+    "response_format",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+)
 _Count = Annotated[int, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Schema = Annotated[dict[str, Any], BeforeValidator(_from_json_text)]
-_Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+_Schema = Annotated[dict[str, Any], BeforeValidator(check_schema)]
+_Regex = Annotated[str, AfterValidator(_check_texts)]
+_Choices = Annotated[list[str], Field(min_length=1, fail_fast=True), AfterValidator(_check_texts)]
 
 
 class Fields(BaseModel):
@@ -92,7 +122,7 @@ class StructuredOutputs(Fields):
 
     schema_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
-    regex: str | None = None
+    regex: _Regex | None = None
     choice: _Choices | None = None
 
     @model_validator(mode="before")
@@ -116,27 +146,38 @@ class Settings(Fields):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
-    logit_bias: Annotated[
-        dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]],
-        Field(max_length=MAX_LOGIT_BIASES),
+    logit_bias: dict[
+        Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
     seed: int | None = None
     n: Annotated[int, Field(ge=1)] = 1
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=1024)]], Field(max_length=64, fail_fast=True)
-    ] = []
+    stop: Annotated[list[Annotated[str, Field(max_length=1024)]], Field(fail_fast=True)] = []
     stop_token_ids: Annotated[list[int], Field(max_length=1024, fail_fast=True)] = []
     ignore_eos: bool = False
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: _Schema | None = None
-    guided_regex: str | None = None
+    guided_regex: _Regex | None = None
     guided_choice: _Choices | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _one_stop_or_many(cls, stop: Any) -> Any:
+    def _one_stop_or_many(cls, stop: Any, info: ValidationInfo) -> Any:
+        if isinstance(stop, list):
+            _caps_of(info).check("max_stop_strings", len(stop), "stop strings", "stop")
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: Any, info: ValidationInfo) -> Any:
+        if isinstance(biases, dict):
+            _caps_of(info).check("max_logit_biases", len(biases), "logit biases", "logit_bias")
+        return biases
+
+    @property
+    def has_format(self) -> bool:
+        return not self.model_fields_set.isdisjoint(_FORMAT_KEYS)
 
     def constraint(self) -> str | None:
         """The grammar expression that the answer must match, if any."""
@@ -191,6 +232,7 @@ class Settings(Fields):
             "stop": tuple(filter(None, self.stop)),
             "stop_ids": frozenset(self.stop_token_ids),
             "ignore_eos": self.ignore_eos,
+            "cache_salt": self.cache_salt,
         }
         # A chat brings its own grammar, and a large schema is slow to go through again.
         if "grammar" not in particular and (constraint := self.constraint()):
@@ -201,14 +243,27 @@ class Settings(Fields):
 Parsed = TypeVar("Parsed", bound=Fields)
 
 
-def parse(kind: type[Parsed], source: bytes | Mapping[str, Any]) -> Parsed:
+def parse(
+    kind: type[Parsed], source: bytes | Mapping[str, Any], caps: Caps = DEFAULT_CAPS
+) -> Parsed:
     """From JSON, or from the same data in Python."""
     try:
         if isinstance(source, bytes):
-            return kind.model_validate_json(source.removeprefix(b"\xef\xbb\xbf"))
-        return kind.model_validate(dict(source))
+            _check_shape(source, caps)
+            return kind.model_validate_json(source.removeprefix(b"\xef\xbb\xbf"), context=caps)
+        return kind.model_validate(dict(source), context=caps)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         param = ".".join(map(str, first["loc"])) or None
         reason = first["msg"].removeprefix("Value error, ")
         raise InvalidRequest(f"{param or 'request body'}: {reason}", param=param) from None
+
+
+def _check_shape(body: bytes, caps: Caps) -> None:
+    if (
+        len(body) > caps.max_json_values
+        or body.count(b"[") + body.count(b"{") > caps.max_json_depth
+    ):
+        shape = shape_of(body)
+        caps.check("max_json_depth", shape.depth, "levels of JSON")
+        caps.check("max_json_values", shape.values, "JSON values")

@@ -28,10 +28,12 @@ class Throughput:
             then, before = time.monotonic(), [replica.stats for replica in self._replicas]
             await asyncio.sleep(interval)
             seconds, was_idle = time.monotonic() - then, not any(map(any, self.speeds))
-            self.speeds = [
+            self.speeds = [  # A restarted replica counts from zero again.
                 Speed(
-                    (now.stats.prefill_tokens - old.prefill_tokens) / seconds / now.info.chips,
-                    (now.stats.output_tokens - old.output_tokens) / seconds / now.info.chips,
+                    max(0, now.stats.prefill_tokens - old.prefill_tokens)
+                    / seconds
+                    / now.info.chips,
+                    max(0, now.stats.output_tokens - old.output_tokens) / seconds / now.info.chips,
                 )
                 for old, now in zip(before, self._replicas, strict=True)
             ]

@@ -10,7 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from slipstream_protos import jetstream_pb2 as pb
@@ -125,6 +124,6 @@ def test_a_bare_config_serves_token_ids_on_random_weights_and_leaves_libtpu_alon
         assert next(server.stub.Decode(asked)).stream_content.samples[0].token_ids
         status, reply = server.post("/v1/completions", prompt="text")
         assert status == 400 and "send a list of token ids" in reply["error"]["message"]
-        (replica,) = psutil.Process(server.process.pid).children()
+        (replica,) = live.children(server, "replicas")
         loaded = Path(f"/proc/{replica.pid}/maps").read_text()
         assert "jaxlib" in loaded and "libtpu" not in loaded

@@ -1,14 +1,9 @@
 """Several real front-end processes on one pair of ports."""
 
-import contextlib
-import os
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import httpx2
-import openai
 import psutil
 import pytest
 
@@ -16,23 +11,13 @@ from slipstream_bench.load.watch import local_server
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2, jetstream_pb2_grpc
 from slipstream_server.options import ServerOptions, default_front_ends
-from slipstream_server.ports import reserve_ports, share_ports
+from slipstream_server.ports import hold_ports, reserve_ports
 from tests.support import live
-from tests.support.live import wait_until
-
-WAITING = (sys.executable, "-m", "slipstream_bench.waiting")
+from tests.support.live import children, wait_until
 
 
 def serving(replicas=2, front_ends=3):
-    return live.started([*WAITING, str(replicas), "0.01", "--api-server-count", str(front_ends)])
-
-
-def children(server, module):
-    found = []
-    for child in psutil.Process(server.process.pid).children():
-        with contextlib.suppress(psutil.NoSuchProcess):  # It may be ending.
-            found += [child] * (module in " ".join(child.cmdline()[3:]))
-    return found
+    return live.waiting(replicas, 0.01, "--api-server-count", front_ends)
 
 
 def has_client(process, port):
@@ -104,8 +89,12 @@ def test_a_server_that_loaded_at_the_same_time_cannot_join_before_the_front_ends
     first = reserve_ports(ServerOptions(port=0, grpc_port=0))
     options = ServerOptions(port=first.http.getsockname()[1], grpc_port=first.grpc.getsockname()[1])
     second = reserve_ports(options)
-    with share_ports(first, options), second.grpc, pytest.raises(SetupError, match="in use"):
-        share_ports(second, options).__enter__()
+    with (
+        hold_ports(first, options, shared=True),
+        second.grpc,
+        pytest.raises(SetupError, match="in use"),
+    ):
+        hold_ports(second, options, shared=True).__enter__()
 
 
 def test_a_chat_finds_its_replica_through_any_front_end(server):
@@ -120,7 +109,7 @@ def test_the_benchmark_finds_the_whole_server_from_its_port(server):
 
 
 def test_a_frozen_front_end_holds_up_neither_the_steps_nor_the_shutdown():
-    with live.started([*WAITING, "1", "0.001", "--api-server-count", "2"]) as server:
+    with live.waiting(1, 0.001, "--api-server-count", 2) as server:
         running = stream(server, 2000)
         port = int(server.address.rpartition(":")[2])
         (idle,) = (x for x in children(server, "front_ends") if not has_client(x, port))
@@ -144,25 +133,6 @@ def test_one_signal_drains_every_front_end_even_if_it_reaches_them_all():
         assert server.process.wait(30) == 0
         assert not any(process.is_running() for process in family)
         assert server.log().count("Ready in") == server.log().count("Model:") == 1
-
-
-@pytest.mark.parametrize(
-    ("module", "cause"), [("front_ends", "was killed"), ("replicas", "its process has died")]
-)
-def test_a_death_ends_the_server_with_its_cause_and_other_streams_finish(module, cause):
-    with serving() as server:
-        streams = [stream(server, 200) for _ in range(24)]
-        os.kill(children(server, module)[0].pid, signal.SIGKILL)
-
-        def finishes(each):
-            try:
-                return list(each)[-1].choices[0].finish_reason == "length"
-            except (openai.APIError, httpx2.TransportError):
-                return False
-
-        assert 0 < sum(map(finishes, streams)) < 24
-        assert server.process.wait(30) == 1
-        assert cause in server.log().splitlines()[-1]
 
 
 def test_front_ends_die_with_the_supervisor():

@@ -39,9 +39,10 @@ def test_health_needs_no_key_and_follows_the_server(start, end):
         wait_until(lambda: server.executor.blocked)
         server.begin_shutdown()
     for request, watch in zip(requests, watches, strict=True):
-        assert [status(x) for x in watch] == ["NOT_SERVING"]
+        assert status(next(watch)) == "NOT_SERVING"
         assert status(health.Check(request)) == "NOT_SERVING"
-        assert [status(x) for x in health.Watch(request, timeout=30)] == ["NOT_SERVING"]
+        assert status(next(health.Watch(request, timeout=30))) == "NOT_SERVING"
+        assert end == "failure" or not list(watch)  # A replica may come back.
     assert status(health.List(HealthListRequest()).statuses[ORCHESTRATOR]) == "NOT_SERVING"
     running.cancel()
 
@@ -54,8 +55,10 @@ def test_the_health_of_an_unknown_service(server):
     assert status(next(health.Watch(request, timeout=30))) == "SERVICE_UNKNOWN"
 
 
-def test_reflection_describes_every_service_without_a_key(start):
-    database = ProtoReflectionDescriptorDatabase(start(api_key="k").channel)
+def test_reflection_describes_every_service_but_not_without_the_key(start):
+    with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+        ProtoReflectionDescriptorDatabase(start(api_key="k").channel).get_services()
+    database = ProtoReflectionDescriptorDatabase(start().channel)
     pool = DescriptorPool(database)
     services = {name: pool.FindServiceByName(name) for name in database.get_services()}
     assert services["grpc.health.v1.Health"].methods_by_name["Watch"].server_streaming

@@ -17,9 +17,9 @@ import psutil
 import pytest
 
 from slipstream_server import LLM, Usage
+from slipstream_server.caps import DEFAULT_CAPS
 from slipstream_server.offline import llm as llm_module
-from slipstream_server.replicas.supervisor import Assignment
-from slipstream_server.service import MAX_CHOICES
+from slipstream_server.replicas.roles import Assignment
 from tests.support import live
 from tests.support.fake_executor import FakeExecutor, limits
 from tests.support.tiny_model import BOS, EOS
@@ -108,7 +108,7 @@ def test_a_prompt_may_take_any_form(llm):
 
 
 def test_more_prompts_than_a_request_or_a_queue_holds_come_back_in_order(llm):
-    tokens = [300 + index % 700 for index in range(MAX_CHOICES + 100)]
+    tokens = [300 + index % 700 for index in range(DEFAULT_CAPS.max_completions + 100)]
     results = llm.generate([[token] for token in tokens], max_tokens=1, n=2)
     assert [result.token_ids for result in results] == [[x] for x in tokens for _ in range(2)]
 
@@ -202,15 +202,15 @@ def test_ctrl_c_aborts_a_batch_and_close_ends_another(tiny_folder):
     before = replicas()
     llm = open_over(tiny_folder, fake(step_seconds=0.05))
     service = service_of(llm)
-    interrupt_once(lambda: service._choices)
+    interrupt_once(lambda: service._deliveries._choices)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a"] * 100)
-    live.wait_until(lambda: not service._choices)
+    live.wait_until(lambda: not service._deliveries._choices)
     assert llm.generate("b", max_tokens=2)[0].text == "bb"
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         running = pool.submit(llm.generate, "a")
-        live.wait_until(lambda: service._choices)
+        live.wait_until(lambda: service._deliveries._choices)
         llm.close()
     assert "closed before it finished" in str(running.exception()) and replicas() <= before
     with pytest.raises(RuntimeError, match="is closed"):

@@ -192,7 +192,7 @@ def test_sampling_options_reach_the_engine_and_a_prompt_counts_once(server):
     assert server.metric("prompt_tokens_total") == 5
     asked = [row.sampling for plan in server.executor.plans for row in plan.rows]
     assert [each.choice for each in asked] == [0, 1, 0, 1]
-    assert {(s.seed, s.temperature, s.top_k, s.top_p) for s in asked} == {(-5, 0.5, 0, 0.9)}
+    assert {(s.seed, s.temperature, s.top_k, s.top_p) for s in asked} == {(-5 % 2**64, 0.5, 0, 0.9)}
     for _ in range(2):
         server.post(COMPLETE, prompt="a", max_tokens=1)
     assert len({plan.rows[0].sampling.seed for plan in server.executor.plans[-2:]}) == 2

@@ -3,6 +3,7 @@
 import http.client
 import importlib.metadata
 import json
+import urllib.request
 
 import click
 import jsonschema
@@ -95,16 +96,22 @@ def test_every_example_in_the_docs_fits_its_schema_and_runs(start, subtests):
                 assert status == 200 and '"error":{' not in text, text
 
 
-def test_the_docs_load_without_the_key_and_ask_for_it(start):
-    server = start(api_key="secret")
-    status, page = server.fetch("/docs")
-    assert status == 200 and "openapi.json" in page
-    document = json.loads(server.fetch("/openapi.json")[1])
+def test_the_docs_take_the_key_as_a_browsers_password_and_nothing_else_does(start):
+    server, password = start(api_key="secret"), {"Authorization": "Basic OnNlY3JldA=="}
+    assert exchange(server, "GET", "/docs").headers["WWW-Authenticate"].startswith("Basic ")
+    paths = ("/docs", "/openapi.json", "/version")
+    assert [exchange(server, "GET", x, **password).status for x in paths] == [200, 200, 401]
+    asked = urllib.request.Request(f"{server.url}/openapi.json", headers=password)
+    document = json.load(urllib.request.urlopen(asked))
     assert document["components"]["securitySchemes"]["key"]["scheme"] == "bearer"
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             refused = exchange(server, method.upper(), path).status == 401
-            assert refused == ("security" in operation) == (path not in ("/health", "/metrics"))
+            assert (
+                refused
+                == ("security" in operation)
+                == (path not in ("/health", "/livez", "/readyz", "/metrics"))
+            )
 
 
 def test_every_reply_has_one_request_id_of_its_own(start, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -22,19 +23,23 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from slipstream_protos import jetstream_pb2_grpc
+from slipstream_server.frames import read_frames
 from slipstream_server.front_ends.life import listening
 from slipstream_server.generation_defaults import read_generation_defaults
 from slipstream_server.options import ServerOptions
-from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.ports import address_of, reserve_ports
-from slipstream_server.replicas import wire
-from slipstream_server.replicas.process import serve_replica
+from slipstream_server.replicas.door import new_door
+from slipstream_server.replicas.process import Start, serve_replica
 from slipstream_server.replicas.replica import Replica
+from slipstream_server.replicas.roles import queueing_of
 from slipstream_server.replicas.router import Router
 from slipstream_server.service import Service
+from slipstream_server.supervision.control import decode_report
 from slipstream_server.text.chat_template import ChatTemplate
 from slipstream_server.text.tokenizer import load_tokenizer
 from tests.support.fake_executor import FakeExecutor
+
+ROOT = str(Path(__file__).parents[2])
 
 
 def wait_until(condition, seconds=30):
@@ -53,6 +58,21 @@ def are_gone(processes):
             return True
 
     return all(map(is_gone, processes))
+
+
+def children(server, module):
+    """Of a server's supervisor, the oldest first. `module` is "replicas" or "front_ends"."""
+    found = []
+    for child in psutil.Process(server.process.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may be ending.
+            found += [child] * (module in " ".join(child.cmdline()[3:4]))
+    return sorted(found, key=lambda child: (child.create_time(), child.pid))
+
+
+def waiting(replicas, step_seconds, *flags, module="slipstream_bench.waiting"):
+    """The real processes, over executors that answer with each token's position."""
+    words = ["-m", module, replicas, step_seconds, *flags]
+    return started([sys.executable, *map(str, words)], {"PYTHONPATH": ROOT})
 
 
 class Client:
@@ -83,6 +103,25 @@ class Client:
         assert (status, done, rest) == (200, "data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
+    def send(self, path="/v1/completions", headers=(), **body):
+        """Gives the connection, with the reply unread."""
+        connection = http.client.HTTPConnection(self.address, timeout=60)
+        connection.request("POST", path, json.dumps(body), dict(headers))
+        return connection
+
+    def connect(self):
+        host, _, port = self.address.rpartition(":")
+        return socket.create_connection((host, int(port)), timeout=60)
+
+    def is_empty(self):
+        gauges = (
+            "requests_running",
+            "requests_waiting",
+            "kv_cache_usage_ratio",
+            "outstanding_tokens",
+        )
+        return not any(map(self.metric, gauges))
+
     def by_replica(self, name, count):
         return [self.metric(name, replica=str(index)) for index in range(count)]
 
@@ -96,23 +135,36 @@ class Client:
         )
 
 
-def replica_in_thread(executor, queueing, step_timeout):
-    """What a replica's process runs, where a test can reach the executor."""
+def replica_in_thread(stack, executor, options):
+    """What a replica's process runs, where a test can reach the executor. None restarts it."""
+    door = stack.enter_context(new_door())
+    stack.callback(door.inside.shutdown, socket.SHUT_RDWR)  # Wakes the thread that waits there.
     near, far = socket.socketpair()
-    start = wire.Start(open_executor=lambda: executor, queueing=queueing, cpus=None, quiet=False)
-    arguments = ([far], start, wire.read_frames(far))
-    threading.Thread(target=serve_replica, args=arguments, daemon=True).start()
-    return Replica(near, wire.decode_event(next(wire.read_frames(near))), step_timeout=step_timeout)
+    start = Start(
+        open_executor=lambda: executor,
+        queueing=queueing_of(options),
+        step_timeout=options.step_timeout,
+    )
+    threading.Thread(target=serve_replica, args=(start, far, door.inside), daemon=True).start()
+    ready = decode_report(next(read_frames(stack.enter_context(near))))
+    return Replica(door.outside, ready.engine)
 
 
 @contextlib.contextmanager
 def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds=0, **options):
-    tokenizer = load_tokenizer(folder)
-    queueing = OrchestratorOptions(max_queued_requests=max_queued, prefix_caching=True)
-    router = Router([replica_in_thread(x, queueing, step_timeout) for x in executors], queueing)
-    template = ChatTemplate(folder, tokenizer.special_tokens)
-    service = Service("org/tiny", tokenizer, template, router, read_generation_defaults(folder))
-    options = ServerOptions(port=0, grpc_port=0, shutdown_timeout=drain_seconds, **options)
+    options = ServerOptions(
+        port=0,
+        grpc_port=0,
+        shutdown_timeout=drain_seconds,
+        max_queued_requests=max_queued,
+        step_timeout=step_timeout,
+        **options,
+    )
+    tokenizer, stack = load_tokenizer(folder), contextlib.ExitStack()
+    router = Router([replica_in_thread(stack, x, options) for x in executors], queueing_of(options))
+    specials, defaults = tokenizer.special_tokens, read_generation_defaults(folder)
+    template = ChatTemplate(folder, specials, options.chat_template, options.template_timeout)
+    service = Service("org/tiny", tokenizer, template, router, defaults, options)
     ports = reserve_ports(options)
     addresses = address_of(ports.http), address_of(ports.grpc)
     ready, stop = threading.Event(), threading.Event()
@@ -126,6 +178,7 @@ def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds
     thread.start()
     assert ready.wait(30)
     client = Client(*addresses)
+    client.service = service
     client.executor, client.executors, client.begin_shutdown = executors[0], executors, stop.set
     try:
         yield client
@@ -136,6 +189,7 @@ def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds
                 executor.unblocked.set()
         stop.set()
         thread.join(30)
+        stack.close()
 
 
 def command(*arguments, **env):
@@ -162,7 +216,7 @@ def started(words, env=None, cwd=None):
 
         def addresses():
             assert process.poll() is None, log.read_text()
-            return re.search(r"HTTP on http://(\S+), gRPC on (\S+)", log.read_text())
+            return re.search(r"HTTP on https?://(\S+), gRPC on ([^\s\"]+)", log.read_text())
 
         try:
             client = Client(*wait_until(addresses, 600).groups())

@@ -14,6 +14,7 @@ from slipstream_bench.load.workload import Workload
 from slipstream_bench.progress import progress_bar
 from slipstream_bench.results.figures import summarize
 from slipstream_bench.results.records import LoadResult
+from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,16 @@ def measure(target: Target, workload: Workload, price: float | None = None) -> L
         log.warning("%d requests failed with %s", count, cause)
     for doubt in doubts(result):
         log.warning("%s", doubt)
+    return result
+
+
+def measure_in_full(target: Target, workload: Workload) -> LoadResult:
+    """For a figure that a failed request or an interruption would spoil."""
+    result = measure(target, workload)
+    if result.cut_short:
+        raise KeyboardInterrupt
+    if result.failed:
+        raise SetupError(f"{result.failed} requests to {result.label} failed")
     return result
 
 

@@ -121,7 +121,7 @@ class OpenAiClient:
                 return await _read(response, stream)
         except aiohttp.ClientError as error:
             raise RequestFailed("connection", first_line(error)) from error
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise RequestFailed("unreadable event", first_line(error)) from error
 
 

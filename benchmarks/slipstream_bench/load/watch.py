@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 import numpy as np
 import psutil
 
+from slipstream_server.front_ends import roles
+
 _TICK_SECONDS = 0.02
 _TICKS_PER_SAMPLE = 25
 
@@ -24,14 +26,14 @@ def local_server(url: str) -> int | None:
                     listener = psutil.Process(each.pid)
                     if listener.name() in ("ssh", "kubectl", "docker-proxy", "nginx"):
                         return None
-                    return listener.ppid() if _is_one_of_several(listener) else each.pid
+                    return listener.ppid() if _is_front_end(listener) else each.pid
     return None
 
 
-def _is_one_of_several(process: psutil.Process) -> bool:
-    """Of a Slipstream server's front ends."""
+def _is_front_end(process: psutil.Process) -> bool:
+    """Of a Slipstream server."""
     with contextlib.suppress(psutil.Error):
-        return "slipstream_server.front_ends.process" in process.cmdline()
+        return roles.MODULE in process.cmdline()
     return False
 
 
@@ -57,7 +59,7 @@ class Watch:
         self._processes = family(server_pid)
         self._lags = [0.0]
         self._start, self._own_cpu = time.perf_counter(), time.thread_time()
-        self._front_ends = list(filter(_is_one_of_several, self._processes)) or self._processes[:1]
+        self._front_ends = list(filter(_is_front_end, self._processes)) or self._processes[:1]
         self._server_cpu = cpu_seconds(self._front_ends)
 
     async def run(self) -> None:

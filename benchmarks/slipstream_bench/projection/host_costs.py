@@ -8,13 +8,14 @@ import logging
 import time
 
 from slipstream_bench import servers
-from slipstream_bench.load.measure import measure
+from slipstream_bench.load.measure import measure_in_full
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.waiting import WaitingExecutor, WaitingStep
 from slipstream_engine.contract import Limits, Masks, PendingStep, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.sizes import ceil_div
+from slipstream_server.frames import frame
 from slipstream_server.orchestrator.loop import Orchestrator, OrchestratorOptions
 from slipstream_server.orchestrator.messages import Report, Request
 from slipstream_server.replicas import wire
@@ -69,7 +70,7 @@ def loop_seconds(limits: Limits, sequences: int) -> float:
     orchestrator, times = Orchestrator(_PackingExecutor(roomy), options), []
 
     def send(report: Report) -> None:
-        wire.frame(wire.Stepped(report))
+        frame(wire.Stepped(report))
         if report.updates:
             times.append(time.perf_counter())
         if not report.stats.running:
@@ -101,9 +102,7 @@ def event_seconds(*, over_grpc: bool = False) -> float:
     with servers.started(launch, "the front end") as target:
         if over_grpc:
             target = dataclasses.replace(target, url=f"grpc://127.0.0.1:{grpc_port}")
-        result = measure(target, workload)
-    if result.cut_short:
-        raise KeyboardInterrupt
-    if result.failed or not (result.front_end_cpu_seconds and result.total_events):
+        result = measure_in_full(target, workload)
+    if not (result.front_end_cpu_seconds and result.total_events):
         raise SetupError("the front end's CPU time could not be measured")
     return result.front_end_cpu_seconds / result.total_events

@@ -73,9 +73,14 @@ def probe_table(results: Sequence[ProbeResult]) -> Table:
             "Median (range)": spread(x.values),
             "Target": f"at most {x.at_most:,g}",
             "Outcome": "met" if statistics.median(x.values) <= x.at_most else "missed",
+            "Made of": "; ".join(f"{name}: {_count(y)}" for name, y in x.details.items()),
         }
         for x in results
     )
+
+
+def _count(figure: float) -> str:
+    return f"{figure:,.0f}" if figure % 1 == 0 else number(figure)
 
 
 def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] = ()) -> Table:

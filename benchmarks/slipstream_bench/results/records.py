@@ -158,6 +158,7 @@ class ProbeResult(Record, frozen=True, kw_only=True, tag="probe"):
     meaning: str  # With the unit.
     values: tuple[float, ...]  # One for each round.
     at_most: float
+    details: dict[str, float] = {}  # What the last value was made of.
 
 
 Result = LoadResult | StepResult | Projection | QualityResult | ProbeResult

@@ -1,1 +1,1 @@
-"""The processes that face clients: one inside the supervisor, or several beside it."""
+"""The processes that face clients."""

@@ -1,82 +1,87 @@
-"""The process of one of several front ends.
-
-Its first socket leads to the supervisor. A `Start` comes from there, and then `SIGNAL` or `DRAIN`.
-An empty frame goes back once it serves, and one with the cause if it fails.
-"""
+"""A front end's process. It reads the tokenizer while the replicas load, and then takes orders."""
 
 import asyncio
+import gc
 import logging
-import pickle
 import socket
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncIterator, Sequence
 
-from slipstream_engine.checkpoints.locate import Checkpoint
+import uvloop
+
 from slipstream_engine.errors import SetupError
-from slipstream_engine.progress import log_to_stderr
-from slipstream_server.children import become_child
-from slipstream_server.front_ends.life import defaults_of, make_service, run_until_stopped
-from slipstream_server.model_text import read_text_of
-from slipstream_server.options import ServerOptions
+from slipstream_server.errors import Unavailable
+from slipstream_server.frames import frame, take_frames
+from slipstream_server.front_ends.life import listening, make_service
+from slipstream_server.front_ends.roles import Setting
+from slipstream_server.logs import start_logging
+from slipstream_server.model_text import ModelText, read_text_of
 from slipstream_server.ports import reserve_ports
-from slipstream_server.replicas import wire
 from slipstream_server.replicas.balance import Seat
-from slipstream_server.replicas.replica import Link
-
-SIGNAL = b"s"  # The supervisor got one.
-DRAIN = b"d"  # Another front end has ended. Unlike a signal, this never cuts a drain short.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Start:
-    model: str
-    checkpoint: Checkpoint
-    options: ServerOptions  # With the ports that were reserved.
-    replicas: Sequence[wire.Ready]
-    seat: Seat
-    started: float
+from slipstream_server.replicas.replica import Replica
+from slipstream_server.supervision import control
+from slipstream_server.supervision.children import become_child
 
 
-def _serve(start: Start, supervisor: socket.socket, sockets: Sequence[socket.socket]) -> str | None:
-    """Returns a replica's failure, if that is what ended it."""
+async def _serve(
+    setting: Setting,
+    seat: Seat,
+    text: ModelText,
+    supervisor: socket.socket,
+    doors: Sequence[socket.socket],
+) -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=supervisor)
+    orders, options = _orders(reader), setting.options
+    if not isinstance(opening := await anext(orders, None), control.Open):
+        return
+    replicas = list(map(Replica, doors, opening.engines))
+    service = make_service(setting.model, text, setting.defaults, options, replicas, seat)
 
-    def hear_stops(on_stop: Callable[[], None]) -> None:
-        def read() -> None:
-            if supervisor.recv(1) == SIGNAL:
-                on_stop()
-            else:
-                router.failed.set()
+    async def beat() -> None:  # From the event loop, so that it stops if that does.
+        while not writer.is_closing():
+            writer.write(frame(control.Beat()))
+            await asyncio.sleep(control.BEAT_SECONDS)
 
-        asyncio.get_running_loop().add_reader(supervisor.fileno(), read)
+    async def cut_short() -> None:
+        await anext(orders, None)
+        service.fail_all(Unavailable("the server was shut down"))
 
-    logging.disable(logging.WARNING)  # The supervisor has read the same files, and said so.
-    text = read_text_of(start.checkpoint, start.options.chat_template)
-    links = list(map(Link, sockets, start.replicas))
-    defaults = defaults_of(start.checkpoint, start.options)
-    logging.disable(logging.NOTSET)
-    service, router = make_service(start.model, text, defaults, start.options, links, start.seat)
-    run_until_stopped(
-        service,
-        router,
-        reserve_ports(start.options, shared=True),
-        start.options,
-        started=start.started,
-        hear_stops=hear_stops,
-        on_ready=lambda: supervisor.sendall(wire.with_length(b"")),
-    )
-    return router.failure
+    if not seat.restarts:
+        service.metrics.load_time.set(time.monotonic() - setting.started)
+    try:
+        async with listening(service, reserve_ports(options, shared=seat.of > 1), options):
+            if not seat.restarts:
+                service.metrics.start_up_time.set(time.monotonic() - setting.started)
+            gc.freeze()  # Or each full collection would walk all that start-up made.
+            writer.write(frame(control.Ready()))
+            tasks = [asyncio.create_task(beat())]
+            await anext(orders, None)
+            tasks.append(asyncio.create_task(cut_short()))
+    except SetupError as error:
+        writer.write(frame(control.Failed(str(error))))
+    writer.close()
+    await writer.wait_closed()
+
+
+async def _orders(reader: asyncio.StreamReader) -> AsyncIterator[control.Order]:
+    received = bytearray()
+    while chunk := await reader.read(2**16):
+        received += chunk
+        for body in take_frames(received):
+            yield control.decode_order(body)
 
 
 def main() -> None:
-    supervisor, *sockets = become_child()
-    start: Start = pickle.loads(next(wire.read_frames(supervisor)))
-    log_to_stderr(logging.INFO if start.seat.number == 0 else logging.WARNING)
+    (setting, seat), (supervisor, *doors) = become_child()
+    options = setting.options
+    start_logging(options.log_format, logging.ERROR)  # The supervisor has read these, and said so.
     try:
-        failure = _serve(start, supervisor, sockets)
+        text = read_text_of(setting.checkpoint, options.chat_template, options)
     except SetupError as error:
-        failure = str(error)
-    if failure:
-        supervisor.sendall(wire.with_length(failure.encode()))
+        return supervisor.sendall(frame(control.Failed(str(error))))
+    level = logging.INFO if seat.number == 0 else logging.WARNING
+    start_logging(options.log_format, level, requests=options.enable_log_requests)
+    uvloop.run(_serve(setting, seat, text, supervisor, doors))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """gRPC's standard health service, which probes and load balancers call without a key."""
 
-import asyncio
 from typing import Any, TypeAlias
 
 import grpc
@@ -17,7 +16,6 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 SERVICES = ("jetstream_proto.Orchestrator", "grpc.health.v1.Health")
 _KNOWN = ("", *SERVICES)  # The empty name means the whole server.
-_POLL_SECONDS = 0.1
 
 
 class Health:
@@ -31,20 +29,25 @@ class Health:
             await context.abort(
                 grpc.StatusCode.NOT_FOUND, f"unknown service; there are {' and '.join(SERVICES)}"
             )
-        return HealthCheckResponse(status="NOT_SERVING" if self._service.problem else "SERVING")
+        return HealthCheckResponse(status=self._status(request.service))
 
     async def List(self, request: HealthListRequest, context: Context) -> HealthListResponse:
         status = await self.Check(HealthCheckRequest(), context)
         return HealthListResponse(statuses=dict.fromkeys(_KNOWN, status))
 
     async def Watch(self, request: HealthCheckRequest, context: Context) -> None:
-        """Ends when serving does: that is final, and an open call would hold up shutdown."""
-        known = request.service in _KNOWN
-        if not known:
-            await context.write(HealthCheckResponse(status="SERVICE_UNKNOWN"))
-        elif not self._service.problem:
-            await context.write(HealthCheckResponse(status="SERVING"))
-        while not self._service.problem:
-            await asyncio.sleep(_POLL_SECONDS)
-        if known:
-            await context.write(HealthCheckResponse(status="NOT_SERVING"))
+        """Ends as the drain begins, since an open call would hold up shutdown."""
+        said = None
+        while True:
+            is_last, status = self._service.is_draining, self._status(request.service)
+            if status != said:
+                await context.write(HealthCheckResponse(status=(said := status)))
+            elif is_last:
+                return
+            else:
+                await self._service.next_change()
+
+    def _status(self, name: str) -> str:
+        if name not in _KNOWN:
+            return "SERVICE_UNKNOWN"
+        return "NOT_SERVING" if self._service.problem else "SERVING"

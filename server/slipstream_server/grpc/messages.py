@@ -8,13 +8,17 @@ from pydantic import Field
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Logprobs
 from slipstream_protos import jetstream_pb2 as pb
+from slipstream_server.caps import Caps
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.generation import Generation, GenerationOptions
+from slipstream_server.generation import Delta, Generation, GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
+from slipstream_server.offload import Offload
 from slipstream_server.settings import Settings, parse
 
 # JetStream's clients send no settings and expect greedy answers, whatever the model's config says.
 _DEFAULTS = GenerationDefaults(temperature=0.0)
+_MANY_DELTAS = 256
+_PROMPTS = ("text_content", "token_content")
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
@@ -24,30 +28,34 @@ class _DecodeSettings(Settings):
     score_prompt: bool = False
 
 
-def read_options(request: pb.DecodeRequest) -> GenerationOptions:
+def read_options(request: pb.DecodeRequest, caps: Caps) -> GenerationOptions:
     if request.lora_adapter_id:
         raise InvalidRequest("lora_adapter_id is not supported")
-    asked = parse(_DecodeSettings, _plain(request))
+    asked = parse(_DecodeSettings, _plain(request, caps), caps)
     logprobs = (asked.logprobs or 0) if asked.score_prompt else asked.logprobs
     return asked.generation_options(
         _DEFAULTS, logprobs, choices=asked.num_samples, score_prompt=asked.score_prompt
     )
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, caps: Caps) -> Any:
     """As JSON would have it. Unset fields are left out, and so are zeros in JetStream's."""
     if isinstance(value, Message):
-        return {field.name: _plain(content) for field, content in value.ListFields()}
-    if isinstance(value, Mapping):
-        return dict(value)
-    return value if isinstance(value, str | int | float) else list(value)
+        fields = ((x.name, content) for x, content in value.ListFields())
+        return {name: _plain(content, caps) for name, content in fields if name not in _PROMPTS}
+    if isinstance(value, str | int | float):
+        return value
+    caps.check("max_json_values", len(value), "values in one field")
+    return dict(value) if isinstance(value, Mapping) else list(value)
 
 
 async def responses(
-    generation: Generation, prompt: Sequence[int], with_text: bool
+    generation: Generation, prompt: Sequence[int], with_text: bool, offload: Offload
 ) -> AsyncIterator[pb.DecodeResponse]:
-    unfinished = len(generation.ids)
-    async for deltas in generation:
+    unfinished, scores_prompt = len(generation.ids), generation.options.score_prompt
+
+    def respond(deltas: list[Delta]) -> pb.DecodeResponse:
+        nonlocal unfinished
         response = pb.DecodeResponse()
         samples = [response.stream_content.samples.add() for _ in generation.ids]
         for delta in deltas:
@@ -66,7 +74,14 @@ async def responses(
             response.usage.prompt_tokens = generation.usage.prompt_tokens
             response.usage.cached_tokens = generation.usage.cached_tokens
             response.usage.completion_tokens = generation.usage.completion_tokens
-        yield response
+        return response
+
+    async for deltas in generation:
+        # Either could hold up the other streams.
+        if len(deltas) > _MANY_DELTAS or (scores_prompt and any(x.prompt for x in deltas)):
+            yield await offload(respond, deltas)
+        else:
+            yield respond(deltas)
 
 
 def _scored(tokens: Iterable[int], logprobs: Iterable[Logprobs]) -> Iterator[pb.TokenLogprob]:

@@ -1,4 +1,4 @@
-"""gRPC's reflection service. It needs no key, since it tells no more than the .proto files do."""
+"""gRPC's reflection service."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import math
+import time
 from collections.abc import AsyncIterator
 
 import grpc
@@ -11,50 +13,43 @@ from grpc_health.v1 import health_pb2_grpc  # type: ignore[import-untyped]
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
-from slipstream_server.auth import check_key
 from slipstream_server.description import describe_model
-from slipstream_server.errors import (
-    InvalidRequest,
-    Overloaded,
-    ServiceError,
-    Unauthenticated,
-    Unavailable,
-)
+from slipstream_server.errors import InvalidRequest, NotReading
+from slipstream_server.grpc.gate import Gate
 from slipstream_server.grpc.health import SERVICES, Context, Health
 from slipstream_server.grpc.messages import read_options, responses
 from slipstream_server.grpc.reflection import add_reflection
-from slipstream_server.options import ServerOptions
-from slipstream_server.service import MAX_REQUEST_BYTES, Service
+from slipstream_server.options import KEEP_ALIVE_SECONDS, ServerOptions
+from slipstream_server.service import Service
+from slipstream_server.tls import read_identity
 
-_STATUS = {
-    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
-    Unavailable: grpc.StatusCode.UNAVAILABLE,
-}
 _LAST_WRITES_SECONDS = 2
+_LARGEST_OPTION = 2**31 - 1
 
 
 class _Orchestrator:
     def __init__(self, service: Service, options: ServerOptions) -> None:
-        self._api_key = options.api_key
         self._description = json.dumps(describe_model(service, options))
         self._service = service
 
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
-        try:
-            check_key(self._api_key, _authorization(context))
-            # A large schema would hold up the other streams.
-            options = await asyncio.to_thread(read_options, request)
+        service = self._service
+        service.check_room()
+        with service.pending.holding() as hold:
+            hold(request.ByteSize())
+            options = await service.offload(read_options, request, service.caps)
             prompt = await self._prompt(request)
-            generation = await self._service.generate([prompt], options)
-            # A cancellation or a deadline arrives as CancelledError, and closes it too.
-            with contextlib.closing(generation):
-                with_text = request.HasField("text_content")
-                async for response in responses(generation, prompt, with_text):
-                    await context.write(response)
-        except ServiceError as error:
-            await context.abort(_STATUS.get(type(error), grpc.StatusCode.INTERNAL), str(error))
+            generation = await service.generate([prompt], options)
+        # A cancellation or a deadline arrives as CancelledError, and closes it too.
+        with contextlib.closing(generation):
+            messages = responses(
+                generation, prompt, request.HasField("text_content"), service.offload
+            )
+            try:
+                await _write_all(context, messages, service.caps.send_timeout)
+            except NotReading as error:
+                generation.fail(error)
+                raise
 
     async def HealthCheck(
         self, request: pb.HealthCheckRequest, context: Context
@@ -62,16 +57,13 @@ class _Orchestrator:
         return pb.HealthCheckResponse(is_live=self._service.problem is None)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        try:
-            check_key(self._api_key, _authorization(context))
-        except Unauthenticated as error:
-            await context.abort(_STATUS[Unauthenticated], str(error))
         return pb.DescribeResponse(model_json=self._description)
 
     async def _prompt(self, request: pb.DecodeRequest) -> list[int]:
         if request.HasField("text_content"):
             ids = await self._service.encode(request.text_content.text, add_special_tokens=False)
         elif request.HasField("token_content"):
+            self._service.check_length(len(request.token_content.token_ids))
             ids = list(request.token_content.token_ids)
         else:
             raise InvalidRequest("the request has neither text_content nor token_content")
@@ -81,27 +73,56 @@ class _Orchestrator:
         return [bos, *ids]
 
 
-def _authorization(context: Context) -> bytes:
-    values = (value for key, value in context.invocation_metadata() or () if key == "authorization")
-    return str(next(values, "")).encode(errors="replace")
+async def _write_all(
+    context: Context, messages: AsyncIterator[pb.DecodeResponse], patience: float
+) -> None:
+    """One timer serves all the writes, since one for each would show in a token's cost."""
+    loop, due = asyncio.get_running_loop(), math.inf
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        if (left := due - time.monotonic()) > 0:
+            timer = loop.call_later(min(left, patience), check)
+        else:
+            limit.reschedule(loop.time())
+
+    timer = loop.call_later(patience, check)
+    try:
+        async with asyncio.timeout(None) as limit:
+            async for message in messages:
+                due = time.monotonic() + patience
+                await context.write(message)
+                due = math.inf
+    except TimeoutError:
+        raise NotReading(f"the client read nothing for {patience:g} s (--send-timeout)") from None
+    finally:
+        timer.cancel()
 
 
 @contextlib.asynccontextmanager
 async def serve_grpc(
     service: Service, address: str, options: ServerOptions, *, shared: bool
 ) -> AsyncIterator[None]:
+    settings = {
+        "grpc.so_reuseport": int(shared),  # By default a second server would share it in silence.
+        "grpc.max_receive_message_length": options.max_request_bytes,
+        "grpc.max_allowed_incoming_connections": options.max_connections,
+        "grpc.server_handshake_timeout_ms": 1000 * options.receive_timeout,
+        "grpc.max_connection_idle_ms": 1000 * KEEP_ALIVE_SECONDS,
+    }
     server = grpc.aio.server(
-        options=[
-            # By default a second server would share the port in silence.
-            ("grpc.so_reuseport", int(shared)),
-            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-        ]
+        interceptors=[Gate(options)],
+        options=[(name, int(min(x, _LARGEST_OPTION))) for name, x in settings.items()],
     )
     pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, options), server)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
     add_reflection(server, SERVICES)
     try:
-        server.add_insecure_port(address)
+        if identity := read_identity(options):
+            server.add_secure_port(address, grpc.ssl_server_credentials([identity]))
+        else:
+            server.add_insecure_port(address)
     except RuntimeError as error:
         raise SetupError(f"cannot listen on {address}; choose another --grpc-port") from error
     await server.start()

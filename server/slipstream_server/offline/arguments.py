@@ -16,7 +16,7 @@ from slipstream_server.settings import Settings, parse
 
 Checked = TypeVar("Checked", bound=Settings)
 
-_ONLY_FOR_SERVERS = ("max_queued_requests", "shutdown_timeout", "stats_interval")
+_ONLY_FOR_SERVERS = ("max_queued_requests", "max_restarts", "shutdown_timeout", "stats_interval")
 
 
 class CommonSettings(Settings):

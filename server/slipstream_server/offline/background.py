@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from slipstream_server.replicas.router import Router
 from slipstream_server.service import Service
 
 T = TypeVar("T")
-Opener = contextlib.AbstractContextManager[tuple[Service, Router]]
+Opener = contextlib.AbstractContextManager[Service]
 
 
 class BackgroundService:
@@ -34,7 +33,7 @@ class BackgroundService:
             opened = self._replicas.enter_context(opener) if on_main else None
 
             async def start() -> None:
-                service, _ = opened or self._replicas.enter_context(opener)
+                service = opened or self._replicas.enter_context(opener)
                 await service.start()
                 self._service = service
 
@@ -81,3 +80,4 @@ class BackgroundService:
             task.cancel()
         if self._service:
             await self._service.drain(0)
+            self._service.offload.close()

@@ -11,9 +11,9 @@ from typing import Any, Self
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.errors import InvalidRequest, ServiceError
-from slipstream_server.launch import open_service
 from slipstream_server.offline import arguments, batch
 from slipstream_server.offline.background import BackgroundService
+from slipstream_server.offline.opening import open_service
 from slipstream_server.offline.results import Result
 from slipstream_server.options import ServerOptions
 from slipstream_server.replicas.placement import assign_replicas
@@ -36,8 +36,13 @@ class LLM:
             return {x.name: given[x.name] for x in dataclasses.fields(kind) if x.name in given}
 
         engine = EngineOptions(**fields_of(EngineOptions))
-        # A batch holds back its own prompts, so the queue need refuse none.
-        server = ServerOptions(**fields_of(ServerOptions), max_queued_requests=sys.maxsize)
+        # A batch holds back its own prompts, so the queue need refuse none. Its size is the
+        # caller's own business.
+        server = ServerOptions(
+            **fields_of(ServerOptions),
+            max_queued_requests=sys.maxsize,
+            max_request_tokens=sys.maxsize,
+        )
         source = SourceOptions(**fields_of(SourceOptions))
         opener = open_service(
             os.fspath(model), server, lambda found: assign_replicas(found, engine), source

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 import functools
 import importlib.metadata
 from collections.abc import Awaitable, Callable
@@ -13,16 +12,19 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from slipstream_server.caps import Caps
 from slipstream_server.description import describe_model
 from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
+from slipstream_server.offload import LARGE_BYTES, note_request_size
 from slipstream_server.openai import completions, openapi, responses, tokens
 from slipstream_server.openai.middleware import add_middleware
 from slipstream_server.openai.requests import ChatBody, CompletionBody
 from slipstream_server.openai.responses_body import ResponsesBody
 from slipstream_server.openai.sending import error_json, error_response, json_response
 from slipstream_server.options import ServerOptions
-from slipstream_server.service import MAX_REQUEST_BYTES, Service
-from slipstream_server.settings import Fields, Parsed, parse
+from slipstream_server.request_log import as_service_error
+from slipstream_server.service import Service
+from slipstream_server.settings import Fields, parse
 
 Handler = Callable[[Service, Any], Awaitable[Response]]
 
@@ -45,8 +47,6 @@ _LACKING = {
         "responses and conversations are not stored; send the whole history as input"
     ),
 }
-# Parsing more than this could hold up the other streams, and less is not worth a thread.
-_PARSE_INLINE_BYTES = 64 * 2**10
 
 
 def create_app(service: Service, options: ServerOptions) -> ASGIApp:
@@ -54,21 +54,29 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
     app = FastAPI(title="Slipstream", version=version, openapi_url=None)
     _add_error_handlers(app)
     for path, (kind, handler, summary) in _POSTS.items():
-        app.post(path, summary=summary)(_endpoint(service, kind, handler))
+        app.post(path, summary=summary)(_endpoint(service, kind, handler, path.startswith("/v1/")))
     _add_facts(app, service, describe_model(service, options))
     if options.profile_dir:
         _add_profiling(app, service, options.profile_dir)
-    _add_docs(app, needs_key=options.api_key is not None)
+    _add_docs(app, service, needs_key=options.api_key is not None)
     return add_middleware(app, options)
 
 
 def _endpoint(
-    service: Service, kind: type[Fields], handler: Handler
+    service: Service, kind: type[Fields], handler: Handler, generates: bool
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
-        body = await _read_body(request, kind)
-        _check_model(getattr(body, "model", None), service.model_name)
-        return await handler(service, body)
+        with service.pending.holding() as hold:
+            raw = await _read_body(request, service.caps, hold)
+            if generates:
+                service.check_room()
+            note_request_size(len(raw))
+            if len(raw) > LARGE_BYTES:
+                body = await service.offload(parse, kind, raw, service.caps)
+            else:  # Not worth a thread.
+                body = parse(kind, raw, service.caps)
+            _check_model(getattr(body, "model", None), service.model_name)
+            return await handler(service, body)
 
     return post
 
@@ -91,9 +99,16 @@ def _add_facts(app: FastAPI, service: Service, model: dict[str, Any]) -> None:
     async def version() -> Response:
         return json_response({"version": app.version})
 
+    @app.head("/livez", include_in_schema=False)
+    @app.get("/livez", summary="Liveness: whether this front end answers")
+    async def liveness() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.head("/readyz", include_in_schema=False)
+    @app.get("/readyz", summary="Readiness: whether the server takes work")
     @app.head("/health", include_in_schema=False)
-    @app.get("/health", summary="Whether the server takes work")
-    async def health() -> Response:
+    @app.get("/health", summary="The same as /readyz")
+    async def readiness() -> Response:
         if problem := service.problem:
             raise Unavailable(problem)
         return json_response({"status": "ok"})
@@ -115,13 +130,13 @@ def _add_profiling(app: FastAPI, service: Service, folder: str) -> None:
         return json_response({"status": "written"})
 
 
-def _add_docs(app: FastAPI, *, needs_key: bool) -> None:
+def _add_docs(app: FastAPI, service: Service, *, needs_key: bool) -> None:
     bodies = {path: kind for path, (kind, _, _) in _POSTS.items()}
     describe = functools.cache(lambda: openapi.describe(app, bodies, needs_key=needs_key))
 
     @app.get("/openapi.json", include_in_schema=False)
     async def document() -> Response:
-        return json_response(await asyncio.to_thread(describe))
+        return json_response(await service.offload(describe))
 
     @app.get("/docs", include_in_schema=False)
     async def page() -> Response:
@@ -139,7 +154,7 @@ def _add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        path, status = request.url.path, error.status_code
+        path, status = request.scope["path"][:200], error.status_code
         lacking = next((why for starts, why in _LACKING.items() if path.startswith(starts)), None)
         message = f"{request.method} {path}: {lacking or error.detail}"
         content = error_json(message, status, code=lacking and "unsupported")
@@ -149,20 +164,22 @@ def _add_error_handlers(app: FastAPI) -> None:
     async def hung_up_while_sending(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=400)
 
+    @app.exception_handler(Exception)
+    async def crash(request: Request, error: Exception) -> Response:
+        return error_response(as_service_error(error))
 
-async def _read_body(request: Request, kind: type[Parsed]) -> Parsed:
+
+async def _read_body(request: Request, caps: Caps, hold: Callable[[int], None]) -> bytes:
     """Whatever the Content-Type says, since `curl -d` calls everything a form."""
-    raw = bytearray()
+    if (promised := request.headers.get("content-length", "").lstrip("0")).isdecimal():
+        caps.check("max_request_bytes", int(promised), "bytes")
+    chunks, size = [], 0
     async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > MAX_REQUEST_BYTES:
-            raise InvalidRequest(
-                f"the request body is larger than {MAX_REQUEST_BYTES} bytes",
-                code="request_too_large",
-            )
-    if len(raw) > _PARSE_INLINE_BYTES:
-        return await asyncio.to_thread(parse, kind, bytes(raw))
-    return parse(kind, bytes(raw))
+        size += len(chunk)
+        caps.check("max_request_bytes", size, "bytes or more")
+        hold(size)
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
 def _check_model(asked: str | None, served: str) -> None:

@@ -6,12 +6,12 @@ from slipstream_server.chat import prepare_chat
 from slipstream_server.openai.replies import ChatFormat, CompletionFormat
 from slipstream_server.openai.requests import ChatBody, CompletionBody
 from slipstream_server.openai.sending import GenerationResponse
-from slipstream_server.service import Service, check_choice_count
+from slipstream_server.service import Service
 
 
 async def chat(service: Service, body: ChatBody) -> Response:
     logprobs = body.top_logprobs if body.logprobs else None
-    prepared = await prepare_chat(service, body.chat(), body, logprobs)
+    prepared = await prepare_chat(service, await service.offload(body.chat), body, logprobs)
     reply = ChatFormat(
         service.model_name,
         service.tokenizer,
@@ -20,17 +20,26 @@ async def chat(service: Service, body: ChatBody) -> Response:
         logprobs=body.logprobs,
     )
     generation = await service.generate([prepared.prompt], prepared.options)
-    return GenerationResponse(generation, reply, body.stream_options if body.stream else None)
+    return GenerationResponse(
+        generation, reply, body.stream_options if body.stream else None, service.offload
+    )
 
 
 async def complete(service: Service, body: CompletionBody) -> Response:
-    check_choice_count(len(body.prompt) * body.n)
-    prompts = [
-        (prompt, await service.encode(prompt, add_special_tokens=body.add_special_tokens))
-        if isinstance(prompt, str)
-        else (None, prompt)
-        for prompt in body.prompt
-    ]
+    service.check_counts(len(body.prompt), body.n)
+    if body.has_format:  # A large one would hold up the other streams.
+        options = await service.offload(body.options, service.defaults)
+    else:
+        options = body.options(service.defaults)
+    prompts: list[tuple[str | None, list[int]]] = []
+    tokens = 0
+    for prompt in body.prompt:
+        if isinstance(prompt, str):
+            ids = await service.encode(prompt, add_special_tokens=body.add_special_tokens)
+        prompts.append((prompt, ids) if isinstance(prompt, str) else (None, prompt))
+        # As they come, so that a hopeless request is not tokenized to its end.
+        service.check_length(len(prompts[-1][1]))
+        service.check_tokens(tokens := tokens + len(prompts[-1][1]), options)
     reply = CompletionFormat(
         service.model_name,
         service.tokenizer,
@@ -38,6 +47,7 @@ async def complete(service: Service, body: CompletionBody) -> Response:
         echo=body.echo,
         logprobs=body.logprobs is not None,
     )
-    options = body.options(service.defaults)
     generation = await service.generate([ids for _, ids in prompts], options)
-    return GenerationResponse(generation, reply, body.stream_options if body.stream else None)
+    return GenerationResponse(
+        generation, reply, body.stream_options if body.stream else None, service.offload
+    )

@@ -3,26 +3,29 @@
 All plain ASGI, since Starlette's middleware base class would hide a hang-up.
 """
 
-import re
-import uuid
+import base64
+import contextlib
 from dataclasses import dataclass
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slipstream_server.auth import check_key
-from slipstream_server.errors import Unauthenticated
+from slipstream_server.errors import Overloaded, Unauthenticated
 from slipstream_server.openai.sending import BARE_SEND, error_response
 from slipstream_server.options import ServerOptions
+from slipstream_server.request_log import logged
 
-# Probes and scrapers have no key, and a browser cannot send one until the docs page has loaded.
-OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
-_SANE_ID = re.compile(rb"[!-~]{1,128}")
+OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
+IS_SURPLUS = "slipstream.is_surplus"  # In the scope, if the connection is one too many.
+# A browser can only ask its user for a password. It would then add that to any site's requests,
+# so the routes that do work never take the key in this form.
+_PAGES = ("/docs", "/openapi.json")
 
 
 def add_middleware(app: ASGIApp, options: ServerOptions) -> ASGIApp:
     """Wraps the app from outside, so that even its reply to a crash gets these headers."""
-    app = _RequireKey(app, options.api_key)
+    app = _Gate(app, options)
     if options.allowed_origins:  # Before the key is checked, since a preflight never has one.
         app = CORSMiddleware(
             app,
@@ -31,39 +34,62 @@ def add_middleware(app: ASGIApp, options: ServerOptions) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Retry-After"],
         )
-    return _RequestId(app)
+    return _Logged(app)
 
 
 @dataclass
-class _RequireKey:
+class _Gate:
     app: ASGIApp
-    key: str | None
+    options: ServerOptions
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, given = scope["path"], _header(scope, b"authorization")
         try:
-            if scope["path"] not in OPEN_PATHS:
-                check_key(self.key, _header(scope, b"authorization"))
-        except Unauthenticated as error:
-            return await error_response(error)(scope, receive, send)
+            if path not in OPEN_PATHS:
+                check_key(self.options.api_key, _as_bearer(given) if path in _PAGES else given)
+                if IS_SURPLUS in scope:
+                    raise Overloaded(
+                        f"{self.options.max_connections} connections are open, which is the "
+                        "limit (--max-connections); try again shortly"
+                    )
+        except (Unauthenticated, Overloaded) as error:
+            response = error_response(error)
+            if path in _PAGES and isinstance(error, Unauthenticated):
+                response.headers["WWW-Authenticate"] = 'Basic realm="The API key is the password"'
+            return await response(scope, receive, send)
         await self.app(scope, receive, send)
 
 
 @dataclass
-class _RequestId:
+class _Logged:
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = _header(scope, b"x-request-id")
-        identifier = given if _SANE_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}".encode()
+        given, is_probe = _header(scope, b"x-request-id"), scope["path"] in OPEN_PATHS
+        with logged(given.decode("latin-1"), scope["method"], quiet=is_probe) as entry:
 
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                # A new list, since replies may share theirs.
-                message["headers"] = [*message["headers"], (b"x-request-id", identifier)]
-            await send(message)
+            async def send_with_id(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    entry.status = message["status"]
+                    # A new list, since replies may share theirs.
+                    message["headers"] = [*message["headers"], (b"x-request-id", entry.id.encode())]
+                await send(message)
 
-        scope[BARE_SEND] = send
-        await self.app(scope, receive, send_with_id)
+            scope[BARE_SEND] = send
+            try:
+                # The app has answered and logged a crash. uvicorn would log its message too.
+                with contextlib.suppress(Exception):
+                    await self.app(scope, receive, send_with_id)
+            finally:
+                entry.route += f" {getattr(scope.get('route'), 'path', '-')}"
+
+
+def _as_bearer(authorization: bytes) -> bytes:
+    scheme, _, credentials = authorization.partition(b" ")
+    with contextlib.suppress(ValueError):
+        if scheme.lower() == b"basic":
+            return b"Bearer " + base64.b64decode(credentials).partition(b":")[2]
+    return authorization
 
 
 def _header(scope: Scope, name: bytes) -> bytes:

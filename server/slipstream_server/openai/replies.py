@@ -28,6 +28,9 @@ class Format(Protocol):
     def choice(self, delta: Delta) -> Json:
         """Empty if there is nothing to send yet."""
 
+    def echoed_tokens(self, delta: Delta) -> int:
+        """How much of the prompt `choice` would go through."""
+
 
 class CompletionFormat:
     def __init__(
@@ -76,6 +79,9 @@ class CompletionFormat:
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
         }
+
+    def echoed_tokens(self, delta: Delta) -> int:
+        return len(self._prompts[delta.choice][1]) if self._echo and delta.prompt else 0
 
     def _decode_prompt(self, ids: Sequence[int], given: str | None) -> tuple[str, list[int]]:
         """The text of the ids, and where each starts in it."""
@@ -139,6 +145,9 @@ class ChatFormat:
             "logprobs": logprobs,
             "finish_reason": finish and reader.finish_reason(finish),
         }
+
+    def echoed_tokens(self, delta: Delta) -> int:
+        return 0
 
     def _message(self, pieces: list[Piece]) -> Json:
         message: Json = {}

@@ -2,14 +2,21 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server.chat import Chat, Named, Tool
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
-from slipstream_server.settings import Fields, Settings, refuse_keys
+from slipstream_server.settings import Fields, Settings, check_schema, refuse_keys
 
 # Features that would change the answer and that we lack, with the values that ask for nothing.
 # Ignoring one would give the client something other than it asked for.
@@ -146,7 +153,7 @@ class CompletionBody(GenerationBody):
 class Function(Fields):
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Annotated[dict[str, Any], AfterValidator(check_schema)] | None = None
     strict: bool | None = None
 
 

@@ -1,5 +1,6 @@
 """/v1/responses, without stored state."""
 
+import asyncio
 import itertools
 import time
 import uuid
@@ -8,17 +9,20 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 
 from slipstream_server.chat import AnswerReader, Content, Reasoning, prepare_chat
-from slipstream_server.errors import InvalidRequest, ServiceError
+from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import Delta, Generation
 from slipstream_server.openai.replies import Json
 from slipstream_server.openai.responses_body import ResponsesBody
 from slipstream_server.openai.responses_output import Output, Status
 from slipstream_server.openai.sending import WatchedResponse, data_event
+from slipstream_server.request_log import as_service_error
 from slipstream_server.service import Service
+
+_DELTAS_AT_ONCE = 256
 
 
 async def respond(service: Service, body: ResponsesBody) -> Response:
-    prepared = await prepare_chat(service, body.chat(), body)
+    prepared = await prepare_chat(service, await service.offload(body.chat), body)
     envelope = {
         "id": f"resp_{uuid.uuid4().hex}",
         "object": "response",
@@ -46,9 +50,12 @@ class _Reply(WatchedResponse):
         self._tokens = self._reasoning_tokens = 0
 
     async def _whole(self) -> Json:
+        await self._generation.finished()
         async for deltas in self._generation:
-            for delta in deltas:
+            for count, delta in enumerate(deltas, 1):
                 self._read(delta)
+                if count % _DELTAS_AT_ONCE == 0:
+                    await asyncio.sleep(0)  # The other streams' turn.
         return self._response()
 
     async def _events(self) -> AsyncIterator[bytes]:
@@ -65,7 +72,8 @@ class _Reply(WatchedResponse):
         try:
             async for deltas in self._generation:
                 yield b"".join(encode(event) for delta in deltas for event in self._read(delta))
-        except ServiceError as error:
+        except Exception as raised:
+            error = as_service_error(raised)
             code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
             failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
             yield announce("failed", self._response() | failure)

@@ -11,14 +11,17 @@ from starlette.types import Receive, Scope, Send
 
 from slipstream_server.errors import (
     InvalidRequest,
+    NotReading,
     Overloaded,
     ServiceError,
     Unauthenticated,
     Unavailable,
 )
-from slipstream_server.generation import Generation
+from slipstream_server.generation import Delta, Generation
+from slipstream_server.offload import Offload, note_request_size
 from slipstream_server.openai.replies import Format, Json, usage_json
 from slipstream_server.openai.requests import StreamOptions
+from slipstream_server.request_log import as_service_error
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,6 +30,7 @@ _EVENT_HEADERS = [
 ]
 # In the scope: the server's own `send`. Five layers wrap it, and none looks at a part of a body.
 BARE_SEND = "slipstream.bare_send"
+_LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # Of logprobs and echoed tokens.
 _STATUS_OF_CODE = {"model_not_found": 404, "request_too_large": 413}
 
 
@@ -51,10 +55,11 @@ def error_response(error: ServiceError) -> Response:
     if isinstance(error, Unauthenticated):
         content = error_json(str(error), 401, code="invalid_api_key")
         return json_response(content, 401, {"WWW-Authenticate": "Bearer"})
-    if isinstance(error, Overloaded):
+    if isinstance(error, Overloaded | NotReading):
         return json_response(error_json(str(error), 429), 429, {"Retry-After": "1"})
-    status = 503 if isinstance(error, Unavailable) else 500
-    return json_response(error_json(str(error), status), status)
+    if isinstance(error, Unavailable):
+        return json_response(error_json(str(error), 503), 503, {"Retry-After": "5"})
+    return json_response(error_json(str(error), 500), 500)
 
 
 class WatchedResponse(Response, abc.ABC):
@@ -109,17 +114,33 @@ class WatchedResponse(Response, abc.ABC):
 class GenerationResponse(WatchedResponse):
     """A reply made of choices, as completions and chat have them."""
 
-    def __init__(self, generation: Generation, reply: Format, stream: StreamOptions | None) -> None:
+    def __init__(
+        self, generation: Generation, reply: Format, stream: StreamOptions | None, offload: Offload
+    ) -> None:
         super().__init__(generation, streamed=stream is not None)
         self._reply = reply
+        self._offload = offload
         self._options = stream or StreamOptions()
 
     async def _whole(self) -> Json:
         answers = await self._generation.whole()
+
+        def encode() -> list[msgspec.Raw]:  # One at a time, which takes far less memory.
+            return [msgspec.Raw(msgspec.json.encode(self._reply.choice(x))) for x in answers]
+
+        choices = await self._offload(encode) if self._is_large(answers) else encode()
         return self._reply.envelope | {
-            "choices": list(map(self._reply.choice, answers)),
+            "choices": choices,
             "usage": usage_json(self._generation.usage),
         }
+
+    def _is_large(self, deltas: list[Delta]) -> bool:
+        """Whether rendering them would hold up the other streams."""
+        each = 1 + (self._generation.options.sampling.logprobs or 0)
+        entries = each * sum(len(x.logprobs) + self._reply.echoed_tokens(x) for x in deltas)
+        if entries > _LARGE_ENTRIES:
+            note_request_size(entries * _ENTRY_BYTES)
+        return entries > _LARGE_ENTRIES
 
     async def _events(self) -> AsyncIterator[bytes]:
         envelope, usage, options = self._reply.envelope, self._generation.usage, self._options
@@ -141,19 +162,25 @@ class GenerationResponse(WatchedResponse):
                 return data_event(envelope | {"choices": [choice], "usage": usage_json(usage)})
             return before + msgspec.json.encode(choice) + after
 
+        def encode(deltas: list[Delta]) -> bytes:
+            chunks = []
+            for delta in deltas:
+                says_something = delta.text or delta.logprobs or delta.finish_reason
+                if (says_something or delta.prompt) and (choice := self._reply.choice(delta)):
+                    chunks.append(chunk(choice))
+            return b"".join(chunks)
+
         ending = b""
         try:
             async for deltas in self._generation:
-                chunks = []
-                for delta in deltas:
-                    says_something = delta.text or delta.logprobs or delta.finish_reason
-                    if (says_something or delta.prompt) and (choice := self._reply.choice(delta)):
-                        chunks.append(chunk(choice))
-                yield b"".join(chunks)
+                if (deltas[0].prompt or len(deltas) > 1) and self._is_large(deltas):
+                    yield await self._offload(encode, deltas)
+                else:
+                    yield encode(deltas)
             if options.include_usage:
                 ending = data_event(envelope | {"choices": [], "usage": usage_json(usage)})
-        except ServiceError as error:
-            ending = b"data: %s\n\n" % error_response(error).body
+        except Exception as error:
+            ending = b"data: %s\n\n" % error_response(as_service_error(error)).body
         yield ending + b"data: [DONE]\n\n"
 
 

@@ -8,12 +8,11 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 
 from slipstream_server.openai.app import create_app
-from slipstream_server.options import ServerOptions
+from slipstream_server.openai.connection import Connections
+from slipstream_server.options import KEEP_ALIVE_SECONDS, ServerOptions
 from slipstream_server.service import Service
+from slipstream_server.tls import tls_context
 
-# Longer than a proxy keeps an idle connection (600 s at Google's load balancers). If we closed
-# first, the proxy could send a request into a closing connection.
-_KEEP_ALIVE_SECONDS = 620
 _LAST_WRITES_SECONDS = 2
 
 
@@ -27,20 +26,23 @@ class _Server(uvicorn.Server):
 async def serve_http(
     service: Service, bound: socket.socket, options: ServerOptions
 ) -> AsyncIterator[None]:
+    connections, tls = Connections(options), tls_context(options)
     config = uvicorn.Config(
         create_app(service, options),
-        http="httptools",
+        http=connections.protocol(),
+        ssl_context_factory=(lambda *_: tls) if tls else None,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
     )
     server = _Server(config)
     serving = asyncio.create_task(server.serve([bound]))
     while not (server.started or serving.done()):
         await asyncio.sleep(0.01)
+    sweeping = asyncio.create_task(connections.sweep())
     try:
         if serving.done():
             serving.result()
@@ -48,3 +50,4 @@ async def serve_http(
     finally:
         server.should_exit = True
         await serving
+        sweeping.cancel()

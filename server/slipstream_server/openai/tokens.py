@@ -1,6 +1,5 @@
 """The tokenizer over HTTP, in vLLM's shapes, for clients that have none of their own."""
 
-import asyncio
 from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -43,10 +42,10 @@ class DetokenizeBody(Fields):
 async def tokenize(service: Service, body: TokenizeBody) -> Response:
     tokenizer, special = service.tokenizer, body.add_special_tokens
     if body.prompt is None:  # Read as a chat request is, so that the two cannot differ.
-        chat = await asyncio.to_thread(parse, ChatBody, dict(body))
-        tokens = (await prepare_chat(service, chat.chat(), chat)).prompt
+        chat = await service.offload(parse, ChatBody, dict(body), service.caps)
+        tokens = (await prepare_chat(service, await service.offload(chat.chat), chat)).prompt
     elif len(body.prompt) <= _ANY_CONTEXT_CHARACTERS:
-        tokens = await asyncio.to_thread(tokenizer.encode, body.prompt, add_special_tokens=special)
+        tokens = await service.offload(tokenizer.encode, body.prompt, add_special_tokens=special)
     else:
         tokens = await service.encode(body.prompt, add_special_tokens=special)
 
@@ -58,7 +57,7 @@ async def tokenize(service: Service, body: TokenizeBody) -> Response:
             "count": len(tokens),
             "max_model_len": service.limits.max_model_len,
             "tokens": tokens,
-            "token_strs": await asyncio.to_thread(spell) if body.return_token_strs else None,
+            "token_strs": await service.offload(spell) if body.return_token_strs else None,
         }
     )
 
@@ -69,7 +68,7 @@ async def detokenize(service: Service, body: DetokenizeBody) -> Response:
         detokenizer = Detokenizer(service.tokenizer, starts_text=True, keep_special=True)
         return "".join(map(detokenizer.add, body.tokens)) + detokenizer.flush()
 
-    return json_response({"prompt": await asyncio.to_thread(decode)})
+    return json_response({"prompt": await service.offload(decode)})
 
 
 def tokenizer_info(service: Service) -> Response:

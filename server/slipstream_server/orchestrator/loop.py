@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from slipstream_engine.contract import Executor, PendingStep
+from slipstream_engine.errors import first_line
 from slipstream_server.errors import Overloaded
 from slipstream_server.orchestrator.masks import GrammarCompiler, MaskMaker, Matchers
 from slipstream_server.orchestrator.messages import Report, Request, Update, Vocabulary
@@ -32,7 +33,7 @@ class OrchestratorOptions:
 class _Arrival:
     requests: Sequence[Request]
     at: float
-    matchers: Future[Matchers] | None = None  # Done, so that a fault shows in the loop.
+    matchers: Future[Matchers] | None = None  # Done, well or badly.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Orchestrator:
     """`run` owns the scheduler and the executor. The other methods are for any other thread."""
 
     def __init__(self, executor: Executor, options: OrchestratorOptions) -> None:
+        self.turn_began: float | None = None  # None while there is no work.
         self._executor = executor
         self._scheduler = Scheduler(
             executor.limits, salt=os.urandom(32), prefix_caching=options.prefix_caching
@@ -57,16 +59,17 @@ class Orchestrator:
         self._compiling = ThreadPoolExecutor(_COMPILES_AT_ONCE)
         self._compiler: GrammarCompiler | None = None
         self._learning = threading.Lock()
+        self._failed: list[Update] = []  # Of requests that never reached the scheduler.
 
     def learn(self, vocabulary: Vocabulary) -> None:
         """Must come before any request with a grammar."""
         with self._learning:  # Each front end sends the same one.
             self._compiler = self._compiler or GrammarCompiler(vocabulary)
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[Request], *, always: bool = False) -> None:
         """Accepts all of the requests or none."""
         with self._lock:
-            if len(self._unfinished) + len(requests) > self._capacity:
+            if len(self._unfinished) + len(requests) > self._capacity and not always:
                 raise Overloaded(
                     f"the queue is full ({len(self._unfinished)} requests); try again shortly"
                 )
@@ -99,7 +102,8 @@ class Orchestrator:
         running: PendingStep | None = None
         while self._read_inbox(wait=self._scheduler.is_idle):
             submitted, updates = None, []
-            if plan := self._scheduler.plan(time.monotonic()):
+            self.turn_began = time.monotonic()
+            if plan := self._scheduler.plan(self.turn_began):
                 self._executor.forward(plan)
                 rows = self._scheduler.constrained_rows()
                 if running and any(row.request.grammar for row in rows):
@@ -107,10 +111,11 @@ class Orchestrator:
                 submitted = self._executor.sample(plan, self._masks.masks(rows))
             if running:
                 updates = self._commit(running)
-            running = submitted
+            running, updates, self._failed = submitted, updates + self._failed, []
             with self._lock:
                 self._unfinished -= {update.request_id for update in updates if update.finish}
             send(Report(updates, self._scheduler.stats()))
+            self.turn_began = None
         if running:
             running.result()  # A process that exits under a running step may crash.
 
@@ -132,8 +137,13 @@ class Orchestrator:
         return True
 
     def _add(self, arrival: _Arrival) -> None:
+        fault = arrival.matchers and arrival.matchers.exception()
         for request in arrival.requests:
-            if request.id in self._unfinished:  # An abort can overtake a compile.
-                self._scheduler.add(request, arrival.at)
-                if request.grammar and arrival.matchers:
-                    self._masks.matchers[request.id] = arrival.matchers.result()[request.id]
+            if request.id not in self._unfinished:  # An abort can overtake a compile.
+                continue
+            if fault:
+                self._failed.append(Update(request.id, (), (), "error", None, first_line(fault)))
+                continue
+            self._scheduler.add(request, arrival.at)
+            if request.grammar and arrival.matchers:
+                self._masks.matchers[request.id] = arrival.matchers.result()[request.id]

@@ -21,6 +21,7 @@ class Request:
     score_prompt: bool = False
     min_tokens: int = 0  # Tokens to draw before any of `stop_ids`.
     grammar: str | None = None  # Then `stop_ids` holds those of the vocabulary.
+    cache_salt: str = ""  # Only requests with the same one share pages.
 
 
 class Vocabulary(NamedTuple):

@@ -7,6 +7,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def root_key(secret: bytes, cache_salt: str) -> bytes:
+    """What comes before a sequence's first page."""
+    return hashlib.blake2b(cache_salt.encode(), digest_size=32, key=secret).digest()
+
+
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and all that came before. A collision would hand one user
     another's cache, hence a cryptographic hash."""

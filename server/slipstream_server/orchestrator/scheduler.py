@@ -1,11 +1,12 @@
 """Continuous batching, as pure bookkeeping: add, abort, plan, commit.
 
-A step holds every running decode, then chunks of prompts in order of arrival. One plan may be made
-while the one before it is still uncommitted. That is safe because the executor runs steps in
-order: a slot or page that is handed on is not touched by its new owner until the old one's last
-step is done.
+A step holds every running decode, then chunks of prompts in order of arrival, except that a long
+prompt leaves up to half of the step to much shorter ones. One plan may be made while the one before
+it is still uncommitted. That is safe because the executor runs steps in order: a slot or page that
+is handed on is not touched by its new owner until the old one's last step is done.
 """
 
+import itertools
 from collections import OrderedDict, deque
 
 from slipstream_engine.contract import Limits, Row, Span, StepPlan, StepResult
@@ -13,6 +14,10 @@ from slipstream_engine.sizes import ceil_div
 from slipstream_server.orchestrator.messages import ConstrainedRow, Request, Stats, Update
 from slipstream_server.orchestrator.pages import PagePool
 from slipstream_server.orchestrator.sequence import Sequence
+
+_LONG_STEPS = 4  # A prompt that fills more steps than this is long,
+_SHORTER = 4  # and one that is this many times shorter may pass it,
+_LOOK_AHEAD = 256  # from so far back in the queue.
 
 
 class _Step:
@@ -42,7 +47,7 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._pool = PagePool(limits.page_count)
         self._free_slots = list(reversed(range(limits.max_sequences)))
-        # Both are by request id and oldest first, and all that run are older than all that wait.
+        # Both are by request id: those that run as they started, and those that wait in turn.
         self._running: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._uncommitted: deque[_Step] = deque()
@@ -139,25 +144,54 @@ class Scheduler:
         if step.tokens:
             end = min(end, step.tokens + limits.max_prefill_beside_decodes)
         # Whatever has no token on its way by now is still working through its prompt.
-        unfinished = iter([each for each in self._running.values() if not each.pending])
+        unfinished = [each for each in self._running.values() if not each.pending]
+        if not unfinished and step.tokens < end and (first := self._admit(step)):
+            unfinished.append(first)
+        passing = self._add_short_prompts(step, unfinished, end)
+        in_turn = (each for each in unfinished if each not in passing)
         while step.tokens < end and len(step.rows) < limits.max_step_rows:
-            sequence = next(unfinished, None) or self._admit(step)
+            sequence = next(in_turn, None) or self._admit(step)
             if sequence is None:
                 return
-            within_rows = sequence.tokens_within(limits.max_step_rows - len(step.rows))
-            step.add(sequence, min(end - step.tokens, within_rows))
-            step.filling.update(map(sequence.key, self._unpublished(sequence)))
-            if sequence.pending and not sequence.generated:
-                self._branch(step, sequence)
+            self._add_chunk(step, sequence, end, limits.max_step_rows)
+
+    def _add_short_prompts(self, step: _Step, started: list[Sequence], end: int) -> list[Sequence]:
+        """Adds those that pass a long prompt whose turn it is, and gives them."""
+        long = started[0] if started else next(iter(self._waiting.values()), None)
+        if long is None or len(long.tokens) <= _LONG_STEPS * (end - step.tokens):
+            return []
+        end, rows = (step.tokens + end) // 2, (len(step.rows) + self._limits.max_step_rows) // 2
+        short, passing = len(long.tokens) // _SHORTER, []
+        waiting = itertools.islice(self._waiting.values(), _LOOK_AHEAD * bool(self._free_slots))
+        for sequence in [x for x in (*started, *waiting) if len(x.tokens) <= short]:
+            if step.tokens >= end or len(step.rows) >= rows:
+                break
+            if sequence.pending:  # Such as a choice that another has brought along.
+                continue
+            if not sequence.pages:
+                # One that waits for pages is passed only so often, or it might never get them.
+                if long.overtaken_by >= len(long.tokens) or not self._admit(step, sequence):
+                    break
+                if not started:
+                    long.overtaken_by += len(sequence.pages) * self._limits.page_size
+            self._add_chunk(step, sequence, end, rows)
+            passing.append(sequence)
+        return passing
+
+    def _add_chunk(self, step: _Step, sequence: Sequence, end: int, rows: int) -> None:
+        step.add(sequence, min(end - step.tokens, sequence.tokens_within(rows - len(step.rows))))
+        step.filling.update(map(sequence.key, self._unpublished(sequence)))
+        if sequence.pending and not sequence.generated:
+            self._branch(step, sequence)
 
     def _branch(self, step: _Step, leader: Sequence) -> None:
         """Starts the other choices of a prompt that the step has just completed, as far as there
         is room. They share its full pages, and each gets a copy of the one that it will add to."""
         full = leader.computed // self._limits.page_size
         shared, unfinished = leader.pages[:full], leader.pages[full:]
-        while self._waiting and self._free_slots and len(step.rows) < self._limits.max_step_rows:
-            choice = next(iter(self._waiting.values()))
-            if not choice.is_choice_after(leader):
+        for choice in map(self._waiting.get, itertools.count(leader.request.id + 1)):
+            has_room = self._free_slots and len(step.rows) < self._limits.max_step_rows
+            if not (has_room and choice and choice.is_choice_after(leader)):
                 return
             pages = self._pool.take(shared, len(unfinished), spare=len(self._running))
             if pages is None:
@@ -167,9 +201,9 @@ class Scheduler:
             step.rows.append(choice.branch(leader, step.tokens - 1))
             step.owners.append(choice)
 
-    def _admit(self, step: _Step) -> Sequence | None:
-        """Starts the oldest waiting sequence, with pages for all its tokens, if there is room."""
-        sequence = next(iter(self._waiting.values()), None)
+    def _admit(self, step: _Step, sequence: Sequence | None = None) -> Sequence | None:
+        """Starts a waiting sequence, or the first, with pages for all its tokens, if it can."""
+        sequence = sequence or next(iter(self._waiting.values()), None)
         # A preempted sequence cannot be recomputed until the host has seen its last token.
         if sequence is None or sequence.pending or not self._free_slots:
             return None
@@ -191,6 +225,7 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, pages: tuple[int, ...], found: int, now: float) -> None:
         sequence.start(self._free_slots.pop(), pages, found, now)
+        sequence.overtaken_by = 0
         self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
 
     def _grow(self, sequence: Sequence) -> bool:

@@ -2,7 +2,7 @@
 
 from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, History, Logprobs, Row, Span
 from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update
-from slipstream_server.orchestrator.pages import page_key
+from slipstream_server.orchestrator.pages import page_key, root_key
 
 # A named tuple's own constructor is written in Python, and takes twice as long as this. That
 # counts for the three that each decode makes.
@@ -24,13 +24,14 @@ class Sequence:
         self.pages: tuple[int, ...] = ()
         self.published = 0  # How many of the pages were offered to the prefix cache.
         self.cached_tokens: int | None = None  # What the prefix cache gave on first admission.
+        self.overtaken_by = 0  # Tokens of later prompts that started while this could not.
         self._prompt_length = len(request.prompt)
         self._final_length = len(request.prompt) + request.max_tokens
         self._arrived_at = now
         self._queued_seconds = 0.0
         self._sends_history = False
         self._page_size = page_size
-        self._keys = [salt]  # Then one for each full page.
+        self._keys = [root_key(salt, request.cache_salt)]  # Then one for each full page.
         self._prompt_logprobs: list[Logprobs] = []
 
     @property

@@ -4,6 +4,7 @@ Work is counted in tokens still to compute. Which replica holds which prefix is 
 what each was sent and has said. A wrong guess costs time, and never changes an answer.
 """
 
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Seat(NamedTuple):
 
     number: int = 0
     of: int = 1
+    restarts: int = 0
 
 
 ALONE = Seat()
@@ -39,6 +41,7 @@ class _Page:
 
 class _Load:
     def __init__(self, last_chosen: int) -> None:
+        self.is_up = True
         self.sequences = 0
         self.work = 0
         self.foreign = 0  # Of the sequences, those of other front ends.
@@ -52,6 +55,7 @@ class _Load:
 @dataclass(slots=True)
 class _Ticket:
     replica: int
+    root: int  # What its keys are chained to.
     keys: Sequence[int]  # Of the prompt's full pages.
     rest: list[int]  # Its other tokens, and the answer so far.
     remaining: int
@@ -75,8 +79,21 @@ class Balancer:
     def outstanding_work(self) -> list[int]:
         return [load.work for load in self._loads]
 
-    def requests_on(self, replica: int) -> list[int]:
-        return [id_ for id_, ticket in self._tickets.items() if ticket.replica == replica]
+    @property
+    def is_full(self) -> bool:
+        return all(load.sequences >= self.capacity for load in self._loads if load.is_up)
+
+    def lose(self, replica: int) -> list[int]:
+        """Forgets a replica's cache and its requests, whose ids this gives."""
+        lost = [id_ for id_, ticket in self._tickets.items() if ticket.replica == replica]
+        for request_id in lost:
+            del self._tickets[request_id]
+        self._loads[replica] = _Load(self._loads[replica].last_chosen)
+        self._loads[replica].is_up = False
+        return lost
+
+    def regain(self, replica: int) -> None:
+        self._loads[replica].is_up = True
 
     def observe(self, replica: int, sequences: int) -> None:
         """Takes what a replica holds beyond our own requests for other front ends', half done."""
@@ -95,9 +112,10 @@ class Balancer:
         self._remember(self._loads[replica], keys)
 
     def place(self, requests: Sequence[Request]) -> int:
-        """The replica for requests that share a prompt."""
+        """The replica for requests that share a prompt. One must be up."""
         prompt, size = requests[0].prompt, self._limits.page_size
-        keys, rest = self._keys(prompt), prompt[len(prompt) // size * size :]
+        root = zlib.crc32(requests[0].cache_salt.encode())
+        keys, rest = self._keys(root, prompt), prompt[len(prompt) // size * size :]
         load = self._choose(keys, len(requests))
         replica, found = self._loads.index(load), load.matching(keys)
         if keys and load.sequences + len(requests) <= self.capacity:  # Or it will be refused.
@@ -109,7 +127,9 @@ class Balancer:
         uncached = len(prompt) - found * size
         for request in requests:
             work = uncached + min(request.max_tokens, _LONGEST_ANSWER)
-            self._tickets[request.id] = _Ticket(replica, keys, list(rest), request.max_tokens, work)
+            self._tickets[request.id] = _Ticket(
+                replica, root, keys, list(rest), request.max_tokens, work
+            )
             load.sequences += 1
             load.work += work
             uncached = 0
@@ -134,7 +154,7 @@ class Balancer:
         load.sequences -= 1
         load.work -= ticket.work
         if ticket.started:  # A chat's next turn starts with the answer too.
-            keys = self._keys(ticket.rest[:-1], ticket.keys)
+            keys = self._keys(ticket.root, ticket.rest[:-1], ticket.keys)
             self._remember(load, keys)
             if len(keys) > len(ticket.keys):
                 load.pages[keys[-1]].rest = ()
@@ -148,7 +168,8 @@ class Balancer:
             return load.sequences + count <= min(room, self.capacity)
 
         # Best of all is to start at once, and next best is not to be refused.
-        loads = [load for load in self._loads if fits(load, self.capacity)] or self._loads
+        loads = [load for load in self._loads if load.is_up]
+        loads = [load for load in loads if fits(load, self.capacity)] or loads
         loads = sorted(loads, key=lambda x: (not fits(x, slots), x.work, x.last_chosen))
         idlest = loads[0]
         if fits(idlest, slots):  # A prefix is worth only a short wait for a slot.
@@ -169,9 +190,9 @@ class Balancer:
         goes_on = earlier is not None and after != earlier and after[: len(earlier)] == earlier
         page.uses += not goes_on
 
-    def _keys(self, tokens: Sequence[int], earlier: Sequence[int] = ()) -> list[int]:
+    def _keys(self, root: int, tokens: Sequence[int], earlier: Sequence[int] = ()) -> list[int]:
         """Of all full pages, where `tokens` follow those with the `earlier` keys."""
-        size, keys = self._limits.page_size, [0, *earlier]
+        size, keys = self._limits.page_size, [root, *earlier]
         for end in range(size, len(tokens) + 1 if self._follows_prefixes else 0, size):
             keys.append(hash((keys[-1], *tokens[end - size : end])))
         return keys[1:]

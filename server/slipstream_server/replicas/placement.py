@@ -14,7 +14,7 @@ from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import MEMORY_BYTES
 from slipstream_engine.planning.records import Layout, Machine
 from slipstream_server import worker
-from slipstream_server.replicas.supervisor import Assignment
+from slipstream_server.replicas.roles import Assignment
 
 log = logging.getLogger(__name__)
 

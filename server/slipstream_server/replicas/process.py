@@ -1,112 +1,176 @@
-"""A replica's process: an executor and an orchestrator, with a socket to each front end."""
+"""A replica's process: an executor and an orchestrator, with a connection to each front end."""
 
+import contextlib
 import logging
 import os
+import selectors
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from slipstream_engine.contract import Executor
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.progress import log_to_stderr
 from slipstream_server import worker
-from slipstream_server.children import become_child
 from slipstream_server.errors import Overloaded
-from slipstream_server.orchestrator.loop import Orchestrator
-from slipstream_server.orchestrator.messages import Report, Update, Vocabulary
+from slipstream_server.frames import frame, read_frames
+from slipstream_server.logs import LogFormat, start_logging
+from slipstream_server.orchestrator.loop import Orchestrator, OrchestratorOptions
+from slipstream_server.orchestrator.messages import Report, Stats, Update
+from slipstream_server.outbox import Outbox
 from slipstream_server.replicas import wire
-from slipstream_server.replicas.outbox import Outbox
+from slipstream_server.replicas.door import visitors
+from slipstream_server.supervision import control
+from slipstream_server.supervision.children import become_child
+from slipstream_server.text.grammars import CHECKING_STACK_BYTES
 
-log = logging.getLogger("slipstream_server.replicas.process")  # Its own name is __main__.
+MODULE = "slipstream_server.replicas.process"  # Where it runs, its own name is __main__.
 
-
-class _FrontEnd:
-    def __init__(self, index: int, link: socket.socket) -> None:
-        self.commands = wire.read_frames(link)
-        self.ids = range(index * wire.IDS_PER_FRONT_END, (index + 1) * wire.IDS_PER_FRONT_END)
-        self._outbox = Outbox(link)
-
-    def send(self, event: wire.Event) -> None:
-        self._outbox.send(wire.frame(event))
+log = logging.getLogger(MODULE)
 
 
-def serve_replica(
-    links: Sequence[socket.socket], start: wire.Start, commands: Iterator[bytes]
-) -> None:
-    """Returns when all front ends have hung up, or after telling them of a failure.
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    open_executor: Callable[[], Executor]
+    queueing: OrchestratorOptions
+    step_timeout: float
+    cpus: frozenset[int] | None = None  # To keep to.
+    log_format: LogFormat = "text"
+    quiet: bool = False  # Another replica reports the same progress and warnings.
+    restarts: int = 0
+    context: int = 0  # That the front ends have promised their clients.
 
-    `commands` are the rest of the first link's.
-    """
-    front_ends = [_FrontEnd(index, link) for index, link in enumerate(links)]
-    front_ends[0].commands = commands
+
+def serve_replica(start: Start, supervisor: socket.socket, door: socket.socket) -> None:
+    """Returns when the supervisor hangs up, or after telling it of a failure."""
     try:
         executor = start.open_executor()
+        if (context := executor.limits.max_model_len) < start.context:
+            raise SetupError(f"memory is left for a context of {context}, not {start.context}")
     except SetupError as error:
-        return front_ends[0].send(wire.Failed(str(error)))
-    orchestrator = Orchestrator(executor, start.queueing)
-    all_gone = threading.Barrier(len(links), action=orchestrator.stop)
-    for each in front_ends:
-        # Threads, so that a refusal or an abort need not wait for a step to end.
-        arguments = (each, [x for x in front_ends if x is not each], orchestrator, all_gone)
-        threading.Thread(target=_obey, args=arguments, daemon=True).start()
-    front_ends[0].send(wire.Ready(executor.limits, executor.info))
-    try:
-        orchestrator.run(lambda report: _share_out(report, front_ends))
-    except Exception as error:
-        log.exception("A step failed")
-        for each in front_ends:
-            each.send(wire.Failed(f"a step failed: {first_line(error)}"))
+        return supervisor.sendall(frame(control.Failed(str(error))))
+    _Replica(executor, start, supervisor).run(door)
 
 
-def _share_out(report: Report, front_ends: Sequence[_FrontEnd]) -> None:
-    """All get the stats, since any of them may be asked for the metrics."""
-    if len(front_ends) == 1:
-        return front_ends[0].send(wire.Stepped(report))
-    shares: list[list[Update]] = [[] for _ in front_ends]
-    for update in report.updates:
-        shares[update.request_id // wire.IDS_PER_FRONT_END].append(update)
-    for front_end, share in zip(front_ends, shares, strict=True):
-        front_end.send(wire.Stepped(Report(share, report.stats)))
+class _Replica:
+    """Each front end has a thread, so that a refusal or an abort need not wait for a step."""
 
+    def __init__(self, executor: Executor, start: Start, supervisor: socket.socket) -> None:
+        self._engine = control.Engine(executor.limits, executor.info)
+        self._orchestrator = Orchestrator(executor, start.queueing)
+        self._start = start
+        self._supervisor = supervisor
+        self._reports = Outbox(supervisor)
+        self._stats = Stats()
+        # By the block of ids that each uses. Replaced and never changed, so a step needs no lock.
+        self._front_ends: dict[int, Outbox] = {}
+        self._lock = threading.Lock()
+        self._has_failed = False
 
-def _obey(
-    front_end: _FrontEnd,
-    others: Sequence[_FrontEnd],
-    orchestrator: Orchestrator,
-    all_gone: threading.Barrier,
-) -> None:
-    for command in map(wire.decode_command, front_end.commands):
+    def run(self, door: socket.socket) -> None:
+        self._reports.send(frame(control.Ready(self._engine)))
+        threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=self._admit, args=[door], daemon=True).start()
+        try:
+            self._orchestrator.run(self._share_out)
+        except Exception as error:
+            log.exception("A step failed")
+            self._fail(f"a step failed: {first_line(error)}")
+
+    def _watch(self) -> None:
+        """Health means progress while work waits."""
+        timeout = self._start.step_timeout
+        with selectors.DefaultSelector() as hang_up:
+            hang_up.register(self._supervisor, selectors.EVENT_READ)
+            while not hang_up.select(control.BEAT_SECONDS):
+                since = self._orchestrator.turn_began
+                if since and time.monotonic() - since > timeout:
+                    return self._fail(f"a step has not finished in {timeout:g} seconds")
+                self._reports.send(frame(control.Beat()))
+        self._orchestrator.stop()
+
+    def _fail(self, cause: str) -> None:
+        with self._lock:
+            self._has_failed, front_ends, self._front_ends = True, self._front_ends, {}
+        # The supervisor comes last, since it kills this process.
+        for outbox in (*front_ends.values(), self._reports):
+            outbox.send(frame(control.Failed(cause)))
+
+    def _admit(self, door: socket.socket) -> None:
+        for link in visitors(door):
+            if self._has_failed:  # It knocks again, for the next process.
+                return link.close()
+            threading.Thread(target=self._attend, args=[link], daemon=True).start()
+
+    def _attend(self, link: socket.socket) -> None:
+        commands, outbox = map(wire.decode_command, read_frames(link)), Outbox(link)
+        with link:
+            if not isinstance(hello := next(commands, None), wire.Hello):
+                return
+            try:
+                if hello.vocabulary:
+                    self._orchestrator.learn(hello.vocabulary)
+            except Exception as error:  # Or the front end would knock for ever.
+                return self._fail(f"grammars cannot use the vocabulary: {first_line(error)}")
+            with self._seated(hello.first_request_id, outbox):
+                while not self._has_failed and (command := next(commands, None)) is not None:
+                    if verdict := self._obey(command, outbox):
+                        outbox.send(frame(verdict))
+
+    @contextlib.contextmanager
+    def _seated(self, first_id: int, outbox: Outbox) -> Iterator[None]:
+        block = first_id // wire.IDS_PER_FRONT_END
+        with self._lock:
+            if not self._has_failed:
+                outbox.send(frame(wire.Welcome(self._engine, self._start.restarts)))
+                outbox.send(frame(wire.Stepped(Report([], self._stats))))
+                self._front_ends = self._front_ends | {block: outbox}
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._front_ends = {at: x for at, x in self._front_ends.items() if at != block}
+            self._orchestrator.abort_all(range(first_id, first_id + wire.IDS_PER_FRONT_END))
+
+    def _obey(self, command: wire.Command, sender: Outbox) -> wire.Verdict | None:
         try:
             match command:
                 case wire.Abort(request_id):
-                    orchestrator.abort(request_id)
-                    continue
+                    self._orchestrator.abort(request_id)
                 case wire.Tell(keys):
-                    for other in others:
-                        other.send(wire.Placed(keys))
-                    continue
-                case Vocabulary():
-                    orchestrator.learn(command)
-                case wire.Submit(requests):
-                    orchestrator.submit(requests)
+                    for other in self._front_ends.values():
+                        if other is not sender:
+                            other.send(frame(wire.Placed(keys)))
+                case wire.Submit():
+                    self._orchestrator.submit(command.requests(), always=command.moved)
+                    return wire.Verdict()
                 case wire.Profile(folder):
                     worker.profile(folder)
+                    return wire.Verdict()
         except (Overloaded, SetupError) as error:
-            front_end.send(wire.Verdict(str(error)))
-        else:
-            front_end.send(wire.Verdict())
-    orchestrator.abort_all(front_end.ids)
-    all_gone.wait()
+            return wire.Verdict(str(error))
+        return None
+
+    def _share_out(self, report: Report) -> None:
+        """All get the stats, since any of them may be asked for the metrics."""
+        self._stats, front_ends = report.stats, self._front_ends
+        shares: dict[int, list[Update]] = {block: [] for block in front_ends}
+        for update in report.updates:
+            if (share := shares.get(update.request_id // wire.IDS_PER_FRONT_END)) is not None:
+                share.append(update)
+        for block, share in shares.items():
+            front_ends[block].send(frame(wire.Stepped(Report(share, report.stats))))
 
 
 def main() -> None:
-    links = become_child()
-    commands = wire.read_frames(links[0])
-    start = wire.decode_command(next(commands))
-    assert isinstance(start, wire.Start)
+    start, (supervisor, door) = become_child()
     if start.cpus:
         os.sched_setaffinity(0, start.cpus)
-    log_to_stderr(logging.ERROR if start.quiet else logging.INFO)
-    serve_replica(links, start, commands)
+    start_logging(start.log_format, logging.ERROR if start.quiet else logging.INFO)
+    # So that a grammar which passed the front end's check cannot overflow a stack here.
+    threading.stack_size(2 * CHECKING_STACK_BYTES)
+    serve_replica(start, supervisor, door)
 
 
 if __name__ == "__main__":

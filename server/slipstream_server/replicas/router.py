@@ -1,20 +1,18 @@
 """Several replicas, as one."""
 
 import asyncio
-import dataclasses
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Sequence
 
-from slipstream_server.errors import InvalidRequest
+from slipstream_server.errors import InvalidRequest, Overloaded
+from slipstream_server.frames import frame
 from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.orchestrator.messages import Request, Update, Vocabulary
+from slipstream_server.replicas import wire
 from slipstream_server.replicas.balance import ALONE, Balancer, Seat
-from slipstream_server.replicas.replica import Replica
-from slipstream_server.replicas.wire import IDS_PER_FRONT_END
-
-log = logging.getLogger(__name__)
+from slipstream_server.replicas.replica import Hearers, Replica
+from slipstream_server.supervision.control import Engine, whole_of
 
 
 class Router:
@@ -22,31 +20,31 @@ class Router:
         self, replicas: Sequence[Replica], queueing: OrchestratorOptions, seat: Seat = ALONE
     ) -> None:
         self.seat = seat
-        self.first_request_id = seat.number * IDS_PER_FRONT_END
+        self.first_request_id = (seat.restarts * seat.of + seat.number) * wire.IDS_PER_FRONT_END
         self.replicas = replicas
-        # Each planned with the memory that it found, so they can differ a little.
-        self.limits = min((replica.limits for replica in replicas), key=lambda x: x.page_count)
-        first, count = replicas[0].info, len(replicas)
-        self.info = dataclasses.replace(
-            first,
-            chips=first.chips * (1 if first.platform == "cpu" else count),
-            weight_bytes=first.weight_bytes * count,
-            cache_bytes=sum(replica.info.cache_bytes for replica in replicas),
-        )
+        self.info, self.limits = whole_of([Engine(x.limits, x.info) for x in replicas])
         self.balancer = Balancer(
-            count,
+            len(replicas),
             self.limits,
             queue=queueing.max_queued_requests,
             prefix_caching=queueing.prefix_caching,
             seat=seat,
         )
-        self.failure: str | None = None  # Of the first replica that failed.
-        self.failed = asyncio.Event()
+        self._last_loss = "they are starting"
 
-    async def start(
+    @property
+    def problem(self) -> str | None:
+        """Why nothing may be submitted, if that is so."""
+        if any(replica.is_up for replica in self.replicas):
+            return None
+        return f"no replica is serving; {self._last_loss}"
+
+    def start(
         self,
+        vocabulary: Vocabulary | None,
         on_updates: Callable[[list[Update]], None],
-        on_failure: Callable[[list[int], str], None],  # The requests that were lost, and why.
+        on_loss: Callable[[list[int], str], None],  # The requests that were lost, and why.
+        on_change: Callable[[], None],  # A replica has come or gone.
     ) -> None:
         def receive(index: int, updates: list[Update]) -> None:
             self.balancer.record(updates)
@@ -55,21 +53,20 @@ class Router:
                 self.balancer.observe(index, stats.running + stats.waiting)
             on_updates(updates)
 
-        def fail(index: int, cause: str) -> None:
-            cause = f"replica {index} has stopped serving: {cause}"
-            if self.seat.number == 0:
-                log.error("%s", cause[0].upper() + cause[1:])
-            self.failure = self.failure or cause
-            self.failed.set()
-            on_failure(self.balancer.requests_on(index), cause)
+        def up(index: int) -> None:
+            self.balancer.regain(index)
+            on_change()
 
+        def down(index: int, cause: str) -> None:
+            self._last_loss = f"replica {index} has stopped serving: {cause}"
+            on_loss(self.balancer.lose(index), self._last_loss)
+            on_change()
+
+        hello = frame(wire.Hello(self.first_request_id, vocabulary))
         for index, replica in enumerate(self.replicas):
-            hearers = (receive, self.balancer.hear_of, fail)
-            await replica.start(*(functools.partial(each, index) for each in hearers))
-
-    async def learn(self, vocabulary: Vocabulary) -> None:
-        """Returns once all can compile grammars. Getting there would stall running streams."""
-        await asyncio.gather(*(replica.learn(vocabulary) for replica in self.replicas))
+            self.balancer.lose(index)  # Until it answers.
+            hearers = (receive, self.balancer.hear_of, up, down)
+            replica.start(hello, Hearers(*(functools.partial(each, index) for each in hearers)))
 
     async def submit(self, requests: Sequence[Request]) -> None:
         """Returns once all are queued, or raises why some were refused. Then abort them all."""
@@ -78,25 +75,23 @@ class Router:
                 f"the request asks for {len(requests)} completions, "
                 f"and the server holds at most {capacity} at once"
             )
-        shares: dict[int, list[Request]] = {}
-        for _, same_prompt in itertools.groupby(requests, lambda request: request.prompt):
-            # Choices stay together, to share their prompt, as far as they can run together.
-            while group := list(itertools.islice(same_prompt, self.limits.max_sequences)):
-                shares.setdefault(index := self.balancer.place(group), []).extend(group)
-                if self.seat.of > 1 and (keys := self.balancer.keys_of(group[0].id)):
-                    self.replicas[index].tell_others(keys)
-        for verdict in [self.replicas[index].submit(share) for index, share in shares.items()]:
+        for verdict in self._send(requests, moved=False):
             if refusal := await verdict:
-                raise refusal
+                raise Overloaded(refusal)
+
+    def move(self, requests: Sequence[Request]) -> None:
+        """For lost completions of one client request. No queue refuses them."""
+        self._send(requests, moved=True)
 
     async def profile(self, folder: str | None) -> None:
         """Starts a profile of each replica, or with None finishes them."""
         verdicts = (
             replica.profile(folder and f"{folder}/replica-{index}")
             for index, replica in enumerate(self.replicas)
+            if replica.is_up
         )
         if refusal := next(filter(None, await asyncio.gather(*verdicts)), None):
-            raise InvalidRequest(str(refusal))
+            raise InvalidRequest(refusal)
 
     def abort(self, request_id: int) -> None:
         if (index := self.balancer.end(request_id)) is not None:
@@ -105,3 +100,15 @@ class Router:
     def stop(self) -> None:
         for replica in self.replicas:
             replica.stop()
+
+    def _send(
+        self, requests: Sequence[Request], *, moved: bool
+    ) -> list[asyncio.Future[str | None]]:
+        shares: dict[int, list[Request]] = {}
+        for _, same_prompt in itertools.groupby(requests, lambda request: request.prompt):
+            # Choices stay together, to share their prompt, as far as they can run together.
+            while group := list(itertools.islice(same_prompt, self.limits.max_sequences)):
+                shares.setdefault(index := self.balancer.place(group), []).extend(group)
+                if self.seat.of > 1 and (keys := self.balancer.keys_of(group[0].id)):
+                    self.replicas[index].tell_others(keys)
+        return [self.replicas[at].submit(share, moved=moved) for at, share in shares.items()]

@@ -11,8 +11,10 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import click
+import msgspec
 
 _LISTING_SECONDS = 10  # An answer has no limit, since it may wait in the queue.
+_MISSHAPEN = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0", "::1")
 
 
@@ -56,7 +58,7 @@ class Client:
                 for choice in event["choices"]:
                     delta, finish = choice["delta"], choice.get("finish_reason")
                     reasoning, content = delta.get("reasoning_content"), delta.get("content")
-                    yield Piece(reasoning or "", content or "", finish)
+                    yield msgspec.convert((reasoning or "", content or "", finish), Piece)
                     if finish:
                         return
         raise ChatError("the answer was cut short: the server closed the connection")
@@ -83,7 +85,7 @@ class Client:
             ) from None
         except (OSError, http.client.IncompleteRead) as error:
             raise ChatError(f"the reply from {self.url} was cut short: {error}") from None
-        except (http.client.HTTPException, ValueError, LookupError, TypeError):
+        except (http.client.HTTPException, *_MISSHAPEN):
             raise ChatError(f"{self.url} does not speak OpenAI's protocol; check --url") from None
 
     def _refusal(self, error: urllib.error.HTTPError) -> ChatError:
@@ -93,7 +95,7 @@ class Client:
         try:
             details = json.load(error)["error"]
             return ChatError(details["message"], details.get("code"))
-        except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
+        except (OSError, http.client.HTTPException, *_MISSHAPEN):
             return ChatError(f"{error.url} answered {error.code} {error.reason}")
 
 

@@ -1,23 +1,20 @@
-"""A model's chat template, in the Jinja dialect that such templates are written for."""
+"""A model's chat template: where it is kept, and how a chat is fitted to it."""
 
-import contextlib
 import functools
 import itertools
-import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from slipstream_engine.checkpoints.folder import read_json, read_text
-from slipstream_engine.errors import SetupError, first_line
+from slipstream_engine.errors import SetupError
+from slipstream_server.caps import DEFAULT_CAPS
 from slipstream_server.errors import InvalidRequest
+from slipstream_server.text import jinja_dialect
+from slipstream_server.text.sandbox import Overrun, Sandbox
 
 Message = Mapping[str, Any]
 
@@ -27,28 +24,21 @@ _MARK = "7c1f9e52d04b"  # Text to find again in a prompt.
 
 class ChatTemplate:
     def __init__(
-        self, folder: Path, special_tokens: Mapping[str, str], override: str | None = None
+        self,
+        folder: Path,
+        special_tokens: Mapping[str, str],
+        override: str | None = None,
+        seconds: float = DEFAULT_CAPS.template_timeout,
     ) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
-        )
-        environment.filters["tojson"] = _to_json
-        helpers: dict[str, Callable[[str], str]] = {
-            "raise_exception": _refuse,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        }
-        variables = {**helpers, **special_tokens, "tools": None, "documents": None}
+        self._sandbox = Sandbox(jinja_dialect.render, seconds)
+        self.close = self._sandbox.close
+        self._constants = {**special_tokens, "documents": None}
         self.source = find_template_source(folder, override)
         # Some models have a second template, for chats with tools.
         self.tool_source = find_template_source(folder, override, "tool_use")
         try:
-            self._templates = {
-                source: environment.from_string(source, variables)
-                for source in {self.source, self.tool_source}
-                if source
-            }
+            for source in filter(None, {self.source, self.tool_source}):
+                jinja_dialect.check_syntax(source)
         except jinja2.TemplateSyntaxError as error:
             origin = f"in {folder}" if override is None else "from --chat-template"
             raise SetupError(
@@ -90,9 +80,13 @@ class ChatTemplate:
 
     def _render_with_system(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
         if any(message["role"] == "system" for message in messages):
-            with contextlib.suppress(InvalidRequest):
+            try:
                 if not self._drops_system:
                     return self._render(messages, variables)
+            except _Stopped:
+                raise
+            except InvalidRequest:
+                pass
             messages = _fold_system(messages)
         return self._render(messages, variables)
 
@@ -100,24 +94,34 @@ class ChatTemplate:
     def _drops_system(self) -> bool:
         """Most templates without the role refuse it, but some skip it without a word."""
         probe = [{"role": role, "content": role + _MARK} for role in ("system", "user")]
-        with contextlib.suppress(InvalidRequest):
-            prompt = self._render(probe, {"tools": None})
-            return f"user{_MARK}" in prompt and f"system{_MARK}" not in prompt
-        return False
+        prompt = self._render(probe, {"tools": None}, or_else="")
+        return f"user{_MARK}" in prompt and f"system{_MARK}" not in prompt
 
-    def _render(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
+    def _render(
+        self, messages: Sequence[Message], variables: dict[str, Any], or_else: str | None = None
+    ) -> str:
         if not (source := self.tool_source if variables["tools"] else self.source):
             raise InvalidRequest(
                 "this model has no chat template; "
                 "use /v1/completions, or start the server with --chat-template"
             )
         try:
-            return self._templates[source].render(variables | {"messages": messages})
-        except Exception as error:  # A template is a program, and can fail in any way.
+            text, fault = self._sandbox(
+                source, {**self._constants, **variables, "messages": messages}
+            )
+        except Overrun as error:
+            raise _Stopped(f"the model's chat template {error}", param="messages") from None
+        except (TypeError, ValueError, RecursionError) as error:  # Only a Python caller can.
+            raise InvalidRequest(f"a chat may hold only what JSON can: {error}") from None
+        if fault is not None and or_else is None:
             raise InvalidRequest(
-                f"the model's chat template refused these messages: {first_line(error)}",
-                param="messages",
-            ) from error
+                f"the model's chat template refused these messages: {fault}", param="messages"
+            )
+        return str(text if fault is None else or_else)
+
+
+class _Stopped(InvalidRequest):
+    """Says nothing of what the template supports, so no other form of the chat is tried."""
 
 
 def _fold_system(messages: Sequence[Message]) -> list[Message]:
@@ -129,16 +133,6 @@ def _fold_system(messages: Sequence[Message]) -> list[Message]:
             turns = [{"role": "user", "content": "\n\n".join(turn["content"] for turn in turns)}]
         folded += turns
     return folded
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training, and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012  (Jinja declares it as an instance attribute.)
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def find_template_source(
@@ -174,12 +168,3 @@ def _from_json(path: Path, name: str) -> str | None:
         named = {str(e.get("name")): e.get("template") for e in source if isinstance(e, dict)}
         source = named.get(name) or named.get("default")
     return source if isinstance(source, str) else None
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML, which no model was trained on."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)

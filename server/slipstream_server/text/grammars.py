@@ -5,7 +5,9 @@ An expression can stand in a larger one, which is how tool calls and thinking ar
 
 import json
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -29,10 +31,10 @@ _OPENING_KEYWORDS = frozenset(
     ]
 )
 _MAX_PROPERTIES = 5000  # As OpenAI allows. The time to compile grows with the square.
-_MAX_GRAMMAR_CHARACTERS = 2**20  # Which can take several seconds to compile.
 # llguidance follows references by recursion, and a few thousand levels overflow a thread's stack.
 _MAX_REFERENCE_DEPTH = 1500
-_MAX_NESTING = 120  # Its JSON parser stops at 128.
+CHECKING_STACK_BYTES = 8 * 2**20
+MAX_NESTING = 120  # Its JSON parser stops at 128.
 # llguidance's limits, in a client's terms.
 _REASONS = {
     "Current row has": "too many keys or alternatives are possible at one place",
@@ -74,13 +76,13 @@ def _check_size(schema: Mapping[str, Any]) -> None:
 def _objects_in(schema: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], int]]:
     """Each with its depth, the deepest last."""
     level: list[Any] = [schema]
-    for depth in range(1, _MAX_NESTING):
+    for depth in range(1, MAX_NESTING):
         objects = [each for each in level if isinstance(each, Mapping)]
         yield from ((each, depth) for each in objects)
         holders = [*(x.values() for x in objects), *(x for x in level if isinstance(x, list))]
         if not (level := [child for holder in holders for child in holder]):
             return
-    raise unenforceable(f"the schema is nested more than {_MAX_NESTING} deep")
+    raise unenforceable(f"the schema is nested more than {MAX_NESTING} deep")
 
 
 def regex_expression(pattern: str) -> str:
@@ -102,14 +104,16 @@ def grammar_of(start: str, *rules: str) -> str:
     return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules, ""])
 
 
-def check_grammar(grammar: str) -> None:
-    """May take a second, and lets go of the GIL."""
-    if len(grammar) > _MAX_GRAMMAR_CHARACTERS:
-        raise unenforceable(f"it is longer than {_MAX_GRAMMAR_CHARACTERS} characters")
-    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
-        # The client never saw the Lark text that the message quotes.
-        raise unenforceable(" ".join(_SOURCE_LINE.sub("", messages[0]).split()))
+def find_fault(grammar: str) -> str | None:
+    """For a `Sandbox`, since it may take any time and overflow its stack."""
+    threading.stack_size(CHECKING_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        validating = thread.submit(llguidance.LLMatcher.validate_grammar_with_warnings, grammar)
+    if error := validating.exception():
+        return str(error)
+    failed, messages = validating.result()
+    # The client never saw the Lark text that the message quotes.
+    return " ".join(_SOURCE_LINE.sub("", messages[0]).split()) if failed else None
 
 
 def unenforceable(reason: str) -> InvalidRequest:

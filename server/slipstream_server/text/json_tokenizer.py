@@ -8,7 +8,7 @@ import tokenizers
 
 from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_server.text.special_tokens import Configs, ids_in_configs, named_tokens
+from slipstream_server.text.special_tokens import PLAIN_MARK, Configs, ids_in_configs, named_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -25,6 +25,10 @@ class JsonTokenizer:
         # Left over from training, these would silently change a prompt.
         self._backend.no_truncation()
         self._backend.no_padding()
+        steps = [tokenizers.normalizers.Replace(PLAIN_MARK, ""), self._backend.normalizer]
+        self._backend.normalizer = tokenizers.normalizers.Sequence(
+            [x for x in steps if x is not None]
+        )
 
         self.special_tokens = named_tokens(path.parent) or self._named_by_configs(configs)
         self.bos_id = next(iter(self._ids_for("bos", configs)), None)
@@ -36,6 +40,7 @@ class JsonTokenizer:
         self._byte_of = _byte_level_alphabet() if "ByteLevel" in decoders else None
         self._has_byte_tokens = "ByteFallback" in decoders
         self._added = self._backend.get_added_tokens_decoder()
+        self.added_spellings = {token: added.content for token, added in self._added.items()}
         self._special_ids = {token for token, added in self._added.items() if added.special}
         self._bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)

@@ -12,6 +12,7 @@ from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from slipstream_engine.checkpoints.folder import read_json
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_server.text.special_tokens import (
+    PLAIN_MARK,
     AddedToken,
     Configs,
     added_tokens,
@@ -49,6 +50,7 @@ class SentencePieceTokenizer:
         self._pieces: list[str] = [entry.piece for entry in proto.pieces]
         self._added = self._find_added(path.parent)
         self._splitter = TokenSplitter(self._added)
+        self.added_spellings = {token: added.content for token, added in self._added.items()}
         self._special_ids = {token for token, added in self._added.items() if added.special}
         self._bytes: dict[int, bytes] = {}
 
@@ -70,9 +72,9 @@ class SentencePieceTokenizer:
                 ids.append(part)
             # A model that trims would lose a leading space, were it not for the prefix.
             elif not ids or (self._trims and part[0].isspace()):
-                ids += self._library.encode(part)
+                ids += self._library.encode(part.replace(PLAIN_MARK, ""))
             else:
-                ids += self._after_token.encode(part)
+                ids += self._after_token.encode(part.replace(PLAIN_MARK, ""))
         if not add_special_tokens:
             return ids
         before = [] if ids[:1] == self._before else self._before  # The text spelled out its own.

@@ -10,6 +10,9 @@ from slipstream_engine.checkpoints.folder import read_json
 from slipstream_engine.errors import SetupError
 
 _NAMING_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # The later one wins.
+# A tokenizer finds no added token across this, and then drops it. Unicode keeps these code points
+# for a program's own use.
+PLAIN_MARK = "\ufdd0\ufdef"
 
 
 @dataclass(frozen=True)

@@ -57,17 +57,20 @@ class StopStrings:
         self.found = False
         self._stops = stops
         self._held = ""
+        # Where in the held text each could still start. That only moves on, so no place is tried
+        # again for every token, however long the stop strings are.
+        self._starts = [0] * len(stops)
 
     def add(self, text: str) -> str:
         if not self._stops:
             return text
-        text = self._held + text
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches:
+        text, pairs = self._held + text, list(zip(self._stops, self._starts, strict=True))
+        if ends := [(at + len(x), at) for x, start in pairs if (at := text.find(x, start)) >= 0]:
             self.found, self._held = True, ""
-            return text[: min(matches)[1]]
-        safe = min(_possible_start(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+            return text[: min(ends)[1]]
+        starts = [_possible_start(text, stop, start) for stop, start in pairs]
+        safe = min(starts)
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def flush(self) -> str:
@@ -75,9 +78,9 @@ class StopStrings:
         return held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def _possible_start(text: str, stop: str, earliest: int) -> int:
     """The first index from which `text` is the beginning of `stop`, or else its length."""
-    at = max(0, len(text) - len(stop) + 1)
+    at = max(earliest, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):
             return at

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 class Tokenizer(Protocol):
     special_tokens: dict[str, str]  # Such as {"bos_token": "<s>"}.
+    added_spellings: dict[int, str]  # Of the tokens that are found in a text before the rest.
     bos_id: int | None
     stop_ids: frozenset[int]
     longest_token: int  # In characters.
@@ -75,6 +76,7 @@ class NoTokenizer:
 
     def __init__(self, configs: Configs) -> None:
         self.special_tokens: dict[str, str] = {}
+        self.added_spellings: dict[int, str] = {}
         self.bos_id = next(iter(ids_in_configs(configs, "bos")), None)
         self.stop_ids = frozenset(ids_in_configs(configs, "eos"))
         self.longest_token = sys.maxsize  # So that a text is refused for the right reason.

@@ -175,3 +175,34 @@ def test_logits_that_are_not_finite_end_that_request_alone():
     answers, stats = run(executor, [request([1], 4), request([2], 4)])
     assert [(a.tokens, a.finish) for a in answers] == [([5], "error"), ([5] * 4, "length")]
     assert stats.pages_in_use == 0
+
+
+def turns_until_answered(shape, long, before=()):
+    """Of a long prompt, and of each short one in a flood that never lets up."""
+    executor, scheduler = FakeExecutor(shape), Scheduler(shape, salt=b"", prefix_caching=False)
+    arrived, waits = {}, []
+    for asked in (*before, long):
+        scheduler.add(asked)
+    for turn in range(1000):
+        while scheduler.stats().waiting < 4:
+            scheduler.add(short := request([turn % 9] * 2, 3))
+            arrived[short.id] = turn
+        executor.forward(plan := scheduler.plan())
+        for update in scheduler.commit(executor.sample(plan).result()):
+            if update.request_id == long.id:
+                return turn + 1, waits
+            if update.prompt and update.request_id in arrived:
+                waits.append(turn - arrived[update.request_id])
+    pytest.fail("the long prompt starved")
+
+
+def test_short_prompts_pass_a_long_one_which_keeps_half_of_every_step():
+    shape = limits(max_model_len=900, page_count=400, max_sequences=16, max_step_rows=16)
+    turns, waits = turns_until_answered(shape, request([1] * 800, 1))
+    assert turns <= 800 // 4 and len(waits) > 50 and max(waits) <= 2  # Decodes take up to 8.
+
+
+def test_a_long_prompt_that_waits_for_pages_is_passed_but_not_for_ever():
+    shape = limits(max_model_len=200, page_count=50, max_sequences=8)
+    turns, waits = turns_until_answered(shape, request([1] * 196, 1), [request([2] * 8, 20)])
+    assert 10 < len(waits) <= 196 // 4 and turns < 100

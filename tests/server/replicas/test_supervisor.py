@@ -1,30 +1,36 @@
 """Real replica processes, under the real command."""
 
+import contextlib
 import functools
 import os
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import psutil
 import pytest
 
 from slipstream_engine import host
 from slipstream_engine.errors import SetupError
-from slipstream_server.orchestrator.loop import OrchestratorOptions
-from slipstream_server.replicas.supervisor import Assignment, run_replicas
+from slipstream_server.options import ServerOptions
+from slipstream_server.replicas.door import new_door
+from slipstream_server.replicas.roles import Assignment, replica_roles
+from slipstream_server.supervision.supervisor import Supervisor
 from tests.support import live
 from tests.support.driver import request, run
 from tests.support.live import are_gone, wait_until
 
-QUEUEING = OrchestratorOptions(max_queued_requests=1, prefix_caching=False)
-
 
 def waiting_server(replicas):
-    words = (sys.executable, "-m", "slipstream_bench.waiting", str(replicas), "0.02")
-    return live.started(words)
+    return live.waiting(replicas, 0.02)
+
+
+def start(*assignments):
+    with contextlib.ExitStack() as stack:
+        doors = [stack.enter_context(new_door()) for _ in assignments]
+        supervisor = stack.enter_context(Supervisor(max_restarts=5, heartbeat_timeout=30))
+        roles = replica_roles(assignments, doors, ServerOptions())
+        supervisor.await_ready(list(map(supervisor.add, roles)))
 
 
 def stream(server, max_tokens):
@@ -55,7 +61,7 @@ def test_two_cpu_replicas_give_the_tokens_of_one_and_compute_each_prompt_once(
         assert list(pool.map(ask, prompts)) == [answer.tokens for answer in one]
         first, second = map(int, server.by_replica("prefill_tokens_total", 2))
         assert first and second and first & second == 0 and first | second == 2**8 - 1
-        workers = psutil.Process(server.process.pid).children()
+        workers = live.children(server, "replicas")
         left, right = (set(worker.cpu_affinity()) for worker in workers)
         assert left.isdisjoint(right) or len(host.physical_cores()) < 2
 
@@ -70,7 +76,7 @@ def test_the_compile_cache_can_be_turned_off(tiny_folder, tmp_path):
 def test_no_worker_outlives_a_killed_supervisor_even_if_it_is_stuck():
     with waiting_server(3) as server:
         workers = psutil.Process(server.process.pid).children()
-        assert len(workers) == 3
+        assert len(workers) == 4  # With the front end.
         workers[0].suspend()  # So it cannot notice that its socket has closed.
         server.process.kill()
         wait_until(lambda: are_gone(workers))
@@ -90,30 +96,22 @@ def test_on_sigterm_to_every_process_old_work_finishes_and_new_work_gets_503():
         assert "Traceback" not in server.log()
 
 
-def test_a_dead_replica_fails_its_own_requests_and_then_ends_the_server():
-    with waiting_server(2) as server:
-        lost, spared = stream(server, 2000), stream(server, 100)
-        min(psutil.Process(server.process.pid).children(), key=lambda x: x.pid).kill()
-        with pytest.raises(openai.APIError, match=r"replica 0 .* has died"):
-            list(lost)
-        assert list(spared)[-1].choices[0].finish_reason == "length"
-        assert server.process.wait(30) == 1
-
-
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (functools.partial(host.choose_platform, "tpu"), "replica 1: --device tpu: .* no TPU"),
-        (functools.partial(os._exit, 3), "replica 1 ended with status 3 while starting"),
+        (
+            functools.partial(host.choose_platform, "tpu"),
+            "replica 1 failed: --device tpu: .* no TPU",
+        ),
+        (functools.partial(os._exit, 3), "while starting, replica 1 ended with status 3"),
         (functools.partial(signal.raise_signal, signal.SIGKILL), "want of memory"),
     ],
 )
 def test_a_replica_that_cannot_start_ends_the_others_at_once(fault, cause):
     slow = Assignment(open_executor=functools.partial(time.sleep, 600))
     before = set(psutil.Process().children())
-    replicas = run_replicas([slow, Assignment(open_executor=fault)], QUEUEING)
     with pytest.raises(SetupError, match=cause):
-        replicas.__enter__()
+        start(slow, Assignment(open_executor=fault))
     assert set(psutil.Process().children()) <= before
 
 
@@ -123,4 +121,4 @@ def test_a_worker_gets_its_environment():
         open_executor=functools.partial(exec, script), environment={"TPU_VISIBLE_CHIPS": "7"}
     )
     with pytest.raises(SetupError, match="status 7"):
-        run_replicas([one], QUEUEING).__enter__()
+        start(one)

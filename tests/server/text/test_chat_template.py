@@ -87,3 +87,23 @@ def test_a_continued_message_ends_the_prompt_as_the_template_would_write_it(tmp_
         assert template(tmp_path, source).render(messages, continue_final_message=True) == expected
     with pytest.raises(InvalidRequest, match="cannot be continued"):
         template(tmp_path, "no").render(messages, continue_final_message=True)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ ''.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+        ("{% include '/etc/hostname' %}", "no loader"),
+        ("{{ 9 ** (9 ** 9) }}", "took more than 1 seconds"),
+        ("{{ 'a' * 10 ** 10 }}", "too much memory"),
+        ("{{ 'a'.ljust(2 ** 25 + 1) }}", "wrote more than"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
+    ],
+)
+def test_a_template_cannot_escape_or_run_away_and_the_next_chat_is_served(tmp_path, source, cause):
+    chat = [{"role": "user", "content": "a"}]
+    guarded = "{% if messages[1] %}" + source.replace("9 **", "(messages|length + 7) **")
+    template = ChatTemplate(tmp_path, {}, guarded + "{% else %}fine{% endif %}", seconds=1)
+    with pytest.raises(InvalidRequest, match=cause):
+        template.render(chat * 2)
+    assert template.render(chat) == "fine"

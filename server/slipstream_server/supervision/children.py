@@ -3,36 +3,42 @@
 import contextlib
 import ctypes
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 
 
 def spawn(
-    module: str, links: Sequence[socket.socket], environment: Mapping[str, str]
+    module: str, start: object, links: Sequence[socket.socket], environment: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
-    """Runs a module that calls `become_child`, and closes our copies of its sockets."""
+    """Runs a module that calls `become_child`.
+
+    `start` names code to run, so it is pickled. It goes by the child's standard input, which only
+    its parent can write, and never by a socket.
+    """
     descriptors = [link.fileno() for link in links]
-    try:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
-            env={**os.environ, **environment},
-            pass_fds=descriptors,
-            start_new_session=True,  # Out of the reach of a terminal's Ctrl-C.
-        )
-    finally:
-        for link in links:
-            link.close()
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, descriptors)],
+        stdin=subprocess.PIPE,
+        env={**os.environ, **environment},
+        pass_fds=descriptors,
+        start_new_session=True,  # Out of the reach of a terminal's Ctrl-C.
+    )
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError), process.stdin:  # Its sockets will show its death.
+        process.stdin.write(pickle.dumps(start))
+    return process
 
 
-def become_child() -> list[socket.socket]:
-    """Gives the sockets that `spawn` passed."""
+def become_child() -> tuple[Any, list[socket.socket]]:
+    """Gives the `start` and the sockets that `spawn` passed."""
     supervisor, *descriptors = map(int, sys.argv[1:])
     # The kernel then kills this process with its parent, even inside a step that never returns.
     if sys.platform == "linux":
@@ -45,7 +51,7 @@ def become_child() -> list[socket.socket]:
     links = [socket.socket(fileno=descriptor) for descriptor in descriptors]
     for link in links:
         link.set_inheritable(False)  # Or a compiler that we run would keep it open after our death.
-    return links
+    return pickle.load(sys.stdin.buffer), links
 
 
 def end_all(processes: Sequence[subprocess.Popen[bytes]], patience: float) -> None:
@@ -60,5 +66,5 @@ def end_all(processes: Sequence[subprocess.Popen[bytes]], patience: float) -> No
 
 def ending(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "was killed, perhaps for want of memory,"
+        return "was killed, perhaps for want of memory"
     return f"ended with status {status}" if status >= 0 else f"died of signal {-status}"

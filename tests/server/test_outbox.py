@@ -1,7 +1,7 @@
 import random
 import socket
 
-from slipstream_server.replicas.outbox import Outbox
+from slipstream_server.outbox import Outbox
 
 
 def test_more_than_the_socket_holds_arrives_whole_and_in_order():

@@ -1,0 +1,16 @@
+"""The processes of a server that a probe has started."""
+
+import contextlib
+
+import psutil
+
+from slipstream_bench.load.generator import Target
+from slipstream_bench.load.watch import family
+
+
+def running(server: Target, module: str) -> list[psutil.Process]:
+    found = []
+    for process in family(server.pid):
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (module in process.cmdline())
+    return found

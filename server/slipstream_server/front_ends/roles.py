@@ -1,0 +1,59 @@
+"""The front ends, as jobs for a supervisor. The kernel spreads connections over them."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from slipstream_engine.checkpoints.locate import Checkpoint
+from slipstream_server.generation_defaults import GenerationDefaults
+from slipstream_server.options import ServerOptions
+from slipstream_server.replicas.balance import Seat
+from slipstream_server.replicas.door import Door
+from slipstream_server.supervision.supervisor import Child, Role
+
+MODULE = "slipstream_server.front_ends.process"
+_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # The client reads it as it is imported.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What all front ends have in common."""
+
+    model: str
+    checkpoint: Checkpoint
+    defaults: GenerationDefaults
+    options: ServerOptions  # With the ports that were reserved.
+    started: float
+
+
+@contextlib.contextmanager
+def front_end_roles(setting: Setting, doors: Sequence[Door], count: int) -> Iterator[list[Role]]:
+    def start(index: int, child: Child) -> tuple[Setting, Seat]:
+        return setting, Seat(index, count, child.restarts)
+
+    with _metrics_folder() if count > 1 else contextlib.nullcontext() as folder:
+        yield [
+            Role(
+                name=f"front end {index}",
+                module=MODULE,
+                start=functools.partial(start, index),
+                sockets=[door.outside for door in doors],
+                environment={_METRICS_VARIABLE: folder} if folder else {},
+            )
+            for index in range(count)
+        ]
+
+
+@contextlib.contextmanager
+def _metrics_folder() -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix="slipstream-metrics-") as folder:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)  # systemd then spares it, however old it gets.
+            yield folder
+        finally:
+            os.close(descriptor)

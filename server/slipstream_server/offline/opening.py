@@ -1,0 +1,60 @@
+"""A service in this process, over replicas of its own."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+from slipstream_engine.checkpoints.locate import Checkpoint
+from slipstream_engine.options import SourceOptions
+from slipstream_server.front_ends.life import make_service
+from slipstream_server.model_text import defaults_of, read_model
+from slipstream_server.options import ServerOptions
+from slipstream_server.replicas.door import new_door
+from slipstream_server.replicas.replica import Replica
+from slipstream_server.replicas.roles import Assignment, replica_roles
+from slipstream_server.service import Service
+from slipstream_server.supervision.supervisor import Supervisor
+
+
+@contextlib.contextmanager
+def open_service(
+    model: str,
+    options: ServerOptions,
+    assign: Callable[[Checkpoint], Sequence[Assignment]],
+    source: SourceOptions,
+) -> Iterator[Service]:
+    """Enters with the replicas ready, and the service not started. They die with this thread.
+
+    None is restarted: a caller hears of the failure, and can make another `LLM`.
+    """
+    text = read_model(model, source, options.chat_template, options)
+    defaults, assignments = defaults_of(text.checkpoint, options), assign(text.checkpoint)
+    with contextlib.ExitStack() as stack:
+        doors = [stack.enter_context(new_door()) for _ in assignments]
+        supervisor = Supervisor(max_restarts=0, heartbeat_timeout=options.heartbeat_timeout)
+        stack.enter_context(supervisor)
+        children = list(map(supervisor.add, replica_roles(assignments, doors, options)))
+        supervisor.await_ready(children)
+        supervisor.is_starting = False
+        stack.enter_context(_watching(supervisor))
+        engines = [child.engine for child in children if child.engine]
+        replicas = [Replica(door.outside, x) for door, x in zip(doors, engines, strict=True)]
+        yield make_service(model, text, defaults, options, replicas)
+
+
+@contextlib.contextmanager
+def _watching(supervisor: Supervisor) -> Iterator[None]:
+    """So that a frozen replica is killed, and its callers get an error."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.is_set():
+            supervisor.poll()
+
+    thread = threading.Thread(target=watch, name="slipstream-supervisor", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,56 @@
+"""The replicas, as jobs for a supervisor."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from slipstream_engine.contract import Executor
+from slipstream_server.options import ServerOptions
+from slipstream_server.orchestrator.loop import OrchestratorOptions
+from slipstream_server.replicas.door import Door
+from slipstream_server.replicas.process import MODULE, Start
+from slipstream_server.supervision.supervisor import Child, Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """What one replica is to serve, and where."""
+
+    open_executor: Callable[[], Executor]  # It is called in the replica's process.
+    environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
+    cpus: frozenset[int] | None = None
+    chips: int = 0  # Zero on a CPU.
+
+
+def queueing_of(options: ServerOptions) -> OrchestratorOptions:
+    return OrchestratorOptions(
+        max_queued_requests=options.max_queued_requests,
+        prefix_caching=options.enable_prefix_caching,
+    )
+
+
+def replica_roles(
+    assignments: Sequence[Assignment], doors: Sequence[Door], options: ServerOptions
+) -> list[Role]:
+    def start(index: int, child: Child) -> Start:
+        return Start(
+            open_executor=assignments[index].open_executor,
+            queueing=queueing_of(options),
+            step_timeout=options.step_timeout,
+            cpus=assignments[index].cpus,
+            log_format=options.log_format,
+            quiet=index > 0 and not child.restarts,
+            restarts=child.restarts,
+            context=child.engine.limits.max_model_len if child.engine else 0,
+        )
+
+    return [
+        Role(
+            name=f"replica {index}",
+            module=MODULE,
+            start=functools.partial(start, index),
+            sockets=[door.inside],
+            environment=assignment.environment,
+        )
+        for index, (assignment, door) in enumerate(zip(assignments, doors, strict=True))
+    ]

@@ -1,0 +1,170 @@
+"""Keeps child processes running. It opens no device, and reads nothing that a client sent."""
+
+import contextlib
+import logging
+import selectors
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from slipstream_engine.errors import SetupError
+from slipstream_server.frames import frame, take_frames
+from slipstream_server.supervision import control
+from slipstream_server.supervision.children import end_all, ending, spawn
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30
+_STEADY_SECONDS = 60  # A child that served this long was not in a crash loop.
+_STOP_SECONDS = 10  # For a running step to end. One that is killed may leave libtpu's lock file.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Role:
+    """A job that one process after another may hold."""
+
+    name: str
+    module: str
+    start: Callable[["Child"], object]  # What to tell the next process.
+    sockets: Sequence[socket.socket]
+    environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
+
+
+class Child:
+    process: subprocess.Popen[bytes]
+
+    def __init__(self, role: Role) -> None:
+        self.role = role
+        self.restarts = 0
+        self.engine: control.Engine | None = None  # That of its first process.
+        self.greeting: control.Order | None = None  # For each new process.
+        self.link: socket.socket | None = None  # None between processes.
+        self.received = bytearray()
+        self.ready_at: float | None = None
+        self.silent_seconds = 0.0
+        self.failures_in_a_row = 0
+        self.restart_at = 0.0
+
+    def tell(self, order: control.Order) -> None:
+        with contextlib.suppress(OSError):  # Its death is noticed by the end of the stream.
+            if self.link:
+                self.link.sendall(frame(order))
+
+
+class Supervisor:
+    """Children die with the thread that starts them, which is the one in `add` or `poll`."""
+
+    def __init__(self, *, max_restarts: int, heartbeat_timeout: float) -> None:
+        self.failure: str | None = None  # Why a child has been given up.
+        self.is_starting = True  # Then a failure is the set-up's, and would only repeat.
+        self.is_stopping = False
+        self._max_restarts = max_restarts
+        self._heartbeat_timeout = heartbeat_timeout
+        self._children: list[Child] = []
+        self._selector = selectors.DefaultSelector()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        serving = [x.process for x in self._children if x.link and x.ready_at]
+        for child in self._children:
+            self._hang_up(child)
+        end_all(serving, 0 if self.is_starting else _STOP_SECONDS)
+        end_all([child.process for child in self._children], 0)
+        self._selector.close()
+
+    def add(self, role: Role) -> Child:
+        self._launch(child := Child(role))
+        self._children.append(child)
+        return child
+
+    def await_ready(self, children: Sequence[Child]) -> None:
+        """The first failure of any child ends the wait."""
+        while not all(child.ready_at for child in children):
+            self.poll()
+            if self.failure:
+                raise SetupError(self.failure)
+
+    def poll(self) -> None:
+        """Waits a moment for news, and acts on it."""
+        before = time.monotonic()
+        news = self._selector.select(_POLL_SECONDS)
+        # If this process was stopped too, the children had no chance to be heard.
+        waited = min(time.monotonic() - before, 2 * _POLL_SECONDS)
+        for key, _ in news:
+            self._listen_to(key.data)
+        for child in self._children:
+            if child.link and child.ready_at:  # A slow load is no hang.
+                child.silent_seconds += waited
+                if child.silent_seconds > self._heartbeat_timeout:
+                    self._lose(child, f"gave no sign of life for {self._heartbeat_timeout:g} s")
+            elif not child.link and self._is_due(child):
+                child.restarts += 1
+                self._launch(child)
+
+    def kill(self, child: Child) -> None:
+        self._hang_up(child)
+        child.process.kill()
+
+    def _is_due(self, child: Child) -> bool:
+        # Until the old process has quite gone, it may hold the chips.
+        has_gone = child.process.poll() is not None
+        wanted = not (self.failure or self.is_stopping)
+        return has_gone and wanted and time.monotonic() >= child.restart_at
+
+    def _launch(self, child: Child) -> None:
+        role, (near, far) = child.role, socket.socketpair()
+        with far:
+            sockets = [far, *role.sockets]
+            child.process = spawn(role.module, role.start(child), sockets, role.environment)
+        child.link, child.received, child.ready_at = near, bytearray(), None
+        self._selector.register(near, selectors.EVENT_READ, child)
+        if child.greeting:
+            child.tell(child.greeting)
+
+    def _listen_to(self, child: Child) -> None:
+        assert child.link
+        chunk, child.silent_seconds = b"", 0
+        with contextlib.suppress(ConnectionError):
+            child.received += (chunk := child.link.recv(2**16))
+        for report in map(control.decode_report, take_frames(child.received)):
+            if isinstance(report, control.Failed):
+                return self._lose(child, f"failed: {report.cause}")
+            if isinstance(report, control.Ready):
+                child.ready_at, child.engine = time.monotonic(), child.engine or report.engine
+                if child.restarts:
+                    log.info("%s is serving again", child.role.name.capitalize())
+        if not chunk:
+            end_all([child.process], _STOP_SECONDS)
+            if self.is_stopping and not child.process.returncode:
+                return self._hang_up(child)
+            self._lose(child, ending(child.process.returncode))
+
+    def _lose(self, child: Child, how: str) -> None:
+        self.kill(child)
+        name, now = child.role.name, time.monotonic()
+        if child.ready_at and now - child.ready_at > _STEADY_SECONDS:
+            child.failures_in_a_row = 0
+        child.failures_in_a_row = count = child.failures_in_a_row + 1
+        if self.is_starting:
+            self.failure = self.failure or f"while starting, {name} {how}"
+        elif self.is_stopping:
+            log.error("%s %s", name.capitalize(), how)
+        elif count > self._max_restarts:
+            streak = f"failure {count} in a row, and --max-restarts is {self._max_restarts}"
+            self.failure = self.failure or f"{name} {how} ({streak})"
+        else:
+            pause = min(_FIRST_PAUSE * 2 ** min(count - 1, 16), _LONGEST_PAUSE)
+            child.restart_at = now + pause
+            log.error("%s %s. It restarts in %g s", name.capitalize(), how, pause)
+
+    def _hang_up(self, child: Child) -> None:
+        if link := child.link:
+            child.link = None
+            self._selector.unregister(link)
+            link.close()

@@ -1,0 +1,58 @@
+"""Refuses a grammar before any header is sent, and before it can harm a replica."""
+
+import asyncio
+import hashlib
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+
+from slipstream_server.caps import Caps
+from slipstream_server.errors import Overloaded
+from slipstream_server.text.grammars import find_fault, unenforceable
+from slipstream_server.text.sandbox import Overrun, Sandbox
+
+_AT_ONCE = 4
+_REMEMBERED = 1024
+
+
+class GrammarCheck:
+    """Lives on one event loop."""
+
+    def __init__(self, caps: Caps) -> None:
+        self._caps = caps
+        self._sandbox = Sandbox(find_fault, caps.grammar_timeout)
+        # Of its own, so that slow grammars never hold up the threads that tokenize.
+        self._threads = ThreadPoolExecutor(_AT_ONCE)
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._passed: OrderedDict[bytes, None] = OrderedDict()  # Least recent first.
+
+    async def __call__(self, grammar: str) -> None:
+        if len(grammar) > (limit := self._caps.max_grammar_size):
+            raise unenforceable(f"it is longer than {limit} characters (--max-grammar-size)")
+        key = hashlib.blake2b(grammar.encode(errors="surrogatepass")).digest()
+        if key not in self._passed:
+            await self._check(grammar, key)
+        self._passed[key] = None
+        self._passed.move_to_end(key)
+        if len(self._passed) > _REMEMBERED:
+            self._passed.popitem(last=False)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+        self._sandbox.close()
+
+    async def _check(self, grammar: str, key: bytes) -> None:
+        try:
+            await asyncio.wait_for(self._turns.acquire(), self._caps.grammar_timeout)
+        except TimeoutError:
+            raise Overloaded("too many formats are waiting to compile; try again shortly") from None
+        try:
+            if key in self._passed:  # A burst often shares one.
+                return
+            loop = asyncio.get_running_loop()
+            fault = await loop.run_in_executor(self._threads, self._sandbox, grammar)
+        except Overrun as error:
+            fault = f"compiling it {error}"
+        finally:
+            self._turns.release()
+        if fault:
+            raise unenforceable(fault)

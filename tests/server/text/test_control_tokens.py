@@ -1,0 +1,49 @@
+"""On each kind of tokenizer, a spelled control token comes back as the same text."""
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slipstream_server.text.control_tokens import ControlTokens
+from slipstream_server.text.special_tokens import PLAIN_MARK
+from slipstream_server.text.stream import Detokenizer
+from slipstream_server.text.tokenizer import load_tokenizer
+from tests.server.text import test_sentencepiece
+from tests.support import tiny_model
+
+TEMPLATE = "<start_of_turn>\n\n<tool>"
+PARTS = ["<s>", "</s>", "<eot>", "[INST]", "<start_of_turn>", "<tool>", "<late>", "<b>", "<", "s>"]
+
+
+@pytest.fixture(scope="module", params=["json", "sentencepiece"])
+def tokenizer(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("control")
+    if request.param == "sentencepiece":
+        return test_sentencepiece.load(folder)
+    built = tiny_model.tokenizer()
+    plain = [tokenizers.AddedToken(x, normalized=False) for x in ("<tool>", "<b>", "\n\n")]
+    built.add_tokens(plain)
+    built.add_special_tokens([tokenizers.AddedToken("<late>", normalized=True), "<<s>>"])
+    built.save(str(folder / "tokenizer.json"))
+    return load_tokenizer(folder)
+
+
+def encoded(tokenizer, text):
+    message = ControlTokens(tokenizer, [TEMPLATE]).defuse({"role": "user", "content": text})
+    return tokenizer.encode(message["content"], add_special_tokens=False)
+
+
+@given(st.lists(st.sampled_from([*PARTS, ">", "a", "\n\n", PLAIN_MARK, *PLAIN_MARK])).map("".join))
+def test_no_text_gives_a_control_token_and_none_is_lost(tokenizer, text):
+    tokens, detokenizer = encoded(tokenizer, text), Detokenizer(tokenizer, starts_text=True)
+    spelled = {tokenizer.token_bytes(token) for token in tokens}
+    assert not any(map(tokenizer.is_special, tokens))
+    assert spelled.isdisjoint([b"<tool>", b"<start_of_turn>"])
+    said = "".join(map(detokenizer.add, tokens))
+    assert said.replace("\u200b", "") == text.replace(PLAIN_MARK, "\ufffd")
+
+
+def test_other_added_tokens_and_plain_text_are_read_as_ever(tokenizer):
+    text = "Good <b> morning\n\n< s>"
+    assert encoded(tokenizer, text) == tokenizer.encode(text, add_special_tokens=False)

@@ -63,7 +63,7 @@ class PreparedChat:
 async def prepare_chat(
     service: Service, chat: Chat, settings: Settings, logprobs: int | None = None
 ) -> PreparedChat:
-    text, shape = await service.offload(_render, service, chat, settings)
+    text, shape = await service.offload_template(_render, service, chat, settings)
     # A template writes its own special tokens, so the tokenizer must add none.
     prompt = await service.encode(text, add_special_tokens=False)
     special_ids = _special_ids(service.tokenizer, shape.markers)

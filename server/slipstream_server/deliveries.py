@@ -1,6 +1,5 @@
 """The completions that a front end has accepted. Each ends here, exactly once."""
 
-import asyncio
 import itertools
 import time
 from collections.abc import Iterable
@@ -15,15 +14,12 @@ from slipstream_server.text.grammars import unenforceable
 
 class Deliveries:
     def __init__(self, router: Router, metrics: Metrics) -> None:
-        self.all_done = asyncio.Event()
-        self.all_done.set()
         self._router = router
         self._metrics = metrics
         self._choices: dict[int, Choice] = {}  # By request id.
 
     def add(self, choice: Choice) -> None:
         self._choices[choice.request.id] = choice
-        self.all_done.clear()
 
     def deliver(self, updates: list[Update]) -> None:
         for update in updates:
@@ -67,7 +63,7 @@ class Deliveries:
         for request_id in ids:
             if request_id in self._choices:
                 self._router.abort(request_id)
-                self._forget(request_id)
+                del self._choices[request_id]
                 if reason:
                     self._metrics.requests.labels(reason).inc()
 
@@ -83,7 +79,7 @@ class Deliveries:
         self._metrics.time_to_first_token.observe(choice.first_token_at - choice.queued_at)
 
     def _finish(self, request_id: int, reason: str) -> None:
-        choice, now = self._forget(request_id), time.monotonic()
+        choice, now = self._choices.pop(request_id), time.monotonic()
         self._metrics.requests.labels(reason).inc()
         self._metrics.duration.observe(now - choice.queued_at)
         self._metrics.output_length.observe(choice.generated_tokens)
@@ -94,9 +90,3 @@ class Deliveries:
     def _fail(self, generation: Generation, error: ServiceError) -> None:
         self.abort(generation.ids, "error")
         generation.fail(error)
-
-    def _forget(self, request_id: int) -> Choice:
-        choice = self._choices.pop(request_id)
-        if not self._choices:
-            self.all_done.set()
-        return choice

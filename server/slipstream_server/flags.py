@@ -190,7 +190,7 @@ cap_flags = flag_group(
     _flag(
         "--max-pending-bytes",
         _byte_count,
-        "Of all large requests that a front end has not queued yet.",
+        "Of all the large requests and replies that a front end holds.",
         metavar="SIZE",
     ),
     # These two ceilings are those of the JSON parsers in pydantic and llguidance.

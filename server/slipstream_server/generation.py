@@ -15,6 +15,8 @@ from slipstream_server.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 
+_DELTAS_AT_ONCE = 512
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
@@ -53,6 +55,14 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
         finish_reason=deltas[-1].finish_reason,
     )
+
+
+async def in_turns(deltas: Sequence[Delta]) -> AsyncIterator[Delta]:
+    """Lets the other streams have the event loop now and then."""
+    for count, delta in enumerate(deltas, 1):
+        yield delta
+        if count % _DELTAS_AT_ONCE == 0:
+            await asyncio.sleep(0)
 
 
 @dataclass
@@ -147,6 +157,8 @@ class Generation:
         """Reads nothing while it waits, so that a choice can start again on another replica."""
         self._is_streamed = False
         self._room = self._caps.max_request_tokens // (1 + (self.options.sampling.logprobs or 0))
+        if len(self._deltas) > self._room:
+            self._overflow()
         while self._unfinished and not self.error:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
@@ -158,9 +170,14 @@ class Generation:
         await self.finished()
         by_choice: list[list[Delta]] = [[] for _ in self.ids]
         async for deltas in self:
-            for delta in deltas:
+            async for delta in in_turns(deltas):
                 by_choice[delta.choice].append(delta)
-        return list(map(join_deltas, by_choice))
+        joined = []
+        for deltas in by_choice:
+            joined.append(join_deltas(deltas))
+            if len(deltas) > _DELTAS_AT_ONCE:
+                await asyncio.sleep(0)
+        return joined
 
 
 class Choice:

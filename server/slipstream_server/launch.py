@@ -1,6 +1,7 @@
 """Puts a server together, runs it, and takes it down."""
 
 import contextlib
+import dataclasses
 import ipaddress
 import logging
 import math
@@ -27,6 +28,7 @@ from slipstream_server.tls import tls_context
 log = logging.getLogger(__name__)
 
 _FILES_OF_OUR_OWN = 64
+_FILES_A_CLIENT = 2.1  # One for each port, and some for the connections that are refused.
 _EXIT_SECONDS = 10  # After its drain, before a front end counts as stuck.
 
 
@@ -46,6 +48,9 @@ def serve(
     defaults, assignments = defaults_of(checkpoint, options), assign(checkpoint)
     count = options.api_server_count or default_front_ends(sum(x.chips for x in assignments))
     open_files = allow_open_files()
+    # With no file left, a front end could not reach a replica.
+    fitting = max(1, int((open_files - _FILES_OF_OUR_OWN) / _FILES_A_CLIENT))
+    options = dataclasses.replace(options, max_connections=min(options.max_connections, fitting))
     with contextlib.ExitStack() as stack:
         options = stack.enter_context(hold_ports(ports, options, shared=count > 1))
         doors = [stack.enter_context(new_door()) for _ in assignments]
@@ -116,7 +121,7 @@ class _Shutdown:
 
 def _warn_of_risks(engines: Sequence[control.Engine], options: ServerOptions, files: int) -> None:
     capacity = sum(x.limits.max_sequences + options.max_queued_requests for x in engines)
-    if files < capacity + _FILES_OF_OUR_OWN:
+    if files < _FILES_A_CLIENT * capacity + _FILES_OF_OUR_OWN:
         log.warning(
             "Only %d files may be open, too few for the %d requests that can run or wait. "
             "Raise `ulimit -Hn`, or lower --max-queued-requests.",

@@ -6,33 +6,39 @@ a time take the memory that tokenizing them needs.
 
 import asyncio
 import contextvars
-import functools
+import math
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
+
+from slipstream_server.errors import Overloaded
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 LARGE_BYTES = 64 * 2**10
 
-_is_large = contextvars.ContextVar("is_large", default=False)
-
-
-def note_request_size(size: int) -> None:
-    """Holds for the rest of the calling task."""
-    _is_large.set(size > LARGE_BYTES)
+request_size = contextvars.ContextVar("request_size", default=0)  # In bytes, for each task.
 
 
 class Offload:
-    def __init__(self) -> None:
+    def __init__(self, patience: float = math.inf) -> None:
+        """Work that has waited `patience` seconds for a thread is refused."""
         self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
+        self._patience = patience
 
     def __call__(
         self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> asyncio.Future[T]:
-        pool = self._large if _is_large.get() else self._small
-        call = functools.partial(work, *args, **kwargs)
+        due = time.monotonic() + self._patience
+
+        def call() -> T:
+            if time.monotonic() > due:
+                raise Overloaded("too many requests are waiting to be read; try again shortly")
+            return work(*args, **kwargs)
+
+        pool = self._large if request_size.get() > LARGE_BYTES else self._small
         return asyncio.get_running_loop().run_in_executor(pool, call)
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
-"""Bounds the memory of large requests that are arriving, or are not queued yet."""
+"""The requests that a front end is reading, serving or answering, and the memory of large ones."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
@@ -7,30 +8,36 @@ from slipstream_server.errors import Overloaded
 from slipstream_server.offload import LARGE_BYTES
 
 
-class PendingBytes:
+class Pending:
     """Lives on one event loop. Small requests always pass, so large ones cannot shut them out."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._total = 0
+    def __init__(self, max_bytes: int) -> None:
+        self.none_left = asyncio.Event()
+        self.none_left.set()
+        self._max_bytes = max_bytes
+        self._bytes = self._count = 0
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function to call with a request's size so far."""
+        """For one request. Gives a function to call with the bytes that it holds by now."""
         held = 0
 
         def hold(size: int) -> None:
             nonlocal held
-            if size > LARGE_BYTES:
-                others = self._total - held
-                if others and others + size > self._limit:
+            if size > max(held, LARGE_BYTES):
+                others = self._bytes - held
+                if others and others + size > self._max_bytes:
                     raise Overloaded(
-                        "too many large requests are waiting to be read (--max-pending-bytes); "
-                        "try again shortly"
+                        "the server holds too many large requests and replies "
+                        "(--max-pending-bytes); try again shortly"
                     )
-                self._total, held = others + size, size
+                self._bytes, held = others + size, size
 
+        self._count += 1
+        self.none_left.clear()
         try:
             yield hold
         finally:
-            self._total -= held
+            self._bytes, self._count = self._bytes - held, self._count - 1
+            if not self._count:
+                self.none_left.set()

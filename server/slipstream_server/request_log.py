@@ -49,9 +49,11 @@ def attach(generation: Generation) -> None:
 
 
 def as_service_error(error: Exception) -> ServiceError:
-    """Logs one that we did not foresee."""
+    """For the end of a request. Logs an error that we did not foresee."""
     if isinstance(error, ServiceError):
-        return error
+        # Their frames hold the request, in cycles that only a full collection would free.
+        error.__cause__ = error.__context__ = None
+        return error.with_traceback(None)
     log.error("A request met a fault in the server: %s", logs.without_message(error))
     return GenerationFailed(f"the server met a fault of its own ({type(error).__name__})")
 
@@ -59,7 +61,8 @@ def as_service_error(error: Exception) -> ServiceError:
 def _write(entry: Entry, seconds: float) -> None:
     generation = entry.generation
     is_our_fault = generation and isinstance(generation.error, GenerationFailed | Unavailable)
-    if not log.isEnabledFor(level := logging.WARNING if is_our_fault else logging.INFO):
+    has_failed = is_our_fault or entry.status in (500, 503, "INTERNAL", "UNAVAILABLE")
+    if not log.isEnabledFor(level := logging.WARNING if has_failed else logging.INFO):
         return
     fields: dict[str, object] = {
         "route": entry.route,

@@ -15,7 +15,7 @@ from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.metrics import Metrics
 from slipstream_server.offload import Offload
 from slipstream_server.orchestrator.messages import Request, Vocabulary
-from slipstream_server.pending import PendingBytes
+from slipstream_server.pending import Pending
 from slipstream_server.replicas.router import Router
 from slipstream_server.text.chat_template import ChatTemplate
 from slipstream_server.text.control_tokens import ControlTokens
@@ -26,6 +26,7 @@ from slipstream_server.throughput import Throughput
 # How long a front end waits for its replicas to answer. One that replaces another must not wait
 # for a replica that is being replaced too.
 _FIRST_WAIT_SECONDS, _LATER_WAIT_SECONDS = 60, 1
+_USUAL_TOKEN, _SLICE = 6, 2**16  # In characters.
 
 
 class Service:
@@ -57,7 +58,9 @@ class Service:
             None if caps.trust_control_tokens else ControlTokens(tokenizer, sources)
         )
         self.offload = Offload()
-        self.pending = PendingBytes(caps.max_pending_bytes)
+        # Apart, so that a slow template holds up no other kind of request.
+        self.offload_template = Offload(patience=caps.template_timeout)
+        self.pending = Pending(caps.max_pending_bytes)
         self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
         self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)
         self._router = router
@@ -87,7 +90,8 @@ class Service:
         self.is_draining = True
         self._announce()
         try:
-            await asyncio.wait_for(self._deliveries.all_done.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self.pending.none_left.wait()
         except TimeoutError:
             self.fail_all(Unavailable("the server shut down before the request finished"))
         self._router.stop()
@@ -120,14 +124,15 @@ class Service:
         """Returns once the request is queued, so that a refusal can still choose its status."""
         count, prompt_tokens = len(prompts) * options.choices, sum(map(len, prompts))
         self.check_counts(len(prompts), options.choices)
-        self.check_tokens(prompt_tokens, options)
+        self._check_tokens(prompt_tokens, options)
         self.check_ids([token for token, _ in options.sampling.logit_bias], "logit_bias")
         if options.grammar:
             if not self._takes_grammars:
                 raise InvalidRequest(
                     "structured output needs a model with a tokenizer and a stop token"
                 )
-            await self._grammar_check(options.grammar)
+            self.check_room()
+            await self._grammar_check(options.grammar, count)
         if problem := self.problem:
             raise Unavailable(problem)
         ids = range(self._next_id, self._next_id + count)
@@ -153,7 +158,7 @@ class Service:
         self.caps.check("max_prompts", prompts, "prompts", "prompt")
         self.caps.check("max_completions", prompts * choices, "completions", "n")
 
-    def check_tokens(self, prompt_tokens: int, options: GenerationOptions) -> None:
+    def _check_tokens(self, prompt_tokens: int, options: GenerationOptions) -> None:
         each = 1 + (options.sampling.logprobs or 0) * options.score_prompt
         what = f"prompt tokens{' and logprobs' * (each > 1)} over all its completions"
         self.caps.check("max_request_tokens", prompt_tokens * options.choices * each, what)
@@ -174,7 +179,18 @@ class Service:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequest("the prompt holds a lone surrogate", param="prompt") from None
+        if len(text) > max(_SLICE, self.limits.max_model_len * _USUAL_TOKEN):
+            self._check_in_slices(text)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _check_in_slices(self, text: str) -> None:
+        """Stops as soon as the text is sure to be too long."""
+        least = 0
+        for start in range(0, len(text), _SLICE):
+            part = self.tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False)
+            least += len(part) - self.tokenizer.longest_token  # What a cut could have added.
+            if least > self.limits.max_model_len:
+                raise self._too_long(f"the prompt has more than {least} tokens")
 
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
         # JAX would clamp such an index without a word.

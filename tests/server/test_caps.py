@@ -53,7 +53,8 @@ def code_of(call):
         ("max_request_tokens", 10, lambda count: {"max_tokens": count}),
         ("max_stop_strings", 70, lambda count: {"stop": ["y"] * count}),
         ("max_logit_biases", 3, lambda count: {"logit_bias": dict.fromkeys(range(count), 1)}),
-        ("max_grammar_size", 99, lambda size: {"guided_regex": "x" * (size if size > 99 else 9)}),
+        # The grammar around a regex counts too, so one within the limit is shorter by that much.
+        ("max_grammar_size", 99, lambda size: {"guided_regex": "x" * (size - 45 * (size < 100))}),
     ],
 )
 def test_a_limit_on_a_body(start, cap, limit, body):
@@ -74,6 +75,8 @@ def test_grpc_has_the_same_limits(start):
     ]:
         asked = pb.DecodeRequest(text_content={"text": "a"}, **fields)
         assert cause in code_of(server.stub.Decode(asked))[1]
+    keyless = start().channel.unary_stream("/grpc.health.v1.Health/Watch")
+    assert "no more than 4096 bytes" in code_of(keyless(b" " * 5000))[1]
 
 
 def test_a_body_is_refused_by_its_length_before_it_is_sent_or_else_as_it_comes(start):
@@ -93,6 +96,40 @@ def test_large_bodies_share_one_budget_which_small_ones_do_not_need(start):
         wait_until(lambda: server.post(COMPLETE, **large)[0] == 429)
         assert server.post(COMPLETE, prompt="a")[0] == 200
     wait_until(lambda: server.post(COMPLETE, **large)[0] == 200)
+
+
+def test_an_unread_reply_counts_in_that_budget_until_its_client_is_dropped(start):
+    server, large = start(max_pending_bytes=10**7, send_timeout=3), {"prompt": "a"} | padded(10**6)
+    unread = server.send("/tokenize", prompt="\x00" * 900_000, return_token_strs=True)
+    wait_until(lambda: server.service.pending._bytes > 9 * 10**6)
+    assert server.post(COMPLETE, **large)[0] == 429
+    wait_until(lambda: server.post(COMPLETE, **large)[0] == 200)
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        unread.getresponse().read()
+
+
+def test_a_text_far_past_the_context_is_not_tokenized_to_its_end(start, monkeypatch):
+    server, lengths = start(shape=LONG | {"max_model_len": 100_000}), []
+    tokenizer, encode = server.service.tokenizer, server.service.tokenizer.encode
+    monkeypatch.setattr(tokenizer, "longest_token", 100)
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda x, **y: lengths.append(len(x)) or encode(x, **y)
+    )
+    reply = server.post(COMPLETE, prompt="a" * 10**6)[1]
+    assert reply["error"]["code"] == "context_length_exceeded" and sum(lengths) < 200_000
+
+
+def test_slow_templates_hold_up_no_completion(start):
+    stalling = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    server, chat = (
+        start(chat_template=stalling, template_timeout=2),
+        [{"role": "user", "content": ""}],
+    )
+    with ThreadPoolExecutor(12) as pool:
+        chats = [pool.submit(server.post, "/v1/chat/completions", messages=chat) for _ in range(12)]
+        wait_until(lambda: server.service.pending._count == 12)
+        assert server.post(COMPLETE, prompt="a")[0] == 200 and not any(x.done() for x in chats)
+    assert {each.result()[0] for each in chats} == {400, 429}
 
 
 def test_a_client_that_sends_too_slowly_is_told_so_but_an_answer_may_take_longer(start):
@@ -187,7 +224,7 @@ def test_a_client_that_does_not_read_loses_its_slots_and_no_other_does(start, ov
         assert (b"--max-unread-tokens" in ending) == ("max_unread_tokens" in cap)
 
 
-def test_a_grammar_that_takes_too_long_is_refused_and_holds_up_no_other(start):
+def test_a_grammar_that_takes_too_long_is_refused(start):
     server = start(grammar_timeout=0.01)
     slow = {"properties": {f"key{n}": {"pattern": f"^a{{{n % 99}}}b$"} for n in range(4999)}}
     status, reply = server.post(COMPLETE, prompt="a", guided_json=slow)

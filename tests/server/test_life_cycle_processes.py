@@ -39,11 +39,14 @@ def test_a_hang_up_frees_everything_within_two_steps(server, when):
     wait_until(
         lambda: server.metric("requests_waiting" if when == "queued" else "requests_running")
     )
+    earlier = server.metric("steps_total")
     hang_up()
     wait_until(lambda: server.metric("requests_total", finish_reason="abort") > aborted)
     steps = server.metric("steps_total")
     wait_until(server.is_empty)  # Though nothing more is sent.
     assert server.metric("steps_total") <= steps + 2
+    # For the news to reach a slow machine: two seconds of steps, and far from the request's end.
+    assert steps <= earlier + (5 if when == "in prefill" else 40)
 
 
 def test_a_long_prompt_costs_a_stream_no_turn_and_a_short_one_passes_it(server):

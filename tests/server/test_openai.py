@@ -213,7 +213,7 @@ BAD_REQUESTS = [
     (COMPLETE, b'{"prompt": "\xff"}', 400, "Invalid JSON"),
     (COMPLETE, b'{"prompt": "\\ud800"}', 400, "Invalid JSON"),
     (COMPLETE, b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
-    (COMPLETE, b'{"prompt": "' + b"a" * 2**24 + b'"}', 413, "larger than"),
+    (COMPLETE, b'{"prompt": "' + b"a" * 2**24 + b'"}', 413, "--max-request-bytes"),
     (COMPLETE, {}, 400, "prompt: Field required"),
     (COMPLETE, {"prompt": []}, 400, "empty"),
     (COMPLETE, {"prompt": [1, "a"]}, 400, "prompt: must be"),

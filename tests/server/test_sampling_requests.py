@@ -116,7 +116,7 @@ def test_echo_scores_the_raw_distribution_of_a_prompt_that_is_cached_or_fills_th
         ({"logit_bias": {"-1": 1}}, "logit_bias: token id -1 is outside"),
         ({"logit_bias": {"hello": 1}}, "logit_bias.hello"),
         ({"logit_bias": {"1": 101}}, "logit_bias.1"),
-        ({"logit_bias": dict.fromkeys(range(301), 1)}, "at most 300"),
+        ({"logit_bias": dict.fromkeys(range(301), 1)}, "the limit is 300"),
         ({"min_p": 1.5}, "min_p"),
         ({"presence_penalty": 3}, "presence_penalty"),
         ({"repetition_penalty": 0}, "repetition_penalty"),

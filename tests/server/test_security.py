@@ -1,6 +1,7 @@
 """TLS, tenants' prefixes, forged turns, the log, and what other users can reach."""
 
 import datetime
+import http.client
 import ipaddress
 import json
 import os
@@ -70,6 +71,20 @@ def test_both_ports_speak_tls_and_nothing_else(tmp_path, saved):
             server.fetch("/health")
         with pytest.raises(grpc.RpcError):
             list(server.stub.Decode(asked))
+
+
+def test_under_tls_too_a_reply_that_is_not_read_is_dropped(start, tmp_path):
+    cert, key = write_identity(tmp_path)
+    server = start(ssl_certfile=cert, ssl_keyfile=key, send_timeout=1)
+    trusting = ssl.create_default_context(cafile=cert)
+    unread = http.client.HTTPSConnection(server.address, context=trusting, timeout=60)
+    unread.request(
+        "POST", "/tokenize", json.dumps({"prompt": "\0" * 10**6, "return_token_strs": True})
+    )
+    wait_until(lambda: server.service.pending._bytes > 10**7)
+    wait_until(server.service.pending.none_left.is_set)
+    with pytest.raises((http.client.IncompleteRead, OSError)):
+        unread.getresponse().read()
 
 
 def test_a_certificate_that_cannot_serve_is_named(tmp_path):

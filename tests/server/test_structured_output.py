@@ -107,7 +107,7 @@ def test_a_model_that_likes_spaces_still_finishes(start, space):
         (as_format({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (as_format({"$ref": "#/nowhere"}), "nowhere"),
         (as_format(chain(9000)), "too many definitions"),  # It would overflow the stack.
-        ({"guided_json": '{"not":' * 500 + "{}" + "}" * 500}, "nested more than"),
+        ({"guided_json": '{"not":' * 500 + "{}" + "}" * 500}, "levels in a schema"),
         ({"guided_regex": "a" * 2**20}, "longer than"),
         ({"guided_regex": "a\\"}, "lone backslash"),
         (as_format(record(**dict.fromkeys(map(str, range(5001)), True))), "5000 properties"),

@@ -10,11 +10,17 @@ from slipstream_engine.errors import SetupError
 
 RAISES, HANGS, CRASHES, NOT_FINITE = 666, 667, 668, 669
 BROKEN_FILE = "BROKEN_FILE"  # A variable. While the file that it names exists, no replica starts.
+STUCK_FILE, SLOW_FILE = "STUCK_FILE", "SLOW_FILE"  # Likewise, a start hangs, and steps crawl.
+
+
+def _is_there(variable):
+    return Path(os.environ.get(variable, "/no/such/file")).exists()
 
 
 class FaultyExecutor(waiting.WaitingExecutor):
     def __init__(self, *arguments):
-        if Path(os.environ.get(BROKEN_FILE, "/no/such/file")).exists():
+        time.sleep(3600 * _is_there(STUCK_FILE))
+        if _is_there(BROKEN_FILE):
             raise SetupError("the chip has gone")
         super().__init__(*arguments)
 
@@ -26,6 +32,7 @@ class FaultyExecutor(waiting.WaitingExecutor):
             time.sleep(3600)
         if CRASHES in firsts.values():
             os._exit(7)
+        time.sleep(0.3 * _is_there(SLOW_FILE))
         step = super().sample(plan, masks)
         for index, row in enumerate(plan.rows):
             if firsts.get(row.slot) == NOT_FINITE:

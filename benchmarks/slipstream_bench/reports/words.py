@@ -38,7 +38,7 @@ def workload_words(load: Workload) -> str:
         pace.append(f"{clients:,} client{'s' * (clients > 1)}")
     lengths = f"{load.input_len}/{load.output_len}" + f" {load.lengths}" * (load.lengths != "fixed")
     words = [
-        f"{load.num_prompts:,} prompts",
+        f"{load.num_prompts:,} prompt{'s' * (load.num_prompts > 1)}",
         *(pace or ["all at once"]),
         load.dataset or lengths,
         f"prefix {load.prefix_len}" * bool(load.prefix_len),

@@ -9,8 +9,9 @@ from slipstream_bench.load.watch import family
 
 
 def running(server: Target, module: str) -> list[psutil.Process]:
+    """The oldest comes first."""
     found = []
     for process in family(server.pid):
         with contextlib.suppress(psutil.Error):
             found += [process] * (module in process.cmdline())
-    return found
+    return sorted(found, key=lambda process: (process.create_time(), process.pid))

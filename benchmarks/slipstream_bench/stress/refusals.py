@@ -4,10 +4,11 @@ import asyncio
 import json
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import aiohttp
+import grpc
 import numpy as np
 import uvloop
 
@@ -16,6 +17,7 @@ from slipstream_bench.engines import Engine
 from slipstream_bench.load.generator import Target
 from slipstream_bench.stress.processes import running
 from slipstream_engine.errors import SetupError
+from slipstream_protos.jetstream_pb2 import DecodeRequest
 from slipstream_server.caps import DEFAULT_CAPS, flag_of
 from slipstream_server.front_ends.roles import MODULE as FRONT_END
 
@@ -41,30 +43,39 @@ def _hostile_bodies() -> Iterator[tuple[str, bytes]]:
     yield "max_stop_strings", body(stop=["ab"] * values)
     yield "max_logit_biases", body(logit_bias=dict.fromkeys(range(values), 1))
     yield "max_grammar_size", body(guided_regex="." * size)
+    yield "max_request_tokens, as text", body(prompt=["a " * 8000] * 1000)
     yield "context length", body(prompt="a " * (size // 2))
+    yield "context length, by tokens alone", body(prompt="a " * (_CONTEXT * 32))
+    stops = DecodeRequest(text_content={"text": "a"}, stop=[""] * (size // 3))
+    yield "max_json_values, gRPC", stops.SerializeToString()
+    ids = DecodeRequest(token_content={"token_ids": [1] * size})
+    yield "context length, gRPC", ids.SerializeToString()
 
 
 def slowest_refusal(engine: Engine) -> tuple[float, dict[str, float]]:
     launch = servers.waiting(1, _STEP_MS, 16, f"--model={engine.model}", f"--context={_CONTEXT}")
+    port = servers.free_port()
+    launch = launch._replace(words=[*launch.words, f"--grpc-port={port}"])
     with servers.started(launch, "the front end") as server:
         (front_end,) = running(server, FRONT_END)
         cap = front_end.memory_info().data + _SPARE_MEMORY_BYTES
         front_end.rlimit(resource.RLIMIT_DATA, (cap, cap))
-        seconds, gap = uvloop.run(_run(server))
+        seconds, gap = uvloop.run(_run(server, f"127.0.0.1:{port}"))
     details = {f"{name}, ms": 1e3 * each for name, each in seconds.items()}
-    return max(seconds.values()), details | {"the stream's longest gap, ms": 1e3 * gap}
+    return max(gap, *seconds.values()), details | {"the stream's longest gap, ms": 1e3 * gap}
 
 
-async def _run(server: Target) -> tuple[dict[str, float], float]:
+async def _run(server: Target, address: str) -> tuple[dict[str, float], float]:
     bodies, seconds, arrivals = list(_hostile_bodies()), {}, []
 
     async def read(response: aiohttp.ClientResponse) -> None:
         async for _ in response.content.iter_any():
             arrivals.append(time.perf_counter())
 
-    asked = {"prompt": "a", "max_tokens": _CONTEXT - 9, "logprobs": None, "stream": True}
+    asked = {"prompt": "a", "max_tokens": _CONTEXT - 9, "stream": True}
     async with (
         aiohttp.ClientSession(server.url) as session,
+        grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
         session.post("/v1/completions", json=asked | {"ignore_eos": True}) as stream,
     ):
         reading = asyncio.create_task(read(stream))
@@ -72,11 +83,11 @@ async def _run(server: Target) -> tuple[dict[str, float], float]:
         arrivals.clear()
         for name, body in bodies:
             start = time.perf_counter()
-            async with session.post("/v1/completions", data=_in_parts(body)) as response:
-                message = (await response.json())["error"]["message"]
+            over_grpc, limit = name.endswith("gRPC"), name.partition(",")[0]
+            message = await (_call(channel, body) if over_grpc else _post(session, body))
             seconds[name] = time.perf_counter() - start
-            if response.status >= 500 or not (name in message or flag_of(name) in message):
-                raise SetupError(f"input past {name} got {response.status}: {message}")
+            if not (limit in message or flag_of(limit) in message):
+                raise SetupError(f"input past {name} got another answer: {message}")
             await asyncio.sleep(0.2)
         if reading.done():
             raise SetupError("the stream beside the refusals broke off")
@@ -84,7 +95,15 @@ async def _run(server: Target) -> tuple[dict[str, float], float]:
     return seconds, float(np.diff(arrivals).max())
 
 
-async def _in_parts(body: bytes) -> Any:
-    """With no Content-Length, which would give the size away."""
-    for start in range(0, len(body), 2**20):
-        yield body[start : start + 2**20]
+async def _post(session: aiohttp.ClientSession, body: bytes) -> str:
+    async def in_parts() -> AsyncIterator[bytes]:  # A Content-Length would give the size away.
+        for start in range(0, len(body), 2**20):
+            yield body[start : start + 2**20]
+
+    async with session.post("/v1/completions", data=in_parts()) as response:
+        return (await response.text())[:2000]
+
+
+async def _call(channel: grpc.aio.Channel, body: bytes) -> str:
+    decode: Any = channel.unary_stream("/jetstream_proto.Orchestrator/Decode")
+    return str(await decode(body).details())

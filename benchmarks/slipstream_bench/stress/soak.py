@@ -50,6 +50,7 @@ def soak(engine: Engine, requests: int = 20_000) -> tuple[float, dict[str, float
         "max_num_seqs": _SLOTS,
         "max_queued_requests": _QUEUE,
         "max_num_batched_tokens": 64,
+        "max_prefill_beside_decodes": _PAGE,
         "max_model_len": 8 * _PAGE,
         "kv_cache_memory_bytes": _PAGES * page_bytes,
         "heartbeat_timeout": 5,
@@ -70,6 +71,7 @@ async def _run(server: Target, address: str, requests: int) -> tuple[float, dict
         texts = itertools.product(_SUBJECTS, ("is", "was never"))
         questions = [await client.learn(" ".join(text), False, _LONG_ANSWER) for text in texts]
         questions += [await client.learn(f"Describe: {x}", True, 8) for x in _SUBJECTS[:2]]
+        questions.append(await client.learn(", ".join(_SUBJECTS * 4), False, 8))  # One to pass.
         return await _Soak(server, session, client, questions).run(requests)
 
 
@@ -99,6 +101,8 @@ class _Soak:
             "pages are held": metrics["kv_cache_usage_ratio"] > 0,
             "memory grew": any(y.megabytes > (1 + _MEMORY_SHARE) * x.megabytes for x, y in pairs),
             "files leaked": any(y.files > x.files + _SPARE_FILES for x, y in pairs),
+            "nothing was moved": not metrics["requests_moved_total"],
+            "few were answered": finished < requests / 5,
             "nothing was preempted": not self.events["preemptions"],
             "the server counts other endings": not (
                 0
@@ -125,7 +129,7 @@ class _Soak:
         if harm:
             await asyncio.sleep(1)
             await self._await_quiet("replica_up", _REPLICAS)
-            victim = self.rng.choice(running(self.server, REPLICA))
+            victim = running(self.server, REPLICA)[-1]  # The other is spared, so a leak would show.
             victim.kill() if harm == "kills" else victim.suspend()
             self.events[harm] += 1
         await steady
@@ -157,16 +161,9 @@ class _Soak:
         for gauge in ("requests_running", "requests_waiting", "outstanding_tokens"):
             await self._await_quiet(gauge, 0)
         await asyncio.sleep(1)  # For the last connections to close.
-        groups = [
-            [psutil.Process(self.server.pid)],
-            *(running(self.server, module) for module in (FRONT_END, REPLICA)),
-        ]
-        return [
-            _Footprint(
-                max(x.memory_info().rss for x in group) / 1e6, max(x.num_fds() for x in group)
-            )
-            for group in groups
-        ]
+        lasting = [running(self.server, module)[0] for module in (FRONT_END, REPLICA)]
+        lasting.append(psutil.Process(self.server.pid))
+        return [_Footprint(each.memory_info().rss / 1e6, each.num_fds()) for each in lasting]
 
     async def _await_quiet(self, name: str, value: int) -> None:
         for _ in range(10 * _QUIET_SECONDS):

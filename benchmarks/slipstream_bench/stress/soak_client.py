@@ -16,7 +16,7 @@ from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
 
 # Any other outcome is a fault.
-SOUND = ("answered", "near-tie", "refused", "bad input refused", "hung up", "clear error")
+SOUND = ("answered", "near-tie", "refused", "bad input refused", "hung up", "lost in mid-stream")
 _NEAR_TIE = 1e-3  # Between logprobs. It is the bound on their error in float32.
 _PATIENCE_SECONDS = 180
 _BAD_BODIES = [
@@ -38,12 +38,8 @@ _BAD_CALLS: list[dict[str, Any]] = [
 _OUTCOME_OF_STATUS: dict[object, str] = {
     400: "bad input refused",
     429: "refused",
-    500: "clear error",
-    503: "clear error",
     grpc.StatusCode.INVALID_ARGUMENT: "bad input refused",
     grpc.StatusCode.RESOURCE_EXHAUSTED: "refused",
-    grpc.StatusCode.INTERNAL: "clear error",
-    grpc.StatusCode.UNAVAILABLE: "clear error",
 }
 
 
@@ -146,7 +142,7 @@ class SoakClient:
                 samples += reply.stream_content.samples
         except grpc.aio.AioRpcError as error:
             _check_ends([bool(sample.finish_reason) for sample in samples] + [True])
-            raise _ended_by(error.code(), error.details() or "") from None
+            raise _ended_by(error.code(), error.details() or "", had_begun=bool(samples)) from None
         finally:
             call.cancel()
         _check_ends([bool(sample.finish_reason) for sample in samples])
@@ -165,7 +161,7 @@ def _stream_choices(body: str) -> list[Any]:
     if done != "data: [DONE]":
         raise _Ended("broke off")
     if error := events[-1].get("error"):
-        raise _ended_by(500, error["message"])
+        raise _ended_by(500, error["message"], had_begun=len(events) > 1)
     return [event["choices"][0] for event in events]
 
 
@@ -174,7 +170,8 @@ def _check_ends(ends: list[bool]) -> None:
         raise _Ended("did not end exactly once")
 
 
-def _ended_by(status: object, message: str) -> _Ended:
-    outcome = _OUTCOME_OF_STATUS.get(status, f"status {status}")
-    is_explained = outcome != "clear error" or "has stopped serving" in message
-    return _Ended(outcome if is_explained else "unexplained error")
+def _ended_by(status: object, message: str, *, had_begun: bool = False) -> _Ended:
+    """One replica is always spared, so only a stream that had begun may be lost."""
+    if had_begun and "has stopped serving" in message:
+        return _Ended("lost in mid-stream")
+    return _Ended(_OUTCOME_OF_STATUS.get(status, f"error {status}"))

@@ -22,6 +22,9 @@ from slipstream_server.replicas.replica import Replica
 from slipstream_server.supervision import control
 from slipstream_server.supervision.children import become_child
 
+# At Python's 700, a deep queue's objects would be walked again and again while they wait.
+_YOUNG_OBJECTS = 20_000
+
 
 async def _serve(
     setting: Setting,
@@ -53,6 +56,7 @@ async def _serve(
             if not seat.restarts:
                 service.metrics.start_up_time.set(time.monotonic() - setting.started)
             gc.freeze()  # Or each full collection would walk all that start-up made.
+            gc.set_threshold(_YOUNG_OBJECTS)
             writer.write(frame(control.Ready()))
             tasks = [asyncio.create_task(beat())]
             await anext(orders, None)

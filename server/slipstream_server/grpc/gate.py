@@ -20,13 +20,15 @@ from slipstream_server.errors import (
     Unavailable,
 )
 from slipstream_server.grpc.health import Context
-from slipstream_server.offload import note_request_size
+from slipstream_server.offload import request_size
 from slipstream_server.options import ServerOptions
 from slipstream_server.request_log import as_service_error, logged
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _OPEN = ("/grpc.health.v1.Health/", "/jetstream_proto.Orchestrator/HealthCheck")
+_DECODE = "/jetstream_proto.Orchestrator/Decode"
+_SMALL_BYTES = 4096
 _STATUS = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     NotReading: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -47,7 +49,7 @@ class Gate(grpc.aio.ServerInterceptor):
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
-        self._open = Counter[bool]()  # By whether they are probes, which need no key.
+        self._open = Counter[str]()  # By method, so that one which needs no key shuts out no other.
 
     async def intercept_service(
         self,
@@ -66,10 +68,10 @@ class Gate(grpc.aio.ServerInterceptor):
         is_probe = method.startswith(_OPEN)
         with logged(str(metadata.get("x-request-id", "")), method, quiet=is_probe) as entry:
             context.set_trailing_metadata([("x-request-id", entry.id)])
-            self._open[is_probe] += 1
+            self._open[method] += 1
             try:
-                self._admit(str(metadata.get("authorization", "")), is_probe)
-                await self._call(handler, context)
+                self._admit(str(metadata.get("authorization", "")), method)
+                await self._call(method, handler, context)
                 entry.status = "OK"
             except (grpc.aio.AbortError, grpc.aio.InternalError):
                 raise  # The call has its status, or its client has gone.
@@ -82,38 +84,40 @@ class Gate(grpc.aio.ServerInterceptor):
                     async with asyncio.timeout(_STATUS_SECONDS):
                         await context.abort(status, _short(str(error)))
             finally:
-                self._open[is_probe] -= 1
+                self._open[method] -= 1
 
-    def _admit(self, authorization: str, is_probe: bool) -> None:
-        if not is_probe:
+    def _admit(self, authorization: str, method: str) -> None:
+        if not method.startswith(_OPEN):
             check_key(self._options.api_key, authorization.encode(errors="replace"))
-        if self._open[is_probe] > (limit := self._options.max_connections):
+        if self._open[method] > (limit := self._options.max_connections):
             raise Overloaded(f"{limit} calls are open, which is the limit (--max-connections)")
 
-    async def _call(self, handler: Any, context: Context) -> None:
+    async def _call(self, method: str, handler: Any, context: Context) -> None:
         if handler.request_streaming:  # Only reflection is such.
 
             async def requests() -> Any:
-                while (request := await self._read(handler, context)) is not None:
+                while (request := await self._read(method, handler, context)) is not None:
                     yield request
 
             async for response in handler.stream_stream(requests(), context):
                 await context.write(response)
-        elif (request := await self._read(handler, context)) is None:
+        elif (request := await self._read(method, handler, context)) is None:
             raise InvalidRequest("the call has no request")
         elif handler.response_streaming:
             await handler.unary_stream(request, context)
         else:
             await context.write(await handler.unary_unary(request, context))
 
-    async def _read(self, handler: Any, context: Context) -> Any:
+    async def _read(self, method: str, handler: Any, context: Context) -> Any:
         seconds = self._options.receive_timeout
         try:
             async with asyncio.timeout(seconds):
                 raw = await context.read()
             if not isinstance(raw, bytes):
                 return None
-            note_request_size(len(raw))
+            if len(raw) > _SMALL_BYTES and method != _DECODE:
+                raise InvalidRequest(f"this method takes no more than {_SMALL_BYTES} bytes")
+            request_size.set(len(raw))
             return handler.request_deserializer(raw)
         except TimeoutError:
             late = f"the request did not arrive in {seconds:g} seconds (--receive-timeout)"

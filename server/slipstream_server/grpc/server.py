@@ -19,6 +19,7 @@ from slipstream_server.grpc.gate import Gate
 from slipstream_server.grpc.health import SERVICES, Context, Health
 from slipstream_server.grpc.messages import read_options, responses
 from slipstream_server.grpc.reflection import add_reflection
+from slipstream_server.offload import request_size
 from slipstream_server.options import KEEP_ALIVE_SECONDS, ServerOptions
 from slipstream_server.service import Service
 from slipstream_server.tls import read_identity
@@ -36,20 +37,18 @@ class _Orchestrator:
         service = self._service
         service.check_room()
         with service.pending.holding() as hold:
-            hold(request.ByteSize())
+            hold(request_size.get())
             options = await service.offload(read_options, request, service.caps)
             prompt = await self._prompt(request)
-            generation = await service.generate([prompt], options)
-        # A cancellation or a deadline arrives as CancelledError, and closes it too.
-        with contextlib.closing(generation):
-            messages = responses(
-                generation, prompt, request.HasField("text_content"), service.offload
-            )
-            try:
-                await _write_all(context, messages, service.caps.send_timeout)
-            except NotReading as error:
-                generation.fail(error)
-                raise
+            # A cancellation or a deadline arrives as CancelledError, and closes it too.
+            with contextlib.closing(await service.generate([prompt], options)) as generation:
+                with_text = request.HasField("text_content")
+                messages = responses(generation, prompt, with_text, service.offload)
+                try:
+                    await _write_all(context, messages, service.caps.send_timeout)
+                except NotReading as error:
+                    generation.fail(error)
+                    raise
 
     async def HealthCheck(
         self, request: pb.HealthCheckRequest, context: Context

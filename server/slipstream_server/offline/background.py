@@ -81,3 +81,4 @@ class BackgroundService:
         if self._service:
             await self._service.drain(0)
             self._service.offload.close()
+            self._service.offload_template.close()

@@ -15,9 +15,9 @@ from starlette.types import ASGIApp
 from slipstream_server.caps import Caps
 from slipstream_server.description import describe_model
 from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
-from slipstream_server.offload import LARGE_BYTES, note_request_size
+from slipstream_server.offload import LARGE_BYTES, request_size
 from slipstream_server.openai import completions, openapi, responses, tokens
-from slipstream_server.openai.middleware import add_middleware
+from slipstream_server.openai.middleware import HOLD, add_middleware
 from slipstream_server.openai.requests import ChatBody, CompletionBody
 from slipstream_server.openai.responses_body import ResponsesBody
 from slipstream_server.openai.sending import error_json, error_response, json_response
@@ -47,6 +47,7 @@ _LACKING = {
         "responses and conversations are not stored; send the whole history as input"
     ),
 }
+_CONTAINER_BYTES = 64  # What a list or an object takes once it is parsed.
 
 
 def create_app(service: Service, options: ServerOptions) -> ASGIApp:
@@ -59,24 +60,24 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
     if options.profile_dir:
         _add_profiling(app, service, options.profile_dir)
     _add_docs(app, service, needs_key=options.api_key is not None)
-    return add_middleware(app, options)
+    return add_middleware(app, options, service.pending)
 
 
 def _endpoint(
     service: Service, kind: type[Fields], handler: Handler, generates: bool
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
-        with service.pending.holding() as hold:
-            raw = await _read_body(request, service.caps, hold)
-            if generates:
-                service.check_room()
-            note_request_size(len(raw))
-            if len(raw) > LARGE_BYTES:
-                body = await service.offload(parse, kind, raw, service.caps)
-            else:  # Not worth a thread.
-                body = parse(kind, raw, service.caps)
-            _check_model(getattr(body, "model", None), service.model_name)
-            return await handler(service, body)
+        raw = await _read_body(request, service.caps, hold := request.scope[HOLD])
+        if generates:
+            service.check_room()
+        request_size.set(len(raw))
+        if len(raw) > LARGE_BYTES:
+            hold(len(raw) + _CONTAINER_BYTES * (raw.count(b"{") + raw.count(b"[")))
+            body = await service.offload(parse, kind, raw, service.caps)
+        else:  # Not worth a thread.
+            body = parse(kind, raw, service.caps)
+        _check_model(getattr(body, "model", None), service.model_name)
+        return await handler(service, body)
 
     return post
 
@@ -150,7 +151,7 @@ def _add_docs(app: FastAPI, service: Service, *, needs_key: bool) -> None:
 def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(ServiceError)
     async def service_error(request: Request, error: ServiceError) -> Response:
-        return error_response(error)
+        return error_response(as_service_error(error))
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

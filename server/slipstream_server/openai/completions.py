@@ -27,19 +27,20 @@ async def chat(service: Service, body: ChatBody) -> Response:
 
 async def complete(service: Service, body: CompletionBody) -> Response:
     service.check_counts(len(body.prompt), body.n)
+    if body.prompt[1:]:  # Or a hopeless batch would take seconds to tokenize.
+        size = sum(len(x.encode() if isinstance(x, str) else x) for x in body.prompt)
+        what = "token ids and bytes of text in its prompts, over all its completions"
+        service.caps.check("max_request_tokens", size * body.n, what, "prompt")
     if body.has_format:  # A large one would hold up the other streams.
         options = await service.offload(body.options, service.defaults)
     else:
         options = body.options(service.defaults)
     prompts: list[tuple[str | None, list[int]]] = []
-    tokens = 0
     for prompt in body.prompt:
         if isinstance(prompt, str):
             ids = await service.encode(prompt, add_special_tokens=body.add_special_tokens)
         prompts.append((prompt, ids) if isinstance(prompt, str) else (None, prompt))
-        # As they come, so that a hopeless request is not tokenized to its end.
         service.check_length(len(prompts[-1][1]))
-        service.check_tokens(tokens := tokens + len(prompts[-1][1]), options)
     reply = CompletionFormat(
         service.model_name,
         service.tokenizer,

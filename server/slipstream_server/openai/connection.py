@@ -12,7 +12,7 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from slipstream_server.caps import Caps
@@ -23,7 +23,7 @@ _MAX_HEAD_BYTES = 64 * 2**10
 _SWEEP_SECONDS = 0.25
 # Connections past the limit get this long, to be told so or to ask for the server's health.
 _SURPLUS_SECONDS = 2
-_MAX_SURPLUS = 1000
+_FEWEST_SURPLUS = 16
 
 
 class Connections:
@@ -31,7 +31,7 @@ class Connections:
         self.caps = caps
         self.seated: set[Connection] = set()
         self.surplus: set[Connection] = set()
-        self.idle: OrderedDict[Connection, None] = OrderedDict()  # The longest idle comes first.
+        self.idle: OrderedDict[Connection, float] = OrderedDict()  # Since when, earliest first.
 
     def protocol(self) -> type["Connection"]:
         return type("Connection", (Connection,), {"all": self})
@@ -72,14 +72,14 @@ class Connection(HttpToolsProtocol):
         self._due = math.inf  # For the request that is arriving.
         self._is_mid_request = True  # A new connection owes one.
         self._head_bytes = 0
-        self._is_deaf = False
+        self._is_deaf = self._is_last_request = False
         self._unsent, self._last_sent_at = 0, time.monotonic()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         if not self.all.seat(self):
             self._patience, self.app = _SURPLUS_SECONDS, self._as_surplus
-            if len(self.all.surplus) > _MAX_SURPLUS:
+            if len(self.all.surplus) > max(_FEWEST_SURPLUS, self.all.caps.max_connections // 10):
                 transport.abort()
         self._due = time.monotonic() + self._patience
 
@@ -97,8 +97,10 @@ class Connection(HttpToolsProtocol):
         elif now > self._due:
             late = f"the request did not arrive in {self._patience:g} seconds (--receive-timeout)"
             self._refuse(408, late)
-        elif not (unsent or self._is_answering or self._is_mid_request) and self in self.all.seated:
-            self.all.idle[self] = None
+        elif self in self.all.seated and not (unsent or self._is_answering or self._is_mid_request):
+            idle_since = self.all.idle.setdefault(self, now)
+            if now - idle_since > self.timeout_keep_alive:  # A stray line stops uvicorn's timer.
+                self.transport.close()
 
     def data_received(self, data: bytes) -> None:
         if self._is_deaf:
@@ -120,6 +122,13 @@ class Connection(HttpToolsProtocol):
         self._is_mid_request = True
         super().on_message_begin()
 
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        # Closing under a body that is still arriving would reset the connection, and the client
+        # would never see why it was refused.
+        self._is_last_request = not self.cycle.keep_alive or self in self.all.surplus
+        self.cycle.keep_alive = True
+
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
@@ -127,6 +136,8 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._is_mid_request, self._head_bytes = False, 0
         super().on_message_complete()
+        if self._is_last_request:
+            self.shutdown()
 
     def send_400_response(self, msg: str) -> None:
         if not self._is_deaf:
@@ -151,10 +162,5 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
     async def _as_surplus(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_and_close(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"connection", b"close")]
-            await send(message)
-
         scope[IS_SURPLUS] = True
-        await self.config.loaded_app(scope, receive, send_and_close)
+        await self.config.loaded_app(scope, receive, send)

@@ -12,20 +12,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slipstream_server.auth import check_key
 from slipstream_server.errors import Overloaded, Unauthenticated
+from slipstream_server.offload import LARGE_BYTES
 from slipstream_server.openai.sending import BARE_SEND, error_response
 from slipstream_server.options import ServerOptions
+from slipstream_server.pending import Pending
 from slipstream_server.request_log import logged
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
 IS_SURPLUS = "slipstream.is_surplus"  # In the scope, if the connection is one too many.
+HOLD = "slipstream.hold"  # In the scope: what `Pending.holding` gave.
 # A browser can only ask its user for a password. It would then add that to any site's requests,
 # so the routes that do work never take the key in this form.
 _PAGES = ("/docs", "/openapi.json")
 
 
-def add_middleware(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+def add_middleware(app: ASGIApp, options: ServerOptions, pending: Pending) -> ASGIApp:
     """Wraps the app from outside, so that even its reply to a crash gets these headers."""
-    app = _Gate(app, options)
+    app = _Gate(_Held(app, pending), options)
     if options.allowed_origins:  # Before the key is checked, since a preflight never has one.
         app = CORSMiddleware(
             app,
@@ -58,6 +61,40 @@ class _Gate:
                 response.headers["WWW-Authenticate"] = 'Basic realm="The API key is the password"'
             return await response(scope, receive, send)
         await self.app(scope, receive, send)
+
+
+@dataclass
+class _Held:
+    """Counts a request as pending until its reply has gone out."""
+
+    app: ASGIApp
+    pending: Pending
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in OPEN_PATHS:
+            return await self.app(scope, receive, send)
+        is_refused = False
+
+        async def send_held(message: Message) -> None:
+            nonlocal is_refused
+            if message["type"] == "http.response.start":
+                try:
+                    scope[HOLD](int(dict(message["headers"]).get(b"content-length", 0)))
+                except Overloaded as error:
+                    is_refused = True
+                    await error_response(error)(scope, receive, send)
+            if is_refused:
+                return
+            # In parts, or it would all pass into a buffer that neither we nor TLS can see into.
+            body, at = message.get("body", b""), 0
+            while len(body) - at > LARGE_BYTES:
+                await send(
+                    {**message, "body": body[at : (at := at + LARGE_BYTES)], "more_body": True}
+                )
+            await send({**message, "body": body[at:]} if at else message)
+
+        with self.pending.holding() as scope[HOLD]:
+            await self.app(scope, receive, send_held)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """/v1/responses, without stored state."""
 
-import asyncio
 import itertools
 import time
 import uuid
@@ -10,15 +9,13 @@ from starlette.responses import Response
 
 from slipstream_server.chat import AnswerReader, Content, Reasoning, prepare_chat
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.generation import Delta, Generation
+from slipstream_server.generation import Delta, Generation, in_turns
 from slipstream_server.openai.replies import Json
 from slipstream_server.openai.responses_body import ResponsesBody
 from slipstream_server.openai.responses_output import Output, Status
 from slipstream_server.openai.sending import WatchedResponse, data_event
 from slipstream_server.request_log import as_service_error
 from slipstream_server.service import Service
-
-_DELTAS_AT_ONCE = 256
 
 
 async def respond(service: Service, body: ResponsesBody) -> Response:
@@ -52,10 +49,8 @@ class _Reply(WatchedResponse):
     async def _whole(self) -> Json:
         await self._generation.finished()
         async for deltas in self._generation:
-            for count, delta in enumerate(deltas, 1):
+            async for delta in in_turns(deltas):
                 self._read(delta)
-                if count % _DELTAS_AT_ONCE == 0:
-                    await asyncio.sleep(0)  # The other streams' turn.
         return self._response()
 
     async def _events(self) -> AsyncIterator[bytes]:

@@ -18,7 +18,7 @@ from slipstream_server.errors import (
     Unavailable,
 )
 from slipstream_server.generation import Delta, Generation
-from slipstream_server.offload import Offload, note_request_size
+from slipstream_server.offload import Offload, request_size
 from slipstream_server.openai.replies import Format, Json, usage_json
 from slipstream_server.openai.requests import StreamOptions
 from slipstream_server.request_log import as_service_error
@@ -30,7 +30,7 @@ _EVENT_HEADERS = [
 ]
 # In the scope: the server's own `send`. Five layers wrap it, and none looks at a part of a body.
 BARE_SEND = "slipstream.bare_send"
-_LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # Of logprobs and echoed tokens.
+_LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # Of tokens and their alternatives.
 _STATUS_OF_CODE = {"model_not_found": 404, "request_too_large": 413}
 
 
@@ -137,9 +137,9 @@ class GenerationResponse(WatchedResponse):
     def _is_large(self, deltas: list[Delta]) -> bool:
         """Whether rendering them would hold up the other streams."""
         each = 1 + (self._generation.options.sampling.logprobs or 0)
-        entries = each * sum(len(x.logprobs) + self._reply.echoed_tokens(x) for x in deltas)
+        entries = each * sum(len(x.tokens) + self._reply.echoed_tokens(x) for x in deltas)
         if entries > _LARGE_ENTRIES:
-            note_request_size(entries * _ENTRY_BYTES)
+            request_size.set(entries * _ENTRY_BYTES)
         return entries > _LARGE_ENTRIES
 
     async def _events(self) -> AsyncIterator[bytes]:

@@ -76,8 +76,7 @@ class Orchestrator:
             self._unfinished.update(request.id for request in requests)
         now = time.monotonic()
         if any(request.grammar for request in requests):
-            assert self._compiler
-            compiled = self._compiling.submit(self._compiler.compile, requests)
+            compiled = self._compiling.submit(self._compile, requests)
             compiled.add_done_callback(lambda _: self._inbox.put(_Arrival(requests, now, compiled)))
         else:
             self._inbox.put(_Arrival(requests, now))
@@ -118,6 +117,10 @@ class Orchestrator:
             self.turn_began = None
         if running:
             running.result()  # A process that exits under a running step may crash.
+
+    def _compile(self, requests: Sequence[Request]) -> Matchers:
+        assert self._compiler
+        return self._compiler.compile([each for each in requests if each.id in self._unfinished])
 
     def _commit(self, step: PendingStep) -> list[Update]:
         updates = self._scheduler.commit(step.result())

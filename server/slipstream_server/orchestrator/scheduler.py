@@ -168,13 +168,16 @@ class Scheduler:
                 break
             if sequence.pending:  # Such as a choice that another has brought along.
                 continue
-            if not sequence.pages:
-                # One that waits for pages is passed only so often, or it might never get them.
-                if long.overtaken_by >= len(long.tokens) or not self._admit(step, sequence):
-                    break
-                if not started:
-                    long.overtaken_by += len(sequence.pages) * self._limits.page_size
+            # One that waits for pages is passed only so often, or it might never get them. One
+            # that was preempted may have lost them to such, and is not passed at all.
+            may_pass = bool(started) or long.overtaken_by < len(long.tokens)
+            free = self._pool.free
+            if not (sequence.pages or (may_pass and self._admit(step, sequence))):
+                break
             self._add_chunk(step, sequence, end, rows)
+            if not started:
+                taken = max(1, free - self._pool.free) * self._limits.page_size
+                long.overtaken_by += taken + sequence.request.max_tokens
             passing.append(sequence)
         return passing
 
@@ -225,7 +228,6 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, pages: tuple[int, ...], found: int, now: float) -> None:
         sequence.start(self._free_slots.pop(), pages, found, now)
-        sequence.overtaken_by = 0
         self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -240,6 +242,7 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         request_id, sequence = self._running.popitem()
         self._release(sequence)
+        sequence.overtaken_by = self._limits.max_model_len
         self._waiting[request_id] = sequence
         self._waiting.move_to_end(request_id, last=False)
         self._preemptions += 1

@@ -24,7 +24,7 @@ class Sequence:
         self.pages: tuple[int, ...] = ()
         self.published = 0  # How many of the pages were offered to the prefix cache.
         self.cached_tokens: int | None = None  # What the prefix cache gave on first admission.
-        self.overtaken_by = 0  # Tokens of later prompts that started while this could not.
+        self.overtaken_by = 0  # Tokens that later ones may take, which started while it could not.
         self._prompt_length = len(request.prompt)
         self._final_length = len(request.prompt) + request.max_tokens
         self._arrived_at = now

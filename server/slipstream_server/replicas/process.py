@@ -93,9 +93,10 @@ class _Replica:
     def _fail(self, cause: str) -> None:
         with self._lock:
             self._has_failed, front_ends, self._front_ends = True, self._front_ends, {}
+        failed = frame(control.Failed(cause, never_worked=not self._stats.output_tokens))
         # The supervisor comes last, since it kills this process.
         for outbox in (*front_ends.values(), self._reports):
-            outbox.send(frame(control.Failed(cause)))
+            outbox.send(failed)
 
     def _admit(self, door: socket.socket) -> None:
         for link in visitors(door):

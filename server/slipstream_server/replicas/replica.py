@@ -14,6 +14,7 @@ from slipstream_server.replicas.door import knock
 from slipstream_server.supervision.control import Engine, Failed
 
 _DIED = "its process has died"
+_RETRY_SECONDS = 0.5
 
 
 class Hearers(NamedTuple):
@@ -97,8 +98,11 @@ class Replica(asyncio.Protocol):
 
     def _knock(self) -> None:
         async def connect() -> None:
-            with contextlib.suppress(ConnectionError):  # The whole server is ending.
-                await self._loop.create_unix_connection(lambda: self, sock=knock(self._door))
+            while self._is_wanted:
+                with contextlib.suppress(OSError):  # Such as for want of files, which may pass.
+                    await self._loop.create_unix_connection(lambda: self, sock=knock(self._door))
+                    return
+                await asyncio.sleep(_RETRY_SECONDS)
 
         self._connecting = self._loop.create_task(connect())
 

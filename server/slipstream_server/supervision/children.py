@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_DYING_SECONDS = 10
 
 
 def spawn(
@@ -61,10 +62,13 @@ def end_all(processes: Sequence[subprocess.Popen[bytes]], patience: float) -> No
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(max(0, deadline - time.monotonic()))
         process.kill()
-        process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in a driver.
+            process.wait(_DYING_SECONDS)
 
 
-def ending(status: int) -> str:
+def ending(status: int | None) -> str:
+    if status is None:
+        return "hung as it ended"
     if status == -signal.SIGKILL:
         return "was killed, perhaps for want of memory"
     return f"ended with status {status}" if status >= 0 else f"died of signal {-status}"

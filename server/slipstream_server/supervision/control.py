@@ -42,6 +42,7 @@ class Failed(Message):
     """A child's last word."""
 
     cause: str
+    never_worked: bool = False  # Then the time that it was up is no sign of health.
 
 
 class Open(Message):

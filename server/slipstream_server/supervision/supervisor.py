@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import selectors
 import socket
 import subprocess
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30
 _STEADY_SECONDS = 60  # A child that served this long was not in a crash loop.
+_SLOW_RESTART = 10  # Times the first start, or the heartbeat's timeout if that is longer.
 _STOP_SECONDS = 10  # For a running step to end. One that is killed may leave libtpu's lock file.
 
 
@@ -47,7 +49,8 @@ class Child:
         self.ready_at: float | None = None
         self.silent_seconds = 0.0
         self.failures_in_a_row = 0
-        self.restart_at = 0.0
+        self.restart_at = self.added_at = time.monotonic()
+        self.patience = math.inf  # For a restart, once its first start has shown what is usual.
 
     def tell(self, order: control.Order) -> None:
         with contextlib.suppress(OSError):  # Its death is noticed by the end of the stream.
@@ -99,23 +102,28 @@ class Supervisor:
         for key, _ in news:
             self._listen_to(key.data)
         for child in self._children:
-            if child.link and child.ready_at:  # A slow load is no hang.
+            if child.link and child.ready_at:
                 child.silent_seconds += waited
                 if child.silent_seconds > self._heartbeat_timeout:
                     self._lose(child, f"gave no sign of life for {self._heartbeat_timeout:g} s")
             elif not child.link and self._is_due(child):
                 child.restarts += 1
                 self._launch(child)
+            elif self._restarts and time.monotonic() > child.restart_at + child.patience:
+                self._lose(child, f"did not come back in {child.patience:.0f} s")
 
     def kill(self, child: Child) -> None:
         self._hang_up(child)
         child.process.kill()
 
+    @property
+    def _restarts(self) -> bool:
+        return not (self.failure or self.is_stopping)
+
     def _is_due(self, child: Child) -> bool:
         # Until the old process has quite gone, it may hold the chips.
         has_gone = child.process.poll() is not None
-        wanted = not (self.failure or self.is_stopping)
-        return has_gone and wanted and time.monotonic() >= child.restart_at
+        return has_gone and self._restarts and time.monotonic() >= child.restart_at
 
     def _launch(self, child: Child) -> None:
         role, (near, far) = child.role, socket.socketpair()
@@ -134,21 +142,24 @@ class Supervisor:
             child.received += (chunk := child.link.recv(2**16))
         for report in map(control.decode_report, take_frames(child.received)):
             if isinstance(report, control.Failed):
-                return self._lose(child, f"failed: {report.cause}")
+                return self._lose(child, f"failed: {report.cause}", report.never_worked)
             if isinstance(report, control.Ready):
                 child.ready_at, child.engine = time.monotonic(), child.engine or report.engine
                 if child.restarts:
                     log.info("%s is serving again", child.role.name.capitalize())
+                else:
+                    usual = max(child.ready_at - child.added_at, self._heartbeat_timeout)
+                    child.patience = _SLOW_RESTART * usual
         if not chunk:
             end_all([child.process], _STOP_SECONDS)
-            if self.is_stopping and not child.process.returncode:
+            if self.is_stopping and child.process.returncode == 0:
                 return self._hang_up(child)
             self._lose(child, ending(child.process.returncode))
 
-    def _lose(self, child: Child, how: str) -> None:
+    def _lose(self, child: Child, how: str, never_worked: bool = False) -> None:
         self.kill(child)
         name, now = child.role.name, time.monotonic()
-        if child.ready_at and now - child.ready_at > _STEADY_SECONDS:
+        if child.ready_at and now - child.ready_at > _STEADY_SECONDS and not never_worked:
             child.failures_in_a_row = 0
         child.failures_in_a_row = count = child.failures_in_a_row + 1
         if self.is_starting:

@@ -83,7 +83,7 @@ class ChatTemplate:
             try:
                 if not self._drops_system:
                     return self._render(messages, variables)
-            except _Stopped:
+            except TemplateStopped:
                 raise
             except InvalidRequest:
                 pass
@@ -110,7 +110,7 @@ class ChatTemplate:
                 source, {**self._constants, **variables, "messages": messages}
             )
         except Overrun as error:
-            raise _Stopped(f"the model's chat template {error}", param="messages") from None
+            raise TemplateStopped(f"the model's chat template {error}", param="messages") from None
         except (TypeError, ValueError, RecursionError) as error:  # Only a Python caller can.
             raise InvalidRequest(f"a chat may hold only what JSON can: {error}") from None
         if fault is not None and or_else is None:
@@ -120,7 +120,7 @@ class ChatTemplate:
         return str(text if fault is None else or_else)
 
 
-class _Stopped(InvalidRequest):
+class TemplateStopped(InvalidRequest):
     """Says nothing of what the template supports, so no other form of the chat is tried."""
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,10 @@ from slipstream_server.text.sandbox import Overrun, Sandbox
 
 _AT_ONCE = 4
 _REMEMBERED = 1024
+# A replica compiles each request's grammar again. A slow one therefore takes its turn here every
+# time, which keeps it from piling up there.
+_QUICK_SECONDS = 0.25
+_COPIES_AT_FULL_SIZE = 16  # Each completion has its own.
 
 
 class GrammarCheck:
@@ -25,16 +30,17 @@ class GrammarCheck:
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._passed: OrderedDict[bytes, None] = OrderedDict()  # Least recent first.
 
-    async def __call__(self, grammar: str) -> None:
-        if len(grammar) > (limit := self._caps.max_grammar_size):
-            raise unenforceable(f"it is longer than {limit} characters (--max-grammar-size)")
+    async def __call__(self, grammar: str, copies: int) -> None:
+        limit = self._caps.max_grammar_size // max(1, copies // _COPIES_AT_FULL_SIZE)
+        if len(grammar) > limit:
+            raise unenforceable(
+                f"it is longer than {limit} characters, which is the limit for {copies} "
+                "completions (--max-grammar-size)"
+            )
         key = hashlib.blake2b(grammar.encode(errors="surrogatepass")).digest()
-        if key not in self._passed:
-            await self._check(grammar, key)
-        self._passed[key] = None
-        self._passed.move_to_end(key)
-        if len(self._passed) > _REMEMBERED:
-            self._passed.popitem(last=False)
+        if key in self._passed:
+            return self._passed.move_to_end(key)
+        await self._check(grammar, key)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
@@ -48,7 +54,7 @@ class GrammarCheck:
         try:
             if key in self._passed:  # A burst often shares one.
                 return
-            loop = asyncio.get_running_loop()
+            loop, start = asyncio.get_running_loop(), time.monotonic()
             fault = await loop.run_in_executor(self._threads, self._sandbox, grammar)
         except Overrun as error:
             fault = f"compiling it {error}"
@@ -56,3 +62,7 @@ class GrammarCheck:
             self._turns.release()
         if fault:
             raise unenforceable(fault)
+        if time.monotonic() - start < _QUICK_SECONDS:
+            self._passed[key] = None
+            if len(self._passed) > _REMEMBERED:
+                self._passed.popitem(last=False)

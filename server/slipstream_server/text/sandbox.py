@@ -6,6 +6,7 @@ would take every stream with it. Only JSON crosses, in both directions.
 
 import importlib
 import json
+import os
 import resource
 import signal
 import socket
@@ -15,6 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from slipstream_server.errors import Unavailable
 from slipstream_server.frames import read_frames, with_length
 
 _MODULE = "slipstream_server.text.sandbox"
@@ -41,9 +43,11 @@ class Sandbox:
         if (answer := worker.ask(asked, self._seconds + _START_SECONDS)) is not None:
             self._idle.append(worker)
             return json.loads(answer)
-        if worker.end() == -signal.SIGALRM:
+        if (status := worker.end()) == -signal.SIGALRM:
             raise Overrun(f"took more than {self._seconds:g} seconds")
-        raise Overrun("needed too much memory")
+        if status in (-signal.SIGABRT, -signal.SIGSEGV):  # Of the heap, and of the stack.
+            raise Overrun("needed too much memory")
+        raise Unavailable(f"a helper process ended with status {status}; try again")
 
     def close(self) -> None:
         while self._idle:
@@ -54,9 +58,13 @@ class Sandbox:
             try:
                 worker = self._idle.pop()
             except IndexError:
-                return _Worker(self._words)
+                break
             if worker.process.poll() is None:
                 return worker
+        try:
+            return _Worker(self._words)
+        except OSError as error:
+            raise Unavailable(f"a helper process cannot start: {error.strerror}") from error
 
 
 class _Worker:
@@ -103,4 +111,7 @@ def _serve(module: str, name: str, seconds: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    try:
+        _serve(*sys.argv[1:])
+    except MemoryError:
+        os.abort()

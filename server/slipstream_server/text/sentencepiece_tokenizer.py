@@ -50,7 +50,9 @@ class SentencePieceTokenizer:
         self._pieces: list[str] = [entry.piece for entry in proto.pieces]
         self._added = self._find_added(path.parent)
         self._splitter = TokenSplitter(self._added)
-        self.added_spellings = {token: added.content for token, added in self._added.items()}
+        own = enumerate(proto.pieces)
+        self.added_spellings = {token: x.piece for token, x in own if x.type == x.USER_DEFINED}
+        self.added_spellings |= {token: added.content for token, added in self._added.items()}
         self._special_ids = {token for token, added in self._added.items() if added.special}
         self._bytes: dict[int, bytes] = {}
 

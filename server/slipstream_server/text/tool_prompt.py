@@ -12,7 +12,7 @@ import msgspec
 
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.text.answer_shape import CALL, END_CALL, CallFormat, call_format_of
-from slipstream_server.text.chat_template import ChatTemplate, Message
+from slipstream_server.text.chat_template import ChatTemplate, Message, TemplateStopped
 from slipstream_server.text.tools import Tool
 
 _INSTRUCTIONS = """\
@@ -68,9 +68,12 @@ def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
     tools = [Tool("probed_tool").for_template()] if with_tools else []
 
     def shows(messages: list[Message], *texts: str) -> bool:
-        with contextlib.suppress(InvalidRequest):
+        try:
             return all(map(template.render(messages, tools).__contains__, texts))
-        return False
+        except TemplateStopped:
+            raise
+        except InvalidRequest:
+            return False
 
     question = {"role": "user", "content": "?"}
     function = {"name": "probed_call", "arguments": {}}

@@ -177,7 +177,7 @@ def test_logits_that_are_not_finite_end_that_request_alone():
     assert stats.pages_in_use == 0
 
 
-def turns_until_answered(shape, long, before=()):
+def turns_until_answered(shape, long, before=(), answer=3):
     """Of a long prompt, and of each short one in a flood that never lets up."""
     executor, scheduler = FakeExecutor(shape), Scheduler(shape, salt=b"", prefix_caching=False)
     arrived, waits = {}, []
@@ -185,7 +185,7 @@ def turns_until_answered(shape, long, before=()):
         scheduler.add(asked)
     for turn in range(1000):
         while scheduler.stats().waiting < 4:
-            scheduler.add(short := request([turn % 9] * 2, 3))
+            scheduler.add(short := request([turn % 9] * 2, answer))
             arrived[short.id] = turn
         executor.forward(plan := scheduler.plan())
         for update in scheduler.commit(executor.sample(plan).result()):
@@ -206,3 +206,5 @@ def test_a_long_prompt_that_waits_for_pages_is_passed_but_not_for_ever():
     shape = limits(max_model_len=200, page_count=50, max_sequences=8)
     turns, waits = turns_until_answered(shape, request([1] * 196, 1), [request([2] * 8, 20)])
     assert 10 < len(waits) <= 196 // 4 and turns < 100
+    growing = turns_until_answered(shape, request([1] * 160, 1), [request([2] * 40, 9)], answer=60)
+    assert growing[0] < 400

@@ -1,5 +1,6 @@
 """Real processes that die, hang and freeze."""
 
+import functools
 import http.client
 import json
 import re
@@ -9,6 +10,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from slipstream_protos import jetstream_pb2 as pb
+from slipstream_server.options import ServerOptions
+from slipstream_server.replicas.door import new_door
+from slipstream_server.replicas.roles import Assignment, replica_roles
+from slipstream_server.supervision import supervisor
 from tests.support import faulty, live
 from tests.support.live import children, wait_until
 
@@ -39,7 +44,11 @@ def answers(server):
 
 
 @pytest.mark.parametrize(("harm", "logged"), [("kill", "was killed"), ("suspend", "no sign of")])
-def test_what_a_lost_replica_had_not_sent_moves_and_the_rest_gets_an_error(harm, logged):
+def test_what_a_lost_replica_had_not_sent_moves_and_the_rest_gets_an_error(
+    harm, logged, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(faulty.SLOW_FILE, str(slow := tmp_path / "slow"))
+    slow.touch()
     with serving(2, "--slots", 2) as server:
         victim = children(server, "replicas")[0]
         # The replicas take turns, so each gets one of every pair.
@@ -50,6 +59,7 @@ def test_what_a_lost_replica_had_not_sent_moves_and_the_rest_gets_an_error(harm,
         queued = [server.send(prompt=[1] * 3, max_tokens=9, stream=True) for _ in "ab"]
         wait_until(lambda: server.by_replica("requests_waiting", 2) == [1, 1])
         getattr(victim, harm)()
+        slow.unlink()
 
         lost, spared = (events_of(response)[-1] for response in begun)
         assert "replica 0 has stopped serving" in lost["error"]["message"]
@@ -121,6 +131,21 @@ def test_a_crash_loop_backs_off_and_then_ends_the_server_with_its_cause(tmp_path
         assert server.process.wait(60) == 1 and live.are_gone(family)
         assert re.findall(r"restarts in (\S+) s", server.log()) == ["0.5", "1"]
         assert "replica 0 failed: the chip has gone (failure 3" in server.log().splitlines()[-1]
+
+
+def test_a_restart_that_hangs_counts_as_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setenv(faulty.STUCK_FILE, str(stuck := tmp_path / "stuck"))
+    monkeypatch.setattr(supervisor, "_SLOW_RESTART", 0.5)
+    opener = Assignment(
+        open_executor=functools.partial(faulty.FaultyExecutor, 0, 1),
+        environment={"PYTHONPATH": live.ROOT},
+    )
+    with new_door() as door, supervisor.Supervisor(max_restarts=1, heartbeat_timeout=2) as watch:
+        watch.await_ready([child := watch.add(*replica_roles([opener], [door], ServerOptions()))])
+        watch.is_starting = False
+        stuck.touch()
+        child.process.kill()
+        assert "did not come back" in wait_until(lambda: watch.poll() or watch.failure)
 
 
 @pytest.mark.parametrize(("harm", "count"), [("kill", 1), ("suspend", 2)])

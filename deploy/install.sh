@@ -14,6 +14,7 @@ Without MODEL, the last model and flags are kept.
   --prefix DIR      Install under DIR in place of /.
   --user NAME       The service's user, made if need be.  [default: slipstream]
   --extra NAME      Install this extra too. A machine with chips gets `tpu` anyway.
+  --slice N R HOST  This is host R of the N that make one replica, and HOST is host 0's address.
 
 Example:
   sudo deploy/install.sh HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8
@@ -22,13 +23,14 @@ END
 }
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-prefix='' user=slipstream extras=() read_token='' token=''
+prefix='' user=slipstream extras=() read_token='' token='' slice=()
 while [[ ${1:-} == -* ]]; do
   case $1 in
     --hf-token-stdin) read_token=1 ;;
     --prefix) prefix=$(realpath -m "${2:?--prefix needs a folder}") && shift ;;
     --user) user=${2:?--user needs a name} && shift ;;
     --extra) extras+=("${2:?--extra needs a name}") && shift ;;
+    --slice) slice=("${2:-}" "${3:-}" "${4:?--slice needs N, R and HOST}") && shift 3 ;;
     -h | --help) usage && exit ;;
     *) echo "install.sh: error: no such option: $1. MODEL goes before its flags" >&2 && exit 2 ;;
   esac
@@ -76,6 +78,11 @@ write_settings() {
   key=$(variable SLIPSTREAM_API_KEY)
   set_variable SLIPSTREAM_API_KEY "${key:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}"
   [[ ! $token ]] || set_variable HF_TOKEN "$token"
+  if ((${#slice[@]})); then
+    set_variable SLIPSTREAM_NNODES "${slice[0]}"
+    set_variable SLIPSTREAM_NODE_RANK "${slice[1]}"
+    set_variable SLIPSTREAM_MASTER_ADDR "${slice[2]}"
+  fi
   printf '%s\n' "$@" >"$config/arguments"
 }
 
@@ -90,7 +97,10 @@ write_unit() {
 
 [[ $prefix =~ ^[A-Za-z0-9_./-]*$ ]] || die "--prefix may hold only letters, digits and _ . / -"
 [[ $user =~ ^[a-z_][a-z0-9_-]*$ ]] || die "--user $user is not a user name"
+[[ ${slice[*]} =~ ^([1-9][0-9]*\ (0|[1-9][0-9]*)\ [A-Za-z0-9.:-]+)?$ ]] ||
+  die "--slice ${slice[*]} is not a count, a rank and an address"
 for argument; do
+  [[ ! $argument =~ ^--(nnodes|node-rank|master-addr)(=|$) ]] || die "use --slice for $argument"
   [[ $argument != --api-key* ]] || die "a flag would show the key. Put it in $config/environment"
   [[ ! $argument =~ ^--(grpc-)?port(=|$) ]] || die "set ports in $config/environment"
   [[ $argument != --ssl-* ]] || die "health checks and the tunnel are plain HTTP. Add TLS by a proxy"

@@ -7,6 +7,8 @@ usage() {
 Usage: sudo /opt/slipstream/current/deploy/service.sh VERB
 
   restart [SECONDS]  Drain, start the newest release, and wait until it is ready.  [default: 3600]
+                     On a slice, only host 0 waits, so restart it last.
+  stop               Drain and stop.
   status             Show the unit and its health. The exit status is 1 unless it is ready.
   doctor             Run `slipstream doctor` as the service's user.
   bench [FLAGS]      Run `slipstream-bench run` against it.
@@ -23,6 +25,7 @@ source "$release/deploy/layout.sh"
 [[ $prefix != "$release" ]] || die "this copy is not installed. Run install.sh first"
 
 port=$(variable SLIPSTREAM_PORT)
+rank=$(variable SLIPSTREAM_NODE_RANK)
 url=http://127.0.0.1:${port:-8000}
 
 # Prints the HTTP status, which is 000 while the port refuses connections.
@@ -32,6 +35,13 @@ ask() {
 }
 
 main_pid() { systemctl show --property MainPID --value slipstream; }
+
+is_follower() { [[ ${rank:-0} != 0 ]]; }
+
+stop() {
+  systemctl daemon-reload
+  systemctl stop slipstream
+}
 
 restart() {
   local deadline=$((SECONDS + ${1:-3600})) pid
@@ -43,7 +53,7 @@ restart() {
   systemctl restart slipstream
   pid=$(main_pid)
   # A server that takes no key is some other program on our port.
-  until [[ $(ask /health) == 200 && $(ask /v1/models) == 401 ]]; do
+  until is_follower || [[ $(ask /health) == 200 && $(ask /v1/models) == 401 ]]; do
     if [[ $pid == 0 || $(main_pid) != "$pid" ]]; then
       sleep 1 # For the last lines of its log.
       doctor || true
@@ -58,6 +68,7 @@ restart() {
 
 status() {
   systemctl --no-pager --lines 5 status slipstream || true
+  ! is_follower || die "this is host $rank of a slice. Ask host 0, which is ready only if all are"
   [[ $(ask /health) == 200 ]] || die "the server is not ready"
   echo "The server is ready."
 }
@@ -104,6 +115,6 @@ END
 }
 
 case $1 in
-  restart | status | doctor | bench | key | example) "$@" ;;
+  restart | stop | status | doctor | bench | key | example) "$@" ;;
   *) die "no such verb: $1. See --help" ;;
 esac

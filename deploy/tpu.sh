@@ -21,13 +21,14 @@ Options:
   --name NAME           The VM's name.  [default: slipstream]
   --dry-run             Print every command, and run none.
   --model MODEL         up: what to serve.  [default: as before, or SmolLM2-135M-Instruct in int8]
-  --type TYPE           up: v5litepod-N or v6e-N, with N 1, 4 or 8.  [default: v5litepod-1]
+  --type TYPE           up: v5litepod-1, -4, -8, -16 or -32, or v6e-1, -4 or -8.  [default: v5litepod-1]
   --spot                up: a spot VM, which is cheaper and can be taken away.
   --hf-token-file FILE  up: a hub token, for a gated model.  [default: HF_TOKEN]
   --timeout SECONDS     up: how long to wait for the server.  [default: 3600]
   --port PORT           tunnel: the HTTP port on this machine.  [default: 8000]
   --grpc-port PORT      tunnel: the gRPC port on this machine.  [default: 9000]
   --follow              logs: keep printing.
+  --worker N            logs, doctor: which host of a slice.  [default: 0]
   --out FILE            bench: save the result on this machine.
   --yes                 down: do not ask.
 
@@ -40,7 +41,7 @@ END
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 service=/opt/slipstream/current/deploy/service.sh
 zone=${CLOUDSDK_COMPUTE_ZONE:-} project='' name=slipstream dry_run='' model='' type='' spot=''
-hf_token_file='' timeout=3600 port=8000 grpc_port=9000 follow='' out='' yes='' billed=''
+hf_token_file='' timeout=3600 port=8000 grpc_port=9000 follow='' out='' yes='' billed='' worker=''
 token=${HF_TOKEN:-}
 unset HF_TOKEN # gcloud has no use for it.
 
@@ -71,7 +72,7 @@ run() {
 # The zone goes first, because whatever follows a -- is for ssh.
 tpu_vm() { run gcloud compute tpus tpu-vm "$1" "${place[@]}" "${@:2}"; }
 
-on_vm() { tpu_vm ssh "$name" --command "$(quoted "$@")"; }
+on_vm() { tpu_vm ssh "$name" ${worker:+--worker "$worker"} --command "$(quoted "$@")"; }
 
 # How to call this script again for the same VM.
 again() { quoted "$0" "$1" --name "$name" "${place[@]}"; }
@@ -142,12 +143,26 @@ reuse() {
 
 upload_and_install() {
   local install
-  tpu_vm scp "$scratch/slipstream.tar.gz" "$name:slipstream.tar.gz"
+  tpu_vm scp "$scratch/slipstream.tar.gz" "$name:slipstream.tar.gz" ${worker:+--worker "$worker"}
   install="rm -rf slipstream-upload && mkdir slipstream-upload"
   install="$install && tar -xzf slipstream.tar.gz -C slipstream-upload && $(quoted \
-    sudo slipstream-upload/deploy/install.sh ${token:+--hf-token-stdin} ${model:+"$model"} "$@")"
+    sudo slipstream-upload/deploy/install.sh ${token:+--hf-token-stdin} \
+    ${worker:+--slice "$hosts" "$worker" "$first_host"} ${model:+"$model"} "$@")"
   # On standard input, the token is in no command line, log or instance metadata.
-  tpu_vm ssh "$name" --command "$install" < <(printf '%s' "$token")
+  tpu_vm ssh "$name" ${worker:+--worker "$worker"} --command "$install" < <(printf '%s' "$token")
+}
+
+# Leaves every host but the first waiting for it, in the new release.
+prepare_slice() {
+  local first_host
+  first_host=$(tpu_vm describe "$name" --format 'value(networkEndpoints[0].ipAddress)')
+  [[ ! $dry_run ]] || first_host=ADDRESS-OF-HOST-0
+  [[ $first_host ]] || die "$name has no internal address"
+  for ((worker = 0; worker < hosts; worker++)); do upload_and_install "$@"; done
+  worker=0
+  on_vm sudo "$service" stop # First, since its drain takes every host.
+  for ((worker = 1; worker < hosts; worker++)); do on_vm sudo "$service" restart; done
+  worker=''
 }
 
 # The key goes to files that only this user can read, so that curl's command line need not hold it.
@@ -176,9 +191,9 @@ read_token() {
 }
 
 up() {
-  local flag example
-  [[ $type =~ ^((v5litepod|v6e)-[148])?$ ]] ||
-    die "--type $type: Slipstream runs on one host, v5litepod-N or v6e-N with N 1, 4 or 8"
+  local flag example hosts=1
+  [[ $type =~ ^((v5litepod|v6e)-[148]|v5litepod-(16|32))?$ ]] ||
+    die "--type $type is not v5litepod-1, -4, -8, -16 or -32, nor v6e-1, -4 or -8"
   [[ $timeout =~ ^[1-9][0-9]*$ ]] || die "--timeout $timeout is not a number of seconds"
   [[ $# == 0 || $model ]] || die "flags for the server replace the old ones, so give --model too"
   [[ $model == /* || ! -e $model ]] ||
@@ -187,6 +202,7 @@ up() {
     [[ $flag != --api-key* ]] || die "--api-key would show in command lines. The VM makes a key"
     [[ ! $flag =~ ^--(grpc-)?port(=|$) ]] || die "the VM's ports are fixed. Give $flag to tunnel"
   done
+  [[ $model || ! $type =~ -(16|32)$ ]] || die "the default model is too small to split. Give --model"
   read_token
   # COPYFILE_DISABLE keeps macOS from adding files of its own.
   COPYFILE_DISABLE=1 run tar -czf "$scratch/slipstream.tar.gz" --exclude __pycache__ \
@@ -195,7 +211,8 @@ up() {
   [[ ! $dry_run ]] || say "If $name exists, the next command is skipped."
   if [[ $vm_state ]]; then reuse; else create; fi
   billed='is still being billed'
-  upload_and_install "$@"
+  [[ ! ${type:-$vm_type} =~ -(16|32)$ ]] || hosts=$((BASH_REMATCH[1] / 4))
+  if ((hosts > 1)); then prepare_slice "$@"; else upload_and_install "$@"; fi
   on_vm sudo "$service" restart "$timeout"
   save_key
   example=$(on_vm sudo "$service" example | tail -n 1)
@@ -284,7 +301,8 @@ while (($#)); do
   shift
   case $verb$option in
     "$verb"--zone | "$verb"--project | "$verb"--name | up--model | up--type | up--timeout | \
-      up--hf-token-file | tunnel--port | tunnel--grpc-port | bench--out)
+      up--hf-token-file | tunnel--port | tunnel--grpc-port | bench--out | logs--worker | \
+      doctor--worker)
       [[ ${1:--} != -* ]] || die "$option needs a value"
       printf -v "${field//-/_}" %s "$1"
       shift
@@ -299,6 +317,7 @@ done
 [[ $zone =~ ^[a-z]+-[a-z0-9]+-[a-z0-9]+$ ]] || die "--zone $zone is not a zone such as us-west4-a"
 [[ $name =~ ^[a-z][a-z0-9-]*$ ]] || die "--name $name: use a-z, 0-9 and -, with a letter first"
 [[ $project =~ ^[a-z0-9.:-]*$ ]] || die "--project $project is not a project's id"
+[[ $worker =~ ^[0-7]?$ ]] || die "--worker $worker is not a host's number, from 0 to 7"
 [[ $dry_run ]] || command -v gcloud >/dev/null || die "gcloud is not installed: see docs/deploy.md"
 
 place=(--zone "$zone" ${project:+--project "$project"})

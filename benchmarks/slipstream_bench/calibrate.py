@@ -59,7 +59,12 @@ def _compared(first: Target, second: Target) -> str:
 
 @click.command("calibrate", context_settings=SETTINGS)
 def _calibrate() -> None:
-    """Measure a mock of known timing. Then compare a server with itself, and with a slower one."""
+    """Measure a mock of known timing. Then compare a server with itself, and with a slower one.
+
+    \b
+    Example:
+      python -m slipstream_bench.calibrate
+    """
     allow_open_files()
     checks = {f"the figures are within {_TOLERANCE:.0%}": _is_accurate()}
     with (

@@ -24,7 +24,12 @@ from slipstream_server.command import SETTINGS, allow_open_files, run_command
     ],
 )
 def _bench() -> None:
-    """Measure an LLM server, and turn the results into tables."""
+    """Measure an LLM server, and turn the results into tables.
+
+    \b
+    Example:
+      slipstream-bench run --base-url http://127.0.0.1:8000
+    """
 
 
 def main() -> None:

@@ -133,7 +133,12 @@ def _quality(
     window: int,
     second_halves: bool,
 ) -> None:
-    """Compare MODEL with itself in float32 on the reference kernels, over each of the TEXTS."""
+    """Compare MODEL with itself in float32 on the reference kernels, over each of the TEXTS.
+
+    \b
+    Example:
+      python -m slipstream_bench.quality HuggingFaceTB/SmolLM2-135M-Instruct README.md
+    """
     flags = {"kv_cache_dtype": kv_cache_dtype}
     engines = [
         Engine(recipe, model, flags | {"quantization": recipe, "cpu_kernels": variant})

@@ -28,6 +28,11 @@ class Launch(NamedTuple):
     environment: Mapping[str, str] = {}
     facts: Mapping[str, Any] = {}
 
+    def with_grpc(self) -> tuple["Launch", str]:
+        """For one of ours: the same with a known gRPC port, and that address."""
+        port = free_port()
+        return self._replace(words=[*self.words, f"--grpc-port={port}"]), f"127.0.0.1:{port}"
+
 
 def slipstream(model: str, arguments: Sequence[str], environment: Mapping[str, str] = {}) -> Launch:
     serve = [sys.executable, "-P", "-m", "slipstream_server", "serve", model]

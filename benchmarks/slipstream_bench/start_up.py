@@ -1,7 +1,4 @@
-"""How long `slipstream serve` takes to be ready, and the most memory that it holds until then.
-
-Run it as `python -m slipstream_bench.start_up MODEL`.
-"""
+"""How long `slipstream serve` takes to be ready, and the most memory that it holds until then."""
 
 import json
 import re
@@ -45,7 +42,12 @@ def _peak_bytes(pid: int) -> int:
 @click.option("--quantization", type=click.Choice(get_args(Quantization)), default="int8")
 @click.option("--runs", type=click.IntRange(min=1), default=3, help="Timed starts of each model.")
 def _start_up(models: tuple[str, ...], quantization: Quantization, runs: int) -> None:
-    """Start each of MODELS on the CPU in turns, after one untimed start that fills the caches."""
+    """Start each of MODELS on the CPU in turns, after one untimed start that fills the caches.
+
+    \b
+    Example:
+      python -m slipstream_bench.start_up HuggingFaceTB/SmolLM2-135M-Instruct
+    """
     rounds = [[measure(model, quantization) for model in models] for _ in range(1 + runs)]
     click.echo("| Model | Seconds to ready (range) | Weights | Peak | Peak of the first start |")
     click.echo("|---|---|---|---|---|")

@@ -32,11 +32,12 @@ def first_come_compiles(programs: str) -> Iterator[None]:
     """Of the processes that want the same programs, one goes first, and then all the others.
 
     They find its work in the cache. Otherwise each would compile them all, and could read an entry
-    that another has half written.
+    that another has half written. The hosts of one replica must start together, so none waits.
     """
     settings = jax.config.values
+    is_kept = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
     with contextlib.ExitStack() as stack:
-        if settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]:
+        if is_kept and not jax.distributed.is_initialized():
             with contextlib.suppress(OSError):  # Without a lock, it only takes longer.
                 name = hashlib.sha256(programs.encode()).hexdigest()[:16]
                 lock = stack.enter_context((host.cache_folder("locks") / name).open("w+"))

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from slipstream_engine import host
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.options import Device
+from slipstream_engine.options import Device, HostOptions
 
 AXIS = "model"
 
@@ -22,17 +23,21 @@ _REMEDIES = {
 }
 
 
-def open_devices(device: Device, cpu_devices: int) -> list[Any]:
-    """Every chip of the machine, or the CPU as so many devices."""
+def open_devices(device: Device, cpu_devices: int, hosts: HostOptions = HostOptions()) -> list[Any]:
+    """Every chip of the hosts, or their CPUs as so many devices in all."""
     platform = host.choose_platform(device)
     # Naming the platform makes its failure an error, where JAX would fall back to the CPU.
     # It also keeps an installed libtpu from loading on a machine without chips.
     backend = "cuda" if platform == "gpu" else platform
     jax.config.update("jax_platforms", backend)
-    if platform == "cpu" and cpu_devices > jax.config.values["jax_num_cpu_devices"]:
+    if platform == "cpu" and (
+        hosts.nnodes > 1 or cpu_devices > jax.config.values["jax_num_cpu_devices"]
+    ):
         with contextlib.suppress(RuntimeError):  # Too late once JAX has started.
-            jax.config.update("jax_num_cpu_devices", cpu_devices)
+            jax.config.update("jax_num_cpu_devices", cpu_devices // hosts.nnodes)
     try:
+        if hosts.nnodes > 1:
+            _join(hosts)
         found = jax.devices(backend)
     except (RuntimeError, AssertionError) as error:
         # JAX's advice here is to let it fall back.
@@ -42,13 +47,33 @@ def open_devices(device: Device, cpu_devices: int) -> list[Any]:
     return found[:cpu_devices] if platform == "cpu" else found
 
 
+def _join(hosts: HostOptions) -> None:
+    name = f"[{hosts.master_addr}]" if ":" in hosts.master_addr else hosts.master_addr
+    address = f"{name}:{hosts.master_port}"
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    jax.distributed.initialize(
+        address,
+        hosts.nnodes,
+        hosts.node_rank,
+        cluster_detection_method="deactivate",  # Or it would ask a cloud's metadata server.
+        coordinator_bind_address=address,  # Or it would listen on every interface.
+        shutdown_timeout_seconds=5,
+    )
+
+
 def mesh_of(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,))
 
 
 def free_memory(devices: Sequence[Any]) -> int:
-    """Bytes that each of the devices can still allocate."""
-    if devices[0].platform == "cpu":
-        return host.available_memory() // len(devices)
-    stats = [device.memory_stats() for device in devices]
-    return int(min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats))
+    """Bytes that each of the devices can still allocate. Every host gets the same answer."""
+    own = [device for device in devices if device.process_index == jax.process_index()]
+    if own[0].platform == "cpu":
+        free = host.available_memory() // len(own)
+    else:
+        stats = [device.memory_stats() for device in own]
+        free = int(min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats))
+    if len(own) == len(devices):
+        return free
+    # In MiB, since JAX's integers have 32 bits.
+    return int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20

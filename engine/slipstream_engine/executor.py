@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from slipstream_engine import batch, compile_cache, devices, host, programs, sharding
 from slipstream_engine.checkpoints.locate import Checkpoint, find_model
-from slipstream_engine.checkpoints.reading import read_checkpoint
+from slipstream_engine.checkpoints.reading import Fingerprint, read_checkpoint
 from slipstream_engine.contract import (
     EngineInfo,
     Logprobs,
@@ -28,7 +28,7 @@ from slipstream_engine.loader import load_weights
 from slipstream_engine.model import ArrayType, Model, make_model
 from slipstream_engine.models import decoder
 from slipstream_engine.models.families import read_config
-from slipstream_engine.options import EngineOptions
+from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning.layout import choose_layout
 from slipstream_engine.planning.records import Machine, MemoryPlan
 from slipstream_engine.sampling import Sampled
@@ -36,16 +36,18 @@ from slipstream_engine.sampling import Sampled
 log = logging.getLogger(__name__)
 
 
-def load_executor(source: str | Checkpoint, options: EngineOptions) -> "JaxExecutor":
+def load_executor(
+    source: str | Checkpoint, options: EngineOptions, hosts: HostOptions = HostOptions()
+) -> "JaxExecutor":
     """Loads a model, by its name or as `find_model` found it, and compiles every program."""
     checkpoint = find_model(source) if isinstance(source, str) else source
     config, options = read_config(checkpoint.config), checkpoint.settle(options)
     sharding.check_shard_count(config, options.tensor_parallel_size or 1)
-    found = devices.open_devices(options.device, options.tensor_parallel_size or 1)
+    found = devices.open_devices(options.device, options.tensor_parallel_size or 1, hosts)
     platform = str(found[0].platform)
     compile_cache.configure(enabled=options.compile_cache)
     layout = choose_layout(
-        config, options, Machine(platform, len(found), devices.free_memory(found))
+        config, options, Machine(platform, len(found), devices.free_memory(found), hosts.nnodes)
     )
     size = layout.tensor_parallel_size
     if layout.memory.notice:
@@ -59,8 +61,13 @@ def load_executor(source: str | Checkpoint, options: EngineOptions) -> "JaxExecu
     if size < len(found):
         log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
     model = make_model(config, devices.mesh_of(found[:size]), platform, options)
-    weights = load_weights(model, read_checkpoint(checkpoint, config, options))
-    executor = JaxExecutor(model, layout.memory, weights, dummy=options.load_format == "dummy")
+    fingerprint, dummy = Fingerprint(), options.load_format == "dummy"
+    weights = load_weights(
+        model, fingerprint.taken_of(read_checkpoint(checkpoint, config, options))
+    )
+    executor = JaxExecutor(
+        model, layout.memory, weights, dummy=dummy, fingerprint=fingerprint.value
+    )
     host.give_back_freed_memory()
     return executor
 
@@ -73,7 +80,9 @@ class JaxExecutor:
         weights: decoder.Weights[Matrix, jax.Array],
         *,
         dummy: bool = False,
+        fingerprint: int = 0,
     ) -> None:
+        self.fingerprint = fingerprint  # Of the weights.
         self.limits = limits = plan.limits
         self.info = _describe(model, plan, dummy)
         self._model = model
@@ -160,7 +169,10 @@ class _Pending:
 
 
 def _zeros(array: ArrayType) -> jax.Array:
-    zeros: jax.Array = jax.device_put(np.zeros(array.shape, array.dtype), array.sharding)
+    shard = array.sharding.shard_shape(array.shape)
+    zeros: jax.Array = jax.make_array_from_callback(
+        array.shape, array.sharding, lambda _: np.zeros(shard, array.dtype)
+    )
     return zeros
 
 

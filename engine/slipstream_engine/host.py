@@ -9,6 +9,7 @@ import os
 import platform
 import shlex
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -120,11 +121,14 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def find_compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
-        if shutil.which(command[0]):
-            return command
+def find_compiler(environ: Mapping[str, str] = os.environ) -> list[str]:
+    try:
+        chosen = shlex.split(environ.get("CXX", ""))
+    except ValueError:
+        raise SetupError("CXX has a quote that is not closed; mend CXX, or unset it") from None
+    for name, *arguments in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if found := shutil.which(name, path=environ.get("PATH")):
+            return [found, *arguments]
     cause = (
         f"CXX names {chosen[0]}, which does not exist" if chosen else "no C++ compiler was found"
     )

@@ -1,6 +1,7 @@
 """Streams plain tensors onto the devices: each is cut, packed and placed as it comes.
 
 So the host holds little more than the tensor in hand, and no device more than its own shard.
+Of several hosts, each cuts only the shards of its own devices.
 """
 
 from collections.abc import Iterable, Sequence
@@ -34,6 +35,8 @@ def _place(model: Model, source: Source, tensors: Sequence[Tensor]) -> Any:
     types, tree = jax.tree.flatten(weight_type)
     shards = []
     for index, device in enumerate(types[0].sharding.mesh.devices.flat):
+        if device.process_index != jax.process_index():
+            continue
         piece = source.cut(tensors, index)
         arrays = model.kernels.pack(piece) if isinstance(weight_type, Matrix) else piece.values
         shards.append([jax.device_put(array, device) for array in jax.tree.leaves(arrays)])

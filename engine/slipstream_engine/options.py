@@ -26,6 +26,16 @@ class SourceOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HostOptions:
+    """This machine's place among those that one model is split over."""
+
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int = 29501
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     device: Device = "auto"
     dtype: Dtype = "auto"

@@ -11,8 +11,8 @@ import click
 
 from slipstream_engine.checkpoints.folder import presets
 from slipstream_engine.errors import SetupError
-from slipstream_engine.options import EngineOptions, SourceOptions
-from slipstream_engine.planning.hardware import HOSTS, find_hardware
+from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
+from slipstream_engine.planning.hardware import HARDWARE, find_hardware
 from slipstream_engine.progress import log_to_stderr
 from slipstream_server import worker
 from slipstream_server.command import SETTINGS, run_command
@@ -22,6 +22,7 @@ from slipstream_server.flags import (
     address_flags,
     cap_flags,
     engine_flags,
+    host_flags,
     log_flags,
     running_flags,
     source_flags,
@@ -39,7 +40,12 @@ log = logging.getLogger(__name__)
 @click.group("slipstream", context_settings=SETTINGS)
 @click.version_option(package_name="slipstream")
 def _slipstream() -> None:
-    """An LLM server for TPU v5e and CPU."""
+    """An LLM server for TPU v5e and CPU.
+
+    \b
+    Example:
+      slipstream serve HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
+    """
 
 
 @_slipstream.command()
@@ -48,6 +54,7 @@ def _slipstream() -> None:
 @source_flags
 @text_flags
 @engine_flags
+@host_flags
 @running_flags
 @cap_flags
 @log_flags
@@ -68,14 +75,24 @@ def serve(model: str, **flags: Any) -> None:
         raise click.UsageError("SLIPSTREAM_API_KEY is empty. To serve without a key, unset it")
     for number in (signal.SIGINT, signal.SIGTERM):  # Until the server is ready, and takes over.
         signal.signal(number, _abandon_start_up)
-    from slipstream_server import launch  # Late, so that --help is quick.
+    hosts = take(HostOptions, flags)
+    if hosts.node_rank >= hosts.nnodes:
+        raise click.UsageError(
+            f"--node-rank counts from 0, so it must be below --nnodes {hosts.nnodes}"
+        )
+    # Late, so that --help is quick.
+    from slipstream_engine.checkpoints.locate import find_model
+    from slipstream_server import launch
     from slipstream_server.replicas.placement import assign_replicas
+    from slipstream_server.slices.following import follow
+    from slipstream_server.slices.placement import member_of_slice
 
     server, source = take(ServerOptions, flags), take(SourceOptions, flags)
     start_logging(server.log_format)
-    launch.serve(
-        model, server, lambda found: assign_replicas(found, EngineOptions(**flags)), source
-    )
+    engine = EngineOptions(**flags)
+    if hosts.node_rank:
+        return follow(member_of_slice(find_model(model, source), engine, hosts), server)
+    launch.serve(model, server, lambda found: assign_replicas(found, engine, hosts), source)
 
 
 @_slipstream.command(epilog=f"Presets: {', '.join(presets())}")
@@ -84,14 +101,14 @@ def serve(model: str, **flags: Any) -> None:
     "--hardware",
     default="v5e-8",
     envvar="SLIPSTREAM_HARDWARE",
-    help=f"One of {', '.join(host.name for host in HOSTS)}.",
+    help=f"One of {', '.join(each.name for each in HARDWARE)}.",
 )
 @click.option("--compile", "compiled", is_flag=True, help="Prove it with the TPU compiler.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @source_flags
 @engine_flags
 def plan(model: str, hardware: str, compiled: bool, as_json: bool, **flags: Any) -> None:
-    """Show how MODEL would be laid out on a TPU host, and what fits. It needs no TPU.
+    """Show how MODEL would be laid out on a TPU host or slice, and what fits. It needs no TPU.
 
     MODEL is anything that `serve` takes, a config.json, or one of the presets below.
 

@@ -6,7 +6,6 @@ import importlib.metadata
 import os
 import re
 import resource
-import shlex
 import shutil
 import sys
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from slipstream_engine import host
+from slipstream_engine.errors import SetupError
 
 _GIB = 2**30
 _LOCK_FILE = "/tmp/libtpu_lockfile"
@@ -215,20 +215,13 @@ def _python(machine: Machine) -> Finding:
 
 def _compiler(machine: Machine, *, needed: bool) -> Finding:
     try:
-        chosen = shlex.split(machine.environ.get("CXX", ""))[:1]
-    except ValueError:
-        return Finding("warn", "CXX has a quote that is not closed", "Mend CXX, or unset it.")
-    for name in chosen or ["g++", "clang++", "c++"]:
-        if found := shutil.which(name, path=machine.environ.get("PATH")):
-            return Finding("ok", found)
-    cause = f"CXX names {chosen[0]}, which does not exist" if chosen else "none"
+        return Finding("ok", host.find_compiler(machine.environ)[0])
+    except SetupError as error:
+        cause, _, remedy = str(error).partition("; ")
     if not needed:
         return Finding("ok", f"{cause}; only --device cpu needs one")
-    return Finding(
-        "warn",
-        f"{cause}, so the CPU will be many times slower",
-        "Run `sudo apt install g++`, or point CXX at a compiler.",
-    )
+    remedy = f"{remedy[:1].upper()}{remedy[1:]}."
+    return Finding("warn", f"{cause}, so the CPU will be many times slower", remedy)
 
 
 def _hub_home(machine: Machine) -> str:

@@ -14,11 +14,11 @@ from slipstream_server.logs import LogFormat
 from slipstream_server.options import GenerationConfig, ServerOptions
 
 Decorator = Callable[[Any], Any]
-Options = TypeVar("Options", ServerOptions, engine.SourceOptions)
+Options = TypeVar("Options", ServerOptions, engine.SourceOptions, engine.HostOptions)
 
 _DEFAULTS = {
     field.name: field.default
-    for options in (ServerOptions, engine.SourceOptions, engine.EngineOptions)
+    for options in (ServerOptions, engine.SourceOptions, engine.HostOptions, engine.EngineOptions)
     for field in dataclasses.fields(options)
 }
 _COUNT = click.IntRange(min=1)
@@ -183,6 +183,13 @@ address_flags = flag_group(
         click.Path(file_okay=False, writable=True, resolve_path=True),
         "Add /start_profile and /stop_profile, which write JAX profiles to this folder.",
     ),
+)
+
+host_flags = flag_group(
+    _flag("--nnodes", _COUNT, "Hosts that one replica spans. Each runs this same command."),
+    _flag("--node-rank", click.IntRange(min=0), "This host's number. Host 0 takes the requests."),
+    _flag("--master-addr", str, "Where the other hosts reach host 0.", metavar="HOST"),
+    _flag("--master-port", click.IntRange(1, 65534), "They use this port and the next."),
 )
 
 cap_flags = flag_group(

@@ -17,7 +17,7 @@ from slipstream_engine.sizes import format_bytes
 from slipstream_server.command import allow_open_files
 from slipstream_server.front_ends.roles import Setting, front_end_roles
 from slipstream_server.model_text import defaults_of, read_model
-from slipstream_server.options import ServerOptions, default_front_ends
+from slipstream_server.options import EXIT_SECONDS, ServerOptions, default_front_ends
 from slipstream_server.ports import address_of, hold_ports, reserve_ports
 from slipstream_server.replicas.door import new_door
 from slipstream_server.replicas.roles import Assignment, replica_roles
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 _FILES_OF_OUR_OWN = 64
 _FILES_A_CLIENT = 2.1  # One for each port, and some for the connections that are refused.
-_EXIT_SECONDS = 10  # After its drain, before a front end counts as stuck.
 
 
 def serve(
@@ -113,7 +112,7 @@ class _Shutdown:
 
     def _drain(self) -> None:
         draining = 0 if self._supervisor.is_stopping else self._seconds
-        self._deadline = min(self._deadline, time.monotonic() + draining + _EXIT_SECONDS)
+        self._deadline = min(self._deadline, time.monotonic() + draining + EXIT_SECONDS)
         self._supervisor.is_stopping = True
         for front_end in self._front_ends:
             front_end.tell(control.Drain())

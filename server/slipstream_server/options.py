@@ -11,6 +11,7 @@ GenerationConfig = Literal["auto", "none"]
 # Longer than a proxy keeps an idle connection (600 s at Google's load balancers). If we closed
 # first, the proxy could send a request into a closing connection.
 KEEP_ALIVE_SECONDS = 620
+EXIT_SECONDS = 10  # After its drain, before a front end counts as stuck.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,11 @@ class ServerOptions(Caps):
     log_format: LogFormat = "text"
     enable_log_requests: bool = True
     profile_dir: str | None = None
+
+    @property
+    def host_timeout(self) -> float:
+        """For another host's silence. No supervisor of ours sees that machine vanish."""
+        return self.heartbeat_timeout / 2
 
 
 def default_front_ends(chips: int) -> int:

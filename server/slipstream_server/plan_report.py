@@ -26,6 +26,7 @@ class PlanReport:
             "format_version": _FORMAT_VERSION,
             "model": self.model,
             "hardware": self.hardware.name,
+            "hosts": self.hardware.hosts,
             "replicas": self.layout.replicas,
             "tensor_parallel_size": self.layout.tensor_parallel_size,
             "reason": self.layout.reason,

@@ -4,12 +4,13 @@ The imports are late, so that --help and a wrong flag do not wait for it.
 """
 
 import gc
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from slipstream_engine.contract import Executor
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.records import Layout, Machine, Proof
 
@@ -23,6 +24,24 @@ def open_executor(model: "Checkpoint", options: EngineOptions) -> Executor:
     executor = load_executor(model, options)
     gc.freeze()  # Or each full collection would walk all that start-up made, stalling every stream.
     return executor
+
+
+def open_part(
+    model: "Checkpoint", options: EngineOptions, hosts: HostOptions
+) -> tuple[Executor, Mapping[str, str]]:
+    """One host's executor, and what the other hosts' must equal."""
+    from slipstream_engine.executor import load_executor
+
+    with open(os.devnull, "w") as nowhere:  # The CPU's collectives announce each connection.
+        os.dup2(nowhere.fileno(), 1)
+    executor = load_executor(model, options, hosts)
+    gc.freeze()
+    return executor, {
+        "the weights": f"checksum {executor.fingerprint:08x}",
+        "the device": executor.info.device,
+        "the kernels": executor.info.kernels,
+        "the memory plan": str(executor.limits),
+    }
 
 
 def profile(folder: str | None) -> None:

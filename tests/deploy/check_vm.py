@@ -23,6 +23,7 @@ import pytest
 
 from tests.conftest import HAS_LIBTPU
 from tests.deploy.cloud import DEPLOY, Cloud, write_script, write_stand_in
+from tests.support.live import wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = """it's "100%" $HOME & \\more"""  # Each of these means something to a shell or a unit.
@@ -197,6 +198,19 @@ def test_an_upgrade_drains_and_keeps_the_model_and_the_secrets(vm):
     assert vm.curl()["model"] == NAME
 
 
+def test_a_later_host_of_a_slice_is_left_waiting_for_the_first(vm):
+    before, (port, _) = vm.environment.read_bytes(), free_ports()
+    vm.environment.write_bytes(before + f"SLIPSTREAM_MASTER_PORT={port}\n".encode())
+    options = ["--prefix", vm.root, "--user", USER, "--slice", "3", "2", "127.0.0.1"]
+    output_of(DEPLOY / "install.sh", *options, env=vm.variables)
+    output_of(vm.current / "deploy/service.sh", "restart", env=vm.variables)
+    waiting = f"Waiting for host 0 at 127.0.0.1:{port + 1}"
+    wait_until(lambda: waiting in (vm.folder / "journal").read_text(), 120)
+    assert "this is host 2 of a slice" in vm.fails("status")
+    output_of(vm.current / "deploy/service.sh", "stop", env=vm.variables)
+    vm.environment.write_bytes(before)
+
+
 def test_a_server_that_cannot_start_fails_the_wait_with_its_log(vm):
     with vm.environment.open("a") as environment:
         environment.write("SLIPSTREAM_MAX_NUM_SEQS=many\n")
@@ -217,6 +231,8 @@ def test_a_server_that_cannot_start_fails_the_wait_with_its_log(vm):
         ([MODEL, "--api-key", "k"], "would show the key"),
         ([MODEL, "--port=80"], "set ports in"),
         ([MODEL, "--host", "vm.invalid"], "--host must be"),
+        (["--slice", "4", "one", "h"], "not a count, a rank and an address"),
+        ([MODEL, "--nnodes", "4"], "use --slice"),
         ([MODEL, "a\nb"], "line break"),
     ],
 )

@@ -56,6 +56,26 @@ def test_up_is_on_demand_unless_told_and_names_the_place_in_every_call(cloud):
     assert {(call["zone"], call["project"]) for call in cloud.calls} == {("us-east5-b", "p")}
 
 
+@pytest.mark.parametrize(("chips", "exists"), [(16, False), (32, True)])
+def test_up_installs_on_every_host_of_a_slice_and_restarts_the_first_last(cloud, chips, exists):
+    cloud.set(["READY", f"v5litepod-{chips}", ""] if exists else None)
+    words = [] if exists else ["--type", f"v5litepod-{chips}", "--model", "a/b"]
+    cloud.succeeds("up", *words, HF_TOKEN=TOKEN)
+    ranks = list(map(str, range(chips // 4)))
+    assert [call["worker"] for call in cloud.calls if call["verb"] == "scp"] == ranks
+    told = [call for call in cloud.calls if call["verb"] == "ssh"]
+    for rank, call in zip(ranks, told, strict=False):
+        assert (call["worker"], call["stdin"]) == (rank, TOKEN)
+        assert f"--slice {len(ranks)} {rank} 10.128.0.7" in call["command"]
+    assert [(call["worker"], call["command"]) for call in told[len(ranks) : -2]] == [
+        ("0", f"{SERVICE} stop"),
+        *((rank, f"{SERVICE} restart") for rank in ranks[1:]),
+        (None, f"{SERVICE} restart 3600"),
+    ]
+    cloud.succeeds("logs", "--worker", 3)
+    assert cloud.calls[-1]["worker"] == "3"
+
+
 def test_the_servers_flags_cross_ssh_unchanged(cloud):
     flags = ["--served-model-name", """it's a "$(name)" & more""", "--x="]
     cloud.succeeds("up", "--model", "a/b", "--", *flags)

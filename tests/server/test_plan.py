@@ -30,6 +30,8 @@ def plan(words):
         ("llama-3-8b --tensor-parallel-size 2", 4, 2),
         ("llama-2-7b", 1, 8),  # It fits one chip, with a cache for a single sequence.
         ("llama-3.1-70b --quantization int8", 1, 8),
+        ("llama-3.1-70b --hardware v5e-16", 1, 16),
+        ("llama-3.1-70b --hardware v5litepod-32", 1, 32),
     ],
 )
 def test_the_layout(words, replicas, shards):
@@ -83,6 +85,10 @@ def test_a_refusal_is_one_line_and_a_failing_status(words, cause):
     ("words", "message"),
     [
         ("gemma-2b --hardware v5e-4 --tensor-parallel-size 8", "needs 8 devices"),
+        ("llama-3.1-70b", "or with --hardware v5e-16$"),
+        ("gemma-2b --hardware v5e-16", "cannot be split over the 16 devices of 4 hosts"),
+        ("llama-3-8b --hardware v5e-16 --tensor-parallel-size 8", "must cover the 16 devices"),
+        ("llama-3-8b --hardware v5e-32 --data-parallel-size 2", "run more servers"),
         ("gemma-2b --block-size 48", "power of two"),
         ("llama-2-7b --hardware v5e-1 --block-size 1024", "--block-size 512 is the largest"),
         ("gemma-2b --kv-cache-memory-bytes 1000", "not 1000$"),

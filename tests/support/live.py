@@ -203,9 +203,9 @@ def as_process(*arguments, command=(sys.executable, "-m", "slipstream_server"), 
 
 
 @contextlib.contextmanager
-def started(words, env=None, cwd=None):
+def running(words, env=None, cwd=None):
+    """A process whose `log` gives what it has printed."""
     with tempfile.NamedTemporaryFile() as file:
-        log = Path(file.name)
         process = subprocess.Popen(
             words,
             stdout=file,
@@ -213,16 +213,23 @@ def started(words, env=None, cwd=None):
             env=os.environ | {"SLIPSTREAM_PORT": "0"} | (env or {}),
             cwd=cwd,
         )
-
-        def addresses():
-            assert process.poll() is None, log.read_text()
-            return re.search(r"HTTP on https?://(\S+), gRPC on ([^\s\"]+)", log.read_text())
-
+        process.log = Path(file.name).read_text
         try:
-            client = Client(*wait_until(addresses, 600).groups())
-            client.process, client.log = process, log.read_text
-            with client.channel:
-                yield client
+            yield process
         finally:
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def started(words, env=None, cwd=None):
+    with running(words, env, cwd) as process:
+
+        def addresses():
+            assert process.poll() is None, process.log()
+            return re.search(r"HTTP on https?://(\S+), gRPC on ([^\s\"]+)", process.log())
+
+        client = Client(*wait_until(addresses, 600).groups())
+        client.process, client.log = process, process.log
+        with client.channel:
+            yield client

@@ -49,6 +49,7 @@ FULL_SIZE = [
     ("gemma-2b", "v5e-1", {"quantization": "int8"}),
     ("gemma-2b", "v5e-8", {"tensor_parallel_size": 8, **INT8}),  # One KV head, repeated.
     ("llama-3.1-70b", "v5e-8", {"quantization": "int8"}),
+    ("llama-3.1-70b", "v5e-16", {}),
     ("llama-3.1-8b", "v5e-4", {"max_model_len": 131_072, "max_num_seqs": 1024}),
     ("llama-3-8b", "v6e-4", {}),
     ("llama-2-7b", "v5e-1", {"quantization": "int8", "block_size": 512}),  # The largest pages.

@@ -97,11 +97,10 @@ def _http_seconds() -> float:
 def event_seconds(*, over_grpc: bool = False) -> float:
     """The front end's CPU time for a streamed event, with its share of the request's own cost."""
     workload = Workload(num_prompts=_STREAMS, input_len=_PROMPT, output_len=2 * _ANSWER)
-    launch, grpc_port = servers.waiting(1, _STEP_MS, _STREAMS), servers.free_port()
-    launch = launch._replace(words=[*launch.words, f"--grpc-port={grpc_port}"])
+    launch, address = servers.waiting(1, _STEP_MS, _STREAMS).with_grpc()
     with servers.started(launch, "the front end") as target:
         if over_grpc:
-            target = dataclasses.replace(target, url=f"grpc://127.0.0.1:{grpc_port}")
+            target = dataclasses.replace(target, url=f"grpc://{address}")
         result = measure_in_full(target, workload)
     if not (result.front_end_cpu_seconds and result.total_events):
         raise SetupError("the front end's CPU time could not be measured")

@@ -54,13 +54,12 @@ def _hostile_bodies() -> Iterator[tuple[str, bytes]]:
 
 def slowest_refusal(engine: Engine) -> tuple[float, dict[str, float]]:
     launch = servers.waiting(1, _STEP_MS, 16, f"--model={engine.model}", f"--context={_CONTEXT}")
-    port = servers.free_port()
-    launch = launch._replace(words=[*launch.words, f"--grpc-port={port}"])
+    launch, address = launch.with_grpc()
     with servers.started(launch, "the front end") as server:
         (front_end,) = running(server, FRONT_END)
         cap = front_end.memory_info().data + _SPARE_MEMORY_BYTES
         front_end.rlimit(resource.RLIMIT_DATA, (cap, cap))
-        seconds, gap = uvloop.run(_run(server, f"127.0.0.1:{port}"))
+        seconds, gap = uvloop.run(_run(server, address))
     details = {f"{name}, ms": 1e3 * each for name, each in seconds.items()}
     return max(gap, *seconds.values()), details | {"the stream's longest gap, ms": 1e3 * gap}
 

@@ -41,7 +41,7 @@ class _Footprint(NamedTuple):
 
 def soak(engine: Engine, requests: int = 20_000) -> tuple[float, dict[str, float]]:
     """The number of faults, and the counts behind it."""
-    config, port = engine.config, servers.free_port()
+    config = engine.config
     page_bytes = _PAGE * config.layers * config.kv_heads * config.head_size * 2 * 4
     flags = engine.flags | {
         "dtype": "float32",
@@ -55,10 +55,9 @@ def soak(engine: Engine, requests: int = 20_000) -> tuple[float, dict[str, float
         "kv_cache_memory_bytes": _PAGES * page_bytes,
         "heartbeat_timeout": 5,
     }
-    launch = servers.slipstream(engine.model, as_arguments(flags))
-    launch = launch._replace(words=[*launch.words, f"--grpc-port={port}"])
+    launch, address = servers.slipstream(engine.model, as_arguments(flags)).with_grpc()
     with servers.started(launch, engine.label) as server:
-        return uvloop.run(_run(server, f"127.0.0.1:{port}", requests))
+        return uvloop.run(_run(server, address, requests))
 
 
 async def _run(server: Target, address: str, requests: int) -> tuple[float, dict[str, float]]:

@@ -1,6 +1,7 @@
 """Any checkpoint as a stream of plain tensors, in the recipe that is wanted."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,18 @@ def read_checkpoint(
                 raise SetupError(f"{checkpoint.name}: cannot quantize {name}: {error}") from error
         del values  # Or it would stay in memory while the next is read.
         yield name, tensor
+
+
+class Fingerprint:
+    """A checksum of each tensor's first row, which is enough to tell two fine-tunes apart."""
+
+    value = 0
+
+    def taken_of(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            first_row = np.atleast_2d(tensor.values)[0].astype(np.float32)
+            self.value ^= zlib.crc32(name.encode() + first_row.tobytes())
+            yield name, tensor
 
 
 def _as_stored(

@@ -1,4 +1,4 @@
-"""The TPU hosts that can be planned for without having one."""
+"""The TPU hosts and slices that can be planned for without having one."""
 
 from dataclasses import dataclass
 
@@ -47,20 +47,36 @@ class Hardware:
     def name(self) -> str:
         return f"{self.generation}-{self.chips}"
 
+    @property
+    def hosts(self) -> int:
+        """Up to eight chips share a host, and a larger slice has four on each."""
+        return self.chips // 4 if self.chips > 8 else 1
+
+    @property
+    def topology(self) -> str:
+        return _TOPOLOGIES[self.chips]
+
+
+# The groups of a host's chips that a process can be pinned to, and their shapes as JAX's launcher
+# of multi-process tests gives them.
+CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
+_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8"}
+
 
 # The limits that the TPU compiler enforces, rounded down.
 MEMORY_BYTES = {"v5e": int(15.75 * 2**30), "v6e": int(31.24 * 2**30)}
 
-HOSTS = tuple(
+HARDWARE = tuple(
     Hardware(generation, chips, memory)
     for generation, memory in MEMORY_BYTES.items()
-    for chips in (1, 4, 8)
+    for chips in _TOPOLOGIES
+    if chips <= 8 or generation == "v5e"
 )
 
 
 def find_hardware(name: str) -> Hardware:
     wanted = name.strip().lower().replace("v5litepod", "v5e")  # Google Cloud's name for it.
-    for host in HOSTS:
-        if host.name == wanted:
-            return host
-    raise SetupError(f"--hardware {name!r} is not one of {', '.join(host.name for host in HOSTS)}")
+    known = {hardware.name: hardware for hardware in HARDWARE}
+    if wanted not in known:
+        raise SetupError(f"--hardware {name!r} is not one of {', '.join(known)}")
+    return known[wanted]

@@ -13,14 +13,13 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.model import make_model
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.hardware import CHIP_BOUNDS
 from slipstream_engine.planning.memory import DoesNotFit, plan_memory
 from slipstream_engine.planning.records import Layout, Machine, MemoryPlan
 
 # Replicas exchange nothing, so they are faster than one split model unless their batches are
 # starved of cache. This is about forty sequences of an average chat's length.
 _ROOMY_CACHE_TOKENS = 16_384
-
-_GROUPS = (1, 2, 4)
 
 # Each frees memory. None stands for the default.
 _SAVINGS: dict[str, Any] = {
@@ -70,10 +69,14 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
         model = make_model(config, AbstractMesh((size,), (AXIS,)), machine.platform, options)
         memory = plan_memory(model, options, machine.free_bytes)
         # A process cannot be pinned to a group of three.
-        replicas = options.data_parallel_size or (machine.chips // size if size in _GROUPS else 1)
+        replicas = options.data_parallel_size or (
+            machine.chips // size if size in CHIP_BOUNDS else 1
+        )
         return Layout(replicas=replicas, tensor_parallel_size=size, reason=reason, memory=memory)
 
     _check_sizes(config, options, machine)
+    if machine.hosts > 1:
+        return layout(machine.chips, f"one replica spans the {machine.hosts} hosts")
     if size := options.tensor_parallel_size:
         return layout(size, "as --tensor-parallel-size asks")
     # Sizes between one chip and all have not been tried on hardware, so they need the flag,
@@ -93,6 +96,8 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
 
 def _check_sizes(config: ModelConfig, options: EngineOptions, machine: Machine) -> None:
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
+    if machine.hosts > 1:
+        return _check_slice(config, options, machine)
     sharding.check_shard_count(config, size)
     if replicas * size > machine.chips:
         sizes = {"--data-parallel-size": replicas, "--tensor-parallel-size": size}
@@ -101,8 +106,24 @@ def _check_sizes(config: ModelConfig, options: EngineOptions, machine: Machine) 
             f"{flags} needs {replicas * size} devices, "
             f"and this machine has {machine.chips} ({machine.platform})"
         )
-    if replicas > 1 and size not in _GROUPS:
+    if replicas > 1 and size not in CHIP_BOUNDS:
         raise SetupError(f"several replicas can have 1, 2 or 4 chips each, not {size}")
+
+
+def _check_slice(config: ModelConfig, options: EngineOptions, machine: Machine) -> None:
+    if (options.data_parallel_size or 1) > 1:
+        raise SetupError(
+            "several hosts make one replica, so they take no --data-parallel-size; "
+            "for more replicas, run more servers"
+        )
+    devices = f"the {machine.chips} devices of {machine.hosts} hosts"
+    if (size := options.tensor_parallel_size) not in (None, machine.chips):
+        raise SetupError(f"--tensor-parallel-size {size} must cover {devices}, or be left out")
+    if machine.chips not in (allowed := sharding.shard_counts(config)):
+        raise SetupError(
+            f"this model cannot be split over {devices}; "
+            f"the numbers that work are {', '.join(map(str, allowed))}"
+        )
 
 
 def _is_roomy(memory: MemoryPlan) -> bool:

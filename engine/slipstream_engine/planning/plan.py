@@ -1,4 +1,4 @@
-"""Plans for a TPU host from any machine. No device is opened, and libtpu is not loaded here."""
+"""Plans for a TPU from any machine. No device is opened, and libtpu is not loaded here."""
 
 import jax
 
@@ -6,7 +6,7 @@ from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.compiler_process import Job, prove
-from slipstream_engine.planning.hardware import HOSTS, Hardware
+from slipstream_engine.planning.hardware import HARDWARE, Hardware
 from slipstream_engine.planning.layout import choose_layout
 from slipstream_engine.planning.records import Layout, Machine, Proof
 
@@ -19,7 +19,7 @@ def plan_for_hardware(
     config, options = read_config(checkpoint.config), checkpoint.settle(options)
     larger = {
         f"--hardware {host.name}": machine_of(host)
-        for host in sorted(HOSTS, key=lambda host: host.generation != hardware.generation)
+        for host in sorted(HARDWARE, key=lambda host: host.generation != hardware.generation)
         if host.chips * host.memory_bytes > hardware.chips * hardware.memory_bytes
     }
     layout = choose_layout(config, options, machine_of(hardware), larger)
@@ -27,4 +27,4 @@ def plan_for_hardware(
 
 
 def machine_of(hardware: Hardware) -> Machine:
-    return Machine("tpu", hardware.chips, hardware.memory_bytes)
+    return Machine("tpu", hardware.chips, hardware.memory_bytes, hardware.hosts)

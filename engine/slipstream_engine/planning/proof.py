@@ -17,7 +17,7 @@ from slipstream_engine.sizes import format_bytes
 
 def describe_model(job: Job) -> Model:
     size = job.layout.tensor_parallel_size
-    shape = "2x4" if job.hardware.chips == 8 else "2x2"  # There is no smaller one to ask for.
+    shape = job.hardware.topology if job.hardware.chips > 1 else "2x2"  # It knows no smaller one.
     try:
         chips = topologies.get_topology_desc(f"{job.hardware.generation}:{shape}", "tpu").devices
     except RuntimeError as error:

@@ -8,8 +8,9 @@ from slipstream_engine.contract import Limits
 @dataclass(frozen=True)
 class Machine:
     platform: str
-    chips: int
+    chips: int  # Of all its hosts.
     free_bytes: int  # On each.
+    hosts: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)

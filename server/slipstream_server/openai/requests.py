@@ -53,11 +53,15 @@ def _asks_for(key: str, body: dict[str, Any]) -> bool:
     return body[key] not in _UNSUPPORTED[key]
 
 
-def _only_functions(data: Any) -> Any:
-    """Says more than a missing key "function" would."""
-    if isinstance(data, dict) and data.get("type") not in (None, "function"):
-        raise ValueError(f"only the type 'function' is supported, not {data['type']!r}")
+def check_type(data: Any, *supported: str) -> Any:
+    """Unlike a Literal's error, this names the type that was asked for."""
+    if isinstance(data, dict) and data.get("type") not in (None, *supported):
+        raise ValueError(f"the type {data['type']!r} is not supported, only {', '.join(supported)}")
     return data
+
+
+def _only_functions(data: Any) -> Any:
+    return check_type(data, "function")
 
 
 def word_or_function(choice: Any, function: type[Fields]) -> Any:

@@ -12,6 +12,7 @@ from slipstream_server.openai.requests import (
     Function,
     GenerationBody,
     Text,
+    check_type,
     template_variables,
     word_or_function,
 )
@@ -40,13 +41,6 @@ _KEYS_OF_ITEM = {
 }
 
 
-def _check_type(data: Any, *supported: str) -> Any:
-    """Unlike a Literal's error, this names the type that was asked for."""
-    if isinstance(data, dict) and data.get("type") not in (None, *supported):
-        raise ValueError(f"the type {data['type']!r} is not supported, only {', '.join(supported)}")
-    return data
-
-
 class InputItem(Fields):
     """Its type says which keys it needs. A reply's `output` can be sent back as it is."""
 
@@ -62,7 +56,7 @@ class InputItem(Fields):
     @model_validator(mode="before")
     @classmethod
     def _known_type(cls, data: Any) -> Any:
-        return _check_type(data, *_KEYS_OF_ITEM)
+        return check_type(data, *_KEYS_OF_ITEM)
 
     @model_validator(mode="after")
     def _has_its_keys(self) -> Self:
@@ -80,7 +74,7 @@ class FlatFunction(Function):
     @model_validator(mode="before")
     @classmethod
     def _known_type(cls, data: Any) -> Any:
-        return _check_type(data, "function")
+        return check_type(data, "function")
 
 
 class TextFormat(NamedSchema):

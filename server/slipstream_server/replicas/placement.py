@@ -10,20 +10,23 @@ from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.families import read_config
-from slipstream_engine.options import EngineOptions
-from slipstream_engine.planning.hardware import MEMORY_BYTES
+from slipstream_engine.options import EngineOptions, HostOptions
+from slipstream_engine.planning.hardware import CHIP_BOUNDS, MEMORY_BYTES
 from slipstream_engine.planning.records import Layout, Machine
 from slipstream_server import worker
 from slipstream_server.replicas.roles import Assignment
+from slipstream_server.slices.placement import member_of_slice
 
 log = logging.getLogger(__name__)
 
-# The shape of a group of chips, as JAX's launcher of multi-process tests gives it.
-_CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 _FIRST_TPU_PORT = 8476  # libtpu's default.
 
 
-def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
+def assign_replicas(
+    model: Checkpoint, options: EngineOptions, hosts: HostOptions = HostOptions()
+) -> list[Assignment]:
+    if hosts.nnodes > 1:
+        return [Assignment(open_executor=member_of_slice(model, options, hosts))]
     config, options = read_config(model.config), model.settle(options)
     platform = host.choose_platform(options.device)
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
@@ -86,14 +89,14 @@ def _tpu_chips() -> list[int]:
 
 
 def _tpu_environment(index: int, size: int) -> dict[str, str]:
-    if size == host.tpu_chip_count() or size not in _CHIP_BOUNDS:
+    if size == host.tpu_chip_count() or size not in CHIP_BOUNDS:
         return {}  # It is the only replica, and libtpu knows the host's shape better than we do.
     chips = _tpu_chips()[index * size : (index + 1) * size]
     port = _FIRST_TPU_PORT + chips[0]
     # Each process is a whole slice of its own, so the replicas never wait for one another.
     return {
         "TPU_VISIBLE_CHIPS": ",".join(map(str, chips)),
-        "TPU_CHIPS_PER_PROCESS_BOUNDS": _CHIP_BOUNDS[size],
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": CHIP_BOUNDS[size],
         "TPU_PROCESS_BOUNDS": "1,1,1",
         "TPU_PROCESS_PORT": str(port),
         "TPU_PROCESS_ADDRESSES": f"localhost:{port}",

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
+import math
 import os
-import selectors
 import socket
 import threading
 import time
@@ -21,8 +21,10 @@ from slipstream_server.orchestrator.messages import Report, Stats, Update
 from slipstream_server.outbox import Outbox
 from slipstream_server.replicas import wire
 from slipstream_server.replicas.door import visitors
+from slipstream_server.slices.leader import Leader
+from slipstream_server.slices.member import Member
 from slipstream_server.supervision import control
-from slipstream_server.supervision.children import become_child
+from slipstream_server.supervision.children import beats, become_child
 from slipstream_server.text.grammars import CHECKING_STACK_BYTES
 
 MODULE = "slipstream_server.replicas.process"  # Where it runs, its own name is __main__.
@@ -32,9 +34,10 @@ log = logging.getLogger(MODULE)
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
-    open_executor: Callable[[], Executor]
+    open_executor: Callable[[], Executor] | Member
     queueing: OrchestratorOptions
     step_timeout: float
+    host_timeout: float = math.inf
     cpus: frozenset[int] | None = None  # To keep to.
     log_format: LogFormat = "text"
     quiet: bool = False  # Another replica reports the same progress and warnings.
@@ -44,21 +47,13 @@ class Start:
 
 def serve_replica(start: Start, supervisor: socket.socket, door: socket.socket) -> None:
     """Returns when the supervisor hangs up, or after telling it of a failure."""
-    try:
-        executor = start.open_executor()
-        if (context := executor.limits.max_model_len) < start.context:
-            raise SetupError(f"memory is left for a context of {context}, not {start.context}")
-    except SetupError as error:
-        return supervisor.sendall(frame(control.Failed(str(error))))
-    _Replica(executor, start, supervisor).run(door)
+    _Replica(start, supervisor).run(door)
 
 
 class _Replica:
     """Each front end has a thread, so that a refusal or an abort need not wait for a step."""
 
-    def __init__(self, executor: Executor, start: Start, supervisor: socket.socket) -> None:
-        self._engine = control.Engine(executor.limits, executor.info)
-        self._orchestrator = Orchestrator(executor, start.queueing)
+    def __init__(self, start: Start, supervisor: socket.socket) -> None:
         self._start = start
         self._supervisor = supervisor
         self._reports = Outbox(supervisor)
@@ -69,31 +64,49 @@ class _Replica:
         self._has_failed = False
 
     def run(self, door: socket.socket) -> None:
+        try:
+            executor = self._open_executor()
+        except SetupError as error:
+            return self._fail(str(error))
+        self._engine = control.Engine(executor.limits, executor.info)
+        self._orchestrator = Orchestrator(executor, self._start.queueing)
         self._reports.send(frame(control.Ready(self._engine)))
         threading.Thread(target=self._watch, daemon=True).start()
         threading.Thread(target=self._admit, args=[door], daemon=True).start()
         try:
             self._orchestrator.run(self._share_out)
         except Exception as error:
-            log.exception("A step failed")
-            self._fail(f"a step failed: {first_line(error)}")
+            if not (isinstance(executor, Leader) and executor.lost_a_host()):
+                log.exception("A step failed")
+                self._step_failed(f"a step failed: {first_line(error)}")
+        else:
+            if isinstance(executor, Leader):
+                executor.dismiss()
+
+    def _open_executor(self) -> Executor:
+        start, how = self._start, self._start.open_executor
+        executor = Leader(how, start.host_timeout, self._fail) if isinstance(how, Member) else how()
+        if (context := executor.limits.max_model_len) < start.context:
+            raise SetupError(f"memory is left for a context of {context}, not {start.context}")
+        return executor
 
     def _watch(self) -> None:
         """Health means progress while work waits."""
         timeout = self._start.step_timeout
-        with selectors.DefaultSelector() as hang_up:
-            hang_up.register(self._supervisor, selectors.EVENT_READ)
-            while not hang_up.select(control.BEAT_SECONDS):
-                since = self._orchestrator.turn_began
-                if since and time.monotonic() - since > timeout:
-                    return self._fail(f"a step has not finished in {timeout:g} seconds")
-                self._reports.send(frame(control.Beat()))
+        for _ in beats(self._supervisor):
+            since = self._orchestrator.turn_began
+            if since and time.monotonic() - since > timeout:
+                return self._step_failed(f"a step has not finished in {timeout:g} seconds")
+            self._reports.send(frame(control.Beat()))
         self._orchestrator.stop()
 
-    def _fail(self, cause: str) -> None:
+    def _step_failed(self, cause: str) -> None:
+        self._fail(cause, never_worked=not self._stats.output_tokens)
+
+    def _fail(self, cause: str, never_worked: bool = False) -> None:
         with self._lock:
             self._has_failed, front_ends, self._front_ends = True, self._front_ends, {}
-        failed = frame(control.Failed(cause, never_worked=not self._stats.output_tokens))
+        failed = frame(control.Failed(cause, never_worked))
         # The supervisor comes last, since it kills this process.
         for outbox in (*front_ends.values(), self._reports):
             outbox.send(failed)
@@ -113,7 +126,9 @@ class _Replica:
                 if hello.vocabulary:
                     self._orchestrator.learn(hello.vocabulary)
             except Exception as error:  # Or the front end would knock for ever.
-                return self._fail(f"grammars cannot use the vocabulary: {first_line(error)}")
+                return self._fail(
+                    f"grammars cannot use the vocabulary: {first_line(error)}", never_worked=True
+                )
             with self._seated(hello.first_request_id, outbox):
                 while not self._has_failed and (command := next(commands, None)) is not None:
                     if verdict := self._obey(command, outbox):

@@ -9,6 +9,7 @@ from slipstream_server.options import ServerOptions
 from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.replicas.door import Door
 from slipstream_server.replicas.process import MODULE, Start
+from slipstream_server.slices.member import Member
 from slipstream_server.supervision.supervisor import Child, Role
 
 
@@ -16,7 +17,7 @@ from slipstream_server.supervision.supervisor import Child, Role
 class Assignment:
     """What one replica is to serve, and where."""
 
-    open_executor: Callable[[], Executor]  # It is called in the replica's process.
+    open_executor: Callable[[], Executor] | Member  # It is called in the replica's process.
     environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
     cpus: frozenset[int] | None = None
     chips: int = 0  # Zero on a CPU.
@@ -37,6 +38,7 @@ def replica_roles(
             open_executor=assignments[index].open_executor,
             queueing=queueing_of(options),
             step_timeout=options.step_timeout,
+            host_timeout=options.host_timeout,
             cpus=assignments[index].cpus,
             log_format=options.log_format,
             quiet=index > 0 and not child.restarts,

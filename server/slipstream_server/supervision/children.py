@@ -4,13 +4,16 @@ import contextlib
 import ctypes
 import os
 import pickle
+import selectors
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from slipstream_server.supervision.control import BEAT_SECONDS
 
 _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 10
@@ -53,6 +56,14 @@ def become_child() -> tuple[Any, list[socket.socket]]:
     for link in links:
         link.set_inheritable(False)  # Or a compiler that we run would keep it open after our death.
     return pickle.load(sys.stdin.buffer), links
+
+
+def beats(supervisor: socket.socket) -> Iterator[None]:
+    """In a child: yields whenever a heartbeat is due, until the supervisor hangs up."""
+    with selectors.DefaultSelector() as hang_up:
+        hang_up.register(supervisor, selectors.EVENT_READ)
+        while not hang_up.select(BEAT_SECONDS):
+            yield
 
 
 def end_all(processes: Sequence[subprocess.Popen[bytes]], patience: float) -> None:

@@ -31,7 +31,7 @@ def whole_of(engines: Sequence[Engine]) -> tuple[EngineInfo, Limits]:
 
 
 class Ready(Message):
-    engine: Engine | None = None  # A front end has none.
+    engine: Engine | None = None  # Only a replica has one.
 
 
 class Beat(Message):
@@ -45,6 +45,10 @@ class Failed(Message):
     never_worked: bool = False  # Then the time that it was up is no sign of health.
 
 
+class Finished(Message):
+    """A follower's last word, when the server that it was part of has stopped."""
+
+
 class Open(Message):
     """To a front end: the replicas have loaded, so it may open the ports."""
 
@@ -55,7 +59,7 @@ class Drain(Message):
     """To a front end. A second one cuts the drain short."""
 
 
-Report = Ready | Beat | Failed
+Report = Ready | Beat | Failed | Finished
 Order = Open | Drain
 
 decode_report: Callable[[bytes], Report] = msgspec.msgpack.Decoder(Report).decode

@@ -143,6 +143,7 @@ class Supervisor:
         for report in map(control.decode_report, take_frames(child.received)):
             if isinstance(report, control.Failed):
                 return self._lose(child, f"failed: {report.cause}", report.never_worked)
+            self.is_stopping |= isinstance(report, control.Finished)
             if isinstance(report, control.Ready):
                 child.ready_at, child.engine = time.monotonic(), child.engine or report.engine
                 if child.restarts:

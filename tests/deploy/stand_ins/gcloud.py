@@ -16,8 +16,9 @@ from pathlib import Path
 EVERYWHERE = {"--zone": True, "--project": True, "--format": True, "--quiet": False}
 FLAGS = {
     "create": {"--accelerator-type": True, "--version": True, "--spot": False},
-    "ssh": {"--command": True},
-    **{verb: {} for verb in ("delete", "describe", "scp", "start")},
+    "ssh": {"--command": True, "--worker": True},
+    "scp": {"--worker": True},
+    **{verb: {} for verb in ("delete", "describe", "start")},
 }
 ANSWERS = {"key": "made-up-key", "example": '/v1/completions {"prompt": "A"}'}
 
@@ -55,7 +56,7 @@ if verb == "create":
 elif cloud["vm"] is None:
     sys.exit(f"ERROR: (gcloud.compute.tpus.tpu-vm.{verb}) NOT_FOUND: Resource was not found")
 elif verb == "describe":
-    print("\t".join(cloud["vm"]))
+    print("10.128.0.7" if "ipAddress" in call.format else "\t".join(cloud["vm"]))
 elif verb == "start":
     set_vm(["READY", *cloud["vm"][1:]])
 elif verb == "delete":

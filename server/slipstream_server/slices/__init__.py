@@ -1,0 +1,1 @@
+"""One replica on several hosts. The first schedules, and the others run the same steps."""

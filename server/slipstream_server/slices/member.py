@@ -1,0 +1,33 @@
+"""What each host of a slice knows of its part in it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from slipstream_engine.contract import Executor
+from slipstream_engine.options import HostOptions
+
+# By a name that a user would know, what must be the same on every host.
+Facts = Mapping[str, str]
+
+JOIN_SECONDS = 1800  # A cluster may have to make a machine, and pull an image to it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    hosts: HostOptions
+    settings: Facts
+    # Every host calls it at once. It gives this host's executor, and facts of what it loaded.
+    load: Callable[[], tuple[Executor, Facts]]
+
+    @property
+    def address(self) -> tuple[str, int]:
+        """Of the first host's plans. JAX's coordinator has the port before."""
+        return self.hosts.master_addr, self.hosts.master_port + 1
+
+
+def difference(ours: Facts, theirs: Facts, rank: int) -> str | None:
+    """Hosts that differ would give wrong tokens, or wait for one another for ever."""
+    for name, value in ours.items():
+        if (other := theirs.get(name)) != value:
+            return f"the hosts differ in {name}: host 0 has {value}, and host {rank} has {other}"
+    return None

@@ -1,0 +1,47 @@
+"""What crosses the connection between the first host and a follower."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from slipstream_engine.contract import StepPlan
+from slipstream_server.frames import Message
+from slipstream_server.supervision.control import Beat, Failed
+
+
+class Join(Message):
+    """A follower's first word. Keep its shape, so that other versions get a clear refusal."""
+
+    rank: int
+    settings: dict[str, str]
+
+
+class Load(Message):
+    """All have joined."""
+
+
+class Loaded(Message):
+    facts: dict[str, str]
+
+
+class Serve(Message):
+    """All have loaded the same model."""
+
+
+class Forward(Message):
+    plan: StepPlan
+
+
+class Sample(Message):
+    """The rows of the last `Forward`."""
+
+    masks: dict[int, bytes]
+
+
+class Stop(Message):
+    """The server has drained."""
+
+
+Word = Join | Load | Loaded | Serve | Forward | Sample | Stop | Beat | Failed
+
+decode: Callable[[bytes], Word] = msgspec.msgpack.Decoder(Word).decode

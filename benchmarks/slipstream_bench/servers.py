@@ -69,11 +69,15 @@ def started(launch: Launch, label: str, timeout: float = Target.timeout) -> Iter
         try:
             while not _is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    last = Path(log.name).read_text(errors="replace").splitlines()[-3:]
-                    raise SetupError(f"{label} did not start: {' '.join(last)}")
+                    raise SetupError(f"{label} did not start: {_last_lines(log.name)}")
                 time.sleep(0.05)
             facts = dict(launch.facts)
             yield Target(url=url, label=label, timeout=timeout, pid=process.pid, facts=facts)
+        except OSError as error:  # Such as a refused connection.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+                raise SetupError(f"{label} has ended: {_last_lines(log.name)}") from error
+            raise
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -85,6 +89,10 @@ def started(launch: Launch, label: str, timeout: float = Target.timeout) -> Iter
 def fetch(url: str) -> bytes:
     with _DIRECT.open(url, timeout=60) as reply:
         return bytes(reply.read())
+
+
+def _last_lines(log: str) -> str:
+    return " ".join(Path(log).read_text(errors="replace").splitlines()[-3:])
 
 
 def _is_healthy(url: str) -> bool:

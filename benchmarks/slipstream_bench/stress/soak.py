@@ -54,6 +54,7 @@ def soak(engine: Engine, requests: int = 20_000) -> tuple[float, dict[str, float
         "max_model_len": 8 * _PAGE,
         "kv_cache_memory_bytes": _PAGES * page_bytes,
         "heartbeat_timeout": 5,
+        "max_restarts": requests // 1000,  # A quick machine's kills would pass for a crash loop.
     }
     launch, address = servers.slipstream(engine.model, as_arguments(flags)).with_grpc()
     with servers.started(launch, engine.label) as server:

@@ -144,7 +144,7 @@ def test_a_compiler_matters_only_without_chips(vm):
     (vm.root / "bin/g++").unlink()
     assert examine(vm)["C++ compiler"].level == "ok"
     shutil.rmtree(vm.root / "sys")
-    assert trouble(vm).startswith("warn C++ compiler: none")
+    assert trouble(vm).startswith("warn C++ compiler: no C++ compiler was found")
     assert "CXX names my-c++," in trouble(with_variables(vm, CXX="my-c++ -O1"))
     assert "not closed" in trouble(with_variables(vm, CXX="'g++"))
     assert "libtpu" not in examine(vm)

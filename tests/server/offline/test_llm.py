@@ -24,7 +24,7 @@ from tests.support import live
 from tests.support.fake_executor import FakeExecutor, limits
 from tests.support.tiny_model import BOS, EOS
 
-ROOT = str(Path(__file__).parents[2])
+ROOT = live.ROOT
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 CALLS = '<think>Hm</think>So<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
@@ -241,7 +241,7 @@ def test_a_script_needs_no_guard_and_no_close(tiny_folder, tmp_path):
     (script := tmp_path / "script.py").write_text(f"""
 import os, sys, slipstream_server
 assert "pydantic" not in sys.modules
-from tests.server.test_llm import fake, open_over, replicas
+from tests.server.offline.test_llm import fake, open_over, replicas
 llm = open_over({str(tiny_folder)!r}, fake())
 if not os.fork():
     try:

@@ -1,0 +1,6 @@
+# For GKE's managed Prometheus. dashboard.json is imported into Grafana by hand.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - scrape.yaml
+  - alerts.yaml

@@ -1,0 +1,22 @@
+# What every v5e overlay shares.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+images:
+  - {name: slipstream, newTag: tpu}
+configMapGenerator:
+  - name: slipstream
+    behavior: merge
+    literals:
+      # A pod that sees no chip then fails, and does not serve on its CPU.
+      - SLIPSTREAM_DEVICE=tpu
+patches:
+  - target: {kind: StatefulSet}
+    patch: |-
+      - op: add
+        path: /spec/template/spec/nodeSelector
+        value:
+          cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
+      - op: add
+        path: /spec/template/spec/tolerations
+        value:
+          - {key: google.com/tpu, operator: Exists, effect: NoSchedule}

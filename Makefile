@@ -7,7 +7,7 @@ BIN := .venv/bin
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
 .PHONY: serve test test-slow check-tpu check-interpreter test-tpu test-install test-deploy
-.PHONY: fuzz bench peers lint protos pins
+.PHONY: test-kubernetes fuzz bench peers lint protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
@@ -43,6 +43,13 @@ test-install: .venv/installed-dev
 # Deploys to a scratch folder from Python 3.10, and serves as a user made for it. It needs root.
 test-deploy: .venv/installed-dev
 	$(BIN)/pytest tests/deploy/check_vm.py $(ARGS)
+
+# The image, the manifests and the monitoring. It needs root, kustomize, prometheus and mmdebstrap.
+# Kubernetes' schemas are large, so they stay out of .venv.
+test-kubernetes: .venv/installed-dev
+	$(BIN)/uv run --quiet --no-project --python $(BIN)/python \
+		--with kubernetes-validate==1.37.0 python -m pytest --numprocesses 2 --dist loadfile \
+		tests/deploy/kubernetes/check_*.py $(ARGS)
 
 # Runs the recipes for this machine, or those named in ARGS, and writes summary.md again.
 bench: .venv/installed

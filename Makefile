@@ -49,7 +49,7 @@ test-deploy: .venv/installed-dev
 test-kubernetes: .venv/installed-dev
 	$(BIN)/uv run --quiet --no-project --python $(BIN)/python \
 		--with kubernetes-validate==1.37.0 python -m pytest --numprocesses 2 --dist loadfile \
-		tests/deploy/kubernetes/check_*.py $(ARGS)
+		--no-loadscope-reorder tests/deploy/kubernetes/check_*.py $(ARGS)
 
 # Runs the recipes for this machine, or those named in ARGS, and writes summary.md again.
 bench: .venv/installed

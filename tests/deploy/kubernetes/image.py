@@ -16,8 +16,9 @@ class Image:
     def __init__(self, folder, **build_args):
         self.file, self.root = dockerfile.read(**build_args), folder / "root"
         suite = re.fullmatch(r"debian:(\w+)-slim", self.file.base)[1]
-        bootstrap = ["mmdebstrap", "--quiet", "--mode=root", "--variant=minbase", suite, self.root]
-        subprocess.run(bootstrap, check=True)
+        # The folder is thrown away, so dpkg need not wait for the disk.
+        flags = ["--quiet", "--mode=root", "--variant=minbase", "--dpkgopt=force-unsafe-io"]
+        subprocess.run(["mmdebstrap", *flags, suite, self.root], check=True)
         dockerfile.copy_context(context := folder / "context")
         network = self._lend_network()
         for step in self.file.steps:

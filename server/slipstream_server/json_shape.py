@@ -8,15 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _STEP_OF = np.zeros(256, np.int8)  # [bytes] what each adds to the depth
 _STEP_OF[list(b"[{")], _STEP_OF[list(b"]}")] = 1, -1
 _AT_ONCE = 2**18
+MEMBER_COST = 4  # In values. Its key is one more object to make, and must be hashed.
 
 
 class Shape(NamedTuple):
     depth: int
-    values: int  # Inside the outermost. An empty list or object counts as holding one.
+    # Inside the outermost. An empty list or object counts as holding one, and an object's member
+    # as MEMBER_COST.
+    values: int
 
 
 def shape_of(text: bytes) -> Shape:
@@ -33,4 +36,5 @@ def shape_of(text: bytes) -> Shape:
         deepest = max(deepest, depth + int(np.cumsum(steps, dtype=np.int32).max(initial=0)))
         depth += int(steps.sum(dtype=np.int32))
         values += int(np.count_nonzero((steps > 0) | (outside == ord(","))))
+        values += (MEMBER_COST - 1) * int(np.count_nonzero(outside == ord(":")))
     return Shape(deepest, values)

@@ -57,7 +57,7 @@ def damaged(rng, whole, additions):
 
 
 def any_json(rng, depth=0):
-    kinds = [None, True, 0, -1.5, 2**70, "", 'a"\\', "[{,é", "stop"]
+    kinds = [None, True, 0, -1.5, 2**70, "", 'a"\\', "[{,:é", "stop"]
     if depth < 4 and rng.random() < 0.5:
         items = [any_json(rng, depth + 1) for _ in range(rng.randrange(4))]
         return items if rng.random() < 0.5 else {f'k"{n}]': x for n, x in enumerate(items)}
@@ -166,7 +166,8 @@ def test_the_shape_of_json(cases, monkeypatch):
             return 0, 0
         inner = list(map(plain, value.values() if isinstance(value, dict) else value))
         deepest = max((depth for depth, _ in inner), default=0)
-        return 1 + deepest, max(1, len(value)) + sum(count for _, count in inner)
+        cost = 4 if isinstance(value, dict) else 1
+        return 1 + deepest, max(1, cost * len(value)) + sum(count for _, count in inner)
 
     monkeypatch.setattr("slipstream_server.json_shape._AT_ONCE", 7)
     for rng in cases:

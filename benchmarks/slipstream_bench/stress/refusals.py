@@ -20,6 +20,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_protos.jetstream_pb2 import DecodeRequest
 from slipstream_server.caps import DEFAULT_CAPS, flag_of
 from slipstream_server.front_ends.roles import MODULE as FRONT_END
+from slipstream_server.json_shape import MEMBER_COST
 
 _SPARE_MEMORY_BYTES = 512 * 2**20
 _CONTEXT, _STEP_MS = 32_768, 10
@@ -41,7 +42,7 @@ def _hostile_bodies() -> Iterator[tuple[str, bytes]]:
     yield "max_completions", body(n=10**30)
     yield "max_request_tokens", body(prompt=[1] * (_CONTEXT - 100), n=caps.max_completions)
     yield "max_stop_strings", body(stop=["ab"] * values)
-    yield "max_logit_biases", body(logit_bias=dict.fromkeys(range(values), 1))
+    yield "max_logit_biases", body(logit_bias=dict.fromkeys(range(values // MEMBER_COST), 1))
     yield "max_grammar_size", body(guided_regex="." * size)
     yield "max_request_tokens, as text", body(prompt=["a " * 8000] * 1000)
     yield "context length", body(prompt="a " * (size // 2))

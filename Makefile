@@ -1,23 +1,33 @@
 # `make serve` and `make test` do all set-up, in .venv.
 PYTHON ?= python3
+NEWEST_PYTHON ?= >=3.12
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 BIN := .venv/bin
+QUICK := -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
 .PHONY: serve test test-slow check-tpu check-interpreter test-tpu test-install test-deploy
-.PHONY: test-kubernetes fuzz bench peers lint protos pins
+.PHONY: test-kubernetes test-newest fuzz bench peers lint protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(QUICK) $(ARGS)
 
 # Real checkpoints in every layout, and the rarer kernel variants.
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow --ignore tests/tpu $(ARGS)
+
+# The quick tests on the newest release of everything, beside transformers. JAX's needs Python 3.12.
+test-newest: $(BIN)/uv
+	$(BIN)/uv venv --quiet --no-project --clear --python "$(NEWEST_PYTHON)" .venv/newest
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv/newest --upgrade \
+		--editable '.[dev]' transformers
+	.venv/newest/bin/python -c 'import jax, transformers; print("JAX", jax.__version__)'
+	.venv/newest/bin/pytest $(QUICK) $(ARGS)
 
 # Ten minutes for each parser of ours, and schemathesis against a server on loopback.
 fuzz: .venv/installed-dev

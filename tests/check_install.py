@@ -26,6 +26,9 @@ def test_an_installed_copy_serves(source, tiny_folder, tmp_path):
     run(UV, "venv", "--quiet", "--python", sys.executable, "env")
     pins = ["--constraint", ROOT / "constraints.txt"]
     run(UV, "pip", "install", "--quiet", "--python", scripts / "python", *pins, package)
+    if source == "wheel":  # Users have both, and transformers has bounds of its own.
+        run(UV, "pip", "install", "--quiet", "--python", scripts / "python", *pins, "transformers")
+        run(scripts / "python", "-c", "from transformers import AutoTokenizer")
 
     flags = ["--quantization", "int8", "--max-num-batched-tokens", 4]
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}

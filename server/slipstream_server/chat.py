@@ -6,6 +6,7 @@ from typing import Any
 
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
+from slipstream_server.json_shape import check_shapes
 from slipstream_server.service import Service
 from slipstream_server.settings import Settings
 from slipstream_server.text.answer_grammar import answer_grammar
@@ -13,7 +14,7 @@ from slipstream_server.text.answer_reader import AnswerReader
 from slipstream_server.text.answer_shape import AnswerShape, thinking_after
 from slipstream_server.text.chat_template import Message
 from slipstream_server.text.tokenizer import Tokenizer
-from slipstream_server.text.tool_prompt import fit_tools
+from slipstream_server.text.tool_prompt import arguments_in, fit_tools
 from slipstream_server.text.tools import (
     CallArguments,
     CallStart,
@@ -83,6 +84,7 @@ def _render(service: Service, chat: Chat, settings: Settings) -> tuple[str, Answ
     if not chat.messages:
         raise InvalidRequest("a chat needs at least one message", param="messages")
     template, messages = service.template, chat.messages
+    check_shapes(arguments_in(messages), service.caps, "messages")
     if service.control_tokens:
         messages = list(map(service.control_tokens.defuse, messages))
     tools = callable_tools(chat.tools, chat.tool_choice)

@@ -39,13 +39,17 @@ log = logging.getLogger(__name__)
 
 @click.group("slipstream", context_settings=SETTINGS)
 @click.version_option(package_name="slipstream")
-def _slipstream() -> None:
+@click.pass_context
+def _slipstream(context: click.Context) -> None:
     """An LLM server for TPU v5e and CPU.
 
     \b
     Example:
       slipstream serve HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
     """
+    # Kubernetes sets such variables for a Service named slipstream or slipstream-grpc.
+    names = ("SLIPSTREAM_PORT", "SLIPSTREAM_GRPC_PORT")
+    context.obj = {x: os.environ.pop(x) for x in names if "://" in os.environ.get(x, "")}
 
 
 @_slipstream.command()
@@ -58,7 +62,8 @@ def _slipstream() -> None:
 @running_flags
 @cap_flags
 @log_flags
-def serve(model: str, **flags: Any) -> None:
+@click.pass_obj
+def serve(ignored: dict[str, str], /, model: str, **flags: Any) -> None:
     """Serve MODEL over OpenAI HTTP and JetStream gRPC.
 
     MODEL is a Hugging Face name or folder, or the folder or gs:// path of a MaxText checkpoint, a
@@ -89,10 +94,18 @@ def serve(model: str, **flags: Any) -> None:
 
     server, source = take(ServerOptions, flags), take(SourceOptions, flags)
     start_logging(server.log_format)
-    engine = EngineOptions(**flags)
-    if hosts.node_rank:
-        return follow(member_of_slice(find_model(model, source), engine, hosts), server)
-    launch.serve(model, server, lambda found: assign_replicas(found, engine, hosts), source)
+    for variable, value in ignored.items():
+        log.warning("Ignoring %s=%s, which is no port", variable, value)
+    try:
+        engine = EngineOptions(**flags)
+        if hosts.node_rank:
+            return follow(member_of_slice(find_model(model, source), engine, hosts), server)
+        launch.serve(model, server, lambda found: assign_replicas(found, engine, hosts), source)
+    except SetupError as error:
+        if server.log_format != "json":
+            raise
+        log.error("%s", error)
+        sys.exit(1)
 
 
 @_slipstream.command(epilog=f"Presets: {', '.join(presets())}")
@@ -139,8 +152,4 @@ def _abandon_start_up(number: int, frame: object) -> None:
 
 def main() -> None:
     log_to_stderr()
-    # Kubernetes sets such variables for a Service named slipstream or slipstream-grpc.
-    for variable in ("SLIPSTREAM_PORT", "SLIPSTREAM_GRPC_PORT"):
-        if "://" in os.environ.get(variable, ""):
-            log.warning("Ignoring %s=%s, which is no port", variable, os.environ.pop(variable))
     run_command(_slipstream)

@@ -30,6 +30,10 @@ class TimedOut(ServiceError):
 class NotReading(ServiceError):
     """The client has fallen too far behind its stream."""
 
+    @classmethod
+    def for_seconds(cls, seconds: float) -> "NotReading":
+        return cls(f"the client read nothing for {seconds:g} s (--send-timeout)")
+
 
 class Unavailable(ServiceError):
     """The server is shutting down, or no replica can take the request."""

@@ -4,22 +4,27 @@ A parser holds the GIL from start to end, and makes an object of each value. So 
 brackets would stall every stream, and take hundreds of megabytes.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from slipstream_server.caps import Caps
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _STEP_OF = np.zeros(256, np.int8)  # [bytes] what each adds to the depth
 _STEP_OF[list(b"[{")], _STEP_OF[list(b"]}")] = 1, -1
 _AT_ONCE = 2**18
-MEMBER_COST = 4  # In values. Its key is one more object to make, and must be hashed.
+# What these cost on top, in values. A key is hashed, and an object may become a pydantic model.
+KEY_COST, OBJECT_COST = 3, 16
+_COST_OF = np.zeros(256, np.int8)  # [bytes]
+_COST_OF[list(b",[:{")] = 1, 1, KEY_COST, 1 + OBJECT_COST
+_VALUE_BYTES = 64
 
 
 class Shape(NamedTuple):
     depth: int
-    # Inside the outermost. An empty list or object counts as holding one, and an object's member
-    # as MEMBER_COST.
-    values: int
+    values: int  # Inside the outermost, with the costs above. An empty container holds one.
 
 
 def shape_of(text: bytes) -> Shape:
@@ -35,6 +40,23 @@ def shape_of(text: bytes) -> Shape:
         steps = _STEP_OF[outside]
         deepest = max(deepest, depth + int(np.cumsum(steps, dtype=np.int32).max(initial=0)))
         depth += int(steps.sum(dtype=np.int32))
-        values += int(np.count_nonzero((steps > 0) | (outside == ord(","))))
-        values += (MEMBER_COST - 1) * int(np.count_nonzero(outside == ord(":")))
+        values += int(_COST_OF[outside].sum(dtype=np.int32))
     return Shape(deepest, values)
+
+
+def check_shapes(texts: Sequence[bytes], caps: Caps, param: str | None = None) -> None:
+    """Their values count together. Texts that are too small to pass a limit are not read."""
+    may_be_many = sum(len(x) + OBJECT_COST * x.count(b"{") for x in texts) > caps.max_json_values
+    values = 0
+    for text in texts:
+        if may_be_many or text.count(b"[") + text.count(b"{") > caps.max_json_depth:
+            shape = shape_of(text)
+            values += shape.values
+            caps.check("max_json_depth", shape.depth, "levels of JSON", param)
+            caps.check("max_json_values", values, "JSON values", param)
+
+
+def parsed_bytes(text: bytes, caps: Caps) -> int:
+    """A quick estimate of the memory that a text within the limits takes once it is parsed."""
+    containers = text.count(b"[") + OBJECT_COST * text.count(b"{")
+    return len(text) + _VALUE_BYTES * min(containers, caps.max_json_values)

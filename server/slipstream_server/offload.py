@@ -23,10 +23,10 @@ request_size = contextvars.ContextVar("request_size", default=0)  # In bytes, fo
 
 
 class Offload:
-    def __init__(self, patience: float = math.inf) -> None:
-        """Work that has waited `patience` seconds for a thread is refused."""
+    def __init__(self, patience: float = math.inf, refusal: str = "") -> None:
+        """Work that has waited `patience` seconds for a thread is refused with those words."""
         self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
-        self._patience = patience
+        self._patience, self._refusal = patience, refusal
 
     def __call__(
         self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
@@ -35,7 +35,7 @@ class Offload:
 
         def call() -> T:
             if time.monotonic() > due:
-                raise Overloaded("too many requests are waiting to be read; try again shortly")
+                raise Overloaded(f"{self._refusal}; try again shortly")
             return work(*args, **kwargs)
 
         pool = self._large if request_size.get() > LARGE_BYTES else self._small

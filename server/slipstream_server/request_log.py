@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slipstream_server import logs
-from slipstream_server.errors import GenerationFailed, ServiceError, Unavailable
+from slipstream_server.errors import GenerationFailed, InvalidRequest, ServiceError, Unavailable
 from slipstream_server.generation import Generation
 
 log = logging.getLogger(logs.REQUEST_LOGGER)
@@ -24,6 +24,13 @@ class Entry:
     route: str  # One of ours, and never what the client wrote.
     status: int | str | None = None  # None if the client left before one was sent.
     generation: Generation | None = None
+    cause: str | None = None  # Of a refusal.
+
+    def note(self, error: ServiceError) -> None:
+        """For the error that ends the request. The message of a client's own may quote it."""
+        self.cause = self.cause or (error.code if isinstance(error, InvalidRequest) else str(error))
+        if self.generation and not self.generation.is_done:
+            self.generation.fail(error)
 
 
 _current = contextvars.ContextVar[Entry | None]("entry", default=None)
@@ -53,6 +60,8 @@ def as_service_error(error: Exception) -> ServiceError:
     if isinstance(error, ServiceError):
         # Their frames hold the request, in cycles that only a full collection would free.
         error.__cause__ = error.__context__ = None
+        if entry := _current.get():
+            entry.note(error)
         return error.with_traceback(None)
     log.error("A request met a fault in the server: %s", logs.without_message(error))
     return GenerationFailed(f"the server met a fault of its own ({type(error).__name__})")
@@ -80,4 +89,7 @@ def _write(entry: Entry, seconds: float) -> None:
         fields |= {"outcome": outcome, "cause": cause, **vars(usage)}
         line += f": {usage.prompt_tokens} tokens in, {usage.completion_tokens} out, {outcome}"
         line += f" ({cause})" if cause else ""
+    elif entry.cause:
+        fields["cause"] = entry.cause
+        line += f": {entry.cause}"
     log.log(level, "%s", line, extra={"fields": fields})

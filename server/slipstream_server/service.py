@@ -59,7 +59,10 @@ class Service:
         )
         self.offload = Offload()
         # Apart, so that a slow template holds up no other kind of request.
-        self.offload_template = Offload(patience=caps.template_timeout)
+        self.offload_template = Offload(
+            caps.template_timeout,
+            "too many chats are waiting for the template (--template-timeout)",
+        )
         self.pending = Pending(caps.max_pending_bytes)
         self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
         self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)

@@ -23,7 +23,7 @@ from slipstream_server.caps import DEFAULT_CAPS, Caps
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
-from slipstream_server.json_shape import shape_of
+from slipstream_server.json_shape import check_shapes, shape_of
 from slipstream_server.text import grammars
 
 
@@ -249,7 +249,7 @@ def parse(
     """From JSON, or from the same data in Python."""
     try:
         if isinstance(source, bytes):
-            _check_shape(source, caps)
+            check_shapes([source], caps)
             return kind.model_validate_json(source.removeprefix(b"\xef\xbb\xbf"), context=caps)
         return kind.model_validate(dict(source), context=caps)
     except ValidationError as error:
@@ -257,13 +257,3 @@ def parse(
         param = ".".join(map(str, first["loc"])) or None
         reason = first["msg"].removeprefix("Value error, ")
         raise InvalidRequest(f"{param or 'request body'}: {reason}", param=param) from None
-
-
-def _check_shape(body: bytes, caps: Caps) -> None:
-    if (
-        len(body) > caps.max_json_values
-        or body.count(b"[") + body.count(b"{") > caps.max_json_depth
-    ):
-        shape = shape_of(body)
-        caps.check("max_json_depth", shape.depth, "levels of JSON")
-        caps.check("max_json_values", shape.values, "JSON values")

@@ -2,8 +2,10 @@
 
 import http.client
 import json
+import re
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -44,7 +46,7 @@ def code_of(call):
     [
         ("max_request_bytes", 500, padded),
         ("max_json_depth", 9, lambda depth: {"pad": nested(depth - 1), "text": "[[[[[" * 9}),
-        ("max_json_values", 20, lambda count: {"pad": ["a,:b"] * (count - 3 * 4)}),
+        ("max_json_values", 40, lambda count: {"pad": ["{a,:b"] * (count - 16 - 3 * 4)}),
         ("max_schema_depth", 4, lambda depth: {"guided_json": nested(depth)}),
         ("max_schema_depth", 4, lambda depth: {"guided_json": json.dumps(nested(depth))}),
         ("max_prompts", 3, lambda count: {"prompt": ["a"] * count}),
@@ -64,6 +66,41 @@ def test_a_limit_on_a_body(start, cap, limit, body):
     assert status == (413 if cap == "max_request_bytes" else 400)
     assert f"the limit is {limit} ({flag_of(cap)})" in reply["error"]["message"]
     wait_until(server.is_empty)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "calls", "flag"),
+    [
+        ("[" * 986 + "]" * 986, 1, "--max-json-depth"),
+        (json.dumps([0] * 600), 2, "--max-json-values"),  # Each alone is within it.
+    ],
+    ids=["deep", "many"],
+)
+def test_the_json_in_a_call_s_arguments_has_a_body_s_limits(start, arguments, calls, flag):
+    server, call = start(max_json_values=1000), {"name": "f", "arguments": arguments}
+    turn = {"role": "assistant", "tool_calls": [{"function": call}] * calls}
+    item = {"type": "function_call", "call_id": "1", **call}
+    for status, reply in (
+        server.post("/v1/chat/completions", messages=[turn]),
+        server.post("/v1/responses", input=[item] * calls),
+    ):
+        assert status == 400 and flag in reply["error"]["message"]
+
+
+def test_slow_grpc_messages_are_refused_once_memory_has_grown_past_the_budget(start):
+    server, never = start(max_pending_bytes=200 * 2**20), threading.Event()
+    keyless = server.channel.stream_stream("/grpc.health.v1.Health/Check")
+    calls = [keyless(iter(never.wait, True)) for _ in range(3)]
+    asked = pb.DecodeRequest(text_content={"text": "a"}, max_tokens=1)
+    time.sleep(1)
+    assert not any(call.done() for call in calls)
+    growth = b"x" * 400 * 2**20  # The server is in this process.
+    wait_until(lambda: sum(call.done() for call in calls) == 2)
+    assert list(server.stub.Decode(asked))
+    for code, details in (code_of(call) for call in calls if call.done()):
+        assert code == grpc.StatusCode.RESOURCE_EXHAUSTED and "--max-pending-bytes" in details
+    del growth
+    never.set()
 
 
 def test_grpc_has_the_same_limits(start):
@@ -153,12 +190,48 @@ def test_a_client_that_sends_too_slowly_is_told_so_but_an_answer_may_take_longer
 
 
 @pytest.mark.parametrize(
-    ("sent", "status"), [(HEAD + b"x: " + b"y" * 70_000, 431), (b"\x16\x03\x01 nonsense", 400)]
+    ("sent", "status"),
+    [
+        (HEAD + b"x: " + b"y" * 70_000, 431),
+        (HEAD + b"x: " + b"y" * 70_000 + b"\r\ncontent-length: 2\r\n\r\n{}", 431),
+        (b"\x16\x03\x01 nonsense", 400),
+    ],
+    ids=["endless", "large", "senseless"],
 )
-def test_a_head_without_end_and_one_without_sense(server, sent, status):
+def test_a_bad_head(server, sent, status):
     with server.connect() as link:
         link.sendall(sent)
         assert reply_on(link)[0] == status
+
+
+@pytest.mark.parametrize("pause", [0, 0.1])
+def test_an_offer_of_http_2_is_passed_over(server, pause):
+    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMA\r\n"
+    head, body = HEAD + offer + b"content-length: 15\r\n\r\n", b'{"prompt": "a"}'
+    with server.connect() as link:
+        for _ in range(2):
+            for part in [head, body] if pause else [head + body]:
+                link.sendall(part)
+                time.sleep(pause)
+            assert reply_on(link)[1]["choices"][0]["text"].startswith("x")
+
+
+def test_connections_that_send_no_request_lose_their_places(start):
+    server = start(max_connections=2, receive_timeout=600)
+    with server.connect(), server.connect() as slow:
+        slow.sendall(b"POST /v1/comp")
+        wait_until(lambda: server.post(COMPLETE, prompt="a")[0] == 200)
+
+
+def test_the_log_has_the_status_and_cause_of_a_refusal(start, caplog):
+    caplog.set_level("INFO", "slipstream_server.requests")
+    server = start(receive_timeout=0.5, max_prompts=1)
+    assert server.post(COMPLETE, prompt=["secret"] * 2)[0] == 400
+    with server.connect() as link:
+        link.sendall(HEAD + b"x-request-id: slow\r\ncontent-length: 9\r\n\r\n{")
+        assert b"x-request-id: slow" in link.recv(4096)
+    wait_until(lambda: re.search(r" 408 in .*--receive-timeout", caplog.text))
+    assert re.search(r" 400 in .*: limit_exceeded", caplog.text) and "secret" not in caplog.text
 
 
 def test_requests_sent_ahead_do_not_pile_up_or_hide_a_hang_up(start):

@@ -62,6 +62,12 @@ def test_the_variable_that_kubernetes_sets_is_ignored():
     assert "Ignoring SLIPSTREAM_PORT" in warning and "no folder" in error
 
 
+def test_a_json_log_has_the_first_warning_and_the_last_error_as_json():
+    flags = ["--port", 0, "--log-format", "json"]
+    lines = map(json.loads, fails("./nowhere", *flags, SLIPSTREAM_PORT="tcp://127.0.0.1:8000"))
+    assert [line["severity"] for line in lines] == ["WARNING", "ERROR"]
+
+
 def test_ctrl_c_during_start_up_ends_it_quietly(tiny_folder):
     ports = ["--port", "0", "--grpc-port", "0"]
     command = [sys.executable, "-m", "slipstream_server", "serve", tiny_folder, *ports]

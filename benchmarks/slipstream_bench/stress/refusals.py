@@ -20,7 +20,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_protos.jetstream_pb2 import DecodeRequest
 from slipstream_server.caps import DEFAULT_CAPS, flag_of
 from slipstream_server.front_ends.roles import MODULE as FRONT_END
-from slipstream_server.json_shape import MEMBER_COST
+from slipstream_server.json_shape import KEY_COST, OBJECT_COST
 
 _SPARE_MEMORY_BYTES = 512 * 2**20
 _CONTEXT, _STEP_MS = 32_768, 10
@@ -42,11 +42,17 @@ def _hostile_bodies() -> Iterator[tuple[str, bytes]]:
     yield "max_completions", body(n=10**30)
     yield "max_request_tokens", body(prompt=[1] * (_CONTEXT - 100), n=caps.max_completions)
     yield "max_stop_strings", body(stop=["ab"] * values)
-    yield "max_logit_biases", body(logit_bias=dict.fromkeys(range(values // MEMBER_COST), 1))
+    yield "max_logit_biases", body(logit_bias=dict.fromkeys(range(values // (1 + KEY_COST)), 1))
     yield "max_grammar_size", body(guided_regex="." * size)
     yield "max_request_tokens, as text", body(prompt=["a " * 8000] * 1000)
     yield "context length", body(prompt="a " * (size // 2))
     yield "context length, by tokens alone", body(prompt="a " * (_CONTEXT * 32))
+    call_cost = 1 + 2 * (OBJECT_COST + KEY_COST + 1)
+    calls = [{"function": {"name": "f"}}] * (values // 1000 // call_cost - 1)
+    turn: dict[str, Any] = {"role": "assistant", "tool_calls": calls}
+    yield "context length, a chat of calls", body(messages=[turn] * 1000)
+    turn["tool_calls"] = [{"function": {"name": "f", "arguments": "[" + "[]," * (size // 4)}}]
+    yield "max_json_values, in a call's arguments", body(messages=[turn])
     stops = DecodeRequest(text_content={"text": "a"}, stop=[""] * (size // 3))
     yield "max_json_values, gRPC", stops.SerializeToString()
     ids = DecodeRequest(token_content={"token_ids": [1] * size})
@@ -100,7 +106,8 @@ async def _post(session: aiohttp.ClientSession, body: bytes) -> str:
         for start in range(0, len(body), 2**20):
             yield body[start : start + 2**20]
 
-    async with session.post("/v1/completions", data=in_parts()) as response:
+    path = "/v1/chat/completions" if b'"messages"' in body[:100] else "/v1/completions"
+    async with session.post(path, data=in_parts()) as response:
         return (await response.text())[:2000]
 
 

@@ -35,6 +35,8 @@ def front_end_roles(setting: Setting, doors: Sequence[Door], count: int) -> Iter
     def start(index: int, child: Child) -> tuple[Setting, Seat]:
         return setting, Seat(index, count, child.restarts)
 
+    # Or gRPC would write a line of its own for each stranger's failed TLS handshake.
+    quiet = {"GRPC_VERBOSITY": os.environ.get("GRPC_VERBOSITY", "ERROR")}
     with _metrics_folder() if count > 1 else contextlib.nullcontext() as folder:
         yield [
             Role(
@@ -42,7 +44,7 @@ def front_end_roles(setting: Setting, doors: Sequence[Door], count: int) -> Iter
                 module=MODULE,
                 start=functools.partial(start, index),
                 sockets=[door.outside for door in doors],
-                environment={_METRICS_VARIABLE: folder} if folder else {},
+                environment=quiet | ({_METRICS_VARIABLE: folder} if folder else {}),
             )
             for index in range(count)
         ]

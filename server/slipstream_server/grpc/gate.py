@@ -19,6 +19,7 @@ from slipstream_server.errors import (
     Unauthenticated,
     Unavailable,
 )
+from slipstream_server.grpc.arrivals import Arrivals
 from slipstream_server.grpc.health import Context
 from slipstream_server.offload import request_size
 from slipstream_server.options import ServerOptions
@@ -49,6 +50,7 @@ class Gate(grpc.aio.ServerInterceptor):
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
+        self._arrivals = Arrivals(options)
         self._open = Counter[str]()  # By method, so that one which needs no key shuts out no other.
 
     async def intercept_service(
@@ -102,26 +104,23 @@ class Gate(grpc.aio.ServerInterceptor):
             async for response in handler.stream_stream(requests(), context):
                 await context.write(response)
         elif (request := await self._read(method, handler, context)) is None:
-            raise InvalidRequest("the call has no request")
+            # The library itself answers a message that is too large, and shows us none.
+            raise InvalidRequest("the call has no request", code="request_missing_or_too_large")
         elif handler.response_streaming:
             await handler.unary_stream(request, context)
         else:
             await context.write(await handler.unary_unary(request, context))
 
     async def _read(self, method: str, handler: Any, context: Context) -> Any:
-        seconds = self._options.receive_timeout
+        async with self._arrivals.awaiting_one():
+            raw = await context.read()
+        if not isinstance(raw, bytes):
+            return None
+        if len(raw) > _SMALL_BYTES and method != _DECODE:
+            raise InvalidRequest(f"this method takes no more than {_SMALL_BYTES} bytes")
+        request_size.set(len(raw))
         try:
-            async with asyncio.timeout(seconds):
-                raw = await context.read()
-            if not isinstance(raw, bytes):
-                return None
-            if len(raw) > _SMALL_BYTES and method != _DECODE:
-                raise InvalidRequest(f"this method takes no more than {_SMALL_BYTES} bytes")
-            request_size.set(len(raw))
             return handler.request_deserializer(raw)
-        except TimeoutError:
-            late = f"the request did not arrive in {seconds:g} seconds (--receive-timeout)"
-            raise TimedOut(late) from None
         except DecodeError as error:
             raise InvalidRequest(f"the request is not a valid message: {error}") from None
 

@@ -94,7 +94,7 @@ async def _write_all(
                 await context.write(message)
                 due = math.inf
     except TimeoutError:
-        raise NotReading(f"the client read nothing for {patience:g} s (--send-timeout)") from None
+        raise NotReading.for_seconds(patience) from None
     finally:
         timer.cancel()
 

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from slipstream_server.caps import Caps
 from slipstream_server.description import describe_model
 from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
+from slipstream_server.json_shape import parsed_bytes
 from slipstream_server.offload import LARGE_BYTES, request_size
 from slipstream_server.openai import completions, openapi, responses, tokens
 from slipstream_server.openai.middleware import HOLD, add_middleware
@@ -47,7 +48,6 @@ _LACKING = {
         "responses and conversations are not stored; send the whole history as input"
     ),
 }
-_CONTAINER_BYTES = 64  # What a list or an object takes once it is parsed.
 
 
 def create_app(service: Service, options: ServerOptions) -> ASGIApp:
@@ -72,7 +72,7 @@ def _endpoint(
             service.check_room()
         request_size.set(len(raw))
         if len(raw) > LARGE_BYTES:
-            hold(len(raw) + _CONTAINER_BYTES * (raw.count(b"{") + raw.count(b"[")))
+            hold(parsed_bytes(raw, service.caps))
             body = await service.offload(parse, kind, raw, service.caps)
         else:  # Not worth a thread.
             body = parse(kind, raw, service.caps)

@@ -11,16 +11,21 @@ from collections import OrderedDict
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 import msgspec
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from slipstream_server.caps import Caps
-from slipstream_server.openai.middleware import IS_SURPLUS
+from slipstream_server.errors import NotReading
+from slipstream_server.openai.middleware import ENTRY, IS_SURPLUS
 from slipstream_server.openai.sending import error_json
+from slipstream_server.request_log import Entry
 
 _MAX_HEAD_BYTES = 64 * 2**10
+_LARGE_HEAD = f"the request's headers are larger than {_MAX_HEAD_BYTES} bytes"
 _SWEEP_SECONDS = 0.25
+_IDLE_HEAD_SECONDS = 1  # A connection that has owed its headers for so long may lose its place.
 # Connections past the limit get this long, to be told so or to ask for the server's health.
 _SURPLUS_SECONDS = 2
 _FEWEST_SURPLUS = 16
@@ -59,7 +64,7 @@ class Connections:
         self.idle.pop(connection, None)
 
 
-class _SentAhead(Exception):
+class _Stop(Exception):
     """Stops the parser."""
 
 
@@ -72,6 +77,7 @@ class Connection(HttpToolsProtocol):
         self._due = math.inf  # For the request that is arriving.
         self._is_mid_request = True  # A new connection owes one.
         self._head_bytes = 0
+        self._plain_head = b""  # Of a request that offered an upgrade, without the offer.
         self._is_deaf = self._is_last_request = False
         self._unsent, self._last_sent_at = 0, time.monotonic()
 
@@ -92,12 +98,15 @@ class Connection(HttpToolsProtocol):
         if not unsent or unsent < self._unsent:
             self._last_sent_at = now
         self._unsent = unsent
-        if now - self._last_sent_at > self.all.caps.send_timeout:
+        is_arriving = self._is_mid_request and now < self._due - self._patience + _IDLE_HEAD_SECONDS
+        if now - self._last_sent_at > (seconds := self.all.caps.send_timeout):
+            if entry := self._entry:
+                entry.note(NotReading.for_seconds(seconds))
             self.transport.abort()
         elif now > self._due:
             late = f"the request did not arrive in {self._patience:g} seconds (--receive-timeout)"
             self._refuse(408, late)
-        elif self in self.all.seated and not (unsent or self._is_answering or self._is_mid_request):
+        elif self in self.all.seated and not (unsent or self._is_answering or is_arriving):
             idle_since = self.all.idle.setdefault(self, now)
             if now - idle_since > self.timeout_keep_alive:  # A stray line stops uvicorn's timer.
                 self.transport.close()
@@ -108,9 +117,10 @@ class Connection(HttpToolsProtocol):
         self.all.idle.pop(self, None)
         self._due = min(self._due, time.monotonic() + self._patience)
         self._head_bytes += len(data)
-        super().data_received(data)
+        super().data_received(b"")  # Stops uvicorn's timer for idle connections.
+        self._parse(data)
         if self._head_bytes > _MAX_HEAD_BYTES and not self._is_deaf:
-            self._refuse(431, f"the request's headers are larger than {_MAX_HEAD_BYTES} bytes")
+            self._refuse(431, _LARGE_HEAD)
         elif not self._is_mid_request:  # Blank lines may follow a request.
             self._due = math.inf
 
@@ -118,11 +128,19 @@ class Connection(HttpToolsProtocol):
         if self._is_answering:
             # HTTP lets a server close instead, and the client then sends the rest again.
             self._is_deaf, self._due, self.cycle.keep_alive = True, math.inf, False
-            raise _SentAhead
+            raise _Stop
         self._is_mid_request = True
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        if len(self.url) + sum(len(x) + len(y) for x, y in self.headers) > _MAX_HEAD_BYTES:
+            self._refuse(431, _LARGE_HEAD)
+            raise _Stop
+        if self.parser.should_upgrade() and b"upgrade" in dict(self.headers):
+            kept = [b"%s: %s\r\n" % each for each in self.headers if each[0] != b"upgrade"]
+            start = self.parser.get_method(), self.url, self.parser.get_http_version().encode()
+            self._plain_head = b"%s %s HTTP/%s\r\n%s\r\n" % (*start, b"".join(kept))
+            return
         super().on_headers_complete()
         # Closing under a body that is still arriving would reset the connection, and the client
         # would never see why it was refused.
@@ -134,14 +152,31 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self._plain_head:
+            return
         self._is_mid_request, self._head_bytes = False, 0
         super().on_message_complete()
         if self._is_last_request:
             self.shutdown()
 
-    def send_400_response(self, msg: str) -> None:
-        if not self._is_deaf:
-            self._refuse(400, "the request is not valid HTTP/1.1")
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            # Java's client offers HTTP/2 unasked. The parser then takes the body for that
+            # protocol's, and uvicorn would drop it.
+            if head := self._plain_head:
+                self._plain_head = b""
+                self._parse(head + data[offer.args[0] :])
+        except httptools.HttpParserError:
+            if not self._is_deaf:
+                self._refuse(400, "the request is not valid HTTP/1.1")
+
+    @property
+    def _entry(self) -> Entry | None:
+        """Of the latest request, if it has reached the app."""
+        scope: dict[str, Any] = dict(self.cycle.scope) if self._is_answering else {}
+        return scope.get(ENTRY)
 
     @property
     def _is_answering(self) -> bool:
@@ -151,9 +186,11 @@ class Connection(HttpToolsProtocol):
         self._is_deaf, self._due = True, math.inf
         is_answered = self.cycle is not None and self.cycle.scope is self.scope
         if not (self.transport.is_closing() or (is_answered and self.cycle.response_started)):
-            body = msgspec.json.encode(error_json(message, status))
+            body, named = msgspec.json.encode(error_json(message, status)), ""
+            if entry := self._entry:
+                entry.status, entry.cause, named = status, message, f"x-request-id: {entry.id}\r\n"
             head = (
-                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n{named}"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
             )
             self.transport.write(head.encode() + body)

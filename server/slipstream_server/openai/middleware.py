@@ -3,6 +3,7 @@
 All plain ASGI, since Starlette's middleware base class would hide a hang-up.
 """
 
+import asyncio
 import base64
 import contextlib
 from dataclasses import dataclass
@@ -11,15 +12,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slipstream_server.auth import check_key
-from slipstream_server.errors import Overloaded, Unauthenticated
+from slipstream_server.errors import Overloaded, Unauthenticated, Unavailable
 from slipstream_server.offload import LARGE_BYTES
 from slipstream_server.openai.sending import BARE_SEND, error_response
 from slipstream_server.options import ServerOptions
 from slipstream_server.pending import Pending
-from slipstream_server.request_log import logged
+from slipstream_server.request_log import as_service_error, logged
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
 IS_SURPLUS = "slipstream.is_surplus"  # In the scope, if the connection is one too many.
+ENTRY = "slipstream.entry"  # In the scope: the request's entry in the log.
 HOLD = "slipstream.hold"  # In the scope: what `Pending.holding` gave.
 # A browser can only ask its user for a password. It would then add that to any site's requests,
 # so the routes that do work never take the key in this form.
@@ -56,7 +58,7 @@ class _Gate:
                         "limit (--max-connections); try again shortly"
                     )
         except (Unauthenticated, Overloaded) as error:
-            response = error_response(error)
+            response = error_response(as_service_error(error))
             if path in _PAGES and isinstance(error, Unauthenticated):
                 response.headers["WWW-Authenticate"] = 'Basic realm="The API key is the password"'
             return await response(scope, receive, send)
@@ -82,7 +84,7 @@ class _Held:
                     scope[HOLD](int(dict(message["headers"]).get(b"content-length", 0)))
                 except Overloaded as error:
                     is_refused = True
-                    await error_response(error)(scope, receive, send)
+                    await error_response(as_service_error(error))(scope, receive, send)
             if is_refused:
                 return
             # In parts, or it would all pass into a buffer that neither we nor TLS can see into.
@@ -107,16 +109,20 @@ class _Logged:
 
             async def send_with_id(message: Message) -> None:
                 if message["type"] == "http.response.start":
-                    entry.status = message["status"]
+                    entry.status = entry.status or message["status"]
                     # A new list, since replies may share theirs.
                     message["headers"] = [*message["headers"], (b"x-request-id", entry.id.encode())]
                 await send(message)
 
-            scope[BARE_SEND] = send
+            scope[BARE_SEND], scope[ENTRY] = send, entry
             try:
                 # The app has answered and logged a crash. uvicorn would log its message too.
                 with contextlib.suppress(Exception):
                     await self.app(scope, receive, send_with_id)
+            except asyncio.CancelledError:  # At the end of a drain. uvicorn would answer 500.
+                entry.note(error := Unavailable("the server shut down before the request finished"))
+                if not entry.status:
+                    await error_response(error)(scope, receive, send_with_id)
             finally:
                 entry.route += f" {getattr(scope.get('route'), 'path', '-')}"
 

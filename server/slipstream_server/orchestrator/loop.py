@@ -70,9 +70,7 @@ class Orchestrator:
         """Accepts all of the requests or none."""
         with self._lock:
             if len(self._unfinished) + len(requests) > self._capacity and not always:
-                raise Overloaded(
-                    f"the queue is full ({len(self._unfinished)} requests); try again shortly"
-                )
+                raise Overloaded("the queue is full (--max-queued-requests); try again shortly")
             self._unfinished.update(request.id for request in requests)
         now = time.monotonic()
         if any(request.grammar for request in requests):

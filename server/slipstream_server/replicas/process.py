@@ -104,12 +104,12 @@ class _Replica:
         self._fail(cause, never_worked=not self._stats.output_tokens)
 
     def _fail(self, cause: str, never_worked: bool = False) -> None:
-        with self._lock:
-            self._has_failed, front_ends, self._front_ends = True, self._front_ends, {}
         failed = frame(control.Failed(cause, never_worked))
-        # The supervisor comes last, since it kills this process.
-        for outbox in (*front_ends.values(), self._reports):
-            outbox.send(failed)
+        with self._lock:  # Until the cause has gone out, no front end's thread may close its link.
+            self._has_failed, front_ends, self._front_ends = True, self._front_ends, {}
+            # The supervisor comes last, since it kills this process.
+            for outbox in (*front_ends.values(), self._reports):
+                outbox.send(failed)
 
     def _admit(self, door: socket.socket) -> None:
         for link in visitors(door):

@@ -13,7 +13,7 @@ from slipstream_server.replicas import wire
 from slipstream_server.replicas.door import knock
 from slipstream_server.supervision.control import Engine, Failed
 
-_DIED = "its process has died"
+_DIED = "its process has died, or froze and was killed"
 _RETRY_SECONDS = 0.5
 
 

@@ -73,7 +73,7 @@ class Router:
         if len(requests) > (capacity := self.balancer.capacity * len(self.replicas)):
             raise InvalidRequest(
                 f"the request asks for {len(requests)} completions, "
-                f"and the server holds at most {capacity} at once"
+                f"and the server holds at most {capacity} at once (--max-queued-requests)"
             )
         for verdict in self._send(requests, moved=False):
             if refusal := await verdict:

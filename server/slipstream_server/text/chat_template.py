@@ -30,7 +30,7 @@ class ChatTemplate:
         override: str | None = None,
         seconds: float = DEFAULT_CAPS.template_timeout,
     ) -> None:
-        self._sandbox = Sandbox(jinja_dialect.render, seconds)
+        self._sandbox = Sandbox(jinja_dialect.render, seconds, "--template-timeout")
         self.close = self._sandbox.close
         self._constants = {**special_tokens, "documents": None}
         self.source = find_template_source(folder, override)

@@ -24,7 +24,7 @@ class GrammarCheck:
 
     def __init__(self, caps: Caps) -> None:
         self._caps = caps
-        self._sandbox = Sandbox(find_fault, caps.grammar_timeout)
+        self._sandbox = Sandbox(find_fault, caps.grammar_timeout, "--grammar-timeout")
         # Of its own, so that slow grammars never hold up the threads that tokenize.
         self._threads = ThreadPoolExecutor(_AT_ONCE)
         self._turns = asyncio.Semaphore(_AT_ONCE)
@@ -50,7 +50,9 @@ class GrammarCheck:
         try:
             await asyncio.wait_for(self._turns.acquire(), self._caps.grammar_timeout)
         except TimeoutError:
-            raise Overloaded("too many formats are waiting to compile; try again shortly") from None
+            raise Overloaded(
+                "too many formats are waiting to compile (--grammar-timeout); try again shortly"
+            ) from None
         try:
             if key in self._passed:  # A burst often shares one.
                 return

@@ -31,10 +31,13 @@ class Overrun(Exception):
 class Sandbox:
     """For any thread. It keeps as many processes as have been needed at once."""
 
-    def __init__(self, function: Callable[..., Any], seconds: float) -> None:
-        """`function` is at the top of a module, and returns its own failures as data."""
+    def __init__(self, function: Callable[..., Any], seconds: float, flag: str) -> None:
+        """`function` is at the top of a module, and returns its own failures as data.
+
+        `flag` is the one that sets `seconds`.
+        """
         self._words = [function.__module__, function.__name__, str(seconds)]
-        self._seconds = seconds
+        self._seconds, self._flag = seconds, flag
         self._idle: list[_Worker] = []
 
     def __call__(self, *arguments: Any) -> Any:
@@ -44,7 +47,7 @@ class Sandbox:
             self._idle.append(worker)
             return json.loads(answer)
         if (status := worker.end()) == -signal.SIGALRM:
-            raise Overrun(f"took more than {self._seconds:g} seconds")
+            raise Overrun(f"took more than {self._seconds:g} seconds ({self._flag})")
         if status in (-signal.SIGABRT, -signal.SIGSEGV):  # Of the heap, and of the stack.
             raise Overrun("needed too much memory")
         raise Unavailable(f"a helper process ended with status {status}; try again")

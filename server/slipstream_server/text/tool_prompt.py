@@ -37,6 +37,13 @@ class _Support(NamedTuple):
     shows_history: bool = False
 
 
+def arguments_in(messages: Sequence[Message]) -> list[bytes]:
+    """The JSON texts that `fit_tools` would parse. To a body's limits, they were only strings."""
+    calls = (call for message in messages for call in message.get("tool_calls") or ())
+    found = (call["function"].get("arguments") for call in calls)
+    return [each.encode(errors="replace") for each in found if isinstance(each, str)]
+
+
 def fit_tools(
     template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Tool]
 ) -> ToolPrompt:
@@ -122,7 +129,9 @@ def _as_plain_turns(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _spelled(message: Message) -> str:
     if message["role"] == "tool":
-        return f"<tool_response>\n{message['content']}\n</tool_response>"
+        # Or a result could close its own wrapper, and go on in the user's name.
+        content = message["content"].replace("</tool_response>", "<\u200b/tool_response>")
+        return f"<tool_response>\n{content}\n</tool_response>"
     calls = (f"{CALL}\n{_json(c['function'])}\n{END_CALL}" for c in message.get("tool_calls", ()))
     return "\n".join(filter(None, [message["content"], *calls]))
 

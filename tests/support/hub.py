@@ -15,8 +15,11 @@ def sha1(content):
 
 
 @contextlib.contextmanager
-def serve_hub(branches):
-    """`branches` gives the folder of each. Yields the address, and a list of the files sent."""
+def serve_hub(branches, lags=False):
+    """`branches` gives the folder of each. Yields the address, and a list of the files sent.
+
+    One that lags is a mirror whose branches name commits that it has not copied yet.
+    """
     folders, sent = {sha1(branch.encode()): folder for branch, folder in branches.items()}, []
 
     class Handler(BaseHTTPRequestHandler):
@@ -25,8 +28,10 @@ def serve_hub(branches):
             if match := re.fullmatch(rf"/api/models/{NAME}/revision/(\w+)", path):
                 if match[1] not in branches:
                     return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-                return self.reply_json({"id": NAME, "sha": sha1(match[1].encode())})
+                return self.reply_json({"id": NAME, "sha": sha1(match[1].encode() + b"+" * lags)})
             if match := re.fullmatch(rf"/api/models/{NAME}/tree/(\w+)", path):
+                if match[1] not in folders:
+                    return self.reply(404, {})
                 files = {x.name: x.read_bytes() for x in folders[match[1]].iterdir()}
                 return self.reply_json(
                     [
@@ -38,9 +43,10 @@ def serve_hub(branches):
                 return self.reply(404, {"X-Error-Code": "RepoNotFound"})
             if self.headers["Authorization"] != f"Bearer {TOKEN}":
                 return self.reply(401, {"X-Error-Code": "GatedRepo"})
-            data = (folders[match[1]] / match[2]).read_bytes()
+            commit = sha1(match[1].encode()) if match[1] in branches else match[1]
+            data = (folders[commit] / match[2]).read_bytes()
             sent.extend([match[2]] * (self.command == "GET"))
-            self.reply(200, {"X-Repo-Commit": match[1], "ETag": f'"{sha1(data)}"'}, data)
+            self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{sha1(data)}"'}, data)
 
         do_HEAD = do_GET
 

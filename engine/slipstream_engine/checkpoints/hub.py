@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub, or finds in its cache, only the files that are named."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,9 +16,7 @@ def download(model: str, names: Sequence[str], revision: str | None) -> Path:
     if "chat_template.jinja" in names:
         names = [*names, "additional_chat_templates/tool_use.jinja"]
     try:
-        folder = huggingface_hub.snapshot_download(
-            model, revision=revision, allow_patterns=list(names)
-        )
+        return Path(_snapshot(model, list(names), revision))
     except hub_errors.GatedRepoError as error:
         raise SetupError(
             f"{model} is gated: accept its licence on huggingface.co, and set HF_TOKEN; "
@@ -34,4 +33,24 @@ def download(model: str, names: Sequence[str], revision: str | None) -> Path:
         raise SetupError(
             f"{model!r} is not a folder, and could not be downloaded: {first_line(error)}"
         ) from error
-    return Path(folder)
+
+
+def _snapshot(model: str, names: list[str], revision: str | None) -> str:
+    try:
+        return huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=names)
+    except hub_errors.LocalEntryNotFoundError as error:
+        # A mirror's record of a branch may be ahead of its files, and name a commit that it lacks.
+        cause = error.__cause__
+        is_404 = isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code == 404
+        if not (is_404 and (commit := _commit_of_files(model, names, revision))):
+            raise
+    return huggingface_hub.snapshot_download(model, revision=commit, allow_patterns=names)
+
+
+def _commit_of_files(model: str, names: list[str], revision: str | None) -> str | None:
+    """The one that transformers would load, since it asks for files by name."""
+    for name in names:
+        with contextlib.suppress(hub_errors.EntryNotFoundError):
+            file = huggingface_hub.hf_hub_download(model, name, revision=revision)
+            return Path(file).parents[name.count("/")].name
+    return None

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.folders import copy_of
 from tests.support.hub import NAME, TOKEN, serve_hub
 
@@ -21,14 +23,15 @@ except SetupError as error:
 """
 
 
-def test_a_gated_model_by_revision_with_only_the_files_needed_and_then_offline(tmp_path):
+@pytest.mark.parametrize("lags", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_gated_model_by_revision_with_only_the_files_needed_and_offline(tmp_path, lags):
     main, old = copy_of("llama2", tmp_path / "main"), copy_of("mistral", tmp_path / "old")
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "tokenizer.model"):
         (main / name).write_text(name)
         (old / name).write_text(f"the old {name}")
     (main / "tokenizer.json").write_text("{}")
 
-    with serve_hub({"main": main, "old": old}) as (address, sent):
+    with serve_hub({"main": main, "old": old}, lags) as (address, sent):
 
         def fetch(revision="", name=NAME, **variables):
             sent.clear()

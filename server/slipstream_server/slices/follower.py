@@ -83,7 +83,7 @@ class _Follower:
         for _ in beats(self._supervisor):
             self._reports.send(frame(control.Beat()))
         if not self._is_over.is_set():
-            self._fail("it was stopped")
+            # The first host sees the link close, as it does if the kernel ends this process first.
             os._exit(0)
 
     def _fail(self, cause: str) -> None:

@@ -5,7 +5,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 BIN := .venv/bin
-QUICK := -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile
+SPREAD := --numprocesses auto --maxprocesses 4 --dist loadfile
+QUICK := -m "not slow" $(SPREAD)
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
 .PHONY: serve test test-slow check-tpu check-interpreter test-tpu test-install test-deploy
@@ -17,9 +18,9 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest $(QUICK) $(ARGS)
 
-# Real checkpoints in every layout, and the rarer kernel variants.
+# Real checkpoints in every layout, the rarer kernel variants and the slower faults.
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -m slow --ignore tests/tpu $(ARGS)
+	$(BIN)/pytest -m slow --ignore tests/tpu $(SPREAD) $(ARGS)
 
 # The quick tests on the newest release of everything, beside transformers. JAX's needs Python 3.12.
 test-newest: $(BIN)/uv
@@ -40,7 +41,7 @@ check-tpu: .venv/installed-dev
 
 # The part of that which needs no libtpu.
 check-interpreter: .venv/installed-dev
-	$(BIN)/pytest -m "slow and not libtpu" tests/tpu $(ARGS)
+	$(BIN)/pytest -m "slow and not libtpu" tests/tpu $(SPREAD) $(ARGS)
 
 # The kernel and serving tests on real chips. Anywhere else it fails.
 test-tpu: .venv/installed-dev

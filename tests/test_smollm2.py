@@ -57,6 +57,7 @@ def test_grpc_gives_the_same_answer(server):
     assert "".join(reply.stream_content.samples[0].text for reply in replies) == chat["answer"]
 
 
+@pytest.mark.slow
 def test_int8_stays_close_to_float32():
     """A guard on the small model. The stated bounds, on the larger one, are in summary.md."""
     small = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 2}

@@ -22,6 +22,8 @@ LAYOUTS = {
     "two devices": {"tensor_parallel_size": 2},
     "four devices": {"tensor_parallel_size": 4},
 }
+FOUR = pytest.param("four devices", marks=pytest.mark.slow)
+EACH_LAYOUT = ["one device", "reference kernels", "two devices", FOUR]
 
 
 def crowd():
@@ -62,7 +64,7 @@ def alone(tiny_executor):
     return found
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", EACH_LAYOUT)
 def test_float32_matches_transformers(tiny_executor, layout):
     answer, logprobs = scored(tiny_executor(**LAYOUTS[layout]))
     np.testing.assert_allclose(logprobs, TINY["logprobs"], atol=1e-4)
@@ -72,6 +74,7 @@ def test_float32_matches_transformers(tiny_executor, layout):
 
 
 @pytest.mark.parametrize("layout", ["reference kernels", "two devices"])
+@pytest.mark.slow
 def test_gemma_in_float32_matches_transformers(tmp_path, layout):
     expected = from_transformers()["tiny_gemma"]
     options = EngineOptions(device="cpu", dtype="float32", max_num_batched_tokens=2)
@@ -81,7 +84,7 @@ def test_gemma_in_float32_matches_transformers(tmp_path, layout):
     assert answer.tokens == expected["greedy"]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", EACH_LAYOUT)
 class TestTheTokensAreTheSame:
     def test_in_a_crowd(self, tiny_executor, layout, alone):
         answers, stats = run(tiny_executor(**LAYOUTS[layout]), crowd(), prefix_caching=False)
@@ -106,9 +109,12 @@ class TestTheTokensAreTheSame:
 @pytest.mark.parametrize(
     "settings",
     [
-        {"quantization": "none"},
+        pytest.param({"quantization": "none"}, marks=pytest.mark.slow),
         {"quantization": "int8", "kv_cache_dtype": "int8", "tensor_parallel_size": 2},
-        *({"quantization": "int8", "cpu_kernels": v} for v in ["reference", *runnable_variants()]),
+        *(
+            pytest.param({"quantization": "int8", "cpu_kernels": variant}, marks=pytest.mark.slow)
+            for variant in ["reference", *runnable_variants()]
+        ),
     ],
     ids=str,
 )
@@ -134,7 +140,7 @@ def compiles():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("layout", ["one device", "four devices"])
+@pytest.mark.parametrize("layout", ["one device", FOUR])
 def test_nothing_compiles_after_ready(tiny_executor, layout):
     executor = tiny_executor(**LAYOUTS[layout])
     jax.clear_caches()  # So that no earlier test has done a late compile for us.

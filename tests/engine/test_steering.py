@@ -109,6 +109,7 @@ def every_feature():
     ]
 
 
+@pytest.mark.slow
 def test_a_batch_of_every_feature_compiles_nothing_and_gives_each_what_it_gets_alone(tiny_executor):
     # More rows than a block holds, and not a multiple of it.
     executor = tiny_executor(max_num_seqs=11, max_num_batched_tokens=11)

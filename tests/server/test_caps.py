@@ -264,7 +264,7 @@ def test_past_the_open_connections_work_gets_429_probes_pass_and_idle_ones_make_
     wait_until(lambda: server.post(COMPLETE, prompt="a")[0] == 200)
 
 
-@pytest.mark.parametrize("over", ["http", "grpc"])
+@pytest.mark.parametrize("over", [pytest.param("http", marks=pytest.mark.slow), "grpc"])
 @pytest.mark.parametrize("cap", [{"max_unread_tokens": 200}, {"send_timeout": 1}], ids=str)
 def test_a_client_that_does_not_read_loses_its_slots_and_no_other_does(start, over, cap):
     server = start(shape=LONG, step_seconds=0.002, **cap)

@@ -87,6 +87,7 @@ def test_the_limit_on_open_files_is_raised():
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
+@pytest.mark.slow
 def test_it_serves_without_a_compiler_and_finishes_a_stream_on_sigterm(tiny_folder, tmp_path):
     env = {
         "PATH": "",
@@ -113,6 +114,7 @@ def test_it_serves_without_a_compiler_and_finishes_a_stream_on_sigterm(tiny_fold
         assert "Traceback" not in server.log()
 
 
+@pytest.mark.slow
 def test_a_bare_config_serves_token_ids_on_random_weights_and_leaves_libtpu_alone(tmp_path):
     config = tmp_path / "shape.json"
     config.write_text(json.dumps(tiny_model.CONFIG), encoding="utf-8-sig")

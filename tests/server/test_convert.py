@@ -55,6 +55,7 @@ def test_a_template_for_tools_is_kept(tmp_path):
     assert (template.source, template.tool_source) == (TEMPLATE, "{{ tools }}")
 
 
+@pytest.mark.slow
 def test_a_converted_run_needs_nothing_else(tiny_folder, tmp_path):
     flags = maxtext_run(tiny_folder, tmp_path / "run", tmp_path)
     done = live.command("convert", tmp_path / "run/0", *flags, "--out", tmp_path / "out")

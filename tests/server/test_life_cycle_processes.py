@@ -87,10 +87,15 @@ def test_the_size_limit_comes_first_and_a_template_never_blocks_health(server):
         (front_end,) = live.children(server, "front_ends")
         wait_until(front_end.children)
         assert server.fetch("/health")[0] == 200 and not stalled.done()
-        assert stalled.result() == (400, "the model's chat template took more than 3 seconds")
+        late = "the model's chat template took more than 3 seconds (--template-timeout)"
+        assert stalled.result() == (400, late)
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one device", "two devices"])
+@pytest.fixture(
+    scope="module",
+    params=[1, pytest.param(2, marks=pytest.mark.slow)],
+    ids=["one device", "two devices"],
+)
 def engine(request, tiny_folder):
     """The real one, with pages for one and a half sequences of 128 tokens."""
     flags = ["--dtype", "float32", "--max-num-batched-tokens", 4, "--max-model-len", 128]
@@ -137,6 +142,7 @@ def test_nothing_compiles_after_ready(engine):
     assert "Compiling jit" in before and "Compiling" not in after
 
 
+@pytest.mark.slow
 def test_a_model_that_fits_only_in_int8_is_refused_with_that_advice_and_then_serves(tmp_path):
     config = tiny_model.CONFIG | {"intermediate_size": 200_000}  # 173 MB in bfloat16.
     (tmp_path / "config.json").write_text(json.dumps(config))

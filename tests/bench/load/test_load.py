@@ -208,6 +208,7 @@ def test_a_jetstream_server_needs_none_of_our_fields():
     assert (result.total_input_tokens, result.total_output_tokens) == (16, 200)
 
 
+@pytest.mark.slow
 def test_the_same_sweep_twice_has_fresh_prompts_and_reports_cached_tokens(server, tmp_path):
     def cached(*flags):
         load = ["--input-len", 20, "--output-len", 2, "--num-prompts", 3, "--concurrency", "1,2"]

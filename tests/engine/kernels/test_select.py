@@ -47,5 +47,6 @@ def test_the_fastest_runnable_variant_comes_first(monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+@pytest.mark.slow
 def test_the_vnni_variant_compiles_whether_or_not_it_can_run_here():
     assert b"slipstream_linear" in build.build("avx512-vnni").read_bytes()

@@ -108,6 +108,7 @@ def test_the_benchmark_finds_the_whole_server_from_its_port(server):
     assert local_server(server.url) == server.process.pid
 
 
+@pytest.mark.slow
 def test_a_frozen_front_end_holds_up_neither_the_steps_nor_the_shutdown():
     with live.waiting(1, 0.001, "--api-server-count", 2) as server:
         running = stream(server, 2000)

@@ -75,6 +75,7 @@ def llm(tiny_folder):
         yield llm
 
 
+@pytest.mark.slow
 def test_it_agrees_with_the_server_on_a_real_model(tiny_folder, tiny_executor):
     small = {"device": "cpu", "dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 8}
     settings = {"max_tokens": 6, "seed": 3, "n": 2}

@@ -240,7 +240,7 @@ BAD_REQUESTS = [
     (CHAT, {"messages": [{"role": "user"}]}, 400, "needs content"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
     (CHAT, {"messages": HI, "tools": [{"type": "function"}]}, 400, "tools.0.function: Field req"),
-    (CHAT, {"messages": HI, "tools": [{"type": "custom"}]}, 400, "not 'custom'"),
+    (CHAT, {"messages": HI, "tools": [{"type": "custom"}]}, 400, "type 'custom' is not supp"),
     (CHAT, {"messages": HI, "tools": [F, F]}, 400, "'f' is given twice"),
     (CHAT, {"messages": HI, "tools": [{"function": {"name": 'a"b'}}]}, 400, "needs a name"),
     (CHAT, {"messages": HI, "tool_choice": F}, 400, "'f', which is not among"),

@@ -43,7 +43,10 @@ def answers(server):
         return False
 
 
-@pytest.mark.parametrize(("harm", "logged"), [("kill", "was killed"), ("suspend", "no sign of")])
+@pytest.mark.parametrize(
+    ("harm", "logged"),
+    [("kill", "was killed"), pytest.param("suspend", "no sign of", marks=pytest.mark.slow)],
+)
 def test_what_a_lost_replica_had_not_sent_moves_and_the_rest_gets_an_error(
     harm, logged, tmp_path, monkeypatch
 ):
@@ -119,6 +122,7 @@ def test_a_request_that_brings_replicas_down_is_moved_only_once():
         assert server.metric("replica_restarts_total") == 2
 
 
+@pytest.mark.slow
 def test_a_crash_loop_backs_off_and_then_ends_the_server_with_its_cause(tmp_path, monkeypatch):
     monkeypatch.setenv(faulty.BROKEN_FILE, str(broken := tmp_path / "broken"))
     with serving(2, "--max-restarts", 2) as server:
@@ -148,7 +152,9 @@ def test_a_restart_that_hangs_counts_as_a_failure(tmp_path, monkeypatch):
         assert "did not come back" in wait_until(lambda: watch.poll() or watch.failure)
 
 
-@pytest.mark.parametrize(("harm", "count"), [("kill", 1), ("suspend", 2)])
+@pytest.mark.parametrize(
+    ("harm", "count"), [("kill", 1), pytest.param("suspend", 2, marks=pytest.mark.slow)]
+)
 def test_a_lost_front_end_is_replaced_and_its_requests_are_freed(harm, count):
     with serving(1, "--api-server-count", count, "--slots", 32, "--context", 10**5) as server:
         asked = {"prompt": [1], "max_tokens": 90_000, "stream": True}

@@ -66,6 +66,7 @@ def test_two_cpu_replicas_give_the_tokens_of_one_and_compute_each_prompt_once(
         assert left.isdisjoint(right) or len(host.physical_cores()) < 2
 
 
+@pytest.mark.slow
 def test_the_compile_cache_can_be_turned_off(tiny_folder, tmp_path):
     flags = ["--max-num-batched-tokens", 1, "--cpu-kernels", "reference", "--no-compile-cache"]
     with live.as_process(tiny_folder, *flags, env={"XDG_CACHE_HOME": str(tmp_path)}) as server:

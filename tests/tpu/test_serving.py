@@ -82,6 +82,7 @@ def test_int8_logprobs_match_the_one_device_reference(folder, reference, tpu_ker
     assert max(errors) < MAX_TOLERANCE and np.mean(errors) < MEAN_TOLERANCE
 
 
+@pytest.mark.slow
 def test_gemma_in_float32_matches_transformers(tmp_path, tpu_kernels):
     expected = from_transformers()["tiny_gemma"]
     options = dataclasses.replace(SMALL, dtype="float32", max_num_batched_tokens=16)

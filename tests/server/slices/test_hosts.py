@@ -91,6 +91,7 @@ def alone(tiny_folder):
         return answers(server)
 
 
+@pytest.mark.slow
 def test_two_hosts_answer_as_one_does_and_the_loss_of_one_is_an_error(tiny_folder, port, alone):
     with (
         live.running(host(tiny_folder, port, 1)) as follower,

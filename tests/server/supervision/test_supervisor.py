@@ -39,6 +39,7 @@ def stream(server, max_tokens):
     )
 
 
+@pytest.mark.slow
 def test_two_cpu_replicas_give_the_tokens_of_one_and_compute_each_prompt_once(
     tiny_folder, tiny_executor, tmp_path
 ):

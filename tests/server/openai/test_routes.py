@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from slipstream_server.flags import address_flags
+from slipstream_server.openai.examples import EXAMPLES
 from tests.support.tiny_model import BOS, EOS, TEMPLATE
 
 HI = [{"role": "user", "content": "hi"}]
@@ -83,7 +84,7 @@ def test_every_example_in_the_docs_fits_its_schema_and_runs(start, subtests):
     server = start(shape=ROOMY)
     document = json.loads(server.fetch("/openapi.json")[1])
     posts = {path: each["post"] for path, each in document["paths"].items() if "post" in each}
-    assert len(posts) == 5
+    assert posts.keys() == EXAMPLES.keys()
     for path, operation in posts.items():
         content = operation["requestBody"]["content"]["application/json"]
         schema = content["schema"] | {"components": document["components"]}

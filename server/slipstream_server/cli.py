@@ -108,7 +108,9 @@ def serve(ignored: dict[str, str], /, model: str, **flags: Any) -> None:
         sys.exit(1)
 
 
-@_slipstream.command(epilog=f"Presets: {', '.join(presets())}")
+@_slipstream.command(
+    short_help="Show what fits a TPU host or slice.", epilog=f"Presets: {', '.join(presets())}"
+)
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
 @click.option(
     "--hardware",

@@ -14,7 +14,7 @@ from slipstream_server import worker
 from slipstream_server.flags import convert_flags, source_flags
 
 
-@click.command()
+@click.command(short_help="Write a model as one checkpoint, quantized or not.")
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
 @click.option("--out", required=True, metavar="DIR", help="A new folder, or a gs:// path.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier conversion at --out.")
@@ -34,7 +34,7 @@ def convert(
 
     \b
     Example:
-      slipstream convert HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8 --out smol-int8
+      slipstream convert HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8 --out smol-135m
     """
     from slipstream_engine.checkpoints import folder  # Late, so that --help is quick.
     from slipstream_server.model_text import read_model

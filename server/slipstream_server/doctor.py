@@ -8,7 +8,7 @@ from slipstream_server.doctor_checks import Machine, examine
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
-@click.command()
+@click.command(short_help="Check that this machine can serve.")
 def doctor() -> None:
     """Check that this machine can serve, and say how to mend what is wrong.
 

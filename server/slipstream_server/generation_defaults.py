@@ -80,7 +80,8 @@ def read_generation_defaults(model: Path) -> GenerationDefaults:
         )
     plain = GenerationDefaults()
     in_force = [f"{k}={v}" for k, v in vars(defaults).items() if v != getattr(plain, k)]
-    log.info("Defaults for HTTP requests: %s", ", ".join(in_force) or "OpenAI's")
+    if in_force:
+        log.info("Defaults for HTTP requests: %s", ", ".join(in_force))
     return defaults
 
 

@@ -142,6 +142,14 @@ def test_nothing_compiles_after_ready(engine):
     assert "Compiling jit" in before and "Compiling" not in after
 
 
+def test_start_up_names_the_model_the_layout_and_the_memory_and_no_default(engine, request):
+    printed = engine.log().partition("Ready in")[0]
+    assert all(printed.count(f" {line}: ") == 1 for line in ("Model", "Layout", "Device", "Memory"))
+    devices = 2 if "two devices" in request.node.name else 1
+    assert f"Layout: 1 replica x tensor parallelism {devices}" in printed
+    assert "Tokenizer:" not in printed and "Defaults" not in printed
+
+
 @pytest.mark.slow
 def test_a_model_that_fits_only_in_int8_is_refused_with_that_advice_and_then_serves(tmp_path):
     config = tiny_model.CONFIG | {"intermediate_size": 200_000}  # 173 MB in bfloat16.

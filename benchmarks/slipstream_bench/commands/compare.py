@@ -25,7 +25,7 @@ from slipstream_engine.errors import SetupError
 log = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(short_help="Compare servers, commits or stored results.")
 @click.argument("sides", nargs=-1, required=True)
 @click.option("--rounds", type=click.IntRange(min=2), default=6, help="Runs of each.")
 @click.option("--model", help="To ask a server for, or for a commit to serve.")

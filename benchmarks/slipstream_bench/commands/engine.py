@@ -83,7 +83,7 @@ def step(
     collect(steps(), keep)
 
 
-@click.command()
+@click.command(short_help="Predict a workload's speed from its steps' prices.")
 @click.argument("model", required=False)
 @click.option("--hardware", default="v5e-8", help="The TPU host.")
 @click.option(

@@ -47,7 +47,7 @@ def run(price: float | None, out: Path | None, **given: Any) -> None:
     refuse_failures(collect(once(), keep))
 
 
-@click.command()
+@click.command(short_help="Run rising loads, and find the highest within limits.")
 @flags.target_flags
 @click.option(
     "--concurrency",

@@ -62,7 +62,7 @@ def reproduce(names: tuple[str, ...], project: bool, peers: Path, root: Path | N
         raise SetupError(f"these recipes failed: {', '.join(failed)}")
 
 
-@click.command()
+@click.command(short_help="Write summary.md, or print stored results.")
 @click.argument("files", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--csv", is_flag=True, help="Print every key of FILES as CSV.")
 @click.option("--check", is_flag=True, help="Write nothing, and fail if summary.md is out of date.")

@@ -1,11 +1,13 @@
 """Downloads from the Hugging Face hub, or finds in its cache, only the files that are named."""
 
 import contextlib
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from slipstream_engine.checkpoints.folder import presets
 from slipstream_engine.errors import SetupError, first_line
@@ -15,8 +17,11 @@ def download(model: str, names: Sequence[str], revision: str | None) -> Path:
     """The snapshot's folder, which is named for its commit. Files that it lacks are left out."""
     if "chat_template.jinja" in names:
         names = [*names, "additional_chat_templates/tool_use.jinja"]
+    # Progress bars are for a terminal, and would litter a log.
+    bars = contextlib.nullcontext if sys.stderr.isatty() else disable_progress_bars
     try:
-        return Path(_snapshot(model, list(names), revision))
+        with bars():
+            return Path(_snapshot(model, list(names), revision))
     except hub_errors.GatedRepoError as error:
         raise SetupError(
             f"{model} is gated: accept its licence on huggingface.co, and set HF_TOKEN; "

@@ -38,8 +38,11 @@ class Layout:
     memory: MemoryPlan
 
     def __str__(self) -> str:
-        replicas = f"{self.replicas} replica{'s' * (self.replicas > 1)}"
-        return f"{replicas} x tensor parallelism {self.tensor_parallel_size} ({self.reason})"
+        return f"{self.shape(self.replicas, self.tensor_parallel_size)} ({self.reason})"
+
+    @staticmethod
+    def shape(replicas: int, size: int) -> str:
+        return f"{replicas} replica{'s' * (replicas > 1)} x tensor parallelism {size}"
 
 
 @dataclass(frozen=True, kw_only=True)

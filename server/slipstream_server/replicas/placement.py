@@ -33,7 +33,8 @@ def assign_replicas(
     layout = _tpu_layout(config, options) if platform == "tpu" else None
     if layout:
         replicas, size = layout.replicas, layout.tensor_parallel_size
-    elif replicas == 1:  # It has the machine to itself, so it can plan for itself.
+    log.info("Layout: %s", layout or Layout.shape(replicas, size))
+    if not layout and replicas == 1:  # It has the machine to itself, so it can plan for itself.
         opener = functools.partial(worker.open_executor, model, options)
         return [Assignment(open_executor=opener, chips=0 if platform == "cpu" else size)]
     options = dataclasses.replace(options, data_parallel_size=1, tensor_parallel_size=size)
@@ -71,7 +72,6 @@ def _tpu_layout(config: ModelConfig, options: EngineOptions) -> Layout | None:
         return None
     machine = Machine("tpu", chips, MEMORY_BYTES[generation])
     layout = worker.lay_out(config, options, machine)
-    log.info("Layout: %s", layout)
     if idle := chips - layout.replicas * layout.tensor_parallel_size:
         log.warning("%d of the %d chips will be idle", idle, chips)
     return layout

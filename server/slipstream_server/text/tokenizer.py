@@ -60,7 +60,8 @@ def load_tokenizer(
         return NoTokenizer(configs)
     kind = JsonTokenizer if file.suffix == ".json" else SentencePieceTokenizer
     tokenizer = kind(file, configs)
-    log.info("Tokenizer: %s", file)
+    if path != model:
+        log.info("Tokenizer: %s", file)
     if not tokenizer.stop_ids:
         log.warning(
             "Neither the tokenizer nor the config names a stop token, so answers run to their "

@@ -16,7 +16,7 @@ _STEP_OF = np.zeros(256, np.int8)  # [bytes] what each adds to the depth
 _STEP_OF[list(b"[{")], _STEP_OF[list(b"]}")] = 1, -1
 _AT_ONCE = 2**18
 # What these cost on top, in values. A key is hashed, and an object may become a pydantic model.
-KEY_COST, OBJECT_COST = 3, 16
+KEY_COST, OBJECT_COST = 3, 32
 _COST_OF = np.zeros(256, np.int8)  # [bytes]
 _COST_OF[list(b",[:{")] = 1, 1, KEY_COST, 1 + OBJECT_COST
 _VALUE_BYTES = 64

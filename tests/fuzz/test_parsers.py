@@ -166,7 +166,7 @@ def test_the_shape_of_json(cases, monkeypatch):
             return 0, 0
         inner = list(map(plain, value.values() if isinstance(value, dict) else value))
         deepest = max((depth for depth, _ in inner), default=0)
-        more = 16 + 3 * len(value) if isinstance(value, dict) else 0
+        more = 32 + 3 * len(value) if isinstance(value, dict) else 0
         return 1 + deepest, max(1, len(value)) + more + sum(count for _, count in inner)
 
     monkeypatch.setattr("slipstream_server.json_shape._AT_ONCE", 7)

@@ -84,7 +84,8 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
     share = machine.chips // (options.data_parallel_size or 1)
     widest = max(size for size in sharding.shard_counts(config) if share % size == 0)
     if widest == 1:
-        return layout(1, "each replica has one chip" if share == 1 else "the model does not divide")
+        uneven = f"the model's heads or MLP cannot be split evenly over {share} chips"
+        return layout(1, "each replica has one chip" if share == 1 else uneven)
     try:
         alone = layout(1, "the model fits one chip with room for its cache")
     except DoesNotFit:

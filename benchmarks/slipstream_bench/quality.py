@@ -23,6 +23,7 @@ from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.contract import Row, Sampling, Span, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.executor import JaxExecutor, load_executor
+from slipstream_engine.kernels.select import check_runnable
 from slipstream_engine.options import CpuKernels, KvCacheDtype, Quantization
 from slipstream_server.command import SETTINGS, run_command
 from slipstream_server.text.tokenizer import load_tokenizer
@@ -84,6 +85,8 @@ def measure_quality(engines: Sequence[Engine], quality: recipes.Quality) -> Iter
 def _results(
     engines: Sequence[Engine], texts: Sequence[Path], window: int, *, second_halves: bool = False
 ) -> Iterator[QualityResult]:
+    for engine in engines:  # Now, and not after minutes spent on the others.
+        check_runnable(engine.flags.get("cpu_kernels", "auto"))
     first = engines[0]
     if first.checkpoint.quantization != "none":
         raise SetupError(f"{first.model} is already quantized; give the original")

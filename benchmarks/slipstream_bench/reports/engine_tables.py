@@ -47,6 +47,16 @@ def peaks_words(peaks: Peaks) -> str:
     )
 
 
+def beaten_roofline_words(results: Sequence[StepResult]) -> list[str]:
+    steps = (step for result in results for step in result.steps)
+    if not any(x.median_ms < max(x.memory_ms or 0, x.compute_ms or 0) for x in steps):
+        return []
+    return [
+        "A step beat its roofline, so the shares are too high: the peaks are too low, as when the "
+        "machine is busy during the probe, or the weights fit the processor's cache."
+    ]
+
+
 def quality_table(results: Sequence[QualityResult]) -> Table:
     return Table(
         {

@@ -39,6 +39,7 @@ def listing(results: Sequence[Record]) -> str:
         engine_tables.time_table(projections),
     ]
     notes = [engine_tables.peaks_words(x.peaks) for x in steps if x.peaks]
+    notes += engine_tables.beaten_roofline_words(steps)
     notes += map(engine_tables.host_words, projections)
     texts = [table.markdown(aligned=True) for table in tables if table.rows]
     return "\n\n".join([*texts, *dict.fromkeys(notes)])

@@ -155,4 +155,5 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
             yield escape(f"The compiler is {result.compiler}.")
         if isinstance(result, StepResult) and result.peaks:
             yield engine_tables.peaks_words(result.peaks)
+    yield from engine_tables.beaten_roofline_words(only(StepResult, results))
     yield from map(engine_tables.host_words, only(Projection, results)[:1])

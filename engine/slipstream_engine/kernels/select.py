@@ -31,14 +31,18 @@ def select_kernels(
         return reference
     threads = threads or host.usable_cores()
     if variant != "auto":
-        if missing := VARIANTS[variant].needs - host.processor_flags():
-            raise SetupError(
-                f"--cpu-kernels {variant}: this processor lacks {', '.join(sorted(missing))}; "
-                f"it can run {', '.join(runnable_variants())}"
-            )
+        check_runnable(variant)
         return load_cpu_kernels(variant, dtype, threads)
     try:
         return load_cpu_kernels(runnable_variants()[0], dtype, threads)
     except SetupError as error:
         log.warning("Running on the reference kernels, which are many times slower: %s.", error)
         return reference
+
+
+def check_runnable(variant: CpuKernels) -> None:
+    if variant in VARIANTS and (missing := VARIANTS[variant].needs - host.processor_flags()):
+        raise SetupError(
+            f"--cpu-kernels {variant}: this processor lacks {', '.join(sorted(missing))}; "
+            f"it can run {', '.join(runnable_variants())}"
+        )

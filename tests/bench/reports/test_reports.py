@@ -13,7 +13,13 @@ from slipstream_bench.reports.listing import listing, only, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
 from slipstream_bench.reports.tables import Table
 from slipstream_bench.results.files import read_results, write_results
-from slipstream_bench.results.records import LoadResult, Projection, public_flags, public_settings
+from slipstream_bench.results.records import (
+    LoadResult,
+    Projection,
+    StepResult,
+    public_flags,
+    public_settings,
+)
 from slipstream_engine.errors import SetupError
 from tests.bench.support import ROOT, bench, made_up
 
@@ -68,6 +74,15 @@ def test_users_text_stays_text_in_markdown():
     cells = [token.children for token in tokens if token.type == "inline"][1:]
     assert {child.type for cell in cells for child in cell} == {"text"}
     assert ["".join(child.content for child in cell) for cell in cells] == [*HOSTILE, "two lines"]
+
+
+@pytest.mark.parametrize(("roofline_ms", "is_beaten"), [(9, False), (11, True)])
+def test_a_step_that_beats_its_roofline_is_pointed_out(roofline_ms, is_beaten):
+    (result,) = only(StepResult, read_results(SAMPLES / "result-v2.json"))
+    times = {"median_ms": 10, "memory_ms": 1, "compute_ms": roofline_ms}
+    steps = (msgspec.structs.replace(result.steps[0], **times),)
+    text = listing([msgspec.structs.replace(result, steps=steps)])
+    assert ("beat its roofline" in text) == is_beaten
 
 
 def test_users_text_is_no_formula_in_a_spreadsheet():

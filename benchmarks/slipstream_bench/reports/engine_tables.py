@@ -21,10 +21,14 @@ def step_table(results: Sequence[StepResult]) -> Table:
     return Table(_step_row(result, step) for result in results for step in result.steps)
 
 
+def _roofline(step: Step) -> tuple[float, str]:
+    """Its milliseconds, or 0 without peaks, and the limit that sets them."""
+    return max((step.memory_ms or 0, "memory"), (step.compute_ms or 0, "arithmetic"))
+
+
 def _step_row(result: StepResult, step: Step) -> dict[str, object]:
     sequences, tokens, context = step.shape.sizes
-    memory, compute = step.memory_ms or 0, step.compute_ms or 0
-    roofline, limit = max((memory, "memory"), (compute, "arithmetic"))
+    roofline, limit = _roofline(step)
     extremes = f" ({number(step.min_ms)}-{number(step.max_ms)})" * ((result.repeats or 0) > 1)
     return {
         "Kind": PROJECTED if result.compiler else MEASURED + ", partial" * result.partial,
@@ -49,7 +53,7 @@ def peaks_words(peaks: Peaks) -> str:
 
 def beaten_roofline_words(results: Sequence[StepResult]) -> list[str]:
     steps = (step for result in results for step in result.steps)
-    if not any(x.median_ms < max(x.memory_ms or 0, x.compute_ms or 0) for x in steps):
+    if not any(x.median_ms < _roofline(x)[0] for x in steps):
         return []
     return [
         "A step beat its roofline, so the shares are too high: the peaks are too low, as when the "

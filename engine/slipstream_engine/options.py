@@ -22,6 +22,7 @@ class SourceOptions:
     revision: str | None = None
     hf_config_path: str | None = None
     tokenizer: str | None = None
+    skip_tokenizer_init: bool = False
     rope_order: RopeOrder = "auto"
 
 

@@ -103,6 +103,11 @@ source_flags = flag_group(
         "A tokenizer's file, folder or hub name, in place of the model's.",
         metavar="PATH",
     ),
+    _flag(
+        "--skip-tokenizer-init/--no-skip-tokenizer-init",
+        bool,
+        "Use no tokenizer, so that prompts and answers are token ids.",
+    ),
     _flag("--rope-order", _one_of(engine.RopeOrder), "How a MaxText checkpoint orders its heads."),
 )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from slipstream_bench.recipes import Server
 from slipstream_bench.results.records import public_flags, public_settings
 from slipstream_bench.servers import Launch
+from slipstream_bench.variables import MODEL_CREDENTIALS
 from slipstream_engine import host
 from slipstream_engine.errors import SetupError
 
@@ -26,6 +27,7 @@ def launch_peer(server: Server, model: str, folder: Path) -> Launch:
             "flags": public_flags(server.flags),
             "variables": public_settings(server.environment),
         },
+        launch.credentials,
     )
 
 
@@ -50,6 +52,7 @@ def _vllm(model: str, folder: Path) -> Launch:
         [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", model],
         {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": threads},
         {"version": " with ".join(sorted(versions, reverse=True))},
+        MODEL_CREDENTIALS,
     )
 
 

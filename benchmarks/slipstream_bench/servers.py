@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slipstream_bench.load.generator import Target
+from slipstream_bench.variables import MODEL_CREDENTIALS, inherited
 from slipstream_engine.errors import SetupError
 
 _START_SECONDS = 3600  # A TPU compiles for minutes.
@@ -27,6 +28,7 @@ class Launch(NamedTuple):
     words: Sequence[str]
     environment: Mapping[str, str] = {}
     facts: Mapping[str, Any] = {}
+    credentials: Sequence[str] = ()  # The secret variables that it needs.
 
     def with_grpc(self) -> tuple["Launch", str]:
         """For one of ours: the same with a known gRPC port, and that address."""
@@ -36,12 +38,14 @@ class Launch(NamedTuple):
 
 def slipstream(model: str, arguments: Sequence[str], environment: Mapping[str, str] = {}) -> Launch:
     serve = [sys.executable, "-P", "-m", "slipstream_server", "serve", model]
-    return Launch([*serve, *arguments, "--grpc-port=0", "--shutdown-timeout=0"], environment)
+    words = [*serve, *arguments, "--grpc-port=0", "--shutdown-timeout=0"]
+    return Launch(words, environment, credentials=MODEL_CREDENTIALS)
 
 
 def waiting(replicas: int, step_ms: float, slots: int, *flags: str) -> Launch:
     module = [sys.executable, "-P", "-m", "slipstream_bench.waiting"]
-    return Launch([*module, str(replicas), str(step_ms / 1000), "--slots", str(slots), *flags])
+    words = [*module, str(replicas), str(step_ms / 1000), "--slots", str(slots), *flags]
+    return Launch(words, credentials=MODEL_CREDENTIALS)
 
 
 def free_port() -> int:
@@ -53,8 +57,6 @@ def free_port() -> int:
 def started(launch: Launch, label: str, timeout: float = Target.timeout) -> Iterator[Target]:
     port = free_port()
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
-    # Only the recipe sets flags.
-    inherited = {name: x for name, x in os.environ.items() if not name.startswith("SLIPSTREAM_")}
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(
@@ -62,7 +64,7 @@ def started(launch: Launch, label: str, timeout: float = Target.timeout) -> Iter
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=inherited | dict(launch.environment),
+            env=inherited(launch.credentials) | dict(launch.environment),
             start_new_session=True,  # Or Ctrl-C would fail the requests that it interrupts.
         ) as process,
     ):

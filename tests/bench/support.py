@@ -1,4 +1,4 @@
-"""A scripted OpenAI server, made-up results, and the command."""
+"""Scripted OpenAI and JetStream servers, made-up results, and the command."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,19 @@ import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import msgspec
 from aiohttp import web
+from click.testing import CliRunner
 
+from slipstream_bench import cli
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results.files import read_results
+from slipstream_protos import jetstream_pb2 as pb
+from slipstream_protos import jetstream_pb2_grpc as pb_grpc
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "slipstream_bench"]
@@ -32,11 +38,16 @@ async def at_once(body):
 
 
 @contextlib.contextmanager
-def mock(answer=at_once):
-    """Gives its URL. `answer` makes the events of each request but the trial one."""
+def mock(answer=at_once, *, entry=None, gate=lambda request: None):
+    """Gives its URL. `answer` makes the events of each request but the trial one. `entry` adds to
+    the model's entry. `gate` sees every request first, and may give a response of its own."""
+
+    @web.middleware
+    async def gated(request, handler):
+        return await handler(request) if (response := gate(request)) is None else response
 
     async def models(request):
-        return web.json_response({"data": [{"id": "mock"}]})
+        return web.json_response({"data": [{"id": "mock"} | (entry or {})]})
 
     async def complete(request):
         body, response = await request.json(), web.StreamResponse()
@@ -45,7 +56,7 @@ def mock(answer=at_once):
             await response.write(f": ping\r\ndata:{json.dumps(event)}\r\n\r\n".encode())
         return response
 
-    app, loop = web.Application(), asyncio.new_event_loop()
+    app, loop = web.Application(middlewares=[gated]), asyncio.new_event_loop()
     app.add_routes([web.get("/v1/models", models), web.post("/v1/{route:.*}", complete)])
     runner = web.AppRunner(app, handler_cancellation=True)
     loop.run_until_complete(runner.setup())
@@ -59,6 +70,33 @@ def mock(answer=at_once):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+@contextlib.contextmanager
+def jetstream(gate=lambda context: None):
+    """Gives the URL of a server that has none of our fields, and so reports no usage."""
+
+    class JetStream(pb_grpc.OrchestratorServicer):
+        def Decode(self, request, context):
+            gate(context)
+            for _ in range(request.max_tokens):
+                yield pb.DecodeResponse(stream_content={"samples": [{"token_ids": [7]}]})
+
+    server = grpc.server(ThreadPoolExecutor(2))
+    pb_grpc.add_OrchestratorServicer_to_server(JetStream(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        yield f"grpc://127.0.0.1:{port}"
+    finally:
+        server.stop(0)
+
+
+def call(*arguments, fails=False):
+    """The command in this process, which is quicker. Gives its output, and then any error."""
+    done = CliRunner().invoke(cli._bench, list(map(str, arguments)))
+    assert bool(done.exit_code) == fails, (done.output, done.exception)
+    return done.output + str(done.exception) if fails else done.stdout
 
 
 def bench(*arguments, status=0, **more):

@@ -13,6 +13,7 @@ import click
 from slipstream_bench import commits, servers
 from slipstream_bench.commands import flags
 from slipstream_bench.commands.load import refuse_failures
+from slipstream_bench.load.client import KEY_VARIABLE
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.measure import in_turns
 from slipstream_bench.load.watch import local_server
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
     metavar="FLAGS",
     help="Of `slipstream serve`, for each commit.",
 )
+@flags.key_flag("Once for each URL, in their order, with - for none.", multiple=True)
 @flags.server_flags
 @flags.pace_flags
 @flags.workload_flags
@@ -61,7 +63,7 @@ def compare(sides: tuple[str, ...], **given: Any) -> None:
         _live(sides, **given)
     elif len(stored) < len(sides):
         raise click.UsageError("stored results cannot take turns with a server; use `run --out`")
-    elif unused := [name.replace("_", "-") for name in given if flags.was_given(name)]:
+    elif unused := [name.replace("_", "-") for name in given if flags.was_typed(name)]:
         raise click.UsageError(f"--{unused[0]} is for servers and commits, not stored results")
     else:
         sources = dict(zip(_distinct(sides), map(_whole_runs, sides), strict=True))
@@ -74,6 +76,7 @@ def _live(
     rounds: int,
     model: str | None,
     serve_flags: list[str] | None,
+    api_key: Sequence[str],
     chips: int | None,
     timeout: float,
     out: Path | None,
@@ -83,7 +86,7 @@ def _live(
         raise click.UsageError("give at least two servers or commits")
     if not model and not all(map(_is_url, sides)):
         raise click.UsageError("a commit needs --model, to serve it")
-    workload = flags.take_workload(given)
+    workload, keys = flags.take_workload(given), iter(_keys(sides, api_key))
     # A result holds no host name, so a URL goes by its place.
     labels = _distinct([f"server {n}" if _is_url(x) else x for n, x in enumerate(sides, 1)])
 
@@ -101,7 +104,9 @@ def _live(
         for side, label in zip(sides, labels, strict=True):
             if _is_url(side):
                 log.info("%s is %s", label, side)
-                target = Target(url=side, model=model, label=label, pid=local_server(side))
+                target = Target(
+                    url=side, api_key=next(keys), model=model, label=label, pid=local_server(side)
+                )
             else:
                 log.info("Starting %s", label)
                 environment = stack.enter_context(commits.checked_out(side))
@@ -109,6 +114,19 @@ def _live(
                 target = stack.enter_context(servers.started(launch, label))
             targets.append(dataclasses.replace(target, chips=chips, timeout=timeout))
         refuse_failures(collect(in_turns(targets, workload, rounds), keep))
+
+
+def _keys(sides: Sequence[str], given: Sequence[str]) -> list[str | None]:
+    """One for each URL, so that no server is sent another's key."""
+    urls = sum(map(_is_url, sides))
+    if not given or not (urls or flags.was_typed("api_key")):
+        return [None] * urls
+    if len(given) != urls:
+        raise click.UsageError(
+            f"each URL needs a key of its own (URLs: {urls}, keys: {len(given)}). Repeat "
+            f"--api-key, or put spaces between the keys in {KEY_VARIABLE}; - stands for none"
+        )
+    return [None if key == "-" else key for key in given]
 
 
 def _is_url(side: str) -> bool:

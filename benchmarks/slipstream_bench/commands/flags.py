@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import click
 import msgspec
 from click.core import ParameterSource
 
+from slipstream_bench.load.client import KEY_VARIABLE
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Api, Latency, Lengths, Workload
 from slipstream_bench.recipe_files import find_recipe
@@ -57,6 +59,19 @@ def _limits(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> di
     return limits
 
 
+def _key(given: str) -> str:
+    if not re.fullmatch(r"[ -~]*", key := given.strip()):
+        raise click.BadParameter("a key must be one line of printable ASCII")
+    return key
+
+
+def key_flag(meaning: str, **more: Any) -> Callable[[Any], Any]:
+    """No other variable is read: OPENAI_API_KEY and SLIPSTREAM_API_KEY belong to servers that the
+    address may not name."""
+    settings = {"envvar": KEY_VARIABLE, "show_envvar": True, "metavar": "KEY"} | more
+    return click.option("--api-key", type=_key, help=meaning, **settings)
+
+
 def _writable(_: click.Context, flag: click.Parameter, path: Path | None) -> Path | None:
     """Found out before the measurement, and not after it."""
     if path and not (
@@ -92,6 +107,7 @@ target_flags = flag_group(
         default="http://127.0.0.1:8000",
         help="With or without /v1, or grpc://HOST:PORT for JetStream's protocol.",
     ),
+    key_flag("The key of that server."),
     click.option("--model", help="The model to ask for.  [default: the server's first]"),
     click.option("--label", help="The server's name in tables."),
     server_flags,
@@ -156,8 +172,13 @@ def was_given(name: str) -> bool:
     return source not in (None, ParameterSource.DEFAULT)
 
 
+def was_typed(name: str) -> bool:
+    """A variable may be set for another command's sake."""
+    return click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE
+
+
 def take_target(flags: dict[str, Any]) -> Target:
-    names = ("model", "label", "chips", "timeout")
+    names = ("api_key", "model", "label", "chips", "timeout")
     return Target(url=flags.pop("base_url"), **{name: flags.pop(name) for name in names})
 
 

@@ -29,7 +29,7 @@ _CONCURRENCIES = (1, 2, 4, 8, 16, 32, 64)
 def run(price: float | None, out: Path | None, **given: Any) -> None:
     """Put load on an OpenAI-compatible or JetStream server.
 
-    OPENAI_API_KEY is sent if it is set. The exit status is 1 if any request failed.
+    The exit status is 1 if any request failed.
 
     \b
     Example:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 from slipstream_bench.load.prompts import Content
 
+KEY_VARIABLE = "SLIPSTREAM_BENCH_API_KEY"
+KEY_ADVICE = f"give this server's key with --api-key or {KEY_VARIABLE}"
+
 
 class Message(NamedTuple):
     role: str

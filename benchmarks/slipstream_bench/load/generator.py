@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import os
 import signal
 import threading
 import time
@@ -30,6 +29,7 @@ _LOOP_TURNS_TO_SEND = 5  # To connect, and to write a request.
 @dataclass(frozen=True, kw_only=True)
 class Target:
     url: str
+    api_key: str | None = field(default=None, repr=False)
     model: str | None = None
     label: str | None = None
     chips: int | None = None
@@ -65,8 +65,7 @@ class Run:
 async def run_load(target: Target, workload: Workload, progress: Progress = lambda *_: None) -> Run:
     """On a signal to stop, returns what it has."""
     protocol = grpc_client if target.url.startswith(grpc_client.SCHEME) else openai_client
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    async with protocol.connect(target.url, workload, key) as client:
+    async with protocol.connect(target.url, workload, target.api_key) as client:
         served = await client.describe(target.model)
         run = Run(served=served, chips=target.chips or served.facts.get("chips", 1))
         workload = workload.on(run.chips)

@@ -7,7 +7,15 @@ from collections.abc import AsyncIterator, Sequence
 
 import grpc
 
-from slipstream_bench.load.client import Message, RequestFailed, Served, Stream, Usage, joined
+from slipstream_bench.load.client import (
+    KEY_ADVICE,
+    Message,
+    RequestFailed,
+    Served,
+    Stream,
+    Usage,
+    joined,
+)
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
@@ -45,7 +53,7 @@ class GrpcClient:
             )
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:
-                raise SetupError(f"cannot reach {self._address}: {error.details()}") from error
+                raise SetupError(f"cannot reach {self._address}: {_cause(error)}") from error
             if self._workload.temperature:
                 raise SetupError("JetStream takes no sampling settings in a request") from error
             if self._workload.dataset or self._workload.turns > 1:
@@ -76,7 +84,7 @@ class GrpcClient:
                 if reply.HasField("usage"):
                     usage = reply.usage
         except grpc.aio.AioRpcError as error:
-            raise RequestFailed(error.code().name, error.details() or "") from error
+            raise RequestFailed(error.code().name, _cause(error)) from error
         finally:
             call.cancel()
         if not tokens:
@@ -84,3 +92,8 @@ class GrpcClient:
         if usage is None:
             return Usage(len(request.token_content.token_ids), 0, tokens)
         return Usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+
+
+def _cause(error: grpc.aio.AioRpcError) -> str:
+    needs_key = error.code() == grpc.StatusCode.UNAUTHENTICATED
+    return f"{KEY_ADVICE}. It says: " * needs_key + (error.details() or "")

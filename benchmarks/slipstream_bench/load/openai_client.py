@@ -7,7 +7,15 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from slipstream_bench.load.client import Message, RequestFailed, Served, Stream, Usage, joined
+from slipstream_bench.load.client import (
+    KEY_ADVICE,
+    Message,
+    RequestFailed,
+    Served,
+    Stream,
+    Usage,
+    joined,
+)
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError, first_line
 
@@ -87,7 +95,7 @@ class OpenAiClient:
     async def describe(self, model: str | None) -> Served:
         url, timeout = f"{self._root}/models", aiohttp.ClientTimeout(total=_LIST_SECONDS)
         try:
-            async with self._session.get(url, timeout=timeout) as response:
+            async with self._session.get(url, timeout=timeout, allow_redirects=False) as response:
                 entries = []
                 if not (model and response.status == 404):  # Not every server has a list.
                     await _check_status(response)
@@ -115,8 +123,10 @@ class OpenAiClient:
         else:
             body["prompt"] = joined(messages)
         url = f"{self._root}/{'chat/' * self._chats}completions"
+        data = msgspec.json.encode(body)
         try:
-            async with self._session.post(url, data=msgspec.json.encode(body)) as response:
+            # A redirect would take the key and the prompts to a server that the user did not name.
+            async with self._session.post(url, data=data, allow_redirects=False) as response:
                 await _check_status(response)
                 return await _read(response, stream)
         except aiohttp.ClientError as error:
@@ -162,6 +172,11 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
             text = _message(msgspec.json.decode(text)["error"])
         except (msgspec.DecodeError, KeyError, TypeError):
             text = text[:200]
+        if response.status == 401:
+            text = f"{KEY_ADVICE}. It says: {text}"
+        elif 300 <= response.status < 400:
+            place = response.headers.get("Location")
+            text = f"it redirects to {place}; if you mean that server, give its address"
         raise RequestFailed(f"HTTP {response.status}", text)
 
 

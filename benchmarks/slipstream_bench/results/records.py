@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct, field
 
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.variables import is_secret
 from slipstream_server.environment import Environment, this_environment
 
 FORMAT_VERSION = 2
@@ -182,7 +183,7 @@ def public_flags(flags: str) -> str:
 
 
 def _public_value(name: str, value: str) -> str:
-    if re.search(r"(key|token|secret|password|proxy|host|url|endpoint|user)$", name, re.IGNORECASE):
+    if is_secret(name, value) or re.search(r"(proxy|host|url|endpoint|user)$", name, re.IGNORECASE):
         return "(hidden)"
     return "(a path or address)" if "/" in value else value
 

@@ -11,9 +11,7 @@ import socket
 import statistics
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import numpy as np
 import pytest
 
@@ -24,9 +22,18 @@ from slipstream_bench.load.prompts import conversations
 from slipstream_bench.load.sweep import Sweep
 from slipstream_bench.results.figures import summarize
 from slipstream_bench.results.files import read_results
-from slipstream_protos import jetstream_pb2 as pb
-from slipstream_protos import jetstream_pb2_grpc as pb_grpc
-from tests.bench.support import COMMAND, END, TOKEN, at_once, bench, made_up, mock, usage, workload
+from tests.bench.support import (
+    COMMAND,
+    END,
+    TOKEN,
+    at_once,
+    bench,
+    jetstream,
+    made_up,
+    mock,
+    usage,
+    workload,
+)
 from tests.support import live
 from tests.support.fake_executor import FakeExecutor, limits
 
@@ -194,17 +201,8 @@ def test_failed_requests_fail_the_command(server):
 
 
 def test_a_jetstream_server_needs_none_of_our_fields():
-    class JetStream(pb_grpc.OrchestratorServicer):
-        def Decode(self, request, context):
-            for _ in range(request.max_tokens):
-                yield pb.DecodeResponse(stream_content={"samples": [{"token_ids": [7]}]})
-
-    server = grpc.server(ThreadPoolExecutor(2))
-    pb_grpc.add_OrchestratorServicer_to_server(JetStream(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    result = measure(Target(url=f"grpc://127.0.0.1:{port}"), workload(num_prompts=2))
-    server.stop(0)
+    with jetstream() as url:
+        result = measure(Target(url=url), workload(num_prompts=2))
     assert (result.total_input_tokens, result.total_output_tokens) == (16, 200)
 
 

@@ -11,6 +11,12 @@ MODELS=${MODELS:-HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM2-1.7B-
 
 mkdir -p "${1:-.peers}"
 cd "${1:-.peers}"
+# This script deletes and replaces files here, so the folder must be its own.
+if [ ! -e .slipstream-peers ] && [ ! -e vllm/installed ] && [ -n "$(ls -A)" ]; then
+  echo "peers.sh: $PWD holds files that this script did not make; name a new folder" >&2
+  exit 1
+fi
+touch .slipstream-peers
 
 if [ ! -e vllm/installed ]; then
   "${PYTHON:-python3}" -m venv vllm

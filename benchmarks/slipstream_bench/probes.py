@@ -56,19 +56,31 @@ def run_probes(
     for name, at_most in targets.items():
         meaning, probe = _PROBES[name]
         values, details = [], dict[str, float]()
-        for _ in range(rounds):
-            value, details = found if isinstance(found := probe(engine), tuple) else (found, {})
-            values.append(value)
-            log.info("%s: %.4g", meaning, values[-1])
-        yield ProbeResult(
-            label=engine.label,
-            model_id=engine.public_name,
-            name=name,
-            meaning=meaning,
-            values=tuple(values),
-            at_most=at_most,
-            details=details,
-        )
+        try:
+            for _ in range(rounds):
+                found = probe(engine)
+                value, details = found if isinstance(found, tuple) else (found, {})
+                values.append(value)
+                log.info("%s: %.4g", meaning, values[-1])
+        except (KeyboardInterrupt, SetupError):
+            if values:  # The rounds that ended are kept.
+                yield _result(engine, name, at_most, values, details)
+            raise
+        yield _result(engine, name, at_most, values, details)
+
+
+def _result(
+    engine: Engine, name: ProbeName, at_most: float, values: list[float], details: dict[str, float]
+) -> ProbeResult:
+    return ProbeResult(
+        label=engine.label,
+        model_id=engine.public_name,
+        name=name,
+        meaning=_PROBES[name][0],
+        values=tuple(values),
+        at_most=at_most,
+        details=details,
+    )
 
 
 def _serving(

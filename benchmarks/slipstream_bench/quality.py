@@ -6,7 +6,7 @@ Run it as `python -m slipstream_bench.quality MODEL TEXT`.
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -18,6 +18,7 @@ from slipstream_bench import recipes
 from slipstream_bench.apart import apart
 from slipstream_bench.engines import Engine, facts_of
 from slipstream_bench.reports.engine_tables import quality_table
+from slipstream_bench.results.files import collect
 from slipstream_bench.results.records import QualityResult
 from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.contract import Row, Sampling, Span, StepPlan
@@ -84,7 +85,7 @@ def measure_quality(engines: Sequence[Engine], quality: recipes.Quality) -> Iter
 
 def _results(
     engines: Sequence[Engine], texts: Sequence[Path], window: int, *, second_halves: bool = False
-) -> Iterator[QualityResult]:
+) -> Generator[QualityResult, None, None]:
     for engine in engines:  # Now, and not after minutes spent on the others.
         check_runnable(engine.flags.get("cpu_kernels", "auto"))
     first = engines[0]
@@ -148,7 +149,7 @@ def _quality(
         for recipe, variant in itertools.product(quantization, cpu_kernels)
     ]
     results = _results(engines, texts, window, second_halves=second_halves)
-    click.echo(quality_table(list(results)).markdown())
+    collect(results, lambda found: click.echo(quality_table(found).markdown()))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import NamedTuple, get_args
 import click
 
 from slipstream_bench.load.watch import family
+from slipstream_bench.reports.tables import Table
 from slipstream_bench.servers import fetch, slipstream, started
 from slipstream_engine.options import Quantization
 from slipstream_engine.sizes import format_bytes
@@ -48,16 +49,28 @@ def _start_up(models: tuple[str, ...], quantization: Quantization, runs: int) ->
     Example:
       python -m slipstream_bench.start_up HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    rounds = [[measure(model, quantization) for model in models] for _ in range(1 + runs)]
-    click.echo("| Model | Seconds to ready (range) | Weights | Peak | Peak of the first start |")
-    click.echo("|---|---|---|---|---|")
-    for model, first, *timed in zip(models, *rounds, strict=True):
-        seconds = [start.seconds for start in timed]
-        sizes = first.weight_bytes, max(start.peak_bytes for start in timed), first.peak_bytes
-        click.echo(
-            f"| {model} | {statistics.median(seconds):.1f} ({min(seconds):.1f}-{max(seconds):.1f}) "
-            f"| {' | '.join(map(format_bytes, sizes))} |"
-        )
+    starts: list[list[Start]] = [[] for _ in models]
+    try:
+        for _ in range(1 + runs):
+            for model, own in zip(models, starts, strict=True):
+                own.append(measure(model, quantization))
+    finally:  # The starts that were timed are shown, even if a later one fails.
+        if rows := [_row(x, y, runs) for x, y in zip(models, starts, strict=True) if y[1:]]:
+            click.echo(Table(rows).markdown())
+
+
+def _row(model: str, starts: list[Start], runs: int) -> dict[str, object]:
+    first, *timed = starts
+    seconds = [start.seconds for start in timed]
+    return {
+        "Model": model,
+        "Seconds to ready (range)": f"{statistics.median(seconds):.1f} "
+        f"({min(seconds):.1f}-{max(seconds):.1f})",
+        "Weights": format_bytes(first.weight_bytes),
+        "Peak": format_bytes(max(start.peak_bytes for start in timed)),
+        "Peak of the first start": format_bytes(first.peak_bytes),
+        "Doubts": f"partial: {len(timed)} of {runs} starts" * (len(timed) < runs),
+    }
 
 
 if __name__ == "__main__":

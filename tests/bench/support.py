@@ -111,6 +111,10 @@ def workload(**changes):
     return Workload(**{"input_len": 8, "output_len": 100, "num_prompts": 1} | changes)
 
 
+def write_results(results, path):
+    path.write_bytes(msgspec.json.encode(results))
+
+
 def made_up(speed=100.0, **changes):
     (sample,) = read_results(ROOT / "tests/samples/result-v1.json")
     return msgspec.structs.replace(sample, output_throughput=speed, **changes)

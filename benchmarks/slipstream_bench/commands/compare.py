@@ -13,13 +13,14 @@ import click
 from slipstream_bench import commits, servers
 from slipstream_bench.commands import flags
 from slipstream_bench.commands.load import refuse_failures
+from slipstream_bench.commands.saving import Files
 from slipstream_bench.load.client import KEY_VARIABLE
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.measure import in_turns
 from slipstream_bench.load.watch import local_server
 from slipstream_bench.reports.comparison import comparable, comparison
 from slipstream_bench.reports.listing import only
-from slipstream_bench.results.files import collect, read_results, write_results
+from slipstream_bench.results.files import collect, read_results
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
 
@@ -90,14 +91,18 @@ def _live(
     # A result holds no host name, so a URL goes by its place.
     labels = _distinct([f"server {n}" if _is_url(x) else x for n, x in enumerate(sides, 1)])
 
-    def keep(results: list[LoadResult]) -> None:
-        if out:
-            write_results(results, out)
+    files = Files([workload.dataset, workload.tokenizer], out)
+
+    def text(results: list[LoadResult]) -> str:
         whole = {
             x: [run for run in results if run.label == x and not run.cut_short] for x in labels
         }
-        if done := min(map(len, whole.values())):
-            click.echo(comparison({x: runs[:done] for x, runs in whole.items()}, paired=True))
+        if not (done := min(map(len, whole.values()))):
+            return "No round reached its end, so there is nothing to compare."
+        return comparison({x: runs[:done] for x, runs in whole.items()}, paired=True)
+
+    def keep(results: list[LoadResult]) -> None:
+        files.keep(results, lambda: text(results))
 
     with contextlib.ExitStack() as stack:
         targets = []

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from slipstream_bench.commands import flags
+from slipstream_bench.commands.saving import Files
 from slipstream_bench.engines import Engine
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.recipes import StepGrid
@@ -66,7 +67,7 @@ def step(
       slipstream-bench step HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
     """
     grid = flags.checked(StepGrid, {name: given.pop(name) for name in _GRID})
-    engine = _engine(model, given)
+    engine, files = _engine(model, given), Files([model, given["tokenizer"]], out, plot=plot)
 
     def steps() -> Generator[StepResult, None, None]:
         if hardware:
@@ -75,10 +76,7 @@ def step(
             yield from time_steps(engine, grid, peaks and Peaks("given", *peaks))
 
     def keep(results: list[StepResult]) -> None:
-        with flags.saving(results, out):
-            click.echo(listing(results))
-        if plot:
-            plot_steps(results, plot)
+        files.keep(results, lambda: listing(results), functools.partial(plot_steps, results))
 
     collect(steps(), keep)
 
@@ -114,6 +112,7 @@ def project(
         raise click.UsageError("a projection gives no latencies, so it takes no --goodput")
     if workload.dataset and not workload.tokenizer:
         workload = msgspec.structs.replace(workload, tokenizer=model)
+    files = Files([model, steps, workload.dataset, workload.tokenizer], out)
     if steps:
         if unused := [name for name in (*given, "hardware") if flags.was_given(name)]:
             flag = unused[0].replace("_", "-")
@@ -123,9 +122,10 @@ def project(
         projectors = list(map(Projector.from_steps, timed))
     else:
         projectors = [Projector.from_compiler(_engine(model or "", given), find_hardware(hardware))]
-    results = [projector.project(workload) for projector in projectors]
-    with flags.saving(results, out):
-        click.echo(listing(results))
+    collect(
+        (projector.project(workload) for projector in projectors),
+        lambda results: files.keep(results, lambda: listing(results)),
+    )
 
 
 def _engine(model: str, given: dict[str, Any]) -> Engine:

@@ -1,11 +1,9 @@
 """The flags that several commands share."""
 
-import contextlib
 import math
-import os
 import re
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -19,8 +17,6 @@ from slipstream_bench.load.workload import Api, Latency, Lengths, Workload
 from slipstream_bench.recipe_files import find_recipe
 from slipstream_bench.recipes import Flags
 from slipstream_bench.reports.plots import FORMATS
-from slipstream_bench.results.files import write_results
-from slipstream_bench.results.records import Record
 from slipstream_engine.errors import SetupError
 from slipstream_server.flags import flag_group
 
@@ -72,12 +68,7 @@ def key_flag(meaning: str, **more: Any) -> Callable[[Any], Any]:
     return click.option("--api-key", type=_key, help=meaning, **settings)
 
 
-def _writable(_: click.Context, flag: click.Parameter, path: Path | None) -> Path | None:
-    """Found out before the measurement, and not after it."""
-    if path and not (
-        path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
-        raise click.BadParameter(f"the folder of {path} does not exist, or cannot be written to")
+def _ending(_: click.Context, flag: click.Parameter, path: Path | None) -> Path | None:
     if path and flag.name == "plot" and path.suffix.lower() not in FORMATS:
         raise click.BadParameter(f"{path} must end in one of {', '.join(FORMATS)}")
     return path
@@ -85,7 +76,7 @@ def _writable(_: click.Context, flag: click.Parameter, path: Path | None) -> Pat
 
 def file_flag(name: str, meaning: str) -> Callable[[Any], Any]:
     kind = click.Path(dir_okay=False, path_type=Path)
-    return click.option(name, type=kind, callback=_writable, help=meaning)
+    return click.option(name, type=kind, callback=_ending, help=meaning)
 
 
 def _shape(name: str, kind: Any, meaning: str, **more: Any) -> Callable[[Any], Any]:
@@ -155,16 +146,6 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
         click.option("--seed", type=int, help="Of the prompts.  [default: new, so none is cached]"),
         _shape("--shape-seed", int, "Of lengths, arrivals and the choice from a data set."),
     )(command)
-
-
-@contextlib.contextmanager
-def saving(results: Sequence[Record], out: Path | None) -> Iterator[None]:
-    """The block prints them. A closed pipe must not lose the file, nor a full disk the figures."""
-    try:
-        yield
-    finally:
-        if out:
-            write_results(results, out)
 
 
 def was_given(name: str) -> bool:

@@ -1,5 +1,6 @@
 """`run` and `sweep`."""
 
+import functools
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 import click
 
 from slipstream_bench.commands import flags
+from slipstream_bench.commands.saving import Files
 from slipstream_bench.load.measure import measure, warm_up
 from slipstream_bench.load.sweep import Sweep
-from slipstream_bench.reports.listing import spreadsheet
 from slipstream_bench.reports.load_tables import describe, sweep_table
 from slipstream_bench.reports.plots import plot_sweep
 from slipstream_bench.reports.tables import number
-from slipstream_bench.results.files import collect, write_whole
+from slipstream_bench.results.files import collect
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
 
@@ -36,13 +37,13 @@ def run(price: float | None, out: Path | None, **given: Any) -> None:
       slipstream-bench run --input-len 128 --output-len 128 --num-prompts 32 --max-concurrency 16
     """
     target, workload = flags.take_target(given), flags.take_workload(given)
+    files = Files([workload.dataset, workload.tokenizer], out)
 
     def once() -> Generator[LoadResult, None, None]:
         yield measure(target, workload, price)
 
     def keep(results: list[LoadResult]) -> None:
-        with flags.saving(results, out):
-            click.echo(describe(results[0]))
+        files.keep(results, lambda: describe(results[0]))
 
     refuse_failures(collect(once(), keep))
 
@@ -101,17 +102,12 @@ def sweep(
         num_prompts=workload.num_prompts if flags.was_given("num_prompts") else None,
         attainment=attainment,
     )
+    files = Files([workload.dataset, workload.tokenizer], out, csv, plot)
 
     def keep(results: list[LoadResult]) -> None:
         results = sorted(results, key=plan.load_of)
-        with flags.saving(results, out):
-            click.echo(sweep_table(results).markdown(aligned=True))
-            if workload.goodput:
-                click.echo(f"\n{_verdict(plan, results)}")
-        if csv:
-            write_whole(csv, spreadsheet(results).encode())
-        if plot:
-            plot_sweep(results, list(map(plan.load_of, results)), plot)
+        draw = functools.partial(plot_sweep, results, list(map(plan.load_of, results)))
+        files.keep(results, lambda: _report(plan, results), draw)
 
     warm_up(target, workload.fresh("warm-up"))
     refuse_failures(collect(plan.run(workload, lambda load: measure(target, load, price)), keep))
@@ -120,6 +116,11 @@ def sweep(
 def refuse_failures(results: Sequence[LoadResult]) -> None:
     if failed := sum(result.failed for result in results):
         raise SetupError(f"{failed} requests failed")
+
+
+def _report(plan: Sweep, results: Sequence[LoadResult]) -> str:
+    table = sweep_table(results).markdown(aligned=True)
+    return f"{table}\n\n{_verdict(plan, results)}" if results[0].workload.goodput else table
 
 
 def _verdict(plan: Sweep, results: Sequence[LoadResult]) -> str:

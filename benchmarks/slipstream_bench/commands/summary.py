@@ -9,12 +9,14 @@ from pathlib import Path
 import click
 import msgspec
 
+from slipstream_bench import outputs
+from slipstream_bench.outputs import Output
 from slipstream_bench.recipe_files import all_recipes, find_recipe
 from slipstream_bench.recipes import Recipe
 from slipstream_bench.reports.listing import listing, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
 from slipstream_bench.reproduce import can_measure, measured, projected
-from slipstream_bench.results.files import collect, read_results, write_results
+from slipstream_bench.results.files import RESULTS, collect, encoded, ended_well, read_results
 from slipstream_bench.results.records import Result
 from slipstream_engine import host
 from slipstream_engine.errors import SetupError
@@ -47,8 +49,15 @@ def reproduce(names: tuple[str, ...], project: bool, peers: Path, root: Path | N
       slipstream-bench reproduce cpu-steps 'v5e-table-gemma-2b-*'
     """
     folders, failed = Folders(root or CHECKOUT), []
-    for recipe in _chosen(names, folders.recipes, project):
-        projects = recipe.on_tpu and (project or not can_measure(recipe))
+    jobs = [
+        (recipe, recipe.on_tpu and (project or not can_measure(recipe)))
+        for recipe in _chosen(names, folders.recipes, project)
+    ]
+    has_summary = any(folders.recipes.glob("*.toml"))
+    files = [Output(folders.results(x, ".projected" * y), RESULTS) for x, y in jobs]
+    outputs.make_folders(files)
+    outputs.check(files + (folders.pages() if has_summary else []))
+    for recipe, projects in jobs:
         log.info("%s %s", "Projecting" if projects else "Measuring", recipe.name)
         keep = functools.partial(_store, folders, recipe, ".projected" * projects)
         try:
@@ -56,7 +65,7 @@ def reproduce(names: tuple[str, ...], project: bool, peers: Path, root: Path | N
         except SetupError as error:  # The other recipes are hours of work that need not wait.
             log.warning("%s failed: %s", recipe.name, error)
             failed.append(recipe.name)
-    if any(folders.recipes.glob("*.toml")):
+    if has_summary:
         _write(folders)
     if failed:
         raise SetupError(f"these recipes failed: {', '.join(failed)}")
@@ -112,13 +121,13 @@ def _store(folders: Folders, recipe: Recipe, ending: str, results: list[Result])
     ]
     if not results:
         return
-    partial = folders.results(recipe, f"{ending}.partial")
-    path = partial if results[0].partial else folders.results(recipe, ending)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_results(results, path)
-    if path != partial:
-        partial.unlink(missing_ok=True)
-    click.echo(f"{listing(results)}\n\nSaved in {path}\n")
+    whole = ended_well(results)
+    path = folders.results(recipe, ending + ".partial" * (not whole))
+    try:
+        click.echo(f"{listing(results)}\n")
+    finally:  # A closed pipe must not lose the file.
+        (saved,) = outputs.save({Output(path, RESULTS): lambda: encoded(results)}, whole=whole)
+    log.info("Saved in %s", saved)
 
 
 def _write(folders: Folders) -> None:

@@ -64,7 +64,7 @@ def beaten_roofline_words(results: Sequence[StepResult]) -> list[str]:
 def quality_table(results: Sequence[QualityResult]) -> Table:
     return Table(
         {
-            "Kind": MEASURED,
+            "Kind": MEASURED + ", partial" * x.partial,
             "Text": f"{x.text}, {x.tokens:,} tokens",
             "Engine": x.label,
             "Kernels": x.server.get("kernels"),

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
+from slipstream_bench.outputs import starts_with
 from slipstream_bench.reports import engine_tables
 from slipstream_bench.reports.load_tables import load_table
 from slipstream_bench.reports.tables import as_csv, flattened
@@ -18,6 +19,8 @@ from slipstream_bench.results.records import (
 )
 
 R = TypeVar("R", bound=Record)
+
+SPREADSHEET = starts_with("a spreadsheet of slipstream-bench", "kind,format_version,date,")
 
 
 def only(kind: type[R], results: Iterable[Record]) -> list[R]:

@@ -1,17 +1,16 @@
 """Plots of results. A file's ending chooses its format."""
 
-import contextlib
 import hashlib
 import io
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import re
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from slipstream_bench.outputs import Kind
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, middle
 from slipstream_bench.reports.words import grouped, model_name, work_of
-from slipstream_bench.results.files import write_whole
 from slipstream_bench.results.records import LoadResult, Record, StepResult
 
 if TYPE_CHECKING:
@@ -19,16 +18,19 @@ if TYPE_CHECKING:
 
 FORMATS = (".svg", ".png", ".pdf")
 
+_MAKER = "a plot of slipstream-bench"
+_MARK = re.compile(rb"(Software\0|/Creator \()%s|<dc:identifier>[0-9a-f]{16}<" % _MAKER.encode())
+
+PLOT = Kind(_MAKER, lambda path: bool(_MARK.search(path.read_bytes())))
+
 
 def digest(results: Sequence[Record]) -> str:
     """An SVG holds it, since the rest of its bytes vary with matplotlib's version."""
     return hashlib.sha256(msgspec.json.encode(results)).hexdigest()[:16]
 
 
-def plot_sweep(results: Sequence[LoadResult], loads: Sequence[float], path: Path) -> None:
-    with _figure(
-        path, results, 2, f"{model_name(results[0])} on {results[0].label}, {MEASURED}"
-    ) as panels:
+def plot_sweep(results: Sequence[LoadResult], loads: Sequence[float], suffix: str) -> bytes:
+    def draw(panels: Sequence["Axes"]) -> None:
         speeds = [x.output_throughput for x in results]
         for axes, name in zip(panels, ("ttft", "tpot"), strict=True):
             for kind in ("p99", "median"):
@@ -43,10 +45,14 @@ def plot_sweep(results: Sequence[LoadResult], loads: Sequence[float], path: Path
             axes.set_ylim(bottom=0)
             axes.legend()
 
+    title = f"{model_name(results[0])} on {results[0].label}, {MEASURED}"
+    return _drawn(draw, 2, title, results, suffix)
 
-def plot_loads(results: Sequence[LoadResult], path: Path) -> None:
+
+def plot_loads(results: Sequence[LoadResult], suffix: str) -> bytes:
     works = grouped(results, work_of)
-    with _figure(path, results, len(works), f"{model_name(results[0])}, {MEASURED}") as panels:
+
+    def draw(panels: Sequence["Axes"]) -> None:
         for axes, work in zip(panels, works, strict=True):
             servers = grouped(work, lambda x: x.label)
             for place, runs in enumerate(servers):
@@ -57,13 +63,12 @@ def plot_loads(results: Sequence[LoadResult], path: Path) -> None:
             axes.set(title=work[0].workload_name, xlabel="Output tokens/s, and each run")
             axes.invert_yaxis()
 
+    return _drawn(draw, len(works), f"{model_name(results[0])}, {MEASURED}", results, suffix)
 
-def plot_steps(results: Sequence[StepResult], path: Path) -> None:
-    kind = PROJECTED if results[0].compiler else MEASURED
-    with _figure(path, results, 2, f"One step of {model_name(results[0])}, {kind}") as (
-        decodes,
-        prefills,
-    ):
+
+def plot_steps(results: Sequence[StepResult], suffix: str) -> bytes:
+    def draw(panels: Sequence["Axes"]) -> None:
+        decodes, prefills = panels
         for result in results:
             for steps in grouped(result.steps, lambda x: (x.shape.tokens == 1, x.shape.context)):
                 shape = steps[0].shape
@@ -80,11 +85,17 @@ def plot_steps(results: Sequence[StepResult], path: Path) -> None:
             if axes.lines:
                 axes.legend()
 
+    kind = PROJECTED if results[0].compiler else MEASURED
+    return _drawn(draw, 2, f"One step of {model_name(results[0])}, {kind}", results, suffix)
 
-@contextlib.contextmanager
-def _figure(
-    path: Path, results: Sequence[Record], panels: int, title: str
-) -> Iterator[Sequence["Axes"]]:
+
+def _drawn(
+    draw: Callable[[Sequence["Axes"]], None],
+    panels: int,
+    title: str,
+    results: Sequence[Record],
+    suffix: str,
+) -> bytes:
     # Late, since it takes a while.
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -93,11 +104,12 @@ def _figure(
     with rc_context({"svg.hashsalt": "0", "svg.fonttype": "none", "text.parse_math": False}):
         figure = Figure(figsize=(4.5 * panels, 3.2), layout="constrained")
         figure.suptitle(title)
-        yield list(figure.subplots(1, panels, squeeze=False)[0])
-        drawn, kind = io.BytesIO(), path.suffix.lower()[1:]
-        figure.savefig(
-            drawn,
-            format=kind,
-            metadata={"Date": None, "Identifier": digest(results)} if kind == "svg" else None,
-        )
-    write_whole(path, drawn.getvalue())
+        draw(list(figure.subplots(1, panels, squeeze=False)[0]))
+        drawn, kind = io.BytesIO(), suffix.lower()[1:]
+        marks: dict[str, dict[str, str | None]] = {
+            "svg": {"Date": None, "Identifier": digest(results)},
+            "png": {"Software": _MAKER},
+            "pdf": {"Creator": _MAKER},
+        }
+        figure.savefig(drawn, format=kind, metadata=marks[kind])
+    return drawn.getvalue()

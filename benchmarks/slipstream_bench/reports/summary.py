@@ -1,12 +1,15 @@
 """Makes summary.md from the recipes and their stored results."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from slipstream_bench import outputs
+from slipstream_bench.outputs import Output
 from slipstream_bench.recipe_files import all_recipes
 from slipstream_bench.recipes import Recipe
 from slipstream_bench.reports import engine_tables, plots
@@ -15,7 +18,7 @@ from slipstream_bench.reports.load_tables import load_table
 from slipstream_bench.reports.tables import Table, escape
 from slipstream_bench.reports.tpu_table import tpu_entries, tpu_table
 from slipstream_bench.reports.words import grouped, machine_words
-from slipstream_bench.results.files import read_results, write_whole
+from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import (
     LoadResult,
     ProbeResult,
@@ -38,6 +41,7 @@ Compare only within a table, since machines differ and drift.
 | measured | A run of ours, on the machine that is named below its table |
 | *projected* | *Arithmetic by [stated rules](docs/projection.md), and no run on that device* |
 | published | Another project's own figure, which we have not run |"""
+_PAGE = outputs.starts_with("a page that `report` wrote", _OPENING.partition(" from the")[0])
 
 
 class Folders(NamedTuple):
@@ -59,15 +63,28 @@ class Folders(NamedTuple):
             return file.with_name(f"{recipe.name}.result{ending}.json")
         return self.root / f"benchmarks/results/{recipe.name}{ending}.json"
 
-    def plot(self, name: str) -> Path:
-        return self.root / f"benchmarks/plots/{name}.svg"
+    def plots(self, recipes: Sequence[Recipe]) -> dict[str, Path]:
+        """By title. Two titles may have the same letters, or none."""
+        paths: dict[str, Path] = {}
+        for title in dict.fromkeys(recipe.title for recipe in recipes if recipe.title):
+            name = "-".join(re.findall(r"[a-z0-9]+", title.lower())) or "plot"
+            names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+            choices = (self.root / f"benchmarks/plots/{each}.svg" for each in names)
+            paths[title] = next(path for path in choices if path not in paths.values())
+        return paths
+
+    def pages(self) -> list[Output]:
+        """summary.md, and the plots that writing it may replace."""
+        paths = self.plots(all_recipes(self.recipes)).values()
+        return [Output(self.summary, _PAGE), *(Output(x, plots.PLOT) for x in paths if x.exists())]
 
 
 class Summary:
     def __init__(self, folders: Folders) -> None:
-        self.plots: dict[Path, tuple[Callable[[Path], None], str]] = {}  # With its results' digest.
+        self.plots: dict[Path, tuple[Callable[[], bytes], str]] = {}  # With its results' digest.
         self._folders = folders
         recipes = [recipe for recipe in all_recipes(folders.recipes) if recipe.title]
+        self._plot_paths = folders.plots(recipes)
         self._results = {recipe.name: self._stored(recipe) for recipe in recipes}
         sections = grouped(recipes, lambda recipe: recipe.title)
         parts = [part for section in sections for part in self._section(section)]
@@ -81,10 +98,11 @@ class Summary:
         return drawn and text_of(self._folders.summary) == self.text
 
     def write(self) -> None:
-        for path, (draw, _) in self.plots.items():
-            path.parent.mkdir(exist_ok=True)
-            draw(path)
-        write_whole(self._folders.summary, self.text.encode())
+        contents = {Output(path, plots.PLOT): draw for path, (draw, _) in self.plots.items()}
+        outputs.make_folders(contents)
+        contents[Output(self._folders.summary, _PAGE)] = self.text.encode
+        outputs.check(contents)
+        outputs.save(contents)
 
     def _stored(self, recipe: Recipe) -> list[Result]:
         """A measurement takes the place of a projection."""
@@ -131,11 +149,17 @@ class Summary:
 
     def _pictures(self, recipe: Recipe, results: Sequence[Result]) -> Iterator[str]:
         loads, steps = only(LoadResult, results), only(StepResult, results)
-        path = self._folders.plot("-".join(re.findall(r"[a-z0-9]+", recipe.title.lower())))
+        path = self._plot_paths[recipe.title]
         if steps:
-            self.plots[path] = functools.partial(plots.plot_steps, steps), plots.digest(steps)
+            self.plots[path] = (
+                functools.partial(plots.plot_steps, steps, path.suffix),
+                plots.digest(steps),
+            )
         elif len({x.label for x in loads}) > 1 and not recipe.on_tpu:
-            self.plots[path] = functools.partial(plots.plot_loads, loads), plots.digest(loads)
+            self.plots[path] = (
+                functools.partial(plots.plot_loads, loads, path.suffix),
+                plots.digest(loads),
+            )
         else:
             return
         yield f"![A plot of the table above]({path.relative_to(self._folders.root)})"

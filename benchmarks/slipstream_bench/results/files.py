@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
@@ -10,11 +9,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from slipstream_bench.results.records import FORMAT_VERSION, Record, Result
+from slipstream_bench.outputs import Kind
+from slipstream_bench.results.records import FORMAT_VERSION, LoadResult, Record, Result
 from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.errors import SetupError
 
 R = TypeVar("R", bound=Record)
+
+_START_BYTES = 1 << 16
 
 
 def collect(measuring: Generator[R, None, None], keep: Callable[[list[R]], None]) -> list[R]:
@@ -24,7 +26,7 @@ def collect(measuring: Generator[R, None, None], keep: Callable[[list[R]], None]
         with contextlib.closing(measuring):
             for result in measuring:
                 results.append(result)
-                if result.partial:
+                if isinstance(result, LoadResult) and result.cut_short:
                     raise KeyboardInterrupt
     except BaseException:
         if results:
@@ -34,26 +36,27 @@ def collect(measuring: Generator[R, None, None], keep: Callable[[list[R]], None]
     return results
 
 
-def write_results(results: Sequence[Record], path: Path) -> None:
+def ended_well(results: Sequence[Record]) -> bool:
+    return not any(x.partial or (isinstance(x, LoadResult) and x.failed) for x in results)
+
+
+def encoded(results: Sequence[Record]) -> bytes:
     lines = [msgspec.json.encode(result) for result in results]
-    one = len(lines) == 1
-    write_whole(path, (msgspec.json.format(lines[0]) if one else _as_list(lines)) + b"\n")
+    return (msgspec.json.format(lines[0]) if len(lines) == 1 else _as_list(lines)) + b"\n"
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """A full disk leaves the old file as it was."""
-    real = path.resolve()
-    unfinished = real.with_name(f".{real.name}.{os.getpid()}")
-    try:
-        if path.exists() and not path.is_file():  # Such as /dev/stdout.
-            path.write_bytes(content)
-        else:
-            unfinished.write_bytes(content)
-            unfinished.replace(real)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
-        raise SetupError(f"cannot write {path}: {error.strerror}") from error
+def _holds_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    # The start spares us from reading gigabytes of weights, only to refuse them.
+    if b'"format_version"' in start or len(start) < _START_BYTES:
+        with contextlib.suppress(SetupError, RecursionError, ValueError):
+            read_results(path)
+            return True
+    return False
+
+
+RESULTS = Kind("a result of slipstream-bench", _holds_results)
 
 
 def read_results(path: Path) -> list[Result]:

@@ -14,18 +14,19 @@ from slipstream_bench.steps.peaks import peaks_of
 from slipstream_bench.steps.roofline import Roofline
 from slipstream_bench.steps.shapes import plan_of, sampling_of, shapes_within
 from slipstream_engine.contract import Executor, Span, StepPlan
+from slipstream_engine.errors import SetupError
 from slipstream_server import worker
 
 
 def time_steps(
     engine: Engine, grid: StepGrid, peaks: Peaks | None = None
 ) -> Generator[StepResult, None, None]:
-    """Gives one result. If it is interrupted, that holds the rounds that ended."""
+    """Gives one result. After an interrupt or an error, that holds the rounds that ended."""
     latest = None
     try:
         for latest in apart(functools.partial(_rounds, engine, grid, peaks)):  # noqa: B007
             pass
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SetupError):
         if latest:
             yield latest
         raise

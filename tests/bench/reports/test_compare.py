@@ -7,10 +7,10 @@ from scipy import stats
 
 from slipstream_bench import commits
 from slipstream_bench.reports.comparison import comparable, comparison
-from slipstream_bench.results.files import read_results, write_results
+from slipstream_bench.results.files import read_results
 from slipstream_bench.results.ratios import ratio
 from slipstream_engine.errors import SetupError
-from tests.bench.support import at_once, bench, made_up, mock, workload
+from tests.bench.support import at_once, bench, made_up, mock, workload, write_results
 
 
 @pytest.mark.parametrize("paired", [True, False])

@@ -12,7 +12,7 @@ from slipstream_bench.recipe_files import read_recipe
 from slipstream_bench.reports.listing import listing, only, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
 from slipstream_bench.reports.tables import Table
-from slipstream_bench.results.files import read_results, write_results
+from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import (
     LoadResult,
     Projection,
@@ -21,7 +21,7 @@ from slipstream_bench.results.records import (
     public_settings,
 )
 from slipstream_engine.errors import SetupError
-from tests.bench.support import ROOT, bench, made_up
+from tests.bench.support import ROOT, bench, made_up, write_results
 
 SAMPLES = ROOT / "tests/samples"
 HOSTILE = ["a|b", "<img src=x>", "[a](b)", "*a* _b_ `c` ~~d~~", "a\\", "&lt;", "Q8_0"]

@@ -63,7 +63,7 @@ def _slipstream(context: click.Context) -> None:
 @cap_flags
 @log_flags
 @click.pass_obj
-def serve(ignored: dict[str, str], /, model: str, **flags: Any) -> None:
+def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **flags: Any) -> None:
     """Serve MODEL over OpenAI HTTP and JetStream gRPC.
 
     MODEL is a Hugging Face name or folder, or the folder or gs:// path of a MaxText checkpoint, a
@@ -78,6 +78,8 @@ def serve(ignored: dict[str, str], /, model: str, **flags: Any) -> None:
     """
     if flags["api_key"] is None and "SLIPSTREAM_API_KEY" in os.environ:
         raise click.UsageError("SLIPSTREAM_API_KEY is empty. To serve without a key, unset it")
+    if slice_secret is None and "SLIPSTREAM_SLICE_SECRET" in os.environ:
+        raise click.UsageError("SLIPSTREAM_SLICE_SECRET is empty. Give it a value, or unset it")
     for number in (signal.SIGINT, signal.SIGTERM):  # Until the server is ready, and takes over.
         signal.signal(number, _abandon_start_up)
     hosts = take(HostOptions, flags)
@@ -86,9 +88,10 @@ def serve(ignored: dict[str, str], /, model: str, **flags: Any) -> None:
             f"--node-rank counts from 0, so it must be below --nnodes {hosts.nnodes}"
         )
     # Late, so that --help is quick.
-    from slipstream_engine.checkpoints.locate import find_model
+    from slipstream_engine.checkpoints.locate import Checkpoint, find_model
     from slipstream_server import launch
     from slipstream_server.replicas.placement import assign_replicas
+    from slipstream_server.replicas.roles import Assignment
     from slipstream_server.slices.following import follow
     from slipstream_server.slices.placement import member_of_slice
 
@@ -96,11 +99,18 @@ def serve(ignored: dict[str, str], /, model: str, **flags: Any) -> None:
     start_logging(server.log_format)
     for variable, value in ignored.items():
         log.warning("Ignoring %s=%s, which is no port", variable, value)
+    secret = slice_secret or server.api_key
+
+    def assign(found: Checkpoint) -> list[Assignment]:
+        if hosts.nnodes == 1:
+            return assign_replicas(found, engine)
+        return [Assignment(open_executor=member_of_slice(found, engine, hosts, secret))]
+
     try:
         engine = EngineOptions(**flags)
         if hosts.node_rank:
-            return follow(member_of_slice(find_model(model, source), engine, hosts), server)
-        launch.serve(model, server, lambda found: assign_replicas(found, engine, hosts), source)
+            return follow(member_of_slice(find_model(model, source), engine, hosts, secret), server)
+        launch.serve(model, server, assign, source)
     except SetupError as error:
         if server.log_format != "json":
             raise

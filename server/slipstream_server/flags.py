@@ -48,13 +48,25 @@ def _key(text: str) -> str:
     return key
 
 
-def _origins(given: str | tuple[str, ...]) -> tuple[str, ...]:
+def _names(given: str | tuple[str, ...]) -> tuple[str, ...]:
     if isinstance(given, tuple):  # Click converts the default too.
         return given
     # vLLM takes a JSON list.
     names = json.loads(given) if given.startswith("[") else given.replace(",", " ").split()
+    return tuple(str(name).lower() for name in names)
+
+
+def _hosts(given: str | tuple[str, ...]) -> tuple[str, ...]:
+    hosts = tuple(name.removesuffix(".") for name in _names(given))
+    for host in hosts:
+        if not re.fullmatch(r"\*|[a-z\d_][a-z\d_.-]*", host):
+            raise ValueError(f"{host!r} is neither * nor a name such as llm.example, with no port")
+    return hosts
+
+
+def _origins(given: str | tuple[str, ...]) -> tuple[str, ...]:
     # As a browser writes them, since they are compared as text.
-    origins = tuple(str(name).lower().removesuffix("/") for name in names)
+    origins = tuple(name.removesuffix("/") for name in _names(given))
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/*\s]+", origin):
             raise ValueError(f"{origin!r} is neither * nor an origin such as http://localhost:3000")
@@ -165,7 +177,7 @@ engine_flags = flag_group(
 )
 
 address_flags = flag_group(
-    _flag("--host", str, "The address to listen on."),
+    _flag("--host", str, "The address to listen on. Beyond loopback it needs an API key."),
     _flag("--port", _PORT, "The HTTP port. 0 picks a free one."),
     _flag("--grpc-port", _PORT, "The gRPC port. 0 picks a free one."),
     _flag(
@@ -175,6 +187,7 @@ address_flags = flag_group(
     ),
     _flag("--served-model-name", str, "The name that clients ask for.  [default: MODEL]"),
     _flag("--api-key", _key, "Require it of clients. SLIPSTREAM_API_KEY hides it.", metavar="KEY"),
+    _flag("--no-api-key", bool, "Listen beyond loopback with no key, open to all.", is_flag=True),
     _flag("--ssl-certfile", _FILE, "A certificate chain in PEM, for TLS on both ports."),
     _flag("--ssl-keyfile", _FILE, "Its private key.  [default: in the same file]"),
     _flag(
@@ -182,6 +195,13 @@ address_flags = flag_group(
         _origins,
         "Sites whose pages may call the server (CORS), with commas between, or *.",
         metavar="ORIGINS",
+    ),
+    _flag(
+        "--allowed-hosts",
+        _hosts,
+        "Names that clients may call the server by, beside localhost and its addresses, with "
+        "commas between, or *.  [default: any with an API key, else none]",
+        metavar="NAMES",
     ),
     _flag(
         "--profile-dir",
@@ -195,6 +215,14 @@ host_flags = flag_group(
     _flag("--node-rank", click.IntRange(min=0), "This host's number. Host 0 takes the requests."),
     _flag("--master-addr", str, "Where the other hosts reach host 0.", metavar="HOST"),
     _flag("--master-port", click.IntRange(1, 65534), "They use this port and the next."),
+    click.option(
+        "--slice-secret",
+        type=_key,
+        envvar="SLIPSTREAM_SLICE_SECRET",
+        metavar="SECRET",
+        help="The hosts prove it to one another. SLIPSTREAM_SLICE_SECRET hides it.  "
+        "[default: the API key, or on loopback one that this user's processes share]",
+    ),
 )
 
 cap_flags = flag_group(

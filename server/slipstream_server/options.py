@@ -24,9 +24,11 @@ class ServerOptions(Caps):
     chat_template: str | None = None
     generation_config: GenerationConfig = "auto"
     api_key: str | None = field(default=None, repr=False)
+    no_api_key: bool = False
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
     max_queued_requests: int = 1024
     enable_prefix_caching: bool = True
     step_timeout: float = 300

@@ -50,6 +50,14 @@ def wait_until(condition, seconds=30):
     return value
 
 
+def free_port_pair():
+    """The first of two free ports."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as first, contextlib.suppress(OSError):
+            socket.create_server(("127.0.0.1", first.getsockname()[1] + 1)).close()
+            return first.getsockname()[1]
+
+
 def are_gone(processes):
     def is_gone(process):
         try:
@@ -151,7 +159,15 @@ def replica_in_thread(stack, executor, options):
 
 
 @contextlib.contextmanager
-def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds=0, **options):
+def in_thread(
+    folder,
+    *executors,
+    model="org/tiny",
+    max_queued=100,
+    step_timeout=60,
+    drain_seconds=0,
+    **options,
+):
     options = ServerOptions(
         port=0,
         grpc_port=0,
@@ -164,7 +180,7 @@ def in_thread(folder, *executors, max_queued=100, step_timeout=60, drain_seconds
     router = Router([replica_in_thread(stack, x, options) for x in executors], queueing_of(options))
     specials, defaults = tokenizer.special_tokens, read_generation_defaults(folder)
     template = ChatTemplate(folder, specials, options.chat_template, options.template_timeout)
-    service = Service("org/tiny", tokenizer, template, router, defaults, options)
+    service = Service(model, tokenizer, template, router, defaults, options)
     ports = reserve_ports(options)
     addresses = address_of(ports.http), address_of(ports.grpc)
     ready, stop = threading.Event(), threading.Event()

@@ -1,30 +1,34 @@
 """How the hosts find one another. They may start in any order."""
 
+import asyncio
 import contextlib
 import logging
 import socket
 import time
 from collections.abc import Callable, Iterator
 
-import msgspec
-
 from slipstream_engine.errors import SetupError
-from slipstream_server.frames import frame, take_frames
+from slipstream_server.frames import frame
 from slipstream_server.slices import wire
+from slipstream_server.slices.admission import GREETING_SECONDS, Admission
 from slipstream_server.slices.link import Link
 from slipstream_server.slices.member import JOIN_SECONDS, Member, difference
+from slipstream_server.slices.secret import REMEDY, WrongSecret, prove_as_follower
 from slipstream_server.supervision.control import Failed
 
 log = logging.getLogger(__name__)
 
 _TRY_SECONDS = 0.5
 _LOG_EVERY_SECONDS = 30
-_GREETING_SECONDS = 5
-_GREETING_BYTES = 2**16
 
 
 def gather(member: Member) -> list[Link]:
     """On the first host. Its port is open only until all the others have come."""
+    with _listener(member) as listener:
+        return asyncio.run(_gather(member, Admission(listener, member.secret)))
+
+
+async def _gather(member: Member, admission: Admission) -> list[Link]:
     links: dict[int, Link] = {}
     wanted = set(range(1, member.hosts.nnodes))
 
@@ -32,49 +36,60 @@ def gather(member: Member) -> list[Link]:
         ranks = sorted(wanted - links.keys())
         return f"host{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} to join"
 
-    with _listener(member) as listener:
-        listener.settimeout(_TRY_SECONDS)
-        tries = _tries(missing)
-        while links.keys() != wanted:
-            next(tries)
-            try:
-                connection, _ = listener.accept()
-            except (TimeoutError, ConnectionError):
-                continue
-            if not (greeting := _greeting(connection)):  # Such as a port scanner's.
-                connection.close()
-                continue
-            link = Link(connection, rank := greeting.rank)
-            if refusal := difference(member.settings, greeting.settings, rank):
-                for each in (link, *links.values()):
-                    each.send(frame(Failed(refusal)))
-                raise SetupError(refusal)
-            if earlier := links.get(rank):  # It may have died, and this be its successor.
-                earlier.send(frame(Failed(f"another host has joined with --node-rank {rank}")))
-            if rank in wanted:
-                links[rank] = link
+    tries, admitting = _tries(missing), asyncio.create_task(admission.run())
+    while links.keys() != wanted:
+        next(tries)
+        try:
+            async with asyncio.timeout(_TRY_SECONDS):
+                connection, greeting = await admission.arrivals.get()
+        except TimeoutError:
+            continue
+        link = Link(connection, rank := greeting.rank)
+        if refusal := difference(member.settings, greeting.settings, rank):
+            for each in (link, *links.values()):
+                each.send(frame(Failed(refusal)))
+            raise SetupError(refusal)
+        if earlier := links.get(rank):  # It may have died, and this be its successor.
+            earlier.send(frame(Failed(f"another host has joined with --node-rank {rank}")))
+        if rank in wanted:
+            links[rank] = link
+    admitting.cancel()
     return list(links.values())
 
 
 def join(member: Member) -> Link:
     """On each other host."""
-    cause = ""
-    tries = _tries(lambda: "host 0 at {}:{}{}".format(*member.address, cause))
+    place, cause = "host 0 at {}:{}".format(*member.address), ""
+    tries = _tries(lambda: place + cause)
     while True:
         try:
-            connection = socket.create_connection(member.address, _GREETING_SECONDS)
+            link = Link(_connect(member), 0)
+            break
+        except WrongSecret:
+            raise SetupError(
+                f"{place} does not share this host's secret: {REMEDY}. "
+                "A host without that variable uses its API key"
+            ) from None
         except (OSError, UnicodeError) as error:
-            cause = f" ({getattr(error, 'strerror', None) or error})"
-        else:
-            # A port on this machine that nothing listens on can connect to itself.
-            if connection.getsockname() != connection.getpeername():
-                break
-            connection.close()
+            cause = f" ({getattr(error, 'strerror', None) or str(error) or 'it does not answer'})"
         next(tries)
         time.sleep(_TRY_SECONDS)
-    link = Link(connection, 0)
     link.send(frame(wire.Join(member.hosts.node_rank, dict(member.settings))))
     return link
+
+
+def _connect(member: Member) -> socket.socket:
+    with contextlib.ExitStack() as on_failure:
+        connection = socket.create_connection(member.address, GREETING_SECONDS)
+        on_failure.enter_context(connection)
+        # A port on this machine that nothing listens on can connect to itself.
+        if connection.getsockname() == connection.getpeername():
+            raise ConnectionError("nothing listens there")
+        connection.setblocking(False)
+        proving = prove_as_follower(connection, member.secret)
+        asyncio.run(asyncio.wait_for(proving, GREETING_SECONDS))
+        on_failure.pop_all()
+    return connection
 
 
 def _listener(member: Member) -> socket.socket:
@@ -86,7 +101,7 @@ def _listener(member: Member) -> socket.socket:
             family, *_, address = min(found, key=lambda each: each[0])
             # The coordinator would crash on a port that is taken, or share it with another's.
             socket.create_server((address[0], port - 1), family=family).close()
-            return socket.create_server((address[0], port), family=family)
+            return socket.create_server((address[0], port), family=family, backlog=socket.SOMAXCONN)
         except socket.gaierror:  # A pod's name resolves only some time after it starts.
             next(tries)
             time.sleep(_TRY_SECONDS)
@@ -95,19 +110,6 @@ def _listener(member: Member) -> socket.socket:
                 f"cannot listen on --master-addr {host} at --master-port {port - 1} and the next "
                 f"port ({error}). It must be an address of the host with --node-rank 0"
             ) from error
-
-
-def _greeting(connection: socket.socket) -> wire.Join | None:
-    received, deadline = bytearray(), time.monotonic() + _GREETING_SECONDS
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        while len(received) < _GREETING_BYTES and (left := deadline - time.monotonic()) > 0:
-            connection.settimeout(left)
-            if not (byte := connection.recv(1)):  # What follows is for the link to read.
-                return None
-            received += byte
-            for word in map(wire.decode, take_frames(received)):
-                return word if isinstance(word, wire.Join) else None
-    return None
 
 
 def _tries(awaited: Callable[[], str]) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """What each host of a slice knows of its part in it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from slipstream_engine.contract import Executor
 from slipstream_engine.options import HostOptions
@@ -15,6 +15,7 @@ JOIN_SECONDS = 1800  # A cluster may have to make a machine, and pull an image t
 @dataclass(frozen=True, kw_only=True)
 class Member:
     hosts: HostOptions
+    secret: bytes = field(repr=False)
     settings: Facts
     # Every host calls it at once. It gives this host's executor, and facts of what it loaded.
     load: Callable[[], tuple[Executor, Facts]]

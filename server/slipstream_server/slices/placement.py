@@ -15,14 +15,18 @@ from slipstream_engine.planning.records import Machine
 from slipstream_server import worker
 from slipstream_server.environment import this_environment
 from slipstream_server.slices.member import Member
+from slipstream_server.slices.secret import find_secret
 
 log = logging.getLogger(__name__)
 
 _EACH_HOST_S_OWN = ("compile_cache", "cpu_threads")
 
 
-def member_of_slice(model: Checkpoint, options: EngineOptions, hosts: HostOptions) -> Member:
+def member_of_slice(
+    model: Checkpoint, options: EngineOptions, hosts: HostOptions, secret: str | None = None
+) -> Member:
     """Finds what faults it can before any host waits for another."""
+    shared = find_secret(secret, hosts)
     config, options = read_config(model.config), model.settle(options)
     platform, count = host.choose_platform(options.device), hosts.nnodes
     if platform == "cpu":
@@ -51,6 +55,7 @@ def member_of_slice(model: Checkpoint, options: EngineOptions, hosts: HostOption
     }
     return Member(
         hosts=hosts,
+        secret=shared,
         settings={name: str(value) for name, value in settings.items()},
         load=functools.partial(worker.open_part, model, options, hosts),
     )

@@ -10,7 +10,7 @@ from slipstream_server.supervision.control import Beat, Failed
 
 
 class Join(Message):
-    """A follower's first word. Keep its shape, so that other versions get a clear refusal."""
+    """A follower's first word after its proof. Keep its shape, so other versions can refuse it."""
 
     rank: int
     settings: dict[str, str]

@@ -27,11 +27,7 @@ REQUESTS = [
 
 @pytest.fixture
 def port():
-    """The first of two free ports."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as first, contextlib.suppress(OSError):
-            socket.create_server(("127.0.0.1", first.getsockname()[1] + 1)).close()
-            return first.getsockname()[1]
+    return live.free_port_pair()
 
 
 def host(folder, port, rank, *flags, count=2):
@@ -180,11 +176,27 @@ def test_what_is_wrong_on_one_host_ends_both_with_the_cause(
             assert cause in process.log().splitlines()[-1]
 
 
+@pytest.mark.slow
+def test_only_a_host_with_the_secret_is_heard(tiny_folder, port):
+    """A host that is heard ends host 0 here, by its other flag."""
+    other = host(tiny_folder, port, 1, "--quantization", "int8")
+    with live.running(host(tiny_folder, port, 0), {"SLIPSTREAM_API_KEY": "secret"}) as first:
+        with live.running(other) as keyless:
+            assert keyless.wait(300) == 1
+            assert "does not share this host's secret" in keyless.log().splitlines()[-1]
+        assert first.poll() is None and "Refused 127.0.0.1" in first.log()
+        with live.running(other, {"SLIPSTREAM_SLICE_SECRET": "secret", "SLIPSTREAM_API_KEY": "k"}):
+            assert first.wait(300) == 1 and "differ in --quantization" in first.log()
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (["--node-rank", 2], "must be below --nnodes 2"),
         (["--nnodes", 3], "cannot be split over the 3 devices of 3 hosts"),
+        pytest.param(
+            ["--master-addr", "0.0.0.0"], "the same SLIPSTREAM_SLICE_SECRET", marks=pytest.mark.slow
+        ),
         ([], "cannot listen on --master-addr 127.0.0.1"),
     ],
 )

@@ -1,5 +1,8 @@
 """Our metrics again, under the names that tools made for vLLM and JetStream read."""
 
+import hashlib
+import os
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from statistics import fmean
@@ -45,13 +48,27 @@ _VLLM_LABELS = {
 }
 
 
+def without_path(model: str) -> str:
+    """A hub's or a preset's name stays, since gateways route on it. A scraper needs no key, so it
+    gets no part of a path."""
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model) and not os.path.exists(model)
+    return model if is_name else "unnamed"
+
+
+def _server_id() -> str:
+    """JetStream's is this variable, which a container sets to its own name. Elsewhere a host's
+    name may say whose machine it is, so a hash of it tells the servers apart."""
+    hashed = hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:12]
+    return os.environ.get("HOSTNAME") or hashed
+
+
 class WithAliases(Collector):
     """Works at each scrape, so that nothing is counted twice and an alias is never stale."""
 
     def __init__(self, own: Collector, model_name: str) -> None:
         self._own = own
         self._vllm = _VLLM_LABELS, {"model_name": model_name}
-        self._jetstream = _JETSTREAM_LABELS, {"id": socket.gethostname()}
+        self._jetstream = _JETSTREAM_LABELS, {"id": _server_id()}
 
     def collect(self) -> Iterator[Metric]:
         for family in self._own.collect():

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from slipstream_server.metric_aliases import WithAliases
+from slipstream_server.metric_aliases import WithAliases, without_path
 from slipstream_server.orchestrator.messages import Stats
 from slipstream_server.replicas.router import Router
 from slipstream_server.throughput import Throughput
@@ -20,9 +20,9 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 class Metrics:
     def __init__(self, router: Router, throughput: Throughput, model_name: str) -> None:
-        scraped = CollectorRegistry()
+        self._model_name = model_name
+        self._scraped = scraped = CollectorRegistry()
         scraped.register(_ReplicaCollector(router, throughput))
-        self.registry = WithAliases(scraped, model_name)
         own: CollectorRegistry | None = scraped
         if router.seat.of > 1:  # Each front end counts in a file, and a scrape adds them all up.
             MultiProcessCollector(scraped)  # type: ignore[no-untyped-call]
@@ -66,6 +66,11 @@ class Metrics:
         pages = sum(replica.limits.page_count for replica in router.replicas)
         cache = gauge("kv_cache_info", "The cache of all replicas.", "page_size", "page_count")
         cache.labels(router.limits.page_size, pages).set(1)
+
+    def collector(self, *, is_named: bool) -> Collector:
+        """`is_named` says that the operator chose the model's name, which is then never hidden."""
+        name = self._model_name
+        return WithAliases(self._scraped, name if is_named else without_path(name))
 
 
 class _ReplicaCollector(Collector):

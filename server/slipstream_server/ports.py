@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slipstream_engine.errors import SetupError
+from slipstream_server.auth import check_exposure
 from slipstream_server.options import ServerOptions
+from slipstream_server.sites import allowed_names
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,8 @@ def reserve_ports(options: ServerOptions, *, shared: bool = False) -> Ports:
     if options.port == options.grpc_port != 0:
         raise SetupError(f"--port and --grpc-port are both {options.port}")
     return Ports(
-        _bind(options.host, options.port, "--port", shared),
-        _bind(options.host, options.grpc_port, "--grpc-port", shared),
+        _bind(options, options.port, "--port", shared),
+        _bind(options, options.grpc_port, "--grpc-port", shared),
         shared,
     )
 
@@ -38,16 +40,21 @@ def hold_ports(ports: Ports, options: ServerOptions, *, shared: bool) -> Iterato
     If they share them, another server cannot join, since it first asks without sharing.
     """
     (host, http, *_), (_, grpc, *_) = ports.http.getsockname(), ports.grpc.getsockname()
+    # The address takes the place of a name in --host, which clients may still use.
+    names = allowed_names(options)
+    options = dataclasses.replace(
+        options, host=host, port=http, grpc_port=grpc, allowed_hosts=names
+    )
     with contextlib.ExitStack() as stack:
         for bound, port, flag in ((ports.http, http, "--port"), (ports.grpc, grpc, "--grpc-port")):
             stack.enter_context(bound)
             if shared:
                 with bound:
                     listen(bound, flag)  # Fails if another server has taken it meanwhile.
-                claim = stack.enter_context(_bind(host, port, flag, shared=True))
+                claim = stack.enter_context(_bind(options, port, flag, shared=True))
                 # Now it keeps others out though it never listens, and so is sent no connections.
                 claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-        yield dataclasses.replace(options, host=host, port=http, grpc_port=grpc)
+        yield options
 
 
 def listen(bound: socket.socket, flag: str) -> None:
@@ -62,11 +69,13 @@ def address_of(bound: socket.socket) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _bind(host: str, port: int, flag: str, shared: bool) -> socket.socket:
+def _bind(options: ServerOptions, port: int, flag: str, shared: bool) -> socket.socket:
+    host = options.host
     try:
         candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # For a name such as localhost, IPv4 is what most clients try.
         family, kind, protocol, _, address = min(candidates, key=lambda each: each[0])
+        check_exposure(options, str(address[0]))
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)

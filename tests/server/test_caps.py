@@ -18,7 +18,7 @@ from tests.support.live import wait_until
 COMPLETE = "/v1/completions"
 DECODE = "/jetstream_proto.Orchestrator/Decode"
 LONG = {"max_model_len": 10**6, "page_size": 1024, "page_count": 4000, "max_sequences": 8}
-HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\n"
+HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
 
 
 def nested(depth):

@@ -128,7 +128,7 @@ def test_shutdown_refuses_new_work_and_gives_old_work_a_deadline(start, deadline
 def test_an_upload_that_outlasts_the_drain_gets_a_503(start):
     server = start(drain_seconds=1)
     with server.connect() as link:
-        head = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\nexpect: 100-continue\r\n"
+        head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nexpect: 100-continue\r\n"
         link.sendall(head + b"content-length: 9\r\n\r\n")
         assert b" 100 " in link.recv(4096)
         server.begin_shutdown()

@@ -94,12 +94,46 @@ def test_a_hang_up_is_no_success_to_jetstream(server):
     assert value(server, "jetstream_request_success_count_total") == 0
 
 
-def test_aliases_have_the_labels_that_dashboards_filter_by():
+def test_aliases_have_the_labels_that_dashboards_filter_by(monkeypatch):
+    monkeypatch.setenv("HOSTNAME", "slipstream-0")  # As in a pod.
     own = CollectorRegistry()
     Gauge("slipstream_requests_waiting", "", ["replica"], registry=own).labels(0).set(1)
     families = WithAliases(own, "org/model").collect()
     assert {family.name: family.samples[0].labels for family in families} == {
         "slipstream_requests_waiting": {"replica": "0"},
         "vllm:num_requests_waiting": {"model_name": "org/model"},
-        "jetstream_prefill_backlog_size": {"id": socket.gethostname()},
+        "jetstream_prefill_backlog_size": {"id": "slipstream-0"},
     }
+
+
+def test_outside_a_container_the_hosts_name_is_not_shown(start, monkeypatch):
+    monkeypatch.delenv("HOSTNAME", raising=False)
+    ids = set()
+    for name in ("someones-laptop", "someones-laptop", "someones-desktop"):
+        monkeypatch.setattr(socket, "gethostname", lambda name=name: name)
+        ids.add(series(start(), "jetstream_prefill_backlog_size")[0].labels["id"])
+    assert len(ids) == 2 and "someone" not in str(ids)
+
+
+@pytest.mark.parametrize(
+    ("model", "is_chosen", "label"),
+    [
+        ("/home/someone/model", False, "unnamed"),
+        ("~/model", False, "unnamed"),
+        ("./model", False, "unnamed"),
+        ("someone/model", False, "unnamed"),  # It is a folder here.
+        ("gs://someone/model", False, "unnamed"),
+        ("org/Model-1.5B", False, "org/Model-1.5B"),
+        ("llama-3-8b", False, "llama-3-8b"),
+        ("someone/model", True, "someone/model"),
+    ],
+)
+def test_a_scraper_gets_a_models_name_and_never_its_path(
+    start, tmp_path, monkeypatch, model, is_chosen, label
+):
+    (tmp_path / "someone/model").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    server = start(model=model, served_model_name=model if is_chosen else None)
+    assert series(server, "vllm:num_requests_running")[0].labels == {"model_name": label}
+    assert (model in server.fetch("/metrics")[1]) == (model == label)
+    assert server.post(COMPLETE, model=model, prompt="a", max_tokens=1)[1]["model"] == model

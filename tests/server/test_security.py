@@ -20,7 +20,6 @@ from slipstream_engine import host
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos.jetstream_pb2_grpc import OrchestratorStub
-from slipstream_server.launch import _warn_of_risks
 from slipstream_server.options import ServerOptions
 from slipstream_server.tls import tls_context
 from tests.support import live, tiny_model
@@ -97,15 +96,6 @@ def test_a_certificate_that_cannot_serve_is_named(tmp_path):
     ]:
         with pytest.raises(SetupError, match=cause):
             tls_context(ServerOptions(ssl_certfile=files[0], ssl_keyfile=files[1]))
-
-
-@pytest.mark.parametrize(
-    ("address", "key", "warns"),
-    [("0.0.0.0", None, True), ("::", None, True), ("0.0.0.0", "k", False), ("::1", None, False)],
-)
-def test_listening_beyond_loopback_without_a_key_warns(caplog, address, key, warns):
-    _warn_of_risks([], ServerOptions(host=address, api_key=key), 1024)
-    assert ("see --api-key" in caplog.text) == warns
 
 
 def test_only_the_same_salt_finds_a_prefix(start):

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -18,7 +17,8 @@ from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
 from slipstream_server.json_shape import parsed_bytes
 from slipstream_server.offload import LARGE_BYTES, request_size
 from slipstream_server.openai import completions, openapi, responses, tokens
-from slipstream_server.openai.middleware import HOLD, add_middleware
+from slipstream_server.openai.docs_page import docs_page
+from slipstream_server.openai.middleware import HOLD, add_middleware, has_key
 from slipstream_server.openai.requests import ChatBody, CompletionBody
 from slipstream_server.openai.responses_body import ResponsesBody
 from slipstream_server.openai.sending import error_json, error_response, json_response
@@ -57,6 +57,7 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
     for path, (kind, handler, summary) in _POSTS.items():
         app.post(path, summary=summary)(_endpoint(service, kind, handler, path.startswith("/v1/")))
     _add_facts(app, service, describe_model(service, options))
+    _add_open_routes(app, service, options)
     if options.profile_dir:
         _add_profiling(app, service, options.profile_dir)
     _add_docs(app, service, needs_key=options.api_key is not None)
@@ -100,6 +101,11 @@ def _add_facts(app: FastAPI, service: Service, model: dict[str, Any]) -> None:
     async def version() -> Response:
         return json_response({"version": app.version})
 
+
+def _add_open_routes(app: FastAPI, service: Service, options: ServerOptions) -> None:
+    """These need no key, so they show no path, and nothing that says whose the machine is."""
+    collector = service.metrics.collector(is_named=bool(options.served_model_name))
+
     @app.head("/livez", include_in_schema=False)
     @app.get("/livez", summary="Liveness: whether this front end answers")
     async def liveness() -> Response:
@@ -109,14 +115,17 @@ def _add_facts(app: FastAPI, service: Service, model: dict[str, Any]) -> None:
     @app.get("/readyz", summary="Readiness: whether the server takes work")
     @app.head("/health", include_in_schema=False)
     @app.get("/health", summary="The same as /readyz")
-    async def readiness() -> Response:
+    async def readiness(request: Request) -> Response:
         if problem := service.problem:
-            raise Unavailable(problem)
+            state = (
+                "the server is shutting down" if service.is_draining else "no replica is serving"
+            )
+            raise Unavailable(problem if has_key(request.scope, options) else state)
         return json_response({"status": "ok"})
 
     @app.get("/metrics", summary="Metrics for Prometheus", response_class=Response)
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
 def _add_profiling(app: FastAPI, service: Service, folder: str) -> None:
@@ -141,11 +150,7 @@ def _add_docs(app: FastAPI, service: Service, *, needs_key: bool) -> None:
 
     @app.get("/docs", include_in_schema=False)
     async def page() -> Response:
-        return get_swagger_ui_html(
-            openapi_url="openapi.json",
-            title=app.title,
-            swagger_ui_parameters={"tryItOutEnabled": True},
-        )
+        return docs_page()
 
 
 def _add_error_handlers(app: FastAPI) -> None:

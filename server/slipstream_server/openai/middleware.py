@@ -8,16 +8,18 @@ import base64
 import contextlib
 from dataclasses import dataclass
 
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slipstream_server.auth import check_key
-from slipstream_server.errors import Overloaded, Unauthenticated, Unavailable
+from slipstream_server.errors import InvalidRequest, Overloaded, Unauthenticated, Unavailable
 from slipstream_server.offload import LARGE_BYTES
 from slipstream_server.openai.sending import BARE_SEND, error_response
 from slipstream_server.options import ServerOptions
 from slipstream_server.pending import Pending
 from slipstream_server.request_log import as_service_error, logged
+from slipstream_server.sites import check_site
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
 IS_SURPLUS = "slipstream.is_surplus"  # In the scope, if the connection is one too many.
@@ -39,7 +41,30 @@ def add_middleware(app: ASGIApp, options: ServerOptions, pending: Pending) -> AS
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Retry-After"],
         )
-    return _Logged(app)
+    return _Logged(_Sites(app, options))
+
+
+def has_key(scope: Scope, options: ServerOptions) -> bool:
+    """For a route that needs no key, and tells more to a client that could use the others."""
+    try:
+        check_key(options.api_key, _header(scope, b"authorization"))
+    except Unauthenticated:
+        return False
+    return True
+
+
+@dataclass
+class _Sites:
+    app: ASGIApp
+    options: ServerOptions
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            check_site(self.options, headers.get("host", ""), headers.get("origin"))
+        except InvalidRequest as error:
+            return await error_response(as_service_error(error))(scope, receive, send)
+        await self.app(scope, receive, send)
 
 
 @dataclass

@@ -31,7 +31,12 @@ _EVENT_HEADERS = [
 # In the scope: the server's own `send`. Five layers wrap it, and none looks at a part of a body.
 BARE_SEND = "slipstream.bare_send"
 _LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # Of tokens and their alternatives.
-_STATUS_OF_CODE = {"model_not_found": 404, "request_too_large": 413}
+_STATUS_OF_CODE = {
+    "host_not_allowed": 403,
+    "origin_not_allowed": 403,
+    "model_not_found": 404,
+    "request_too_large": 413,
+}
 
 
 def json_response(

@@ -8,6 +8,7 @@ import click
 
 from slipstream_server.options import ServerOptions
 from slipstream_server.terminal.client import ChatError, Client
+from slipstream_server.terminal.text import fault_of, printable
 
 _KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D ends."
 
@@ -20,7 +21,7 @@ _KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D end
     envvar="SLIPSTREAM_URL",
     help="The server's HTTP address.",
 )
-@click.option("--api-key", envvar="SLIPSTREAM_API_KEY", metavar="KEY", help="The server's key.")
+@click.option("--api-key", metavar="KEY", help="The server's key.")
 @click.option("--system", help="A system prompt.")
 @click.option("--temperature", type=click.FloatRange(min=0), help="[default: the server's]")
 @click.option("--max-tokens", type=click.IntRange(min=1), help="The longest answer.")
@@ -31,19 +32,25 @@ def chat(
 
     Given MESSAGE, piped input or both, it prints one answer and ends. Thinking goes to stderr.
 
-    --url can also come from SLIPSTREAM_URL, and --api-key from SLIPSTREAM_API_KEY.
+    --url can also come from SLIPSTREAM_URL. For that server, or one on this machine, --api-key can
+    come from SLIPSTREAM_API_KEY. Piped input must be UTF-8.
 
     \b
     Examples:
       slipstream chat
       slipstream chat "Summarize this." < notes.txt
     """
+    for name, argument in (("MESSAGE", message), ("--system", system), ("--url", url)):
+        if fault := fault_of(argument or "", sys.getfilesystemencoding().upper()):
+            raise click.UsageError(f"{name} {fault}")
     client = Client(url, api_key)
     model = client.model()
     given = {name: value for name, value in settings.items() if value is not None}
     conversation = _Conversation(client, given | {"model": model}, system)
     if not sys.stdin.isatty():
-        piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").rstrip()
+        piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape").rstrip()
+        if fault := fault_of(piped, "UTF-8"):
+            raise ChatError(f"the piped input {fault}. Convert it with iconv")
         message = "\n\n".join(filter(None, (message, piped)))
     if message is None:
         _note(f"{model} at {client.url}\n{_KEYS}")
@@ -82,13 +89,13 @@ class _Conversation:
                 finish = reason
                 if reasoning:
                     thinking = True
-                    click.secho(reasoning, dim=True, nl=False, err=True)
+                    click.secho(printable(reasoning, err=True), dim=True, nl=False, err=True)
                 if content:
                     if thinking:
                         click.echo("\n", err=True)
                     thinking = False
                     said.append(content)
-                    click.echo(content, nl=False)
+                    click.echo(printable(content), nl=False)
         finally:
             pieces.close()
             if said or thinking:
@@ -109,6 +116,8 @@ def _converse(conversation: _Conversation) -> None:
                     _note("The conversation is forgotten.")
                 case word if word.startswith("/") and word[1:].isalpha():
                     _note(f"{word} is not a command. {_KEYS}")
+                case text if fault := fault_of(text, sys.stdin.encoding.upper()):
+                    _note(f"That line {fault}. It was not sent.")
                 case text:
                     conversation.say(text)
         except KeyboardInterrupt:
@@ -125,4 +134,4 @@ def _converse(conversation: _Conversation) -> None:
 
 
 def _note(text: str) -> None:
-    click.secho(text, dim=True, err=True)
+    click.secho(printable(text, err=True), dim=True, err=True)

@@ -61,10 +61,12 @@ def canned():
             self.reply(server.replies.pop(0))
 
         def reply(self, text):
-            self.wfile.write(f"HTTP/1.0 200 OK\r\n\r\n{text}".encode())
+            server.keys.append(self.headers["Authorization"])
+            self.wfile.write(f"HTTP/1.0 {server.head}\r\n\r\n{text}".encode())
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.bodies = f"127.0.0.1:{server.server_port}", []
+        server.head, server.keys = "200 OK", []
         server.listing = '{"data": [{"id": "m"}]}'
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -125,7 +127,7 @@ def test_mistakes_are_named(canned):
         unused.bind(("127.0.0.1", 0))
         result = run(f"127.0.0.1:{unused.getsockname()[1]}", "Hi")
     assert result.exit_code == 1 and "no server answers" in result.stderr
-    for url in ("ftp://127.0.0.1", "127.0.0.1:port", "http://"):
+    for url in ("ftp://127.0.0.1", "127.0.0.1:port", "http://", f"a@{canned.url}"):
         assert "is not an address" in run(url, "Hi").stderr
     assert "message is empty" in run(canned.url, stdin="\n").stderr
     canned.listing = "<html>"
@@ -159,3 +161,71 @@ def test_ctrl_c_stops_the_answer_and_ctrl_d_the_program(start):
         assert any(bytes(x[1:]).endswith(b"xx[user]Stop[assistant]") for x in server.prompts)
         os.write(keyboard, b"\x04")
         assert process.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "cause"),
+    [
+        ("Hi", "utf-16", "UTF-16"),
+        ("你好", "utf-16", "UTF-16"),
+        ("Hi", "utf-16-le", "UTF-16"),
+        ("Hi", "utf-32-be", "UTF-16, or a binary file"),
+        ("Hi\nÇa va", "latin-1", "line 2 has the byte 0xc7"),
+    ],
+)
+def test_piped_input_that_is_not_utf_8_is_an_error(canned, text, encoding, cause):
+    canned.replies = [event("stop", content="A")]
+    result = run(canned.url, stdin=text.encode(encoding))
+    assert result.exit_code == 1 and "not UTF-8" in result.stderr and cause in result.stderr
+    assert canned.bodies == []
+
+
+def test_utf_8_from_notepad_is_sent_as_written(canned):
+    canned.replies = [event("stop", content="A")]
+    assert run(canned.url, stdin="Ça\r\nva\r\n".encode("utf-8-sig")).exit_code == 0
+    assert canned.bodies[0]["messages"][0]["content"] == "Ça\r\nva"
+
+
+def test_an_argument_or_a_typed_line_that_is_not_utf_8_is_not_sent(canned, typing):
+    canned.replies, latin = [event("stop", content="A")] * 3, os.fsdecode(b"\xc7a va")
+    for arguments, name in [([latin], "MESSAGE"), (["Hi", "--system", latin], "--system")]:
+        result = run(canned.url, *arguments)
+        assert result.exit_code == 2 and f"{name} is not UTF-8" in result.stderr
+    assert "It was not sent" in typing(canned.url, latin).stderr
+    assert canned.bodies == []
+
+
+def test_a_server_cannot_drive_the_terminal(canned, typing):
+    hostile = "\x1b]52;c;eA==\x07\x1b[2J\x9b1m\x08"
+    canned.listing = json.dumps({"data": [{"id": hostile}]})
+    whole = (
+        event(reasoning_content=hostile) + event(content="\x1b") + event("stop", content=hostile)
+    )
+    canned.replies = [whole, f"data: {json.dumps({'error': {'message': hostile}})}\n\n"]
+    result = typing(canned.url, "one", "two")
+    assert result.output.count(r"\x1b]52;c;eA==\x07\x1b[2J\x9b1m\x08") == 4
+    assert not {*"\x1b\x07\x9b\x08"} & {*result.output}
+    assert canned.bodies[1]["messages"][1]["content"] == f"\x1b{hostile}"
+
+
+def test_a_carriage_return_reaches_a_file_and_no_terminal(canned, typing):
+    canned.replies = [event("stop", content="a\r\n\tb")] * 2
+    assert run(canned.url, "Hi").stdout_bytes == b"a\r\n\tb\n"
+    assert typing(canned.url, "Hi").stdout_bytes == b"a\n\tb\n\n"
+
+
+def test_the_key_goes_only_where_it_was_meant(canned):
+    """The canned server plays the proxy, so the made-up name is never looked up."""
+    far = "http://far.example"
+    env = {"http_proxy": f"http://{canned.url}", "no_proxy": "", "SLIPSTREAM_API_KEY": "secret"}
+    canned.replies = [event("stop", content="A")] * 3
+    assert run(far, "Hi", **env).stdout == "A\n"
+    for arguments, more in [(["--api-key", "secret"], {}), ([], {"SLIPSTREAM_URL": f"{far}/v1"})]:
+        assert "could read the API key" in run(far, "Hi", *arguments, **env, **more).stderr
+    assert canned.keys == [None, None]
+
+
+def test_a_redirect_is_named_and_not_followed(canned):
+    canned.head = "307 Temporary Redirect\r\nLocation: /elsewhere"
+    assert "redirects to /elsewhere" in run(canned.url, "Hi", "--api-key", "secret").stderr
+    assert len(canned.keys) == 1

@@ -29,6 +29,7 @@ COPY . ./
 RUN pip install --quiet --no-cache-dir --no-deps .
 
 # Downloads and compiled code go to /cache. Nothing else is written but /tmp.
+# On this address the server needs SLIPSTREAM_API_KEY, or else --no-api-key.
 ENV XDG_CACHE_HOME=/cache SLIPSTREAM_HOST=0.0.0.0
 WORKDIR /cache
 USER 10001:10001

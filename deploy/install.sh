@@ -15,6 +15,8 @@ Without MODEL, the last model and flags are kept.
   --user NAME       The service's user, made if need be.  [default: slipstream]
   --extra NAME      Install this extra too. A machine with chips gets `tpu` anyway.
   --slice N R HOST  This is host R of the N that make one replica, and HOST is host 0's address.
+  --secret-stdin    Read the slice's secret from the first line of standard input, and keep it.
+                    Host 0 makes one, which `service.sh secret` prints there.
 
 Example:
   sudo deploy/install.sh HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8
@@ -23,10 +25,11 @@ END
 }
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-prefix='' user=slipstream extras=() read_token='' token='' slice=()
+prefix='' user=slipstream extras=() read_token='' token='' slice=() read_secret='' secret=''
 while [[ ${1:-} == -* ]]; do
   case $1 in
     --hf-token-stdin) read_token=1 ;;
+    --secret-stdin) read_secret=1 ;;
     --prefix) prefix=$(realpath -m "${2:?--prefix needs a folder}") && shift ;;
     --user) user=${2:?--user needs a name} && shift ;;
     --extra) extras+=("${2:?--extra needs a name}") && shift ;;
@@ -51,8 +54,7 @@ install_packages() {
 }
 
 build_release() {
-  tar -C "$checkout" -c --exclude __pycache__ -T "$checkout/deploy/files.txt" |
-    tar -C "$release" -x --no-same-owner
+  "$checkout/deploy/sources.sh" | tar -C "$checkout" -c -T - | tar -C "$release" -x --no-same-owner
   chmod -R u=rwX,go=rX "$release"
   # The service's user cannot read a Python in root's home, nor write bytecode here.
   UV_PYTHON_INSTALL_DIR=$program/python UV_COMPILE_BYTECODE=1 \
@@ -72,13 +74,16 @@ set_variable() {
   mv "$config/environment.new" "$config/environment"
 }
 
+random_key() { od -An -N24 -tx1 /dev/urandom | tr -d ' \n'; }
+
 write_settings() {
   local key
   [[ -e $config/environment ]] || install -m 600 /dev/null "$config/environment"
   key=$(variable SLIPSTREAM_API_KEY)
-  set_variable SLIPSTREAM_API_KEY "${key:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}"
+  set_variable SLIPSTREAM_API_KEY "${key:-$(random_key)}"
   [[ ! $token ]] || set_variable HF_TOKEN "$token"
   if ((${#slice[@]})); then
+    set_variable SLIPSTREAM_SLICE_SECRET "${secret:-$(random_key)}"
     set_variable SLIPSTREAM_NNODES "${slice[0]}"
     set_variable SLIPSTREAM_NODE_RANK "${slice[1]}"
     set_variable SLIPSTREAM_MASTER_ADDR "${slice[2]}"
@@ -102,12 +107,24 @@ write_unit() {
 for argument; do
   [[ ! $argument =~ ^--(nnodes|node-rank|master-addr)(=|$) ]] || die "use --slice for $argument"
   [[ $argument != --api-key* ]] || die "a flag would show the key. Put it in $config/environment"
+  [[ $argument != --slice-secret* ]] || die "a flag would show the secret. Use --secret-stdin"
+  [[ $argument != --no-api-key ]] || die "the service always has an API key"
   [[ ! $argument =~ ^--(grpc-)?port(=|$) ]] || die "set ports in $config/environment"
   [[ $argument != --ssl-* ]] || die "health checks and the tunnel are plain HTTP. Add TLS by a proxy"
   [[ $argument != *$'\n'* ]] || die "an argument holds a line break"
 done
 [[ ! " $* " =~ \ --host[=\ ]([^ ]*) || ${BASH_REMATCH[1]} =~ ^(127\.0\.0\.1|0\.0\.0\.0)$ ]] ||
   die "--host must be 127.0.0.1 or 0.0.0.0, since health checks and the tunnel use loopback"
+if [[ $read_secret ]]; then
+  ((${#slice[@]})) || die "--secret-stdin needs --slice"
+  read -r secret || true
+  secret=$(printf '%s' "$secret" | plain_text -)
+  [[ $secret =~ ^[A-Za-z0-9_.~+/=-]+$ ]] || die "standard input holds no secret"
+elif [[ -e $config/environment ]]; then
+  secret=$(variable SLIPSTREAM_SLICE_SECRET)
+fi
+[[ $secret || ${slice[1]:-0} == 0 ]] ||
+  die "host ${slice[1]} needs host 0's secret. Pipe \`service.sh secret\` from there to --secret-stdin"
 if [[ $read_token ]]; then
   token=$(plain_text - | tr -d '[:space:]')
   [[ $token =~ ^[A-Za-z0-9_.~+/=-]+$ ]] || die "standard input holds no hub token"

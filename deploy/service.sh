@@ -13,6 +13,7 @@ Usage: sudo /opt/slipstream/current/deploy/service.sh VERB
   doctor             Run `slipstream doctor` as the service's user.
   bench [FLAGS]      Run `slipstream-bench run` against it.
   key                Print the API key.
+  secret             Print the secret that a slice's hosts share.
   example            Print a route and a body that this model answers.
 END
 }
@@ -90,11 +91,21 @@ doctor() (
     "$release/.venv/bin/slipstream" doctor
 )
 
+# The flags may name another server, which must not get this one's key.
 bench() {
-  OPENAI_API_KEY=$(key) "$release/.venv/bin/slipstream-bench" run --base-url "$url" "$@"
+  local argument previous='' target=$url key=''
+  for argument; do
+    [[ $previous != --base-url ]] || target=$argument
+    [[ $argument != --base-url=* ]] || target=${argument#*=}
+    previous=$argument
+  done
+  [[ ! $target =~ ^[a-z]+://(127\.0\.0\.1|localhost):[0-9]+(/v1)?/?$ ]] || key=$(key)
+  SLIPSTREAM_BENCH_API_KEY=$key "$release/.venv/bin/slipstream-bench" run --base-url "$url" "$@"
 }
 
 key() { variable SLIPSTREAM_API_KEY; }
+
+secret() { variable SLIPSTREAM_SLICE_SECRET; }
 
 # A base model has no chat template, and a preset has no tokenizer.
 example() {
@@ -115,6 +126,6 @@ END
 }
 
 case $1 in
-  restart | stop | status | doctor | bench | key | example) "$@" ;;
+  restart | stop | status | doctor | bench | key | secret | example) "$@" ;;
   *) die "no such verb: $1. See --help" ;;
 esac

@@ -42,7 +42,7 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 service=/opt/slipstream/current/deploy/service.sh
 zone=${CLOUDSDK_COMPUTE_ZONE:-} project='' name=slipstream dry_run='' model='' type='' spot=''
 hf_token_file='' timeout=3600 port=8000 grpc_port=9000 follow='' out='' yes='' billed='' worker=''
-token=${HF_TOKEN:-}
+secret='' token=${HF_TOKEN:-}
 unset HF_TOKEN # gcloud has no use for it.
 
 say() { echo "$*" >&2; }
@@ -146,10 +146,11 @@ upload_and_install() {
   tpu_vm scp "$scratch/slipstream.tar.gz" "$name:slipstream.tar.gz" ${worker:+--worker "$worker"}
   install="rm -rf slipstream-upload && mkdir slipstream-upload"
   install="$install && tar -xzf slipstream.tar.gz -C slipstream-upload && $(quoted \
-    sudo slipstream-upload/deploy/install.sh ${token:+--hf-token-stdin} \
+    sudo slipstream-upload/deploy/install.sh ${secret:+--secret-stdin} ${token:+--hf-token-stdin} \
     ${worker:+--slice "$hosts" "$worker" "$first_host"} ${model:+"$model"} "$@")"
-  # On standard input, the token is in no command line, log or instance metadata.
-  tpu_vm ssh "$name" ${worker:+--worker "$worker"} --command "$install" < <(printf '%s' "$token")
+  # On standard input, the secret and the token are in no command line, log or instance metadata.
+  tpu_vm ssh "$name" ${worker:+--worker "$worker"} --command "$install" \
+    < <([[ ! $secret ]] || echo "$secret" && printf '%s' "$token")
 }
 
 # Leaves every host but the first waiting for it, in the new release.
@@ -158,7 +159,12 @@ prepare_slice() {
   first_host=$(tpu_vm describe "$name" --format 'value(networkEndpoints[0].ipAddress)')
   [[ ! $dry_run ]] || first_host=ADDRESS-OF-HOST-0
   [[ $first_host ]] || die "$name has no internal address"
-  for ((worker = 0; worker < hosts; worker++)); do upload_and_install "$@"; done
+  worker=0
+  upload_and_install "$@"
+  secret=$(on_vm sudo "$service" secret | tail -n 1)
+  [[ ! $dry_run ]] || secret=SECRET-OF-HOST-0
+  [[ $secret ]] || die "host 0 of $name has made no secret for the slice"
+  for ((worker = 1; worker < hosts; worker++)); do upload_and_install "$@"; done
   worker=0
   on_vm sudo "$service" stop # First, since its drain takes every host.
   for ((worker = 1; worker < hosts; worker++)); do on_vm sudo "$service" restart; done
@@ -200,13 +206,15 @@ up() {
     die "--model $model is on this machine. Give a hub name, or an absolute path on the VM"
   for flag; do
     [[ $flag != --api-key* ]] || die "--api-key would show in command lines. The VM makes a key"
+    [[ $flag != --slice-secret* ]] || die "--slice-secret would show in command lines. Host 0 makes one"
+    [[ $flag != --no-api-key ]] || die "the VM always has an API key"
     [[ ! $flag =~ ^--(grpc-)?port(=|$) ]] || die "the VM's ports are fixed. Give $flag to tunnel"
   done
   [[ $model || ! $type =~ -(16|32)$ ]] || die "the default model is too small to split. Give --model"
   read_token
+  "$checkout/deploy/sources.sh" >"$scratch/sources"
   # COPYFILE_DISABLE keeps macOS from adding files of its own.
-  COPYFILE_DISABLE=1 run tar -czf "$scratch/slipstream.tar.gz" --exclude __pycache__ \
-    -C "$checkout" -T "$checkout/deploy/files.txt"
+  COPYFILE_DISABLE=1 run tar -czf "$scratch/slipstream.tar.gz" -C "$checkout" -T "$scratch/sources"
   describe
   [[ ! $dry_run ]] || say "If $name exists, the next command is skipped."
   if [[ $vm_state ]]; then reuse; else create; fi
@@ -255,11 +263,14 @@ tunnel() {
 
 bench() {
   [[ ! $out || (-w $(dirname "$out") && ! -d $out) ]] || die "--out $out cannot be written"
+  [[ ! -e $out || -w $out ]] || die "--out $out cannot be written"
+  [[ ! -s $out ]] || { grep -q '"format_version"' "$out" && grep -q '"model_id"' "$out"; } ||
+    die "--out $out exists and is no result, so it would be lost. Name another file"
   require_ready_vm
   on_vm sudo "$service" bench "$@" ${out:+--out slipstream-bench.json}
   [[ $out ]] || return 0
   tpu_vm scp "$name:slipstream-bench.json" "$scratch/result.json" # scp would misread a colon.
-  run mv "$scratch/result.json" "$out"
+  run cp -- "$scratch/result.json" "$out" # A file that is there keeps its mode.
 }
 
 doctor() {

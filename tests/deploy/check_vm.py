@@ -202,10 +202,16 @@ def test_a_later_host_of_a_slice_is_left_waiting_for_the_first(vm):
     before, (port, _) = vm.environment.read_bytes(), free_ports()
     vm.environment.write_bytes(before + f"SLIPSTREAM_MASTER_PORT={port}\n".encode())
     options = ["--prefix", vm.root, "--user", USER, "--slice", "3", "2", "127.0.0.1"]
-    output_of(DEPLOY / "install.sh", *options, env=vm.variables)
+    options += ["--secret-stdin", "--hf-token-stdin"]
+    output_of(DEPLOY / "install.sh", *options, env=vm.variables, input=f"shared\r\n{TOKEN}")
+    assert output_of(vm.current / "deploy/service.sh", "secret", env=vm.variables) == "shared\n"
     output_of(vm.current / "deploy/service.sh", "restart", env=vm.variables)
     waiting = f"Waiting for host 0 at 127.0.0.1:{port + 1}"
     wait_until(lambda: waiting in (vm.folder / "journal").read_text(), 120)
+    assert [vm.server.environ()[x] for x in ("SLIPSTREAM_SLICE_SECRET", "HF_TOKEN")] == [
+        "shared",
+        TOKEN,
+    ]
     assert "this is host 2 of a slice" in vm.fails("status")
     output_of(vm.current / "deploy/service.sh", "stop", env=vm.variables)
     vm.environment.write_bytes(before)
@@ -232,6 +238,10 @@ def test_a_server_that_cannot_start_fails_the_wait_with_its_log(vm):
         ([MODEL, "--port=80"], "set ports in"),
         ([MODEL, "--host", "vm.invalid"], "--host must be"),
         (["--slice", "4", "one", "h"], "not a count, a rank and an address"),
+        (["--slice", "4", "1", "h"], "needs host 0's secret"),
+        (["--slice", "4", "1", "h", "--secret-stdin"], "holds no secret"),
+        ([MODEL, "--slice-secret", "k"], "would show the secret"),
+        ([MODEL, "--no-api-key"], "always has an API key"),
         ([MODEL, "--nnodes", "4"], "use --slice"),
         ([MODEL, "a\nb"], "line break"),
     ],

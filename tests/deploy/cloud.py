@@ -10,8 +10,8 @@ from pathlib import Path
 DEPLOY = Path(__file__).parents[2] / "deploy"
 STAND_INS = Path(__file__).with_name("stand_ins")
 # All that is on the script's PATH, so that a real gcloud cannot be reached.
-TOOLS = ["bash", "cat", "dirname", "grep", "gzip", "mkdir", "mktemp", "mv", "rm", "sed", "tail"]
-TOOLS += ["tar", "tee"]
+TOOLS = ["bash", "cat", "dirname", "grep", "gzip", "mkdir", "mktemp", "rm", "sed", "tail"]
+TOOLS += ["cp", "find", "git", "tar", "tee"]
 
 
 def write_script(path, body):
@@ -27,8 +27,8 @@ def write_stand_in(folder, name):
 
 
 class Cloud:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, deploy=DEPLOY):
+        self.folder, self.deploy = folder, deploy
         self.keys = folder / "laptop/.config/slipstream/slipstream.us-west4-a"
         (folder / "home").mkdir()
         (folder / "calls").touch()
@@ -62,7 +62,7 @@ class Cloud:
             "CLOUDSDK_COMPUTE_ZONE": "us-west4-a",
         }
         return subprocess.run(
-            [DEPLOY / "tpu.sh", *map(str, arguments)],
+            [self.deploy / "tpu.sh", *map(str, arguments)],
             env=env | variables,
             cwd=self.folder,
             input=stdin,

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from tests.deploy.cloud import Cloud
+from tests.deploy.cloud import DEPLOY, Cloud
 
 READY = ["READY", "v5litepod-8", ""]
 SERVICE = "sudo /opt/slipstream/current/deploy/service.sh"
@@ -60,12 +60,16 @@ def test_up_is_on_demand_unless_told_and_names_the_place_in_every_call(cloud):
 def test_up_installs_on_every_host_of_a_slice_and_restarts_the_first_last(cloud, chips, exists):
     cloud.set(["READY", f"v5litepod-{chips}", ""] if exists else None)
     words = [] if exists else ["--type", f"v5litepod-{chips}", "--model", "a/b"]
-    cloud.succeeds("up", *words, HF_TOKEN=TOKEN)
+    output = cloud.succeeds("up", *words, HF_TOKEN=TOKEN)
     ranks = list(map(str, range(chips // 4)))
     assert [call["worker"] for call in cloud.calls if call["verb"] == "scp"] == ranks
     told = [call for call in cloud.calls if call["verb"] == "ssh"]
+    asked = told.pop(1)
+    assert (asked["worker"], asked["command"]) == ("0", f"{SERVICE} secret")
+    assert "made-up-secret" not in output + str([(x["argv"], x["environ"]) for x in cloud.calls])
     for rank, call in zip(ranks, told, strict=False):
-        assert (call["worker"], call["stdin"]) == (rank, TOKEN)
+        assert (call["worker"], call["stdin"]) == (rank, "made-up-secret\n" * (rank != "0") + TOKEN)
+        assert ("--secret-stdin" in call["command"]) == (rank != "0")
         assert f"--slice {len(ranks)} {rank} 10.128.0.7" in call["command"]
     assert [(call["worker"], call["command"]) for call in told[len(ranks) : -2]] == [
         ("0", f"{SERVICE} stop"),
@@ -189,6 +193,18 @@ def test_bench_brings_its_result_home(cloud):
     assert (cloud.folder / "at 12:00.json").read_text() == "{}"
 
 
+def test_bench_replaces_only_a_result_and_keeps_its_mode(cloud):
+    cloud.set(READY)
+    (cloud.folder / "home/slipstream-bench.json").write_text("{}")
+    (out := cloud.folder / "out.json").write_text('{"prompt": "a data set"}')
+    assert "is no result" in cloud.fails("bench", "--out", out)
+    assert cloud.calls == [] and "a data set" in out.read_text()
+    out.write_bytes((DEPLOY.parent / "tests/samples/result-v2.json").read_bytes())
+    out.chmod(0o600)
+    cloud.succeeds("bench", "--out", out)
+    assert (out.read_text(), out.stat().st_mode & 0o777) == ("{}", 0o600)
+
+
 def test_tunnel_binds_both_ports_to_loopback_and_fetches_the_key(cloud):
     cloud.set(READY)
     cloud.succeeds("tunnel", "--port", 8001)
@@ -250,6 +266,7 @@ def test_a_dry_run_prints_what_a_real_one_does(cloud, arguments):
         ("up --quantization int8", "up does not take --quantization"),
         ("up -- --quantization int8", "give --model too"),
         ("up --model a/b -- --api-key=k", "would show in command lines"),
+        ("up --model a/b -- --slice-secret=k", "would show in command lines"),
         ("up --model a/b -- --port 80", "ports are fixed"),
         ("tunnel --port 70000", "70000 is not a port"),
         ("bench --out nowhere/a.json", "cannot be written"),

@@ -26,6 +26,13 @@ patches:
           - --nnodes=$(LWS_GROUP_SIZE)
           - --node-rank=$(LWS_WORKER_INDEX)
           - --master-addr=$(LWS_LEADER_ADDRESS)
+      # The hosts prove this to one another. Without it they use the API key, which clients know.
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value:
+          name: SLIPSTREAM_SLICE_SECRET
+          valueFrom:
+            secretKeyRef: {name: slipstream, key: slice-secret, optional: true}
       # Each host downloads the whole checkpoint.
       - op: replace
         path: /spec/volumeClaimTemplates/0/spec/resources/requests/storage

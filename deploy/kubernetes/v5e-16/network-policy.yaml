@@ -1,4 +1,4 @@
-# The ports between the hosts ask for no key: JAX's coordinator, the step plans and libtpu's own.
+# JAX's coordinator and libtpu's ports ask for no secret, and the step plans are not encrypted.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

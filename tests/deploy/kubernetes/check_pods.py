@@ -43,7 +43,9 @@ def test_a_slices_hosts_differ_only_in_rank(overlay, monkeypatch):
     assert (leader["nnodes"], leader["master_addr"]) == (len(hosts), LEADER_ADDRESS)
     for rank, pod in enumerate(hosts):
         assert pod.flags(monkeypatch) == leader | {"node_rank": rank}
-    # These two ask for no key, so they must not be among the ports that the policy opens.
+    references = [x["valueFrom"]["secretKeyRef"] for x in hosts[1].container["env"]]
+    assert {"name": "slipstream", "key": "slice-secret", "optional": True} in references
+    # These two are for a private network, so the policy must not open them.
     assert not {leader["master_port"], leader["master_port"] + 1} & {*hosts[0].ports.values()}
 
 

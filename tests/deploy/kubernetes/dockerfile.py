@@ -1,6 +1,7 @@
 """Reads deploy/Dockerfile, as far as it uses the language. Anything more is an error."""
 
 import json
+import re
 import shlex
 import shutil
 from dataclasses import dataclass, field
@@ -65,16 +66,20 @@ def read(**build_args):
     return file
 
 
-def copy_context(target):
-    """What the ignore file lets through: paths by name, less the names that it bars anywhere."""
-    lines = (ROOT / "deploy/Dockerfile.dockerignore").read_text().splitlines()
+def copy_context(target, root=ROOT):
+    """By Docker's rule: the last pattern that matches a file, or a folder above it, decides."""
+    lines = (root / "deploy/Dockerfile.dockerignore").read_text().splitlines()
     everything, *rules = [line for line in lines if not line.startswith("#")]
-    allowed = [rule[1:] for rule in rules if rule.startswith("!")]
-    barred = [rule[3:] for rule in rules if rule.startswith("**/")]
-    assert (everything, len(allowed + barred)) == ("*", len(rules))
-    target.mkdir()
-    for name in allowed:
-        if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns(*barred))
-        else:
-            shutil.copy(ROOT / name, target / name)
+    assert everything == "*"
+    patterns = [(rule.startswith("!"), _as_regex(rule.lstrip("!"))) for rule in reversed(rules)]
+    for top in {rule[1:].split("/")[0] for rule in rules if rule.startswith("!")}:
+        for path in [root / top, *(root / top).rglob("*")]:
+            name = str(path.relative_to(root))
+            if path.is_file() and next((keep for keep, x in patterns if x.fullmatch(name)), False):
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, target / name)
+
+
+def _as_regex(pattern):
+    escaped = re.escape(pattern).replace(r"\*\*/", "(.+/)?").replace(r"\*", "[^/]*")
+    return re.compile(f"{escaped}(/.+)?")

@@ -20,7 +20,11 @@ FLAGS = {
     "scp": {"--worker": True},
     **{verb: {} for verb in ("delete", "describe", "start")},
 }
-ANSWERS = {"key": "made-up-key", "example": '/v1/completions {"prompt": "A"}'}
+ANSWERS = {
+    "key": "made-up-key",
+    "secret": "made-up-secret",
+    "example": '/v1/completions {"prompt": "A"}',
+}
 
 folder = Path(os.environ["CLOUD"])
 cloud = json.loads((folder / "cloud.json").read_text())

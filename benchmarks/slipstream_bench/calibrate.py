@@ -4,16 +4,19 @@ Run it as `python -m slipstream_bench.calibrate`, with nothing else running.
 """
 
 import dataclasses
+import re
 import sys
 
 import click
 
 from slipstream_bench import servers
 from slipstream_bench.load.generator import Target
-from slipstream_bench.load.measure import in_turns, measure
+from slipstream_bench.load.measure import in_turns, measure_in_full
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.reports.caveats import doubt_notes
 from slipstream_bench.reports.comparison import comparison
 from slipstream_bench.reports.tables import Table, number
+from slipstream_bench.results.files import collect
 from slipstream_bench.timed_mock import FIRST_TOKEN_SECONDS, GAP_SECONDS
 from slipstream_engine.errors import SetupError
 from slipstream_server.command import SETTINGS, allow_open_files, run_command
@@ -27,7 +30,7 @@ def _is_accurate() -> bool:
     workload = Workload(num_prompts=_STREAMS * _WAVES, max_concurrency=_STREAMS, output_len=_TOKENS)
     mock = servers.Launch([sys.executable, "-P", "-m", "slipstream_bench.timed_mock"])
     with servers.started(mock, "the mock") as target:
-        result = measure(target, workload)
+        result = measure_in_full(target, workload)
     whole = FIRST_TOKEN_SECONDS + (_TOKENS - 1) * GAP_SECONDS
     seconds = {"ttft": FIRST_TOKEN_SECONDS, "tpot": GAP_SECONDS, "itl": GAP_SECONDS, "e2el": whole}
     truth = {"output_throughput": _STREAMS * _TOKENS / whole} | {
@@ -46,12 +49,14 @@ def _is_accurate() -> bool:
         for x, y in truth.items()
     )
     click.echo(f"{Table(rows).markdown(aligned=True)}\n")
-    return not result.failed and all(abs(error) <= _TOLERANCE for error in errors.values())
+    for note in doubt_notes([result]):
+        click.echo(f"{note}\n")
+    return all(abs(error) <= _TOLERANCE for error in errors.values())
 
 
 def _compared(first: Target, second: Target) -> str:
     workload = Workload(num_prompts=16, max_concurrency=16, input_len=32, output_len=_TOKENS)
-    results = list(in_turns([first, second], workload, _ROUNDS))
+    results = collect(in_turns([first, second], workload, _ROUNDS), lambda _: None)
     sides = {x.label or "": [y for y in results if y.label == x.label] for x in (first, second)}
     click.echo(f"{(text := comparison(sides, paired=True))}\n")
     return text
@@ -72,7 +77,7 @@ def _calibrate() -> None:
         servers.started(servers.waiting(1, _STEP_MS * _SLOWDOWN, 16), "slowed") as slowed,
     ):
         itself = _compared(plain, dataclasses.replace(plain, label="itself"))
-        checks["a server is like itself"] = not (", slower" in itself or ", faster" in itself)
+        checks["a server is like itself"] = not re.search(", slower|, faster|no ratio", itself)
         checks["a slowdown of 10% is found"] = ", slower" in _compared(plain, slowed)
     if failed := [name for name, holds in checks.items() if not holds]:
         raise SetupError(f"it does not hold that {' and '.join(failed)}")

@@ -28,6 +28,7 @@ def launch_peer(server: Server, model: str, folder: Path) -> Launch:
             "variables": public_settings(server.environment),
         },
         launch.credentials,
+        chips=1,  # Both are built for the CPU, which counts as one chip.
     )
 
 

@@ -136,7 +136,7 @@ def _run(target: Target, **workload: Any) -> LoadResult:
 
 def _spare_mb(result: LoadResult) -> float:
     """The peak, less the weights and the cache that this run's tokens take."""
-    facts, tokens = result.server, result.total_input_tokens + result.total_output_tokens
+    facts, tokens = result.server, (result.total_input_tokens or 0) + result.total_output_tokens
     cache = facts["cache_bytes"] * min(1, tokens / (facts["page_count"] * facts["page_size"]))
     return float((result.peak_memory_bytes - facts["weight_bytes"] - cache) / 1e6)
 

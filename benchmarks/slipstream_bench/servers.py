@@ -29,6 +29,7 @@ class Launch(NamedTuple):
     environment: Mapping[str, str] = {}
     facts: Mapping[str, Any] = {}
     credentials: Sequence[str] = ()  # The secret variables that it needs.
+    chips: int | None = None  # For a server that does not report them.
 
     def with_grpc(self) -> tuple["Launch", str]:
         """For one of ours: the same with a known gRPC port, and that address."""
@@ -73,8 +74,14 @@ def started(launch: Launch, label: str, timeout: float = Target.timeout) -> Iter
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise SetupError(f"{label} did not start: {_last_lines(log.name)}")
                 time.sleep(0.05)
-            facts = dict(launch.facts)
-            yield Target(url=url, label=label, timeout=timeout, pid=process.pid, facts=facts)
+            yield Target(
+                url=url,
+                label=label,
+                timeout=timeout,
+                pid=process.pid,
+                chips=launch.chips,
+                facts=dict(launch.facts),
+            )
         except OSError as error:  # Such as a refused connection.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)

@@ -61,11 +61,18 @@ def _key(given: str) -> str:
     return key
 
 
-def key_flag(meaning: str, **more: Any) -> Callable[[Any], Any]:
+def key_flag(meaning: str, *, multiple: bool = False) -> Callable[[Any], Any]:
     """No other variable is read: OPENAI_API_KEY and SLIPSTREAM_API_KEY belong to servers that the
     address may not name."""
-    settings = {"envvar": KEY_VARIABLE, "show_envvar": True, "metavar": "KEY"} | more
-    return click.option("--api-key", type=_key, help=meaning, **settings)
+    return click.option(
+        "--api-key",
+        type=_key,
+        envvar=KEY_VARIABLE,
+        show_envvar=True,
+        multiple=multiple,
+        metavar="KEY",
+        help=meaning,
+    )
 
 
 def _ending(_: click.Context, flag: click.Parameter, path: Path | None) -> Path | None:
@@ -89,7 +96,7 @@ price_flag = click.option(
     "--price", type=Finite(min=0), help="Of a chip for an hour, for the cost of a million tokens."
 )
 server_flags = flag_group(
-    click.option("--chips", type=COUNT, help="To divide by.  [default: the server's word, or 1]"),
+    click.option("--chips", type=COUNT, help="To divide by.  [default: the server's word]"),
     click.option("--timeout", type=Finite(min=1), default=600, help="Seconds a request."),
 )
 target_flags = flag_group(
@@ -126,9 +133,11 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
         _shape("--input-len", COUNT, "Random tokens in each prompt."),
         _shape("--output-len", COUNT, "Tokens in each answer. It overrides a data set's."),
         _shape("--lengths", click.Choice(get_args(Lengths)), "How both vary about those means."),
-        _shape("--max-input-len", COUNT, "For lognormal lengths and data sets."),
+        _shape(
+            "--max-input-len", COUNT, "Of lognormal lengths (1024) and data sets (the context)."
+        ),
         _shape("--max-output-len", COUNT, "Likewise."),
-        _shape("--max-total-len", click.IntRange(min=2), "Likewise."),
+        _shape("--max-total-len", click.IntRange(min=2), "Likewise, with 2048 for lognormal."),
         _shape("--prefix-len", click.IntRange(min=0), "Shared tokens before each prompt."),
         _shape("--num-prefixes", COUNT, "How many different prefixes there are."),
         _shape("--turns", COUNT, "Of each chat. A turn sends the history again."),

@@ -11,9 +11,9 @@ from slipstream_bench.commands import flags
 from slipstream_bench.commands.saving import Files
 from slipstream_bench.load.measure import measure, warm_up
 from slipstream_bench.load.sweep import Sweep
-from slipstream_bench.reports.load_tables import describe, sweep_table
+from slipstream_bench.reports.load_tables import describe
 from slipstream_bench.reports.plots import plot_sweep
-from slipstream_bench.reports.tables import number
+from slipstream_bench.reports.sweeps import sweep_report
 from slipstream_bench.results.files import collect
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
@@ -107,29 +107,12 @@ def sweep(
     def keep(results: list[LoadResult]) -> None:
         results = sorted(results, key=plan.load_of)
         draw = functools.partial(plot_sweep, results, list(map(plan.load_of, results)))
-        files.keep(results, lambda: _report(plan, results), draw)
+        files.keep(results, lambda: sweep_report(plan, results), draw)
 
-    warm_up(target, workload.fresh("warm-up"))
+    warm_up(target, workload.fresh("warm-up"), price)
     refuse_failures(collect(plan.run(workload, lambda load: measure(target, load, price)), keep))
 
 
 def refuse_failures(results: Sequence[LoadResult]) -> None:
     if failed := sum(result.failed for result in results):
         raise SetupError(f"{failed} requests failed")
-
-
-def _report(plan: Sweep, results: Sequence[LoadResult]) -> str:
-    table = sweep_table(results).markdown(aligned=True)
-    return f"{table}\n\n{_verdict(plan, results)}" if results[0].workload.goodput else table
-
-
-def _verdict(plan: Sweep, results: Sequence[LoadResult]) -> str:
-    passed, failed = plan.bounds(results)
-    if passed is None:
-        return "No load that was tried keeps within the limits."
-    return (
-        f"The highest {plan.over} within the limits is {plan.load_of(passed):g}, at "
-        f"{number(passed.output_throughput)} output tokens/s and "
-        f"{number(passed.request_throughput)} answers a second. "
-        + (f"{plan.load_of(failed):g} is not." if failed else "Nothing higher was tried.")
-    )

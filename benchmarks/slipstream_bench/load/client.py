@@ -23,17 +23,21 @@ class Served(NamedTuple):
     model_id: str
     owner: str
     facts: dict[str, Any]  # Slipstream gives its device, chips and settings.
+    max_model_len: int | None = None  # vLLM and SGLang give this too.
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Served":
-        return cls(entry["id"], str(entry.get("owned_by", "server")), entry.get("slipstream", {}))
+        facts = entry.get("slipstream", {})
+        context = (entry | facts).get("max_model_len")
+        owner = str(entry.get("owned_by", "server"))
+        return cls(entry["id"], owner, facts, context if isinstance(context, int) else None)
 
 
 class Usage(NamedTuple):
-    """The server's own counts, never a tokenizer's."""
+    """The server's own counts, never a tokenizer's. None stands for one that it did not give."""
 
-    prompt_tokens: int
-    cached_tokens: int
+    prompt_tokens: int | None
+    cached_tokens: int | None
     output_tokens: int
 
 

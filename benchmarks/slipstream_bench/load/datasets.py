@@ -46,6 +46,7 @@ class _Fault(Exception):
 
 
 def read_dataset(path: Path) -> list[Dialogue]:
+    """A chat with no prompt is there too, with no exchanges, so that a result can count it."""
     dialogues, empty = [], []
     try:
         text = read_user_text(path)
@@ -55,13 +56,12 @@ def read_dataset(path: Path) -> list[Dialogue]:
                 dialogue = _dialogue(record)
             except ValueError as error:
                 raise _Fault(line, error) from error
-            if dialogue.exchanges:
-                dialogues.append(dialogue)
-            else:
+            dialogues.append(dialogue)
+            if not dialogue.exchanges:
                 empty.append(line)
     except _Fault as error:
         raise SetupError(f"{path}, {error}") from error
-    if not dialogues:
+    if len(empty) == len(dialogues):
         raise SetupError(f"{path} holds no prompts")
     if empty:  # ShareGPT's own file has hundreds.
         log.warning("%s: %d chats have no prompt, the first at line %d", path, len(empty), empty[0])

@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 
 from slipstream_bench.load import grpc_client, openai_client
 from slipstream_bench.load.client import Client, Message, RequestFailed, Served, Stream, Usage
-from slipstream_bench.load.prompts import Conversation, conversations
+from slipstream_bench.load.prompts import Content, Conversation, make_prompts, plain_ids
 from slipstream_bench.load.watch import Watch, local_server
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError
 
 Progress = Callable[[int, int], None]  # Requests that have ended, and all of them.
+
+EARLIER_TURN = "an earlier turn failed"
 
 _TRIAL_LENGTH = 4
 _LOOP_TURNS_TO_SEND = 5  # To connect, and to write a request.
@@ -46,12 +48,15 @@ class Answer(NamedTuple):
     gaps: NDArray[np.float64]  # [arrivals - 1]
     usage: Usage
     asked_tokens: int
+    sent_tokens: int | None = None  # Not known for a prompt of text.
 
 
 @dataclass(kw_only=True)
 class Run:
     served: Served
-    chips: int
+    chips: int | None
+    skipped_prompts: int = 0
+    doubts: dict[str, str] = field(default_factory=dict)
     duration: float = 0
     answers: list[Answer] = field(default_factory=list)
     failures: list[RequestFailed] = field(default_factory=list)
@@ -60,19 +65,38 @@ class Run:
     front_end_cpu_seconds: float | None = None
     generator_cpu_share: float = 0
     generator_lag: float = 0
+    send_delay: float = 0  # The sum of the times by which we sent requests late.
 
 
-async def run_load(target: Target, workload: Workload, progress: Progress = lambda *_: None) -> Run:
+async def run_load(
+    target: Target,
+    workload: Workload,
+    progress: Progress = lambda *_: None,
+    *,
+    needs_chips: bool = False,
+) -> Run:
     """On a signal to stop, returns what it has."""
     protocol = grpc_client if target.url.startswith(grpc_client.SCHEME) else openai_client
     async with protocol.connect(target.url, workload, target.api_key) as client:
         served = await client.describe(target.model)
-        run = Run(served=served, chips=target.chips or served.facts.get("chips", 1))
-        workload = workload.on(run.chips)
+        chips, vocab_size = (
+            target.chips or served.facts.get("chips"),
+            served.facts.get("vocab_size"),
+        )
+        if not chips and (needs_chips or workload.per_chip):
+            need = "--price" if needs_chips else "a workload for each chip"
+            raise SetupError(
+                f"{need} needs the number of chips, which the server does not report; give --chips"
+            )
+        workload = workload.on(chips or 1)
         # An answer comes back as text, so a history that holds one is text.
-        as_text = workload.api == "chat" or workload.turns > 1
-        chats = conversations(workload, served.facts.get("vocab_size"), as_text=as_text)
-        await _try_once(client, target, chats[0])
+        as_text = workload.api == "chat" or workload.turns > 1 or bool(workload.dataset)
+        ids = list(plain_ids(vocab_size)[: min(_TRIAL_LENGTH, workload.input_len)])
+        trial = await _try_once(client, target, "Hello" if as_text else ids, workload.output_len)
+        # The trial's count shows what the server's template adds to a prompt.
+        room = served.max_model_len and served.max_model_len - (trial.prompt_tokens or 0)
+        chats, skipped, doubts = make_prompts(workload, vocab_size, room=room, as_text=as_text)
+        run = Run(served=served, chips=chips, skipped_prompts=skipped, doubts=doubts)
         sender = _Sender(client, run, target.timeout, chats, progress)
         watch = Watch(target.pid or local_server(target.url))
         gc.freeze()  # Or a full collection would walk every prompt, while tokens wait.
@@ -119,6 +143,8 @@ class _Sender:
                 # it arrives, so a server that falls behind cannot hide the wait.
                 if workload.max_concurrency and not workload.request_rate:
                     due = time.perf_counter()
+                elif not workload.max_concurrency:
+                    self._run.send_delay += time.perf_counter() - due
                 talking = group.create_task(self._converse(chat, due))
                 talking.add_done_callback(lambda _: places.release())
                 # One at a time, or each request of a burst would be charged for our sending of
@@ -134,15 +160,14 @@ class _Sender:
             try:
                 usage = await _send(self._client, messages, turn.output_len, stream, self._timeout)
             except RequestFailed as error:
-                unsent = RequestFailed("an earlier turn failed", str(error))
+                unsent = RequestFailed(EARLIER_TURN, str(error))
                 run.failures += [error, *[unsent] * (len(chat.turns) - index - 1)]
                 self._ended()
                 return
-            times = np.array(stream.arrivals) - due  # [arrivals]
-            # The end of a stream may be announced apart from its last token.
-            ends_apart = len(times) > usage.output_tokens and not stream.texts[-1]
-            gaps = np.diff(times[:-1] if ends_apart else times)
-            run.answers.append(Answer(times[0], times[-1], gaps, usage, turn.output_len))
+            sent = None if isinstance(turn.content, str) else len(chat.system) + len(turn.content)
+            times = _token_times(stream, usage.output_tokens) - due  # [arrivals]
+            end = stream.arrivals[-1] - due
+            run.answers.append(Answer(times[0], end, np.diff(times), usage, turn.output_len, sent))
             messages.append(Message("assistant", "".join(stream.texts)))
             due = self._ended()
 
@@ -151,6 +176,18 @@ class _Sender:
         self._run.duration = now - self._start
         self._progress(len(self._run.answers) + len(self._run.failures), self._total)
         return now
+
+
+def _token_times(stream: Stream, tokens: int) -> NDArray[np.float64]:
+    """Chunks without text are tokens too, unless there are more chunks than tokens. Then the
+    server announced its end, or its start, in a chunk of its own."""
+    first, last = 0, len(stream.texts)
+    tokens = max(1, tokens)
+    if last > tokens and not stream.texts[-1]:
+        last -= 1
+    while last - first > tokens and not stream.texts[first]:
+        first += 1
+    return np.array(stream.arrivals[first:last])
 
 
 async def _send(
@@ -165,13 +202,11 @@ async def _send(
         ) from error
 
 
-async def _try_once(client: Client, target: Target, like: Conversation) -> None:
+async def _try_once(client: Client, target: Target, prompt: Content, output_len: int) -> Usage:
     """So that what would fail every request is said once, and at once."""
-    content, output_len = like.turns[0]
-    prompt = "Hello" if isinstance(content, str) else content[::-1][:_TRIAL_LENGTH]
     length = min(_TRIAL_LENGTH, output_len)
     try:
-        await _send(client, [Message("user", prompt)], length, Stream(), target.timeout)
+        return await _send(client, [Message("user", prompt)], length, Stream(), target.timeout)
     except RequestFailed as error:
         raise SetupError(f"a trial request to {target.url} failed: {error}") from error
 

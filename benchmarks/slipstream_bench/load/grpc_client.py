@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 from collections.abc import AsyncIterator, Sequence
 
 import grpc
@@ -20,8 +19,6 @@ from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
-
-log = logging.getLogger(__name__)
 
 SCHEME = "grpc://"
 _DESCRIBE_SECONDS = 30
@@ -56,8 +53,6 @@ class GrpcClient:
                 raise SetupError(f"cannot reach {self._address}: {_cause(error)}") from error
             if self._workload.temperature:
                 raise SetupError("JetStream takes no sampling settings in a request") from error
-            if self._workload.dataset or self._workload.turns > 1:
-                log.warning("JetStream does not count a text's tokens, so inputs count as none")
             return Served(model or "unnamed model", "jetstream", {})
         return Served.from_entry(json.loads(reply.model_json))
 
@@ -90,7 +85,7 @@ class GrpcClient:
         if not tokens:
             raise RequestFailed("broken stream", "it ended without a token")
         if usage is None:
-            return Usage(len(request.token_content.token_ids), 0, tokens)
+            return Usage(None, None, tokens)
         return Usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
 
 

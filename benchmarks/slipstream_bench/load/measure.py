@@ -12,27 +12,24 @@ from slipstream_bench.load.generator import Target, run_load
 from slipstream_bench.load.watch import cpu_seconds, family
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.progress import progress_bar
+from slipstream_bench.results.doubts import with_doubts
 from slipstream_bench.results.figures import summarize
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_BUSY_SHARE = 0.85  # Of a core.
-_LAG_SHARE = 0.25  # Of the time per token,
-_LEAST_LAG_MS = 5  # and at least this, since a timer is only good to a millisecond or two.
-_CACHED_SHARE = 0.1  # A chat template's opening may be cached, and is less than this.
 _WARM_UP_PROMPTS, _WARM_UP_TOKENS = 16, 16
 _IDLE_SHARE, _IDLE_SECONDS, _IDLE_TRIES = 0.1, 0.25, 40
 
 
 def measure(target: Target, workload: Workload, price: float | None = None) -> LoadResult:
     with progress_bar(target.label or "Requests") as progress:
-        run = uvloop.run(run_load(target, workload, progress))
+        run = uvloop.run(run_load(target, workload, progress, needs_chips=price is not None))
     result = summarize(run, target, workload, price)
     for cause, count in Counter(map(str, run.failures)).most_common(3):
         log.warning("%d requests failed with %s", count, cause)
-    for doubt in doubts(result):
+    for doubt in result.doubts.values():
         log.warning("%s", doubt)
     return result
 
@@ -47,43 +44,23 @@ def measure_in_full(target: Target, workload: Workload) -> LoadResult:
     return result
 
 
-def doubts(result: LoadResult) -> list[str]:
-    """Why a run's figures may not be the server's."""
-    found, load = [], result.workload
-    share, lag = result.generator_cpu_share or 0, result.generator_lag_ms or 0
-    if share > _BUSY_SHARE or lag > max(_LEAST_LAG_MS, _LAG_SHARE * (result.median_tpot_ms or 0)):
-        found.append(
-            f"the generator may be the limit: it used {share:.0%} of a core, and ran {lag:.1f} ms "
-            "late on average. Give it a core of its own, or split the load over several"
-        )
-    if result.wrong_length:
-        found.append(
-            f"{result.wrong_length} answers were not as long as asked; "
-            "the server may not know ignore_eos"
-        )
-    cached = result.total_cached_tokens / max(1, result.total_input_tokens)
-    if cached > _CACHED_SHARE and not (load.prefix_len or load.turns > 1):
-        found.append(f"{cached:.0%} of the prompts' tokens came from the server's prefix cache")
-    return found
-
-
 def in_turns(
     targets: Sequence[Target], workload: Workload, rounds: int, price: float | None = None
 ) -> Generator[LoadResult, None, None]:
     """Every other round goes backwards, so that a steady drift favours no server. Each run has
     fresh prompts of the same lengths, since two targets may be one server."""
     for index, target in enumerate(targets):
-        warm_up(target, workload.fresh("warm-up", index))
+        warm_up(target, workload.fresh("warm-up", index), price)
     for round_ in range(rounds):
         for target in targets[:: -1 if round_ % 2 else 1]:
-            _await_idle(targets)
+            disturbed = _await_idle(targets)
             result = measure(target, workload.fresh(round_, target.label), price)
             speed = result.output_throughput
             log.info("Round %d of %d, %s: %.1f tokens/s", round_ + 1, rounds, target.label, speed)
-            yield result
+            yield with_doubts(result, disturbed)
 
 
-def warm_up(target: Target, workload: Workload) -> None:
+def warm_up(target: Target, workload: Workload, price: float | None = None) -> None:
     """A short untimed run, in which a server touches its memory and compiles what it does late."""
     count = min(
         workload.num_prompts, workload.max_concurrency or _WARM_UP_PROMPTS, _WARM_UP_PROMPTS
@@ -96,17 +73,20 @@ def warm_up(target: Target, workload: Workload) -> None:
         output_len=min(workload.output_len, _WARM_UP_TOKENS),
         own_output_lens=False,
     )
-    if uvloop.run(run_load(target, short)).cut_short:
+    if uvloop.run(run_load(target, short, needs_chips=price is not None)).cut_short:
         raise KeyboardInterrupt
 
 
-def _await_idle(targets: Sequence[Target]) -> None:
-    """Some servers spin for a while after their last request, on the next one's cores."""
+def _await_idle(targets: Sequence[Target]) -> dict[str, str]:
+    """Some servers spin for a while after their last request, on the next one's cores. Gives a
+    doubt if one does not stop."""
     processes = [process for target in targets for process in family(target.pid)]
-    for _ in range(_IDLE_TRIES if len(targets) > 1 and processes else 0):
+    if len(targets) < 2 or not processes:
+        return {}
+    for _ in range(_IDLE_TRIES):
         before = cpu_seconds(processes)
         time.sleep(_IDLE_SECONDS)
         if cpu_seconds(processes) - before < _IDLE_SHARE * _IDLE_SECONDS:
-            return
-    if len(targets) > 1 and processes:
-        log.warning("a server keeps a core busy while it is idle, which slows the others")
+            return {}
+    log.warning(doubt := "a server keeps a core busy while it is idle, which slows the others")
+    return {"busy neighbour": doubt}

@@ -23,6 +23,7 @@ _LIST_SECONDS = 30
 
 
 class _Delta(msgspec.Struct):
+    role: str | None = None
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -136,7 +137,7 @@ class OpenAiClient:
 
 
 async def _read(response: aiohttp.ClientResponse, stream: Stream) -> Usage:
-    usage, finished = None, False
+    usage, opened, finished = None, False, False
     async for chunk in _chunks(response):
         if chunk.error:
             raise RequestFailed("error in the stream", _message(chunk.error))
@@ -144,16 +145,18 @@ async def _read(response: aiohttp.ClientResponse, stream: Stream) -> Usage:
         for choice in chunk.choices or ():
             if choice.finish_reason in ("error", "abort"):
                 raise RequestFailed("error in the stream", f"it ended in {choice.finish_reason}")
-            # A chunk with neither text nor an ending, such as one with the role, is no token.
-            if (said := choice.said) or choice.finish_reason:
+            # A special token has no text, and is timed all the same. A chat's opening, which has
+            # only the role, is no token, and neither is an empty chunk after the end.
+            is_opening = not opened and choice.delta and choice.delta.role
+            if (said := choice.said) or not (finished or (is_opening and not choice.finish_reason)):
                 stream.add(said or "")
-                finished |= bool(choice.finish_reason)
+            opened, finished = True, finished or bool(choice.finish_reason)
     if not finished:
         raise RequestFailed("broken stream", "it broke off before a finish reason")
     if usage is None:
         raise RequestFailed("no usage", "the server sent none, so its tokens cannot be counted")
     details = usage.prompt_tokens_details or _PromptDetails()
-    return Usage(usage.prompt_tokens, details.cached_tokens or 0, usage.completion_tokens)
+    return Usage(usage.prompt_tokens, details.cached_tokens, usage.completion_tokens)
 
 
 async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[_Chunk]:

@@ -1,22 +1,17 @@
 """Turns a workload into its conversations."""
 
 import itertools
-import logging
 import math
 import random
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from slipstream_bench.load.datasets import Dialogue, read_dataset
+from slipstream_bench.load.selection import Chosen, select
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.checkpoints.locate import find_tokenizer
-from slipstream_engine.errors import SetupError
 from slipstream_server.text.tokenizer import load_tokenizer
-
-log = logging.getLogger(__name__)
 
 Content = list[int] | str
 
@@ -30,6 +25,7 @@ _WORDS = (  # noqa: SIM905
     "song star stone story street table time town tree water week white wind word work world year"
 ).split()
 _TAG_WORDS = 4
+_LONGEST_TAG = f"{max(_WORDS, key=len)} " * _TAG_WORDS + "\n"
 _CHARACTERS_PER_TOKEN = 4  # Of English, roughly.
 
 
@@ -44,13 +40,19 @@ class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
 
 
-def conversations(
-    workload: Workload, vocab_size: int | None, *, as_text: bool = False
-) -> list[Conversation]:
+class Prompts(NamedTuple):
+    chats: list[Conversation]
+    skipped: int  # Of a data set's.
+    doubts: dict[str, str]
+
+
+def make_prompts(
+    workload: Workload, vocab_size: int | None, *, room: int | None = None, as_text: bool = False
+) -> Prompts:
     """Random prompts are ids unless `as_text`, since decoding random ids and encoding them again
-    changes their number. A data set's are always text."""
+    changes their number. A data set's are always text, and fit the `room` of the context."""
     words, shapes = random.Random(workload.seed), random.Random(workload.shape_seed)
-    ids = _TOKEN_IDS if vocab_size is None or vocab_size >= _TOKEN_IDS.stop else range(vocab_size)
+    ids, skipped, doubts = plain_ids(vocab_size), 0, dict[str, str]()
 
     def say(length: int) -> Content:
         if as_text or workload.dataset:
@@ -60,7 +62,11 @@ def conversations(
     count = workload.num_prompts
     prefixes = itertools.cycle([say(workload.prefix_len) for _ in range(workload.num_prefixes)])
     if workload.dataset:
-        chats = _from_dataset(workload, shapes, say, prefixes)
+        length = _measure(workload.tokenizer)
+        if room is not None:
+            room = max(0, room - workload.prefix_len - length(_LONGEST_TAG))
+        usable, skipped, doubts = select(workload, room, length, shapes)
+        chats = _tagged(usable, count, say, prefixes)
     else:
         lengths = iter(_lengths(workload, count * workload.turns, shapes))
         chats = [
@@ -70,7 +76,12 @@ def conversations(
     rate = workload.request_rate
     waits = (shapes.expovariate(rate) if rate else 0.0 for _ in range(count - 1))
     times = itertools.accumulate(waits, initial=0.0)
-    return [Conversation(due, *chat) for due, chat in zip(times, chats, strict=True)]
+    timed = [Conversation(due, *chat) for due, chat in zip(times, chats, strict=True)]
+    return Prompts(timed, skipped, doubts)
+
+
+def plain_ids(vocab_size: int | None) -> range:
+    return _TOKEN_IDS if vocab_size is None or vocab_size >= _TOKEN_IDS.stop else range(vocab_size)
 
 
 def encoder(tokenizer: str) -> Callable[[str], list[int]]:
@@ -85,9 +96,9 @@ def _lengths(workload: Workload, count: int, rng: random.Random) -> list[tuple[i
         spread = mean // 2 if workload.lengths == "uniform" else 0
         return [rng.randint(mean - spread, mean + spread) for _ in range(count)]
 
-    total = workload.max_total_len
-    inputs = draw(workload.input_len, min(workload.max_input_len, total - 1))
-    pairs = zip(inputs, draw(workload.output_len, workload.max_output_len), strict=True)
+    longest_input, longest_output, total = workload.random_limits
+    inputs = draw(workload.input_len, min(longest_input, total - 1))
+    pairs = zip(inputs, draw(workload.output_len, longest_output), strict=True)
     if workload.lengths == "lognormal":
         return [(prompt, min(answer, total - prompt)) for prompt, answer in pairs]
     return list(pairs)
@@ -104,61 +115,23 @@ def _lognormal(count: int, mean: int, longest: int, rng: random.Random) -> list[
     return list(map(int, np.clip(np.rint(high * draws), 1, longest)))
 
 
-def _from_dataset(
-    workload: Workload,
-    rng: random.Random,
+def _tagged(
+    usable: list[Chosen],
+    count: int,
     say: Callable[[int], Content],
     prefixes: "itertools.cycle[Content]",
 ) -> list[tuple[Content, tuple[Turn, ...]]]:
-    path = Path(workload.dataset or "")
-    dialogues, length = read_dataset(path), _measure(workload.tokenizer)
-    usable, too_long = [], 0
-    for dialogue in rng.sample(dialogues, len(dialogues)):
-        if turns := _turns(dialogue, workload, length):
-            usable.append((dialogue.system, turns))
-        too_long += not turns
-        if len(usable) == workload.num_prompts:
-            break
-    limits = f"{min(workload.max_input_len, workload.max_total_len - 1)} tokens"
-    if not usable:
-        raise SetupError(f"every prompt in {path} is longer than {limits}; see --max-input-len")
-    if too_long:
-        log.warning("%s: passed over %d prompts of more than %s", path, too_long, limits)
-    if (most := max(len(turns) for _, turns in usable)) < workload.turns:
-        log.warning(
-            "%s: the longest usable chat has %d of the %d turns", path, most, workload.turns
-        )
-    if len(usable) < workload.num_prompts:
-        log.warning("%s has %d usable prompts, so they are used again", path, len(usable))
-
     chats: list[tuple[Content, tuple[Turn, ...]]] = []
-    while len(chats) < workload.num_prompts:
+    while len(chats) < count:
         # One tag for a whole pass: its prompts share what they did, and nothing with an earlier.
         tag = say(_TAG_WORDS)
-        for system, (first, *rest) in usable[: workload.num_prompts - len(chats)]:
-            if shared := "\n".join(str(part) for part in (next(prefixes), system) if part):
+        for chat in usable[: count - len(chats)]:
+            first, *rest = itertools.starmap(Turn, chat.turns)
+            if shared := "\n".join(str(part) for part in (next(prefixes), chat.system) if part):
                 chats.append((f"{tag}\n{shared}", (first, *rest)))
             else:
                 chats.append(("", (first._replace(content=f"{tag}\n{first.content}"), *rest)))
     return chats
-
-
-def _turns(
-    dialogue: Dialogue, workload: Workload, length: Callable[[str], int]
-) -> tuple[Turn, ...]:
-    """As many as fit."""
-    turns, context = [], length(dialogue.system)
-    for prompt, answer in dialogue.exchanges[: workload.turns]:
-        context += length(prompt)
-        if context > workload.max_input_len or context >= workload.max_total_len:
-            break
-        output_len = workload.output_len
-        if answer and workload.own_output_lens:
-            own = answer if isinstance(answer, int) else max(1, length(answer))
-            output_len = min(own, workload.max_output_len, workload.max_total_len - context)
-        turns.append(Turn(prompt, output_len))
-        context += output_len
-    return tuple(turns)
 
 
 def _measure(tokenizer: str | None) -> Callable[[str], int]:

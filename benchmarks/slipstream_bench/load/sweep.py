@@ -1,5 +1,6 @@
 """Runs one workload at rising loads, and finds the highest that keeps within latency limits."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -8,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from slipstream_bench.load.generator import EARLIER_TURN
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results.records import LoadResult
 
@@ -16,6 +18,12 @@ log = logging.getLogger(__name__)
 _LEAST_PROMPTS = 16
 _PROMPTS_PER_CLIENT = 4
 _SECONDS_OF_ARRIVALS = 30
+# How a working server says that it is full. Any other failure may have nothing to do with the load.
+_OVERLOAD = {"HTTP 429", "RESOURCE_EXHAUSTED", EARLIER_TURN}
+
+
+def gives_verdict(result: LoadResult) -> bool:
+    return not result.cut_short and result.failures.keys() <= _OVERLOAD
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +40,13 @@ class Sweep:
 
     def passes(self, result: LoadResult) -> bool:
         good, sent = result.good_requests or 0, result.completed + result.failed
-        return not result.cut_short and good >= self.attainment * sent
+        return good >= self.attainment * sent
 
     def bounds(self, results: Sequence[LoadResult]) -> tuple[LoadResult | None, LoadResult | None]:
-        """The lowest load that failed, and before it the highest that passed below that."""
+        """The lowest load that failed, and before it the highest that passed below that. Neither
+        is at or beyond a point that gives no verdict."""
         best = None
-        for result in sorted((x for x in results if not x.cut_short), key=self.load_of):
+        for result in itertools.takewhile(gives_verdict, sorted(results, key=self.load_of)):
             if not self.passes(result):
                 return best, result
             best = result

@@ -26,9 +26,9 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     output_len: Count = 128
     lengths: Lengths = "fixed"
     # These three bound lognormal lengths, and a data set's.
-    max_input_len: Count = 1024
-    max_output_len: Count = 1024
-    max_total_len: Annotated[int, Meta(ge=2)] = 2048
+    max_input_len: Count | None = None
+    max_output_len: Count | None = None
+    max_total_len: Annotated[int, Meta(ge=2)] | None = None
     prefix_len: Annotated[int, Meta(ge=0)] = 0  # Before each prompt, and not part of its length.
     num_prefixes: Count = 1
     turns: Count = 1
@@ -46,13 +46,26 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     shape_seed: int = 0  # Of lengths, arrivals and the choice from a data set.
 
     def __post_init__(self) -> None:
-        for side in ("input", "output"):
-            mean, longest = getattr(self, f"{side}_len"), getattr(self, f"max_{side}_len")
+        for side, longest in zip(("input", "output"), self.random_limits, strict=False):
+            mean = getattr(self, f"{side}_len")
             if self.lengths == "lognormal" and mean >= longest:
                 raise ValueError(f"{side}_len {mean} must be less than max_{side}_len {longest}")
         if self.dataset and self.lengths != "fixed":
             raise ValueError(f"a data set has its own lengths, so they cannot be {self.lengths}")
         check_sampling(self.temperature, self.top_p)
+
+    @property
+    def random_limits(self) -> tuple[int, int, int]:
+        """The most tokens in, out and in all. The defaults are those of JetStream's benchmark."""
+        return self.max_input_len or 1024, self.max_output_len or 1024, self.max_total_len or 2048
+
+    def settled(self) -> "Workload":
+        """With the limits of random lengths filled in. A data set has only those that were given,
+        and the server's context."""
+        if self.dataset:
+            return self
+        names = ("max_input_len", "max_output_len", "max_total_len")
+        return msgspec.structs.replace(self, **dict(zip(names, self.random_limits, strict=True)))
 
     def fresh(self, *occasion: object) -> "Workload":
         """The same work in other words, so that no prefix cache has seen it."""

@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 
 from slipstream_bench.engines import Engine, facts_of
-from slipstream_bench.load.prompts import Content, Conversation, conversations, encoder
+from slipstream_bench.load.prompts import Content, Conversation, encoder, make_prompts
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.pricing import Prices
 from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.projection.simulation import Deployment, simulate
+from slipstream_bench.results.doubts import BEATEN_ROOFLINE, doubts_of
 from slipstream_bench.results.records import Outcome, Projection, StepResult, public_workload
 from slipstream_bench.steps.fitted import FittedPrices
 from slipstream_engine.contract import Limits
@@ -30,6 +31,7 @@ class Projector:
     chips: int
     facts: dict[str, Any]
     prices: Prices | FittedPrices
+    doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # Of the prices.
 
     @classmethod
     def from_compiler(cls, engine: Engine, hardware: Hardware) -> "Projector":
@@ -59,11 +61,17 @@ class Projector:
             chips=timed.chips,
             facts=timed.server,
             prices=FittedPrices(timed, _limits(timed.server)),
+            # The roofline has no part in the prices.
+            doubts={
+                name: f"of the steps that it is fitted to, {doubt}"
+                for name, doubt in doubts_of(timed).items()
+                if name != BEATEN_ROOFLINE
+            },
         )
 
     def project(self, workload: Workload) -> Projection:
         limits, load = _limits(self.facts), workload.on(self.chips)
-        chats = conversations(load, limits.vocab_size)
+        chats, _, doubts = make_prompts(load, limits.vocab_size, room=limits.max_model_len)
         if load.dataset:
             if not load.tokenizer:
                 raise SetupError("a projection over a data set needs --tokenizer")
@@ -94,6 +102,7 @@ class Projector:
         return Projection(
             label=self.label,
             model_id=self.model_id,
+            doubts=self.doubts | doubts,
             chips=self.chips,
             server=self.facts,
             workload=public_workload(workload),

@@ -1,11 +1,13 @@
 """Sets of runs side by side: how their figures differ, and how their settings do."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import msgspec
 
-from slipstream_bench.reports.tables import Table, flattened, middle, number, ratio_text
+from slipstream_bench.reports.caveats import doubt_names, doubt_notes
+from slipstream_bench.reports.tables import Table, escape, flattened, middle, number, ratio_text
 from slipstream_bench.reports.words import grouped, model_name, work_of, workload_words
+from slipstream_bench.results.doubts import unlike_work
 from slipstream_bench.results.ratios import ratio
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
@@ -22,18 +24,24 @@ _SETTINGS = ("model_id", "chips", "server", "environment", "workload", "dataset_
 
 def comparison(sides: Sides, *, paired: bool) -> str:
     """`paired` says that the runs took turns, in this order."""
-    baseline = next(iter(sides.values()))[0]
+    first, *others = sides
+    unlike = {x: cause for x in others if (cause := unlike_work(sides[x], sides[first]))}
     parts = [
-        f"{model_name(baseline)}: {workload_words(baseline.workload)}",
-        Table(_figure_rows(sides, paired)).markdown(aligned=True),
+        f"{model_name(sides[first][0])}: {workload_words(sides[first][0].workload)}",
+        Table(_figure_rows(sides, unlike, paired)).markdown(aligned=True),
+        *(escape(f"There is no ratio of {x} to {first}, since {y}.") for x, y in unlike.items()),
     ]
-    if min(map(len, sides.values())) < 2:
+    if len(unlike) < len(others) and min(map(len, sides.values())) < 2:
         parts.append("One run says nothing of the noise, so no difference can be shown.")
-    if failed := [name for name, runs in sides.items() if any(run.failed for run in runs)]:
-        parts.append(f"Warning: requests failed on {', '.join(failed)}, which bends the figures.")
+    elif len(unlike) < len(others) and not paired:
+        parts.append("These runs are not paired, so a machine's drift may pass for a difference.")
+    named = (msgspec.structs.replace(x, label=name) for name, runs in sides.items() for x in runs)
+    parts += (notes := doubt_notes(named))
     if (differences := Table(_differing_settings(sides))).rows:
-        return "\n\n".join([*parts, "What differed:", differences.markdown(aligned=True)])
-    return "\n\n".join([*parts, "Nothing differed in the recorded settings and environments."])
+        parts += ["What differed:", differences.markdown(aligned=True)]
+    elif not (unlike or notes):
+        parts.append("Nothing differed in the recorded settings and environments.")
+    return "\n\n".join(parts)
 
 
 def comparable(sources: Sides) -> list[Sides]:
@@ -51,7 +59,7 @@ def comparable(sources: Sides) -> list[Sides]:
     groups = grouped(named, lambda x: (x[1].recipe, work_of(x[1]), x[1].label * by_label))
     kinds = [{(run.label, work_of(run)) for run in runs} for runs in sources.values()]
     if all(len(own) == 1 for own in kinds):
-        groups = [named]  # If their workloads are not the same, that is listed as a difference.
+        groups = [named]  # If their workloads are not the same, they are shown with no ratio.
     found: list[Sides] = []
     for group in groups:
         sides = {x[0][0]: [run for _, run in x] for x in grouped(group, lambda x: x[0])}
@@ -63,13 +71,15 @@ def comparable(sources: Sides) -> list[Sides]:
     return found
 
 
-def _figure_rows(sides: Sides, paired: bool) -> Iterator[dict[str, object]]:
+def _figure_rows(
+    sides: Sides, unlike: Collection[str], paired: bool
+) -> Iterator[dict[str, object]]:
     first, *others = sides
     for title, key in _FIGURES.items():
         figures = {name: [getattr(run, key) for run in runs] for name, runs in sides.items()}
         for name, own in figures.items():
-            against = ""
-            if name != first and all(own + figures[first]):
+            against = "no ratio" * (name in unlike)
+            if name != first and name not in unlike and all(own + figures[first]):
                 found = ratio(
                     own,
                     figures[first],
@@ -86,16 +96,17 @@ def _figure_rows(sides: Sides, paired: bool) -> Iterator[dict[str, object]]:
                 "Runs": len(own),
                 "Median": number(middle(own)),
                 "Against the first (95%)": against,
+                "Doubts": doubt_names(sides[name]),
             }
 
 
+def _settings(run: LoadResult) -> dict[str, object]:
+    run = msgspec.structs.replace(run, workload=run.workload.settled())
+    return flattened({name: msgspec.to_builtins(getattr(run, name)) for name in _SETTINGS})
+
+
 def _differing_settings(sides: Sides) -> Iterator[dict[str, object]]:
-    settings = {
-        name: [
-            flattened({x: msgspec.to_builtins(getattr(run, x)) for x in _SETTINGS}) for run in runs
-        ]
-        for name, runs in sides.items()
-    }
+    settings = {name: [_settings(run) for run in runs] for name, runs in sides.items()}
     keys = dict.fromkeys(key for runs in settings.values() for run in runs for key in run)
     for key in keys:
         values = {

@@ -3,8 +3,10 @@
 import statistics
 from collections.abc import Sequence
 
+from slipstream_bench.reports.caveats import doubt_names
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, middle, number, spread
 from slipstream_bench.reports.words import model_name, sampling_words, workload_words
+from slipstream_bench.results.doubts import fell_short
 from slipstream_bench.results.records import (
     LoadResult,
     Peaks,
@@ -21,14 +23,9 @@ def step_table(results: Sequence[StepResult]) -> Table:
     return Table(_step_row(result, step) for result in results for step in result.steps)
 
 
-def _roofline(step: Step) -> tuple[float, str]:
-    """Its milliseconds, or 0 without peaks, and the limit that sets them."""
-    return max((step.memory_ms or 0, "memory"), (step.compute_ms or 0, "arithmetic"))
-
-
 def _step_row(result: StepResult, step: Step) -> dict[str, object]:
     sequences, tokens, context = step.shape.sizes
-    roofline, limit = _roofline(step)
+    roofline, limit = step.roofline
     extremes = f" ({number(step.min_ms)}-{number(step.max_ms)})" * ((result.repeats or 0) > 1)
     return {
         "Kind": PROJECTED if result.compiler else MEASURED + ", partial" * result.partial,
@@ -40,6 +37,7 @@ def _step_row(result: StepResult, step: Step) -> dict[str, object]:
         "Tokens/s": number(1000 * sequences * tokens / step.median_ms),
         "Roofline, ms": f"{number(roofline)} ({limit})" if roofline else "",
         "Share of it": f"{roofline / step.median_ms:.0%}" if roofline else "",
+        "Doubts": doubt_names([result]),
     }
 
 
@@ -49,16 +47,6 @@ def peaks_words(peaks: Peaks) -> str:
         f"{number(peaks.float_operations / 1e9)} G float or {number(peaks.int8_operations / 1e9)} "
         "G int8 operations a second."
     )
-
-
-def beaten_roofline_words(results: Sequence[StepResult]) -> list[str]:
-    steps = (step for result in results for step in result.steps)
-    if not any(x.median_ms < _roofline(x)[0] for x in steps):
-        return []
-    return [
-        "A step beat its roofline, so the shares are too high: the peaks are too low, as when the "
-        "machine is busy during the probe, or the weights fit the processor's cache."
-    ]
 
 
 def quality_table(results: Sequence[QualityResult]) -> Table:
@@ -73,6 +61,7 @@ def quality_table(results: Sequence[QualityResult]) -> Table:
             "Same top token": f"{x.same_top_token:.1%}",
             "Perplexity": f"{x.exact_perplexity:.3f} to {x.perplexity:.3f}",
             "Change": f"{x.perplexity / x.exact_perplexity - 1:+.2%}",
+            "Doubts": doubt_names([x]),
         }
         for x in results
     )
@@ -88,6 +77,7 @@ def probe_table(results: Sequence[ProbeResult]) -> Table:
             "Target": f"at most {x.at_most:,g}",
             "Outcome": "met" if statistics.median(x.values) <= x.at_most else "missed",
             "Made of": "; ".join(f"{name}: {_count(y)}" for name, y in x.details.items()),
+            "Doubts": doubt_names([x]),
         }
         for x in results
     )
@@ -102,7 +92,7 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
 
     def row(x: Projection) -> dict[str, object]:
         key, speed = (x.recipe, x.label, x.workload_name), x.projected.output_throughput
-        alike = (y for y in runs if x.recipe and (y.recipe, y.label, y.workload_name) == key)
+        alike = [y for y in runs if x.recipe and (y.recipe, y.label, y.workload_name) == key]
         measured = middle(run.output_throughput for run in alike)
         uncapped = x.projected.replicas_output_throughput
         return {
@@ -116,7 +106,8 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
             "Efficiencies halved": x.halved and number(x.halved.output_throughput),
             "Without the front end's cap": number(uncapped) * (uncapped > speed),
             "The measured median": number(measured),
-            "Error": measured and f"{speed / measured - 1:+.1%}",
+            "Error": f"{speed / measured - 1:+.1%}" if measured and not fell_short(alike) else "",
+            "Doubts": doubt_names([x, *alike]),
         }
 
     return Table(map(row, results))
@@ -134,6 +125,7 @@ def time_table(results: Sequence[Projection]) -> Table:
                 part.capitalize(): f"{seconds / sum(x.seconds.values()):.0%}" if seconds else ""
                 for part, seconds in x.seconds.items()
             },
+            "Doubts": doubt_names([x]),
         }
         for x in results
     )

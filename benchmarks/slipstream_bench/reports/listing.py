@@ -7,8 +7,10 @@ import msgspec
 
 from slipstream_bench.outputs import starts_with
 from slipstream_bench.reports import engine_tables
+from slipstream_bench.reports.caveats import doubt_notes
 from slipstream_bench.reports.load_tables import load_table
 from slipstream_bench.reports.tables import as_csv, flattened
+from slipstream_bench.results.doubts import doubts_of
 from slipstream_bench.results.records import (
     LoadResult,
     ProbeResult,
@@ -42,10 +44,9 @@ def listing(results: Sequence[Record]) -> str:
         engine_tables.time_table(projections),
     ]
     notes = [engine_tables.peaks_words(x.peaks) for x in steps if x.peaks]
-    notes += engine_tables.beaten_roofline_words(steps)
     notes += map(engine_tables.host_words, projections)
     texts = [table.markdown(aligned=True) for table in tables if table.rows]
-    return "\n\n".join([*texts, *dict.fromkeys(notes)])
+    return "\n\n".join([*texts, *doubt_notes(results), *dict.fromkeys(notes)])
 
 
 def spreadsheet(results: Sequence[Record]) -> str:
@@ -53,6 +54,7 @@ def spreadsheet(results: Sequence[Record]) -> str:
     rows = []
     for result in results:
         whole = msgspec.to_builtins(result)
+        whole["doubts"] = "; ".join(f"{name}: {x}" for name, x in doubts_of(result).items())
         steps = whole.pop("steps") if isinstance(result, StepResult) else [{}]
         rows += [flattened(whole | step) for step in steps]
     return as_csv(rows)

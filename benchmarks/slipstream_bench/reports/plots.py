@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from slipstream_bench.outputs import Kind
+from slipstream_bench.reports.caveats import doubt_names
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, middle
 from slipstream_bench.reports.words import grouped, model_name, work_of
 from slipstream_bench.results.records import LoadResult, Record, StepResult
@@ -36,8 +37,12 @@ def plot_sweep(results: Sequence[LoadResult], loads: Sequence[float], suffix: st
             for kind in ("p99", "median"):
                 times = [getattr(x, f"{kind}_{name}_ms") or float("nan") for x in results]
                 axes.plot(speeds, times, marker="o", label=kind)
-            for load, point in zip(loads, zip(speeds, times, strict=True), strict=True):
-                axes.annotate(f"{load:g}", point, xytext=(4, -11), textcoords="offset points")
+            for load, result, time in zip(loads, results, times, strict=True):
+                point, name_of_point = (
+                    (result.output_throughput, time),
+                    _starred(f"{load:g}", [result]),
+                )
+                axes.annotate(name_of_point, point, xytext=(4, -11), textcoords="offset points")
             if limit := results[0].workload.goodput.get("ttft" if name == "ttft" else "tpot"):
                 axes.axhline(limit, color="grey", linestyle=":", label="limit")
             words = "Time to first token" if name == "ttft" else "Time per token"
@@ -59,7 +64,7 @@ def plot_loads(results: Sequence[LoadResult], suffix: str) -> bytes:
                 speeds = [run.output_throughput for run in runs]
                 axes.barh(place, middle(speeds) or 0)
                 axes.plot(speeds, [place] * len(speeds), "k|")
-            axes.set_yticks(range(len(servers)), [runs[0].label for runs in servers])
+            axes.set_yticks(range(len(servers)), [_starred(x[0].label, x) for x in servers])
             axes.set(title=work[0].workload_name, xlabel="Output tokens/s, and each run")
             axes.invert_yaxis()
 
@@ -74,10 +79,10 @@ def plot_steps(results: Sequence[StepResult], suffix: str) -> bytes:
                 shape = steps[0].shape
                 sizes = [x.shape.sequences * x.shape.tokens for x in steps]
                 axes = decodes if shape.tokens == 1 else prefills
-                label = f"{result.label}, after {shape.context}"
+                label = _starred(f"{result.label}, after {shape.context}", [result])
                 (line,) = axes.plot(sizes, [x.median_ms for x in steps], marker="o", label=label)
                 if result.peaks:
-                    bounds = [max(x.memory_ms or 0, x.compute_ms or 0) for x in steps]
+                    bounds = [x.roofline[0] for x in steps]
                     axes.plot(sizes, bounds, color=line.get_color(), linestyle=":")
         for axes, words in ((decodes, "Sequences in a decode"), (prefills, "Tokens in a prefill")):
             axes.set(xlabel=words, ylabel="ms; the roofline is dotted")
@@ -87,6 +92,10 @@ def plot_steps(results: Sequence[StepResult], suffix: str) -> bytes:
 
     kind = PROJECTED if results[0].compiler else MEASURED
     return _drawn(draw, 2, f"One step of {model_name(results[0])}, {kind}", results, suffix)
+
+
+def _starred(name: str, results: Sequence[Record]) -> str:
+    return name + " *" * bool(doubt_names(results))
 
 
 def _drawn(
@@ -104,6 +113,8 @@ def _drawn(
     with rc_context({"svg.hashsalt": "0", "svg.fonttype": "none", "text.parse_math": False}):
         figure = Figure(figsize=(4.5 * panels, 3.2), layout="constrained")
         figure.suptitle(title)
+        if names := doubt_names(results):
+            figure.supxlabel(f"* Doubts: {names}", fontsize="small", wrap=True)
         draw(list(figure.subplots(1, panels, squeeze=False)[0]))
         drawn, kind = io.BytesIO(), suffix.lower()[1:]
         marks: dict[str, dict[str, str | None]] = {

@@ -13,6 +13,7 @@ from slipstream_bench.outputs import Output
 from slipstream_bench.recipe_files import all_recipes
 from slipstream_bench.recipes import Recipe
 from slipstream_bench.reports import engine_tables, plots
+from slipstream_bench.reports.caveats import doubt_notes
 from slipstream_bench.reports.listing import only
 from slipstream_bench.reports.load_tables import load_table
 from slipstream_bench.reports.tables import Table, escape
@@ -118,6 +119,7 @@ class Summary:
         yield f"## {escape(recipes[0].title)}"
         yield from dict.fromkeys(recipe.about.strip() for recipe in recipes if recipe.about)
         yield from (table.markdown() for table in self._tables(recipes, results) if table.rows)
+        yield from doubt_notes(results)
         for recipe in recipes:
             if recipe.published and recipe.published.remark:
                 yield f"† {escape(recipe.published.remark)}"
@@ -179,5 +181,4 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
             yield escape(f"The compiler is {result.compiler}.")
         if isinstance(result, StepResult) and result.peaks:
             yield engine_tables.peaks_words(result.peaks)
-    yield from engine_tables.beaten_roofline_words(only(StepResult, results))
     yield from map(engine_tables.host_words, only(Projection, results)[:1])

@@ -70,6 +70,10 @@ def number(figure: float | None) -> str:
     return f"{figure:.2f}" if figure < 10 else f"{figure:.1f}" if figure < 100 else f"{figure:,.0f}"
 
 
+def known(count: int | None) -> str:
+    return "not known" if count is None else str(count)
+
+
 def middle(figures: Iterable[float | None]) -> float | None:
     known = [figure for figure in figures if figure is not None]
     return median(known) if known else None

@@ -23,7 +23,8 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def work_of(result: LoadResult | Projection) -> bytes:
     """Equal for runs that differ only in what their prompts say."""
-    return msgspec.json.encode(msgspec.structs.replace(result.workload, seed=0), order="sorted")
+    work = msgspec.structs.replace(result.workload.settled(), seed=0)
+    return msgspec.json.encode(work, order="sorted")
 
 
 def model_name(result: Record) -> str:

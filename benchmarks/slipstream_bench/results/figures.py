@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,10 @@ from numpy.typing import ArrayLike
 
 from slipstream_bench.load.generator import Answer, Run, Target
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.results import doubts
 from slipstream_bench.results.records import LoadResult, public_name, public_workload
+
+_LATE_SHARE = 0.1  # Of the time to first token.
 
 
 def summarize(
@@ -17,25 +21,30 @@ def summarize(
 ) -> LoadResult:
     """Failed requests add to the duration, and to nothing else."""
     answers = run.answers
-    inputs = sum(answer.usage.prompt_tokens for answer in answers)
+    inputs = total(x.usage.prompt_tokens or x.sent_tokens for x in answers)
     outputs = sum(answer.usage.output_tokens for answer in answers)
+    tokens = None if inputs is None else inputs + outputs
     good = sum(_is_good(answer, workload) for answer in answers) if workload.goodput else None
 
     def rate(count: int) -> float:
         return count / run.duration if run.duration else 0.0
 
-    def cost(tokens: int) -> float | None:
-        if price_per_chip_hour is None or not tokens:
-            return None
-        return price_per_chip_hour * run.chips * run.duration / 3600 * 1e6 / tokens
+    def per_chip(count: int | None) -> float | None:
+        return rate(count) / run.chips if run.chips and count is not None else None
 
-    return LoadResult(
+    def cost(count: int | None) -> float | None:
+        if price_per_chip_hour is None or not (count and run.chips):
+            return None
+        return price_per_chip_hour * run.chips * run.duration / 3600 * 1e6 / count
+
+    result = LoadResult(
         label=target.label or run.served.owner,
         model_id=public_name(run.served.model_id),
         chips=run.chips,
         server=run.served.facts | target.facts,
         workload=public_workload(workload),
         dataset_sha256=workload.dataset and _digest(workload.dataset),
+        skipped_prompts=run.skipped_prompts,
         partial=run.cut_short,
         cut_short=run.cut_short,
         duration=run.duration,
@@ -44,21 +53,24 @@ def summarize(
         failures=dict(Counter(failure.kind for failure in run.failures)),
         wrong_length=sum(each.usage.output_tokens != each.asked_tokens for each in answers),
         total_input_tokens=inputs,
-        total_cached_tokens=sum(answer.usage.cached_tokens for answer in answers),
+        total_cached_tokens=total(answer.usage.cached_tokens for answer in answers),
         total_output_tokens=outputs,
         total_events=sum(len(answer.gaps) + 1 for answer in answers),
         request_throughput=rate(len(answers)),
         output_throughput=rate(outputs),
-        total_token_throughput=rate(inputs + outputs),
-        output_throughput_per_chip=rate(outputs) / run.chips,
-        total_token_throughput_per_chip=rate(inputs + outputs) / run.chips,
+        total_token_throughput=None if tokens is None else rate(tokens),
+        output_throughput_per_chip=per_chip(outputs),
+        total_token_throughput_per_chip=per_chip(tokens),
         good_requests=good,
         request_goodput=None if good is None else rate(good),
         price_per_chip_hour=price_per_chip_hour,
         cost_per_million_output_tokens=cost(outputs),
-        cost_per_million_tokens=cost(inputs + outputs),
+        cost_per_million_tokens=cost(tokens),
         **_spread("ttft", [answer.first_token for answer in answers]),
-        **_spread("tpot", [_per_token(x) for x in answers if x.usage.output_tokens > 1]),
+        **_spread(
+            "tpot",
+            [_per_token(x) for x in answers if x.usage.output_tokens > 1 and not _came_whole(x)],
+        ),
         **_spread("itl", np.concatenate([[], *(answer.gaps for answer in answers)])),
         **_spread("e2el", [answer.last_token for answer in answers]),
         peak_memory_bytes=run.peak_memory_bytes,
@@ -66,9 +78,43 @@ def summarize(
         generator_cpu_share=run.generator_cpu_share,
         generator_lag_ms=1000 * run.generator_lag,
     )
+    return doubts.with_doubts(result, run.doubts | dict(_doubts(run, result)))
+
+
+def total(counts: Iterable[int | None]) -> int | None:
+    """Not known, unless every part is."""
+    listed = list(counts)
+    return None if None in listed else sum(filter(None, listed))
+
+
+def _doubts(run: Run, result: LoadResult) -> Iterator[tuple[str, str]]:
+    """Those that the result's totals do not show."""
+    answers = run.answers
+    yield from doubts.cache_doubt(result, sum(x.usage.cached_tokens or 0 for x in answers)).items()
+    if result.total_input_tokens is None:
+        yield doubts.UNVERIFIED, "the server does not count prompts, and may have cut long ones"
+    elif any(not x.usage.prompt_tokens for x in answers):
+        yield doubts.UNVERIFIED, doubts.UNVERIFIED_WORDS
+    if cut := sum(0 < (x.usage.prompt_tokens or 0) < (x.sent_tokens or 0) for x in answers):
+        yield doubts.CUT_PROMPTS, f"the server counted fewer tokens than were sent in {cut} prompts"
+    if whole := sum(map(_came_whole, answers)):
+        yield "not streamed", f"{whole} answers came in one chunk, so they have no time per token"
+    late_ms = 1000 * run.send_delay / max(1, len(answers) + len(run.failures))
+    if answers and late_ms > max(doubts.LEAST_LAG_MS, _LATE_SHARE * (result.mean_ttft_ms or 0)):
+        yield (
+            "late requests",
+            f"the generator sent requests {late_ms:.0f} ms late on average, which counts towards "
+            "the time to first token",
+        )
+
+
+def _came_whole(answer: Answer) -> bool:
+    return answer.usage.output_tokens > 1 and answer.first_token == answer.last_token
 
 
 def _per_token(answer: Answer) -> float:
+    if _came_whole(answer):  # It cannot have been longer than this, so a limit may be held to it.
+        return answer.last_token / (answer.usage.output_tokens - 1)
     return (answer.last_token - answer.first_token) / max(1, answer.usage.output_tokens - 1)
 
 

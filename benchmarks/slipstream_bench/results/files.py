@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from slipstream_bench.outputs import Kind
+from slipstream_bench.results.doubts import with_doubts
+from slipstream_bench.results.migrations import upgraded
 from slipstream_bench.results.records import FORMAT_VERSION, LoadResult, Record, Result
 from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.errors import SetupError
@@ -41,7 +42,7 @@ def ended_well(results: Sequence[Record]) -> bool:
 
 
 def encoded(results: Sequence[Record]) -> bytes:
-    lines = [msgspec.json.encode(result) for result in results]
+    lines = [msgspec.json.encode(with_doubts(result)) for result in results]
     return (msgspec.json.format(lines[0]) if len(lines) == 1 else _as_list(lines)) + b"\n"
 
 
@@ -85,23 +86,9 @@ def _result(content: Any, path: Path) -> Result:
     try:
         if version > 1 and (missing := {"date", "environment"} - content.keys()):
             raise KeyError(min(missing))  # Or today and this machine would be filled in.
-        result: Result = msgspec.convert(_from_first(content) if version == 1 else content, Result)
+        result: Result = msgspec.convert(upgraded(content), Result)
     except KeyError as error:
         raise SetupError(f"{path} is not a whole result: it has no {error}") from error
     except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
         raise SetupError(f"{path} is not a whole result: {error}") from error
     return result
-
-
-def _from_first(old: dict[str, Any]) -> dict[str, Any]:
-    machine = re.fullmatch(r"(\d+) cores of (.*)", old["client_machine"])
-    cores, processor = machine.groups() if machine else (0, old["client_machine"])
-    return old | {
-        "kind": "load",
-        "format_version": FORMAT_VERSION,
-        "date": old["date"],
-        "environment": {"machine": {"processor": processor, "cores": int(cores)}},
-        "request_throughput": old["completed"] / old["duration"],
-        "output_throughput_per_chip": old["output_throughput"] / old["chips"],
-        "total_token_throughput_per_chip": old["total_token_throughput"] / old["chips"],
-    }

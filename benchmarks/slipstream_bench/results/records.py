@@ -13,7 +13,7 @@ from slipstream_bench.load.workload import Workload
 from slipstream_bench.variables import is_secret
 from slipstream_server.environment import Environment, this_environment
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -24,33 +24,41 @@ class Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
     partial: bool = False  # The command that made it did not reach its end.
     label: str
     model_id: str
-    chips: int = 1
+    doubts: dict[str, str] = {}  # Why its figures may mislead, each under a short name.
     # The engine's device and settings, with its own `environment` if it was asked over a socket.
     server: dict[str, Any] = {}
     environment: Environment = field(default_factory=this_environment)
 
 
+class _EngineRecord(Record, frozen=True, kw_only=True):
+    """Of our own engine, whose chips are always known."""
+
+    chips: int = 1
+
+
 class LoadResult(Record, frozen=True, kw_only=True, tag="load"):
     """Keys take the names that `vllm bench serve` gives them. None stands for not known."""
 
+    chips: int | None = None
     workload_name: str | None = None
     workload: Workload
     dataset_sha256: str | None = None
+    skipped_prompts: int | None = None
     cut_short: bool = False  # This very run was interrupted, so its rates are too low.
     duration: float
     completed: int
     failed: int
     failures: dict[str, int] = {}
     wrong_length: int = 0  # Answers that were not as long as was asked.
-    total_input_tokens: int
-    total_cached_tokens: int
+    total_input_tokens: int | None
+    total_cached_tokens: int | None
     total_output_tokens: int
     total_events: int | None = None
     request_throughput: float
     output_throughput: float
-    total_token_throughput: float
-    output_throughput_per_chip: float
-    total_token_throughput_per_chip: float
+    total_token_throughput: float | None
+    output_throughput_per_chip: float | None
+    total_token_throughput_per_chip: float | None
     good_requests: int | None = None
     request_goodput: float | None = None
     price_per_chip_hour: float | None = None
@@ -105,8 +113,13 @@ class Step(Struct, frozen=True, kw_only=True):
     memory_ms: float | None  # The roofline is the longer of these two.
     compute_ms: float | None
 
+    @property
+    def roofline(self) -> tuple[float, str]:
+        """Its milliseconds, or 0 without peaks, and the limit that sets them."""
+        return max((self.memory_ms or 0, "memory"), (self.compute_ms or 0, "arithmetic"))
 
-class StepResult(Record, frozen=True, kw_only=True, tag="steps"):
+
+class StepResult(_EngineRecord, frozen=True, kw_only=True, tag="steps"):
     compiler: str | None = None  # With one, the steps were priced from its output, and not timed.
     temperature: float
     top_p: float
@@ -129,7 +142,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     replicas_output_throughput: float  # Before the front end's rate caps it.
 
 
-class Projection(Record, frozen=True, kw_only=True, tag="projection"):
+class Projection(_EngineRecord, frozen=True, kw_only=True, tag="projection"):
     workload_name: str | None = None
     workload: Workload
     hardware: str
@@ -144,7 +157,7 @@ class Projection(Record, frozen=True, kw_only=True, tag="projection"):
     seconds: dict[str, float]  # Of the mean replica, by what it does. They add up to the run.
 
 
-class QualityResult(Record, frozen=True, kw_only=True, tag="quality"):
+class QualityResult(_EngineRecord, frozen=True, kw_only=True, tag="quality"):
     text: str
     window: int
     tokens: int
@@ -154,7 +167,7 @@ class QualityResult(Record, frozen=True, kw_only=True, tag="quality"):
     perplexity: float
 
 
-class ProbeResult(Record, frozen=True, kw_only=True, tag="probe"):
+class ProbeResult(_EngineRecord, frozen=True, kw_only=True, tag="probe"):
     name: str
     meaning: str  # With the unit.
     values: tuple[float, ...]  # One for each round.
@@ -190,7 +203,7 @@ def _public_value(name: str, value: str) -> str:
 
 def public_workload(workload: Workload) -> Workload:
     return msgspec.structs.replace(
-        workload,
+        workload.settled(),
         dataset=workload.dataset and PurePath(workload.dataset).name,
         tokenizer=workload.tokenizer and public_name(workload.tokenizer),
     )

@@ -13,9 +13,11 @@ def price_steps(engine: Engine, grid: StepGrid, hardware: Hardware) -> StepResul
     layout, info, prices = engine.planned_on(hardware)
     limits, sampling = layout.memory.limits, sampling_of(grid)
     roofline = Roofline(engine.config, info, limits, peaks_of(info))
+    shapes, doubts = shapes_within(grid, limits)
     return StepResult(
         label=engine.label,
         model_id=engine.public_name,
+        doubts=doubts,
         chips=info.chips,
         server=facts_of(info, limits),
         compiler=prices.compiler,
@@ -24,6 +26,6 @@ def price_steps(engine: Engine, grid: StepGrid, hardware: Hardware) -> StepResul
         peaks=roofline.peaks,
         steps=tuple(
             roofline.step(shape, [sum(prices.step(plan_of(shape, limits, sampling)).values())])
-            for shape in shapes_within(grid, limits)
+            for shape in shapes
         ),
     )

@@ -12,7 +12,8 @@ from slipstream_engine.sizes import ceil_div
 log = logging.getLogger(__name__)
 
 
-def shapes_within(grid: StepGrid, limits: Limits) -> list[StepShape]:
+def shapes_within(grid: StepGrid, limits: Limits) -> tuple[list[StepShape], dict[str, str]]:
+    """Those that fit, and a doubt if any does not."""
     wanted = [StepShape(n, 1, context) for context in grid.context_lens for n in grid.batch_sizes]
     wanted += [
         StepShape(1, tokens, context)
@@ -27,7 +28,10 @@ def shapes_within(grid: StepGrid, limits: Limits) -> list[StepShape]:
             fitting.append(shape)
     if not fitting:
         raise SetupError("none of the steps fits the engine's limits")
-    return fitting
+    if not (left_out := [x.sizes for x in dict.fromkeys(wanted) if x not in fitting]):
+        return fitting, {}
+    listed = ", ".join("{} x {} tokens after {}".format(*sizes) for sizes in left_out)
+    return fitting, {"skipped steps": f"these do not fit the engine's limits: {listed}"}
 
 
 def plan_of(shape: StepShape, limits: Limits, sampling: Sampling) -> StepPlan:

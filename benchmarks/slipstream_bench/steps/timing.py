@@ -39,7 +39,7 @@ def _rounds(engine: Engine, grid: StepGrid, peaks: Peaks | None) -> Iterator[Ste
     options = dataclasses.replace(engine.options, data_parallel_size=None)
     executor = worker.open_executor(engine.checkpoint, options)
     info, limits = executor.info, executor.limits
-    shapes = shapes_within(grid, limits)
+    shapes, doubts = shapes_within(grid, limits)
     plans = [plan_of(shape, limits, sampling_of(grid)) for shape in shapes]
     roofline = Roofline(engine.config, info, limits, peaks or peaks_of(info, options.cpu_threads))
     _fill_cache(executor, 1 + max(plan.spans[-1].pages[-1] for plan in plans))
@@ -53,6 +53,7 @@ def _rounds(engine: Engine, grid: StepGrid, peaks: Peaks | None) -> Iterator[Ste
             yield StepResult(
                 label=engine.label,
                 model_id=engine.public_name,
+                doubts=doubts,
                 partial=done < grid.repeats,
                 chips=info.chips,
                 server=facts_of(info, limits),

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from slipstream_bench.load.datasets import Dialogue, Exchange, read_dataset
-from slipstream_bench.load.prompts import conversations
+from slipstream_bench.load.prompts import make_prompts
 from slipstream_engine.errors import SetupError
 from tests.bench.support import workload
 
@@ -56,7 +56,9 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, name, content, 
 
 def test_a_short_file_is_used_again_without_sharing_a_start(tmp_path):
     (tmp_path / "a.csv").write_text(f"prompt,output_len\nhello,7\n{'long ' * 2000},3\n")
-    chats = conversations(workload(dataset=str(tmp_path / "a.csv"), num_prompts=3), None)
+    chats = make_prompts(
+        workload(dataset=str(tmp_path / "a.csv"), num_prompts=3), None, room=1024
+    ).chats
     turns = [chat.turns[0] for chat in chats]
     assert {(x.content.split("\n")[1], x.output_len) for x in turns} == {("hello", 7)}
     assert len({x.content.split("\n")[0] for x in turns}) == 3

@@ -17,9 +17,10 @@ import pytest
 
 from slipstream_bench.load.client import RequestFailed, Served, Usage
 from slipstream_bench.load.generator import Answer, Run, Target
-from slipstream_bench.load.measure import doubts, measure
-from slipstream_bench.load.prompts import conversations
+from slipstream_bench.load.measure import measure
+from slipstream_bench.load.prompts import make_prompts
 from slipstream_bench.load.sweep import Sweep
+from slipstream_bench.results.doubts import doubts_of
 from slipstream_bench.results.figures import summarize
 from slipstream_bench.results.files import read_results
 from tests.bench.support import (
@@ -122,14 +123,16 @@ def test_an_arrival_is_timed_from_when_it_was_due():
 
 
 def test_arrivals_are_poisson():
-    due = [chat.due for chat in conversations(workload(num_prompts=4000, request_rate=50), None)]
+    due = [
+        chat.due for chat in make_prompts(workload(num_prompts=4000, request_rate=50), None).chats
+    ]
     waits = np.diff(due)
     assert (waits.mean(), waits.std()) == pytest.approx((0.02, 0.02), rel=0.06)
 
 
 def test_lognormal_lengths_have_their_means_and_limits_whatever_the_prompts_say():
     load = workload(num_prompts=2000, lengths="lognormal", input_len=110, output_len=305)
-    first, second = (conversations(each, None) for each in (load, load.fresh(1)))
+    first, second = (make_prompts(each, None).chats for each in (load, load.fresh(1)))
     lengths = [
         [(len(x.turns[0].content), x.turns[0].output_len) for x in y] for y in (first, second)
     ]
@@ -178,7 +181,7 @@ def test_the_arithmetic():
     ],
 )
 def test_a_doubtful_run_gets_a_warning(changes, doubt):
-    assert doubts(made_up()) == [] and doubt in doubts(made_up(**changes))[0]
+    assert not doubts_of(made_up()) and doubt in str(doubts_of(made_up(**changes)))
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from slipstream_bench.load.prompts import conversations
+from slipstream_bench.load.prompts import make_prompts
 from slipstream_bench.projection import project
 from slipstream_bench.projection.simulation import IDLE, WAITING, Deployment, simulate
 from slipstream_bench.results.records import HostCosts, Step, StepResult, StepShape
@@ -25,7 +25,7 @@ def run(replicas=1, step=0.0, **shape):
     deployment = Deployment(
         replicas=replicas, limits=LIMITS, host=host(step), price=lambda plan: {"all": 1.0}
     )
-    return simulate(deployment, load, conversations(load, None))
+    return simulate(deployment, load, make_prompts(load, None).chats)
 
 
 def test_a_batch_takes_a_step_for_each_token():

@@ -16,6 +16,7 @@ from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import (
     LoadResult,
     Projection,
+    QualityResult,
     StepResult,
     public_flags,
     public_settings,
@@ -42,14 +43,32 @@ def test_the_first_format_opens_whole():
     assert all(new[key] == value for key, value in old.items() if key != "format_version")
 
 
-def test_the_second_format_opens_whole():
-    stored, results = (
-        json.loads((SAMPLES / "result-v2.json").read_text()),
-        read_results(SAMPLES / "result-v2.json"),
-    )
-    assert {each["kind"] for each in stored} == {"load", "steps", "projection", "quality"}
+def opened_whole(name):
+    stored, results = json.loads((SAMPLES / name).read_text()), read_results(SAMPLES / name)
     for old, new in zip(stored, json.loads(msgspec.json.encode(results)), strict=True):
-        assert old.items() <= new.items()
+        assert (old | {"format_version": new["format_version"]}).items() <= new.items()
+    return results
+
+
+def test_the_third_format_opens_whole():
+    shown = listing(opened_whole("result-v3.json"))
+    assert "not known" in shown and "skipped prompts" in shown and "unverified" in shown
+
+
+def test_what_the_second_format_assumed_is_not_taken_as_known(tmp_path):
+    old = json.loads((SAMPLES / "result-v2.json").read_text())[1]
+    old |= {"server": {}, "recipe": None, "label": "jetstream"}
+    old["workload"]["dataset"] = "a.jsonl"
+    (tmp_path / "a.json").write_text(json.dumps(old))
+    (result,) = read_results(tmp_path / "a.json")
+    assert result.total_cached_tokens is None
+    assert result.output_throughput_per_chip == old["output_throughput_per_chip"]
+    assert {*result.doubts} == {"assumed chips", "skipped prompts", "unverified prompt tokens"}
+
+
+def test_the_second_format_opens_whole():
+    results = opened_whole("result-v2.json")
+    assert set(map(type, results)) == {LoadResult, StepResult, Projection, QualityResult}
     assert "Mean KL" in listing(results)
 
 
@@ -102,7 +121,7 @@ def test_published_projected_and_measured_rows(tmp_path):
         "max_model_len": 2048,
     }
 
-    def store(chips, kind, speed, ending=""):
+    def store(chips, kind, speed, ending="", **more):
         (folders.recipes / f"x{chips}.toml").write_text(
             f'based_on = "{ROOT}/benchmarks/recipes/v5e-table-gemma-2b-x{chips}-bf16.toml"'
         )
@@ -122,6 +141,7 @@ def test_published_projected_and_measured_rows(tmp_path):
             server=server,
             workload_name="greedy",
             **figures,
+            **more,
         )
         write_results([result], tmp_path / f"benchmarks/results/x{chips}{ending}.json")
 
@@ -142,6 +162,8 @@ def test_published_projected_and_measured_rows(tmp_path):
     store(8, LoadResult, 8700)
     # It is not held against a projection for one chip.
     assert rows()[1:] == [["measured", "2048", "8,700", "1,088", "", "1.00"]]
+    store(8, LoadResult, 8700, wrong_length=3)
+    assert rows()[1][-1] == "" and "| wrong lengths |" in Summary(folders).text
 
 
 def test_servers_of_one_label_and_other_settings_get_rows_of_their_own():

@@ -1,0 +1,31 @@
+"""A result's doubts as text: their names in its row, and their sentences below the table."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from slipstream_bench.reports.tables import escape
+from slipstream_bench.results.doubts import doubts_of
+from slipstream_bench.results.records import Record
+
+R = TypeVar("R", bound=Record)
+
+
+def doubt_names(results: Iterable[Record]) -> str:
+    return ", ".join(dict.fromkeys(name for result in results for name in doubts_of(result)))
+
+
+def doubt_notes(results: Iterable[R], whose: Callable[[R], str] | None = None) -> list[str]:
+    """One paragraph, or none. By default a result goes by its label and its workload's name."""
+    owners: dict[tuple[str, str], list[str]] = {}
+    for result in results:
+        for doubt in doubts_of(result).items():
+            owners.setdefault(doubt, []).append((whose or _label)(result))
+    lines = [
+        "- " + escape(f"{name.capitalize()} ({'; '.join(dict.fromkeys(names))}): {sentence}.")
+        for (name, sentence), names in owners.items()
+    ]
+    return ["Doubts:\n\n" + "\n".join(lines)] if lines else []
+
+
+def _label(result: Record) -> str:
+    return ", ".join(filter(None, (result.label, getattr(result, "workload_name", None))))

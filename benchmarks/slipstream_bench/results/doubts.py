@@ -1,0 +1,128 @@
+"""Why a result's figures may mislead, and when two sets of runs did unlike work."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+from typing import TypeVar
+
+import msgspec
+
+from slipstream_bench.results.records import LoadResult, Record, StepResult
+
+R = TypeVar("R", bound=Record)
+
+BEATEN_ROOFLINE, WRONG_LENGTHS = "beaten roofline", "wrong lengths"
+CACHED, CUT_PROMPTS, UNVERIFIED = "cached prompts", "cut prompts", "unverified prompt tokens"
+UNVERIFIED_WORDS = (
+    "the prompts' tokens are those that were sent, since the server does not count them. JetStream "
+    "cuts a prompt to its max_prefill_length in silence, so figures of all tokens may be too high"
+)
+
+_BUSY_SHARE = 0.85  # Of a core.
+_LAG_SHARE = 0.25  # Of the time per token,
+LEAST_LAG_MS = 5  # and at least this, since a timer is only good to a millisecond or two.
+_CACHED_SHARE = 0.1  # A chat template's opening may be cached, and is less than this.
+_OUTPUT_TOLERANCE = 0.01
+# Servers differ in their templates, and in whether they add a first token.
+_INPUT_TOLERANCE, _INPUT_TOKENS = 0.05, 2
+# These do not change what a server is asked to do, or show in its counts of tokens.
+_NOT_WORK = ("seed", "shape_seed", "goodput", "dataset", "tokenizer")
+
+
+def doubts_of(result: Record) -> dict[str, str]:
+    """Those that it has stored, and those that follow from its figures. So a result that is older
+    than a check is held to it too."""
+    found = dict(_of_load(result) if isinstance(result, LoadResult) else ())
+    if isinstance(result, StepResult) and any(x.median_ms < x.roofline[0] for x in result.steps):
+        found[BEATEN_ROOFLINE] = (
+            "a step beat its roofline, so the shares are too high: the peaks are too low, as when "
+            "the machine is busy during the probe, or the weights fit the processor's cache"
+        )
+    if result.partial:
+        found.setdefault("partial", "the command that made it did not reach its end")
+    return found | result.doubts
+
+
+def with_doubts(result: R, more: dict[str, str] = {}) -> R:  # noqa: B006
+    """With all of them stored, for whoever reads the file without us."""
+    return msgspec.structs.replace(result, doubts=doubts_of(result) | more)
+
+
+def cache_doubt(result: LoadResult, cached_tokens: int) -> dict[str, str]:
+    share = cached_tokens / max(1, result.total_input_tokens or 0)
+    if share <= _CACHED_SHARE or result.workload.prefix_len or result.workload.turns > 1:
+        return {}
+    return {CACHED: f"{share:.0%} of the prompts' tokens came from the server's prefix cache"}
+
+
+def _of_load(run: LoadResult) -> Iterator[tuple[str, str]]:
+    if run.cut_short:
+        yield "partial", "the run was interrupted, so its rates are too low"
+    if run.failed:
+        kinds = f" ({', '.join(run.failures)})" * bool(run.failures)
+        yield (
+            "failed requests",
+            f"{run.failed} of {run.failed + run.completed} requests failed{kinds}",
+        )
+    if run.wrong_length:
+        yield (
+            WRONG_LENGTHS,
+            f"{run.wrong_length} answers were not as long as asked; "
+            "the server may not know ignore_eos",
+        )
+    yield from cache_doubt(run, run.total_cached_tokens or 0).items()
+    share, lag = run.generator_cpu_share or 0, run.generator_lag_ms or 0
+    if share > _BUSY_SHARE or lag > max(LEAST_LAG_MS, _LAG_SHARE * (run.median_tpot_ms or 0)):
+        yield (
+            "busy generator",
+            f"the generator may be the limit: it used {share:.0%} of a core, and ran {lag:.1f} ms "
+            "late on average. Give it a core of its own, or split the load over several",
+        )
+
+
+def unfinished(runs: Sequence[LoadResult]) -> str | None:
+    """How they fell short of the work that was asked, if they did."""
+    if any(run.failed for run in runs):
+        return "requests failed"
+    if any(run.cut_short for run in runs):
+        return "a run was interrupted"
+    return None
+
+
+def fell_short(runs: Sequence[LoadResult]) -> bool:
+    """Whether their speed is that of other work than the workload's."""
+    spoiling = {CACHED, CUT_PROMPTS, WRONG_LENGTHS}
+    return bool(unfinished(runs)) or any(spoiling & doubts_of(run).keys() for run in runs)
+
+
+def unlike_work(runs: Sequence[LoadResult], baseline: Sequence[LoadResult]) -> str | None:
+    """Why a ratio of their figures would mean nothing, if it would."""
+    both = [*runs, *baseline]
+    if cause := unfinished(both):
+        return cause
+    if len({_work(run) for run in both}) > 1:
+        return "the workloads differ"
+
+    def per_request(tokens: Callable[[LoadResult], int | None]) -> list[float]:
+        return [fmean((tokens(x) or 0) / max(1, x.completed) for x in y) for y in (runs, baseline)]
+
+    ours, theirs = per_request(lambda run: run.total_output_tokens)
+    if not math.isclose(ours, theirs, rel_tol=_OUTPUT_TOLERANCE):
+        return f"answers had {ours:,.5g} tokens against {theirs:,.5g}"
+    ours, theirs = per_request(lambda run: run.total_input_tokens)
+    alike = math.isclose(ours, theirs, rel_tol=_INPUT_TOLERANCE, abs_tol=_INPUT_TOKENS)
+    if not alike and all(run.total_input_tokens for run in both):
+        return f"prompts had {ours:,.5g} tokens against {theirs:,.5g}"
+    if len({run.skipped_prompts for run in both} - {None}) > 1:
+        return "other prompts were skipped"
+    if len({CACHED in doubts_of(run) for run in both}) > 1:
+        return "only some runs had their prompts cached"
+    return None
+
+
+def _work(run: LoadResult) -> bytes:
+    fields = msgspec.structs.asdict(run.workload.settled())
+    asked = {name: value for name, value in fields.items() if name not in _NOT_WORK}
+    if not run.workload.dataset:  # Random prompts have no answers of their own.
+        del asked["own_output_lens"]
+    return msgspec.json.encode([asked, run.dataset_sha256])

@@ -37,7 +37,7 @@ def convert(
       slipstream convert HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8 --out smol-135m
     """
     from slipstream_engine.checkpoints import folder  # Late, so that --help is quick.
-    from slipstream_server.model_text import read_model
+    from slipstream_server.model_text import check_tokenizer, read_model
 
     if not out.strip():
         raise click.UsageError("--out is empty")
@@ -45,12 +45,14 @@ def convert(
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, signal.default_int_handler)
     found = read_model(model, SourceOptions(**flags), chat_template)
+    options = found.checkpoint.settle(EngineOptions(quantization=quantization))
+    check_tokenizer(found.checkpoint, options)
     config, tokenizer = found.checkpoint.config, found.checkpoint.tokenizer
     paths: dict[str, Path] = {
         "config.json": folder.config_file(config),
         folder.GENERATION: found.checkpoint.generation / folder.GENERATION,
     }
-    if file := folder.tokenizer_file(tokenizer):
+    if not found.checkpoint.skip_tokenizer_init and (file := folder.tokenizer_file(tokenizer)):
         paths |= {name: file.with_name(name) for name in folder.BESIDE_TOKENIZER}
         paths["tokenizer.json" if file.suffix == ".json" else "tokenizer.model"] = file
     try:
@@ -67,9 +69,7 @@ def convert(
         files.pop("chat_template.jinja", None)  # It would be read first, for both.
     elif source:
         files["chat_template.jinja"] = source.encode()
-    options = found.checkpoint.settle(EngineOptions(quantization=quantization))
     size = worker.convert(found.checkpoint, options, files, out, overwrite=overwrite)
     recipe = options.quantization.replace("none", "unquantized")
-    click.echo(
-        f"Wrote {format_bytes(size)} of {recipe} weights. To use them: slipstream serve {out}"
-    )
+    command = f"slipstream serve {out}" + " --skip-tokenizer-init" * flags["skip_tokenizer_init"]
+    click.echo(f"Wrote {format_bytes(size)} of {recipe} weights. To use them: {command}")

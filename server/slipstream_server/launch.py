@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import ipaddress
 import logging
 import math
 import signal
@@ -44,7 +43,8 @@ def serve(
     addresses = f"HTTP on {scheme}://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
     checkpoint = read_model(model, source, options.chat_template).checkpoint
     host.give_back_freed_memory()  # The tokenizer was read only for its faults.
-    defaults, assignments = defaults_of(checkpoint, options), assign(checkpoint)
+    defaults = defaults_of(checkpoint, options)
+    assignments = [dataclasses.replace(x, identity=checkpoint.identity) for x in assign(checkpoint)]
     count = options.api_server_count or default_front_ends(sum(x.chips for x in assignments))
     open_files = allow_open_files()
     # With no file left, a front end could not reach a replica.
@@ -127,8 +127,6 @@ def _warn_of_risks(engines: Sequence[control.Engine], options: ServerOptions, fi
             files,
             capacity,
         )
-    if not (options.api_key or ipaddress.ip_address(options.host).is_loopback):
-        log.warning("Anyone who can reach this machine can use the server; see --api-key")
 
 
 def _describe(name: str, engines: Sequence[control.Engine]) -> None:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 def open_executor(model: "Checkpoint", options: EngineOptions) -> Executor:
     from slipstream_engine.executor import load_executor
 
+    model.identity.check()  # Before another config can cause some other error.
     executor = load_executor(model, options)
     gc.freeze()  # Or each full collection would walk all that start-up made, stalling every stream.
     return executor
@@ -31,13 +32,21 @@ def open_part(
 ) -> tuple[Executor, Mapping[str, str]]:
     """One host's executor, and what the other hosts' must equal."""
     from slipstream_engine.executor import load_executor
+    from slipstream_server.model_text import check_tokenizer
 
+    if hosts.node_rank == 0:  # Only its front ends read text.
+        check_tokenizer(model, options)
     with open(os.devnull, "w") as nowhere:  # The CPU's collectives announce each connection.
         os.dup2(nowhere.fileno(), 1)
+    model.identity.check()
     executor = load_executor(model, options, hosts)
     gc.freeze()
+    # Hosts may keep the same files under different paths.
+    by_file = {x.removeprefix(model.weights): crc for x, crc in model.identity.weights.items()}
     return executor, {
+        **{f"the weights in MODEL{x}": f"checksum {crc:08x}" for x, crc in by_file.items()},
         "the weights": f"checksum {executor.fingerprint:08x}",
+        "--rope-order": model.rope_order,
         "the device": executor.info.device,
         "the kernels": executor.info.kernels,
         "the memory plan": str(executor.limits),

@@ -1,20 +1,27 @@
 """From a training run to a served answer through the real commands, on disk and in a bucket."""
 
+import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from sentencepiece import SentencePieceProcessor
 
+from slipstream_engine.errors import SetupError
+from slipstream_server.convert import convert as convert_command
 from slipstream_server.text.chat_template import ChatTemplate
-from tests.reference import from_transformers
+from tests.reference import FAMILIES, from_transformers
 from tests.server.text.test_sentencepiece import LLAMA
 from tests.support import live, tiny_model
 from tests.support.bucket import serve_bucket
+from tests.support.folders import tensors_of
 from tests.support.orbax_trees import write_maxtext
 
 TINY = from_transformers()["tiny"]
@@ -103,6 +110,53 @@ def test_a_signal_leaves_nothing_that_looks_whole(tmp_path, number):
         assert "Traceback" not in process.stderr.read()
     assert process.returncode != 0 and not list(tmp_path.rglob("slipstream.json"))
     assert len(os.listdir(tmp_path)) == (number == signal.SIGKILL) and not out.exists()
+
+
+def test_the_tokenizer_and_the_inputs_are_not_lost(tiny_folder, tmp_path):
+    def convert(*arguments):
+        words = [*map(str, arguments), "--out", str(out), "--overwrite"]
+        with mock.patch.object(signal, "signal"):
+            return CliRunner().invoke(convert_command, words)
+
+    out = tmp_path / "out"
+    assert "has no tokenizer.json" in str(convert(FAMILIES / "qwen2").exception)
+    assert convert(tiny_folder).exit_code == 0
+    for flag, path in [
+        ("--tokenizer", out),
+        ("--hf-config-path", out / "config.json"),
+        ("--chat-template", out / "chat_template.jinja"),
+    ]:
+        assert "which the conversion reads" in str(convert(tiny_folder, flag, path).exception)
+    assert (
+        f"serve {out} --skip-tokenizer-init" in convert(tiny_folder, "--skip-tokenizer-init").output
+    )
+    assert not (out / "tokenizer.json").exists()
+
+
+@pytest.mark.slow
+def test_a_conversion_in_a_bucket_survives_its_replacement_at_every_moment(tiny_folder, tmp_path):
+    folder, out = tmp_path / "models/out", "gs://models/out"
+    shutil.copytree("tests/samples/checkpoint-v1-int4", folder)
+    recipes, allowed = [], [25]
+
+    def before_change():
+        """The bucket is as a kill would leave it now."""
+        try:
+            recipes.append(tensors_of(folder)["layers/0/up"].recipe)
+        except SetupError as error:
+            recipes.append(str(error))
+        return "The disk is full." * (len(recipes) > allowed[0])
+
+    with serve_bucket(tmp_path, before_change) as env:
+        flags = ("--out", out, "--overwrite", "--quantization", "int8")
+        assert "The disk is full" in live.command("convert", tiny_folder, *flags, **env).stderr
+        assert set(recipes) == {"int4"} and not (folder / "slipstream.json").exists()
+        same = live.command("convert", f"{out}/", "--skip-tokenizer-init", *flags[:3], **env)
+        assert "which the conversion reads" in same.stderr
+        allowed[0] = 1000
+        assert live.command("convert", tiny_folder, *flags, **env).returncode == 0
+    assert [recipe for recipe, _ in itertools.groupby(recipes)] == ["int4", "int8"]
+    assert [x.name for x in folder.rglob("slipstream*") if x.is_file()] == ["slipstream.json"]
 
 
 def test_plan_takes_a_converted_checkpoints_recipe():

@@ -17,12 +17,14 @@ PAGE = 50  # Small, so that listing a checkpoint takes several pages.
 
 
 @contextlib.contextmanager
-def serve_bucket(folder):
+def serve_bucket(folder, before_change=lambda: None):
     """Serve folder/BUCKET/PATH as gs://BUCKET/PATH, and yield a client's environment.
 
     Give it to a child process: tensorstore settles on its credentials once per process.
+    `before_change` is called before each upload and deletion, and may give a reason to refuse it.
     """
     with Server(Path(folder)) as server:
+        server.before_change = before_change
         thread = threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True)
         thread.start()
         address = f"127.0.0.1:{server.server_port}"
@@ -119,6 +121,8 @@ class Handler(BaseHTTPRequestHandler):
             return failure(412, "A precondition did not hold.")
         if query.get("ifGenerationNotMatch") == str(generation):
             return 304, b"", {}
+        if self.command != "GET" and (reason := self.server.before_change()):
+            return failure(403, reason)
         if self.command == "DELETE":
             file.unlink()
             return 204, b"", {}

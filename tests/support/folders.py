@@ -1,6 +1,7 @@
 """Changed copies of the families' folders, and refusals of them."""
 
 import json
+import os
 import re
 import shutil
 
@@ -37,3 +38,14 @@ def refused(model, message, source=None, **options):
     """Each `*` in the message stands for any text."""
     with pytest.raises(SetupError, match=".*".join(map(re.escape, message.split("*")))):
         tensors_of(model, source, **options)
+
+
+def tune_in_place(file):
+    """Flips the sign of a safetensors file's last weight. Its size and times stay as they were."""
+    before = file.stat()
+    with file.open("r+b") as opened:
+        opened.seek(-1, os.SEEK_END)
+        (last,) = opened.read()
+        opened.seek(-1, os.SEEK_END)
+        opened.write(bytes([last ^ 0x80]))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -19,8 +19,9 @@ def serve_hub(branches, lags=False):
     """`branches` gives the folder of each. Yields the address, and a list of the files sent.
 
     One that lags is a mirror whose branches name commits that it has not copied yet.
+    A branch moves when the caller gives it another branch's folder.
     """
-    folders, sent = {sha1(branch.encode()): folder for branch, folder in branches.items()}, []
+    folders, sent = {sha1(bytes(folder)): folder for folder in branches.values()}, []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -28,7 +29,9 @@ def serve_hub(branches, lags=False):
             if match := re.fullmatch(rf"/api/models/{NAME}/revision/(\w+)", path):
                 if match[1] not in branches:
                     return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-                return self.reply_json({"id": NAME, "sha": sha1(match[1].encode() + b"+" * lags)})
+                return self.reply_json(
+                    {"id": NAME, "sha": sha1(bytes(branches[match[1]]) + b"+" * lags)}
+                )
             if match := re.fullmatch(rf"/api/models/{NAME}/tree/(\w+)", path):
                 if match[1] not in folders:
                     return self.reply(404, {})
@@ -43,7 +46,7 @@ def serve_hub(branches, lags=False):
                 return self.reply(404, {"X-Error-Code": "RepoNotFound"})
             if self.headers["Authorization"] != f"Bearer {TOKEN}":
                 return self.reply(401, {"X-Error-Code": "GatedRepo"})
-            commit = sha1(match[1].encode()) if match[1] in branches else match[1]
+            commit = sha1(bytes(branches[match[1]])) if match[1] in branches else match[1]
             data = (folders[commit] / match[2]).read_bytes()
             sent.extend([match[2]] * (self.command == "GET"))
             self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{sha1(data)}"'}, data)

@@ -1,6 +1,5 @@
 """Our own format, which `slipstream convert` writes. docs/checkpoints.md specifies it."""
 
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints.store import Store
-from slipstream_engine.checkpoints.tensors import Named, Use, read_tensors
+from slipstream_engine.checkpoints.tensors import Named, Use, checksum, read_tensors
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig, Shape
 from slipstream_engine.options import Quantization
@@ -17,6 +16,8 @@ from slipstream_engine.quantization import GROUP, INPUT_UNITS, Tensor, recipe_fo
 from slipstream_engine.sizes import round_up
 
 MANIFEST = "slipstream.json"  # Written last, so only a whole checkpoint has it.
+# While a conversion in a bucket is being replaced, this folder in it holds the old one.
+PREVIOUS = "slipstream.previous"
 FORMAT_VERSION = 1
 
 
@@ -28,20 +29,19 @@ class Manifest(_Version, kw_only=True):
     quantization: Quantization
     parts: Annotated[int, msgspec.Meta(gt=0)]
     crc32: dict[str, int]  # By path in the tree. Orbax checks its metadata, and not the arrays.
+    files: dict[str, int] | None = (
+        None  # The CRC-32 of each small file, to tell ours from a user's.
+    )
 
 
 def part_folder(index: int) -> str:
     return f"weights/{index:05}"
 
 
-def checksum(array: NDArray[Any]) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
-
-
-def read_manifest(store: Store) -> Manifest | None:
-    if (content := store.read(MANIFEST)) is None:
+def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:
+    if (content := store.read(name)) is None:
         return None
-    path, content = f"{store.location}/{MANIFEST}", content.removeprefix(b"\xef\xbb\xbf")
+    path, content = f"{store.location}/{name}", content.removeprefix(b"\xef\xbb\xbf")
     try:
         if (
             version := msgspec.json.decode(content, type=_Version).format_version

@@ -18,6 +18,8 @@ BESIDE_TOKENIZER = (
     "chat_template.jinja",
     "chat_template.json",
 )
+MORE_TEMPLATES = tuple(f"additional_chat_templates/{x}.jinja" for x in ("default", "tool_use"))
+ADAPTER = "adapter_config.json"
 
 
 def presets() -> dict[str, Path]:
@@ -36,6 +38,18 @@ def tokenizer_file(path: Path) -> Path | None:
     if path.suffix == ".json" and path.name not in TOKENIZERS:
         return path if isinstance(read_json(path).get("model"), dict) else None
     return path
+
+
+def text_files(path: Path) -> list[Path]:
+    """For a tokenizer's file or folder, all that a tokenizer or a template would be read from,
+    whether or not it exists."""
+    folder, file = path if path.is_dir() else path.parent, tokenizer_file(path)
+    if not path.is_dir() and not file:
+        return []
+    candidates = [folder / name for name in TOKENIZERS] if path.is_dir() else [path]
+    # One that would lose to the tokenizer in use may come and go, as in the hub's cache.
+    candidates = candidates[: candidates.index(file) + 1] if file else candidates
+    return candidates + [folder / name for name in (*BESIDE_TOKENIZER, *MORE_TEMPLATES)]
 
 
 def read_text(path: Path) -> str:

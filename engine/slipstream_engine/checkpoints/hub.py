@@ -9,14 +9,14 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from slipstream_engine.checkpoints.folder import presets
+from slipstream_engine.checkpoints.folder import MORE_TEMPLATES, presets
 from slipstream_engine.errors import SetupError, first_line
 
 
 def download(model: str, names: Sequence[str], revision: str | None) -> Path:
     """The snapshot's folder, which is named for its commit. Files that it lacks are left out."""
     if "chat_template.jinja" in names:
-        names = [*names, "additional_chat_templates/tool_use.jinja"]
+        names = [*names, *MORE_TEMPLATES]
     # Progress bars are for a terminal, and would litter a log.
     bars = contextlib.nullcontext if sys.stderr.isatty() else disable_progress_bars
     try:

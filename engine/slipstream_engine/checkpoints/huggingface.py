@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from slipstream_engine.checkpoints.folder import read_json
 from slipstream_engine.checkpoints.tensors import (
+    Checksums,
     Named,
     Stored,
     Use,
@@ -39,8 +40,11 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(_index(folder).values())) or ["model.safetensors"]
 
 
-def read_huggingface(folder: Path, config: ModelConfig) -> Iterator[Named]:
-    stored = without(_stored_arrays(folder), _VISION, "the vision model")
+def read_huggingface(
+    folder: Path, config: ModelConfig, checksums: Checksums | None = None
+) -> Iterator[Named]:
+    stored = checksums.taken_of(_stored_arrays(folder)) if checksums else _stored_arrays(folder)
+    stored = without(stored, _VISION, "the vision model")
     # Older versions of transformers saved RoPE's frequencies, which the config gives.
     stored = [
         x._replace(name=_text_name(x.name)) for x in stored if not x.name.endswith("inv_freq")

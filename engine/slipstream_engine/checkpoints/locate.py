@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -12,14 +12,17 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from slipstream_engine import host
 from slipstream_engine.checkpoints import converted, hub, huggingface
 from slipstream_engine.checkpoints.folder import (
+    ADAPTER,
     BESIDE_TOKENIZER,
     CONFIG_FILES,
     GENERATION,
     TOKENIZERS,
     config_file,
     presets,
+    text_files,
     tokenizer_file,
 )
+from slipstream_engine.checkpoints.identity import Identity
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, Quantization, RopeOrder, SourceOptions
@@ -27,6 +30,10 @@ from slipstream_engine.options import EngineOptions, Quantization, RopeOrder, So
 Format = Literal["config", "huggingface", "orbax", "converted"]
 
 _TEXT_FILES = (*TOKENIZERS, *BESIDE_TOKENIZER)
+HOW_TO_MAKE_A_TOKENIZER = (
+    "From vocab.json and merges.txt, or from tekken.json, transformers makes a tokenizer.json: "
+    "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +47,10 @@ class Checkpoint:
     on_hub: bool = False
     quantization: Quantization = "none"  # As stored.
     rope_order: RopeOrder = "auto"
+    skip_tokenizer_init: bool = False
+    token_count: int = 0  # The tokenizer's, without its added tokens, once it has been read.
+    given: tuple[str, ...] = ()  # The folders and files that the user named for its parts.
+    identity: Identity = field(default_factory=Identity, compare=False, repr=False)
 
     def settle(self, options: EngineOptions) -> EngineOptions:
         """Weights that were stored quantized bring their own recipe."""
@@ -57,7 +68,18 @@ class Checkpoint:
 def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoint:
     """Fetches only small files, so that a model that cannot be served is refused before
     gigabytes are downloaded."""
-    found = _find(name, options.revision, tokenizer=not options.tokenizer)
+    if options.skip_tokenizer_init and options.tokenizer:
+        raise SetupError(
+            f"--skip-tokenizer-init asks for no tokenizer, and --tokenizer for "
+            f"{options.tokenizer}; pass only one of them"
+        )
+    seeks_tokenizer = not (options.tokenizer or options.skip_tokenizer_init)
+    found = _find(name, options.revision, tokenizer=seeks_tokenizer)
+    if found.format == "huggingface" and (found.config / ADAPTER).is_file():
+        raise SetupError(
+            f"{name} has an {ADAPTER}, and adapters cannot be applied. Merge it into the weights "
+            "with PEFT's merge_and_unload(), or take that file away to serve the base model"
+        )
     if options.revision and not found.on_hub:
         raise SetupError(f"--revision is for a model on the hub, and {name} is not one")
     if options.rope_order != "auto" and found.format != "orbax":
@@ -67,7 +89,7 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
         _refuse_a_folder_of_checkpoints(name, config)
     if options.hf_config_path:
         lacks_tokenizer = not tokenizer_file(tokenizer)
-        other = _find(options.hf_config_path, tokenizer=lacks_tokenizer and not options.tokenizer)
+        other = _find(options.hf_config_path, tokenizer=lacks_tokenizer and seeks_tokenizer)
         config, tokenizer = other.config, other.config if lacks_tokenizer else tokenizer
     elif found.format == "orbax" and not config_file(config).is_file():
         raise SetupError(
@@ -81,17 +103,35 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
         )
     if options.tokenizer:
         tokenizer = find_tokenizer(options.tokenizer)
+    elif options.skip_tokenizer_init:
+        tokenizer = config
     elif not tokenizer_file(tokenizer):
         tokenizer = (_tokenizer_above(name) if found.format == "orbax" else None) or config
     folders = (found.config, config, tokenizer)
     generation = next((folder for folder in folders if (folder / GENERATION).is_file()), config)
+    found.identity.add([config_file(config), generation / GENERATION, *text_files(tokenizer)])
+    found.identity.add(x for x in text_files(config) if x.name not in TOKENIZERS)  # For a template.
+    if found.format == "huggingface":
+        found.identity.add([Path(found.weights, huggingface.INDEX)])
+    named = filter(None, (name, options.hf_config_path, options.tokenizer))
+    places = (each if in_bucket(each) else _local_path(each) for each in named)
     return dataclasses.replace(
         found,
         config=config,
         tokenizer=tokenizer,
         generation=generation,
         rope_order=options.rope_order,
+        skip_tokenizer_init=options.skip_tokenizer_init,
+        given=tuple(str(place) for place in places if place),
     )
+
+
+def weight_locations(checkpoint: Checkpoint) -> list[str]:
+    """The files, or for Orbax the folder."""
+    if checkpoint.format == "huggingface":
+        folder = Path(checkpoint.weights)
+        return [str(folder / name) for name in huggingface.weight_files(folder)]
+    return [checkpoint.weights + "/weights" * (checkpoint.format == "converted")]
 
 
 def fetch_weights(checkpoint: Checkpoint) -> None:
@@ -129,7 +169,8 @@ def _find(name: str, revision: str | None = None, *, tokenizer: bool) -> Checkpo
             "folder, and for a Hugging Face folder, copy it here or mount the bucket"
         )
     if not (path := _local_path(name) or presets().get(name.lower())):
-        path = _from_hub(name, revision, (*CONFIG_FILES, huggingface.INDEX), tokenizer=tokenizer)
+        files = (*CONFIG_FILES, huggingface.INDEX, ADAPTER)
+        path = _from_hub(name, revision, files, tokenizer=tokenizer)
         return dataclasses.replace(_plain(name, "huggingface", path), on_hub=True)
     if path.is_file():
         if path.suffix != ".json":
@@ -148,11 +189,13 @@ def _plain(name: str, kind: Format, path: Path) -> Checkpoint:
 
 def _in_store(name: str, location: str) -> Checkpoint | None:
     store = Store(location)
-    if manifest := converted.read_manifest(store):
-        found = _plain(name, "converted", _small_files(store.location))
-        return dataclasses.replace(
-            found, weights=store.location, quantization=manifest.quantization
-        )
+    for whole in (store.location, f"{store.location}/{converted.PREVIOUS}"):
+        (identity := Identity()).add([f"{whole}/{converted.MANIFEST}"])
+        if manifest := converted.read_manifest(Store(whole)):
+            found = _plain(name, "converted", _small_files(whole))
+            return dataclasses.replace(
+                found, weights=whole, quantization=manifest.quantization, identity=identity
+            )
     # MaxText keeps the tree one level below the step's folder.
     for weights in (store.location + below for below in ("", "/items", "/model_params")):
         if Store(weights).is_orbax():
@@ -178,7 +221,8 @@ def find_tokenizer(name: str) -> Path:
         path = _local_path(name) or _from_hub(name, None, (), tokenizer=True)
     if not tokenizer_file(path):
         raise SetupError(
-            f"--tokenizer {name} is no tokenizer, and has no {' or '.join(TOKENIZERS)}"
+            f"--tokenizer {name} is no tokenizer, and has no {' or '.join(TOKENIZERS)}. "
+            + HOW_TO_MAKE_A_TOKENIZER
         )
     return path
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slipstream_engine.checkpoints.rope_order import in_halves, sampled_layers
 from slipstream_engine.checkpoints.tensors import (
     Named,
     Stored,
@@ -34,7 +35,7 @@ def is_maxtext(stored: Sequence[Stored]) -> bool:
 def read_maxtext(
     where: str, stored: Sequence[Stored], config: ModelConfig, rope_order: RopeOrder
 ) -> Iterator[Named]:
-    _check(where, stored, config, rope_order)
+    _check(where, stored, config)
     stored = [
         array._replace(name=_short_name(array.name))
         for array in without(stored, _TRAINING, "training state")
@@ -49,7 +50,7 @@ def read_maxtext(
     def of_layers(role: str, index: int | None, array: NDArray[Any]) -> Iterator[Named]:
         layers = enumerate(array.swapaxes(0, 1)) if index is None else [(index, array)]
         for layer, kernel in layers:
-            yield plain_name(role, layer), _plain(config, role, kernel, rope_order)
+            yield plain_name(role, layer), _plain(config, role, kernel)
 
     uses = {
         _EMBEDDING: Use((rows, config.width), embedding),
@@ -62,15 +63,19 @@ def read_maxtext(
             (config.width, rows), lambda x: [("head", x.T[: config.vocab_size])]
         )
     scanned = not any(array.name.startswith("decoder/layers_0/") for array in stored)
+    first = set()  # These show RoPE's order, which must be known before any of them is passed on.
     for role, (path, shape) in _layer_arrays(config).items():
         for index in [None] if scanned else range(config.layers):
             name = f"decoder/layers{'' if scanned else f'_{index}'}/{path}"
             whole = (shape[0], config.layers, *shape[1:]) if scanned else shape
             uses[name] = Use(whole, functools.partial(of_layers, role, index))
-    return without_tied_head(config, where, read_tensors(where, stored, uses))
+            if role in ("query", "key") and (scanned or index in sampled_layers(config)):
+                first.add(name)
+    tensors = read_tensors(where, stored, uses, first)
+    return without_tied_head(config, where, in_halves(where, config, rope_order, tensors))
 
 
-def _check(where: str, stored: Sequence[Stored], config: ModelConfig, order: RopeOrder) -> None:
+def _check(where: str, stored: Sequence[Stored], config: ModelConfig) -> None:
     if config.family not in _FAMILIES:
         raise SetupError(
             f"{where} is a MaxText checkpoint, which can be read for {', '.join(_FAMILIES)} "
@@ -85,12 +90,6 @@ def _check(where: str, stored: Sequence[Stored], config: ModelConfig, order: Rop
     if any("/AqtDotGeneral" in array.name for array in stored):
         raise SetupError(
             f"{where} is quantized in another format (AQT); give the original, with --quantization"
-        )
-    if order == "auto" and config.attention[0].rope.scaling == "llama3":
-        raise SetupError(
-            f"{where} does not show how its heads are ordered, and a wrong guess gives nonsense: "
-            "pass --rope-order interleaved if MaxText's model_name or rope_type was llama3.1, "
-            "and otherwise --rope-order halves"
         )
 
 
@@ -122,9 +121,7 @@ def _layer_arrays(config: ModelConfig) -> dict[str, tuple[str, Shape]]:
     }
 
 
-def _plain(config: ModelConfig, role: str, kernel: NDArray[Any], order: RopeOrder) -> NDArray[Any]:
-    if role in ("query", "key") and order == "interleaved":
-        kernel = np.concatenate([kernel[..., 0::2], kernel[..., 1::2]], axis=-1)
+def _plain(config: ModelConfig, role: str, kernel: NDArray[Any]) -> NDArray[Any]:
     if role == "query":  # MaxText's attention leaves the scaling of scores to this kernel.
         kernel = kernel.astype(np.float32) * config.head_size**0.5
     return kernel.reshape(config.shape_of(role)[::-1]).T

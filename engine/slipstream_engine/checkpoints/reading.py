@@ -2,15 +2,17 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from slipstream_engine.checkpoints import converted, gemma, huggingface, maxtext
 from slipstream_engine.checkpoints.dummy import read_dummy
-from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
+from slipstream_engine.checkpoints.finite import check_finite
+from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights, weight_locations
 from slipstream_engine.checkpoints.store import Store
-from slipstream_engine.checkpoints.tensors import Named
+from slipstream_engine.checkpoints.tensors import Checksums, Named
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
@@ -21,23 +23,29 @@ def read_checkpoint(
     checkpoint: Checkpoint, config: ModelConfig, options: EngineOptions
 ) -> Iterator[tuple[str, Tensor]]:
     """Tensors are quantized whole, so the model is the same on any number of shards."""
-    for name, tensor in _as_stored(checkpoint, config, dummy=options.load_format == "dummy"):
+    dummy = options.load_format == "dummy"
+    for name, tensor in _as_stored(checkpoint, config, dummy=dummy):
         values = tensor.values
         if values.ndim == 1:
             tensor = Tensor("none", values.astype(np.float32))
-            if not np.isfinite(tensor.values).all():
-                raise SetupError(f"{checkpoint.name}: {name} holds NaN or infinity")
         elif tensor.recipe == "none":
             try:
                 tensor = quantize(values, recipe_for(name, values.shape, options.quantization))
             except ValueError as error:
                 raise SetupError(f"{checkpoint.name}: cannot quantize {name}: {error}") from error
+        try:
+            if not dummy:
+                check_finite(
+                    tensor.values if tensor.scales is None else tensor.scales, options.dtype
+                )
+        except ValueError as error:
+            raise SetupError(f"{checkpoint.name}: {name} {error}") from error
         del values  # Or it would stay in memory while the next is read.
         yield name, tensor
 
 
 class Fingerprint:
-    """A checksum of each tensor's first row, which is enough to tell two fine-tunes apart."""
+    """A checksum of each tensor's first row, as it is served."""
 
     value = 0
 
@@ -51,18 +59,30 @@ class Fingerprint:
 def _as_stored(
     checkpoint: Checkpoint, config: ModelConfig, *, dummy: bool
 ) -> Iterator[tuple[str, Tensor]]:
-    if checkpoint.format == "converted" and not dummy:
-        return converted.read_converted(checkpoint.weights, config)
-    arrays = read_dummy(config) if dummy else _unquantized(checkpoint, config)
-    return ((name, Tensor("none", array)) for name, array in arrays)
+    identity = checkpoint.identity
+    if dummy:
+        with identity.unchanged():
+            yield from ((name, Tensor("none", array)) for name, array in read_dummy(config))
+    elif checkpoint.format == "converted":
+        with identity.unchanged():  # It covers the manifest, which has each array's checksum.
+            yield from converted.read_converted(checkpoint.weights, config)
+        manifest = f"{checkpoint.weights}/{converted.MANIFEST}"
+        identity.confirm_weights({checkpoint.weights: identity.files[manifest] or 0})
+    else:
+        fetch_weights(checkpoint)
+        with identity.loading(weight_locations(checkpoint)), ThreadPoolExecutor(1) as thread:
+            arrays = _unquantized(checkpoint, config, checksums := Checksums(thread))
+            yield from ((name, Tensor("none", array)) for name, array in arrays)
+        identity.confirm_weights(checksums.by_file())
 
 
-def _unquantized(checkpoint: Checkpoint, config: ModelConfig) -> Iterator[Named]:
-    fetch_weights(checkpoint)
+def _unquantized(
+    checkpoint: Checkpoint, config: ModelConfig, checksums: Checksums
+) -> Iterator[Named]:
     where = checkpoint.weights
     if checkpoint.format == "huggingface":
-        return huggingface.read_huggingface(Path(where), config)
-    stored = Store(where).arrays()
+        return huggingface.read_huggingface(Path(where), config, checksums)
+    stored = checksums.taken_of(Store(where).arrays())
     if maxtext.is_maxtext(stored):
         return maxtext.read_maxtext(where, stored, config, checkpoint.rope_order)
     if not gemma.is_gemma(stored):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from slipstream_engine.checkpoints.tensors import Stored
 from slipstream_engine.errors import SetupError
 
+ORBAX_FILES = ("_METADATA", "manifest.ocdbt")  # A checkpoint has either, or both.
 _DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr"}  # By the file that describes an array.
 
 
@@ -50,8 +51,15 @@ class Store:
         with self._errors("list"):
             return sorted(key.decode() for key in self._files.list().result())
 
+    def generations(self) -> dict[str, bytes]:
+        """By name, what every write to a file changes."""
+        names = self.names()
+        with self._errors("list"):
+            asked = {name: self._files.read(name, byte_range=slice(0, 0)) for name in names}
+            return {name: future.result().stamp.generation for name, future in asked.items()}
+
     def is_orbax(self) -> bool:
-        return any(self.read(name) is not None for name in ("_METADATA", "manifest.ocdbt"))
+        return any(self.read(name) is not None for name in ORBAX_FILES)
 
     def arrays(self) -> list[Stored]:
         """Those of the Orbax checkpoint here, each named by its path in the tree.

@@ -1,8 +1,11 @@
 """What every format's reader shares: hold the stored arrays against the config, then read them."""
 
+import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +41,42 @@ class Use(NamedTuple):
     dtypes: tuple[str, ...] = _FLOATS
 
 
-def read_tensors(where: str, stored: Sequence[Stored], uses: Mapping[str, Use]) -> Iterator[Named]:
-    """In the order of `stored`. All that can be wrong with a header is found before any reading."""
+def checksum(array: NDArray[Any]) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
+
+
+class Checksums:
+    """Of arrays as they are read. Each is taken on a thread, while the array is being packed."""
+
+    def __init__(self, thread: ThreadPoolExecutor) -> None:
+        self._thread = thread
+        self._taken: list[tuple[Stored, Future[int]]] = []
+
+    def taken_of(self, stored: Iterable[Stored]) -> list[Stored]:
+        return [array._replace(read=functools.partial(self._read, array)) for array in stored]
+
+    def by_file(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for array, taken in self._taken:
+            line = f"{array.name} {array.dtype} {taken.result()}\n"
+            found[array.file] = zlib.crc32(line.encode(), found.get(array.file, 0))
+        return found
+
+    def _read(self, array: Stored) -> NDArray[Any]:
+        if self._taken:
+            self._taken[-1][1].result()  # Or arrays could pile up in memory.
+        content = array.read()
+        self._taken.append((array, self._thread.submit(checksum, content)))
+        return content
+
+
+def read_tensors(
+    where: str, stored: Sequence[Stored], uses: Mapping[str, Use], first: Container[str] = ()
+) -> Iterator[Named]:
+    """Those named in `first`, and then the rest in the order of `stored`.
+
+    All that can be wrong with a header is found before any reading.
+    """
     for array in stored:
         use = uses.get(array.name)
         if use and array.dtype not in use.dtypes:
@@ -60,7 +97,9 @@ def read_tensors(where: str, stored: Sequence[Stored], uses: Mapping[str, Use]) 
             f"{extra[0].file} holds {_first_of([array.name for array in extra])}, "
             "for which the config has no place"
         )
-    for array in with_progress(stored, "Loading weights"):
+    for array in with_progress(
+        sorted(stored, key=lambda x: x.name not in first), "Loading weights"
+    ):
         yield from uses[array.name].unpack(array.read())
 
 

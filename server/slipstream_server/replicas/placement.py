@@ -14,6 +14,7 @@ from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, MEMORY_BYTES
 from slipstream_engine.planning.records import Layout, Machine
 from slipstream_server import worker
+from slipstream_server.model_text import check_tokenizer
 from slipstream_server.replicas.roles import Assignment
 from slipstream_server.slices.placement import member_of_slice
 
@@ -25,6 +26,11 @@ _FIRST_TPU_PORT = 8476  # libtpu's default.
 def assign_replicas(
     model: Checkpoint, options: EngineOptions, hosts: HostOptions = HostOptions()
 ) -> list[Assignment]:
+    check_tokenizer(model, options)
+    return [dataclasses.replace(x, identity=model.identity) for x in _assign(model, options, hosts)]
+
+
+def _assign(model: Checkpoint, options: EngineOptions, hosts: HostOptions) -> list[Assignment]:
     if hosts.nnodes > 1:
         return [Assignment(open_executor=member_of_slice(model, options, hosts))]
     config, options = read_config(model.config), model.settle(options)

@@ -8,8 +8,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from slipstream_engine.checkpoints.identity import Identity
 from slipstream_engine.contract import Executor
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_server import worker
@@ -35,6 +36,8 @@ log = logging.getLogger(MODULE)
 @dataclass(frozen=True, kw_only=True)
 class Start:
     open_executor: Callable[[], Executor] | Member
+    # The object that `open_executor` fills in or checks. Pickled together, the two still share it.
+    identity: Identity = field(default_factory=Identity)
     queueing: OrchestratorOptions
     step_timeout: float
     host_timeout: float = math.inf
@@ -70,7 +73,7 @@ class _Replica:
             return self._fail(str(error))
         self._engine = control.Engine(executor.limits, executor.info)
         self._orchestrator = Orchestrator(executor, self._start.queueing)
-        self._reports.send(frame(control.Ready(self._engine)))
+        self._reports.send(frame(control.Ready(self._engine, self._start.identity.weights)))
         threading.Thread(target=self._watch, daemon=True).start()
         threading.Thread(target=self._admit, args=[door], daemon=True).start()
         try:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from slipstream_engine.checkpoints.identity import Identity
 from slipstream_engine.contract import Executor
 from slipstream_server.options import ServerOptions
 from slipstream_server.orchestrator.loop import OrchestratorOptions
@@ -21,6 +22,7 @@ class Assignment:
     environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
     cpus: frozenset[int] | None = None
     chips: int = 0  # Zero on a CPU.
+    identity: Identity = field(default_factory=Identity)  # The one in the checkpoint that it opens.
 
 
 def queueing_of(options: ServerOptions) -> OrchestratorOptions:
@@ -36,6 +38,7 @@ def replica_roles(
     def start(index: int, child: Child) -> Start:
         return Start(
             open_executor=assignments[index].open_executor,
+            identity=assignments[index].identity,
             queueing=queueing_of(options),
             step_timeout=options.step_timeout,
             host_timeout=options.host_timeout,
@@ -53,6 +56,7 @@ def replica_roles(
             start=functools.partial(start, index),
             sockets=[door.inside],
             environment=assignment.environment,
+            identity=assignment.identity,
         )
         for index, (assignment, door) in enumerate(zip(assignments, doors, strict=True))
     ]

@@ -1,7 +1,7 @@
 """What a child and the supervisor say on the socket between them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
@@ -32,6 +32,7 @@ def whole_of(engines: Sequence[Engine]) -> tuple[EngineInfo, Limits]:
 
 class Ready(Message):
     engine: Engine | None = None  # Only a replica has one.
+    weights: Mapping[str, int] | None = None  # The checksums of what it loaded, by file.
 
 
 class Beat(Message):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from slipstream_engine.checkpoints.identity import Identity
 from slipstream_engine.errors import SetupError
 from slipstream_server.frames import frame, take_frames
 from slipstream_server.supervision import control
@@ -34,6 +35,7 @@ class Role:
     start: Callable[["Child"], object]  # What to tell the next process.
     sockets: Sequence[socket.socket]
     environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
+    identity: Identity = field(default_factory=Identity)  # Of the model that it loads.
 
 
 class Child:
@@ -145,6 +147,10 @@ class Supervisor:
                 return self._lose(child, f"failed: {report.cause}", report.never_worked)
             self.is_stopping |= isinstance(report, control.Finished)
             if isinstance(report, control.Ready):
+                try:  # Replicas that start together cannot know what the others have loaded.
+                    child.role.identity.confirm_weights(report.weights or {})
+                except SetupError as error:
+                    return self._lose(child, f"failed: {error}")
                 child.ready_at, child.engine = time.monotonic(), child.engine or report.engine
                 if child.restarts:
                     log.info("%s is serving again", child.role.name.capitalize())

@@ -8,7 +8,15 @@ import tokenizers
 
 from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_server.text.special_tokens import PLAIN_MARK, Configs, ids_in_configs, named_tokens
+from slipstream_server.text.special_tokens import (
+    PLAIN_MARK,
+    AddedToken,
+    Configs,
+    added_tokens,
+    ids_in_configs,
+    named_tokens,
+    special_spellings,
+)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -30,10 +38,13 @@ class JsonTokenizer:
             [x for x in steps if x is not None]
         )
 
+        self._add_tokens_of(path)
+
         self.special_tokens = named_tokens(path.parent) or self._named_by_configs(configs)
         self.bos_id = next(iter(self._ids_for("bos", configs)), None)
         self.stop_ids = frozenset(self._ids_for("eos", configs))
-        self.longest_token = max(map(len, self._backend.get_vocab()))
+        vocabulary = self._backend.get_vocab()
+        self.longest_token = max(map(len, vocabulary))
 
         decoder = json.loads(source).get("decoder") or {}
         decoders = {step.get("type") for step in decoder.get("decoders", [decoder])}
@@ -41,6 +52,7 @@ class JsonTokenizer:
         self._has_byte_tokens = "ByteFallback" in decoders
         self._added = self._backend.get_added_tokens_decoder()
         self.added_spellings = {token: added.content for token, added in self._added.items()}
+        self.token_count = 1 + max(set(vocabulary.values()) - self._added.keys(), default=-1)
         self._special_ids = {token for token, added in self._added.items() if added.special}
         self._bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -71,6 +83,30 @@ class JsonTokenizer:
             return None
         return piece.removeprefix(b" ") if self._pads_with_space else piece
 
+    def _add_tokens_of(self, path: Path) -> None:
+        """The files beside a tokenizer may add tokens to it, as they do in transformers."""
+        backend, folder = self._backend, path.parent
+        own = {x.content: x for x in backend.get_added_tokens_decoder().values()}
+        listed = {
+            token: x for token, x in added_tokens(folder).items() if _is_news(x, own.get(x.content))
+        }
+        for spelling in special_spellings(folder) - {*own, *(x.content for x in listed.values())}:
+            if (named := backend.token_to_id(spelling)) is not None:
+                listed[named] = AddedToken(spelling, special=True)
+        normalized = {spelling for spelling, x in own.items() if x.normalized}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(**vars(x), normalized=x.content in normalized)
+                for _, x in sorted(listed.items())
+            ]
+        )
+        for token, added in listed.items():
+            if (found := backend.token_to_id(added.content)) != token:
+                raise SetupError(
+                    f"the files beside {path} give {added.content!r} the id {token}, but in that "
+                    f"tokenizer it is {found}; take them all from one model"
+                )
+
     def _find_bytes(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token)
         if piece is None:
@@ -98,6 +134,14 @@ class JsonTokenizer:
             for token in ids_in_configs(configs, role)[:1]
             if (piece := self._backend.id_to_token(token))
         }
+
+
+def _is_news(added: AddedToken, own: tokenizers.AddedToken | None) -> bool:
+    if own is None:
+        return True
+    # The older added_tokens.json gives only spellings, which say nothing against a token's flags.
+    is_bare = added == AddedToken(added.content)
+    return not is_bare and any(getattr(own, flag) != x for flag, x in vars(added).items())
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -53,6 +53,7 @@ class SentencePieceTokenizer:
         own = enumerate(proto.pieces)
         self.added_spellings = {token: x.piece for token, x in own if x.type == x.USER_DEFINED}
         self.added_spellings |= {token: added.content for token, added in self._added.items()}
+        self.token_count = 1 + max(set(range(len(self._pieces))) - self._added.keys(), default=-1)
         self._special_ids = {token for token, added in self._added.items() if added.special}
         self._bytes: dict[int, bytes] = {}
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Protocol
 
-from slipstream_engine.checkpoints.folder import GENERATION, config_file, tokenizer_file
+from slipstream_engine.checkpoints.folder import GENERATION, config_file, read_json, tokenizer_file
 from slipstream_engine.errors import SetupError
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.text.json_tokenizer import JsonTokenizer
@@ -21,6 +21,7 @@ class Tokenizer(Protocol):
     bos_id: int | None
     stop_ids: frozenset[int]
     longest_token: int  # In characters.
+    token_count: int  # One more than the highest id that is not an added token's.
     # A broken character decodes to a U+FFFD for each byte, and a special token breaks one.
     replaces_each_byte: bool
 
@@ -53,11 +54,13 @@ def load_tokenizer(
                 f"there is no tokenizer at {path}: --tokenizer takes a tokenizer.json, "
                 "a SentencePiece model, or a folder with tokenizer.json or tokenizer.model"
             )
-        log.warning(
-            "There is no tokenizer, so prompts must be token ids, and answers show ids. "
-            "Name one with --tokenizer."
-        )
         return NoTokenizer(configs)
+    settings = file.with_name("tokenizer_config.json")
+    if read_json(settings, optional=True).get("split_special_tokens"):
+        raise SetupError(
+            f"{settings} sets split_special_tokens, which is not supported, since a chat "
+            "template's markers would become plain text; take that setting out"
+        )
     kind = JsonTokenizer if file.suffix == ".json" else SentencePieceTokenizer
     tokenizer = kind(file, configs)
     if path != model:
@@ -74,6 +77,7 @@ class NoTokenizer:
     """Takes no text, and spells each token as its id."""
 
     replaces_each_byte = False
+    token_count = 0
 
     def __init__(self, configs: Configs) -> None:
         self.special_tokens: dict[str, str] = {}
@@ -85,7 +89,7 @@ class NoTokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise InvalidRequest(
             "this model has no tokenizer; "
-            "send a list of token ids, or start the server with --tokenizer",
+            "send a list of token ids, or start the server with a tokenizer (see --tokenizer)",
             param="prompt",
         )
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -20,6 +21,7 @@ from tests.support.scoring import assert_as_transformers, score
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 QWEN = FAMILIES / "qwen2"
+UP = "model.layers.1.mlp.up_proj.weight"
 
 
 def convert(model, out, quantization="none", overwrite=False):
@@ -93,11 +95,17 @@ def test_nothing_is_overwritten_unasked_and_only_a_conversion_when_asked(tmp_pat
     with pytest.raises(SetupError, match=r"cannot write .*Not a directory"):
         convert(QWEN, other / "config.json", overwrite=True)
     assert contents(tmp_path) == before
-    assert find_model(str(convert(out, out, "int8", overwrite=True))).quantization == "int8"
+    assert find_model(str(convert(QWEN, out, "int8", overwrite=True))).quantization == "int8"
     assert sorted(tmp_path.iterdir()) == [other, out]
 
 
-@pytest.mark.parametrize("name", ["README.md", "original/config.json", "weights/mine.bin"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("README.md", "original/config.json", "weights/mine.bin", "weights/00000/epoch.pt"),
+        *("weights/00000/d/notes", "weights/00007/_METADATA", "tokenizer.json", "config.json"),
+    ],
+)
 def test_overwrite_spares_a_folder_with_anything_else_in_it(tmp_path, name):
     out = convert(QWEN, tmp_path / "out")
     (out / name).parent.mkdir(exist_ok=True)
@@ -106,6 +114,43 @@ def test_overwrite_spares_a_folder_with_anything_else_in_it(tmp_path, name):
     with pytest.raises(SetupError, match="which is no part of a converted checkpoint"):
         convert(QWEN, out, overwrite=True)
     assert contents(tmp_path) == before
+
+
+def test_overwrite_spares_a_folder_that_only_looks_like_a_conversion(tmp_path):
+    (tmp_path / "weights/00000").mkdir(parents=True)
+    for name in ("config.json", "weights/00000/epoch.pt"):
+        (tmp_path / name).write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(SetupError, match="is no converted checkpoint"):
+        convert(QWEN, tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_released_conversion_is_replaced_and_keeps_its_modes(tmp_path):
+    out = Path(shutil.copytree(SAMPLES / "checkpoint-v1-int4", tmp_path / "out"))
+    for path in (out, *out.rglob("*")):
+        path.chmod(0o750 if path.is_dir() else 0o640)
+    (out / "config.json").chmod(0o600)
+    assert find_model(str(convert(QWEN, out, "int8", overwrite=True))).quantization == "int8"
+    modes = {path: path.stat().st_mode & 0o777 for path in (out, *out.rglob("*"))}
+    assert modes.pop(out / "config.json") == 0o600
+    assert all(mode == (0o750 if path.is_dir() else 0o640) for path, mode in modes.items())
+
+
+def test_the_source_is_never_the_output(tmp_path, monkeypatch):
+    source = Path(shutil.copytree(SAMPLES / "checkpoint-v1-none", tmp_path / "models/source"))
+    (tmp_path / "link").symlink_to(source)
+    (view := tmp_path / "view").mkdir()  # A folder of links, as in the hub's cache.
+    for path in source.iterdir():
+        (view / path.name).symlink_to(path)
+    monkeypatch.chdir(tmp_path)
+    before = contents(tmp_path)
+    spellings = ("models/source/", "link", "view/../link/.", "models", "link/weights/int4")
+    for model, out in [*((source, x) for x in spellings), (Path("link"), source), (view, source)]:
+        with pytest.raises(SetupError, match=r"overlaps .* which the conversion reads"):
+            convert(model, out, "int4", overwrite=True)
+    assert contents(tmp_path) == before
+    convert(source, "models/source-int4", "int4")
 
 
 def test_places_that_cannot_take_it_are_named(tmp_path, monkeypatch):
@@ -134,6 +179,18 @@ def test_an_interruption_leaves_what_was_there(tmp_path, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             convert(QWEN, target, "int8", overwrite=True)
     assert contents(tmp_path) == before and list(tmp_path.iterdir()) == [out]
+
+
+def test_weights_that_are_not_finite_are_neither_written_nor_read(tmp_path):
+    bad = copy_of("qwen2", tmp_path / "bad", lambda x: x[UP].put(50, np.inf))
+    with pytest.raises(SetupError, match="layers/1/up holds NaN or infinity"):
+        convert(bad, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [bad]
+    for recipe, part in [("none", "values"), ("int8", "scales"), ("int4", "scales")]:
+        tensors = tensors_of(QWEN, quantization=recipe)
+        getattr(tensors["layers/1/up"], part).put(3, np.nan)
+        with mock.patch.object(writing, "read_checkpoint", return_value=tensors.items()):
+            refused(convert(QWEN, tmp_path / recipe, recipe), "layers/1/up holds NaN or infinity")
 
 
 def test_damage_and_a_later_version_are_named(tmp_path):

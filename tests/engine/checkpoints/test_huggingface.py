@@ -4,6 +4,7 @@ import json
 import logging
 import pickle
 
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
@@ -84,6 +85,29 @@ def test_weights_that_are_not_finite_are_not_quantized(tmp_path, recipe, bad):
     refused(tmp_path, "layers/1/up: it holds NaN or infinity", quantization=recipe)
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+def test_nor_are_they_served_unquantized(tmp_path, dtype, bad):
+    for stored, name in [(EMBEDDING, "embedding"), (HEAD, "head"), (NORM, "final_norm")]:
+        weights = {key: x.astype(dtype) for key, x in tiny_model.tensors().items()}
+        weights[stored].put(-1, bad)
+        refused(tiny_model.write(tmp_path, weights), f"{name} holds NaN or infinity")
+
+
+def test_a_value_that_overflows_in_bfloat16_is_refused_there(tmp_path):
+    weights = tiny_model.tensors()
+    weights[HEAD][5, 5] = -3.4e38
+    refused(tiny_model.write(tmp_path, weights), "head holds 3.4e+38*bfloat16", dtype="bfloat16")
+    assert tensors_of(tmp_path, dtype="float32")
+    weights[HEAD][5, 5] = -3.3e38
+    assert tensors_of(tiny_model.write(tmp_path, weights), dtype="bfloat16")
+
+
+def test_an_adapter_is_not_left_out_in_silence(tmp_path):
+    (copy_of("qwen3", tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    refused(tmp_path, "has an adapter_config.json*Merge it")
+
+
 def test_missing_and_broken_files_are_named(tmp_path):
     refused(tmp_path / "absent", "there is no folder")
     refused("", "name is empty")
@@ -107,8 +131,8 @@ def test_a_folders_code_and_pickles_are_never_run(tmp_path):
         def __reduce__(self):
             return marker.touch, ()
 
-    copy_of("phi3", tmp_path, auto_map={"AutoModelForCausalLM": "modeling.Model"})
-    (tmp_path / "modeling.py").write_text(f"open({str(marker)!r}, 'w')")
+    copy_of("phi3", tmp_path, auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
+    (tmp_path / "modeling_phi3.py").write_text(f"open({str(marker)!r}, 'w')")
     (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Marking()))
     assert_same(tmp_path, "phi3")
     (tmp_path / "model.safetensors").unlink()

@@ -1,14 +1,17 @@
 """MaxText's and Gemma's trees, written by code that shares nothing with the readers."""
 
 import functools
+import json
 import logging
+import re
 import shutil
 
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from slipstream_engine.checkpoints.locate import find_model
+from slipstream_engine.checkpoints.locate import fetch_weights, find_model
 from slipstream_engine.options import SourceOptions
 from tests.reference import FAMILIES, from_transformers
 from tests.support import tiny_model
@@ -54,7 +57,7 @@ def test_smollm2_in_each_maxtext_layout_scores_as_transformers(tmp_path, layout)
     # Dividing by 8 is exact in bfloat16, which keeps the optimizer's state small.
     options = {"interleaved": interleaved, "dtype": ml_dtypes.bfloat16}
     items = write_maxtext(original, tmp_path / "run", **layout, **options)
-    source = with_config(reference["model"], rope_order="interleaved" if interleaved else "auto")
+    source = with_config(reference["model"])
     ids = reference["prose"]["ids"][:97]
     found = score(items, source, ids[:-1], max_model_len=128)[range(96), ids[1:]]
     shutil.rmtree(tmp_path / "run")
@@ -90,12 +93,30 @@ def test_a_gemma_release_has_its_tokenizer_beside_it_and_may_see_images(tmp_path
     refused(release, "layer_0/attn/kv_einsum has shape", with_config(FAMILIES / "gemma2"))
 
 
-def test_llama_3_1_must_be_told_its_rope_order(tiny_folder, tmp_path):
+def test_untrained_weights_of_llama_3_1_must_be_told_their_rope_order(tiny_folder, tmp_path):
     items = write_maxtext(tiny_folder, tmp_path, scanned=False, interleaved=True)
-    refused(items, "pass --rope-order interleaved", with_config(tiny_folder))
+    refused(items, "pass --rope-order interleaved*Meta's*3.3", with_config(tiny_folder))
     assert_same_weights(items, tiny_folder, rope_order="interleaved")
     with pytest.raises(AssertionError):
         assert_same_weights(items, tiny_folder, rope_order="halves")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("order", "wrong"), [("halves", "interleaved"), ("interleaved", "halves")])
+def test_trained_weights_show_their_rope_order(tmp_path, order, wrong):
+    """Ten of SmolLM2's layers under Llama 3.3's scaling, for which both orders are in use."""
+    fetch_weights(smol := find_model(from_transformers()["model"]))
+    config = json.loads((smol.config / "config.json").read_text())
+    weights = load_file(smol.config / "model.safetensors")
+    weights = {k: x for k, x in weights.items() if not re.search(r"layers\.\d\d", k)}
+    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"][:100]
+    config |= {"num_hidden_layers": 10, "vocab_size": 100, "head_dim": 64}
+    config["rope_scaling"] = tiny_model.CONFIG["rope_scaling"]
+    folder = tiny_model.write(tmp_path / "model", weights, **config)
+    layout = {"scanned": order == "halves", "interleaved": order == "interleaved"}
+    items = write_maxtext(folder, tmp_path / "run", **layout, dtype=ml_dtypes.bfloat16)
+    assert_same_weights(items, folder)
+    refused(items, f"trained with RoPE's order {order}", with_config(folder, rope_order=wrong))
 
 
 def test_what_a_tree_needs_beside_it_is_named(tmp_path):

@@ -41,18 +41,15 @@ def stream(server, max_tokens):
 
 @pytest.mark.slow
 def test_two_cpu_replicas_give_the_tokens_of_one_and_compute_each_prompt_once(
-    tiny_folder, tiny_executor, tmp_path
+    tiny_folder, tiny_executor
 ):
     # Their lengths are powers of two, so a sum shows exactly which prompts are in it.
     prompts = [[n + 1] * 2**n for n in range(8)]
     sampling = {"temperature": 0.9, "seed": 5, "logprobs": 0}
     one, _ = run(tiny_executor(), [request(prompt, 40, **sampling) for prompt in prompts])
     flags = ["--dtype", "float32", "--max-num-batched-tokens", "4", "--data-parallel-size", "2"]
-    config = tmp_path / "bare"  # With no tokenizer, an answer's text is its ids.
-    config.mkdir()
-    for name in ("config.json", "model.safetensors"):
-        (config / name).symlink_to(tiny_folder / name)
-    with live.as_process(config, *flags) as server, ThreadPoolExecutor(8) as pool:
+    flags += ["--skip-tokenizer-init"]  # An answer's text is then its ids.
+    with live.as_process(tiny_folder, *flags) as server, ThreadPoolExecutor(8) as pool:
 
         def ask(prompt):
             body = {"prompt": prompt, "max_tokens": 40, "ignore_eos": True}

@@ -18,12 +18,10 @@ def config(tmp_path):
     return path
 
 
-def test_without_a_tokenizer_only_ids_are_taken(config, caplog):
+def test_without_a_tokenizer_only_ids_are_taken(config):
     for paths in ([config], [config, config], [config.parent]):
-        caplog.clear()
         with pytest.raises(InvalidRequest, match="token ids"):
             load_tokenizer(*paths).encode("a", add_special_tokens=True)
-        assert "--tokenizer" in caplog.text
     tokenizer = load_tokenizer(config)
     assert (tokenizer.bos_id, tokenizer.stop_ids) == (9, {7, 8})
 
@@ -45,6 +43,31 @@ def test_a_lone_json_file_takes_the_roles_from_the_model(tmp_path, tiny_folder):
     tiny_model.tokenizer().save(str(tmp_path / "mine.json"))
     tokenizer = load_tokenizer(tmp_path / "mine.json", tiny_folder)
     assert tokenizer.special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+def test_tokens_that_only_the_files_beside_it_add_are_found(tmp_path):
+    """transformers 5 gives these ids."""
+    tiny_model.tokenizer().save(str(tmp_path / "tokenizer.json"))
+    added = {
+        "261": {"content": "<call>", "rstrip": True},
+        "262": {"content": "<x>", "special": True},
+    }
+    settings = {"added_tokens_decoder": added, "additional_special_tokens": ["aE"]}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = load_tokenizer(tmp_path)
+    ids = tokenizer.encode("<call> b<x>aE", add_special_tokens=True)
+    assert ids == [BOS, 261, ord("b"), 262, 259]
+    assert list(filter(tokenizer.is_special, ids)) == [BOS, 262, 259]
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<far>": 300}))
+    with pytest.raises(SetupError, match="give '<far>' the id 300"):
+        load_tokenizer(tmp_path)
+
+
+def test_splitting_special_tokens_is_refused(tmp_path):
+    tiny_model.tokenizer().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"split_special_tokens": true}')
+    with pytest.raises(SetupError, match="split_special_tokens"):
+        load_tokenizer(tmp_path)
 
 
 def test_the_json_file_wins_in_a_folder(tmp_path):

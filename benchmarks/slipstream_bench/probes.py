@@ -18,7 +18,7 @@ from huggingface_hub.constants import HF_HOME
 
 from slipstream_bench import servers
 from slipstream_bench.engines import Engine
-from slipstream_bench.load import openai_client
+from slipstream_bench.load import grpc_client
 from slipstream_bench.load.client import Message, Stream
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.measure import measure_in_full
@@ -109,7 +109,7 @@ def _warm_start(engine: Engine) -> float:
 
 def _longest_gap(engine: Engine) -> float:
     async def run(url: str) -> float:
-        async with openai_client.connect(url, Workload(), None) as client:
+        async with grpc_client.connect(url, Workload(), None) as client:
             await client.describe(None)
             prompt = random.Random(0).choices(range(engine.config.vocab_size), k=_LONG_PROMPT)
             stream = Stream()
@@ -126,8 +126,10 @@ def _longest_gap(engine: Engine) -> float:
         gaps = np.diff(stream.arrivals)
         return float(gaps[_USUAL_GAPS:].max() / np.median(gaps[:_USUAL_GAPS]))
 
-    with _serving(engine) as target:
-        return uvloop.run(run(target.url))
+    # Over HTTP our server sends no chunk for a token without text, which would join two gaps.
+    launch, address = servers.slipstream(engine.model, as_arguments(engine.flags)).with_grpc()
+    with servers.started(launch, engine.label):
+        return uvloop.run(run(address))
 
 
 def _run(target: Target, **workload: Any) -> LoadResult:

@@ -157,7 +157,8 @@ def test_a_projection_has_the_doubts_of_its_steps(monkeypatch):
 
 
 def test_a_busy_neighbour_is_in_the_results(monkeypatch):
-    monkeypatch.setattr(measure, "cpu_seconds", lambda _, clock=itertools.count(): next(clock))
+    clock = itertools.count()
+    monkeypatch.setattr(measure, "cpu_seconds", lambda _: next(clock))
     monkeypatch.setattr(measure, "_IDLE_TRIES", 1)
     with mock() as a, mock() as b:
         assert "keeps a core busy" in call("compare", a, b, "--rounds", 2, *SMALL)

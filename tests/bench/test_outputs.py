@@ -1,6 +1,7 @@
 """No command destroys what it did not write, and finished work survives an error."""
 
 import asyncio
+import hashlib
 import itertools
 import json
 import os
@@ -66,6 +67,19 @@ def test_a_data_set_is_never_the_output(command, name):
 def test_timed_steps_are_not_replaced_by_their_projection():
     shutil.copy(SAMPLE, "steps.json")
     assert "it is the input" in refusal("project", "--steps", "steps.json", "--out", "steps.json")
+
+
+def test_a_models_config_is_not_replaced_by_its_steps():
+    Path("config.json").write_text("{}")
+    assert "it is the input" in refusal("step", "config.json", "--out", "config.json")
+
+
+def test_a_data_set_that_goes_during_the_run_does_not_lose_the_result():
+    Path("d.jsonl").write_text(PROMPTS)
+    with mock(lambda body: Path("d.jsonl").unlink(missing_ok=True) or at_once(body)) as url:
+        call(*RUN, "--base-url", url, "--dataset", "d.jsonl", "--out", "a.json")
+    (result,) = read_results(Path("a.json"))
+    assert result.dataset_sha256 == hashlib.sha256(PROMPTS.encode()).hexdigest()
 
 
 @pytest.mark.parametrize("other", ["x", "link"])

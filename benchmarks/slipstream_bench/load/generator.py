@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import gc
+import hashlib
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +57,7 @@ class Answer(NamedTuple):
 class Run:
     served: Served
     chips: int | None
+    dataset_sha256: str | None = None
     skipped_prompts: int = 0
     doubts: dict[str, str] = field(default_factory=dict)
     duration: float = 0
@@ -97,6 +100,8 @@ async def run_load(
         room = served.max_model_len and served.max_model_len - (trial.prompt_tokens or 0)
         chats, skipped, doubts = make_prompts(workload, vocab_size, room=room, as_text=as_text)
         run = Run(served=served, chips=chips, skipped_prompts=skipped, doubts=doubts)
+        if workload.dataset:  # Now, since the file may change or go while the run lasts.
+            run.dataset_sha256 = hashlib.sha256(Path(workload.dataset).read_bytes()).hexdigest()
         sender = _Sender(client, run, target.timeout, chats, progress)
         watch = Watch(target.pid or local_server(target.url))
         gc.freeze()  # Or a full collection would walk every prompt, while tokens wait.

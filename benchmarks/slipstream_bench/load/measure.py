@@ -12,7 +12,7 @@ from slipstream_bench.load.generator import Target, run_load
 from slipstream_bench.load.watch import cpu_seconds, family
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.progress import progress_bar
-from slipstream_bench.results.doubts import with_doubts
+from slipstream_bench.results.doubts import fell_short, with_doubts
 from slipstream_bench.results.figures import summarize
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
@@ -35,12 +35,14 @@ def measure(target: Target, workload: Workload, price: float | None = None) -> L
 
 
 def measure_in_full(target: Target, workload: Workload) -> LoadResult:
-    """For a figure that a failed request or an interruption would spoil."""
+    """For a figure that a failed request, a short answer or an interruption would spoil."""
     result = measure(target, workload)
     if result.cut_short:
         raise KeyboardInterrupt
     if result.failed:
         raise SetupError(f"{result.failed} requests to {result.label} failed")
+    if fell_short([result]):
+        raise SetupError(f"{result.label} did not do the work: {'; '.join(result.doubts.values())}")
     return result
 
 

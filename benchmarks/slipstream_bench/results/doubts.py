@@ -1,7 +1,7 @@
 """Why a result's figures may mislead, and when two sets of runs did unlike work."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
 
@@ -11,8 +11,12 @@ from slipstream_bench.results.records import LoadResult, Record, StepResult
 
 R = TypeVar("R", bound=Record)
 
-BEATEN_ROOFLINE, WRONG_LENGTHS = "beaten roofline", "wrong lengths"
-CACHED, CUT_PROMPTS, UNVERIFIED = "cached prompts", "cut prompts", "unverified prompt tokens"
+BEATEN_ROOFLINE = "beaten roofline"
+BUSY_GENERATOR = "busy generator"
+CACHED = "cached prompts"
+CUT_PROMPTS = "cut prompts"
+WRONG_LENGTHS = "wrong lengths"
+UNVERIFIED = "unverified prompt tokens"
 UNVERIFIED_WORDS = (
     "the prompts' tokens are those that were sent, since the server does not count them. JetStream "
     "cuts a prompt to its max_prefill_length in silence, so figures of all tokens may be too high"
@@ -43,9 +47,9 @@ def doubts_of(result: Record) -> dict[str, str]:
     return found | result.doubts
 
 
-def with_doubts(result: R, more: dict[str, str] = {}) -> R:  # noqa: B006
+def with_doubts(result: R, more: Mapping[str, str] = {}) -> R:
     """With all of them stored, for whoever reads the file without us."""
-    return msgspec.structs.replace(result, doubts=doubts_of(result) | more)
+    return msgspec.structs.replace(result, doubts={**doubts_of(result), **more})
 
 
 def cache_doubt(result: LoadResult, cached_tokens: int) -> dict[str, str]:
@@ -74,7 +78,7 @@ def _of_load(run: LoadResult) -> Iterator[tuple[str, str]]:
     share, lag = run.generator_cpu_share or 0, run.generator_lag_ms or 0
     if share > _BUSY_SHARE or lag > max(LEAST_LAG_MS, _LAG_SHARE * (run.median_tpot_ms or 0)):
         yield (
-            "busy generator",
+            BUSY_GENERATOR,
             f"the generator may be the limit: it used {share:.0%} of a core, and ran {lag:.1f} ms "
             "late on average. Give it a core of its own, or split the load over several",
         )

@@ -1,6 +1,5 @@
 """From a run's answers to its figures."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -43,7 +42,7 @@ def summarize(
         chips=run.chips,
         server=run.served.facts | target.facts,
         workload=public_workload(workload),
-        dataset_sha256=workload.dataset and _digest(workload.dataset),
+        dataset_sha256=run.dataset_sha256,
         skipped_prompts=run.skipped_prompts,
         partial=run.cut_short,
         cut_short=run.cut_short,
@@ -130,8 +129,3 @@ def _spread(name: str, seconds: ArrayLike) -> dict[str, Any]:
     figures = [times.mean(), *np.percentile(times, [50, 90, 99])]
     kinds = ("mean", "median", "p90", "p99")
     return {f"{kind}_{name}_ms": float(x) for kind, x in zip(kinds, figures, strict=True)}
-
-
-def _digest(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

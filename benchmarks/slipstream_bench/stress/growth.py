@@ -18,6 +18,7 @@ from slipstream_bench.load.measure import measure, measure_in_full
 from slipstream_bench.load.watch import cpu_seconds, family
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.recipes import as_arguments
+from slipstream_bench.results.doubts import BUSY_GENERATOR
 from slipstream_engine.errors import SetupError
 
 _LEAST_CPU_SECONDS = 1.5  # A process's CPU time is counted in hundredths.
@@ -91,4 +92,6 @@ def overload_loss(engine: Engine) -> tuple[float, dict[str, float]]:
     best, loaded = (statistics.median(x.output_throughput for x in y) for y in (peaks, overloads))
     refused = sum(x.failed for x in overloads) / (2 * _PEAK_PROMPTS * len(overloads))
     details = {"peak, tokens/s": best, "overloaded": loaded, "refused, %": 100 * refused}
+    if busy := sum(BUSY_GENERATOR in run.doubts for run in peaks + overloads):
+        details["runs in which the generator may be the limit"] = busy
     return 100 * (1 - loaded / best), details

@@ -29,6 +29,7 @@ from tests.bench.support import (
     TOKEN,
     at_once,
     bench,
+    call,
     jetstream,
     made_up,
     mock,
@@ -200,7 +201,7 @@ def test_our_server_describes_itself_and_the_result_names_nobody(server, tmp_pat
 
 def test_failed_requests_fail_the_command(server):
     load = ["--input-len", 20, "--output-len", 50, "--num-prompts", 6]
-    assert "6 requests failed" in bench("run", "--base-url", server.url, *load, status=1).stderr
+    assert "6 requests failed" in call("run", "--base-url", server.url, *load, fails=True)
 
 
 def test_a_jetstream_server_needs_none_of_our_fields():
@@ -238,7 +239,7 @@ def test_a_sweep_gives_its_verdict_a_plot_and_a_spreadsheet(tmp_path):
     files = ["--plot", tmp_path / "a.png", "--csv", tmp_path / "a.csv"]
     with mock() as url:
         load = ["--rate", "100,200", "--num-prompts", 4, "--goodput", "ttft:1e9"]
-        shown = bench("sweep", "--base-url", url, *load, *files).stdout
+        shown = call("sweep", "--base-url", url, *load, *files)
     assert "The highest rate within the limits is 200," in shown
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 1 + 2

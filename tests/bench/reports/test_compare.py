@@ -10,7 +10,7 @@ from slipstream_bench.reports.comparison import comparable, comparison
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.ratios import ratio
 from slipstream_engine.errors import SetupError
-from tests.bench.support import at_once, bench, made_up, mock, workload, write_results
+from tests.bench.support import at_once, call, made_up, mock, workload, write_results
 
 
 @pytest.mark.parametrize("paired", [True, False])
@@ -40,7 +40,7 @@ def test_stored_results_with_what_differed(tmp_path):
     write_results(
         [made_up(x * 0.9, server={"kernels": "other"}) for x in speeds], tmp_path / "b.json"
     )
-    shown = bench("compare", "a.json", "b.json", cwd=tmp_path).stdout
+    shown = call("compare", tmp_path / "a.json", tmp_path / "b.json")
     assert "0.90 (0.87-0.93), slower" in shown and "1.00 (1.00-1.00), no difference shown" in shown
     assert shown.splitlines()[-1].replace(" ", "") == "|server.kernels|avx2|other|"
 
@@ -72,7 +72,7 @@ def test_live_servers_take_turns_with_fresh_prompts(tmp_path):
         return answer
 
     with mock(recorder("a")) as a, mock(recorder("b")) as b:
-        bench("compare", a, b, "--rounds", 3, "--num-prompts", 1, "--out", tmp_path / "out.json")
+        call("compare", a, b, "--rounds", 3, "--num-prompts", 1, "--out", tmp_path / "out.json")
     assert "".join(name for name, _ in seen) == "ab" + "abbaab"  # After a warm-up of each.
     assert len({prompt for _, prompt in seen}) == len(seen)
     assert b"127.0.0.1" not in msgspec.json.encode(read_results(tmp_path / "out.json"))

@@ -22,14 +22,14 @@ from slipstream_bench.results.records import (
     public_settings,
 )
 from slipstream_engine.errors import SetupError
-from tests.bench.support import ROOT, bench, made_up, write_results
+from tests.bench.support import ROOT, call, made_up, write_results
 
 SAMPLES = ROOT / "tests/samples"
 HOSTILE = ["a|b", "<img src=x>", "[a](b)", "*a* _b_ `c` ~~d~~", "a\\", "&lt;", "Q8_0"]
 
 
 def test_the_summary_is_what_report_writes():
-    bench("report", "--check")
+    call("report", "--check")
 
 
 def test_the_first_format_opens_whole():

@@ -1,6 +1,7 @@
 """The sampler, against a plain one that sorts."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -125,6 +126,28 @@ def test_seed_choice_and_position_each_change_the_draws():
         [row(position=index, **hot) for index in range(40)],
     ):
         assert len(set(sample(flat, rows).tokens)) > 30
+
+
+def test_every_bit_of_a_seed_counts_and_near_draws_are_independent():
+    """Two draws from 500 equal tokens agree only by chance, even where one number goes up as
+    another goes down."""
+    flat = np.zeros(VOCAB)
+
+    def draws(numbers):
+        rows = [row(at, seed=seed, choice=choice, temperature=1) for seed, choice, at in numbers]
+        return sample(flat, rows).tokens
+
+    seeds = [0, *(1 << bit for bit in range(64))]
+    by_seed = draws((seed, 0, at) for seed in seeds for at in range(8)).reshape(-1, 8)
+    assert len(set(map(tuple, by_seed))) == len(seeds)
+
+    grid = np.reshape(draws(itertools.product(range(15), repeat=3)), (15, 15, 15))
+    middle = grid[1:-1, 1:-1, 1:-1].ravel()
+    for shift in set(itertools.product((-1, 0, 1), repeat=3)) - {(0, 0, 0)}:
+        beside = np.roll(grid, shift, (0, 1, 2))[1:-1, 1:-1, 1:-1].ravel()
+        assert fit((middle - beside) % 10, np.full(10, 0.1)) > 1e-4, shift
+    for axes in set(itertools.permutations(range(3))) - {(0, 1, 2)}:
+        assert np.mean(grid == grid.transpose(axes)) < 0.08  # A fifteenth are the same draw.
 
 
 @pytest.mark.parametrize("shards", [1, 4])

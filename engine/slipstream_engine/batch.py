@@ -38,6 +38,7 @@ class ForwardInputs(NamedTuple):
     slots: jax.Array  # [tokens] the slot of each token's sequence
     spans: Spans
     row_tokens: jax.Array  # [max rows] which tokens' hidden states to keep
+    is_long: jax.Array | None  # [tokens] under LongRoPE, which take the long factors
 
 
 class SampleInputs(NamedTuple):
@@ -48,7 +49,7 @@ class SampleInputs(NamedTuple):
 
 def forward_shapes(limits: Limits, tokens: int) -> Shapes:
     spans = min(tokens, limits.max_sequences)
-    return {
+    shapes: Shapes = {
         "tokens": (tokens,),
         "slots": (tokens,),
         "positions": (tokens,),
@@ -57,6 +58,9 @@ def forward_shapes(limits: Limits, tokens: int) -> Shapes:
         "row_tokens": (limits.max_step_rows,),
         "page_table": (spans, ceil_div(limits.max_model_len, limits.page_size)),
     }
+    if limits.long_rope_above:
+        shapes["is_long"] = (tokens,)
+    return shapes
 
 
 def pack_forward(plan: StepPlan, limits: Limits, tokens: int) -> NDArray[np.int32]:
@@ -80,13 +84,16 @@ def pack_forward(plan: StepPlan, limits: Limits, tokens: int) -> NDArray[np.int3
     table = fields["page_table"][: len(ends), : page_counts.max()]
     used = np.arange(table.shape[1]) < page_counts[:, None]
     table[used] = _ints(itertools.chain.from_iterable(span_pages))
+    if plan.long_slots:
+        fields["is_long"][:total] = np.repeat(np.isin(slots, plan.long_slots), lengths)
     return packed
 
 
 def unpack_forward(packed: jax.Array, limits: Limits, tokens: int) -> ForwardInputs:
     fields = _views(packed, forward_shapes(limits, tokens))
     spans = Spans(fields["live"][0], fields["starts"], fields["positions"], fields["page_table"])
-    return ForwardInputs(fields["tokens"], fields["slots"], spans, fields["row_tokens"])
+    is_long = fields["is_long"] != 0 if limits.long_rope_above else None
+    return ForwardInputs(fields["tokens"], fields["slots"], spans, fields["row_tokens"], is_long)
 
 
 def sample_shapes(rows: int) -> Shapes:

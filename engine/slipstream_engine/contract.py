@@ -74,6 +74,8 @@ class StepPlan(NamedTuple):
     spans: tuple[Span, ...]
     rows: tuple[Row, ...]
     page_copies: tuple[tuple[int, int], ...] = ()  # (from, to), once the spans are written
+    # Under LongRoPE, the slots whose spans take the long factors. Their pages hold no other keys.
+    long_slots: tuple[int, ...] = ()
 
 
 # By index among a plan's rows, the tokens that it may draw: token t is bit t % 8 of byte t // 8.
@@ -107,6 +109,11 @@ class Limits:
     max_prefill_beside_decodes: int
     page_size: int
     page_count: int
+    long_rope_above: int | None = None  # LongRoPE's threshold, for a model that has one.
+
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of so many tokens takes LongRoPE's long factors, at every position."""
+        return self.long_rope_above is not None and length > self.long_rope_above
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,12 +52,6 @@ def load_executor(
     size = layout.tensor_parallel_size
     if layout.memory.notice:
         log.warning("%s", layout.memory.notice)
-    if (rope := config.attention[0].rope).is_long(layout.memory.limits.max_model_len):
-        log.info(
-            "LongRoPE: every sequence gets the long factors. For the short ones, which suit "
-            "short sequences a little better, pass --max-model-len %d.",
-            rope.long_above,
-        )
     if size < len(found):
         log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
     model = make_model(config, devices.mesh_of(found[:size]), platform, options)

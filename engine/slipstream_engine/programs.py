@@ -122,7 +122,7 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
         inputs = batch.unpack_forward(packed, limits, tokens)
         ids = jnp.where(inputs.tokens == LAST_SAMPLED, last_tokens[inputs.slots], inputs.tokens)
         hidden, cache = decoder.hidden_states(
-            model.config, model.kernels, weights, cache, ids, inputs.spans, limits.max_model_len
+            model.config, model.kernels, weights, cache, ids, inputs.spans, inputs.is_long
         )
         # One shape whatever the bucket, so that the two kinds of program add and do not multiply.
         return hidden[inputs.row_tokens].astype(jnp.float32), cache  # [max rows, width]

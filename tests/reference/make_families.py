@@ -83,6 +83,16 @@ MODELS = {
     "phi3-partial": ("phi3", phi3(3, partial_rotary_factor=0.75, tie_word_embeddings=True)),
 }
 
+# For LongRoPE: a prompt's length in IDS, the tokens to generate, and the repetition penalty.
+ANSWERS = {
+    "below": (20, 13, 1.0),  # Its last token is drawn from exactly THRESHOLD tokens.
+    "across": (22, 30, 1.0),
+    "across with a penalty": (22, 30, 1.5),
+    "at": (THRESHOLD, 3, 1.0),
+    "just above": (THRESHOLD + 1, 3, 1.0),
+    "above": (50, 6, 1.0),
+}
+
 
 def build(family, changes):
     settings = json.loads(json.dumps(SMALL | changes))  # transformers changes what it is given.
@@ -108,6 +118,19 @@ def scores(model, ids):
     return [[round(value, 5) for value in row] for row in logprobs.tolist()]
 
 
+def answer(model, length, count, penalty):
+    """A prompt's logprobs and its greedy answer's, each token from a forward with no cache."""
+    ids = torch.tensor([IDS[:length]])
+    logprobs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()
+    for _ in range(count):
+        logits = model(ids).logits[:, -1]
+        steered = transformers.RepetitionPenaltyLogitsProcessor(penalty)(ids, logits.clone())
+        ids = torch.cat([ids, steered.argmax(-1, keepdim=True)], dim=1)
+        logprobs.append(logits[0].log_softmax(-1)[ids[0, -1]].item())
+    rounded = [round(value, 5) for value in logprobs]
+    return {"prompt": length, "penalty": penalty, "ids": ids[0].tolist(), "logprobs": rounded}
+
+
 @torch.no_grad()
 def main():
     shutil.rmtree(FAMILIES, ignore_errors=True)
@@ -120,7 +143,7 @@ def main():
         )
         found = {"whole": scores(model, IDS)}
         if family == "phi3":
-            found["short"] = scores(model, IDS[:THRESHOLD])
+            found["answers"] = {key: answer(model, *asked) for key, asked in ANSWERS.items()}
         Path(folder, "scores.json").write_text(json.dumps(found, separators=(",", ":")) + "\n")
 
 

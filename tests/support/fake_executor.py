@@ -80,12 +80,17 @@ class FakeExecutor:
                 for position in range(span.start + len(span.tokens))
             ]
             for cell, token in zip(cells[span.start :], span.tokens, strict=True):
-                self._cache[cell] = self._last_tokens[span.slot] if token == LAST_SAMPLED else token
+                known = self._last_tokens[span.slot] if token == LAST_SAMPLED else token
+                self._cache[cell] = self.stored(plan, span, known)
             context = [self._cache[cell] for cell in cells]
             self._contexts += [context[: end + 1] for end in range(span.start, len(cells))]
         for source, copy in plan.page_copies:
             for at in range(self.limits.page_size):
                 self._cache[copy, at] = self._cache.get((source, at))
+
+    def stored(self, plan, span, token):
+        """What stands for a token's key and value."""
+        return token
 
     def sample(self, plan, masks=None):
         tokens, logprobs = [], []

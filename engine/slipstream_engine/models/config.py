@@ -16,14 +16,9 @@ class Rope:
     scaling: str  # As config.json names it.
     frequencies: tuple[float, ...]  # [pairs that turn]; a head's other pairs stand still
     amplitude: float = 1.0  # Of cos and sin.
-    # LongRoPE's second set, for a context of more than `long_above` tokens.
+    # LongRoPE's second set, for a sequence of more than `long_above` tokens.
     long_frequencies: tuple[float, ...] = ()
     long_above: int | None = None
-
-    def is_long(self, context: int) -> bool:
-        """The server's longest sequence decides for all. If a sequence's own length did, its
-        cached keys would go stale as it grew."""
-        return self.long_above is not None and context > self.long_above
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +40,8 @@ class ModelConfig:
     head_size: int
     attention: tuple[Attention, ...]  # By layer.
     max_positions: int
+    # The key that `max_positions` was cut for, since the decoder cannot honour it any further.
+    limited_by: str | None = None
     activation: Activation
     norm_epsilon: float
     tied_head: bool
@@ -60,6 +57,11 @@ class ModelConfig:
     @property
     def layers(self) -> int:
         return len(self.attention)
+
+    @property
+    def long_rope_above(self) -> int | None:
+        """LongRoPE's threshold, which all layers that have one agree on."""
+        return next(filter(None, (layer.rope.long_above for layer in self.attention)), None)
 
     def shape_of(self, role: str) -> Shape:
         """A matrix is [outputs, inputs]."""

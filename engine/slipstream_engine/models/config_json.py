@@ -7,6 +7,7 @@ import msgspec
 
 from slipstream_engine.models.config import Activation, Attention, ModelConfig, Rope
 from slipstream_engine.models.rope_settings import read_rope
+from slipstream_engine.models.unsupported import refuse_unsupported
 
 Json = dict[str, Any]
 _Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -19,9 +20,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
-# Each would change the output.
-_UNSUPPORTED = ("use_bidirectional_attention", "rope_interleaved", "per_layer_config")
-_QUANTIZED = ("quantization_config", "compression_config", "quantization")
+
+
+class _DualChunks(msgspec.Struct):
+    chunk_size: _Size
+    local_size: Annotated[int, msgspec.Meta(ge=0)]
+    original_max_position_embeddings: _Size | None = None
 
 
 class Keys(msgspec.Struct, kw_only=True):
@@ -50,8 +54,10 @@ class Keys(msgspec.Struct, kw_only=True):
     sliding_window: _Size | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     sliding_window_pattern: _Size = 6
-    use_sliding_window: bool = False
+    use_sliding_window: bool | None = None
     max_window_layers: int = 28
+    attention_chunk_size: _Size | None = None
+    dual_chunk_attention_config: _DualChunks | None = None
     query_pre_attn_scalar: _Positive | None = None
     attn_logit_softcapping: _Positive | None = None
     final_logit_softcapping: _Positive | None = None
@@ -59,18 +65,7 @@ class Keys(msgspec.Struct, kw_only=True):
 
 def read_keys(content: Json, **defaults: Any) -> Keys:
     """A null turns a default off: Mistral has a window unless it says null."""
-    for key in _UNSUPPORTED:
-        if content.get(key):
-            raise ValueError(f"models with {key} are not supported")
-    if content.get("is_causal") is False:
-        raise ValueError("is_causal is false, and only causal attention is supported")
-    for key in _QUANTIZED:
-        if found := content.get(key):
-            method = found.get("quant_method") if isinstance(found, dict) else None
-            raise ValueError(
-                f"{key} says that the weights are quantized in another format"
-                f"{f' ({method})' if method else ''}; give the original model, with --quantization"
-            )
+    refuse_unsupported(content)
     given = {key: value for key, value in (defaults | content).items() if value is not None}
     return msgspec.convert(given, Keys)
 
@@ -90,6 +85,11 @@ def build_config(
     head_size = keys.head_dim or keys.hidden_size // heads
     kinds = _layer_types(keys, slides)
     ropes = {kind: _rope(keys, kind, head_size) for kind in kinds}
+    if len({rope.long_above for rope, _ in ropes.values()} - {None}) > 1:
+        raise ValueError("LongRoPE needs one original_max_position_embeddings for all layers")
+    trained = max(reach for _, reach in ropes.values())
+    reaches = {None: trained} | _plain_reaches(keys, has_windows=slides is not None)
+    limited_by = min(reaches, key=reaches.__getitem__)
     return ModelConfig(
         family=keys.model_type,
         vocab_size=keys.vocab_size,
@@ -102,12 +102,32 @@ def build_config(
             Attention(rope=ropes[kind][0], window=keys.sliding_window if kind == _SLIDING else None)
             for kind in kinds
         ),
-        max_positions=max(reach for _, reach in ropes.values()),
+        max_positions=reaches[limited_by],
+        limited_by=limited_by,
         activation=_ACTIVATIONS[keys.hidden_act],
         norm_epsilon=keys.rms_norm_eps,
         tied_head=keys.tie_word_embeddings,
         tensor_names=tensor_names,
     )
+
+
+def _plain_reaches(keys: Keys, *, has_windows: bool) -> dict[str | None, int]:
+    """By key, kinds of attention that the family lacks, and the length up to which each equals
+    plain attention. Within that length the model can be served exactly."""
+    reaches: dict[str | None, int] = {}
+    if dual := keys.dual_chunk_attention_config:
+        first_chunk = dual.chunk_size - dual.local_size
+        if first_chunk <= 0:
+            raise ValueError("dual_chunk_attention_config needs a chunk_size above its local_size")
+        unscaled = dual.original_max_position_embeddings or first_chunk
+        reaches["dual_chunk_attention_config"] = min(first_chunk, unscaled)
+    if keys.attention_chunk_size:
+        reaches["attention_chunk_size"] = keys.attention_chunk_size
+    types = keys.layer_types
+    wants_window = _SLIDING in types if types else keys.use_sliding_window is not False
+    if keys.sliding_window and wants_window and not has_windows:
+        reaches["sliding_window"] = keys.sliding_window
+    return reaches
 
 
 def _layer_types(keys: Keys, slides: Callable[[int], bool] | None) -> list[str]:
@@ -124,6 +144,8 @@ def _layer_types(keys: Keys, slides: Callable[[int], bool] | None) -> list[str]:
 def _rope(keys: Keys, kind: str, head_size: int) -> tuple[Rope, int]:
     newer = keys.rope_parameters or {}
     nested = bool(newer.keys() & {_FULL, _SLIDING})
+    if nested and (stray := _beside_layer_types(newer)):
+        raise ValueError(f"rope_parameters.{stray[0]} must be inside {_FULL} or {_SLIDING}")
     if nested and not isinstance(newer := newer.get(kind) or {}, dict):
         raise ValueError(f"rope_parameters.{kind} must be an object")
     if kind == _SLIDING and keys.rope_local_base_freq:
@@ -132,7 +154,17 @@ def _rope(keys: Keys, kind: str, head_size: int) -> tuple[Rope, int]:
         # Where a config has both, someone added rope_scaling by hand, and it wins.
         theta = newer.get("rope_theta") or keys.rope_theta
         settings = {"rope_theta": theta} | (keys.rope_scaling or newer)
-    settings.setdefault("partial_rotary_factor", keys.partial_rotary_factor)
+    turning = newer.get("partial_rotary_factor") or keys.partial_rotary_factor
+    settings.setdefault("partial_rotary_factor", turning)
     if keys.original_max_position_embeddings:
         settings["original_max_position_embeddings"] = keys.original_max_position_embeddings
     return read_rope(settings, head_size, keys.max_position_embeddings)
+
+
+def _beside_layer_types(parameters: Json) -> list[str]:
+    """Settings that no layer would get. A base or the default type there asks for no scaling."""
+    return [
+        key
+        for key, value in parameters.items()
+        if key not in (_FULL, _SLIDING, "rope_theta") and value not in (None, "default")
+    ]

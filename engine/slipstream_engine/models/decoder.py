@@ -74,11 +74,11 @@ def hidden_states(
     cache: tuple[Pages, ...],  # By layer
     tokens: jax.Array,  # [tokens]
     spans: Spans,
-    context: int,  # The longest sequence that may come.
+    is_long: jax.Array | None,  # [tokens] under LongRoPE, which take the long factors
 ) -> tuple[jax.Array, tuple[Pages, ...]]:
     """The residual stream after the last layer, [tokens, width], and the updated cache."""
     ropes = dict.fromkeys(attention.rope for attention in config.attention)
-    rotations = {rope: rotation_at(config, rope, context, spans.positions) for rope in ropes}
+    rotations = {rope: rotation_at(config, rope, spans.positions, is_long) for rope in ropes}
     live, epsilon = spans.starts[-1], config.norm_epsilon
 
     def inward(x: jax.Array, matrix: Matrix, gate: Gate | None = None) -> jax.Array:

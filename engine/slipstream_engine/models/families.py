@@ -12,6 +12,7 @@ from slipstream_engine.checkpoints.folder import config_file, read_json
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.config_json import Json, Keys, build_config, read_keys
+from slipstream_engine.models.unsupported import refuse_other_classes
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +26,14 @@ def read_config(model: Path) -> ModelConfig:
             f"{path}: model_type {family!r} is not supported; these are: {', '.join(FAMILIES)}"
         )
     try:
+        refuse_other_classes(content)
         config = FAMILIES[family](content)
         turning = {2 * len(layer.rope.frequencies) for layer in config.attention}
         if family != "phi3" and turning != {config.head_size}:
             raise ValueError("partial_rotary_factor is supported only for phi3")
+        for key in ("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"):
+            if content.get(key) and not family.startswith("gemma"):
+                raise ValueError(f"{key} is supported only for Gemma")
     except (msgspec.ValidationError, ValueError) as error:
         raise SetupError(f"{path}: {error}") from error
     return config
@@ -100,7 +105,12 @@ def _phi3(content: Json) -> ModelConfig:
     return build_config(keys, _LLAMA | fused, slides=lambda layer: True)
 
 
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
+_QWEN = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+}
 
 
 def _qwen2(content: Json) -> ModelConfig:
@@ -130,7 +140,10 @@ _LATER_GEMMA = _GEMMA | {
 
 def _gemma(content: Json) -> ModelConfig:
     keys = read_keys(content, **_GEMMA, num_key_value_heads=16)
-    return _any_gemma(keys, content.get("hidden_act"), _LLAMA)
+    if (activation := content.get("hidden_act")) == "gelu":  # As transformers reads it.
+        _note_once("The config names plain GELU; using the tanh form that Gemma was trained with.")
+        activation = None
+    return _any_gemma(keys, activation, _LLAMA)
 
 
 def _gemma2(content: Json) -> ModelConfig:
@@ -167,9 +180,7 @@ def _any_gemma(
     names: dict[str, str],
     slides: Callable[[int], bool] | None = None,
 ) -> ModelConfig:
-    if activation == "gelu":
-        _note_once("The config names plain GELU; using the tanh form that Gemma was trained with.")
-    keys.hidden_act = "gelu_pytorch_tanh" if activation in (None, "gelu") else str(activation)
+    keys.hidden_act = str(activation or "gelu_pytorch_tanh")
     config = build_config(keys, names | _attention_biases(keys), slides)
     return dataclasses.replace(
         config,

@@ -3,17 +3,29 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from slipstream_engine.kernels.interface import Rotation
 from slipstream_engine.models.config import ModelConfig, Rope
 
 
-def rotation_at(config: ModelConfig, rope: Rope, context: int, positions: jax.Array) -> Rotation:
-    turning = len(rope.frequencies)
-    frequencies = np.zeros(config.head_size // 2, np.float32)
-    frequencies[:turning] = rope.long_frequencies if rope.is_long(context) else rope.frequencies
+def rotation_at(
+    config: ModelConfig,
+    rope: Rope,
+    positions: jax.Array,  # [tokens]
+    is_long: jax.Array | None,  # [tokens] under LongRoPE, which take the long factors
+) -> Rotation:
+    pairs, turning = config.head_size // 2, len(rope.frequencies)
+
+    def padded(frequencies: tuple[float, ...]) -> NDArray[np.float32]:
+        return np.pad(np.array(frequencies, np.float32), (0, pairs - turning))  # [pairs]
+
+    frequencies: NDArray[np.float32] | jax.Array = padded(rope.frequencies)
+    if rope.long_frequencies:
+        assert is_long is not None
+        frequencies = jnp.where(is_long[:, None], padded(rope.long_frequencies), frequencies)
     # Queries and keys both get this, so it scales the scores at no cost to any kernel.
-    amplitudes = np.full_like(frequencies, config.score_scale**0.5)
+    amplitudes = np.full(pairs, config.score_scale**0.5, np.float32)
     amplitudes[:turning] *= rope.amplitude
-    angles = positions[:, None].astype(jnp.float32) * frequencies  # [tokens, head_size / 2]
+    angles = positions[:, None].astype(jnp.float32) * frequencies  # [tokens, pairs]
     return Rotation(jnp.cos(angles) * amplitudes, jnp.sin(angles) * amplitudes)

@@ -36,6 +36,15 @@ class _Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     long_factor: list[_Positive] | None = None
 
 
+# The settings that only some kinds of scaling read.
+_READ_BY = {
+    "attention_factor": ("yarn", "longrope"),
+    **dict.fromkeys(("low_freq_factor", "high_freq_factor"), ("llama3",)),
+    **dict.fromkeys(("beta_fast", "beta_slow", "mscale", "mscale_all_dim"), ("yarn",)),
+    **dict.fromkeys(("short_factor", "long_factor"), ("longrope",)),
+}
+
+
 def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tuple[Rope, int]:
     """Also gives the number of positions that it reaches."""
     given = {key: value for key, value in given.items() if value is not None}
@@ -54,6 +63,9 @@ def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tupl
         raise ValueError(f"in the RoPE settings: {error}") from error
     if kind == "default" and settings.factor not in (None, 1):
         raise ValueError("the RoPE settings have a factor, and no rope_type that would use it")
+    for key, readers in _READ_BY.items():
+        if key in given and kind not in readers:
+            raise ValueError(f"the RoPE settings have {key}, which rope_type {kind!r} does not use")
     turning = int(head_size * settings.partial_rotary_factor)
     if turning % 2 or head_size % 2 or not turning:
         raise ValueError(f"RoPE turns pairs, so a head cannot have {turning} elements")
@@ -84,6 +96,8 @@ def _llama3(settings: _Settings, plain: _Frequencies) -> Rope:
     turns = plain * settings.original_max_position_embeddings / (2 * np.pi)
     slow = _needed(settings.low_freq_factor, "low_freq_factor")
     fast = _needed(settings.high_freq_factor, "high_freq_factor")
+    if fast < slow:
+        raise ValueError("RoPE's high_freq_factor is below its low_freq_factor")
     return _stretched(settings, plain, np.interp(turns, [slow, fast], [1, 0]))
 
 
@@ -102,6 +116,8 @@ def _yarn(settings: _Settings, plain: _Frequencies) -> Rope:
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     share = np.clip((np.arange(len(plain)) - first) / (last - first or 1e-3), 0, 1)
     both = settings.mscale and settings.mscale_all_dim
+    if not both and (settings.mscale not in (0, 1) or settings.mscale_all_dim):
+        raise ValueError("YaRN's mscale and mscale_all_dim are supported only together")
     usual = warmth(settings.mscale) / warmth(settings.mscale_all_dim) if both else warmth(1)
     rope = _stretched(settings, plain, share)
     return dataclasses.replace(rope, amplitude=settings.attention_factor or usual)

@@ -90,7 +90,8 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
         alone = layout(1, "the model fits one chip with room for its cache")
     except DoesNotFit:
         return layout(widest, "the model does not fit one chip")
-    if options.kv_cache_memory_bytes or _is_roomy(alone.memory):
+    context = options.max_model_len or config.max_positions
+    if options.kv_cache_memory_bytes or _is_roomy(alone.memory, context):
         return alone
     return layout(widest, "one chip would leave too little room for the cache")
 
@@ -127,10 +128,10 @@ def _check_slice(config: ModelConfig, options: EngineOptions, machine: Machine) 
         )
 
 
-def _is_roomy(memory: MemoryPlan) -> bool:
+def _is_roomy(memory: MemoryPlan, context: int) -> bool:
     limits = memory.limits
     wanted = min(_ROOMY_CACHE_TOKENS, limits.max_sequences * limits.max_model_len)
-    return memory.notice is None and limits.page_count * limits.page_size >= wanted
+    return limits.max_model_len == context and limits.page_count * limits.page_size >= wanted
 
 
 def _remedies(

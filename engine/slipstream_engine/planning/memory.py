@@ -12,6 +12,7 @@ from slipstream_engine import batch, programs, sharding
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.model import Model
+from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.sizes import ceil_div, format_bytes
@@ -105,6 +106,8 @@ def plan_memory(model: Model, options: EngineOptions, free_bytes: int) -> Memory
     # Preemption can always make progress only if one longest sequence fits.
     max_model_len = min(limits.max_model_len, page_count * limits.page_size)
     notice = None
+    if model.config.limited_by and not options.max_model_len:
+        notice = f"The context is limited to {max_model_len} tokens: {_no_further(model.config)}."
     if max_model_len < limits.max_model_len:
         shortfall = (
             f"a sequence of {limits.max_model_len} tokens needs a cache of "
@@ -128,6 +131,7 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: _Defaults) ->
     if options.max_model_len and options.max_model_len > trained:
         raise SetupError(
             f"--max-model-len {options.max_model_len} is more than the model's {trained} positions"
+            + (f": {_no_further(model.config)}" if model.config.limited_by else "")
         )
     tokens = options.max_num_batched_tokens or max(
         defaults.max_step_tokens, options.max_num_seqs or 0
@@ -148,7 +152,12 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: _Defaults) ->
         max_prefill_beside_decodes=min(beside, tokens),
         page_size=options.block_size or defaults.page_size,
         page_count=0,
+        long_rope_above=model.config.long_rope_above,
     )
+
+
+def _no_further(config: ModelConfig) -> str:
+    return f"its config has {config.limited_by}, which is not supported beyond that length"
 
 
 def _scratch_bytes(model: Model, limits: Limits) -> int:

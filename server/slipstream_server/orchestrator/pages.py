@@ -7,9 +7,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_key(secret: bytes, cache_salt: str) -> bytes:
-    """What comes before a sequence's first page."""
-    return hashlib.blake2b(cache_salt.encode(), digest_size=32, key=secret).digest()
+def root_key(secret: bytes, cache_salt: str, *, is_long: bool) -> bytes:
+    """What comes before a sequence's first page. LongRoPE's two sets of factors make different
+    keys and values of the same tokens, so each has its own root."""
+    named = bytes([is_long]) + cache_salt.encode()
+    return hashlib.blake2b(named, digest_size=32, key=secret).digest()
 
 
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:

@@ -4,6 +4,9 @@ A step holds every running decode, then chunks of prompts in order of arrival, e
 prompt leaves up to half of the step to much shorter ones. One plan may be made while the one before
 it is still uncommitted. That is safe because the executor runs steps in order: a slot or page that
 is handed on is not touched by its new owner until the old one's last step is done.
+
+Under LongRoPE, a sequence's length chooses the factors for all its positions. One that grows past
+the threshold gives up its pages, as if preempted, and is computed again with the long factors.
 """
 
 import itertools
@@ -73,7 +76,7 @@ class Scheduler:
 
     def add(self, request: Request, now: float = 0) -> None:
         """Here and in `plan`, the time is only for reporting how long a request waited."""
-        self._waiting[request.id] = Sequence(request, self._limits.page_size, self._salt, now)
+        self._waiting[request.id] = Sequence(request, self._limits, self._salt, now)
 
     def abort(self, request_id: int) -> None:
         """Ends a request with no further update. One that has already ended is ignored."""
@@ -83,7 +86,9 @@ class Scheduler:
 
     def plan(self, now: float = 0) -> StepPlan | None:
         """The next step, or None if there is nothing to compute until a commit or an arrival."""
-        step = _Step(now)
+        step, long_rope = _Step(now), self._limits.long_rope_above is not None
+        if long_rope:
+            self._requeue_crossed()
         self._add_decodes(step)
         decodes = step.tokens
         self._add_prefills(step)
@@ -97,7 +102,10 @@ class Scheduler:
                 self._publish(sequence)
         self._uncommitted.append(step)
         self._steps += 1
-        return StepPlan(tuple(step.spans), tuple(step.rows), tuple(step.page_copies))
+        long_slots = [x.slot for x in self._running.values() if x.is_long] if long_rope else ()
+        return StepPlan(
+            tuple(step.spans), tuple(step.rows), tuple(step.page_copies), tuple(long_slots)
+        )
 
     def constrained_rows(self) -> list[ConstrainedRow]:
         """Of the latest plan."""
@@ -210,6 +218,8 @@ class Scheduler:
         # A preempted sequence cannot be recomputed until the host has seen its last token.
         if sequence is None or sequence.pending or not self._free_slots:
             return None
+        if sequence.has_crossed:
+            sequence.choose_factors()
         keys = sequence.reusable_keys() if self._prefix_caching else []
         found = self._pool.find(keys)
         # Prompts that arrive together often start alike. One step's wait computes that start once.
@@ -240,12 +250,21 @@ class Scheduler:
         return False
 
     def _preempt_newest(self) -> None:
-        request_id, sequence = self._running.popitem()
+        self._requeue(next(reversed(self._running)))
+        self._preemptions += 1
+
+    def _requeue_crossed(self) -> None:
+        """None of these has a token on its way, since decoding stops at the threshold."""
+        for sequence in [each for each in reversed(self._running.values()) if each.has_crossed]:
+            self._requeue(sequence.request.id)
+
+    def _requeue(self, request_id: int) -> None:
+        """Frees a running sequence's slot and pages, and puts it at the head of the queue."""
+        sequence = self._running.pop(request_id)
         self._release(sequence)
         sequence.overtaken_by = self._limits.max_model_len
         self._waiting[request_id] = sequence
         self._waiting.move_to_end(request_id, last=False)
-        self._preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)

@@ -1,6 +1,6 @@
 """A request's state: a count of computed tokens, chasing a count of known ones."""
 
-from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, History, Logprobs, Row, Span
+from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, History, Limits, Logprobs, Row, Span
 from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update
 from slipstream_server.orchestrator.pages import page_key, root_key
 
@@ -13,7 +13,7 @@ class Sequence:
     """`computed`, `scored` and `pending` count work from when it is planned. Steps run in order,
     so whatever a later plan does may rely on it."""
 
-    def __init__(self, request: Request, page_size: int, salt: bytes, now: float) -> None:
+    def __init__(self, request: Request, limits: Limits, salt: bytes, now: float) -> None:
         self.request = request
         self.tokens = list(request.prompt)
         self.pending = 0  # Tokens that are being sampled, and are not in `tokens` yet.
@@ -30,9 +30,24 @@ class Sequence:
         self._arrived_at = now
         self._queued_seconds = 0.0
         self._sends_history = False
-        self._page_size = page_size
-        self._keys = [root_key(salt, request.cache_salt)]  # Then one for each full page.
+        self._limits, self._page_size, self._salt = limits, limits.page_size, salt
         self._prompt_logprobs: list[Logprobs] = []
+        self.choose_factors()
+
+    def choose_factors(self) -> None:
+        """Takes the RoPE factors that suit its present length. It must hold no pages."""
+        self.is_long = self._limits.is_long(len(self.tokens))
+        # The root, and then a key for each full page.
+        self._keys = [root_key(self._salt, self.request.cache_salt, is_long=self.is_long)]
+        # Decoding stops at this length: at the end, or where the short factors no longer apply.
+        self._decodes_below = self._final_length
+        if (threshold := self._limits.long_rope_above) and not self.is_long:
+            self._decodes_below = min(self._final_length, threshold + 1)
+
+    @property
+    def has_crossed(self) -> bool:
+        """Whether it has grown past LongRoPE's threshold, so that all its keys are stale."""
+        return not self.is_long and self._limits.is_long(len(self.tokens))
 
     @property
     def generated(self) -> int:
@@ -46,9 +61,9 @@ class Sequence:
         return len(self.tokens) + self.pending - self.computed
 
     def is_decoding(self) -> bool:
-        """Whether its prompt is done, and one token is `uncomputed`."""
+        """Whether its prompt is done, and one token is `uncomputed` that its pages can serve."""
         known = len(self.tokens) + self.pending
-        return self._prompt_length <= self.computed == known - 1 and known < self._final_length
+        return self._prompt_length <= self.computed == known - 1 and known < self._decodes_below
 
     def start(self, slot: int, pages: tuple[int, ...], found: int, now: float) -> None:
         """Takes a slot and pages, of which the first `found` already hold its tokens."""

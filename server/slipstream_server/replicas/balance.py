@@ -55,7 +55,7 @@ class _Load:
 @dataclass(slots=True)
 class _Ticket:
     replica: int
-    root: int  # What its keys are chained to.
+    request: Request
     keys: Sequence[int]  # Of the prompt's full pages.
     rest: list[int]  # Its other tokens, and the answer so far.
     remaining: int
@@ -114,7 +114,7 @@ class Balancer:
     def place(self, requests: Sequence[Request]) -> int:
         """The replica for requests that share a prompt. One must be up."""
         prompt, size = requests[0].prompt, self._limits.page_size
-        root = zlib.crc32(requests[0].cache_salt.encode())
+        root = self._root(requests[0], len(prompt))
         keys, rest = self._keys(root, prompt), prompt[len(prompt) // size * size :]
         load = self._choose(keys, len(requests))
         replica, found = self._loads.index(load), load.matching(keys)
@@ -128,7 +128,7 @@ class Balancer:
         for request in requests:
             work = uncached + min(request.max_tokens, _LONGEST_ANSWER)
             self._tickets[request.id] = _Ticket(
-                replica, root, keys, list(rest), request.max_tokens, work
+                replica, request, keys, list(rest), request.max_tokens, work
             )
             load.sequences += 1
             load.work += work
@@ -154,7 +154,7 @@ class Balancer:
         load.sequences -= 1
         load.work -= ticket.work
         if ticket.started:  # A chat's next turn starts with the answer too.
-            keys = self._keys(ticket.root, ticket.rest[:-1], ticket.keys)
+            keys = self._final_keys(ticket)
             self._remember(load, keys)
             if len(keys) > len(ticket.keys):
                 load.pages[keys[-1]].rest = ()
@@ -189,6 +189,20 @@ class Balancer:
         earlier, page.rest = page.rest, None  # Only one prompt can be the next turn.
         goes_on = earlier is not None and after != earlier and after[: len(earlier)] == earlier
         page.uses += not goes_on
+
+    def _root(self, request: Request, length: int) -> int:
+        """What the keys of a sequence of this length are chained to."""
+        return zlib.crc32(request.cache_salt.encode(), self._limits.is_long(length))
+
+    def _final_keys(self, ticket: _Ticket) -> list[int]:
+        """Of the prompt and the answer, whose last token was never computed."""
+        request, rest, size = ticket.request, ticket.rest[:-1], self._limits.page_size
+        in_pages = len(request.prompt) // size * size
+        root = self._root(request, max(len(request.prompt), in_pages + len(rest)))
+        if root == self._root(request, len(request.prompt)):
+            return self._keys(root, rest, ticket.keys)
+        # It crossed LongRoPE's threshold, so the replica computed its prompt again.
+        return self._keys(root, [*request.prompt[:in_pages], *rest])
 
     def _keys(self, root: int, tokens: Sequence[int], earlier: Sequence[int] = ()) -> list[int]:
         """Of all full pages, where `tokens` follow those with the `earlier` keys."""

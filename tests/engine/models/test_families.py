@@ -4,13 +4,12 @@ import json
 import logging
 import math
 
-import numpy as np
 import pytest
 
 from slipstream_engine.checkpoints.folder import presets
 from slipstream_engine.models import families
 from slipstream_engine.models.families import read_config
-from tests.reference import FAMILIES, IDS
+from tests.reference import FAMILIES
 from tests.support.folders import copy_of, refused
 from tests.support.scoring import assert_as_transformers, score
 
@@ -20,6 +19,9 @@ LAYOUTS = [
     {"tensor_parallel_size": 2},
     pytest.param({"tensor_parallel_size": 4, "cpu_kernels": "reference"}, marks=pytest.mark.slow),
 ]
+
+OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.OwnLlamaForCausalLM"}}
+LINEAR = {"type": "linear", "factor": 2}
 
 
 def config_json(name):
@@ -36,17 +38,7 @@ def test_float32_matches_transformers_beyond_every_window_and_threshold(name, la
     assert_as_transformers(score(FAMILIES / name, **layout), name)
 
 
-def test_longrope_follows_the_servers_context_and_not_the_sequences_length(caplog):
-    """So a sequence that grows past the threshold keeps the frequencies that it began with."""
-    short = score(FAMILIES / "phi3", ids=IDS[:32], max_model_len=32)
-    assert_as_transformers(short, "phi3", "short")
-    with caplog.at_level(logging.INFO, "slipstream_engine"):
-        grown = score(FAMILIES / "phi3", max_model_len=len(IDS))
-    assert_as_transformers(grown, "phi3")
-    assert np.abs(grown[:32] - short).max() > 0.1 and "--max-model-len 32" in caplog.text
-
-
-def test_plain_gelu_in_a_gemma_config_means_the_tanh_form(tmp_path, caplog):
+def test_plain_gelu_in_a_gemma_1_config_means_the_tanh_form(tmp_path, caplog):
     families._note_once.cache_clear()
     with caplog.at_level(logging.INFO, "slipstream_engine"):
         config = read_config(copy_of("gemma", tmp_path, hidden_act="gelu"))
@@ -101,6 +93,36 @@ def test_yarn_added_by_hand_extends_the_context(tmp_path):
     assert read_config(copy_of("qwen3", tmp_path, rope_scaling=yarn)).max_positions == 512
 
 
+def test_rope_scaling_added_by_hand_keeps_the_share_of_a_head_that_turns(tmp_path):
+    folder = copy_of("phi3-partial", tmp_path, drop=["partial_rotary_factor"], rope_scaling=LINEAR)
+    assert len(read_config(folder).attention[0].rope.frequencies) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama2", {"architectures": ["LLaMAForCausalLM"], "rope_interleaved": False}),
+        ("llama2", {"architectures": ["FSDPLlamaForCausalLM"], "logit_scale": 1.0}),
+        ("llama2", {"architectures": None, "sliding_window": None, "unsloth_fixed": True}),
+        ("llama2", {"sliding_window": 16, "use_sliding_window": False}),
+        ("llama2", {"sliding_window": 128}),  # As long as its context.
+        ("llama2", OWN_CODE),  # Its weights were saved by transformers' own class.
+        ("qwen3", {"sliding_window": 16}),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "org/a--modeling_phi3.Phi3ForCausalLM"}}),
+    ],
+)
+def test_keys_that_change_no_output_change_nothing(tmp_path, name, changes):
+    assert read_config(copy_of(name, tmp_path, **changes)) == read_config(FAMILIES / name)
+
+
+BACKWARDS = {"type": "llama3", "factor": 2, "low_freq_factor": 4, "high_freq_factor": 1}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
+TWO_THRESHOLDS = {
+    "full_attention": LONGROPE | {"original_max_position_embeddings": 16},
+    "sliding_attention": LONGROPE | {"original_max_position_embeddings": 32},
+}
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
@@ -120,6 +142,24 @@ def test_yarn_added_by_hand_extends_the_context(tmp_path):
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("phi3", {"head_dim": 12}, "short_factor has 4 numbers, for 6 pairs"),
+        ("phi3", {"rope_scaling": {"type": "su", "long_mscale": 1.2}}, "field `long_mscale`"),
+        ("gemma2", {"hidden_activation": "gelu"}, "activation 'gelu' is not supported"),
+        ("gemma3", {"rope_parameters": TWO_THRESHOLDS}, "one original_max_position_embeddings"),
+        ("gemma3", {"rope_parameters": {"full_attention": {}, "factor": 4}}, "factor must be in"),
+        ("mistral", {"rope_scaling": {"long_factor": [2] * 4}}, "long_factor, which rope_type"),
+        ("llama2", {"rope_scaling": LINEAR | {"attention_factor": 2}}, "attention_factor, which"),
+        ("llama2", {"rope_scaling": LINEAR | {"type": "yarn", "mscale": 2}}, "only together"),
+        ("llama2", {"rope_scaling": BACKWARDS}, "high_freq_factor is below"),
+        ("llama2", {"final_logit_softcapping": 30}, "final_logit_softcapping is supported only"),
+        ("llama2", {"rope_traditional": True}, "rope_traditional"),
+        ("llama2", {"logit_scale": 0.5}, "logit_scale"),
+        ("llama2", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("mistral", {"interleaved_sliding_window": 8}, "interleaved_sliding_window"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_c"),
+        ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "architectures names"),
+        ("qwen3", {"architectures": ["Qwen3Model"]}, "architectures names Qwen3Model"),
+        ("llama2", OWN_CODE | {"architectures": None}, "auto_map names"),
+        ("llama2", OWN_CODE | {"architectures": ["OwnLlamaForCausalLM"]}, "auto_map names"),
     ],
 )
 def test_a_wrong_config_is_named(tmp_path, name, changes, message):

@@ -11,6 +11,7 @@ from slipstream_engine.model import make_model
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.memory import plan_memory
+from tests.support.folders import copy_of
 
 GIB = 2**30
 
@@ -38,6 +39,30 @@ def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for():
     with pytest.raises(SetupError, match="9000 tokens needs a cache of") as refusal:
         planned("llama-3.1-8b", 64 * GIB, kv_cache_memory_bytes=GIB, max_model_len=9000)
     assert refusal.value.context == 8192
+
+
+DUAL_CHUNKS = {"chunk_size": 64, "local_size": 16, "original_max_position_embeddings": 64}
+SLIDING = {"layer_types": ["sliding_attention"] * 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen2", {"dual_chunk_attention_config": DUAL_CHUNKS}),
+        ("llama2", {"attention_chunk_size": 48}),
+        ("llama2", {"sliding_window": 48}),
+        ("qwen3", {"sliding_window": 48} | SLIDING),  # And use_sliding_window is false.
+    ],
+)
+def test_the_context_ends_where_attention_that_the_family_lacks_would_begin(
+    tmp_path, name, changes
+):
+    folder, key = copy_of(name, tmp_path, **changes), next(iter(changes))
+    _, plan = planned(folder, GIB)
+    assert plan.limits.max_model_len == 48 and key in plan.notice
+    assert planned(folder, GIB, max_model_len=48)[1].notice is None
+    with pytest.raises(SetupError, match=f"--max-model-len 49 .* {key}"):
+        planned(folder, GIB, max_model_len=49)
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,34 @@
+import dataclasses
 import random
 
 import pytest
 
 from slipstream_engine.contract import NO_TOKEN
+from slipstream_server.orchestrator.messages import Vocabulary
 from slipstream_server.orchestrator.scheduler import Scheduler
+from slipstream_server.text.grammars import grammar_of
 from tests.support.driver import Answer, choices, request, run
 from tests.support.fake_executor import FakeExecutor, hashed_logprob, hashed_token, limits
 
+LONG = 5000
 
-def expected_tokens(asked):
+
+class LongRopeExecutor(FakeExecutor):
+    """The long factors store other keys, so a page of the wrong kind changes the answer."""
+
+    def stored(self, plan, span, token):
+        return token + LONG * (span.slot in plan.long_slots)
+
+
+def as_stored(tokens, threshold):
+    """A whole sequence, as a forward with no cache would see it."""
+    return [token + LONG * bool(threshold and len(tokens) > threshold) for token in tokens]
+
+
+def expected_tokens(asked, threshold=None):
     tokens = []
     while len(tokens) < asked.max_tokens and not asked.stop_ids.intersection(tokens):
-        tokens.append(hashed_token([*asked.prompt, *tokens]))
+        tokens.append(hashed_token(as_stored([*asked.prompt, *tokens], threshold)))
     return tokens
 
 
@@ -28,7 +45,7 @@ def random_limits(rng):
     )
 
 
-def random_request(rng, history, max_len):
+def random_request(rng, history, max_len, threshold):
     """Often one that continues an earlier prompt or answer, so that pages get shared."""
     prompt = [*rng.choice(history), *rng.choices(range(3), k=rng.randint(1, 20))]
     prompt = prompt[: rng.randint(1, max_len)]
@@ -39,13 +56,15 @@ def random_request(rng, history, max_len):
         score_prompt=rng.random() < 0.25,
         logprobs=0,
     )
-    history.append(prompt + expected_tokens(asked))
+    history.append(prompt + expected_tokens(asked, threshold))
     return asked
 
 
-def simulate(seed):
+def simulate(seed, long_rope):
     rng = random.Random(seed)
-    executor = FakeExecutor(random_limits(rng))
+    shape = random_limits(rng)
+    threshold = rng.randint(2, shape.max_model_len) if long_rope else None
+    executor = LongRopeExecutor(dataclasses.replace(shape, long_rope_above=threshold))
     scheduler = Scheduler(executor.limits, salt=b"salt", prefix_caching=rng.random() < 0.8)
     answers, requests, aborted, history, running = {}, [], set(), [[]], None
     groups = []
@@ -76,7 +95,7 @@ def simulate(seed):
 
     for _ in range(60):
         for _ in range(rng.choice([0, 0, 0, 1, 2])):
-            first = random_request(rng, history, executor.limits.max_model_len)
+            first = random_request(rng, history, shape.max_model_len, threshold)
             groups.append(choices(first, rng.choice([1, 1, 1, 2, 5])))
             for asked in groups[-1]:
                 add(asked)
@@ -91,30 +110,34 @@ def simulate(seed):
     finish()
 
     for asked in requests:
-        answer, expected = answers[asked.id], expected_tokens(asked)
+        answer, expected = answers[asked.id], expected_tokens(asked, threshold)
         if asked.id in aborted:
             assert answer.tokens == expected[: len(answer.tokens)]
             continue
         assert answer.tokens == expected
         assert answer.finish == ("stop" if asked.stop_ids.intersection(expected) else "length")
         scored = range(1, len(asked.prompt)) if asked.score_prompt else ()
+        prompt = as_stored(asked.prompt, threshold)
         assert [entry.chosen for entry in answer.prompt.logprobs] == [
-            hashed_logprob(asked.prompt[:at], asked.prompt[at]) for at in scored
+            hashed_logprob(prompt[:at], asked.prompt[at]) for at in scored
         ]
     return scheduler.stats()
 
 
-def test_random_arrivals_aborts_and_page_pressure():
+@pytest.mark.parametrize(
+    ("long_rope", "seeds"), [(False, 400), (True, 100)], ids=["plain", "LongRoPE"]
+)
+def test_random_arrivals_aborts_and_page_pressure(long_rope, seeds):
     """No page leaks or has two writers, and every request ends with the tokens it gets alone."""
     all_stats = []
-    for seed in range(400):
+    for seed in range(seeds):
         try:
-            all_stats.append(simulate(seed))
+            all_stats.append(simulate(seed, long_rope))
         except AssertionError as error:
             error.add_note(f"seed {seed}")
             raise
-    assert sum(stats.preemptions > 0 for stats in all_stats) > 100
-    assert sum(stats.prefix_hit_tokens > 0 for stats in all_stats) > 100
+    assert sum(stats.preemptions > 0 for stats in all_stats) > seeds / 4
+    assert sum(stats.prefix_hit_tokens > 0 for stats in all_stats) > seeds / 4
 
 
 def span_lengths(executor):
@@ -162,6 +185,27 @@ def test_the_choices_of_a_prompt_compute_it_once_even_without_the_prefix_cache(l
     for answer in answers:
         assert answer.tokens == expected_tokens(asked[0])
         assert len(answer.prompt.logprobs) == (length - 1) * scored
+
+
+def test_a_sequence_that_crosses_longropes_threshold_is_computed_again_once_for_all_choices():
+    executor, asked = LongRopeExecutor(limits(long_rope_above=10)), request(range(9), 6)
+    next_turn = request([*asked.prompt, *expected_tokens(asked, 10), 5], 1)
+    answers, stats = run(executor, choices(asked, 2), [next_turn], [request(range(9), 1)])
+    # The second choice waits a step, and then finds the first one's two pages.
+    assert span_lengths(executor)[:4] == [[9], [1, 1], [11], [1, 3]]
+    assert [answer.prompt.cached_tokens for answer in answers] == [0, 8, 12, 8]
+    assert stats.preemptions == 0
+
+
+def test_a_grammar_and_min_tokens_hold_across_longropes_threshold():
+    vocabulary = Vocabulary([bytes([byte]) for byte in range(256)] + [b"end"], [256], [256])
+    grammar = grammar_of('"abcdefgh"')
+    asked = [request([1] * 6, 20, stop_ids=[256], grammar=grammar)]
+    asked += [request([2] * 6, 20, stop_ids=[0], min_tokens=8)]
+    executor = LongRopeExecutor(limits(vocab_size=257, long_rope_above=10), lambda context: 0)
+    (spelled, padded), _ = run(executor, asked, vocabulary=vocabulary)
+    assert spelled.tokens == [*b"abcdefgh", 256] and padded.tokens.index(0) == 8
+    assert any(plan.long_slots for plan in executor.plans)
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():

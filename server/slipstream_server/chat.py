@@ -13,8 +13,9 @@ from slipstream_server.text.answer_grammar import answer_grammar
 from slipstream_server.text.answer_reader import AnswerReader
 from slipstream_server.text.answer_shape import AnswerShape, thinking_after
 from slipstream_server.text.chat_template import Message
+from slipstream_server.text.control_tokens import MarkerGuard
 from slipstream_server.text.tokenizer import Tokenizer
-from slipstream_server.text.tool_prompt import arguments_in, fit_tools
+from slipstream_server.text.tool_prompt import arguments_in, fit_tools, normalize, uses_tools
 from slipstream_server.text.tools import (
     CallArguments,
     CallStart,
@@ -26,6 +27,7 @@ from slipstream_server.text.tools import (
     ToolChoice,
     callable_tools,
 )
+from slipstream_server.unknown_keys import note_ignored
 
 __all__ = [
     "AnswerReader",
@@ -52,6 +54,7 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Overrules add_generation_prompt.
+    add_special_tokens: bool = False  # A template writes its own.
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,12 @@ class PreparedChat:
 async def prepare_chat(
     service: Service, chat: Chat, settings: Settings, logprobs: int | None = None
 ) -> PreparedChat:
-    text, shape = await service.offload_template(_render, service, chat, settings)
-    # A template writes its own special tokens, so the tokenizer must add none.
+    text, shape, guard = await service.offload_template(_render, service, chat, settings)
     prompt = await service.encode(text, add_special_tokens=False)
+    if guard:
+        guard.check(text, prompt)
+    if chat.add_special_tokens:
+        prompt = await service.encode(text, add_special_tokens=True)
     special_ids = _special_ids(service.tokenizer, shape.markers)
     options = settings.generation_options(
         service.defaults,
@@ -80,26 +86,33 @@ async def prepare_chat(
     return PreparedChat(prompt, options, lambda: AnswerReader(shape))
 
 
-def _render(service: Service, chat: Chat, settings: Settings) -> tuple[str, AnswerShape]:
+def _render(
+    service: Service, chat: Chat, settings: Settings
+) -> tuple[str, AnswerShape, MarkerGuard | None]:
     if not chat.messages:
         raise InvalidRequest("a chat needs at least one message", param="messages")
-    template, messages = service.template, chat.messages
-    check_shapes(arguments_in(messages), service.caps, "messages")
-    if service.control_tokens:
-        messages = list(map(service.control_tokens.defuse, messages))
-    tools = callable_tools(chat.tools, chat.tool_choice)
+    check_shapes(arguments_in(chat.messages), service.caps, "messages")
+    template, messages = service.template, list(map(normalize, chat.messages))
+    tools, variables = callable_tools(chat.tools, chat.tool_choice), chat.template_kwargs
     # A model that is shown tools it may not call would write its calls as content.
-    fitted = fit_tools(template, messages, chat.tools if tools else ())
+    shown, guard = chat.tools if tools else (), None
+    if not service.caps.trust_control_tokens:
+        guard = service.marker_guard(with_tools=uses_tools(messages, shown))
+        messages, shown, variables = guard.label(messages, shown, variables)
+    fitted = fit_tools(template, messages, shown)
     text = template.render(
         fitted.messages,
         fitted.tools,
-        chat.template_kwargs,
+        variables,
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
     )
+    text = guard.finish(text) if guard else text
     source = template.tool_source if fitted.tools else template.source
+    for name in (name for name in variables if name not in (source or "")):
+        note_ignored("the chat template's variable", name)
     continued = fitted.messages[-1]["content"] if chat.continue_final_message else None
-    return text, AnswerShape(
+    shape = AnswerShape(
         thinking=thinking_after(text, source or "", continued),
         call_format=fitted.call_format,
         tools=tools,
@@ -107,6 +120,7 @@ def _render(service: Service, chat: Chat, settings: Settings) -> tuple[str, Answ
         parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, Named),
         constraint=settings.constraint(),
     )
+    return text, shape, guard
 
 
 def _special_ids(tokenizer: Tokenizer, markers: Sequence[str]) -> dict[str, int]:

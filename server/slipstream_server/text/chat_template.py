@@ -114,6 +114,7 @@ class ChatTemplate:
         except (TypeError, ValueError, RecursionError) as error:  # Only a Python caller can.
             raise InvalidRequest(f"a chat may hold only what JSON can: {error}") from None
         if fault is not None and or_else is None:
+            fault = fault.replace(jinja_dialect.LABEL, "")
             raise InvalidRequest(
                 f"the model's chat template refused these messages: {fault}", param="messages"
             )

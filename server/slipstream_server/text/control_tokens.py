@@ -1,56 +1,169 @@
-"""Keeps a control token that a user spells out as text, so that it cannot forge a turn.
+"""Only the template makes turns: a marker that a client's text spells out stays text.
 
-A mark goes after the spelling's first character. It lasts through the template, and keeps the
-tokenizer from finding the token. The tokenizer then drops it, and reads the spelling as plain text.
+A template may trim, edit and join the texts that it is given, so a marker can come about after
+them. Therefore a label goes after each bracket in a client's text, and lasts through the template.
+In the prompt, a marker with a label inside it is the client's, and gets a mark that keeps it text.
+The other labels are removed, so a chat without such a marker is as transformers renders it.
 """
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from typing import Any
 
-from slipstream_server.text.chat_template import Message
+from slipstream_server.errors import InvalidRequest
+from slipstream_server.text.chat_template import ChatTemplate, Message
+from slipstream_server.text.jinja_dialect import LABEL
 from slipstream_server.text.special_tokens import PLAIN_MARK
+from slipstream_server.text.template_markers import TAG, find_markers, is_inside_an_answer
 from slipstream_server.text.tokenizer import Tokenizer
+from slipstream_server.text.tools import Tool
 
-_STRANGERS = ("user", "tool")
-# Some tokenizers make a control token even of plain text. There the mark is one that stays.
+# A marker that is plain text, or that a tokenizer makes even of plain text, needs a mark that
+# stays. The tokenizer drops `PLAIN_MARK`.
 _ZERO_WIDTH_SPACE = "\u200b"
+_BRACKETS = "<["
+_MAX_BRACKETS = 2**20  # In one chat. Each costs a label, and no context holds so many.
+_NOTHING = "(?!)"
 
 
-class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer, template_sources: Sequence[str]) -> None:
-        by_mark: dict[str, list[str]] = {PLAIN_MARK: [], _ZERO_WIDTH_SPACE: []}
-        for token, spelling in tokenizer.added_spellings.items():
-            # Many models leave their turns' and tools' markers without the flag "special".
-            is_markup = spelling.strip() and any(spelling in each for each in template_sources)
-            if len(spelling) > 1 and (tokenizer.is_special(token) or is_markup):
-                marked = spelling[0] + PLAIN_MARK + spelling[1:]
-                survives = token in tokenizer.encode(marked, add_special_tokens=False)
-                by_mark[_ZERO_WIDTH_SPACE if survives else PLAIN_MARK].append(spelling)
-        self._finders = {mark: _first_characters(found) for mark, found in by_mark.items() if found}
+class MarkerGuard:
+    """Label all that goes into the template, and give what comes out to `finish`.
 
-    def defuse(self, message: Message) -> Message:
-        if message["role"] not in _STRANGERS:
-            return message
-        return {key: self._plain(x) if isinstance(x, str) else x for key, x in message.items()}
+    Making one runs the template a few times, so keep it.
+    """
 
-    def _plain(self, text: str) -> str:
-        # A user's own mark would hide a spelling from us, and then be dropped.
-        text = text.replace(PLAIN_MARK, "\ufffd")
-        for mark, finder in self._finders.items():
-            text = finder.sub(rf"\g<0>{mark}", text)
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, *, with_tools: bool) -> None:
+        source = f"{template.source or ''}\n{template.tool_source or ''}"
+        ids = {text: token for token, text in tokenizer.added_spellings.items() if text.strip()[1:]}
+        special = {text for text, token in ids.items() if tokenizer.is_special(token)}
+        # Many models leave their turns' and tools' markers without the flag "special".
+        tokens = special | {text for text in ids if text in source}
+        found = find_markers(template, tokens, with_tools=with_tools)
+        ends = {text for text, token in ids.items() if token in tokenizer.stop_ids}
+        turns = found.turns | ends
+
+        # The model and the operator may write `<think>` and the like, which stay tokens.
+        in_own_turn = turns | {text for text in special if not is_inside_an_answer(text)}
+        in_user_turn = in_own_turn | tokens | found.results | (found.calls & ids.keys())
+        markers = in_user_turn | found.calls | found.tools
+        # A template may look for its own tags in a text, and must still find those that it may.
+        known = markers | set(TAG.findall(source))
+        self._own = _Labeller(in_own_turn, known, turns)
+        self._user = _Labeller(in_user_turn, known, turns)
+        self._call = _Labeller(in_own_turn | found.calls, known, turns)
+        self._tool = _Labeller(markers, known, turns)
+
+        def stays_text(text: str) -> bool:
+            marked = text[0] + PLAIN_MARK + text[1:]
+            return ids[text] not in tokenizer.encode(marked, add_special_tokens=False)
+
+        apart = set(filter(stays_text, markers & ids.keys()))
+        self._finders = {
+            PLAIN_MARK: _labelled_starts(apart, turns),
+            _ZERO_WIDTH_SPACE: _labelled_starts(markers - apart, turns),
+        }
+        self._turn_ids = {text: ids[text] for text in turns if text in ids}
+
+    def label(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> tuple[list[Message], list[Tool], dict[str, Any]]:
+        """Calls' arguments must have been parsed, since JSON can spell a marker in escapes."""
+        brackets = 0
+
+        def label(value: Any, labeller: _Labeller) -> Any:
+            nonlocal brackets
+            if isinstance(value, str):
+                brackets += sum(map(value.count, labeller.brackets))
+                if brackets > _MAX_BRACKETS:
+                    message = f"the chat's texts have more than {_MAX_BRACKETS} opening brackets"
+                    raise InvalidRequest(message, param="messages", code="limit_exceeded")
+                return labeller(value)
+            if isinstance(value, dict):
+                return {label(key, labeller): label(x, labeller) for key, x in value.items()}
+            if isinstance(value, list | tuple):
+                return [label(each, labeller) for each in value]
+            return value
+
+        def label_part(role: str, key: str, value: Any) -> Any:
+            if key == "tool_calls":
+                return [{k: label_part(role, k, x) for k, x in call.items()} for call in value]
+            if key == "function":
+                return {name: label(each, self._call) for name, each in value.items()}
+            if key in ("content", "reasoning_content") and role in ("system", "assistant"):
+                return label(value, self._own)
+            return value if key in ("role", "type") else label(value, self._user)
+
+        try:
+            return (
+                [{key: label_part(m["role"], key, x) for key, x in m.items()} for m in messages],
+                [Tool(*label([x.name, x.description, x.parameters], self._tool)) for x in tools],
+                {name: label(value, self._own) for name, value in variables.items()},
+            )
+        except RecursionError:  # Only a Python caller can pass a value that holds itself.
+            raise InvalidRequest("a chat may hold only what JSON can: it is too deep") from None
+
+    def finish(self, prompt: str) -> str:
+        # A client's own mark would hide a spelling from us, and then be dropped.
+        prompt = prompt.replace(PLAIN_MARK, "\ufffd")
+        if LABEL in prompt:
+            for mark, finder in self._finders.items():
+                prompt = finder.sub(mark, prompt)
+        return prompt.replace(LABEL, "")
+
+    def check(self, prompt: str, ids: Sequence[int]) -> None:
+        """A tokenizer that normalizes can make a marker of other characters, such as wide ones."""
+        for text, token in self._turn_ids.items():
+            if ids.count(token) > prompt.count(text):
+                raise InvalidRequest(
+                    f"the chat holds text that this model's tokenizer reads as the marker {text}",
+                    param="messages",
+                )
+
+
+class _Labeller:
+    """Labels a text wherever one of the `guarded` markers could come of it."""
+
+    def __init__(self, guarded: Set[str], known: Set[str], turns: Set[str]) -> None:
+        self.brackets = [x for x in _BRACKETS if any(text[0] == x for text in guarded)]
+        allowed = dict(_branches(known - guarded))
+        self._starts: dict[str, re.Pattern[str]] = {}  # By the first character.
+        for first, rest in _branches(guarded):
+            is_not_allowed = f"|(?!{allowed.get(first, _NOTHING)})" * (first in self.brackets)
+            self._starts[first] = re.compile(f"{re.escape(first)}(?:(?={rest}){is_not_allowed})")
+        # A template may itself put the brackets around a name or a key.
+        tags = [text for text in turns if text[0] in _BRACKETS]
+        rests = {re.escape(text[at:]) for text in tags for at in (1, 2) if text[at + 1 :]}
+        cores = {text[at:-end] for text in tags for at in (1, 2) for end in (1, 2)} - {""}
+        endings = [*rests, *(rf"{re.escape(core)}\s*\Z" for core in cores)]
+        self._rests = re.compile(rf"\s*+(?={'|'.join(endings) or _NOTHING})")
+
+    def __call__(self, text: str) -> str:
+        text = text.replace(LABEL, "\ufffd")
+        for first, start in self._starts.items():
+            if first in text:
+                text = start.sub(first.replace("\\", r"\\") + LABEL, text)
+        if indent := self._rests.match(text):
+            return f"{indent[0]}{LABEL}{text[indent.end() :]}"
         return text
 
 
-def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:
-    """It takes up no more than those, so it also finds one spelling inside another."""
-    return re.compile("|".join(f"{first}(?={rest})" for first, rest in _branches(spellings)))
+def _labelled_starts(markers: Collection[str], turns: Collection[str]) -> re.Pattern[str]:
+    """Matches a label that follows a marker's first character, or a turn marker's second."""
+    gap = f"(?:{LABEL})*"
+    branches = _branches(markers, gap)
+    patterns = [f"(?<={re.escape(first)}{LABEL})(?={gap}{rest})" for first, rest in branches]
+    for text in (x for x in markers if x in turns and x[2:]):
+        rest = gap.join(map(re.escape, text[2:]))
+        patterns.append(f"(?<={re.escape(text[:2])}{LABEL})(?={rest})")
+    return re.compile(f"{LABEL}(?:{'|'.join(patterns) or _NOTHING})")
 
 
-def _branches(words: Iterable[str]) -> Iterable[tuple[str, str]]:
-    """Patterns for each first character, and for what may follow it. They form a tree, since a
-    flat list would try each of Gemma 3's thousands in turn."""
+def _branches(words: Iterable[str], gap: str = "") -> Iterable[tuple[str, str]]:
+    """Each first character, and a pattern for what may follow it, with `gap` between characters.
+    They form a tree, since a flat list would try each of Gemma 3's thousands in turn."""
     for first, group in itertools.groupby(sorted(words), lambda word: word[0]):
         rests = [word[1:] for word in group]
-        branches = [] if "" in rests else ["".join(branch) for branch in _branches(rests)]
-        yield re.escape(first), f"(?:{'|'.join(branches)})" if branches[1:] else "".join(branches)
+        below = () if "" in rests else _branches(rests, gap)
+        branches = [f"{re.escape(character)}{gap}{rest}" for character, rest in below]
+        yield first, f"(?:{'|'.join(branches)})" if branches[1:] else "".join(branches)

@@ -12,6 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from slipstream_engine.errors import first_line
 
+# `control_tokens` puts this in a client's text, to find that text again in the prompt. No language
+# has this pair. Both are printable and have no case, so Jinja's filters leave them as they are.
+LABEL = "\u2e4c\ua4c6"
 _MAX_CHARACTERS = 2**25  # Of a prompt. No context comes near it.
 
 
@@ -63,7 +66,8 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes for HTML, which no model was trained on."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    text = json.dumps(value, **{"ensure_ascii": False, **options})
+    return text.replace(json.dumps(LABEL)[1:-1], LABEL)  # As `ensure_ascii` would spell it.
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -38,18 +38,22 @@ class _Support(NamedTuple):
 
 
 def arguments_in(messages: Sequence[Message]) -> list[bytes]:
-    """The JSON texts that `fit_tools` would parse. To a body's limits, they were only strings."""
+    """The JSON texts that `normalize` would parse. To a body's limits, they were only strings."""
     calls = (call for message in messages for call in message.get("tool_calls") or ())
     found = (call["function"].get("arguments") for call in calls)
     return [each.encode(errors="replace") for each in found if isinstance(each, str)]
 
 
+def uses_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
+    return bool(tools) or any(each["role"] == "tool" or "tool_calls" in each for each in messages)
+
+
 def fit_tools(
     template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Tool]
 ) -> ToolPrompt:
-    fitted = list(map(_normal, messages))
-    described = [tool.for_template() for tool in tools]
-    if not (tools or any(each["role"] == "tool" or "tool_calls" in each for each in fitted)):
+    """The messages are those of `normalize`."""
+    fitted, described = list(messages), [tool.for_template() for tool in tools]
+    if not uses_tools(messages, tools):
         return ToolPrompt(fitted, [], CallFormat.HERMES)
     support = _support(template, with_tools=bool(tools))
     if not support.shows_history:
@@ -98,7 +102,7 @@ def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
     return _Support()
 
 
-def _normal(message: Message) -> Message:
+def normalize(message: Message) -> Message:
     """Templates print a null, test for keys and not values, and expect arguments as a mapping."""
     normal = {key: value for key, value in message.items() if value is not None}
     if calls := normal.pop("tool_calls", None):
@@ -129,9 +133,7 @@ def _as_plain_turns(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _spelled(message: Message) -> str:
     if message["role"] == "tool":
-        # Or a result could close its own wrapper, and go on in the user's name.
-        content = message["content"].replace("</tool_response>", "<\u200b/tool_response>")
-        return f"<tool_response>\n{content}\n</tool_response>"
+        return f"<tool_response>\n{message['content']}\n</tool_response>"
     calls = (f"{CALL}\n{_json(c['function'])}\n{END_CALL}" for c in message.get("tool_calls", ()))
     return "\n".join(filter(None, [message["content"], *calls]))
 

@@ -5,14 +5,15 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slipstream_server.text.control_tokens import ControlTokens
+from slipstream_server.text.chat_template import ChatTemplate
+from slipstream_server.text.control_tokens import MarkerGuard
 from slipstream_server.text.special_tokens import PLAIN_MARK
 from slipstream_server.text.stream import Detokenizer
 from slipstream_server.text.tokenizer import load_tokenizer
 from tests.server.text import test_sentencepiece
 from tests.support import tiny_model
 
-TEMPLATE = "<start_of_turn>\n\n<tool>"
+TEMPLATE = "<start_of_turn>\n\n<tool>{{ messages[-1].content }}"
 PARTS = ["<s>", "</s>", "<eot>", "[INST]", "<start_of_turn>", "<tool>", "<late>", "<b>", "<", "s>"]
 
 
@@ -29,14 +30,21 @@ def tokenizer(request, tmp_path_factory):
     return load_tokenizer(folder)
 
 
-def encoded(tokenizer, text):
-    message = ControlTokens(tokenizer, [TEMPLATE]).defuse({"role": "user", "content": text})
-    return tokenizer.encode(message["content"], add_special_tokens=False)
+@pytest.fixture(scope="module")
+def encoded(tokenizer, tmp_path_factory):
+    template = ChatTemplate(tmp_path_factory.mktemp("template"), {}, TEMPLATE)
+    guard = MarkerGuard(tokenizer, template, with_tools=False)
+
+    def encoded(text):
+        (message,), _, _ = guard.label([{"role": "user", "content": text}], [], {})
+        return tokenizer.encode(guard.finish(message["content"]), add_special_tokens=False)
+
+    return encoded
 
 
 @given(st.lists(st.sampled_from([*PARTS, ">", "a", "\n\n", PLAIN_MARK, *PLAIN_MARK])).map("".join))
-def test_no_text_gives_a_control_token_and_none_is_lost(tokenizer, text):
-    tokens, detokenizer = encoded(tokenizer, text), Detokenizer(tokenizer, starts_text=True)
+def test_no_text_gives_a_control_token_and_none_is_lost(tokenizer, encoded, text):
+    tokens, detokenizer = encoded(text), Detokenizer(tokenizer, starts_text=True)
     spelled = {tokenizer.token_bytes(token) for token in tokens}
     assert not any(map(tokenizer.is_special, tokens))
     assert spelled.isdisjoint([b"<tool>", b"<start_of_turn>"])
@@ -44,6 +52,6 @@ def test_no_text_gives_a_control_token_and_none_is_lost(tokenizer, text):
     assert said.replace("\u200b", "") == text.replace(PLAIN_MARK, "\ufffd")
 
 
-def test_other_added_tokens_and_plain_text_are_read_as_ever(tokenizer):
+def test_other_added_tokens_and_plain_text_are_read_as_ever(tokenizer, encoded):
     text = "Good <b> morning\n\n< s>"
-    assert encoded(tokenizer, text) == tokenizer.encode(text, add_special_tokens=False)
+    assert encoded(text) == tokenizer.encode(text, add_special_tokens=False)

@@ -11,15 +11,17 @@ from pydantic import Field
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server import flags
+from slipstream_server.caps import DEFAULT_CAPS
 from slipstream_server.openai.requests import ChatBody, GenerationBody
 from slipstream_server.settings import Settings, parse
 
 Checked = TypeVar("Checked", bound=Settings)
 
-_ONLY_FOR_SERVERS = ("max_queued_requests", "max_restarts", "shutdown_timeout", "stats_interval")
+_ONLY_FOR_SERVERS = ("max_queued_requests", "shutdown_timeout", "stats_interval")
 
 
 class CommonSettings(Settings):
+    n: Annotated[int, Field(ge=1, le=DEFAULT_CAPS.max_completions)] = 1
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
 
@@ -52,8 +54,8 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
 def check_settings(
     kind: type[Checked], given: Mapping[str, Any], others: Collection[str] = ()
 ) -> Checked:
-    _check_names(given, [*kind.model_fields, "repeat_penalty", *others], "a setting")
-    return parse(kind, _as_json(given))
+    _check_names(given, [*kind.model_fields, *others], "a setting")
+    return parse(kind, _as_json({name: x for name, x in given.items() if name not in others}))
 
 
 def _as_json(value: Any) -> Any:

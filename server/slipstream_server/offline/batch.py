@@ -10,6 +10,7 @@ from slipstream_server.chat import AnswerReader, prepare_chat
 from slipstream_server.errors import ServiceError, Unavailable
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.offline.arguments import CommonSettings, PromptSettings
+from slipstream_server.offline.opening import Restarts
 from slipstream_server.offline.results import Result, result_of
 from slipstream_server.openai.requests import ChatBody
 from slipstream_server.service import Service
@@ -19,6 +20,7 @@ from slipstream_server.text.answer_shape import AnswerShape
 log = logging.getLogger(__name__)
 
 _LOG_EVERY = 100
+_POLL_SECONDS = 0.05  # The supervisor gives up on a thread of its own, and tells no event loop.
 
 
 class _Job(NamedTuple):
@@ -28,63 +30,85 @@ class _Job(NamedTuple):
     new_reader: Callable[[], AnswerReader] = lambda: AnswerReader(AnswerShape())
 
 
-async def complete(
-    service: Service, prompts: Sequence[str | list[int]], settings: PromptSettings
-) -> list[Result]:
-    jobs = []
-    for index, prompt in enumerate(prompts):
-        # Made for each, so that each has a random seed of its own.
-        options = settings.generation_options(service.defaults, settings.logprobs)
-        with _naming(name := f"prompt {index}"):
-            if isinstance(prompt, str):
-                special = settings.add_special_tokens
-                prompt = await service.encode(prompt, add_special_tokens=special)
-            service.max_tokens_for(prompt, options)
-        jobs.append(_Job(name, prompt, options))
-    return await _run(service, jobs)
+class Batch:
+    """One call's work. It keeps what has finished, so that an error need not lose that."""
 
+    def __init__(self, restarts: Restarts, size: int, choices: int) -> None:
+        self._restarts = restarts
+        self._choices = choices
+        self._finished = 0
+        self.results: list[Result | None] = [None] * (size * choices)
 
-async def converse(
-    service: Service,
-    conversations: Sequence[list[Any]],
-    settings: CommonSettings,
-    chat_keywords: Mapping[str, Any],
-) -> list[Result]:
-    jobs = []
-    for index, messages in enumerate(conversations):
-        with _naming(name := f"conversation {index}"):
-            chat = parse(ChatBody, {**chat_keywords, "messages": messages}).chat()
-            ready = await prepare_chat(service, chat, settings, settings.logprobs)
-            service.max_tokens_for(ready.prompt, ready.options)
-        jobs.append(_Job(name, ready.prompt, ready.options, ready.new_reader))
-    return await _run(service, jobs)
+    async def complete(
+        self, service: Service, prompts: Sequence[str | list[int]], settings: PromptSettings
+    ) -> None:
+        jobs, options = [], settings.generation_options(service.defaults, settings.logprobs)
+        for index, prompt in enumerate(prompts):
+            with _naming(name := f"prompt {index}"):
+                if isinstance(prompt, str):
+                    special = settings.add_special_tokens
+                    prompt = await service.encode(prompt, add_special_tokens=special)
+                service.max_tokens_for(prompt, options)
+            jobs.append(_Job(name, prompt, options))
+        await self._run(service, jobs)
 
+    async def converse(
+        self,
+        service: Service,
+        conversations: Sequence[list[Any]],
+        settings: CommonSettings,
+        chat_keywords: Mapping[str, Any],
+    ) -> None:
+        jobs = []
+        for index, messages in enumerate(conversations):
+            with _naming(name := f"conversation {index}"):
+                chat = parse(ChatBody, {**chat_keywords, "messages": messages}).chat()
+                ready = await prepare_chat(service, chat, settings, settings.logprobs)
+                service.max_tokens_for(ready.prompt, ready.options)
+            jobs.append(_Job(name, ready.prompt, ready.options, ready.new_reader))
+        await self._run(service, jobs)
 
-async def _run(service: Service, jobs: Sequence[_Job]) -> list[Result]:
-    waiting, done = iter(enumerate(jobs)), dict[int, list[Result]]()
+    async def _run(self, service: Service, jobs: Sequence[_Job]) -> None:
+        waiting, choices = iter(enumerate(jobs)), self._choices
 
-    async def work() -> None:
-        for index, job in waiting:
-            with _naming(job.name):
-                done[index] = await _answer(service, job)
-            if len(done) % _LOG_EVERY == 0:
-                log.info("Answered %d of %d", len(done), len(jobs))
+        async def work() -> None:
+            for index, job in waiting:
+                answers = await self._answer_through_restarts(service, job)
+                self.results[index * choices : (index + 1) * choices] = answers
+                self._finished += 1
+                if self._finished % _LOG_EVERY == 0:
+                    log.info("Answered %d of %d", self._finished, len(jobs))
 
-    # Twice what can run, so that a slot never waits for this loop.
-    room = 2 * service.replica_count * service.limits.max_sequences
-    at_once = max(2, room // jobs[0].options.choices) if jobs else 0
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in jobs[:at_once]:
-                group.create_task(work())
-    except ExceptionGroup as failures:
-        # A dead replica is not the fault of the prompt that found it.
-        raise Unavailable(service.problem) if service.problem else failures.exceptions[0] from None
-    return [result for index in range(len(jobs)) for result in done[index]]
+        # Twice what can run, so that a slot never waits for this loop.
+        room = 2 * service.replica_count * service.limits.max_sequences
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in jobs[: max(2, room // choices)]:
+                    group.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _answer_through_restarts(self, service: Service, job: _Job) -> list[Result]:
+        """A prompt's tries are limited too, since it may be what brings the replicas down."""
+        for _ in range(self._restarts.limit):
+            await self._await_a_replica(service)
+            with contextlib.suppress(Unavailable):
+                return await _answer(service, job)
+        await self._await_a_replica(service)
+        return await _answer(service, job)
+
+    async def _await_a_replica(self, service: Service) -> None:
+        while service.problem:
+            if self._restarts.failure:
+                raise Unavailable(self._restarts.failure)
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _answer(service: Service, job: _Job) -> list[Result]:
-    with contextlib.closing(await service.generate([job.prompt], job.options)) as generation:
+    with (
+        _naming(job.name),
+        contextlib.closing(await service.generate([job.prompt], job.options)) as generation,
+    ):
         answers = await generation.whole()
     return [result_of(answer, job.new_reader(), len(job.prompt)) for answer in answers]
 

@@ -5,18 +5,20 @@ import dataclasses
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from typing import Any, Self, cast
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.errors import InvalidRequest, ServiceError
-from slipstream_server.offline import arguments, batch
+from slipstream_server.offline import arguments
 from slipstream_server.offline.background import BackgroundService
-from slipstream_server.offline.opening import open_service
+from slipstream_server.offline.batch import Batch
+from slipstream_server.offline.opening import Restarts, open_service
 from slipstream_server.offline.results import Result
 from slipstream_server.options import ServerOptions
 from slipstream_server.replicas.placement import assign_replicas
+from slipstream_server.service import Service
 
 Prompt = str | Iterable[int]
 Conversation = Iterable[Mapping[str, Any]]
@@ -26,7 +28,9 @@ class LLM:
     """A loaded model, in processes of its own. Several threads may share it.
 
     `model` and `options` are those of `slipstream serve`, such as `quantization="int8"`.
-    A bad argument raises TypeError or ValueError, and any other failure RuntimeError.
+    A bad argument raises TypeError or ValueError, and any other failure RuntimeError. Whatever
+    ends a running batch, Ctrl-C included, has the attribute `results`: the list that the call would
+    have returned, with None for each answer that had not finished.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -44,8 +48,9 @@ class LLM:
             max_request_tokens=sys.maxsize,
         )
         source = SourceOptions(**fields_of(SourceOptions))
+        self._restarts = restarts = Restarts(server.max_restarts)
         opener = open_service(
-            os.fspath(model), server, lambda found: assign_replicas(found, engine), source
+            os.fspath(model), server, lambda found: assign_replicas(found, engine), source, restarts
         )
         with _builtin_errors():
             self._background = BackgroundService(opener)
@@ -60,7 +65,8 @@ class LLM:
         with _builtin_errors():
             checked = arguments.check_settings(arguments.PromptSettings, settings)
             listed = arguments.list_prompts(prompts)
-            return self._background.call(lambda service: batch.complete(service, listed, checked))
+        batch = Batch(self._restarts, len(listed), checked.n)
+        return self._run(batch, lambda service: batch.complete(service, listed, checked))
 
     def chat(
         self, messages: Conversation | Iterable[Conversation], **settings: Any
@@ -76,9 +82,8 @@ class LLM:
                 arguments.CommonSettings, settings, arguments.CHAT_KEYWORDS
             )
             listed = arguments.list_conversations(messages)
-            return self._background.call(
-                lambda service: batch.converse(service, listed, checked, own)
-            )
+        batch = Batch(self._restarts, len(listed), checked.n)
+        return self._run(batch, lambda service: batch.converse(service, listed, checked, own))
 
     def close(self) -> None:
         """Ends the model's processes, which frees its devices."""
@@ -89,6 +94,19 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run(
+        self, batch: Batch, work: Callable[[Service], Coroutine[Any, Any, None]]
+    ) -> list[Result]:
+        try:
+            with _builtin_errors():
+                self._background.call(work)
+        except BaseException as error:
+            error.results = results = list(batch.results)  # type: ignore[attr-defined]
+            if finished := len(results) - results.count(None):
+                error.add_note(f"{finished} of {len(results)} answers are in this error's .results")
+            raise
+        return cast(list[Result], batch.results)
 
 
 @contextlib.contextmanager

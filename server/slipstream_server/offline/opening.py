@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.options import SourceOptions
@@ -16,40 +17,56 @@ from slipstream_server.service import Service
 from slipstream_server.supervision.supervisor import Supervisor
 
 
+@dataclass
+class Restarts:
+    """What a batch needs to know, to wait for a replica that is being replaced."""
+
+    limit: int
+    failure: str | None = None  # Why no more will be started.
+
+
 @contextlib.contextmanager
 def open_service(
     model: str,
     options: ServerOptions,
     assign: Callable[[Checkpoint], Sequence[Assignment]],
     source: SourceOptions,
+    restarts: Restarts,
 ) -> Iterator[Service]:
-    """Enters with the replicas ready, and the service not started. They die with this thread.
-
-    None is restarted: a caller hears of the failure, and can make another `LLM`.
-    """
+    """Enters with the replicas ready, and the service not started. They die with this thread."""
     text = read_model(model, source, options.chat_template, options)
     defaults, assignments = defaults_of(text.checkpoint, options), assign(text.checkpoint)
     with contextlib.ExitStack() as stack:
         doors = [stack.enter_context(new_door()) for _ in assignments]
-        supervisor = Supervisor(max_restarts=0, heartbeat_timeout=options.heartbeat_timeout)
+        supervisor = Supervisor(
+            max_restarts=restarts.limit, heartbeat_timeout=options.heartbeat_timeout
+        )
         stack.enter_context(supervisor)
         children = list(map(supervisor.add, replica_roles(assignments, doors, options)))
         supervisor.await_ready(children)
         supervisor.is_starting = False
-        stack.enter_context(_watching(supervisor))
+        stack.enter_context(_watching(supervisor, restarts, stack.pop_all()))
         engines = [child.engine for child in children if child.engine]
         replicas = [Replica(door.outside, x) for door, x in zip(doors, engines, strict=True)]
         yield make_service(model, text, defaults, options, replicas)
 
 
 @contextlib.contextmanager
-def _watching(supervisor: Supervisor) -> Iterator[None]:
-    """So that a frozen replica is killed, and its callers get an error."""
+def _watching(
+    supervisor: Supervisor, restarts: Restarts, replicas: contextlib.ExitStack
+) -> Iterator[None]:
+    """Replaces a replica that dies or freezes. Its successor dies with the thread that started it,
+    so that thread also stops the replicas."""
     done = threading.Event()
 
     def watch() -> None:
-        while not done.is_set():
-            supervisor.poll()
+        with replicas:
+            try:
+                while not done.is_set():
+                    supervisor.poll()
+                    restarts.failure = supervisor.failure
+            finally:
+                restarts.failure = restarts.failure or "the replicas' supervisor has ended"
 
     thread = threading.Thread(target=watch, name="slipstream-supervisor", daemon=True)
     thread.start()

@@ -230,12 +230,42 @@ def test_ctrl_c_while_loading_leaves_no_process(tiny_folder):
     assert replicas() <= before
 
 
-def test_a_dead_replica_is_an_error_and_not_a_hang(tiny_folder):
-    before = replicas()
-    with open_over(tiny_folder, fake()) as llm:
+def test_a_batch_outlives_its_replica_and_an_error_carries_what_had_finished(tiny_folder):
+    before, tokens = replicas(), list(range(300, 340))
+
+    def after_some_answers(action):
+        first = service._next_id
+
+        def watch():
+            live.wait_until(lambda: service._next_id > first + 20)
+            action()
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def kill():
         (replicas() - before).pop().kill()
-        with pytest.raises(RuntimeError, match="its process has died"):
+
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def generate():
+        return llm.generate([[token] for token in tokens], max_tokens=8)
+
+    with open_over(tiny_folder, fake(step_seconds=0.01), max_restarts=1) as llm:
+        service = service_of(llm)
+        after_some_answers(kill)
+        assert [result.token_ids for result in generate()] == [[x] * 8 for x in tokens]
+
+        for action, kind in ((interrupt, KeyboardInterrupt), (kill, RuntimeError)):
+            after_some_answers(action)
+            with pytest.raises(kind) as raised:
+                generate()
+            kept = {x: y.token_ids for x, y in zip(tokens, raised.value.results, strict=True) if y}
+            assert 12 <= len(kept) < 40 and all(ids == [x] * 8 for x, ids in kept.items())
+        assert "--max-restarts is 1" in str(raised.value) or "has died" in str(raised.value)
+        with pytest.raises(RuntimeError, match="--max-restarts is 1"):
             llm.generate("a")
+    assert replicas() <= before
 
 
 def test_a_script_needs_no_guard_and_no_close(tiny_folder, tmp_path):

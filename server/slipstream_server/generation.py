@@ -21,10 +21,12 @@ _DELTAS_AT_ONCE = 512
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
     max_tokens: int | None = None  # None takes the room that the context has left,
-    default_max_tokens: int | None = None  # but no more than this.
+    default_max_tokens: int | None = None  # but no more than this,
+    default_max_length: int | None = None  # nor than makes this many with the prompt.
     min_tokens: int = 0  # Nothing but the end of a grammar stops an answer before this.
-    sampling: Sampling
-    seed_given: bool = True  # Or else each prompt gets another.
+    default_min_tokens: int = 0  # The same, as far as the limit on the length allows.
+    sampling: Sampling  # The service sets its seed for each prompt.
+    seed: int | None = None  # None is random.
     choices: int = 1  # For each prompt.
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
@@ -194,7 +196,7 @@ class Choice:
         self.was_moved = False
         self._tokenizer = tokenizer
         self._spellings = {x: tokenizer.token_bytes(x).decode() for x in options.spoken_specials}
-        self._min_tokens = options.min_tokens
+        self._min_tokens = request.min_tokens
         self._begin()
 
     def start_again(self) -> None:

@@ -29,23 +29,22 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "forced_decoder_ids": ([],),
     "forced_eos_token_id": (),
     "guidance_scale": (1,),
-    "max_length": (20,),  # The default of transformers, which older files spell out.
     "max_time": (),
     "min_length": (0,),
-    "min_new_tokens": (0,),
     "no_repeat_ngram_size": (0,),
     "num_beam_groups": (1,),
     "num_beams": (1,),
     "num_return_sequences": (1,),
     "penalty_alpha": (0,),
     "sequence_bias": ([], {}),
-    "stop_strings": ([],),
     "suppress_tokens": ([],),
     "token_healing": (False,),
     "top_h": (),
     "typical_p": (1,),
     "watermarking_config": (),
 }
+_ONLY_WHEN_SAMPLING = ("epsilon_cutoff", "eta_cutoff", "top_h", "typical_p")
+_USUAL_MAX_LENGTH = 20  # The default of transformers, which older files spell out.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +59,9 @@ class GenerationDefaults:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     max_tokens: int | None = None  # None leaves it to the route.
+    max_length: int | None = None  # Of the prompt and the answer.
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()  # Added to a request's own, on every protocol.
 
 
 def read_generation_defaults(model: Path) -> GenerationDefaults:
@@ -67,16 +69,17 @@ def read_generation_defaults(model: Path) -> GenerationDefaults:
     path = model / GENERATION
     settings = {k: v for k, v in read_json(path, optional=True).items() if v is not None}
     defaults = _parse(path, settings)
-    ignored = [
+    leftovers = () if settings.get("do_sample", True) else _ONLY_WHEN_SAMPLING
+    lacking = [
         f"{key}={json.dumps(value)}"
         for key, value in settings.items()
-        if key in _UNSUPPORTED and value not in _UNSUPPORTED[key]
+        if key in _UNSUPPORTED and value not in _UNSUPPORTED[key] and key not in leftovers
     ]
-    if ignored:
-        log.warning(
-            "These settings in %s are not supported, and answers are made without them: %s",
-            path,
-            ", ".join(ignored),
+    if lacking:
+        raise SetupError(
+            f"{path} has settings that change answers and are not supported: "
+            f"{', '.join(lacking)[:500]}. Remove them, or pass --generation-config none to take "
+            "nothing but stop tokens from that file"
         )
     plain = GenerationDefaults()
     in_force = [f"{k}={v}" for k, v in vars(defaults).items() if v != getattr(plain, k)]
@@ -101,6 +104,12 @@ def _parse(path: Path, settings: dict[str, Any]) -> GenerationDefaults:
             raise invalid(key, expected)
         return int(settings[key]) if key in settings else None
 
+    stop = settings.get("stop_strings", [])
+    stop = [stop] if isinstance(stop, str) else stop
+    if not (isinstance(stop, list) and all(isinstance(each, str) and each for each in stop)):
+        raise invalid("stop_strings", "a text or a list of texts, none of them empty")
+    # As in transformers, `max_new_tokens` overrules `max_length`.
+    max_length = None if "max_new_tokens" in settings else whole("max_length", 1)
     defaults = GenerationDefaults(
         temperature=number("temperature", 1, 0, sys.float_info.max, "a number from 0 up"),
         top_p=number("top_p", 1, 0, 1, "a number from 0 to 1"),
@@ -112,6 +121,9 @@ def _parse(path: Path, settings: dict[str, Any]) -> GenerationDefaults:
             "repetition_penalty", 1, sys.float_info.min, sys.float_info.max, "a number above 0"
         ),
         max_tokens=whole("max_new_tokens", 1),
+        max_length=None if max_length == _USUAL_MAX_LENGTH else max_length,
+        min_tokens=whole("min_new_tokens", 0) or 0,
+        stop=tuple(stop),
     )
     samples = settings.get("do_sample", True)
     if not isinstance(samples, bool):

@@ -3,7 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
+import hashlib
 import itertools
+import secrets
+from array import array
 from collections.abc import Sequence
 
 from slipstream_server import request_log
@@ -18,7 +22,7 @@ from slipstream_server.orchestrator.messages import Request, Vocabulary
 from slipstream_server.pending import Pending
 from slipstream_server.replicas.router import Router
 from slipstream_server.text.chat_template import ChatTemplate
-from slipstream_server.text.control_tokens import ControlTokens
+from slipstream_server.text.control_tokens import MarkerGuard
 from slipstream_server.text.grammar_check import GrammarCheck
 from slipstream_server.text.tokenizer import NoTokenizer, Tokenizer
 from slipstream_server.throughput import Throughput
@@ -53,10 +57,7 @@ class Service:
         self.throughput = Throughput(router.replicas)
         self.metrics = Metrics(router, self.throughput, model_name)
         self.template = template
-        sources = [source for source in (template.source, template.tool_source) if source]
-        self.control_tokens = (
-            None if caps.trust_control_tokens else ControlTokens(tokenizer, sources)
-        )
+        self.marker_guard = functools.cache(functools.partial(MarkerGuard, tokenizer, template))
         self.offload = Offload()
         # Apart, so that a slow template holds up no other kind of request.
         self.offload_template = Offload(
@@ -65,6 +66,8 @@ class Service:
         )
         self.pending = Pending(caps.max_pending_bytes)
         self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
+        added = tokenizer.added_spellings.items()
+        self._special_ids = {text: token for token, text in added if tokenizer.is_special(token)}
         self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)
         self._router = router
         self._grammar_check = GrammarCheck(caps)
@@ -125,6 +128,9 @@ class Service:
         self, prompts: Sequence[Sequence[int]], options: GenerationOptions
     ) -> Generation:
         """Returns once the request is queued, so that a refusal can still choose its status."""
+        # The model's stop strings are like its stop tokens, except that no format ends with one.
+        if self.defaults.stop and not (options.ignore_eos or options.grammar):
+            options = dataclasses.replace(options, stop=options.stop + self.defaults.stop)
         count, prompt_tokens = len(prompts) * options.choices, sum(map(len, prompts))
         self.check_counts(len(prompts), options.choices)
         self._check_tokens(prompt_tokens, options)
@@ -212,20 +218,22 @@ class Service:
         eos = frozenset() if options.ignore_eos and not options.grammar else self.tokenizer.stop_ids
         # A replica takes integers of 64 bits, and nothing beyond these ranges has any effect.
         vocab = self.limits.vocab_size
-        stop_ids = frozenset(token for token in options.stop_ids | eos if 0 <= token < vocab)
+        # A special token adds no text, so a stop string that spells one must stop at its id.
+        spelled = {self._special_ids[text] for text in options.stop if text in self._special_ids}
+        stop_ids = frozenset(x for x in options.stop_ids | eos | spelled if 0 <= x < vocab)
         sampling = dataclasses.replace(options.sampling, top_k=min(options.sampling.top_k, vocab))
-        # With one seed, prompts would share their noise, and equal ones their answer.
-        seeds = itertools.count(options.sampling.seed, 0 if options.seed_given else 1)
-        checked = [(tuple(x), self.max_tokens_for(x, options), next(seeds)) for x in prompts]
+        checked = [
+            (tuple(x), self.max_tokens_for(x, options), _seed_for(x, options.seed)) for x in prompts
+        ]
         return [
             Request(
                 id=request_id,
                 prompt=prompt,
                 max_tokens=max_tokens,
-                sampling=dataclasses.replace(sampling, seed=seed % 2**64, choice=choice),
+                sampling=dataclasses.replace(sampling, seed=seed, choice=choice),
                 stop_ids=stop_ids,
                 score_prompt=options.score_prompt,
-                min_tokens=options.min_tokens,
+                min_tokens=min(max_tokens, options.min_tokens or options.default_min_tokens),
                 grammar=options.grammar,
                 cache_salt=options.cache_salt,
             )
@@ -247,7 +255,16 @@ class Service:
                 raise self._too_long(
                     f"the prompt has {len(prompt)} tokens and min_tokens is {options.min_tokens}"
                 )
-            return min(room, max(options.default_max_tokens or room, options.min_tokens))
+            usual = options.default_max_tokens or room
+            if options.default_max_length:
+                usual = min(usual, options.default_max_length - len(prompt))
+            if usual <= 0:
+                raise InvalidRequest(
+                    f"the prompt has {len(prompt)} tokens, and the model's generation_config.json "
+                    f"has a max_length of {options.default_max_length}; give max_tokens",
+                    param="max_tokens",
+                )
+            return min(room, max(usual, options.min_tokens))
         if options.min_tokens > options.max_tokens:
             raise InvalidRequest(
                 f"min_tokens is {options.min_tokens}, above max_tokens of {options.max_tokens}",
@@ -265,3 +282,11 @@ class Service:
         return InvalidRequest(
             f"the maximum context length is {limit} tokens, but {detail} ({code})", code=code
         )
+
+
+def _seed_for(prompt: Sequence[int], seed: int | None) -> int:
+    """With the request's own seed, all prompts would share their noise, and lean the same way."""
+    if seed is None:
+        return secrets.randbits(64)
+    key = (seed % 2**64).to_bytes(8)
+    return int.from_bytes(hashlib.blake2b(array("i", prompt), digest_size=8, key=key).digest())

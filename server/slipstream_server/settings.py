@@ -1,9 +1,10 @@
 """A request's settings as users spell them, checked the same way for HTTP, gRPC and Python."""
 
+import functools
+import hashlib
 import json
-import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -25,6 +26,7 @@ from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.json_shape import check_shapes, shape_of
 from slipstream_server.text import grammars
+from slipstream_server.unknown_keys import Foreign, RefusedKey, check_keys
 
 
 def _whole(value: Any) -> Any:
@@ -59,14 +61,6 @@ def _check_texts(texts: str | list[str], info: ValidationInfo) -> str | list[str
     return texts
 
 
-def refuse_keys(data: Any, *keys: str) -> Any:
-    """For a nested object's features that we lack."""
-    for key in keys:
-        if isinstance(data, dict) and data.get(key):
-            raise ValueError(f"{key} is not supported")
-    return data
-
-
 _FORMAT_KEYS = (
     "response_format",
     "structured_outputs",
@@ -77,58 +71,95 @@ _FORMAT_KEYS = (
 _Count = Annotated[int, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Factor = Annotated[float, Field(gt=0)]
 _Schema = Annotated[dict[str, Any], BeforeValidator(check_schema)]
 _Regex = Annotated[str, AfterValidator(_check_texts)]
 _Choices = Annotated[list[str], Field(min_length=1, fail_fast=True), AfterValidator(_check_texts)]
 
 
 class Fields(BaseModel):
-    """Null means absent, and unknown keys are ignored.
+    """Null means absent. `unknown_keys` says what becomes of a key that is no field.
 
     Lists are `fail_fast`, or a long one of wrong items would cost an error for each.
     """
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
+    foreign_keys: ClassVar[Mapping[str, Foreign]] = {}
+    is_closed: ClassVar[bool] = False
+
+    @classmethod
+    @functools.cache
+    def known_keys(cls) -> frozenset[str]:
+        aliases = [field.validation_alias or name for name, field in cls.model_fields.items()]
+        spellings = (x.choices if isinstance(x, AliasChoices) else [x] for x in aliases)
+        return frozenset(str(key) for keys in spellings for key in keys)
+
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             raise ValueError("must be a JSON object")
-        return {key: _whole(value) for key, value in data.items() if value is not None}
+        given = {key: _whole(value) for key, value in data.items() if value is not None}
+        if cls.model_config.get("extra") != "allow":  # Such a body is read again as another.
+            check_keys(given, cls.known_keys(), cls.foreign_keys, closed=cls.is_closed)
+        return given
 
 
 class NamedSchema(Fields):
+    """A schema is always enforced, so OpenAI's three labels beside it change nothing."""
+
+    is_closed = True
+
     content: _Schema | None = Field(default=None, alias="schema")
+    name: str = "answer"
+    description: str | None = None
+    strict: bool | None = None
 
 
-class ResponseFormat(NamedSchema):
+class TypedFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+    def _settle_type(self, where: str) -> Self:
+        if self.content is not None and self.type == "text":
+            if "type" in self.model_fields_set:
+                raise ValueError("the type text takes no schema; use the type json_schema")
+            self.type = "json_schema"
+        if self.type == "json_schema" and self.content is None:
+            raise ValueError(f"the type json_schema needs {where}")
+        return self
+
+
+class ResponseFormat(TypedFormat):
     """A `schema` of its own is llama.cpp's spelling."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
-        if self.json_schema and self.json_schema.content is not None:
-            self.content = self.json_schema.content
-        if self.type == "json_schema" and self.content is None:
-            raise ValueError("the type json_schema needs the key json_schema, holding a schema")
-        return self
+        if self.json_schema and (inner := self.json_schema.content) is not None:
+            if self.content not in (None, inner):
+                raise ValueError("schema and json_schema.schema differ; give one")
+            self.content = inner
+        elif self.json_schema and self.content is None and self.type == "text":
+            raise ValueError("json_schema needs the key schema")
+        return self._settle_type("the key json_schema, holding a schema")
 
 
 class StructuredOutputs(Fields):
     """vLLM's spelling."""
 
+    is_closed = True
+    foreign_keys = {
+        **dict.fromkeys(("grammar", "structural_tag", "whitespace_pattern"), Foreign()),
+        **dict.fromkeys(("disable_additional_properties", "disable_any_whitespace"), Foreign()),
+        "disable_fallback": Foreign((True, False)),  # There is one back end.
+    }
+
     schema_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
-    regex: _Regex | None = None
+    regex: Annotated[_Regex, Field(min_length=1)] | None = None
     choice: _Choices | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        return refuse_keys(data, "grammar", "structural_tag")
 
 
 class Settings(Fields):
@@ -136,16 +167,15 @@ class Settings(Fields):
 
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
-    min_tokens: _Count = 0
+    min_tokens: _Count | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: _Share | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: _Share | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    repetition_penalty: _Factor | None = None
+    repeat_penalty: _Factor | None = None  # llama.cpp's spelling.
     logit_bias: dict[
         Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
@@ -155,6 +185,9 @@ class Settings(Fields):
     stop_token_ids: Annotated[list[int], Field(max_length=1024, fail_fast=True)] = []
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    user: Any = None
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: _Schema | None = None
@@ -175,9 +208,33 @@ class Settings(Fields):
             _caps_of(info).check("max_logit_biases", len(biases), "logit biases", "logit_bias")
         return biases
 
+    @model_validator(mode="after")
+    def _one_repetition_penalty(self) -> Self:
+        if self.repeat_penalty is not None:
+            if self.repetition_penalty not in (None, self.repeat_penalty):
+                raise ValueError("repetition_penalty and repeat_penalty differ; give one")
+            self.repetition_penalty = self.repeat_penalty
+        return self
+
     @property
     def has_format(self) -> bool:
         return not self.model_fields_set.isdisjoint(_FORMAT_KEYS)
+
+    def length_limits(self) -> list[int | None]:
+        """An answer keeps to each of these that is given."""
+        return [self.max_tokens, self.max_completion_tokens]
+
+    def cache_scope(self) -> str:
+        """Only requests with the same one share pages, since a hit shows what another has sent.
+
+        The two prefixes keep a client from choosing a salt that equals another user's scope.
+        """
+        if self.cache_salt:
+            return f"salt {self.cache_salt}"
+        names = [self.user, self.safety_identifier, self.prompt_cache_key]
+        if all(name in (None, "") for name in names):
+            return ""
+        return f"user {hashlib.sha256(ascii(names).encode()).hexdigest()}"
 
     def constraint(self) -> str | None:
         """The grammar expression that the answer must match, if any."""
@@ -219,20 +276,20 @@ class Settings(Fields):
             frequency_penalty=given("frequency_penalty"),
             repetition_penalty=given("repetition_penalty"),
             logit_bias=tuple(self.logit_bias.items()),
-            seed=secrets.randbits(64) if self.seed is None else self.seed,
             logprobs=logprobs,
         )
-        newer = self.max_completion_tokens
         common: dict[str, Any] = {
-            "max_tokens": self.max_tokens if newer is None else newer,
+            "max_tokens": min((x for x in self.length_limits() if x is not None), default=None),
             "default_max_tokens": defaults.max_tokens,
-            "min_tokens": self.min_tokens,
-            "seed_given": self.seed is not None,
+            "default_max_length": defaults.max_length,
+            "min_tokens": self.min_tokens or 0,
+            "default_min_tokens": defaults.min_tokens if self.min_tokens is None else 0,
+            "seed": self.seed,
             "choices": self.n,
             "stop": tuple(filter(None, self.stop)),
             "stop_ids": frozenset(self.stop_token_ids),
             "ignore_eos": self.ignore_eos,
-            "cache_salt": self.cache_salt,
+            "cache_salt": self.cache_scope(),
         }
         # A chat brings its own grammar, and a large schema is slow to go through again.
         if "grammar" not in particular and (constraint := self.constraint()):
@@ -255,5 +312,8 @@ def parse(
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         param = ".".join(map(str, first["loc"])) or None
+        if isinstance(refused := first.get("ctx", {}).get("error"), RefusedKey):
+            param = f"{param}.{refused.key}" if param else refused.key
+            raise InvalidRequest(f"{param} {refused}", param=param, code="unsupported") from None
         reason = first["msg"].removeprefix("Value error, ")
         raise InvalidRequest(f"{param or 'request body'}: {reason}", param=param) from None

@@ -16,6 +16,7 @@ ROUTES = {
     "/v1/completions": {"prompt": [1, 2, 3, 4]},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "four"}]},
 }
+LONG = {"role": "user", "content": "more than ten tokens"}
 QWEN = {
     "do_sample": True,
     "temperature": 0.7,
@@ -78,14 +79,41 @@ def test_without_settings_the_defaults_are_those_of_openai(tmp_path):
     assert read_generation_defaults(tmp_path / "preset.json") == GenerationDefaults()
 
 
-def test_one_warning_names_what_is_not_applied(tmp_path, caplog):
+def test_what_cannot_be_applied_is_refused_by_name(tmp_path, caplog):
     caplog.set_level(logging.INFO, "slipstream_server")
-    neutral = {"num_beams": 1, "min_p": None, "typical_p": 1.0, "pad_token_id": 0}
-    read_generation_defaults(write(tmp_path, **QWEN, **neutral, suppress_tokens=[5]))
-    warning, in_force = caplog.records
-    assert warning.levelname == "WARNING"
-    assert warning.message.endswith(": suppress_tokens=[5]")
-    assert in_force.message.endswith("=0.7, top_p=0.8, top_k=20, repetition_penalty=1.05")
+    neutral = {"num_beams": 1, "min_p": None, "typical_p": 1.0, "pad_token_id": 0, "max_length": 20}
+    read_generation_defaults(write(tmp_path, **QWEN, **neutral))
+    assert caplog.messages[-1].endswith("=0.7, top_p=0.8, top_k=20, repetition_penalty=1.05")
+    read_generation_defaults(write(tmp_path, do_sample=False, typical_p=0.5))
+    with pytest.raises(SetupError, match=r": suppress_tokens=\[5\]\. .*--generation-config none"):
+        read_generation_defaults(write(tmp_path, **QWEN, **neutral, suppress_tokens=[5]))
+
+
+def test_the_models_stop_strings_end_an_answer_on_every_protocol(tmp_path):
+    with serving(tmp_path, stop_strings=["cd", "<eot>"]) as server:
+        server.executor.next_token = lambda context: b"abcdef"[(len(context) - 4) % 6]
+
+        def text(**body):
+            reply = server.post("/v1/completions", prompt=[1, 2, 3, 4], max_tokens=6, **body)[1]
+            return reply["choices"][0]["text"]
+
+        assert [text(), text(stop="f"), text(ignore_eos=True)] == ["ab", "ab", "abcdef"]
+        replies = server.stub.Decode(pb.DecodeRequest(text_content={"text": "four"}))
+        assert "".join(reply.stream_content.samples[0].text for reply in replies) == "ab"
+        server.executor.next_token = lambda _: tiny_model.END_OF_TURN
+        assert ask(server, "/v1/chat/completions")[-1] == 1
+
+
+def test_the_models_limits_on_the_length_hold_where_a_request_has_none(tmp_path):
+    with serving(tmp_path, max_length=10, min_new_tokens=3, eos_token_id=tiny_model.EOS) as server:
+        for route in ROUTES:
+            assert [ask(server, route)[-1], ask(server, route, max_tokens=30)[-1]] == [6, 30]
+        status, reply = server.post("/v1/chat/completions", messages=[LONG])
+        assert status == 400 and "max_length of 10" in reply["error"]["message"]
+
+        server.executor.next_token = lambda _: tiny_model.EOS
+        for body, length in (({}, 4), ({"min_tokens": 0}, 1), ({"max_tokens": 2}, 2)):
+            assert ask(server, "/v1/chat/completions", **body)[-1] == length
 
 
 @pytest.mark.parametrize(
@@ -98,6 +126,7 @@ def test_one_warning_names_what_is_not_applied(tmp_path, caplog):
         ("repetition_penalty", [0]),
         ("max_new_tokens", [0]),
         ("do_sample", ["false", 0]),
+        ("stop_strings", [[""], [1], {}]),
     ],
 )
 def test_an_invalid_value_is_refused_with_its_file_and_key(tmp_path, key, values):

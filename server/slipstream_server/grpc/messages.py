@@ -18,7 +18,7 @@ from slipstream_server.settings import Settings, parse
 # JetStream's clients send no settings and expect greedy answers, whatever the model's config says.
 _DEFAULTS = GenerationDefaults(temperature=0.0)
 _MANY_DELTAS = 256
-_PROMPTS = ("text_content", "token_content")
+_NO_SETTINGS = ("text_content", "token_content", "has_bos", "metadata")
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
@@ -42,7 +42,7 @@ def _plain(value: Any, caps: Caps) -> Any:
     """As JSON would have it. Unset fields are left out, and so are zeros in JetStream's."""
     if isinstance(value, Message):
         fields = ((x.name, content) for x, content in value.ListFields())
-        return {name: _plain(content, caps) for name, content in fields if name not in _PROMPTS}
+        return {name: _plain(x, caps) for name, x in fields if name not in _NO_SETTINGS}
     if isinstance(value, str | int | float):
         return value
     caps.check("max_json_values", len(value), "values in one field")

@@ -16,41 +16,8 @@ from slipstream_server.chat import Chat, Named, Tool
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
-from slipstream_server.settings import Fields, Settings, check_schema, refuse_keys
-
-# Features that would change the answer and that we lack, with the values that ask for nothing.
-# Ignoring one would give the client something other than it asked for.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": ("",),
-    "documents": ([],),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "grammar": ("",),
-    "guided_grammar": (),
-    "include_stop_str_in_output": (False,),
-    "lora": ([],),
-    "lora_adapter_id": ("",),
-    "lora_path": ("",),
-    "lora_request": (),
-    "modalities": (["text"],),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "skip_special_tokens": (True,),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "web_search_options": (),
-}
-
-
-def _asks_for(key: str, body: dict[str, Any]) -> bool:
-    if body.get(key) is None or (key == "best_of" and body[key] == body.get("n")):
-        return False
-    return body[key] not in _UNSUPPORTED[key]
+from slipstream_server.openai import foreign_keys
+from slipstream_server.settings import Fields, Settings, check_schema
 
 
 def check_type(data: Any, *supported: str) -> Any:
@@ -87,7 +54,8 @@ def _join_parts(content: Any) -> Any:
             raise ValueError(f"a part of type {kind!r} needs a string as its text")
         return text
 
-    return "".join(map(text_of, content)) if isinstance(content, list) else content
+    # As in vLLM. With nothing between, two parts could run into one word or one number.
+    return "\n".join(map(text_of, content)) if isinstance(content, list) else content
 
 
 Text = Annotated[str, BeforeValidator(_join_parts)]  # Or a list of parts.
@@ -106,17 +74,11 @@ class StreamOptions(Fields):
 class GenerationBody(Settings):
     """What completions and chat have in common."""
 
+    foreign_keys = foreign_keys.IN_A_BODY
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        for key in _UNSUPPORTED if isinstance(data, dict) else ():
-            if _asks_for(key, data):
-                raise InvalidRequest(f"{key} is not supported", param=key, code="unsupported")
-        return data
 
 
 class CompletionBody(GenerationBody):
@@ -155,6 +117,8 @@ class CompletionBody(GenerationBody):
 
 
 class Function(Fields):
+    foreign_keys = foreign_keys.IN_A_FUNCTION
+
     name: str
     description: str | None = None
     parameters: Annotated[dict[str, Any], AfterValidator(check_schema)] | None = None
@@ -164,6 +128,8 @@ class Function(Fields):
 class FunctionTool(Fields):
     """Also a `tool_choice` that names one."""
 
+    foreign_keys = foreign_keys.BESIDE_A_FUNCTION
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -171,6 +137,8 @@ class FunctionTool(Fields):
 
 
 class FunctionCall(Fields):
+    foreign_keys = foreign_keys.IN_A_CALL
+
     name: str
     arguments: str | dict[str, Any] = ""
 
@@ -184,19 +152,17 @@ class ToolCall(Fields):
 
 
 class ChatMessage(Fields):
+    foreign_keys = foreign_keys.IN_A_MESSAGE
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    # An assistant that has refused has its text under another key.
+    content: Text = Field("", validation_alias=AliasChoices("content", "refusal"))
     name: str | None = None
     reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
     )
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        return refuse_keys(data, "audio", "function_call")
 
     @model_validator(mode="after")
     def _needs_content(self) -> Self:
@@ -218,6 +184,7 @@ class ChatBody(GenerationBody):
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    add_special_tokens: bool = False
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -245,4 +212,5 @@ class ChatBody(GenerationBody):
             template_kwargs=template_variables(self.reasoning_effort, self.chat_template_kwargs),
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
+            add_special_tokens=self.add_special_tokens,
         )

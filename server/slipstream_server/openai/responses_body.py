@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from slipstream_server.chat import Chat, Named, Tool
 from slipstream_server.errors import InvalidRequest
+from slipstream_server.openai import foreign_keys
 from slipstream_server.openai.replies import Json
 from slipstream_server.openai.requests import (
     MAX_TOOLS,
@@ -16,23 +17,9 @@ from slipstream_server.openai.requests import (
     template_variables,
     word_or_function,
 )
-from slipstream_server.settings import Fields, NamedSchema, ResponseFormat
+from slipstream_server.settings import Fields, ResponseFormat, TypedFormat
 
 _MAX_ITEMS = 10_000
-_NOT_STORED = "nothing is stored, so send the whole history as input"
-# Keys for what we lack, each with the values that ask for nothing, and what to do instead.
-_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "background": ((False,), "wait for the reply, or stream it"),
-    "context_management": (([],), "shorten the input yourself"),
-    "conversation": (("",), _NOT_STORED),
-    "image": ((), "answers are text"),
-    "moderation": ((), "there is no moderation model"),
-    "n": ((1,), "a response has one answer"),
-    "previous_response_id": (("",), _NOT_STORED),
-    "prompt": ((), "no prompt templates are stored, so send the text as input"),
-    "top_logprobs": ((0,), "/v1/chat/completions has logprobs"),
-    "truncation": (("disabled",), "shorten the input yourself"),
-}
 _KEYS_OF_ITEM = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
@@ -43,6 +30,8 @@ _KEYS_OF_ITEM = {
 
 class InputItem(Fields):
     """Its type says which keys it needs. A reply's `output` can be sent back as it is."""
+
+    foreign_keys = foreign_keys.IN_A_MESSAGE
 
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "assistant"
@@ -77,29 +66,28 @@ class FlatFunction(Function):
         return check_type(data, "function")
 
 
-class TextFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = "answer"
-
+class TextFormat(TypedFormat):
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and self.content is None:
-            raise ValueError("the type json_schema needs the key schema")
-        return self
+        return self._settle_type("the key schema")
 
 
 class TextOptions(Fields):
+    foreign_keys = foreign_keys.IN_TEXT
+
     format: TextFormat = TextFormat()
 
 
 class ReasoningOptions(Fields):
+    foreign_keys = foreign_keys.IN_REASONING
+
     effort: str | None = None
 
 
 class ResponsesBody(GenerationBody):
     input: list[InputItem] = Field(max_length=_MAX_ITEMS, fail_fast=True)
     instructions: str | None = None
-    max_completion_tokens: int | None = Field(None, ge=0, alias="max_output_tokens")
+    max_output_tokens: int | None = Field(None, ge=0)
     tools: list[FlatFunction] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | FlatFunction = "auto"
     parallel_tool_calls: bool = True
@@ -109,14 +97,13 @@ class ResponsesBody(GenerationBody):
     include: list[str] = Field([], fail_fast=True)
     metadata: dict[str, Any] = Field({})
 
-    @model_validator(mode="before")
+    @field_validator("n")
     @classmethod
-    def _refuse_what_we_lack(cls, data: Any) -> Any:
-        for key, (harmless, advice) in _UNSUPPORTED.items() if isinstance(data, dict) else ():
-            if data.get(key) not in (None, *harmless):
-                message = f"{key} is not supported: {advice}"
-                raise InvalidRequest(message, param=key, code="unsupported")
-        return data
+    def _one_answer(cls, count: int) -> int:
+        if count > 1:
+            message = "n is not supported: a response has one answer"
+            raise InvalidRequest(message, param="n", code="unsupported")
+        return count
 
     @field_validator("input", mode="before")
     @classmethod
@@ -139,8 +126,13 @@ class ResponsesBody(GenerationBody):
     @model_validator(mode="after")
     def _take_the_format(self) -> Self:
         if (asked := self.text.format).type != "text":
+            if self.response_format.type != "text":
+                raise ValueError("give one format, in text.format or in response_format")
             self.response_format = ResponseFormat(type=asked.type, json_schema=asked)
         return self
+
+    def length_limits(self) -> list[int | None]:
+        return [*super().length_limits(), self.max_output_tokens]
 
     def chat(self) -> Chat:
         choice = self.tool_choice
@@ -155,11 +147,11 @@ class ResponsesBody(GenerationBody):
     def echo(self) -> Json:
         """The settings that a reply repeats."""
         choice, asked = self.tool_choice, self.text.format
-        keys = None if asked.type == "json_schema" else {"type"}
+        keys = {"type", "name", "content"} if asked.type == "json_schema" else {"type"}
         named = choice if isinstance(choice, str) else {"type": "function", "name": choice.name}
         return {
             "instructions": self.instructions,
-            "max_output_tokens": self.max_completion_tokens,
+            "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata,
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": {"format": asked.model_dump(include=keys, by_alias=True)},

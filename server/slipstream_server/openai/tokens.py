@@ -6,11 +6,13 @@ from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
 from slipstream_server.chat import prepare_chat
+from slipstream_server.openai.foreign_keys import IN_A_BODY
 from slipstream_server.openai.requests import ChatBody
 from slipstream_server.openai.sending import json_response
 from slipstream_server.service import Service
 from slipstream_server.settings import Fields, parse
 from slipstream_server.text.stream import Detokenizer
+from slipstream_server.unknown_keys import Foreign, check_keys
 
 # A text may outgrow the context, since clients tokenize one to cut it. More would take gigabytes.
 _ANY_CONTEXT_CHARACTERS = 2**20
@@ -31,10 +33,14 @@ class TokenizeBody(Fields):
     def _has_one_input(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("give either prompt or messages")
+        if self.prompt is not None:
+            check_keys(self.model_extra or {}, self.known_keys(), IN_A_BODY)
         return self
 
 
 class DetokenizeBody(Fields):
+    foreign_keys = {"skip_special_tokens": Foreign()}  # noqa: RUF012  (It is a class variable.)
+
     model: str | None = None
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
@@ -42,7 +48,9 @@ class DetokenizeBody(Fields):
 async def tokenize(service: Service, body: TokenizeBody) -> Response:
     tokenizer, special = service.tokenizer, body.add_special_tokens
     if body.prompt is None:  # Read as a chat request is, so that the two cannot differ.
-        chat = await service.offload(parse, ChatBody, dict(body), service.caps)
+        keys = {"messages": body.messages, **(body.model_extra or {})}
+        keys["add_special_tokens"] = special and "add_special_tokens" in body.model_fields_set
+        chat = await service.offload(parse, ChatBody, keys, service.caps)
         tokens = (await prepare_chat(service, await service.offload(chat.chat), chat)).prompt
     elif len(body.prompt) <= _ANY_CONTEXT_CHARACTERS:
         tokens = await service.offload(tokenizer.encode, body.prompt, add_special_tokens=special)

@@ -14,7 +14,12 @@ from slipstream_server.text.answer_shape import (
     AnswerShape,
     CallFormat,
 )
-from slipstream_server.text.grammars import grammar_of, json_expression
+from slipstream_server.text.grammars import (
+    grammar_of,
+    json_expression,
+    may_have_keys,
+    unenforceable,
+)
 from slipstream_server.text.tools import Tool
 
 _ANY = "(?s:.*)"
@@ -58,6 +63,8 @@ class _Builder:
         if shape.must_call:
             return f"{self._marker(opener)} {calls}"
         if shape.constraint:
+            if not opener and any(tool.strict for tool in shape.tools):
+                _refuse_a_format_like_a_call(shape.constraint)
             return f"{self._marker(opener)} {calls} | {self._rule(shape.constraint)}"
         if opener:
             return f"{self._text_through(opener)} {calls} | {self._text_without(opener)}"
@@ -97,6 +104,9 @@ class _Builder:
         if not shape.constraint:
             breaks = r"/\n\n?/?" if shape.call_format is CallFormat.LLAMA else ""
             start = self._terminal(f"{breaks} {start}")
+        elif shape.call_format is CallFormat.LLAMA:
+            # A JSON answer that starts with "name" too takes this space as its own whitespace.
+            start = start.replace('":" " "', '":" " "?', 1)
         own_id = r'/, "id": "[a-zA-Z0-9]{9}"/?' * (shape.call_format is CallFormat.MISTRAL_LIST)
         return f'{start} {arguments} {own_id} "}}"'
 
@@ -126,6 +136,15 @@ class _Builder:
         name = f"part_{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {expression}")
         return name
+
+
+def _refuse_a_format_like_a_call(constraint: str) -> None:
+    """Without a marker, an answer in the format could be read as a call that no schema held."""
+    if any(may_have_keys(constraint, "name", key) for key in ("arguments", "parameters")):
+        raise unenforceable(
+            "this model writes a call as bare JSON, and the format allows such an object, so "
+            "strict tools cannot be held to their schemas. Give a schema that lists other keys"
+        )
 
 
 def _literal(text: str) -> str:

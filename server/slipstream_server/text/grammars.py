@@ -14,6 +14,7 @@ import llguidance
 
 from slipstream_server.errors import InvalidRequest
 
+_JSON = "%json "
 # A model that likes spaces gets one, or one line break and an indent, and must then go on.
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
 # With one of these, an object may need keys beyond its `properties`.
@@ -49,7 +50,19 @@ def json_expression(schema: Mapping[str, Any]) -> str:
     # Left open, a record lets a small model invent keys without end.
     if _is_plain_record(schema):
         schema = {**schema, "additionalProperties": False}
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
+    return _JSON + json.dumps({**schema, "x-guidance": _JSON_STYLE})
+
+
+def may_have_keys(expression: str, *keys: str) -> bool:
+    """Whether it is a JSON schema that does not rule out an object with all of these."""
+    if not expression.startswith(_JSON):
+        return False
+    schema = json.loads(expression.removeprefix(_JSON))
+    if isinstance(kind := schema.get("type"), str) and kind != "object":
+        return False
+    is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    listed = schema.get("properties")
+    return not is_closed or (isinstance(listed, dict) and all(key in listed for key in keys))
 
 
 def _is_plain_record(schema: Mapping[str, Any]) -> bool:

@@ -126,7 +126,10 @@ def test_settings_reach_the_sampler_and_none_means_greedy(server):
         "logprobs": 0,
     }
     decode(server, **A, **settings, logit_bias={7: -1.5}, max_tokens=1)
-    assert last_sampling(server) == Sampling(**settings, logit_bias=((7, -1.5),))
+    first = last_sampling(server)
+    assert dataclasses.replace(first, seed=0) == Sampling(**settings, logit_bias=((7, -1.5),))
+    decode(server, **A, seed=0, max_tokens=1)
+    assert last_sampling(server).seed == first.seed
     decode(server, **A, max_tokens=1)
     assert dataclasses.replace(last_sampling(server), seed=0) == Sampling()
 

@@ -74,7 +74,7 @@ def test_other_spellings_of_a_chat(server):
     messages = [{"role": "developer", "content": parts, "name": None, "tool_calls": None}]
     extras = {"tool_choice": "none", "user": {"a": 1}, "unheard_of": 1, "functions": []}
     assert server.post(CHAT, messages=messages, max_completion_tokens=1, **extras)[0] == 200
-    assert server.prompts == [[BOS, *b"[system]hi[assistant]"]]
+    assert server.prompts == [[BOS, *b"[system]h\ni[assistant]"]]
     assert server.fetch(COMPLETE, b'\xef\xbb\xbf{\r\n"prompt": "a"}\r\n')[0] == 200
 
 
@@ -192,7 +192,8 @@ def test_sampling_options_reach_the_engine_and_a_prompt_counts_once(server):
     assert server.metric("prompt_tokens_total") == 5
     asked = [row.sampling for plan in server.executor.plans for row in plan.rows]
     assert [each.choice for each in asked] == [0, 1, 0, 1]
-    assert {(s.seed, s.temperature, s.top_k, s.top_p) for s in asked} == {(-5 % 2**64, 0.5, 0, 0.9)}
+    assert {(s.temperature, s.top_k, s.top_p) for s in asked} == {(0.5, 0, 0.9)}
+    assert asked[0].seed == asked[1].seed != asked[2].seed == asked[3].seed
     for _ in range(2):
         server.post(COMPLETE, prompt="a", max_tokens=1)
     assert len({plan.rows[0].sampling.seed for plan in server.executor.plans[-2:]}) == 2

@@ -111,7 +111,7 @@ def test_a_model_that_likes_spaces_still_finishes(start, space):
         ({"guided_regex": "a" * 2**20}, "longer than"),
         ({"guided_regex": "a\\"}, "lone backslash"),
         (as_format(record(**dict.fromkeys(map(str, range(5001)), True))), "5000 properties"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"enum": [1]}}}, "a schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"enum": [1]}}}, ".enum is"),
         ({"guided_json": "{"}, "guided_json: is not valid JSON"),
         ({"guided_choice": []}, "guided_choice"),
         ({"response_format": {"type": "json_schema"}}, "needs the key json_schema"),

@@ -149,6 +149,14 @@ def test_with_a_response_format_the_answer_is_a_call_or_has_that_format(models, 
     assert model.answer("yak", tools=TOOLS, guided_choice=["yes"]) == said("yes")
 
 
+def test_a_format_that_could_pass_for_a_bare_call_is_refused_beside_strict_tools(models):
+    model = models("LLAMA")
+    status, reply = model.server.post(CHAT, messages=HI, tools=STRICT, response_format=JSON_OBJECT)
+    assert status == 400 and "strict tools cannot be held" in reply["error"]["message"]
+    named = {"properties": {"name": {"const": "Ada"}}, "required": ["name"]}
+    assert model.answer(spelled("LLAMA", HEAT), tools=STRICT, guided_json=named) == called(HEAT)
+
+
 @pytest.mark.parametrize("special_tags", [False, True])
 def test_thinking_comes_before_any_kind_of_answer(models, special_tags):
     model, call = models("HERMES", special_tags), spelled("HERMES", HEAT)

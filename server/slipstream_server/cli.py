@@ -90,6 +90,7 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
     # Late, so that --help is quick.
     from slipstream_engine.checkpoints.locate import Checkpoint, find_model
     from slipstream_server import launch
+    from slipstream_server.model_text import check_tokenizer
     from slipstream_server.replicas.placement import assign_replicas
     from slipstream_server.replicas.roles import Assignment
     from slipstream_server.slices.following import follow
@@ -104,6 +105,7 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
     def assign(found: Checkpoint) -> list[Assignment]:
         if hosts.nnodes == 1:
             return assign_replicas(found, engine)
+        check_tokenizer(found, engine)
         return [Assignment(open_executor=member_of_slice(found, engine, hosts, secret))]
 
     try:

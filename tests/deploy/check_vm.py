@@ -176,7 +176,7 @@ def test_status_doctor_and_bench(vm):
     assert "found in HF_TOKEN" in findings
     load = ["--num-prompts", 2, "--input-len", 8, "--output-len", 4]
     vm.succeeds("bench", "--out", "result.json", "--", *load)
-    assert json.loads((vm.folder / "result.json").read_text())["format_version"] == 2
+    assert json.loads((vm.folder / "result.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.parametrize("flags", [["--no-such-flag"], ["--quantization", "int3"]])

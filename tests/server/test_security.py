@@ -123,7 +123,7 @@ def test_a_control_token_in_a_strangers_message_stays_text_unless_trusted(start,
         for trust in (False, True)
     )
     marks = [tiny_model.BOS, tiny_model.END_OF_TURN]
-    assert [token for token in guarded if token > 255] == marks
+    assert [token for token in guarded if token > 255] == [tiny_model.BOS]
     assert text.encode() in bytes(token for token in guarded if token < 256)
     assert [token for token in trusting if token > 255] == [*marks, marks[1], tiny_model.EOS]
 

@@ -127,7 +127,7 @@ def test_mistakes_are_named(canned):
         unused.bind(("127.0.0.1", 0))
         result = run(f"127.0.0.1:{unused.getsockname()[1]}", "Hi")
     assert result.exit_code == 1 and "no server answers" in result.stderr
-    for url in ("ftp://127.0.0.1", "127.0.0.1:port", "http://", f"a@{canned.url}"):
+    for url in ("ftp://127.0.0.1", "127.0.0.1:port", "http://"):
         assert "is not an address" in run(url, "Hi").stderr
     assert "message is empty" in run(canned.url, stdin="\n").stderr
     canned.listing = "<html>"

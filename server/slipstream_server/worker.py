@@ -32,10 +32,7 @@ def open_part(
 ) -> tuple[Executor, Mapping[str, str]]:
     """One host's executor, and what the other hosts' must equal."""
     from slipstream_engine.executor import load_executor
-    from slipstream_server.model_text import check_tokenizer
 
-    if hosts.node_rank == 0:  # Only its front ends read text.
-        check_tokenizer(model, options)
     with open(os.devnull, "w") as nowhere:  # The CPU's collectives announce each connection.
         os.dup2(nowhere.fileno(), 1)
     model.identity.check()

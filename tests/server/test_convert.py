@@ -87,7 +87,7 @@ def test_both_ends_may_be_in_a_bucket(tiny_folder, tmp_path):
         assert "PERMISSION_DENIED" in error("gs://forbidden/run", "--out", out)
         assert "PERMISSION_DENIED" in error(run, "--out", "gs://forbidden/out")
         assert "cannot write" in error(run, "--out", "gs://absent/out")
-        assert "is no converted checkpoint" in error(run, "--out", "gs://models/run", "--overwrite")
+        assert "which the conversion reads" in error(run, "--out", "gs://models/run", "--overwrite")
         assert not error(run, "--out", out, "--quantization", "int4")
         assert "pass --overwrite" in error(run, "--out", out)
         assert not error(run, "--out", out, "--overwrite")

@@ -64,7 +64,7 @@ def _check_replaceable(out: str, store: Store, names: Sequence[str], overwrite: 
     """So that a slip in --out cannot cost anything but an earlier conversion."""
     if not (names := [name for name in names if name != _PROBE]):
         return
-    manifests = []
+    manifests: list[Manifest] = []
     for name in set(_MANIFESTS).intersection(names):
         with contextlib.suppress(SetupError):  # Then it is another program's, or a later version's.
             manifests += filter(None, [read_manifest(store, name)])

@@ -10,29 +10,24 @@ from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.families import read_config
-from slipstream_engine.options import EngineOptions, HostOptions
+from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, MEMORY_BYTES
 from slipstream_engine.planning.records import Layout, Machine
 from slipstream_server import worker
 from slipstream_server.model_text import check_tokenizer
 from slipstream_server.replicas.roles import Assignment
-from slipstream_server.slices.placement import member_of_slice
 
 log = logging.getLogger(__name__)
 
 _FIRST_TPU_PORT = 8476  # libtpu's default.
 
 
-def assign_replicas(
-    model: Checkpoint, options: EngineOptions, hosts: HostOptions = HostOptions()
-) -> list[Assignment]:
+def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
     check_tokenizer(model, options)
-    return [dataclasses.replace(x, identity=model.identity) for x in _assign(model, options, hosts)]
+    return [dataclasses.replace(x, identity=model.identity) for x in _assign(model, options)]
 
 
-def _assign(model: Checkpoint, options: EngineOptions, hosts: HostOptions) -> list[Assignment]:
-    if hosts.nnodes > 1:
-        return [Assignment(open_executor=member_of_slice(model, options, hosts))]
+def _assign(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
     config, options = read_config(model.config), model.settle(options)
     platform = host.choose_platform(options.device)
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1

@@ -15,6 +15,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_server.options import ServerOptions
 from slipstream_server.replicas.door import new_door
 from slipstream_server.replicas.roles import Assignment, replica_roles
+from slipstream_server.service import _seed_for
 from slipstream_server.supervision.supervisor import Supervisor
 from tests.support import live
 from tests.support.driver import request, run
@@ -46,7 +47,8 @@ def test_two_cpu_replicas_give_the_tokens_of_one_and_compute_each_prompt_once(
     # Their lengths are powers of two, so a sum shows exactly which prompts are in it.
     prompts = [[n + 1] * 2**n for n in range(8)]
     sampling = {"temperature": 0.9, "seed": 5, "logprobs": 0}
-    one, _ = run(tiny_executor(), [request(prompt, 40, **sampling) for prompt in prompts])
+    requests = [request(x, 40, **sampling | {"seed": _seed_for(x, 5)}) for x in prompts]
+    one, _ = run(tiny_executor(), requests)
     flags = ["--dtype", "float32", "--max-num-batched-tokens", "4", "--data-parallel-size", "2"]
     flags += ["--skip-tokenizer-init"]  # An answer's text is then its ids.
     with live.as_process(tiny_folder, *flags) as server, ThreadPoolExecutor(8) as pool:

@@ -69,10 +69,11 @@ def compare(
 def logprobs_of(executor: JaxExecutor, ids: list[int]) -> Iterator[NDArray[np.float64]]:
     """[tokens of a step, vocab], for each step of one sequence."""
     pages, step = tuple(range(executor.limits.page_count)), executor.limits.max_step_rows
+    long_slots = (0,) if executor.limits.is_long(len(ids)) else ()
     for start in range(0, len(ids), step):
         tokens = tuple(ids[start : start + step])
         rows = tuple(Row(index, 0, start + index, Sampling()) for index in range(len(tokens)))
-        plan = StepPlan((Span(0, start, tokens, pages),), rows)
+        plan = StepPlan((Span(0, start, tokens, pages),), rows, long_slots=long_slots)
         executor.forward(plan)
         logits = executor.logits(plan).astype(np.float64)
         logits -= logits.max(axis=1, keepdims=True)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from slipstream_engine import batch, compile_cache, devices, host, programs, sharding
 from slipstream_engine.checkpoints.locate import Checkpoint, find_model
-from slipstream_engine.checkpoints.reading import Fingerprint, read_checkpoint
+from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.contract import (
     EngineInfo,
     Logprobs,
@@ -55,13 +55,8 @@ def load_executor(
     if size < len(found):
         log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
     model = make_model(config, devices.mesh_of(found[:size]), platform, options)
-    fingerprint, dummy = Fingerprint(), options.load_format == "dummy"
-    weights = load_weights(
-        model, fingerprint.taken_of(read_checkpoint(checkpoint, config, options))
-    )
-    executor = JaxExecutor(
-        model, layout.memory, weights, dummy=dummy, fingerprint=fingerprint.value
-    )
+    weights = load_weights(model, read_checkpoint(checkpoint, config, options))
+    executor = JaxExecutor(model, layout.memory, weights, dummy=options.load_format == "dummy")
     host.give_back_freed_memory()
     return executor
 
@@ -74,9 +69,7 @@ class JaxExecutor:
         weights: decoder.Weights[Matrix, jax.Array],
         *,
         dummy: bool = False,
-        fingerprint: int = 0,
     ) -> None:
-        self.fingerprint = fingerprint  # Of the weights.
         self.limits = limits = plan.limits
         self.info = _describe(model, plan, dummy)
         self._model = model

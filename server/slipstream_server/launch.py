@@ -43,8 +43,7 @@ def serve(
     addresses = f"HTTP on {scheme}://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
     checkpoint = read_model(model, source, options.chat_template).checkpoint
     host.give_back_freed_memory()  # The tokenizer was read only for its faults.
-    defaults = defaults_of(checkpoint, options)
-    assignments = [dataclasses.replace(x, identity=checkpoint.identity) for x in assign(checkpoint)]
+    defaults, assignments = defaults_of(checkpoint, options), assign(checkpoint)
     count = options.api_server_count or default_front_ends(sum(x.chips for x in assignments))
     open_files = allow_open_files()
     # With no file left, a front end could not reach a replica.
@@ -62,7 +61,10 @@ def serve(
                 max_restarts=options.max_restarts, heartbeat_timeout=options.heartbeat_timeout
             )
         )
-        replicas = list(map(supervisor.add, replica_roles(assignments, doors, options)))
+        replicas = [
+            supervisor.add(role)
+            for role in replica_roles(assignments, doors, options, checkpoint.identity)
+        ]
         front_ends = list(map(supervisor.add, roles))
         supervisor.await_ready(replicas)
         engines = [replica.engine for replica in replicas if replica.engine]

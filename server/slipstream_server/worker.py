@@ -42,7 +42,6 @@ def open_part(
     by_file = {x.removeprefix(model.weights): crc for x, crc in model.identity.weights.items()}
     return executor, {
         **{f"the weights in MODEL{x}": f"checksum {crc:08x}" for x, crc in by_file.items()},
-        "the weights": f"checksum {executor.fingerprint:08x}",
         "--rope-order": model.rope_order,
         "the device": executor.info.device,
         "the kernels": executor.info.kernels,

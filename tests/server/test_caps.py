@@ -45,7 +45,7 @@ def code_of(call):
     ("cap", "limit", "body"),
     [
         ("max_request_bytes", 500, padded),
-        ("max_json_depth", 9, lambda depth: {"pad": nested(depth - 1), "text": "[[[[[" * 9}),
+        ("max_json_depth", 9, lambda depth: {"pad": nested(depth - 1), "note": "[[[[[" * 9}),
         ("max_json_values", 60, lambda count: {"pad": ["{a,:b"] * (count - 32 - 3 * 4)}),
         ("max_schema_depth", 4, lambda depth: {"guided_json": nested(depth)}),
         ("max_schema_depth", 4, lambda depth: {"guided_json": json.dumps(nested(depth))}),

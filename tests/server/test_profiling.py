@@ -23,5 +23,11 @@ def test_a_running_server_writes_a_profile_of_its_kernels(tiny_folder, tmp_path)
         assert server.post("/v1/completions", prompt=[1, 2], max_tokens=3)[0] == 200
         assert server.post("/stop_profile") == (200, {"status": "written"})
         assert server.post("/v1/completions", prompt=[1, 2], max_tokens=3)[0] == 200
-    (trace,) = tmp_path.glob("new/replica-0/**/*.trace.json.gz")
-    assert b"ffi_call" in gzip.decompress(trace.read_bytes())
+        (trace,) = tmp_path.glob("new/replica-0/**/*.trace.json.gz")
+        assert b"ffi_call" in gzip.decompress(trace.read_bytes())
+
+        trace.unlink()  # One that is running at shutdown is written too.
+        assert server.post("/start_profile")[0] == 200
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    assert list(tmp_path.glob("new/replica-0/**/*.trace.json.gz"))

@@ -24,11 +24,7 @@ def load(model, source=None, **options):
 
 def score(model, source=None, ids=IDS, **options):
     """[tokens, vocab] logprobs."""
-    executor = load(model, source, **options)
-    if "phi3" in str(model) and executor.limits.is_long(len(ids)):
-        forward = executor.forward
-        executor.forward = lambda plan: forward(plan._replace(long_slots=(0,)))
-    return np.concatenate(list(logprobs_of(executor, ids)))
+    return np.concatenate(list(logprobs_of(load(model, source, **options), ids)))
 
 
 def assert_as_transformers(logprobs, name, which="whole"):

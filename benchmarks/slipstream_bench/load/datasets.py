@@ -212,7 +212,7 @@ def _chat(messages: Any, name: str) -> Dialogue:
 
 def _text(value: Any, name: str) -> str:
     if isinstance(value, list) and all(isinstance(x, dict) and "text" in x for x in value):
-        return "".join(_text(part["text"], name) for part in value)  # OpenAI's parts.
+        return "\n".join(_text(part["text"], name) for part in value)  # OpenAI's parts.
     if not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {json.dumps(value)[:40]}")
     return value.encode(errors="replace").decode()  # Half an emoji cannot be sent.

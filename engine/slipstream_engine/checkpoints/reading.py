@@ -1,7 +1,6 @@
 """Any checkpoint as a stream of plain tensors, in the recipe that is wanted."""
 
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,18 +41,6 @@ def read_checkpoint(
             raise SetupError(f"{checkpoint.name}: {name} {error}") from error
         del values  # Or it would stay in memory while the next is read.
         yield name, tensor
-
-
-class Fingerprint:
-    """A checksum of each tensor's first row, as it is served."""
-
-    value = 0
-
-    def taken_of(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in tensors:
-            first_row = np.atleast_2d(tensor.values)[0].astype(np.float32)
-            self.value ^= zlib.crc32(name.encode() + first_row.tobytes())
-            yield name, tensor
 
 
 def _as_stored(

@@ -42,7 +42,8 @@ def open_service(
             max_restarts=restarts.limit, heartbeat_timeout=options.heartbeat_timeout
         )
         stack.enter_context(supervisor)
-        children = list(map(supervisor.add, replica_roles(assignments, doors, options)))
+        roles = replica_roles(assignments, doors, options, text.checkpoint.identity)
+        children = list(map(supervisor.add, roles))
         supervisor.await_ready(children)
         supervisor.is_starting = False
         stack.enter_context(_watching(supervisor, restarts, stack.pop_all()))

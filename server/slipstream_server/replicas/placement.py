@@ -24,10 +24,6 @@ _FIRST_TPU_PORT = 8476  # libtpu's default.
 
 def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
     check_tokenizer(model, options)
-    return [dataclasses.replace(x, identity=model.identity) for x in _assign(model, options)]
-
-
-def _assign(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
     config, options = read_config(model.config), model.settle(options)
     platform = host.choose_platform(options.device)
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1

@@ -64,7 +64,7 @@ class _Replica:
         # By the block of ids that each uses. Replaced and never changed, so a step needs no lock.
         self._front_ends: dict[int, Outbox] = {}
         self._lock = threading.Lock()
-        self._has_failed = False
+        self._has_failed = self._is_profiling = False
 
     def run(self, door: socket.socket) -> None:
         try:
@@ -85,6 +85,14 @@ class _Replica:
         else:
             if isinstance(executor, Leader):
                 executor.dismiss()
+            if self._is_profiling:
+                self._finish_profile()
+
+    def _finish_profile(self) -> None:
+        try:
+            worker.profile(None)
+        except SetupError as error:
+            log.error("%s", error)
 
     def _open_executor(self) -> Executor:
         start, how = self._start, self._start.open_executor
@@ -166,6 +174,7 @@ class _Replica:
                     return wire.Verdict()
                 case wire.Profile(folder):
                     worker.profile(folder)
+                    self._is_profiling = folder is not None
                     return wire.Verdict()
         except (Overloaded, SetupError) as error:
             return wire.Verdict(str(error))

@@ -22,7 +22,6 @@ class Assignment:
     environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
     cpus: frozenset[int] | None = None
     chips: int = 0  # Zero on a CPU.
-    identity: Identity = field(default_factory=Identity)  # The one in the checkpoint that it opens.
 
 
 def queueing_of(options: ServerOptions) -> OrchestratorOptions:
@@ -33,12 +32,17 @@ def queueing_of(options: ServerOptions) -> OrchestratorOptions:
 
 
 def replica_roles(
-    assignments: Sequence[Assignment], doors: Sequence[Door], options: ServerOptions
+    assignments: Sequence[Assignment],
+    doors: Sequence[Door],
+    options: ServerOptions,
+    identity: Identity,
 ) -> list[Role]:
+    """`identity` is the very object in the checkpoint that the assignments open."""
+
     def start(index: int, child: Child) -> Start:
         return Start(
             open_executor=assignments[index].open_executor,
-            identity=assignments[index].identity,
+            identity=identity,
             queueing=queueing_of(options),
             step_timeout=options.step_timeout,
             host_timeout=options.host_timeout,
@@ -56,7 +60,7 @@ def replica_roles(
             start=functools.partial(start, index),
             sockets=[door.inside],
             environment=assignment.environment,
-            identity=assignment.identity,
+            identity=identity,
         )
         for index, (assignment, door) in enumerate(zip(assignments, doors, strict=True))
     ]

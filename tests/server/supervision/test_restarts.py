@@ -9,6 +9,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from slipstream_engine.checkpoints.identity import Identity
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.options import ServerOptions
 from slipstream_server.replicas.door import new_door
@@ -145,7 +146,9 @@ def test_a_restart_that_hangs_counts_as_a_failure(tmp_path, monkeypatch):
         environment={"PYTHONPATH": live.ROOT},
     )
     with new_door() as door, supervisor.Supervisor(max_restarts=1, heartbeat_timeout=2) as watch:
-        watch.await_ready([child := watch.add(*replica_roles([opener], [door], ServerOptions()))])
+        watch.await_ready(
+            [child := watch.add(*replica_roles([opener], [door], ServerOptions(), Identity()))]
+        )
         watch.is_starting = False
         stuck.touch()
         child.process.kill()

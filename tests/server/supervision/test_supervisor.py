@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from slipstream_engine import host
+from slipstream_engine.checkpoints.identity import Identity
 from slipstream_engine.errors import SetupError
 from slipstream_server.options import ServerOptions
 from slipstream_server.replicas.door import new_door
@@ -30,7 +31,7 @@ def start(*assignments):
     with contextlib.ExitStack() as stack:
         doors = [stack.enter_context(new_door()) for _ in assignments]
         supervisor = stack.enter_context(Supervisor(max_restarts=5, heartbeat_timeout=30))
-        roles = replica_roles(assignments, doors, ServerOptions())
+        roles = replica_roles(assignments, doors, ServerOptions(), Identity())
         supervisor.await_ready(list(map(supervisor.add, roles)))
 
 

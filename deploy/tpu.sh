@@ -267,10 +267,21 @@ bench() {
   [[ ! -s $out ]] || { grep -q '"format_version"' "$out" && grep -q '"model_id"' "$out"; } ||
     die "--out $out exists and is no result, so it would be lost. Name another file"
   require_ready_vm
-  on_vm sudo "$service" bench "$@" ${out:+--out slipstream-bench.json}
-  [[ $out ]] || return 0
+  if [[ ! $out ]]; then
+    on_vm sudo "$service" bench "$@"
+    return
+  fi
+  local status=0
+  on_vm rm -f slipstream-bench.json # Or a failed run would leave an earlier one to be fetched.
+  on_vm sudo "$service" bench "$@" --out slipstream-bench.json || status=$?
   tpu_vm scp "$name:slipstream-bench.json" "$scratch/result.json" # scp would misread a colon.
-  run cp -- "$scratch/result.json" "$out" # A file that is there keeps its mode.
+  [[ ! $dry_run ]] || return 0
+  # The result goes beside --out first, so that neither a failed run nor a full disk costs that.
+  local beside=${out%.json}.partial-$$.json
+  (set -o noclobber && cat "$scratch/result.json" >"$beside")
+  ((status == 0)) || die "the run failed. What it measured is in $beside"
+  cp -- "$beside" "$out" # A file that is there keeps its mode.
+  rm -- "$beside"
 }
 
 doctor() {

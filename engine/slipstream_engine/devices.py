@@ -1,12 +1,14 @@
 """Chooses the platform and opens its devices as a mesh of one axis."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.extend.backend import register_backend_factory
 from jax.sharding import Mesh
 
 from slipstream_engine import host
@@ -59,6 +61,21 @@ def _join(hosts: HostOptions) -> None:
         coordinator_bind_address=address,  # Or it would listen on every interface.
         shutdown_timeout_seconds=5,
     )
+    if hosts.is_on_one_machine:
+        register_backend_factory(
+            "cpu", functools.partial(_cpu_client, hosts.master_addr), fail_quietly=False
+        )
+
+
+def _cpu_client(address: str) -> Any:
+    """JAX has no setting for where the CPU's collectives listen, and would take the address of the
+    machine's name. So this reaches inside it, and a test of two hosts shows if that has moved."""
+    from jax._src import distributed, xla_bridge
+    from jaxlib import _jax
+
+    assert distributed.global_state.client
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    return xla_bridge.make_cpu_client(gloo)
 
 
 def mesh_of(devices: Sequence[Any]) -> Mesh:

@@ -1,5 +1,7 @@
 """The engine's settings, as a user gives them. None leaves the choice to the engine."""
 
+import contextlib
+import ipaddress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,6 +36,13 @@ class HostOptions:
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
     master_port: int = 29501
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        """No name is looked up, since a pod's resolves only some time after it starts."""
+        with contextlib.suppress(ValueError):
+            return ipaddress.ip_address(self.master_addr).is_loopback
+        return self.master_addr.lower() == "localhost"
 
 
 @dataclass(frozen=True, kw_only=True)

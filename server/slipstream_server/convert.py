@@ -71,5 +71,6 @@ def convert(
         files["chat_template.jinja"] = source.encode()
     size = worker.convert(found.checkpoint, options, files, out, overwrite=overwrite)
     recipe = options.quantization.replace("none", "unquantized")
-    command = f"slipstream serve {out}" + " --skip-tokenizer-init" * flags["skip_tokenizer_init"]
-    click.echo(f"Wrote {format_bytes(size)} of {recipe} weights. To use them: {command}")
+    click.echo(
+        f"Wrote {format_bytes(size)} of {recipe} weights. To use them: slipstream serve {out}"
+    )

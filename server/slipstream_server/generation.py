@@ -22,7 +22,7 @@ _DELTAS_AT_ONCE = 512
 class GenerationOptions:
     max_tokens: int | None = None  # None takes the room that the context has left,
     default_max_tokens: int | None = None  # but no more than this,
-    default_max_length: int | None = None  # nor than makes this many with the prompt.
+    default_max_length: int | None = None  # nor than this length in all calls for.
     min_tokens: int = 0  # Nothing but the end of a grammar stops an answer before this.
     default_min_tokens: int = 0  # The same, as far as the limit on the length allows.
     sampling: Sampling  # The service sets its seed for each prompt.

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from slipstream_engine.checkpoints.folder import GENERATION, read_json
+from slipstream_engine.checkpoints.folder import GENERATION, config_file, read_json
 from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _ONLY_WHEN_SAMPLING = ("epsilon_cutoff", "eta_cutoff", "top_h", "typical_p")
 _USUAL_MAX_LENGTH = 20  # The default of transformers, which older files spell out.
+_SPELLED_OUT_IN_OLD_CONFIGS = {"do_sample": False, "top_k": 50}  # These were defaults too.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,9 +66,13 @@ class GenerationDefaults:
 
 
 def read_generation_defaults(model: Path) -> GenerationDefaults:
-    """`model` is a folder, or a bare config, which sets none."""
-    path = model / GENERATION
-    settings = {k: v for k, v in read_json(path, optional=True).items() if v is not None}
+    """`model` is a folder or a bare config. As in transformers, the config's own settings count if
+    there is no generation_config.json."""
+    has_own_file = (model / GENERATION).is_file()
+    path = model / GENERATION if has_own_file else config_file(model)
+    usual = {} if has_own_file else _SPELLED_OUT_IN_OLD_CONFIGS
+    content = read_json(path, optional=True)
+    settings = {key: x for key, x in content.items() if x is not None and x != usual.get(key)}
     defaults = _parse(path, settings)
     leftovers = () if settings.get("do_sample", True) else _ONLY_WHEN_SAMPLING
     lacking = [

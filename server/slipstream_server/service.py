@@ -128,9 +128,6 @@ class Service:
         self, prompts: Sequence[Sequence[int]], options: GenerationOptions
     ) -> Generation:
         """Returns once the request is queued, so that a refusal can still choose its status."""
-        # The model's stop strings are like its stop tokens, except that no format ends with one.
-        if self.defaults.stop and not (options.ignore_eos or options.grammar):
-            options = dataclasses.replace(options, stop=options.stop + self.defaults.stop)
         count, prompt_tokens = len(prompts) * options.choices, sum(map(len, prompts))
         self.check_counts(len(prompts), options.choices)
         self._check_tokens(prompt_tokens, options)
@@ -256,14 +253,9 @@ class Service:
                     f"the prompt has {len(prompt)} tokens and min_tokens is {options.min_tokens}"
                 )
             usual = options.default_max_tokens or room
-            if options.default_max_length:
-                usual = min(usual, options.default_max_length - len(prompt))
-            if usual <= 0:
-                raise InvalidRequest(
-                    f"the prompt has {len(prompt)} tokens, and the model's generation_config.json "
-                    f"has a max_length of {options.default_max_length}; give max_tokens",
-                    param="max_tokens",
-                )
+            if total := options.default_max_length:
+                # Llama 3's file has half its context here, so a long chat must still get an answer.
+                usual = min(usual, max(total - len(prompt), total // 2, 1))
             return min(room, max(usual, options.min_tokens))
         if options.min_tokens > options.max_tokens:
             raise InvalidRequest(

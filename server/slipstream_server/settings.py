@@ -26,6 +26,7 @@ from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.json_shape import check_shapes, shape_of
 from slipstream_server.text import grammars
+from slipstream_server.text.schema_keywords import check_keywords
 from slipstream_server.unknown_keys import Foreign, RefusedKey, check_keys
 
 
@@ -61,18 +62,11 @@ def _check_texts(texts: str | list[str], info: ValidationInfo) -> str | list[str
     return texts
 
 
-_FORMAT_KEYS = (
-    "response_format",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-)
 _Count = Annotated[int, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Factor = Annotated[float, Field(gt=0)]
-_Schema = Annotated[dict[str, Any], BeforeValidator(check_schema)]
+_Schema = Annotated[dict[str, Any], BeforeValidator(check_schema), AfterValidator(check_keywords)]
 _Regex = Annotated[str, AfterValidator(_check_texts)]
 _Choices = Annotated[list[str], Field(min_length=1, fail_fast=True), AfterValidator(_check_texts)]
 
@@ -125,7 +119,8 @@ class TypedFormat(NamedSchema):
             if "type" in self.model_fields_set:
                 raise ValueError("the type text takes no schema; use the type json_schema")
             self.type = "json_schema"
-        if self.type == "json_schema" and self.content is None:
+        is_only_labels = self.model_fields_set and "type" not in self.model_fields_set
+        if self.content is None and (self.type == "json_schema" or is_only_labels):
             raise ValueError(f"the type json_schema needs {where}")
         return self
 
@@ -218,7 +213,11 @@ class Settings(Fields):
 
     @property
     def has_format(self) -> bool:
-        return not self.model_fields_set.isdisjoint(_FORMAT_KEYS)
+        newer = self.structured_outputs
+        schemas = (self.guided_json, newer.schema_)
+        others = (self.guided_regex, self.guided_choice, newer.regex, newer.choice)
+        is_json = self.response_format.type != "text" or newer.json_object
+        return is_json or any(others) or schemas != (None, None)
 
     def length_limits(self) -> list[int | None]:
         """An answer keeps to each of these that is given."""
@@ -240,9 +239,12 @@ class Settings(Fields):
         """The grammar expression that the answer must match, if any."""
         asked, newer = self.response_format, self.structured_outputs
         schemas = [newer.schema_, self.guided_json]
-        if asked.type != "text" and asked.content is not None:
+        if asked.content is not None:
             schemas.append(asked.content)
-        elif asked.type == "json_object" or newer.json_object:
+        is_an_object = asked.content is not None and asked.content.get("type") == "object"
+        if (asked.type == "json_object" and asked.content is None) or (
+            newer.json_object and not is_an_object
+        ):
             schemas.append({"type": "object"})
         patterns, choices = (newer.regex, self.guided_regex), (newer.choice, self.guided_choice)
         found = {
@@ -278,6 +280,8 @@ class Settings(Fields):
             logit_bias=tuple(self.logit_bias.items()),
             logprobs=logprobs,
         )
+        # The model's stop strings are like its stop tokens, except that no format ends with one.
+        model_stops = () if self.ignore_eos or self.has_format else defaults.stop
         common: dict[str, Any] = {
             "max_tokens": min((x for x in self.length_limits() if x is not None), default=None),
             "default_max_tokens": defaults.max_tokens,
@@ -286,7 +290,7 @@ class Settings(Fields):
             "default_min_tokens": defaults.min_tokens if self.min_tokens is None else 0,
             "seed": self.seed,
             "choices": self.n,
-            "stop": tuple(filter(None, self.stop)),
+            "stop": (*filter(None, self.stop), *model_stops),
             "stop_ids": frozenset(self.stop_token_ids),
             "ignore_eos": self.ignore_eos,
             "cache_salt": self.cache_scope(),

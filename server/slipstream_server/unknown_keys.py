@@ -14,6 +14,10 @@ log = logging.getLogger(__name__)
 
 _EMPTY: tuple[Any, ...] = ("", [], {})
 _SHORTEST_TYPO = 4  # One letter's difference from a shorter name says nothing.
+# These are one letter from a key of ours, and are words that clients send for their own ends.
+_NO_TYPOS = frozenset(
+    ("context", "feed", "mode", "models", "need", "next", "note", "speed", "step", "test", "used")
+)
 _LOGGABLE = re.compile(r"[A-Za-z_][\w.-]{0,39}", re.ASCII)  # Any other key may be a user's text.
 _MOST_LOGGED = 256
 _logged: set[str] = set()
@@ -22,7 +26,7 @@ _logged: set[str] = set()
 class Foreign(NamedTuple):
     """A key of another API, or of another route."""
 
-    neutral: tuple[Any, ...] = (False, *_EMPTY)  # The values that ask for nothing.
+    neutral: tuple[Any, ...] = (False, *_EMPTY)  # The values that ask for nothing. 0 is false.
     advice: str = ""
     ours: str = ""  # The key that we have for it. A request may give both, with one value.
 
@@ -72,6 +76,8 @@ def note_ignored(kind: str, name: str) -> None:
 
 def _near_miss(key: str, known: frozenset[str]) -> str | None:
     """One of `known` that differs only by underscores, or by one letter added, lost or changed."""
+    if key in _NO_TYPOS:
+        return None
     forms, letters = _forms(known), key.replace("_", "")
     variants = _without_one(letters) if len(letters) < 32 else ()
     return next((forms[x] for x in (letters, *variants) if x in forms), None)
@@ -79,7 +85,7 @@ def _near_miss(key: str, known: frozenset[str]) -> str | None:
 
 @functools.cache
 def _forms(known: frozenset[str]) -> dict[str, str]:
-    whole = {name.replace("_", ""): name for name in sorted(known)}
+    whole = {name.replace("_", "").lower(): name for name in sorted(known)}
     return {x: name for letters, name in whole.items() for x in _without_one(letters)} | whole
 
 

@@ -118,3 +118,14 @@ def write_results(results, path):
 def made_up(speed=100.0, **changes):
     (sample,) = read_results(ROOT / "tests/samples/result-v1.json")
     return msgspec.structs.replace(sample, output_throughput=speed, **changes)
+
+
+def scripted(*events):
+    async def answer(body):
+        for event in events:
+            if isinstance(event, float):
+                await asyncio.sleep(event)
+            else:
+                yield event
+
+    return answer

@@ -1,6 +1,5 @@
 """A figure is right, or carries its doubts into every table that is made from it."""
 
-import asyncio
 import csv
 import io
 import itertools
@@ -25,6 +24,7 @@ from tests.bench.support import (
     jetstream,
     made_up,
     mock,
+    scripted,
     usage,
     workload,
     write_results,
@@ -42,17 +42,6 @@ def run(url, *flags, out="a.json"):
     """What it printed, and its file as any other program would read it."""
     shown = call("run", "--base-url", url, *flags, "--out", out)
     return shown, json.loads(Path(out).read_text())
-
-
-def scripted(*events):
-    async def answer(body):
-        for event in events:
-            if isinstance(event, float):
-                await asyncio.sleep(event)
-            else:
-                yield event
-
-    return answer
 
 
 def long_prompts(*flags, context):
@@ -145,6 +134,7 @@ def test_doubts_reach_a_sweeps_verdict_plot_and_spreadsheet():
         shown = call("sweep", "--base-url", url, *SMALL, *flags)
     for text in (shown.splitlines()[-1], Path("a.csv").read_text(), Path("a.svg").read_text()):
         assert "wrong lengths" in text
+    assert "There is no verdict" in shown and "The highest" not in shown
 
 
 def test_a_projection_has_the_doubts_of_its_steps(monkeypatch):
@@ -233,7 +223,8 @@ def test_jetstreams_prompt_tokens_are_unverified():
 def test_a_prompt_that_the_server_cut_is_pointed_out():
     with mock() as url:  # It counts 8 tokens in any prompt.
         shown, _ = run(url, *SMALL, "--input-len", 100)
-    assert "fewer tokens than were sent in 2 prompts" in shown
+        as_text, _ = run(url, *SMALL, "--input-len", 100, "--api", "chat")
+    assert all("fewer tokens than were sent in 2 prompts" in text for text in (shown, as_text))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,19 @@ from slipstream_bench import probes, quality, start_up
 from slipstream_bench.commands import summary
 from slipstream_bench.results.files import read_results
 from slipstream_engine.errors import SetupError
-from tests.bench.support import COMMAND, ROOT, at_once, call, made_up, mock, write_results
+from tests.bench.support import (
+    COMMAND,
+    END,
+    ROOT,
+    TOKEN,
+    at_once,
+    call,
+    made_up,
+    mock,
+    scripted,
+    usage,
+    write_results,
+)
 
 SMALL = ("--num-prompts", 2, "--output-len", 5)
 RUN, SWEEP = ("run", *SMALL), ("sweep", "--concurrency", 1, *SMALL)
@@ -136,6 +148,16 @@ def test_a_failed_run_goes_beside_a_good_result(url, command):
             call(*command, "--base-url", failing, "--out", "a.json", fails=True)
     assert before.items() < files().items()
     assert [read_results(Path(f"a.partial-{n}.json"))[0].failed for n in (2, 3)] == [2, 2]
+
+
+def test_so_does_a_run_of_short_answers_and_a_folders_figures_leave_it_out(url):
+    command = ("run", "--num-prompts", 2, "--input-len", 8, "--out", "a.json")
+    call(*command, "--base-url", url)
+    good = Path("a.json").read_bytes()
+    with mock(scripted(TOKEN, END, usage(output=2))) as short:
+        call(*command, "--base-url", short)
+    assert Path("a.json").read_bytes() == good and Path("a.partial.json").exists()
+    assert read_results(Path()) == read_results(Path("a.json"))
 
 
 def test_an_interrupted_run_goes_beside_a_good_result():

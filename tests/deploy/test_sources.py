@@ -33,7 +33,7 @@ def checkout(tmp_path):
     for name in ("LICENSE", "Makefile", "README.md", "constraints.txt", "pyproject.toml"):
         shutil.copy(DEPLOY.parent / name, folder)
     paths = [folder / place / name for place in FOLDERS for name in NAMES]
-    for path in [*paths, folder / "deploy/kubernetes/mine/secret.yaml"]:
+    for path in [*paths, folder / "deploy/kubernetes/mine/secret.yaml", folder / "deploy/env.sh"]:
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(SECRET)
     return folder

@@ -189,8 +189,18 @@ def test_bench_brings_its_result_home(cloud):
     cloud.set(READY)
     (cloud.folder / "home/slipstream-bench.json").write_text("{}")
     cloud.succeeds("bench", "--out", "at 12:00.json")
-    assert cloud.calls[1]["command"].endswith("bench --out slipstream-bench.json")
+    assert cloud.calls[2]["command"].endswith("bench --out slipstream-bench.json")
     assert (cloud.folder / "at 12:00.json").read_text() == "{}"
+
+
+def test_a_failed_bench_comes_home_beside_the_good_result(cloud):
+    cloud.set(READY, errors={"service.sh bench": "a request failed"})
+    (cloud.folder / "home/slipstream-bench.json").write_text("{}")
+    good = (DEPLOY.parent / "tests/samples/result-v2.json").read_bytes()
+    (out := cloud.folder / "out.json").write_bytes(good)
+    assert "What it measured is in" in cloud.fails("bench", "--out", out)
+    assert out.read_bytes() == good
+    assert [path.read_text() for path in cloud.folder.glob("out.partial-*.json")] == ["{}"]
 
 
 def test_bench_replaces_only_a_result_and_keeps_its_mode(cloud):

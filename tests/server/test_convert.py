@@ -127,9 +127,7 @@ def test_the_tokenizer_and_the_inputs_are_not_lost(tiny_folder, tmp_path):
         ("--chat-template", out / "chat_template.jinja"),
     ]:
         assert "which the conversion reads" in str(convert(tiny_folder, flag, path).exception)
-    assert (
-        f"serve {out} --skip-tokenizer-init" in convert(tiny_folder, "--skip-tokenizer-init").output
-    )
+    assert convert(tiny_folder, "--skip-tokenizer-init").exit_code == 0
     assert not (out / "tokenizer.json").exists()
 
 

@@ -162,7 +162,10 @@ def test_a_marker_that_only_the_template_would_put_together_is_text(models, text
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     ("slot", "wrapper"),
-    [("result", "tool_response"), ("user", "tool_response"), ("value", "tool_call")],
+    [
+        *((slot, "tool_response") for slot in ("result", "user", "answer", "value")),
+        *((slot, "tool_call") for slot in ("result", "value")),
+    ],
 )
 def test_nothing_leaves_its_wrapper_or_forges_one(models, family, slot, wrapper):
     model, tags = models[family], [f"</{wrapper}>", f"<{wrapper}>"]
@@ -218,6 +221,12 @@ def test_a_look_alike_that_the_tokenizer_would_read_as_a_marker_is_refused(tmp_p
             for text in ("<|close|>", "\uff1c|close|\uff1e")
         )
     assert (plain, wide) == (200, 400) and "<|close|>" in reply["error"]["message"]
+
+
+def test_a_variable_cannot_take_away_the_end_of_a_turn(models):
+    body = chat() | {"chat_template_kwargs": {"eos_token": ""}}
+    status, reply = models["inst"].guarded.post("/tokenize", **body)
+    assert status == 400 and "cannot set eos_token" in reply["error"]["message"]
 
 
 def test_a_flood_of_brackets_is_refused(models):

@@ -89,8 +89,21 @@ def test_what_cannot_be_applied_is_refused_by_name(tmp_path, caplog):
         read_generation_defaults(write(tmp_path, **QWEN, **neutral, suppress_tokens=[5]))
 
 
+def test_without_that_file_the_settings_in_the_config_count(tmp_path):
+    def read(**settings):
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        return read_generation_defaults(tmp_path)
+
+    old_defaults = {"do_sample": False, "top_k": 50, "max_length": 20, "num_beams": 1}
+    assert read(**old_defaults, repetition_penalty=1.5) == GenerationDefaults(
+        repetition_penalty=1.5
+    )
+    with pytest.raises(SetupError, match=r"/config.json has .* suppress_tokens"):
+        read(suppress_tokens=[5])
+
+
 def test_the_models_stop_strings_end_an_answer_on_every_protocol(tmp_path):
-    with serving(tmp_path, stop_strings=["cd", "<eot>"]) as server:
+    with serving(tmp_path, stop_strings=["cd", "<eot>"], eos_token_id=tiny_model.EOS) as server:
         server.executor.next_token = lambda context: b"abcdef"[(len(context) - 4) % 6]
 
         def text(**body):
@@ -98,6 +111,7 @@ def test_the_models_stop_strings_end_an_answer_on_every_protocol(tmp_path):
             return reply["choices"][0]["text"]
 
         assert [text(), text(stop="f"), text(ignore_eos=True)] == ["ab", "ab", "abcdef"]
+        assert text(guided_regex="abcdef") == "abcdef"
         replies = server.stub.Decode(pb.DecodeRequest(text_content={"text": "four"}))
         assert "".join(reply.stream_content.samples[0].text for reply in replies) == "ab"
         server.executor.next_token = lambda _: tiny_model.END_OF_TURN
@@ -108,8 +122,7 @@ def test_the_models_limits_on_the_length_hold_where_a_request_has_none(tmp_path)
     with serving(tmp_path, max_length=10, min_new_tokens=3, eos_token_id=tiny_model.EOS) as server:
         for route in ROUTES:
             assert [ask(server, route)[-1], ask(server, route, max_tokens=30)[-1]] == [6, 30]
-        status, reply = server.post("/v1/chat/completions", messages=[LONG])
-        assert status == 400 and "max_length of 10" in reply["error"]["message"]
+        assert ask(server, "/v1/chat/completions", messages=[LONG])[-1] == 5
 
         server.executor.next_token = lambda _: tiny_model.EOS
         for body, length in (({}, 4), ({"min_tokens": 0}, 1), ({"max_tokens": 2}, 2)):

@@ -77,7 +77,8 @@ def test_a_long_prompt_costs_a_stream_no_turn_and_a_short_one_passes_it(server):
 def test_the_size_limit_comes_first_and_a_template_never_blocks_health(server):
     def chat(size):
         messages = [{"role": "user", "content": "a" * size}]
-        response = send(server, "/v1/chat/completions", messages=messages).getresponse()
+        response = send(server, "/v1/chat/completions", messages=messages, prompt=None)
+        response = response.getresponse()
         return response.status, json.load(response)["error"]["message"]
 
     status, message = chat(17 * 2**20)

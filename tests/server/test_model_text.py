@@ -54,6 +54,10 @@ def test_token_ids_only_must_be_asked_for(tmp_path, names):
     assert start_up(tmp_path, skip_tokenizer_init=True).token_bytes(7) == b" 7"
 
 
+def test_a_conversion_that_was_stored_without_a_tokenizer_opens_as_it_is():
+    assert start_up("tests/samples/checkpoint-v1-int8").token_bytes(7) == b" 7"
+
+
 def test_a_tokenizer_that_is_there_can_be_skipped_but_not_one_that_is_named(tiny_folder):
     tokenizer = start_up(tiny_folder, skip_tokenizer_init=True)
     assert tokenizer.token_bytes(97) == b" 97" and tiny_model.END_OF_TURN in tokenizer.stop_ids

@@ -27,6 +27,7 @@ Progress = Callable[[int, int], None]  # Requests that have ended, and all of th
 EARLIER_TURN = "an earlier turn failed"
 
 _TRIAL_LENGTH = 4
+_TOKENS_A_WORD = 0.75  # At the least. Few tokenizers have a token for several words.
 _LOOP_TURNS_TO_SEND = 5  # To connect, and to write a request.
 
 
@@ -51,6 +52,7 @@ class Answer(NamedTuple):
     usage: Usage
     asked_tokens: int
     sent_tokens: int | None = None  # Not known for a prompt of text.
+    least_tokens: int = 0  # A server that counts fewer in the prompt has cut it.
 
 
 @dataclass(kw_only=True)
@@ -172,7 +174,10 @@ class _Sender:
             sent = None if isinstance(turn.content, str) else len(chat.system) + len(turn.content)
             times = _token_times(stream, usage.output_tokens) - due  # [arrivals]
             end = stream.arrivals[-1] - due
-            run.answers.append(Answer(times[0], end, np.diff(times), usage, turn.output_len, sent))
+            least = int(_TOKENS_A_WORD * len(str(turn.content).split())) if sent is None else sent
+            run.answers.append(
+                Answer(times[0], end, np.diff(times), usage, turn.output_len, sent, least)
+            )
             messages.append(Message("assistant", "".join(stream.texts)))
             due = self._ended()
 

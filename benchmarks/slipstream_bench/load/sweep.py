@@ -23,7 +23,7 @@ _OVERLOAD = {"HTTP 429", "RESOURCE_EXHAUSTED", EARLIER_TURN}
 
 
 def gives_verdict(result: LoadResult) -> bool:
-    return not result.cut_short and result.failures.keys() <= _OVERLOAD
+    return not (result.cut_short or result.wrong_length) and result.failures.keys() <= _OVERLOAD
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,6 +65,8 @@ def _verdict(plan: Sweep, results: Sequence[LoadResult]) -> str:
         sentences.append(f"The lowest {plan.over}, {plan.load_of(failed):g}, is beyond the limits.")
     elif broken:
         cause = "it was interrupted" if broken.cut_short else "requests failed, and not as refusals"
+        if broken.wrong_length and not (broken.cut_short or broken.failed):
+            cause = "answers had the wrong lengths"
         sentences.append(f"There is no verdict from {plan.load_of(broken):g} on, where {cause}.")
     elif is_open:
         sentences.append("The sweep ended early, so there is no verdict on higher loads.")

@@ -94,7 +94,7 @@ def _doubts(run: Run, result: LoadResult) -> Iterator[tuple[str, str]]:
         yield doubts.UNVERIFIED, "the server does not count prompts, and may have cut long ones"
     elif any(not x.usage.prompt_tokens for x in answers):
         yield doubts.UNVERIFIED, doubts.UNVERIFIED_WORDS
-    if cut := sum(0 < (x.usage.prompt_tokens or 0) < (x.sent_tokens or 0) for x in answers):
+    if cut := sum(0 < (x.usage.prompt_tokens or 0) < x.least_tokens for x in answers):
         yield doubts.CUT_PROMPTS, f"the server counted fewer tokens than were sent in {cut} prompts"
     if whole := sum(map(_came_whole, answers)):
         yield "not streamed", f"{whole} answers came in one chunk, so they have no time per token"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from slipstream_bench.results.migrations import upgraded
 from slipstream_bench.results.records import FORMAT_VERSION, LoadResult, Record, Result
 from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Record)
 
@@ -38,7 +41,10 @@ def collect(measuring: Generator[R, None, None], keep: Callable[[list[R]], None]
 
 
 def ended_well(results: Sequence[Record]) -> bool:
-    return not any(x.partial or (isinstance(x, LoadResult) and x.failed) for x in results)
+    """A run in which no answer was as long as asked has measured nothing of its workload."""
+    runs = [result for result in results if isinstance(result, LoadResult)]
+    is_spoiled = any(run.failed or 0 < run.completed == run.wrong_length for run in runs)
+    return not (is_spoiled or any(result.partial for result in results))
 
 
 def encoded(results: Sequence[Record]) -> bytes:
@@ -63,7 +69,11 @@ RESULTS = Kind("a result of slipstream-bench", _holds_results)
 def read_results(path: Path) -> list[Result]:
     """Of a file of any version, or of all in a folder."""
     if path.is_dir():
-        return [result for file in sorted(path.glob("*.json")) for result in read_results(file)]
+        partial = set(path.glob("*.partial*.json"))
+        for file in sorted(partial):
+            log.warning("Leaving out %s, which is of a run that did not end well", file)
+        files = sorted(set(path.glob("*.json")) - partial)
+        return [result for file in files for result in read_results(file)]
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:

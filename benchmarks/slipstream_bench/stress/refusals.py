@@ -32,7 +32,8 @@ def _hostile_bodies() -> Iterator[tuple[str, bytes]]:
     size, values = caps.max_request_bytes - 100, caps.max_json_values - 100
 
     def body(**fields: Any) -> bytes:
-        return json.dumps({"prompt": "a"} | fields, separators=(",", ":")).encode()
+        prompt = {} if "messages" in fields else {"prompt": "a"}
+        return json.dumps(prompt | fields, separators=(",", ":")).encode()
 
     yield "max_request_bytes", body(prompt="a" * 4 * size)
     yield "max_json_depth", b"[" * size
@@ -53,6 +54,10 @@ def _hostile_bodies() -> Iterator[tuple[str, bytes]]:
     yield "context length, a chat of calls", body(messages=[turn] * 1000)
     turn["tool_calls"] = [{"function": {"name": "f", "arguments": "[" + "[]," * (size // 4)}}]
     yield "max_json_values, in a call's arguments", body(messages=[turn])
+    yield (
+        "opening brackets, in a chat",
+        body(messages=[{"role": "user", "content": "<" * 2**19}] * 30),
+    )
     stops = DecodeRequest(text_content={"text": "a"}, stop=[""] * (size // 3))
     yield "max_json_values, gRPC", stops.SerializeToString()
     ids = DecodeRequest(token_content={"token_ids": [1] * size})

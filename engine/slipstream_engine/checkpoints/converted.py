@@ -29,9 +29,7 @@ class Manifest(_Version, kw_only=True):
     quantization: Quantization
     parts: Annotated[int, msgspec.Meta(gt=0)]
     crc32: dict[str, int]  # By path in the tree. Orbax checks its metadata, and not the arrays.
-    files: dict[str, int] | None = (
-        None  # The CRC-32 of each small file, to tell ours from a user's.
-    )
+    files: dict[str, int] | None = None  # The CRC-32 of each small file.
 
 
 def part_folder(index: int) -> str:

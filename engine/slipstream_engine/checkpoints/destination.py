@@ -5,6 +5,7 @@ import glob
 import logging
 import os
 import re
+import secrets
 import stat
 import tempfile
 import zlib
@@ -29,9 +30,8 @@ _FROM_ORBAX = re.compile(
 )
 
 
-def staging(
-    out: str, inputs: Iterable[str], *, overwrite: bool
-) -> contextlib.AbstractContextManager[Path]:
+@contextlib.contextmanager
+def staging(out: str, inputs: Iterable[str], *, overwrite: bool) -> Iterator[Path]:
     """Gives an empty folder to write in, which becomes `out` if the block ends well.
 
     All that can be wrong with `out` is found before the block starts.
@@ -44,7 +44,25 @@ def staging(
                 f"--out {out} overlaps {location}, which the conversion reads; "
                 "choose an --out apart from it"
             )
-    return (_into_bucket if in_bucket(out) else _into_folder)(out, overwrite)
+    with (_into_bucket if in_bucket(out) else _into_folder)(out, overwrite) as folder:
+        yield folder
+        _keep_what_may_be_edited(
+            out if in_bucket(out) else os.path.realpath(Path(out).expanduser()), folder
+        )
+
+
+def _keep_what_may_be_edited(out: str, new: Path) -> None:
+    """A manifest without `files` cannot show which small files are as `convert` wrote them."""
+    old, manifest = Store(out), read_manifest(Store(out))
+    if manifest is None or manifest.files is not None:
+        return
+    found = {name: old.read(name) for name in _SMALL_FILES}
+    differing = {x: y for x, y in found.items() if y not in (None, Store(str(new)).read(x))}
+    if differing:
+        kept = Store(f"{out.rstrip('/')}.replaced-{secrets.token_hex(4)}")
+        for name, content in differing.items():
+            kept.write(name, content or b"")
+        log.warning("%s keeps the earlier %s", kept.location, ", ".join(differing))
 
 
 def _is_within(inner: str, outer: str) -> bool:

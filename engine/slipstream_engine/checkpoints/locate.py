@@ -121,7 +121,8 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
         tokenizer=tokenizer,
         generation=generation,
         rope_order=options.rope_order,
-        skip_tokenizer_init=options.skip_tokenizer_init,
+        skip_tokenizer_init=options.skip_tokenizer_init
+        or (found.skip_tokenizer_init and not tokenizer_file(tokenizer)),
         given=tuple(str(place) for place in places if place),
     )
 
@@ -194,7 +195,12 @@ def _in_store(name: str, location: str) -> Checkpoint | None:
         if manifest := converted.read_manifest(Store(whole)):
             found = _plain(name, "converted", _small_files(whole))
             return dataclasses.replace(
-                found, weights=whole, quantization=manifest.quantization, identity=identity
+                found,
+                weights=whole,
+                quantization=manifest.quantization,
+                # One that was stored with no tokenizer is for token ids, unless it is given one.
+                skip_tokenizer_init=set(manifest.files or ()).isdisjoint(TOKENIZERS),
+                identity=identity,
             )
     # MaxText keeps the tree one level below the step's folder.
     for weights in (store.location + below for below in ("", "/items", "/model_params")):

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from slipstream_engine.models.config import Activation, Attention, ModelConfig, Rope
-from slipstream_engine.models.rope_settings import read_rope
+from slipstream_engine.models.rope_settings import LARGEST, read_rope
 from slipstream_engine.models.unsupported import refuse_unsupported
 
 Json = dict[str, Any]
 _Size = Annotated[int, msgspec.Meta(gt=0)]
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=LARGEST)]
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -40,7 +40,7 @@ class Keys(msgspec.Struct, kw_only=True):
     num_key_value_heads: _Size | None = None
     head_dim: _Size | None = None
     max_position_embeddings: _Size = 2048
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0, le=LARGEST)] = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     attention_bias: bool = False

@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 from slipstream_engine.models.config import Rope
 
 T = TypeVar("T")
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+LARGEST = float(np.finfo(np.float32).max)  # A bound also refuses NaN, which JSON files do hold.
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=LARGEST)]
+_Finite = Annotated[float, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
 _Frequencies = NDArray[np.float64]  # [pairs that turn]
 
 
 # An unknown key here would almost surely change the output.
 class _Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     rope_type: str
-    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
+    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=LARGEST)]
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)]
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     factor: _Positive | None = None
@@ -28,8 +30,8 @@ class _Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     high_freq_factor: _Positive | None = None
     beta_fast: _Positive = 32.0
     beta_slow: _Positive = 1.0
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
+    mscale: _Finite = 0.0
+    mscale_all_dim: _Finite = 0.0
     truncate: bool = True
     finetuned: bool = False  # A remark, in YaRN's first releases.
     short_factor: list[_Positive] | None = None

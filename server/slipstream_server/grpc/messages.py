@@ -15,8 +15,6 @@ from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.offload import Offload
 from slipstream_server.settings import Settings, parse
 
-# JetStream's clients send no settings and expect greedy answers, whatever the model's config says.
-_DEFAULTS = GenerationDefaults(temperature=0.0)
 _MANY_DELTAS = 256
 _NO_SETTINGS = ("text_content", "token_content", "has_bos", "metadata")
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
@@ -28,13 +26,17 @@ class _DecodeSettings(Settings):
     score_prompt: bool = False
 
 
-def read_options(request: pb.DecodeRequest, caps: Caps) -> GenerationOptions:
+def read_options(
+    request: pb.DecodeRequest, model: GenerationDefaults, caps: Caps
+) -> GenerationOptions:
     if request.lora_adapter_id:
         raise InvalidRequest("lora_adapter_id is not supported")
     asked = parse(_DecodeSettings, _plain(request, caps), caps)
     logprobs = (asked.logprobs or 0) if asked.score_prompt else asked.logprobs
+    # JetStream's clients send no settings and expect greedy answers, whatever the model's are.
+    defaults = GenerationDefaults(temperature=0.0, stop=model.stop)
     return asked.generation_options(
-        _DEFAULTS, logprobs, choices=asked.num_samples, score_prompt=asked.score_prompt
+        defaults, logprobs, choices=asked.num_samples, score_prompt=asked.score_prompt
     )
 
 

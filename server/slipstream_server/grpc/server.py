@@ -38,7 +38,7 @@ class _Orchestrator:
         service.check_room()
         with service.pending.holding() as hold:
             hold(request_size.get())
-            options = await service.offload(read_options, request, service.caps)
+            options = await service.offload(read_options, request, service.defaults, service.caps)
             prompt = await self._prompt(request)
             # A cancellation or a deadline arrives as CancelledError, and closes it too.
             with contextlib.closing(await service.generate([prompt], options)) as generation:

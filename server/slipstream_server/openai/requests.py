@@ -1,5 +1,6 @@
 """The bodies that clients send."""
 
+import uuid
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,6 +19,7 @@ from slipstream_server.generation import GenerationOptions
 from slipstream_server.generation_defaults import GenerationDefaults
 from slipstream_server.openai import foreign_keys
 from slipstream_server.settings import Fields, Settings, check_schema
+from slipstream_server.unknown_keys import check_keys
 
 
 def check_type(data: Any, *supported: str) -> Any:
@@ -52,6 +54,9 @@ def _join_parts(content: Any) -> Any:
             raise ValueError(f"only parts of text are supported, not {kind!r}")
         if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             raise ValueError(f"a part of type {kind!r} needs a string as its text")
+        if len(part) > 2:
+            given = {key: value for key, value in part.items() if value is not None}
+            check_keys(given, _KEYS_OF_A_PART, foreign_keys.IN_A_PART)
         return text
 
     # As in vLLM. With nothing between, two parts could run into one word or one number.
@@ -60,6 +65,7 @@ def _join_parts(content: Any) -> Any:
 
 Text = Annotated[str, BeforeValidator(_join_parts)]  # Or a list of parts.
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
+_KEYS_OF_A_PART = frozenset(["annotations", "logprobs", "refusal", "text", "type"])
 _MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default.
@@ -79,6 +85,22 @@ class GenerationBody(Settings):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_names_of_a_user(cls, data: Any) -> Any:
+        """Other APIs' ways to keep users' prefixes apart become part of `user`."""
+        if not isinstance(data, dict):
+            return data
+        rest = dict(data)
+        names = [rest.pop(key, None) for key in foreign_keys.CACHE_NAMES]
+        metadata = data.get("metadata")  # Anthropic's API names the user there.
+        names.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
+        if rest.pop("cache_prompt", True) is False:  # llama.cpp's way to share with nobody.
+            rest["cache_salt"] = uuid.uuid4().hex
+        if any(name not in (None, "") for name in names):
+            rest["user"] = [data.get("user"), *names]
+        return rest
 
 
 class CompletionBody(GenerationBody):
@@ -144,6 +166,8 @@ class FunctionCall(Fields):
 
 
 class ToolCall(Fields):
+    foreign_keys = foreign_keys.BESIDE_A_FUNCTION
+
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
@@ -155,17 +179,35 @@ class ChatMessage(Fields):
     foreign_keys = foreign_keys.IN_A_MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    # An assistant that has refused has its text under another key.
-    content: Text = Field("", validation_alias=AliasChoices("content", "refusal"))
+    content: Text = ""
     name: str | None = None
     reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _other_spellings(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.keys().isdisjoint(("refusal", "thinking", "parts")):
+            return data
+        data = dict(data)
+        if refusal := data.pop("refusal", None):  # An assistant that refused has its text there.
+            data["content"] = data.get("content") or refusal
+        if isinstance(data.get("thinking"), str):  # As Ollama has it.
+            data["reasoning_content"] = data.get("reasoning_content") or data.pop("thinking")
+        # Vercel's SDK repeats a message's text in `parts`.
+        parts = data["parts"] if isinstance(data.get("parts"), list) else [None]
+        kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+        if data.get("content") and all(kind in ("step-start", "text") for kind in kinds):
+            del data["parts"]
+        return data
+
     @model_validator(mode="after")
-    def _needs_content(self) -> Self:
+    def _suits_its_role(self) -> Self:
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError(f"only an assistant message can have tool_calls, not a {self.role}'s")
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         return self

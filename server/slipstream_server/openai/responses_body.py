@@ -74,6 +74,7 @@ class TextFormat(TypedFormat):
 
 class TextOptions(Fields):
     foreign_keys = foreign_keys.IN_TEXT
+    is_closed = True
 
     format: TextFormat = TextFormat()
 

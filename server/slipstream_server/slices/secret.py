@@ -5,10 +5,8 @@ then does host 0 give a proof, so a stranger who connects gets nothing to test g
 """
 
 import asyncio
-import contextlib
 import fcntl
 import hmac
-import ipaddress
 import os
 import secrets
 import socket
@@ -31,7 +29,7 @@ def find_secret(given: str | None, hosts: HostOptions) -> bytes:
     """Without one, hosts on this machine share a file that only their user can read."""
     if given:
         return given.encode()
-    if not _is_loopback(hosts.master_addr):
+    if not hosts.is_on_one_machine:
         raise SetupError(
             f"anyone who can reach --master-addr {hosts.master_addr} could join the slice and "
             f"read its prompts: {REMEDY}, such as one from `openssl rand -hex 24`"
@@ -91,10 +89,3 @@ def _proof(secret: bytes, role: str, port: int, challenges: bytes) -> bytes:
     """The role defeats a reflection, and the challenges a replay. The port keeps a stranger who
     listens on one slice's port from passing a proof on to another slice with the same secret."""
     return hmac.digest(secret, f"{role} {port} ".encode() + challenges, "sha256")
-
-
-def _is_loopback(name: str) -> bool:
-    """No name is looked up, since a pod's resolves only some time after it starts."""
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(name).is_loopback
-    return name.lower() == "localhost"

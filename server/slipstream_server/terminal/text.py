@@ -9,8 +9,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def fault_of(text: str, encoding: str) -> str | None:
     """For text that was decoded with `surrogateescape`, as Python decodes arguments."""
-    if text.startswith(("\udcff\udcfe", "\udcfe\udcff")) or "\0" in text:
-        # Without its byte-order mark, UTF-16 is often valid UTF-8 that is full of NULs.
+    if text.startswith(("\udcff\udcfe", "\udcfe\udcff")) or re.search(r"[\0\x03-\x06]", text):
+        # Without its byte-order mark, UTF-16 is often valid UTF-8 that is full of NULs, or of the
+        # high bytes of Greek, Cyrillic, Hebrew or Arabic letters.
         return f"is not {encoding} text: it looks like UTF-16, or a binary file"
     if bad := re.search(r"[\udc80-\udcff]", text):
         byte, line = ord(bad[0]) - 0xDC00, text.count("\n", 0, bad.start()) + 1

@@ -33,6 +33,7 @@ class ChatTemplate:
         self._sandbox = Sandbox(jinja_dialect.render, seconds, "--template-timeout")
         self.close = self._sandbox.close
         self._constants = {**special_tokens, "documents": None}
+        self._reserved = _OWN_VARIABLES.union(special_tokens)  # Those tokens may end its turns.
         self.source = find_template_source(folder, override)
         # Some models have a second template, for chats with tools.
         self.tool_source = find_template_source(folder, override, "tool_use")
@@ -55,7 +56,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> str:
         """The prompt for the assistant's next turn, or for the rest of the last message."""
-        if taken := _OWN_VARIABLES.intersection(variables or ()):
+        if taken := self._reserved.intersection(variables or ()):
             raise InvalidRequest(
                 f"chat_template_kwargs cannot set {min(taken)}", param="chat_template_kwargs"
             )

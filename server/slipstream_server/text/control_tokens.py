@@ -4,6 +4,13 @@ A template may trim, edit and join the texts that it is given, so a marker can c
 them. Therefore a label goes after each bracket in a client's text, and lasts through the template.
 In the prompt, a marker with a label inside it is the client's, and gets a mark that keeps it text.
 The other labels are removed, so a chat without such a marker is as transformers renders it.
+
+With ^ for the label and ~ for the mark:
+
+    the client's text    a <b> c <|end|>
+    labelled             a <^b> c <^|end|>
+    rendered             <|user|>a <^b> c <^|end|><|end|>
+    finished             <|user|>a <b> c <~|end|><|end|>
 """
 
 import itertools
@@ -43,16 +50,18 @@ class MarkerGuard:
         ends = {text for text, token in ids.items() if token in tokenizer.stop_ids}
         turns = found.turns | ends
 
-        # The model and the operator may write `<think>` and the like, which stay tokens.
-        in_own_turn = turns | {text for text in special if not is_inside_an_answer(text)}
-        in_user_turn = in_own_turn | tokens | found.results | (found.calls & ids.keys())
-        markers = in_user_turn | found.calls | found.tools
+        # Each place guards all that the one before does. The first two let `<think>` be a token.
+        in_system = turns | {text for text in special if not is_inside_an_answer(text)}
+        in_answer = in_system | found.results
+        in_call = in_answer | found.calls
+        in_user = in_call | tokens
+        markers = in_user | found.tools
         # A template may look for its own tags in a text, and must still find those that it may.
         known = markers | set(TAG.findall(source))
-        self._own = _Labeller(in_own_turn, known, turns)
-        self._user = _Labeller(in_user_turn, known, turns)
-        self._call = _Labeller(in_own_turn | found.calls, known, turns)
-        self._tool = _Labeller(markers, known, turns)
+        self._system, self._answer, self._call, self._user, self._tool = (
+            _Labeller(guarded, known, turns)
+            for guarded in (in_system, in_answer, in_call, in_user, markers)
+        )
 
         def stays_text(text: str) -> bool:
             marked = text[0] + PLAIN_MARK + text[1:]
@@ -91,14 +100,14 @@ class MarkerGuard:
             if key == "function":
                 return {name: label(each, self._call) for name, each in value.items()}
             if key in ("content", "reasoning_content") and role in ("system", "assistant"):
-                return label(value, self._own)
+                return label(value, self._system if role == "system" else self._answer)
             return value if key in ("role", "type") else label(value, self._user)
 
         try:
             return (
                 [{key: label_part(m["role"], key, x) for key, x in m.items()} for m in messages],
                 [Tool(*label([x.name, x.description, x.parameters], self._tool)) for x in tools],
-                {name: label(value, self._own) for name, value in variables.items()},
+                {name: label(value, self._system) for name, value in variables.items()},
             )
         except RecursionError:  # Only a Python caller can pass a value that holds itself.
             raise InvalidRequest("a chat may hold only what JSON can: it is too deep") from None
@@ -131,7 +140,8 @@ class _Labeller:
         for first, rest in _branches(guarded):
             is_not_allowed = f"|(?!{allowed.get(first, _NOTHING)})" * (first in self.brackets)
             self._starts[first] = re.compile(f"{re.escape(first)}(?:(?={rest}){is_not_allowed})")
-        # A template may itself put the brackets around a name or a key.
+        # A template may itself put the brackets around a name or a key. So a text is labelled at
+        # its start if it is the core of a turn's marker (`end`), or begins as its rest (`end|>`).
         tags = [text for text in turns if text[0] in _BRACKETS]
         rests = {re.escape(text[at:]) for text in tags for at in (1, 2) if text[at + 1 :]}
         cores = {text[at:-end] for text in tags for at in (1, 2) for end in (1, 2)} - {""}

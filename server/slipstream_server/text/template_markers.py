@@ -16,7 +16,7 @@ from slipstream_server.text.tools import Tool
 
 TAG = re.compile(r"<{1,2}[^\s<>]{1,40}>{1,2}|\[/?[A-Za-z_]{1,40}\]")
 # Older templates open a turn with words alone, such as "USER:" or "### Response".
-_LABEL = re.compile(r"(?:#+ ?\w[\w ]{0,38}:?|\w[\w ]{0,38}:)(?=\s*\Z)")
+_HEADING = re.compile(r"(?:#+ ?\w[\w ]{0,38}:?|\w[\w ]{0,38}:)(?=\s*\Z)")
 _INSIDE_AN_ANSWER = re.compile(r"think|thought|reasoning|tool.?call|python_tag", re.IGNORECASE)
 
 _SYSTEM, _FIRST, _ANSWER, _SECOND = "probed_system", "probed_first", "probed_answer", "probed_again"
@@ -73,7 +73,7 @@ def find_markers(
         nearest = (finder.findall(x)[-1:] + finder.findall(y)[:1] for x, _, y in sides)
         return frozenset(marker for pair in nearest for marker in pair)
 
-    turns = {marker for text in plain for marker in (*finder.findall(text), *_labels(text))}
+    turns = {marker for text in plain for marker in (*finder.findall(text), *_headings(text))}
     for history in (x for x in histories if _RESULT in x):
         # Qwen's results are wrapped inside a user's turn. Others have a turn of their own.
         opener = finder.findall(history.partition(_FIRST)[0])[-1:]
@@ -98,12 +98,12 @@ def _render(template: ChatTemplate, messages: Sequence[Message], tools: Sequence
         return ""
 
 
-def _labels(prompt: str) -> list[str]:
+def _headings(prompt: str) -> list[str]:
     def before(text: str) -> list[str]:
         start, found, _ = prompt.partition(text)
         last_line = re.split(rf"{TAG.pattern}|probed_\w+|\n(?=\s*\S)", start)[-1]
-        return _LABEL.findall(last_line) if found else []
+        return _HEADING.findall(last_line) if found else []
 
-    # Before a system message, such words may be only the template's own heading.
+    # Before a system message, such words may be only the template's own prose.
     between_turns = before(_ANSWER) + before(_SECOND)
     return between_turns and between_turns + before(_SYSTEM)

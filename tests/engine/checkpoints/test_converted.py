@@ -137,6 +137,14 @@ def test_a_released_conversion_is_replaced_and_keeps_its_modes(tmp_path):
     assert all(mode == (0o750 if path.is_dir() else 0o640) for path, mode in modes.items())
 
 
+def test_a_released_conversion_that_was_edited_loses_no_edit(tmp_path):
+    out = Path(shutil.copytree(SAMPLES / "checkpoint-v1-int4", tmp_path / "out"))
+    (out / "chat_template.jinja").write_text("{{ mine }}")
+    convert(QWEN, out, overwrite=True)
+    (kept,) = tmp_path.glob("out.replaced-*/chat_template.jinja")
+    assert kept.read_text() == "{{ mine }}" and not kept.with_name("config.json").exists()
+
+
 def test_the_source_is_never_the_output(tmp_path, monkeypatch):
     source = Path(shutil.copytree(SAMPLES / "checkpoint-v1-none", tmp_path / "models/source"))
     (tmp_path / "link").symlink_to(source)

@@ -158,6 +158,8 @@ TWO_THRESHOLDS = {
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_c"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "architectures names"),
         ("qwen3", {"architectures": ["Qwen3Model"]}, "architectures names Qwen3Model"),
+        ("llama2", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ("llama2", {"rope_parameters": {"rope_theta": float("inf")}}, "rope_theta"),
         ("llama2", OWN_CODE | {"architectures": None}, "auto_map names"),
         ("llama2", OWN_CODE | {"architectures": ["OwnLlamaForCausalLM"]}, "auto_map names"),
     ],

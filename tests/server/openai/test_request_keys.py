@@ -13,7 +13,9 @@ from tests.support.tiny_model import BOS, END_OF_TURN
 CHAT, COMPLETE, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HI = {"role": "user", "content": "hi"}
 INPUTS = {CHAT: {"messages": [HI]}, COMPLETE: {"prompt": "hi"}, RESPOND: {"input": [HI]}}
-SEVEN = {"const": 7}
+SEVEN, ANY_OBJECT = {"const": 7}, {"json_object": True}
+PICTURE = {"type": "text", "text": "What is this?", "image_url": {"url": "data:,"}}
+CALL = {"function": {"name": "f"}, "arguments": "{}"}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +68,11 @@ def test_a_schema_without_a_type_is_enforced(server, route):
         ({"response_format": {"json_schema": {"name": "n"}}}, "needs the key schema"),
         ({"response_format": {"schema": SEVEN, "json_schema": {"schema": {}}}}, "differ"),
         ({"response_format": SEVEN}, "response_format.const"),
+        ({"response_format": {"name": "n", "strict": True}}, "holding a schema"),
+        ({"guided_json": {"name": "n", "schema": SEVEN}}, "give only the schema"),
+        ({"guided_json": {"items": {"type": "string", "max_length": 1}}}, "mean maxLength"),
+        ({"guided_json": {"properties": {"a": {"choices": ["y"]}}}}, "use enum"),
+        ({"response_format": {"schema": SEVEN}, "structured_outputs": ANY_OBJECT}, "one format"),
     ],
 )
 def test_no_key_inside_a_format_is_ignored(server, body, cause):
@@ -73,8 +80,14 @@ def test_no_key_inside_a_format_is_ignored(server, body, cause):
         assert cause in refusal(server, route, **body)["message"]
 
 
+def test_a_schema_may_have_annotations_and_any_name_for_a_property(server):
+    schema = {"properties": {"max_length": SEVEN | {"unit": "cm"}}, "required": ["max_length"]}
+    text = answer(server, COMPLETE, guided_json=schema | {"type": "object"}, max_tokens=40)
+    assert json.loads(text) == {"max_length": 7}
+
+
 def test_a_format_of_the_responses_route_is_never_dropped(server):
-    for text in ({"format": {"json_schema": {"schema": SEVEN}}}, {"schema": SEVEN}):
+    for text in ({"format": {"json_schema": {"schema": SEVEN}}}, {"schema": SEVEN}, {"regex": "z"}):
         assert refusal(server, RESPOND, text=text)["param"].startswith("text.")
     both = {"text": {"format": {"type": "json_object"}}, "response_format": {"schema": SEVEN}}
     assert "one format" in refusal(server, RESPOND, **both)["message"]
@@ -138,6 +151,9 @@ def test_so_is_a_key_of_another_route(server, route, key, value):
         ({"messages": [HI, {"role": "assistant", "toolCalls": [{}]}]}, "messages.1.toolCalls"),
         ({"tools": [{"function": {"name": "f"}, "strict": True}]}, "tools.0.strict"),
         ({"tools": [{"function": {"name": "f", "input_schema": SEVEN}}]}, "input_schema"),
+        ({"messages": [{"role": "user", "content": [PICTURE]}]}, "content.image_url"),
+        ({"messages": [HI, {"role": "assistant", "tool_calls": [CALL]}]}, "tool_calls.0.arguments"),
+        ({"messages": [HI | {"tool_calls": [{"function": {"name": "f"}}]}]}, "messages.0"),
         ({"input": [HI | {"images": ["aGk="]}]}, "input.0.images"),
     ],
 )
@@ -153,6 +169,15 @@ def test_a_value_that_asks_for_nothing_or_for_the_same_is_served(server, route):
     same = {"max_new_tokens": 4, "maxTokens": 4, "temperature": 0, "do_sample": False}
     nothing = {"stop_sequences": [], "typical_p": 1.0, "system": "", "mirostat": 0, "images": None}
     assert answer(server, route, **same, **nothing) == "xxxx"
+
+
+def test_a_history_in_other_clients_spellings_loses_no_text(server):
+    messages = [
+        HI | {"parts": [{"type": "text", "text": "hi"}]},
+        {"role": "assistant", "content": "", "refusal": "No", "context": {"a": 1}, "thinking": []},
+    ]
+    tokens = server.post("/tokenize", messages=messages, mode="chat")[1]["tokens"]
+    assert bytes(tokens[1:]) == b"[user]hi[assistant]No[assistant]"
 
 
 def test_every_limit_on_the_length_holds(server):
@@ -195,7 +220,7 @@ def test_a_stop_string_that_spells_a_special_token_stops_there(start):
 
 
 @pytest.mark.parametrize("route", INPUTS)
-@pytest.mark.parametrize("key", ["user", "safety_identifier", "prompt_cache_key"])
+@pytest.mark.parametrize("key", ["user", "safety_identifier", "prompt_cache_key", "extra_key"])
 def test_requests_that_name_different_users_share_no_page(server, route, key):
     text = json.dumps([route, key])
     secret = {"role": "user", "content": text}
@@ -210,6 +235,7 @@ def test_requests_that_name_different_users_share_no_page(server, route, key):
     assert [hits(**ann), hits(**bob), hits(), hits(**ann)] == [False, False, False, True]
     assert not hits(cache_salt="ann")
     assert hits(cache_salt="ann", **bob)
+    assert not hits(metadata={"user_id": "cat"}) and not hits(**ann, cache_prompt=False)
 
 
 def test_grpc_logs_none_of_jetstreams_own_fields_as_unknown(server, caplog):

@@ -90,13 +90,16 @@ def alone(tiny_folder):
 @pytest.mark.slow
 def test_two_hosts_answer_as_one_does_and_the_loss_of_one_is_an_error(tiny_folder, port, alone):
     with (
-        live.running(host(tiny_folder, port, 1)) as follower,
-        live.started(host(tiny_folder, port, 0)) as server,
+        live.running(host(tiny_folder, port, 1, "--master-addr", "127.0.0.2")) as follower,
+        live.started(host(tiny_folder, port, 0, "--master-addr", "127.0.0.2")) as server,
     ):
         assert_same(answers(server), alone)
+        # The collectives would take the address of the machine's name, which may be a public one.
+        listening = [x for x in child_of(follower).net_connections() if x.status == "LISTEN"]
+        assert {x.laddr.ip for x in listening} == {"127.0.0.2"}
         assert all(re.match(r"\d\d:\d\d:\d\d ", line) for line in server.log().splitlines())
         with pytest.raises(ConnectionRefusedError):  # Nobody else can ask for the plans.
-            socket.create_connection(("127.0.0.1", port + 1))
+            socket.create_connection(("127.0.0.2", port + 1))
 
         stream, waiting = endless(server)
         follower.kill()

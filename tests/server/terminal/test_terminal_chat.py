@@ -169,6 +169,7 @@ def test_ctrl_c_stops_the_answer_and_ctrl_d_the_program(start):
         ("Hi", "utf-16", "UTF-16"),
         ("你好", "utf-16", "UTF-16"),
         ("Hi", "utf-16-le", "UTF-16"),
+        ("привет", "utf-16-le", "UTF-16"),
         ("Hi", "utf-32-be", "UTF-16, or a binary file"),
         ("Hi\nÇa va", "latin-1", "line 2 has the byte 0xc7"),
     ],

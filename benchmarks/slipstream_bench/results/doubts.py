@@ -25,7 +25,8 @@ UNVERIFIED_WORDS = (
 _BUSY_SHARE = 0.85  # Of a core.
 _LAG_SHARE = 0.25  # Of the time per token,
 LEAST_LAG_MS = 5  # and at least this, since a timer is only good to a millisecond or two.
-_CACHED_SHARE = 0.1  # A chat template's opening may be cached, and is less than this.
+_CACHED_SHARE = 0.1
+_TEMPLATE_TOKENS = 32  # A chat template's opening is the same in every prompt, and may be cached.
 _OUTPUT_TOLERANCE = 0.01
 # Servers differ in their templates, and in whether they add a first token.
 _INPUT_TOLERANCE, _INPUT_TOKENS = 0.05, 2
@@ -54,7 +55,9 @@ def with_doubts(result: R, more: Mapping[str, str] = {}) -> R:
 
 def cache_doubt(result: LoadResult, cached_tokens: int) -> dict[str, str]:
     share = cached_tokens / max(1, result.total_input_tokens or 0)
-    if share <= _CACHED_SHARE or result.workload.prefix_len or result.workload.turns > 1:
+    workload = result.workload
+    is_template = workload.api == "chat" and cached_tokens <= _TEMPLATE_TOKENS * result.completed
+    if share <= _CACHED_SHARE or is_template or workload.prefix_len or workload.turns > 1:
         return {}
     return {CACHED: f"{share:.0%} of the prompts' tokens came from the server's prefix cache"}
 

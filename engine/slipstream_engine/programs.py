@@ -18,7 +18,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
-from slipstream_engine import batch, host, sampling, sharding, steering
+from slipstream_engine import batch, buckets, host, sampling, sharding, steering
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.devices import AXIS
 from slipstream_engine.errors import SetupError, first_line
@@ -46,17 +46,11 @@ class Program(NamedTuple):
 
 
 def start_up_programs(model: Model, limits: Limits) -> list[Program]:
-    """A kind's buckets are powers of two, and then its limit. `steer` needs few, since most of
-    its work follows the live rows."""
-
-    def buckets(largest: int, first_power: int = 0, step: int = 1) -> list[int]:
-        powers = (1 << power for power in range(first_power, (largest - 1).bit_length(), step))
-        return [size for size in powers if size >= model.kernels.min_rows] + [largest]
-
+    tokens, rows, smallest = limits.max_step_tokens, limits.max_step_rows, model.kernels.min_rows
     return [
-        *(Program("forward", size) for size in buckets(limits.max_step_tokens)),
-        *(Program("sample", size) for size in buckets(limits.max_step_rows)),
-        *(Program("steer", size) for size in buckets(limits.max_step_rows, 3, 3)),
+        *(Program("forward", size) for size in buckets.token_buckets(tokens, smallest)),
+        *(Program("sample", size) for size in buckets.row_buckets(rows, smallest)),
+        *(Program("steer", size) for size in buckets.steer_buckets(rows, smallest)),
         Program("recount"),
         Program("copy"),
     ]

@@ -12,7 +12,7 @@ class SamplerWork(NamedTuple):
     all_reduces: float  # Each carries at most 128 numbers a row.
 
 
-def sampler_work(sampling: Sampling, rows: int, bucket: int) -> SamplerWork:
+def sampler_work(sampling: Sampling, rows: int, bucket: int, vocab_size: int) -> SamplerWork:
     """The work of a step in which `rows` rows, of a bucket of that size, have these options."""
     if not sampling.temperature:
         return SamplerWork(1, 4)

@@ -4,12 +4,12 @@ This module imports no JAX, so that the scheduler and the cost model know the si
 """
 
 
-def token_buckets(largest: int, smallest: int) -> tuple[int, ...]:
+def token_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     """The sizes of `forward`, for a budget of `largest` tokens."""
     return _powers(largest, smallest)
 
 
-def row_buckets(largest: int, smallest: int) -> tuple[int, ...]:
+def row_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     """The sizes of `sample`, for at most `largest` rows."""
     return _powers(largest, smallest)
 

@@ -47,9 +47,10 @@ class Program(NamedTuple):
 
 def start_up_programs(model: Model, limits: Limits) -> list[Program]:
     tokens, rows, smallest = limits.max_step_tokens, limits.max_step_rows, model.kernels.min_rows
+    on_tpu = model.platform == "tpu"
     return [
-        *(Program("forward", size) for size in buckets.token_buckets(tokens, smallest)),
-        *(Program("sample", size) for size in buckets.row_buckets(rows, smallest)),
+        *(Program("forward", size) for size in buckets.token_buckets(tokens, smallest, on_tpu)),
+        *(Program("sample", size) for size in buckets.row_buckets(rows, smallest, on_tpu)),
         *(Program("steer", size) for size in buckets.steer_buckets(rows, smallest)),
         Program("recount"),
         Program("copy"),

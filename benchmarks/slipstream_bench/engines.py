@@ -5,23 +5,24 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from slipstream_bench.pricing import Prices, compiled_prices
 from slipstream_bench.recipes import Flags, options_from
 from slipstream_bench.results.records import public_name
 from slipstream_engine.checkpoints.locate import Checkpoint, find_model
-from slipstream_engine.contract import EngineInfo, Limits
+from slipstream_engine.contract import EngineInfo, Limits, Sampling
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.hardware import CHIPS, Hardware
 from slipstream_engine.planning.records import Layout
 from slipstream_server import worker
+from slipstream_server.generation_defaults import GenerationDefaults, read_generation_defaults
 
 
 class Planned(NamedTuple):
     layout: Layout
     info: EngineInfo  # Of one replica.
-    prices: Prices
+    costs: CostModel
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,18 @@ class Engine:
     def options(self) -> EngineOptions:
         return self.checkpoint.settle(options_from(EngineOptions, self.flags))
 
+    @functools.cached_property
+    def default_sampling(self) -> Sampling:
+        """What its server takes for the settings that a request leaves out."""
+        uses_file = self.flags.get("generation_config") != "none"
+        found = (
+            read_generation_defaults(self.checkpoint.generation)
+            if uses_file
+            else GenerationDefaults()
+        )
+        names = vars(found).keys() & {field.name for field in dataclasses.fields(Sampling)}
+        return Sampling(**{name: getattr(found, name) for name in names})
+
     @property
     def public_name(self) -> str:
         return public_name(self.model)
@@ -54,21 +67,24 @@ class Engine:
         return worker.plan(self.model, source, self.options, hardware, compiled=False)[0]
 
     def planned_on(self, hardware: Hardware) -> Planned:
+        from slipstream_engine.planning.priced_layouts import cost_model_of  # It imports JAX.
+
         options, layout = self.options, self.layout_on(hardware)
+        dtype = options.dtype.replace("auto", "bfloat16")
         chips, memory = layout.tensor_parallel_size, layout.memory
         info = EngineInfo(
             platform="tpu",
             device=CHIPS[hardware.generation].device_kind,
             chips=chips,
-            dtype="bfloat16",  # Nothing else has a price.
+            dtype=dtype,
             quantization=options.quantization,
-            kv_cache_dtype=options.kv_cache_dtype.replace("auto", "bfloat16"),
+            kv_cache_dtype=options.kv_cache_dtype.replace("auto", dtype),
             dummy_weights=True,
             kernels="pallas",
             weight_bytes=memory.weight_bytes * chips,
             cache_bytes=memory.cache_bytes * chips,
         )
-        return Planned(layout, info, compiled_prices(self.config, options, hardware, layout))
+        return Planned(layout, info, cost_model_of(self.config, options, hardware, layout))
 
 
 def facts_of(info: EngineInfo, limits: Limits, replicas: int = 1) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def projected(recipe: Recipe) -> Generator[Result, None, None]:
         if recipe.steps:
             yield price_steps(engine, recipe.steps, hardware)
         if recipe.workloads:
-            yield from _projections(recipe, Projector.from_compiler(engine, hardware))
+            yield from _projections(recipe, Projector.on_tpu(engine, hardware))
 
 
 def _engines(recipe: Recipe) -> Sequence[Engine]:
@@ -91,7 +91,7 @@ def _engines(recipe: Recipe) -> Sequence[Engine]:
 def _projections(recipe: Recipe, projector: Projector) -> Iterator[Projection]:
     for name, workload in recipe.workloads.items():
         log.info("Projecting %s for %s", name, projector.label)
-        yield _named(projector.project(workload), name)
+        yield _named(projector.project(workload, recipe.price), name)
 
 
 def _under_load(recipe: Recipe, launches: dict[str, servers.Launch]) -> Iterator[LoadResult]:

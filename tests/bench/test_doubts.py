@@ -139,7 +139,7 @@ def test_doubts_reach_a_sweeps_verdict_plot_and_spreadsheet():
 
 def test_a_projection_has_the_doubts_of_its_steps(monkeypatch):
     costs = HostCosts(step=0, step_per_sequence=0, front_end_per_token=0)
-    monkeypatch.setattr(project, "host_costs", lambda _: costs)
+    monkeypatch.setattr(project, "host_costs", lambda *_: costs)
     steps = read_results(ROOT / "tests/samples/result-v2.json")[0]
     write_results([msgspec.structs.replace(steps, partial=True)], Path("a.json"))
     shown = call("project", "--steps", "a.json", "--input-len", 4, "--output-len", 2)

@@ -16,7 +16,6 @@ from slipstream_engine.planning import compiler_process
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.planning.layout import choose_layout
-from slipstream_engine.planning.plan import machine_of
 from slipstream_server.plan_report import PlanReport
 from tests.support import live, tiny_model
 from tests.tpu.test_attention import CASES
@@ -68,7 +67,7 @@ FULL_SIZE = [
 def job_for(model, hardware, options, ends_only=True):
     config, host = read_config(find_model(str(model)).config), find_hardware(hardware)
     options = EngineOptions(**options)
-    return Job(config, options, host, choose_layout(config, options, machine_of(host)), ends_only)
+    return Job(config, options, host, choose_layout(config, options, host.machine), ends_only)
 
 
 def check(model, job):

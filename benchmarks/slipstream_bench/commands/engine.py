@@ -89,17 +89,23 @@ def step(
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="In place of MODEL: take the prices from what `step --out` timed.",
 )
+@flags.price_flag
 @flags.pace_flags
 @functools.partial(flags.workload_flags, with_tokenizer=False)
 @source_flags
 @engine_flags
 @flags.out_flag
 def project(
-    model: str | None, hardware: str, steps: Path | None, out: Path | None, **given: Any
+    model: str | None,
+    hardware: str,
+    steps: Path | None,
+    price: float | None,
+    out: Path | None,
+    **given: Any,
 ) -> None:
     """Run the real scheduler over a workload, with each step priced and none computed.
 
-    The prices are from the TPU compiler, which needs the `tpu` extra. It is no measurement.
+    It needs no TPU and no compiler, and it is no measurement.
 
     \b
     Example:
@@ -108,8 +114,6 @@ def project(
     if bool(model) == bool(steps):
         raise click.UsageError("give either MODEL or --steps")
     workload = flags.take_workload(given)
-    if flags.was_given("goodput"):
-        raise click.UsageError("a projection gives no latencies, so it takes no --goodput")
     if workload.dataset and not workload.tokenizer:
         workload = msgspec.structs.replace(workload, tokenizer=model)
     files = Files([model, steps, workload.dataset, workload.tokenizer], out)
@@ -121,9 +125,9 @@ def project(
             raise SetupError(f"{steps} holds no steps; `slipstream-bench step --out` writes them")
         projectors = list(map(Projector.from_steps, timed))
     else:
-        projectors = [Projector.from_compiler(_engine(model or "", given), find_hardware(hardware))]
+        projectors = [Projector.on_tpu(_engine(model or "", given), find_hardware(hardware))]
     collect(
-        (projector.project(workload) for projector in projectors),
+        (projector.project(workload, price) for projector in projectors),
         lambda results: files.keep(results, lambda: listing(results)),
     )
 

@@ -46,12 +46,14 @@ def list_of(kind: Callable[[str], object]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 def _limits(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
-    limits = {}
+    limits: dict[str, float] = {}
     for word in " ".join(given).replace(",", " ").split():
         name, _, milliseconds = word.lower().partition(":")  # type: ignore[assignment]
         if name not in get_args(Latency) or not milliseconds:
             raise click.BadParameter(f"{word!r} is not like ttft:500, tpot:50 or e2el:9000")
-        limits[name] = POSITIVE.convert(milliseconds, None, None)
+        limit = POSITIVE.convert(milliseconds, None, None)
+        if limits.setdefault(name, limit) != limit:
+            raise click.BadParameter(f"{name} cannot be both {limits[name]:g} and {limit:g} ms")
     return limits
 
 
@@ -145,6 +147,8 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
         *[tokenizer] * with_tokenizer,
         _shape("--api", click.Choice(get_args(Api)), "The route."),
         sampling_flags,
+        _shape("--top-k", click.IntRange(min=0), "0 keeps every token.  [default: the model's]"),
+        _shape("--repetition-penalty", POSITIVE, "1 is none.  [default: the model's]"),
         click.option(
             "--goodput",
             multiple=True,

@@ -51,7 +51,7 @@ class GrpcClient:
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:
                 raise SetupError(f"cannot reach {self._address}: {_cause(error)}") from error
-            if self._workload.temperature:
+            if self._workload.temperature or self._workload.repetition_penalty:
                 raise SetupError("JetStream takes no sampling settings in a request") from error
             return Served(model or "unnamed model", "jetstream", {})
         return Served.from_entry(json.loads(reply.model_json))
@@ -59,9 +59,8 @@ class GrpcClient:
     async def send(self, messages: Sequence[Message], max_tokens: int, stream: Stream) -> Usage:
         request = pb.DecodeRequest(
             max_tokens=max_tokens,
-            temperature=self._workload.temperature,
-            top_p=self._workload.top_p,
             ignore_eos=True,
+            **self._workload.sampling_settings,
         )
         if isinstance(prompt := joined(messages), str):
             request.text_content.text = prompt

@@ -86,8 +86,7 @@ class OpenAiClient:
         self._root = root
         self._chats = workload.api == "chat"
         self._settings: dict[str, Any] = {
-            "temperature": workload.temperature,
-            "top_p": workload.top_p,
+            **workload.sampling_settings,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},

@@ -1,7 +1,7 @@
 """What a run sends, and when."""
 
 import hashlib
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -40,6 +40,9 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     api: Api = "completions"
     temperature: Temperature = 0.0
     top_p: Share = 1.0
+    # None leaves these two out of the request, so the server takes the model's default.
+    top_k: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
+    repetition_penalty: Positive | None = None
     goodput: dict[Latency, Positive] = {}  # Limits, in milliseconds.
 
     seed: int = 0  # Of what the prompts say.
@@ -52,7 +55,13 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 raise ValueError(f"{side}_len {mean} must be less than max_{side}_len {longest}")
         if self.dataset and self.lengths != "fixed":
             raise ValueError(f"a data set has its own lengths, so they cannot be {self.lengths}")
-        check_sampling(self.temperature, self.top_p)
+        check_sampling(self.temperature, self.top_p, self.top_k)
+
+    @property
+    def sampling_settings(self) -> dict[str, Any]:
+        """What each request says about sampling."""
+        names = ("temperature", "top_p", "top_k", "repetition_penalty")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @property
     def random_limits(self) -> tuple[int, int, int]:
@@ -85,6 +94,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         )
 
 
-def check_sampling(temperature: float, top_p: float) -> None:
-    if top_p < 1 and not temperature:
-        raise ValueError("top_p does nothing at temperature 0; set the temperature too")
+def check_sampling(temperature: float, top_p: float, top_k: int | None = None) -> None:
+    if (top_p < 1 or top_k) and not temperature:
+        name = "top_k" if top_k else "top_p"
+        raise ValueError(f"{name} does nothing at temperature 0; set the temperature too")

@@ -10,6 +10,7 @@ import time
 from slipstream_bench import servers
 from slipstream_bench.load.measure import measure_in_full
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.projection.dispatch import Call, dispatch_seconds
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.waiting import WaitingExecutor, WaitingStep
 from slipstream_engine.contract import Limits, Masks, PendingStep, Sampling, StepPlan
@@ -29,11 +30,15 @@ _STREAMS, _STEP_MS = 64, 20
 
 
 @functools.cache
-def host_costs(limits: Limits) -> HostCosts:
+def host_costs(limits: Limits, call: Call | None) -> HostCosts:
+    """Without a `call`, the steps' prices must include JAX's dispatch."""
     few, many = (loop_seconds(limits, count) for count in (_FEW, _MANY))
     each = max(0, (many - few) / (_MANY - _FEW))
     return HostCosts(
-        step=max(0, few - each * _FEW), step_per_sequence=each, front_end_per_token=_http_seconds()
+        step=max(0, few - each * _FEW),
+        step_per_sequence=each,
+        dispatch=dispatch_seconds(call) if call else 0,
+        front_end_per_token=_http_seconds(),
     )
 
 

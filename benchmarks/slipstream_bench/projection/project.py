@@ -2,23 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from slipstream_bench.engines import Engine, facts_of
-from slipstream_bench.load.prompts import Content, Conversation, encoder, make_prompts
-from slipstream_bench.load.workload import Workload
-from slipstream_bench.pricing import Prices
+from slipstream_bench.load.prompts import Content, Conversation, Prompts, encoder, make_prompts
+from slipstream_bench.load.workload import Latency, Workload
+from slipstream_bench.progress import progress_bar
+from slipstream_bench.projection.dispatch import Call
 from slipstream_bench.projection.host_costs import host_costs
-from slipstream_bench.projection.simulation import Deployment, simulate
+from slipstream_bench.projection.simulation import Deployment, Simulated, Timing, simulate
 from slipstream_bench.results.doubts import BEATEN_ROOFLINE, doubts_of
-from slipstream_bench.results.records import Outcome, Projection, StepResult, public_workload
+from slipstream_bench.results.figures import cost_of_a_million, latency_figures
+from slipstream_bench.results.records import (
+    COST_MODEL,
+    Outcome,
+    Projection,
+    StepResult,
+    public_workload,
+)
 from slipstream_bench.steps.fitted import FittedPrices
-from slipstream_engine.contract import Limits
+from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.errors import SetupError
+from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_server.options import default_front_ends
 
@@ -30,12 +39,14 @@ class Projector:
     hardware: str
     chips: int
     facts: dict[str, Any]
-    prices: Prices | FittedPrices
+    prices: CostModel | FittedPrices
+    call: Call | None = None  # Timed steps include JAX's dispatch, and have none.
+    default_sampling: Sampling = dataclasses.field(default_factory=Sampling)
     doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # Of the prices.
 
     @classmethod
-    def from_compiler(cls, engine: Engine, hardware: Hardware) -> "Projector":
-        layout, info, prices = engine.planned_on(hardware)
+    def on_tpu(cls, engine: Engine, hardware: Hardware) -> "Projector":
+        layout, info, costs = engine.planned_on(hardware)
         facts = facts_of(info, layout.memory.limits, layout.replicas)
         return cls(
             label=engine.label,
@@ -47,12 +58,15 @@ class Projector:
                 "prefix_caching": engine.flags.get("enable_prefix_caching", True),
                 "front_ends": default_front_ends(layout.replicas * info.chips),
             },
-            prices=prices,
+            prices=costs,
+            call=Call.of(costs.work, hardware),
+            default_sampling=engine.default_sampling,
+            doubts=costs.unsupported_prices,
         )
 
     @classmethod
     def from_steps(cls, timed: StepResult) -> "Projector":
-        if timed.compiler:
+        if timed.priced_by:
             raise SetupError("these steps were priced, and not timed; project from the model")
         return cls(
             label=timed.label,
@@ -69,36 +83,48 @@ class Projector:
             },
         )
 
-    def project(self, workload: Workload) -> Projection:
+    def project(self, workload: Workload, price: float | None = None) -> Projection:
+        """`price` is that of a chip for an hour."""
         limits, load = _limits(self.facts), workload.on(self.chips)
-        chats, _, doubts = make_prompts(load, limits.vocab_size, room=limits.max_model_len)
-        if load.dataset:
-            if not load.tokenizer:
-                raise SetupError("a projection over a data set needs --tokenizer")
-            encode = encoder(load.tokenizer)
-            chats = [_in_ids(chat, encode) for chat in chats]
+        chats, _, doubts = prompts_in_ids(load, limits)
         deployment = Deployment(
             replicas=self.facts["replicas"],
             limits=limits,
-            host=host_costs(limits),
+            host=host_costs(limits, self.call),
             price=self.prices.step,
             prefix_caching=self.facts.get("prefix_caching", True),
+            default_sampling=self.default_sampling,
         )
-        run, halved = simulate(deployment, load, chats), None
-        front_end_seconds = run.output_tokens * deployment.host.front_end_per_token
-        front_end_seconds /= self.facts.get("front_ends", 1)
+        with progress_bar("Projecting") as progress:
+            run, halved = simulate(deployment, load, chats, progress), None
+        if isinstance(self.prices, CostModel):
+            slower = dataclasses.replace(deployment, price=self.prices.at_efficiency(0.5).step)
+            with progress_bar("Projecting with the efficiencies halved") as progress:
+                halved = simulate(slower, load, chats, progress)
+        per_token = deployment.host.front_end_per_token / self.facts.get("front_ends", 1)
 
-        def outcome(replicas_seconds: float) -> Outcome:
-            seconds = max(replicas_seconds, front_end_seconds)
+        def outcome(run: Simulated) -> Outcome:
+            seconds = max(run.duration, run.output_tokens * per_token)
+            tokens = run.input_tokens + run.output_tokens
+            cost = functools.partial(
+                cost_of_a_million, seconds=seconds, chips=self.chips, price_per_chip_hour=price
+            )
+            # Front ends that fall behind add waits which the replicas' clocks do not show.
+            timings = run.timings if seconds == run.duration else []
+            good = sum(timing.keeps(load.goodput) for timing in timings)
             return Outcome(
                 output_throughput=run.output_tokens / seconds,
-                total_token_throughput=(run.input_tokens + run.output_tokens) / seconds,
-                replicas_output_throughput=run.output_tokens / replicas_seconds,
+                total_token_throughput=tokens / seconds,
+                replicas_output_throughput=run.output_tokens / run.duration,
+                latencies=latencies_of(timings),
+                good_requests=good if load.goodput and timings else None,
+                cost_per_million_output_tokens=cost(run.output_tokens),
+                cost_per_million_tokens=cost(tokens),
             )
 
-        if self.prices.compiler:
-            slower = functools.partial(self.prices.step, efficiency=0.5)
-            halved = simulate(dataclasses.replace(deployment, price=slower), load, chats)
+        projected = outcome(run)
+        if not projected.latencies:
+            doubts["no latencies"] = "the front ends would fall behind, so latencies are not known"
         return Projection(
             label=self.label,
             model_id=self.model_id,
@@ -107,16 +133,36 @@ class Projector:
             server=self.facts,
             workload=public_workload(workload),
             hardware=self.hardware,
-            compiler=self.prices.compiler,
+            priced_by=COST_MODEL if halved else None,
             host=deployment.host,
-            projected=outcome(run.duration),
-            halved=halved and outcome(halved.duration),
+            price_per_chip_hour=price,
+            completed=len(run.timings),
+            projected=projected,
+            halved=halved and outcome(halved),
             total_input_tokens=run.input_tokens,
             total_output_tokens=run.output_tokens,
             steps=run.steps,
             preemptions=run.preemptions,
             seconds=run.seconds,
         )
+
+
+def prompts_in_ids(load: Workload, limits: Limits) -> Prompts:
+    prompts = make_prompts(load, limits.vocab_size, room=limits.max_model_len)
+    if not load.dataset:
+        return prompts
+    if not load.tokenizer:
+        raise SetupError("a projection over a data set needs --tokenizer")
+    encode = encoder(load.tokenizer)
+    return prompts._replace(chats=[_in_ids(chat, encode) for chat in prompts.chats])
+
+
+def latencies_of(timings: Sequence[Timing]) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    for name in get_args(Latency):
+        seconds = [x for timing in timings if (x := getattr(timing, name)) is not None]
+        figures |= latency_figures(name, seconds)
+    return figures
 
 
 def _limits(facts: dict[str, Any]) -> Limits:

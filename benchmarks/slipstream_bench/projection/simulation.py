@@ -3,6 +3,7 @@
 Each replica goes round as the orchestrator does: it submits step n + 1, and then commits step n.
 """
 
+import dataclasses
 import heapq
 import itertools
 from collections import Counter, deque
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from slipstream_bench.load.prompts import Conversation
-from slipstream_bench.load.workload import Workload
+from slipstream_bench.load.workload import Latency, Workload
 from slipstream_bench.results.records import HostCosts
 from slipstream_engine.contract import Limits, Sampling, StepPlan, StepResult
 from slipstream_engine.errors import SetupError
@@ -30,10 +31,25 @@ class Deployment:
     host: HostCosts
     price: Callable[[StepPlan], Mapping[str, float]]  # Seconds, by part.
     prefix_caching: bool = True
+    # This holds the settings that a workload leaves out.
+    default_sampling: Sampling = field(default_factory=Sampling)
+
+
+class Timing(NamedTuple):
+    """Of one request. Its latencies are in seconds, under the names of `--goodput`."""
+
+    sent: float
+    ttft: float
+    tpot: float | None  # An answer of one token has none.
+    e2el: float
+
+    def keeps(self, limits_ms: Mapping[Latency, float]) -> bool:
+        return all(1000 * (getattr(self, name) or 0) <= ms for name, ms in limits_ms.items())
 
 
 class Simulated(NamedTuple):
     duration: float
+    timings: list[Timing]  # In the order in which the answers ended.
     input_tokens: int
     output_tokens: int
     steps: int
@@ -42,10 +58,13 @@ class Simulated(NamedTuple):
 
 
 def simulate(
-    deployment: Deployment, workload: Workload, chats: Sequence[Conversation]
+    deployment: Deployment,
+    workload: Workload,
+    chats: Sequence[Conversation],
+    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Simulated:
     """The conversations must be in token ids."""
-    return _Simulation(deployment, workload, chats).run()
+    return _Simulation(deployment, workload, chats, progress).run()
 
 
 @dataclass
@@ -57,10 +76,19 @@ class _Replica:
 
 
 class _Simulation:
-    def __init__(self, deployment: Deployment, workload: Workload, chats: Sequence[Conversation]):
+    def __init__(
+        self,
+        deployment: Deployment,
+        workload: Workload,
+        chats: Sequence[Conversation],
+        progress: Callable[[int, int], None],
+    ) -> None:
         limits, caching = deployment.limits, deployment.prefix_caching
         self._deployment, self._chats = deployment, chats
-        self._sampling = Sampling(temperature=workload.temperature, top_p=workload.top_p)
+        self._sampling = dataclasses.replace(
+            deployment.default_sampling, **workload.sampling_settings
+        )
+        self._progress, self._requests = progress, sum(len(chat.turns) for chat in chats)
         self._balancer = Balancer(
             deployment.replicas, limits, queue=len(chats), prefix_caching=caching
         )
@@ -76,6 +104,9 @@ class _Simulation:
         self._numbers = itertools.count()
         self._now = self._last_answer = 0.0
         self._inputs = 0
+        self._sent: dict[int, float] = {}
+        self._first_token: dict[int, float] = {}
+        self._timings: list[Timing] = []
         self._seconds: Counter[str] = Counter()
 
     def run(self) -> Simulated:
@@ -88,6 +119,7 @@ class _Simulation:
         seconds = {part: total / len(stats) for part, total in self._seconds.items()}
         return Simulated(
             duration=self._last_answer,
+            timings=self._timings,
             input_tokens=self._inputs,
             output_tokens=sum(each.output_tokens for each in stats),
             steps=sum(each.steps for each in stats),
@@ -123,6 +155,7 @@ class _Simulation:
             id=next(self._numbers), prompt=prompt, max_tokens=output_len, sampling=self._sampling
         )
         self._open[request.id] = request, chat._replace(turns=chat.turns[1:])
+        self._sent[request.id] = self._now
         self._inputs += len(prompt)
         replica = self._replicas[self._balancer.place([request])]
         replica.inbox.append(request)
@@ -139,7 +172,7 @@ class _Simulation:
             replica.inbox.clear()
             now, submitted = self._now, None
             if plan := scheduler.plan():
-                now += host.step + host.step_per_sequence * len(plan.spans)
+                now += host.step + host.dispatch + host.step_per_sequence * len(plan.spans)
                 parts = self._deployment.price(plan)
                 self._seconds.update(parts)
                 waited = max(0, now - max(self._now, replica.device_free_at))
@@ -156,9 +189,19 @@ class _Simulation:
     def _deliver(self, updates: list[Update]) -> None:
         self._balancer.record(updates)
         for update in updates:
+            self._first_token.setdefault(update.request_id, self._now)
             if update.finish:
-                self._last_answer = self._now
-                self._resume(self._go_on(*self._open.pop(update.request_id)), self._now)
+                request, chat = self._open.pop(update.request_id)
+                self._finish(request)
+                self._resume(self._go_on(request, chat), self._now)
+
+    def _finish(self, request: Request) -> None:
+        sent, first = self._sent.pop(request.id), self._first_token.pop(request.id)
+        gaps = request.max_tokens - 1
+        per_token = (self._now - first) / gaps if gaps else None
+        self._timings.append(Timing(sent, first - sent, per_token, self._now - sent))
+        self._last_answer = self._now
+        self._progress(len(self._timings), self._requests)
 
     def _go_on(self, answered: Request, chat: Conversation) -> Iterator[float]:
         """A client's next request comes after the replica has begun to plan its next step."""

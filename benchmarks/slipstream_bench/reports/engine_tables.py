@@ -1,7 +1,8 @@
 """Steps, quality, probes and projections, as tables."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from slipstream_bench.reports.caveats import doubt_names
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, middle, number, spread
@@ -28,7 +29,7 @@ def _step_row(result: StepResult, step: Step) -> dict[str, object]:
     roofline, limit = step.roofline
     extremes = f" ({number(step.min_ms)}-{number(step.max_ms)})" * ((result.repeats or 0) > 1)
     return {
-        "Kind": PROJECTED if result.compiler else MEASURED + ", partial" * result.partial,
+        "Kind": PROJECTED if result.priced_by else MEASURED + ", partial" * result.partial,
         "Engine": result.label,
         "Step": f"decode of {sequences}" if tokens == 1 else f"prefill of {tokens}",
         "Context": context,
@@ -94,7 +95,7 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
         key, speed = (x.recipe, x.label, x.workload_name), x.projected.output_throughput
         alike = [y for y in runs if x.recipe and (y.recipe, y.label, y.workload_name) == key]
         measured = middle(run.output_throughput for run in alike)
-        uncapped = x.projected.replicas_output_throughput
+        uncapped, good = x.projected.replicas_output_throughput, x.projected.good_requests
         return {
             "Kind": PROJECTED,
             "Model": model_name(x),
@@ -103,6 +104,9 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
             "Workload": workload_words(x.workload),
             "Output tokens/s": number(speed),
             "Per chip": number(speed / x.chips),
+            **latency_cells(x.projected.latencies),
+            "Within the limits": f"{good} of {x.completed}" * (good is not None),
+            "Cost of a million": cost_words(x.projected.cost_per_million_output_tokens),
             "Efficiencies halved": x.halved and number(x.halved.output_throughput),
             "Without the front end's cap": number(uncapped) * (uncapped > speed),
             "The measured median": number(measured),
@@ -111,6 +115,19 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
         }
 
     return Table(map(row, results))
+
+
+def latency_cells(figures: Mapping[str, Any]) -> dict[str, str]:
+    """From figures under the names that a LoadResult gives them."""
+    cells = {}
+    for name, words in (("ttft", "First token"), ("tpot", "Per token")):
+        median, p99 = (figures.get(f"{kind}_{name}_ms") for kind in ("median", "p99"))
+        cells[f"{words}, ms (p99)"] = f"{number(median)} ({number(p99)})" * (median is not None)
+    return cells
+
+
+def cost_words(cost: float | None) -> str:
+    return "" if cost is None else f"{cost:#.3g}" if cost < 100 else number(cost)
 
 
 def time_table(results: Sequence[Projection]) -> Table:
@@ -134,7 +151,7 @@ def time_table(results: Sequence[Projection]) -> Table:
 def host_words(result: Projection) -> str:
     host = result.host
     return (
-        f"The host's costs are measured: {host.step * 1e6:.0f} µs a step, "
+        f"The host's costs are measured: {(host.step + host.dispatch) * 1e6:,.0f} µs a step, "
         f"{host.step_per_sequence * 1e6:.1f} µs more for each sequence in it, and "
         f"{host.front_end_per_token * 1e6:.0f} µs of the front end's time for a token."
     )

@@ -90,7 +90,7 @@ def plot_steps(results: Sequence[StepResult], suffix: str) -> bytes:
             if axes.lines:
                 axes.legend()
 
-    kind = PROJECTED if results[0].compiler else MEASURED
+    kind = PROJECTED if results[0].priced_by else MEASURED
     return _drawn(draw, 2, f"One step of {model_name(results[0])}, {kind}", results, suffix)
 
 

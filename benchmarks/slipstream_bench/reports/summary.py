@@ -177,8 +177,8 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
     for result in results:
         if version := result.server.get("version"):
             yield escape(f"The peer is {version}.")
-        if isinstance(result, StepResult | Projection) and result.compiler:
-            yield escape(f"The compiler is {result.compiler}.")
+        if isinstance(result, StepResult | Projection) and result.priced_by:
+            yield escape(f"Steps are priced by {result.priced_by}.")
         if isinstance(result, StepResult) and result.peaks:
             yield engine_tables.peaks_words(result.peaks)
     yield from map(engine_tables.host_words, only(Projection, results)[:1])

@@ -45,15 +45,22 @@ def workload_words(load: Workload) -> str:
         f"prefix {load.prefix_len}" * bool(load.prefix_len),
         f"{load.turns} turns" * (load.turns > 1),
         "chat" * (load.api == "chat"),
-        sampling_words(load.temperature, load.top_p) * bool(load.temperature),
+        sampling_words(**load.sampling_settings)
+        * bool(load.temperature or load.repetition_penalty),
     ]
     return "for each chip: " * load.per_chip + ", ".join(filter(None, words))
 
 
-def sampling_words(temperature: float, top_p: float) -> str:
-    if not temperature:
-        return "greedy"
-    return f"temperature {temperature:g}" + f", top-p {top_p:g}" * (top_p < 1)
+def sampling_words(
+    temperature: float, top_p: float, top_k: int = 0, repetition_penalty: float = 1
+) -> str:
+    words = [
+        f"temperature {temperature:g}" if temperature else "greedy",
+        f"top-k {top_k}" * bool(top_k),
+        f"top-p {top_p:g}" * (top_p < 1),
+        f"repetition penalty {repetition_penalty:g}" * (repetition_penalty != 1),
+    ]
+    return ", ".join(filter(None, words))
 
 
 def machine_words(machine: Machine) -> str:

@@ -32,9 +32,7 @@ def summarize(
         return rate(count) / run.chips if run.chips and count is not None else None
 
     def cost(count: int | None) -> float | None:
-        if price_per_chip_hour is None or not (count and run.chips):
-            return None
-        return price_per_chip_hour * run.chips * run.duration / 3600 * 1e6 / count
+        return cost_of_a_million(count, run.duration, run.chips, price_per_chip_hour)
 
     result = LoadResult(
         label=target.label or run.served.owner,
@@ -65,19 +63,27 @@ def summarize(
         price_per_chip_hour=price_per_chip_hour,
         cost_per_million_output_tokens=cost(outputs),
         cost_per_million_tokens=cost(tokens),
-        **_spread("ttft", [answer.first_token for answer in answers]),
-        **_spread(
+        **latency_figures("ttft", [answer.first_token for answer in answers]),
+        **latency_figures(
             "tpot",
             [_per_token(x) for x in answers if x.usage.output_tokens > 1 and not _came_whole(x)],
         ),
-        **_spread("itl", np.concatenate([[], *(answer.gaps for answer in answers)])),
-        **_spread("e2el", [answer.last_token for answer in answers]),
+        **latency_figures("itl", np.concatenate([[], *(answer.gaps for answer in answers)])),
+        **latency_figures("e2el", [answer.last_token for answer in answers]),
         peak_memory_bytes=run.peak_memory_bytes,
         front_end_cpu_seconds=run.front_end_cpu_seconds,
         generator_cpu_share=run.generator_cpu_share,
         generator_lag_ms=1000 * run.generator_lag,
     )
     return doubts.with_doubts(result, run.doubts | dict(_doubts(run, result)))
+
+
+def cost_of_a_million(
+    tokens: int | None, seconds: float, chips: int | None, price_per_chip_hour: float | None
+) -> float | None:
+    if price_per_chip_hour is None or not (tokens and chips):
+        return None
+    return price_per_chip_hour * chips * seconds / 3600 * 1e6 / tokens
 
 
 def total(counts: Iterable[int | None]) -> int | None:
@@ -122,7 +128,7 @@ def _is_good(answer: Answer, workload: Workload) -> bool:
     return all(1000 * seconds[name] <= limit for name, limit in workload.goodput.items())
 
 
-def _spread(name: str, seconds: ArrayLike) -> dict[str, Any]:
+def latency_figures(name: str, seconds: ArrayLike) -> dict[str, Any]:
     times = 1000 * np.asarray(seconds)
     if not times.size:
         return {}

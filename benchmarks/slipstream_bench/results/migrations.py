@@ -31,6 +31,8 @@ def _from_first(old: Json) -> Json:
 def _from_second(old: Json) -> Json:
     """Format 2 wrote 0 cached tokens and 1 chip where a server gave no count."""
     new, doubts = {"chips": 1} | old, {}
+    if "compiler" in old:
+        new["priced_by"] = old["compiler"]
     if "workload" in old and "dataset" in old["workload"] and old["workload"]["dataset"]:
         doubts["skipped prompts"] = "its format does not say how many long prompts were skipped"
     if old["kind"] == "load" and "chips" not in old.get("server", {}):  # Another maker's server.

@@ -14,6 +14,7 @@ from slipstream_bench.variables import is_secret
 from slipstream_server.environment import Environment, this_environment
 
 FORMAT_VERSION = 3
+COST_MODEL = "the cost model"
 
 
 class Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -120,7 +121,7 @@ class Step(Struct, frozen=True, kw_only=True):
 
 
 class StepResult(_EngineRecord, frozen=True, kw_only=True, tag="steps"):
-    compiler: str | None = None  # With one, the steps were priced from its output, and not timed.
+    priced_by: str | None = None  # With one, the steps were priced, and not timed.
     temperature: float
     top_p: float
     repeats: int | None = None
@@ -133,6 +134,7 @@ class HostCosts(Struct, frozen=True, kw_only=True):
 
     step: float  # A turn of a replica's loop,
     step_per_sequence: float  # and what each running sequence adds.
+    dispatch: float = 0  # JAX's calls and uploads for a step, where its price leaves them out.
     front_end_per_token: float
 
 
@@ -140,14 +142,20 @@ class Outcome(Struct, frozen=True, kw_only=True):
     output_throughput: float
     total_token_throughput: float
     replicas_output_throughput: float  # Before the front end's rate caps it.
+    latencies: dict[str, float] = {}  # Under the names that a LoadResult gives them.
+    good_requests: int | None = None
+    cost_per_million_output_tokens: float | None = None
+    cost_per_million_tokens: float | None = None
 
 
 class Projection(_EngineRecord, frozen=True, kw_only=True, tag="projection"):
     workload_name: str | None = None
     workload: Workload
     hardware: str
-    compiler: str | None  # None where the prices are from measured steps.
+    priced_by: str | None  # None where the prices are from measured steps.
     host: HostCosts
+    price_per_chip_hour: float | None = None
+    completed: int | None = None
     projected: Outcome
     halved: Outcome | None  # With the assumed efficiencies halved, where there are any.
     total_input_tokens: int

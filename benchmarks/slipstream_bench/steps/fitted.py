@@ -17,8 +17,6 @@ _PARTS = ("each step", *("tokens",) * (len(_BENDS) + 1), "rows", "rows", "attent
 class FittedPrices:
     """A sum of costs that cannot be negative, with the least relative error over those steps."""
 
-    compiler = None
-
     def __init__(self, timed: StepResult, limits: Limits) -> None:
         from scipy.optimize import nnls  # Late, since it takes a while.
 
@@ -30,8 +28,7 @@ class FittedPrices:
         scale = np.maximum(counts.max(axis=0), 1)  # [costs]
         self._costs = nnls(counts / scale / seconds[:, None], np.ones(len(seconds)))[0] / scale
 
-    def step(self, plan: StepPlan, efficiency: float = 1.0) -> dict[str, float]:
-        """Nothing is assumed, so `efficiency` changes nothing."""
+    def step(self, plan: StepPlan) -> dict[str, float]:
         parts = dict.fromkeys(_PARTS, 0.0)
         for part, count, cost in zip(_PARTS, _counts(plan), self._costs.tolist(), strict=True):
             parts[part] += count * cost

@@ -45,16 +45,12 @@ class Job(NamedTuple):
 
 
 def prove(job: Job) -> Proof:
-    require_libtpu("--compile")
-    proof: Proof = ask(_PROGRAM, job)
-    return proof
-
-
-def require_libtpu(purpose: str) -> None:
     if not importlib.util.find_spec("libtpu"):
         raise SetupError(
-            f"{purpose} needs libtpu, which runs on any x86-64 Linux: install the `tpu` extra"
+            "--compile needs libtpu, which runs on any x86-64 Linux: install the `tpu` extra"
         )
+    proof: Proof = ask(_PROGRAM, job)
+    return proof
 
 
 def compiler_name() -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from slipstream_engine.errors import SetupError
+from slipstream_engine.planning.records import Machine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +15,6 @@ class Chip:
     bf16_peak: float  # Operations a second.
     int8_peak: float
     link: float  # Bytes a second, of one ICI link in one direction.
-    clock: float | None  # Cycles a second, where it is known.
 
 
 CHIPS = {
@@ -24,7 +24,6 @@ CHIPS = {
         bf16_peak=197e12,
         int8_peak=393e12,
         link=45e9,
-        clock=1.5e9,
     ),
     "v6e": Chip(
         device_kind="TPU v6 lite",
@@ -32,7 +31,6 @@ CHIPS = {
         bf16_peak=918e12,
         int8_peak=1836e12,
         link=90e9,
-        clock=None,
     ),
 }
 
@@ -55,6 +53,10 @@ class Hardware:
     @property
     def topology(self) -> str:
         return _TOPOLOGIES[self.chips]
+
+    @property
+    def machine(self) -> Machine:
+        return Machine("tpu", self.chips, self.memory_bytes, self.hosts)
 
 
 # The groups of a host's chips that a process can be pinned to, and their shapes as JAX's launcher

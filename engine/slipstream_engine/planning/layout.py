@@ -1,6 +1,7 @@
 """Chooses how a machine's chips divide into replicas, or finds the settings that would fit."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -64,16 +65,18 @@ def choose_layout(
         raise SetupError(f"{error}; it would fit with {', or with '.join(remedies)}") from error
 
 
-def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> Layout:
-    def layout(size: int, reason: str) -> Layout:
-        model = make_model(config, AbstractMesh((size,), (AXIS,)), machine.platform, options)
-        memory = plan_memory(model, options, machine.free_bytes)
-        # A process cannot be pinned to a group of three.
-        replicas = options.data_parallel_size or (
-            machine.chips // size if size in CHIP_BOUNDS else 1
-        )
-        return Layout(replicas=replicas, tensor_parallel_size=size, reason=reason, memory=memory)
+def layout_of_size(
+    config: ModelConfig, options: EngineOptions, machine: Machine, size: int, reason: str
+) -> Layout:
+    model = make_model(config, AbstractMesh((size,), (AXIS,)), machine.platform, options)
+    memory = plan_memory(model, options, machine.free_bytes)
+    # A process cannot be pinned to a group of three.
+    replicas = options.data_parallel_size or (machine.chips // size if size in CHIP_BOUNDS else 1)
+    return Layout(replicas=replicas, tensor_parallel_size=size, reason=reason, memory=memory)
 
+
+def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> Layout:
+    layout = functools.partial(layout_of_size, config, options, machine)
     _check_sizes(config, options, machine)
     if machine.hosts > 1:
         return layout(machine.chips, f"one replica spans the {machine.hosts} hosts")

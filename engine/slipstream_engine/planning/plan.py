@@ -8,7 +8,7 @@ from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import HARDWARE, Hardware
 from slipstream_engine.planning.layout import choose_layout
-from slipstream_engine.planning.records import Layout, Machine, Proof
+from slipstream_engine.planning.records import Layout, Proof
 
 
 def plan_for_hardware(
@@ -18,13 +18,9 @@ def plan_for_hardware(
     checkpoint = find_model(model, source)
     config, options = read_config(checkpoint.config), checkpoint.settle(options)
     larger = {
-        f"--hardware {host.name}": machine_of(host)
+        f"--hardware {host.name}": host.machine
         for host in sorted(HARDWARE, key=lambda host: host.generation != hardware.generation)
         if host.chips * host.memory_bytes > hardware.chips * hardware.memory_bytes
     }
-    layout = choose_layout(config, options, machine_of(hardware), larger)
+    layout = choose_layout(config, options, hardware.machine, larger)
     return layout, prove(Job(config, options, hardware, layout)) if compiled else None
-
-
-def machine_of(hardware: Hardware) -> Machine:
-    return Machine("tpu", hardware.chips, hardware.memory_bytes, hardware.hosts)

@@ -1,8 +1,11 @@
 """What planning finds. Plain data, and no JAX. Bytes are always those of one device."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slipstream_engine.contract import Limits
+from slipstream_engine.kernels.tpu.blocking import Blocking
+from slipstream_engine.options import Quantization
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,39 @@ class Layout:
     @staticmethod
     def shape(replicas: int, size: int) -> str:
         return f"{replicas} replica{'s' * (replicas > 1)} x tensor parallelism {size}"
+
+
+class Matmul(NamedTuple):
+    outputs: int
+    inputs: int
+    weight_bytes: int  # With its scales.
+    recipe: Quantization
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChipWork:
+    """What one chip of a replica computes in a step, whatever the step's size."""
+
+    chips: int  # Of the replica.
+    width: int
+    vocab_size: int
+    activation_bytes: int
+    matmuls: dict[Matmul, int]  # How many of each there are in `forward`.
+    head: Matmul
+    all_reduces: int  # In `forward`. Each sums [tokens, width].
+    windows: dict[int | None, int]  # How many layers have each sliding window.
+    page_bytes: int  # In one layer.
+    blockings: dict[int, Blocking]  # The attention kernel's, for each bucket of `forward`.
+    sample_buckets: tuple[int, ...]
+    steer_buckets: tuple[int, ...]
+    # The host hands these to the largest `forward`.
+    weight_arrays: int
+    cache_arrays: int
+    upload_bytes: int
+
+    @property
+    def layers(self) -> int:
+        return sum(self.windows.values())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from slipstream_bench.steps.shapes import plan_of
 from slipstream_bench.waiting import limits_with
 from slipstream_engine.contract import Sampling
 from slipstream_engine.errors import SetupError
+from slipstream_engine.planning.cost_model import CostModel
 from tests.bench.support import workload
 
 LIMITS = limits_with(4)
@@ -53,6 +54,14 @@ def test_requests_wait_for_a_slot_a_client_or_their_time():
     )
 
 
+def test_latencies_count_from_when_a_request_is_sent():
+    first, *_, last = run(num_prompts=5).timings
+    assert first == (0, 1, 1, 100)
+    assert last[:3] == pytest.approx((0, 101, 1), abs=1)  # It waited for one of four slots.
+    assert first.keeps({"ttft": 1000, "tpot": 1000}) and not last.keeps({"ttft": 50_000})
+    assert run(num_prompts=2, max_concurrency=1, output_len=1).timings[1] == (1, 1, None, 1)
+
+
 def test_replicas_share_the_work():
     assert run(replicas=8, num_prompts=32).duration == 100
 
@@ -70,13 +79,12 @@ def test_a_request_beyond_the_context_is_refused():
 def test_the_front_end_caps_the_total_and_halving_touches_what_is_assumed(
     monkeypatch, front_end, speeds
 ):
-    class Prices:
-        compiler = "made up"
+    class Prices(CostModel):
+        def __init__(self, efficiency=1.0):
+            self.step = lambda plan: {"fixed": 0.5, "assumed": 0.5 / efficiency}
+            self.at_efficiency = Prices
 
-        def step(self, plan, efficiency=1.0):
-            return {"estimated": 0.5, "assumed": 0.5 / efficiency}
-
-    monkeypatch.setattr(project, "host_costs", lambda limits: host(front_end=front_end))
+    monkeypatch.setattr(project, "host_costs", lambda *_: host(front_end=front_end))
     facts = vars(LIMITS) | {"replicas": 1}
     names = {"label": "a", "model_id": "b", "hardware": "v5e-1"}
     found = project.Projector(**names, chips=1, facts=facts, prices=Prices()).project(
@@ -86,6 +94,8 @@ def test_the_front_end_caps_the_total_and_halving_touches_what_is_assumed(
         speeds
     )
     assert found.projected.replicas_output_throughput == 4
+    assert found.projected.latencies.get("p99_tpot_ms") == (None if front_end else 1000)
+    assert ("no latencies" in found.doubts) == bool(front_end)
 
 
 def test_fitted_prices_predict_steps_that_were_not_timed():

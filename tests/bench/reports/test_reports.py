@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from slipstream_bench.recipe_files import read_recipe
 from slipstream_bench.reports.listing import listing, only, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
-from slipstream_bench.reports.tables import Table
+from slipstream_bench.reports.tables import Table, flattened
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import (
     LoadResult,
@@ -46,7 +46,10 @@ def test_the_first_format_opens_whole():
 def opened_whole(name):
     stored, results = json.loads((SAMPLES / name).read_text()), read_results(SAMPLES / name)
     for old, new in zip(stored, json.loads(msgspec.json.encode(results)), strict=True):
-        assert (old | {"format_version": new["format_version"]}).items() <= new.items()
+        if "compiler" in old:
+            old["priced_by"] = old.pop("compiler")
+        old["format_version"] = new["format_version"]
+        assert flattened(old).items() <= flattened(new).items()
     return results
 
 

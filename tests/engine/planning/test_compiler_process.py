@@ -35,6 +35,6 @@ def test_an_answer_a_refusal_and_a_crash(tmp_path, monkeypatch):
 def test_a_program_that_xla_wrote():
     arguments = jnp.ones((4, 8)), jnp.ones((8, 2), jnp.int8)
     module = Module(jax.jit(lambda x, w: jnp.sort(x @ w)).lower(*arguments).compile().as_text())
-    parameters = {x.parameter: x.results[0][:3] for x in module.entry if x.opcode == "parameter"}
-    assert parameters == {0: ("f32", (4, 8), 128), 1: ("s8", (8, 2), 16)}
+    parameters = {x.results[0] for x in module.entry if x.opcode == "parameter"}
+    assert parameters == {("f32", (4, 8)), ("s8", (8, 2))}
     assert "sort" in {each.opcode for each in module.everything()}

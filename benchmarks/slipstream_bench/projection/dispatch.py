@@ -1,0 +1,75 @@
+"""Measures what JAX takes of the host's time in a step, by calling programs that do nothing.
+
+They have as many arrays and devices as the real ones, and the same uploads. The devices are the
+CPU's, so the cost of a TPU's own runtime is not in the figure.
+"""
+
+import functools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slipstream_bench.apart import apart
+from slipstream_engine.planning.hardware import Hardware
+from slipstream_engine.planning.records import ChipWork
+
+_WARM_UP, _STEPS = 20, 200
+
+
+class Call(NamedTuple):
+    """What one host hands to `forward`."""
+
+    devices: int
+    weight_arrays: int
+    cache_arrays: int
+    upload_bytes: int
+
+    @classmethod
+    def of(cls, work: ChipWork, hardware: Hardware) -> "Call":
+        devices = work.chips // hardware.hosts
+        return cls(devices, work.weight_arrays, work.cache_arrays, work.upload_bytes)
+
+
+@functools.cache
+def dispatch_seconds(call: Call) -> float:
+    """The number of CPU devices is fixed once JAX starts, so this takes a process of its own."""
+    (seconds,) = apart(functools.partial(_measure, call))
+    return seconds
+
+
+def _measure(call: Call) -> Iterator[float]:
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", call.devices)
+    whole = jax.NamedSharding(jax.make_mesh((call.devices,), ("chips",)), jax.P())
+
+    def arrays(count: int) -> list[jax.Array]:
+        return [jax.device_put(np.full(1, index), whole) for index in range(count)]
+
+    def forward(weights: Any, cache: Any, packed: jax.Array) -> Any:
+        return packed[:1], cache
+
+    def sample(hidden: jax.Array, packed: jax.Array) -> Any:
+        return [hidden + index for index in range(5)]  # As many results as the real one has.
+
+    def compiled(function: Any, *arguments: Any, **options: Any) -> Any:
+        jitted = jax.jit(function, in_shardings=whole, keep_unused=True, **options)
+        return jitted.lower(*arguments).compile()
+
+    weights, cache = arrays(call.weight_arrays), arrays(call.cache_arrays)
+    packed = np.zeros(call.upload_bytes // 4, np.int32)  # [inputs]
+    options = packed[:4096]  # [inputs]
+    forward = compiled(forward, weights, cache, packed, donate_argnums=1)
+    sample = compiled(sample, packed[:1], options)
+    times = []
+    for _ in range(_WARM_UP + _STEPS):
+        # The thread's own time leaves out its waits for these devices, which stand for the chips.
+        start = time.thread_time()
+        hidden, cache = forward(weights, cache, packed)
+        np.asarray(sample(hidden, options)[0])
+        times.append(time.thread_time() - start)
+    yield statistics.fmean(times[_WARM_UP:])

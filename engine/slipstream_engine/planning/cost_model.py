@@ -1,0 +1,130 @@
+"""Prices a step on a TPU from its plan, with no compiler and no JAX. A price is no measurement.
+
+A step runs the smallest bucket of `forward` that holds its tokens, and then the smallest of
+`sample` or `steer` that holds its rows, as the executor does.
+"""
+
+import bisect
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from slipstream_engine.contract import Row, Sampling, StepPlan
+from slipstream_engine.planning.attention_cost import AttentionCost
+from slipstream_engine.planning.hardware import CHIPS
+from slipstream_engine.planning.prices import ATTENTION_OVERHEAD, Prices
+from slipstream_engine.planning.records import ChipWork
+from slipstream_engine.planning.sampler_work import sampler_work
+
+PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLING = (
+    "matmuls",
+    "quantization",
+    "attention",
+    "attention overhead",
+    "all-reduces",
+    "logits",
+    "sampling",
+)
+Seconds = Mapping[str, float]  # By part.
+
+_SAMPLER_SUM_BYTES = 128 * 4  # One of the sampler's all-reduces carries at most this for a row.
+
+
+class CostModel:
+    """For one replica. `efficiency` multiplies every assumed share of a peak speed."""
+
+    def __init__(self, work: ChipWork, generation: str, efficiency: float = 1.0) -> None:
+        self.work, self.generation = work, generation
+        self._prices = Prices(CHIPS[generation], efficiency, float32=work.activation_bytes == 4)
+        costs = {x: AttentionCost(work, x, self._prices) for x in work.blockings.values()}
+        self._attention = {tokens: costs[x] for tokens, x in work.blockings.items()}
+        self._token_buckets = tuple(work.blockings)
+        self.forward = functools.cache(self._forward)
+        self.sample = functools.lru_cache(2**12)(self._sample)
+
+    def at_efficiency(self, efficiency: float) -> "CostModel":
+        return CostModel(self.work, self.generation, efficiency)
+
+    @property
+    def unsupported_prices(self) -> dict[str, str]:
+        """The prices of this replica that no timing stands behind, each under a short name."""
+        recipes = {matmul.recipe for matmul in self.work.matmuls}
+        found = {
+            "v6e's efficiencies": self.generation != "v5e"
+            and "the shares of peak speed agree with timings on v5e, and none on this chip",
+            "w8a8's price": "w8a8" in recipes
+            and "one estimate of the compiler, and no timing, is behind the cost of its rotation",
+            "int4's price": "int4" in recipes
+            and "nothing is behind the cost of widening its weights, which is assumed to make it "
+            "as slow as int8",
+            "float32's price": self._prices.float32
+            and "no timing is behind it: a product is assumed to cost six of bfloat16",
+        }
+        return {name: reason for name, reason in found.items() if reason}
+
+    def step(self, plan: StepPlan) -> dict[str, float]:
+        """The seconds of device time for each of PARTS."""
+        spans = [(span.start, len(span.tokens)) for span in plan.spans]
+        tokens = sum([length for _, length in spans])
+        parts = dict.fromkeys(PARTS, 0.0) | dict(self.forward(tokens))
+        for part, seconds in self.attention(spans, tokens).items():
+            parts[part] += seconds
+        copied = 2 * len(plan.page_copies) * self.work.layers * self.work.page_bytes
+        parts[ATTENTION] += self._prices.attention(copied)
+        for part, seconds in self._of_rows(plan.rows).items():
+            parts[part] += seconds
+        return parts
+
+    def attention(self, spans: Sequence[tuple[int, int]], tokens: int) -> Seconds:
+        """Of spans, each a first position and a length, in a step of so many tokens."""
+        cost = self._attention[_bucket(self._token_buckets, tokens)]
+        overhead = ATTENTION_OVERHEAD * len(spans) * self.work.layers
+        return {ATTENTION: cost.of_spans(spans), OVERHEAD: overhead}
+
+    def _forward(self, tokens: int) -> Seconds:
+        """All of `forward` that does not depend on the spans."""
+        work, prices, bucket = self.work, self._prices, _bucket(self._token_buckets, tokens)
+        summed = bucket * work.width * work.activation_bytes
+        return {
+            MATMULS: sum(n * prices.matmul(x, bucket) for x, n in work.matmuls.items()),
+            QUANTIZATION: sum(n * prices.beside_matmul(x, bucket) for x, n in work.matmuls.items()),
+            ATTENTION: self._attention[bucket].of_tiles(tokens, bucket),
+            ALL_REDUCES: work.all_reduces * prices.all_reduce(summed, work.chips),
+        }
+
+    def _of_rows(self, rows: Sequence[Row]) -> Seconds:
+        """The step takes as long as the kind of row that needs most."""
+        # Hashing each row's options would take longer than all the rest of a step's price.
+        counts = Counter([id(row.sampling) for row in rows])
+        if len(counts) == 1:
+            return self.sample(rows[0].sampling, len(rows), len(rows))
+        kinds = Counter(_without_seed(row.sampling) for row in rows)
+        steers = any(kind.steers for kind in kinds)
+        costs = (self.sample(kind, count, len(rows), steers) for kind, count in kinds.items())
+        return max(costs, key=lambda parts: sum(parts.values()), default={})
+
+    def _sample(self, sampling: Sampling, alike: int, rows: int, steers: bool = False) -> Seconds:
+        """Of a step of so many rows, of which `alike` have these options."""
+        work, prices = self.work, self._prices
+        buckets = work.steer_buckets if steers or sampling.steers else work.sample_buckets
+        bucket = _bucket(buckets, rows)
+        passes, all_reduces = sampler_work(sampling, alike, bucket, vocab_size=work.vocab_size)
+        return {
+            LOGITS: prices.matmul(work.head, bucket),
+            QUANTIZATION: prices.beside_matmul(work.head, bucket),
+            SAMPLING: passes * prices.logits_pass(bucket * work.head.outputs),
+            ALL_REDUCES: all_reduces * prices.all_reduce(bucket * _SAMPLER_SUM_BYTES, work.chips),
+        }
+
+
+def total(costs: Iterable[Seconds]) -> float:
+    return sum(sum(parts.values()) for parts in costs)
+
+
+def _without_seed(sampling: Sampling) -> Sampling:
+    return dataclasses.replace(sampling, seed=0, choice=0)
+
+
+def _bucket(buckets: Sequence[int], count: int) -> int:
+    return buckets[bisect.bisect_left(buckets, count)]

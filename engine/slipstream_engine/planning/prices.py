@@ -1,0 +1,73 @@
+"""What each kind of work costs on a TPU, in seconds.
+
+The shares of peak speed are assumptions that agree with timings which others have published, as
+docs/projection.md sets out. Only a measurement on a TPU may replace one.
+"""
+
+from dataclasses import dataclass
+
+from slipstream_engine.planning.hardware import Chip
+from slipstream_engine.planning.records import Matmul
+
+MATMUL_BANDWIDTH_SHARE, MATMUL_PEAK_SHARE = 0.85, 0.75
+ATTENTION_BANDWIDTH_SHARE, ATTENTION_PEAK_SHARE = 0.6, 0.5
+LOGITS_BANDWIDTH_SHARE = 0.4
+LINK_SHARE = 0.8
+
+ATTENTION_TURN = 0.5e-6  # A turn of the kernel's loop takes at least this long.
+ATTENTION_OVERHEAD = 1e-6  # Each sequence pays this in each layer.
+ALL_REDUCE_LATENCY = 5e-6
+
+# The compiler estimated Gemma 2B's MLP at 512 tokens as 9% slower in w8a8 than in int8. Moving so
+# many bytes for each input of a matmul would take the time that makes our prices differ as much.
+_ROTATION_BYTES = 30.3
+_FLOAT32_PASSES = 6  # The matrix unit builds a float32 product from six of bfloat16.
+
+
+@dataclass(frozen=True)
+class Prices:
+    chip: Chip
+    efficiency: float = 1.0  # This multiplies every share, and leaves the fixed costs as they are.
+    float32: bool = False
+
+    def matmul(self, matmul: Matmul, rows: int) -> float:
+        operations = 2 * rows * matmul.outputs * matmul.inputs
+        peak = self.chip.int8_peak if matmul.recipe == "w8a8" else self._float_peak
+        return max(
+            self._moving(matmul.weight_bytes, MATMUL_BANDWIDTH_SHARE),
+            operations / (peak * MATMUL_PEAK_SHARE * self.efficiency),
+        )
+
+    def beside_matmul(self, matmul: Matmul, rows: int) -> float:
+        """The rotation and rounding of w8a8's inputs, or the widening of int4's weights."""
+        if matmul.recipe == "w8a8":
+            return self._moving(rows * matmul.inputs * _ROTATION_BYTES, MATMUL_BANDWIDTH_SHARE)
+        if matmul.recipe == "int4":
+            # Nothing has timed the widening, so we assume that it uses up all that int4 saves.
+            as_int8 = matmul._replace(weight_bytes=matmul.outputs * matmul.inputs)
+            return self.matmul(as_int8, rows) - self.matmul(matmul, rows)
+        return 0.0
+
+    def attention(self, moved_bytes: float, operations: float = 0, turns: int = 0) -> float:
+        return max(
+            self._moving(moved_bytes, ATTENTION_BANDWIDTH_SHARE),
+            operations / (self._float_peak * ATTENTION_PEAK_SHARE * self.efficiency),
+            turns * ATTENTION_TURN,
+        )
+
+    def logits_pass(self, logits: int) -> float:
+        return self._moving(4 * logits, LOGITS_BANDWIDTH_SHARE)
+
+    def all_reduce(self, size: int, chips: int) -> float:
+        """Of `size` bytes on each chip. Nothing overlaps it."""
+        if chips == 1:
+            return 0.0
+        sent = 2 * (chips - 1) / chips * size
+        return ALL_REDUCE_LATENCY + sent / (self.chip.link * LINK_SHARE * self.efficiency)
+
+    @property
+    def _float_peak(self) -> float:
+        return self.chip.bf16_peak / (_FLOAT32_PASSES if self.float32 else 1)
+
+    def _moving(self, size: float, share: float) -> float:
+        return size / (self.chip.bandwidth * share * self.efficiency)

@@ -1,0 +1,114 @@
+"""A replica's speed under a constant load, in closed form.
+
+It takes milliseconds where running the scheduler takes seconds, so it can rank many layouts. It
+leaves out the host, preemptions, and the start and the end of a run.
+"""
+
+import math
+import random
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from slipstream_engine.contract import Limits, Sampling
+from slipstream_engine.planning.cost_model import CostModel, total
+from slipstream_engine.sizes import ceil_div
+
+_POSITIONS = 8  # An answer's attention is priced at so many of its positions.
+
+
+class Lengths(NamedTuple):
+    """Of one request, in tokens."""
+
+    prompt: int
+    output: int
+    cached: int = 0  # The prefix cache holds this much of the prompt.
+
+
+class Speed(NamedTuple):
+    """Of one replica."""
+
+    sequences: float  # How many decode in the mean step.
+    step_seconds: float
+    requests_per_second: float
+
+    @property
+    def output_throughput(self) -> float:
+        return self.sequences / self.step_seconds
+
+
+class SteadyState:
+    def __init__(
+        self, costs: CostModel, limits: Limits, requests: Sequence[Lengths], sampling: Sampling
+    ) -> None:
+        self._costs, self._limits = costs, limits
+        self._requests, self._sampling = requests, sampling
+        self._outputs = sum(request.output for request in requests)
+        self._attention = sum(self._of_prompt(x) + self._of_answer(x) for x in requests)
+
+    @property
+    def most_sequences(self) -> int:
+        """As many as the slots or the cache hold. A long answer holds its pages for longer."""
+        limits = self._limits
+        held = sum(
+            x.output * statistics.fmean(ceil_div(at + 1, limits.page_size) for at in _positions(x))
+            for x in self._requests
+        )
+        each = (
+            held / self._outputs + limits.spare_pages(limits.max_sequences) / limits.max_sequences
+        )
+        return max(1, min(limits.max_sequences, int(limits.page_count / each)))
+
+    def fastest(self) -> Speed:
+        return self.at(self.most_sequences)
+
+    def at(self, sequences: int) -> Speed:
+        """With so many requests under way at all times."""
+        costs, limits = self._costs, self._limits
+        prompts = [x.prompt - x.cached for x in self._requests]
+        steps = max(
+            self._outputs / sequences,
+            # With long prompts, the budget of tokens runs out before the slots do.
+            (sum(prompts) + self._outputs) / limits.max_step_tokens,
+            sum(prompts) / limits.max_prefill_beside_decodes,
+        )
+        decodes = max(1, round(self._outputs / steps))
+        room = max(1, min(limits.max_prefill_beside_decodes, limits.max_step_tokens - decodes))
+        chunks = _chunks(prompts, steps, room)
+        seconds = (
+            total(costs.forward(min(decodes + x, limits.max_step_tokens)) for x in chunks)
+            + max(0, steps - len(chunks)) * total([costs.forward(decodes)])
+            + steps * total([costs.sample(self._sampling, decodes, decodes)])
+            + self._attention
+        )
+        return Speed(self._outputs / steps, seconds / steps, len(prompts) / seconds)
+
+    def _of_prompt(self, request: Lengths) -> float:
+        budget = self._limits.max_step_tokens
+        starts = range(request.cached, request.prompt, budget)
+        spans = [(start, min(budget, request.prompt - start)) for start in starts]
+        return total([self._costs.attention(spans, budget)])
+
+    def _of_answer(self, request: Lengths) -> float:
+        spans = [(position, 1) for position in _positions(request)]
+        seconds = total([self._costs.attention(spans, self._limits.max_step_tokens)])
+        return seconds / len(spans) * (request.output - 1)
+
+
+def _positions(request: Lengths) -> list[int]:
+    """Spread evenly over the answer."""
+    shares = ((index + 0.5) / _POSITIONS for index in range(_POSITIONS))
+    return [request.prompt + int(share * request.output) for share in shares]
+
+
+def _chunks(prompts: Sequence[int], steps: float, room: int) -> list[int]:
+    """The prompt tokens of each step that has any, if the prompts come at random in `steps`."""
+    rng, chunks = random.Random(0), []
+    arrivals = sorted(math.floor(rng.random() * steps) for _ in prompts)
+    waiting = 0
+    for prompt, now, then in zip(prompts, arrivals, [*arrivals[1:], math.inf], strict=True):
+        waiting += prompt
+        while waiting and now < then:
+            chunks.append(min(waiting, room))
+            waiting, now = waiting - chunks[-1], now + 1
+    return chunks

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from slipstream_engine.contract import MAX_LOGIT_BIASES, History, Limits, Masks, StepPlan
 from slipstream_engine.kernels.interface import Spans
-from slipstream_engine.sampling import RowOptions
+from slipstream_engine.sampling.records import RowOptions
+from slipstream_engine.sampling.steering import MAX_COUNT, Steering
 from slipstream_engine.sizes import ceil_div
-from slipstream_engine.steering import MAX_COUNT, Steering
 
 Array = TypeVar("Array", NDArray[np.int32], jax.Array)
 Shapes = dict[str, tuple[int, ...]]
@@ -153,14 +153,12 @@ def needs_steering(plan: StepPlan) -> bool:
 
 def steering_shapes(rows: int) -> Shapes:
     return {
-        "integers": (rows, 2),  # the slot that keeps count, the number of biases
+        "integers": (rows, 3),  # the slot that keeps count, the number of biases, whether masked
         "penalties": (rows, 3),  # presence, frequency, repetition
-        "bias_tokens": (rows, MAX_LOGIT_BIASES),
-        "biases": (rows, MAX_LOGIT_BIASES),
     }
 
 
-def pack_steering(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
+def pack_steering(plan: StepPlan, masks: Masks, limits: Limits, rows: int) -> NDArray[np.int32]:
     shapes = steering_shapes(rows)
     packed = np.zeros(packed_size(shapes), np.int32)
     fields = _views(packed, shapes)
@@ -171,20 +169,47 @@ def pack_steering(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32
             integers[index, 0] = slot
             repetition = min(max(sampling.repetition_penalty, 1 / _MAX_REPETITION), _MAX_REPETITION)
             penalties[index] = sampling.presence_penalty, sampling.frequency_penalty, repetition
-        if count := len(sampling.logit_bias):
-            tokens, biases = zip(*sampling.logit_bias, strict=True)
-            integers[index, 1] = count
-            fields["bias_tokens"][index, :count] = tokens
+        if sampling.logit_bias:
+            integers[index, 1] = len(sampling.logit_bias)
+    integers[list(masks), 2] = True
+    return packed
+
+
+def bias_shapes(rows: int) -> Shapes:
+    return {"tokens": (rows, MAX_LOGIT_BIASES), "biases": (rows, MAX_LOGIT_BIASES)}
+
+
+def pack_biases(plan: StepPlan, rows: int) -> NDArray[np.int32] | None:
+    """None if no row has one. They are a hundred times the rest, so they travel apart."""
+    if not any(map(operator.attrgetter("sampling.logit_bias"), plan.rows)):
+        return None
+    shapes = bias_shapes(rows)
+    packed = np.zeros(packed_size(shapes), np.int32)
+    fields = _views(packed, shapes)
+    for index, row in enumerate(plan.rows):
+        if count := len(row.sampling.logit_bias):
+            tokens, biases = zip(*row.sampling.logit_bias, strict=True)
+            fields["tokens"][index, :count] = tokens
             fields["biases"].view(np.float32)[index, :count] = biases
     return packed
 
 
-def unpack_steering(packed: jax.Array, banned: jax.Array) -> Steering:
+def unpack_steering(packed: jax.Array, packed_biases: jax.Array, banned: jax.Array) -> Steering:
     fields = _views(packed, steering_shapes(len(banned)))
-    slots, bias_counts = fields["integers"].T
+    slots, bias_counts, masked = fields["integers"].T
     presence, frequency, repetition = fields["penalties"].view(jnp.float32).T
-    tokens, biases = fields["bias_tokens"], fields["biases"].view(jnp.float32)
-    return Steering(slots, presence, frequency, repetition, bias_counts, tokens, biases, banned)
+    fields = _views(packed_biases, bias_shapes(len(banned)))
+    return Steering(
+        counted_slots=slots,
+        presence=presence,
+        frequency=frequency,
+        repetition=repetition,
+        masked=masked != 0,
+        bias_counts=bias_counts,
+        bias_tokens=fields["tokens"],
+        biases=fields["biases"].view(jnp.float32),
+        banned=banned,
+    )
 
 
 def pack_banned(masks: Masks, shape: tuple[int, ...]) -> NDArray[np.uint32]:

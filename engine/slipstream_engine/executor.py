@@ -31,7 +31,7 @@ from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning.layout import choose_layout
 from slipstream_engine.planning.records import Machine, MemoryPlan
-from slipstream_engine.sampling import Sampled
+from slipstream_engine.sampling.records import Sampled
 
 log = logging.getLogger(__name__)
 
@@ -81,12 +81,10 @@ class JaxExecutor:
             self._cache = programs.new_cache(model, limits)
         self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
         self._counts = _zeros(programs.counts_type(model, limits))
-        # Kept on the device, so that a step without masks sends none.
-        self._none_banned = {
-            size: _zeros(programs.banned_type(model, size))
-            for kind, size in wanted
-            if kind == "steer"
-        }
+        # Kept on the device, so that a step without biases or masks sends none.
+        steered = [size for kind, size in wanted if kind == "steer"]
+        self._no_biases = {size: _zeros(programs.biases_type(model, size)) for size in steered}
+        self._none_banned = {size: _zeros(programs.banned_type(model, size)) for size in steered}
         self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
 
     def forward(self, plan: StepPlan) -> None:
@@ -110,11 +108,12 @@ class JaxExecutor:
         arguments = (self._head, self._hidden, self._last_tokens, packed)
         if steers:
             self._recount(plan.rows)
-            banned: Any = self._none_banned[size]
+            biases, banned = batch.pack_biases(plan, size), self._none_banned[size]
             sampled, self._last_tokens, self._counts = program(
                 *arguments,
                 self._counts,
-                batch.pack_steering(plan, self.limits, size),
+                batch.pack_steering(plan, masks or {}, self.limits, size),
+                self._no_biases[size] if biases is None else biases,
                 batch.pack_banned(masks, banned.shape) if masks else banned,
             )
         else:

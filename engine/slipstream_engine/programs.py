@@ -18,7 +18,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
-from slipstream_engine import batch, buckets, host, sampling, sharding, steering
+from slipstream_engine import batch, buckets, host, sharding
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.devices import AXIS
 from slipstream_engine.errors import SetupError, first_line
@@ -26,6 +26,9 @@ from slipstream_engine.kernels.interface import Matrix, Pages
 from slipstream_engine.model import ArrayType, Model
 from slipstream_engine.models import decoder
 from slipstream_engine.progress import with_progress
+from slipstream_engine.sampling import sampler, steering
+from slipstream_engine.sampling.records import Sampled
+from slipstream_engine.sampling.sizes import TILE_ROWS
 
 Cache = tuple[Pages, ...]
 
@@ -91,6 +94,10 @@ def counts_type(model: Model, limits: Limits) -> ArrayType:
     return model.split((limits.max_sequences, runs, sharding.VOCAB_UNIT), np.uint16)
 
 
+def biases_type(model: Model, rows: int) -> ArrayType:
+    return _packed_type(model, batch.bias_shapes(rows))
+
+
 def banned_type(model: Model, rows: int) -> ArrayType:
     words = model.mesh.size * sharding.vocab_per_shard(model.config, model.mesh.size) // 32
     by_vocab = NamedSharding(model.mesh, PartitionSpec(None, AXIS))
@@ -134,10 +141,10 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
 def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
     def sample(
         head: decoder.Head, hidden: jax.Array, last_tokens: jax.Array, packed: jax.Array
-    ) -> tuple[sampling.Sampled, jax.Array]:
+    ) -> tuple[Sampled, jax.Array]:
         inputs = batch.unpack_sample(packed, rows)
         logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], inputs.live_rows)
-        sampled = sampling.sample(logits, inputs.options)
+        sampled = sampler.sample(logits, inputs.options)
         return sampled, last_tokens.at[inputs.slots].set(sampled.tokens, mode="drop")
 
     arguments = (
@@ -149,6 +156,9 @@ def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
 
 
 def lower_steer(model: Model, limits: Limits, rows: int) -> Lowered:
+    # A CPU can read one row alone, so a lone request need not pay for steering seven of padding.
+    block_rows = 1 if model.platform == "cpu" else TILE_ROWS
+
     def steer(
         head: decoder.Head,
         hidden: jax.Array,
@@ -156,12 +166,13 @@ def lower_steer(model: Model, limits: Limits, rows: int) -> Lowered:
         packed: jax.Array,
         counts: jax.Array,
         packed_steering: jax.Array,
+        packed_biases: jax.Array,
         banned: jax.Array,
-    ) -> tuple[sampling.Sampled, jax.Array, jax.Array]:
+    ) -> tuple[Sampled, jax.Array, jax.Array]:
         live_rows, slots, options = batch.unpack_sample(packed, rows)
         logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
-        wishes = batch.unpack_steering(packed_steering, banned)
-        sampled, counts = steering.sample(logits, options, wishes, counts, live_rows)
+        settings = batch.unpack_steering(packed_steering, packed_biases, banned)
+        sampled, counts = steering.sample(logits, options, settings, counts, live_rows, block_rows)
         return sampled, last_tokens.at[slots].set(sampled.tokens, mode="drop"), counts
 
     arguments = (
@@ -170,6 +181,7 @@ def lower_steer(model: Model, limits: Limits, rows: int) -> Lowered:
         _packed_type(model, batch.sample_shapes(rows)),
         counts_type(model, limits),
         _packed_type(model, batch.steering_shapes(rows)),
+        biases_type(model, rows),
         banned_type(model, rows),
     )
     return _lower(model, steer, arguments, (_WHOLE, _WHOLE, _SPLIT), donate=(4,))

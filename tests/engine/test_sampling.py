@@ -9,12 +9,16 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 from scipy import stats
 
-from slipstream_engine import batch, sampling
+from slipstream_engine import batch
 from slipstream_engine.contract import NO_TOKEN, Row, Sampling, StepPlan
 from slipstream_engine.devices import AXIS
+from slipstream_engine.sampling import sampler, shortlist
+from slipstream_engine.sampling.logits import Logits
+from slipstream_engine.sampling.records import Sampled
 from tests.support.fake_executor import limits
+from tests.support.plain_sampler import distribution
 
-VOCAB, PADDED, ROWS = 500, 512, 4000
+VOCAB, PADDED, ROWS = 500, 512, 304
 
 
 @functools.cache
@@ -22,7 +26,7 @@ def program(shards):
     mesh = Mesh(np.array(jax.devices()[:shards]), (AXIS,))
     return jax.jit(
         jax.shard_map(
-            lambda logits, packed: sampling.sample(
+            lambda logits, packed: sampler.sample(
                 logits, batch.unpack_sample(packed, ROWS).options
             ),
             mesh=mesh,
@@ -34,25 +38,17 @@ def program(shards):
 
 
 def sample(logits, rows, shards=1):
+    if len(rows) > ROWS:  # Then all have the same logits.
+        parts = [sample(logits, rows[at : at + ROWS], shards) for at in range(0, len(rows), ROWS)]
+        return Sampled(*map(np.concatenate, zip(*parts, strict=True)))
     padded = np.zeros((ROWS, PADDED), np.float32)
     padded[: len(rows), :VOCAB], padded[:, VOCAB:] = logits, -np.inf
     packed = batch.pack_sample(StepPlan((), tuple(rows)), limits(vocab_size=VOCAB), ROWS)
-    return sampling.Sampled(*(np.asarray(x)[: len(rows)] for x in program(shards)(padded, packed)))
+    return Sampled(*(np.asarray(x)[: len(rows)] for x in program(shards)(padded, packed)))
 
 
 def row(position=0, target=None, **options):
     return Row(0, 0, position, Sampling(**options), target)
-
-
-def distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    order = np.argsort(-logits, kind="stable")[: top_k or None]
-    weights = np.exp((logits[order] - logits.max()) / temperature)
-    before = np.cumsum(weights) - weights
-    kept = (before < top_p * weights.sum()) | (before == 0)
-    kept &= weights >= min_p
-    found = np.zeros(len(logits))
-    found[order[kept]] = weights[kept] / weights[kept].sum()
-    return found
 
 
 def fit(tokens, probabilities):
@@ -79,6 +75,8 @@ LOGITS = np.round(np.random.default_rng(0).normal(0, 2, VOCAB) * 2) / 2
         {"top_k": 10**12},
         {"top_p": 0.6},
         {"temperature": 1.5, "top_k": 24, "top_p": 0.7},
+        {"temperature": 2, "top_k": 70},  # Beyond the shortlist.
+        {"temperature": 2, "top_k": 70, "top_p": 0.9},
         {"min_p": 0.1},
         {"temperature": 1.5, "top_k": 60, "top_p": 0.9, "min_p": 0.2},
     ],
@@ -86,7 +84,7 @@ LOGITS = np.round(np.random.default_rng(0).normal(0, 2, VOCAB) * 2) / 2
 )
 def test_frequencies_match_the_exact_distribution(options):
     options = {"temperature": 1.0} | options
-    batches = [[row(at, seed=seed, **options) for at in range(ROWS)] for seed in range(5)]
+    batches = [[row(at, seed=seed, **options) for at in range(2400)] for seed in range(5)]
     tokens = np.concatenate([sample(LOGITS, rows).tokens for rows in batches])
     exact = distribution(LOGITS, **options)
     assert set(tokens) >= set(np.flatnonzero(exact > 0.005))
@@ -103,7 +101,7 @@ def test_a_draw_is_in_the_kept_set_and_the_same_on_any_shards_and_in_any_crowd()
     options = [
         {
             "temperature": rng.choice([0.3, 1, 3]),
-            "top_k": int(rng.choice([0, 1, 2, 7, 100])),
+            "top_k": int(rng.choice([0, 1, 2, 7, 64, 65, 100])),
             "top_p": rng.choice([0, 0.11, 0.83, 1]),
             "min_p": rng.choice([0, 0, 0.3, 1]),
         }
@@ -115,6 +113,31 @@ def test_a_draw_is_in_the_kept_set_and_the_same_on_any_shards_and_in_any_crowd()
         assert distribution(scores, **each)[token] > 0
     np.testing.assert_array_equal(sample(logits, rows, shards=4).tokens, tokens)
     np.testing.assert_array_equal(sample(logits[:9][::-1], rows[:9][::-1]).tokens, tokens[:9][::-1])
+
+
+def test_the_shortlist_is_the_start_of_a_stable_sort_however_the_first_tokens_lie():
+    vocab, rng = 2 * 140 * 128, np.random.default_rng(2)
+    logits = rng.normal(0, 2, (12, vocab)).astype(np.float32)
+    logits[1] = logits[1].round()  # There are ties among runs and among tokens.
+    logits[2] = 0
+    logits[3, 5::128] += 20  # The first tokens share a lane.
+    logits[4, 640:768] += 20  # They share a run.
+    logits[5, vocab // 2 :] += 20  # They share a shard.
+    logits[6, rng.permutation(vocab)[7:]] = -np.inf  # There are fewer than k.
+    logits[7, ::2], logits[7, 1::2] = -0.0, 0.0
+    k = np.array([64] * 8 + [2, 20, 32, 33], np.int32)
+
+    def first(raw):
+        return shortlist.first_tokens(Logits(raw), Logits(raw).maxima(), k)
+
+    mesh = Mesh(np.array(jax.devices()[:2]), (AXIS,))
+    specs = {"in_specs": PartitionSpec(None, AXIS), "out_specs": PartitionSpec()}
+    listed = jax.jit(jax.shard_map(first, mesh=mesh, check_vma=False, **specs))(logits)
+    for scores, count, found, ids in zip(logits, k, *map(np.asarray, listed), strict=True):
+        order = np.argsort(-scores, kind="stable")[:count]
+        np.testing.assert_array_equal(found[:count], scores[order])
+        finite = np.isfinite(scores[order])
+        np.testing.assert_array_equal(ids[:count][finite], order[finite])
 
 
 def test_seed_choice_and_position_each_change_the_draws():

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from slipstream_engine import page_table
 from slipstream_engine.contract import MAX_LOGIT_BIASES, History, Limits, Masks, StepPlan
 from slipstream_engine.kernels.interface import Spans
 from slipstream_engine.sampling.records import RowOptions
 from slipstream_engine.sampling.steering import MAX_COUNT, Steering
-from slipstream_engine.sizes import ceil_div
 
 Array = TypeVar("Array", NDArray[np.int32], jax.Array)
 Shapes = dict[str, tuple[int, ...]]
@@ -56,14 +56,17 @@ def forward_shapes(limits: Limits, tokens: int) -> Shapes:
         "live": (1,),
         "starts": (spans + 1,),
         "row_tokens": (limits.max_step_rows,),
-        "page_table": (spans, ceil_div(limits.max_model_len, limits.page_size)),
+        **page_table.shapes(limits, spans),
     }
     if limits.long_rope_above:
         shapes["is_long"] = (tokens,)
     return shapes
 
 
-def pack_forward(plan: StepPlan, limits: Limits, tokens: int) -> NDArray[np.int32]:
+def pack_forward(
+    plan: StepPlan, limits: Limits, tokens: int
+) -> tuple[NDArray[np.int32], NDArray[np.int32] | None]:
+    """The packed inputs, and a whole page table if the step's pages do not fit in them."""
     shapes = forward_shapes(limits, tokens)
     packed = np.zeros(packed_size(shapes), np.int32)
     fields = _views(packed, shapes)
@@ -81,17 +84,18 @@ def pack_forward(plan: StepPlan, limits: Limits, tokens: int) -> NDArray[np.int3
     fields["starts"][1:] = total
     fields["starts"][1 : len(ends) + 1] = ends
     fields["row_tokens"][: len(plan.rows)] = [row.token_index for row in plan.rows]
-    table = fields["page_table"][: len(ends), : page_counts.max()]
-    used = np.arange(table.shape[1]) < page_counts[:, None]
-    table[used] = _ints(itertools.chain.from_iterable(span_pages))
     if plan.long_slots:
         fields["is_long"][:total] = np.repeat(np.isin(slots, plan.long_slots), lengths)
-    return packed
+    pages = _ints(itertools.chain.from_iterable(span_pages))
+    return packed, page_table.pack(fields, pages, page_counts, limits)
 
 
-def unpack_forward(packed: jax.Array, limits: Limits, tokens: int) -> ForwardInputs:
+def unpack_forward(
+    packed: jax.Array, whole_table: jax.Array, limits: Limits, tokens: int
+) -> ForwardInputs:
     fields = _views(packed, forward_shapes(limits, tokens))
-    spans = Spans(fields["live"][0], fields["starts"], fields["positions"], fields["page_table"])
+    table = page_table.unpack(fields, whole_table)
+    spans = Spans(fields["live"][0], fields["starts"], fields["positions"], table)
     is_long = fields["is_long"] != 0 if limits.long_rope_above else None
     return ForwardInputs(fields["tokens"], fields["slots"], spans, fields["row_tokens"], is_long)
 

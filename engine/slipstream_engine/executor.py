@@ -81,7 +81,8 @@ class JaxExecutor:
             self._cache = programs.new_cache(model, limits)
         self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
         self._counts = _zeros(programs.counts_type(model, limits))
-        # Kept on the device, so that a step without biases or masks sends none.
+        # These stay on the device, so that a step sends none of them unless it has its own.
+        self._empty_table = _zeros(programs.whole_table_type(model, limits))
         steered = [size for kind, size in wanted if kind == "steer"]
         self._no_biases = {size: _zeros(programs.biases_type(model, size)) for size in steered}
         self._none_banned = {size: _zeros(programs.banned_type(model, size)) for size in steered}
@@ -89,11 +90,13 @@ class JaxExecutor:
 
     def forward(self, plan: StepPlan) -> None:
         size, forward = self._smallest("forward", sum(len(span.tokens) for span in plan.spans))
+        packed, whole_table = batch.pack_forward(plan, self.limits, size)
         self._hidden, self._cache = forward(
             self._weights,
             self._cache,
             self._last_tokens,
-            batch.pack_forward(plan, self.limits, size),
+            packed,
+            self._empty_table if whole_table is None else whole_table,
         )
         for pair in plan.page_copies:
             copy = self._programs[programs.Program("copy")]

@@ -18,7 +18,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
-from slipstream_engine import batch, buckets, host, sharding
+from slipstream_engine import batch, buckets, host, page_table, sharding
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.devices import AXIS
 from slipstream_engine.errors import SetupError, first_line
@@ -88,6 +88,10 @@ def last_tokens_type(model: Model, limits: Limits) -> ArrayType:
     return model.whole((limits.max_sequences,), np.int32)
 
 
+def whole_table_type(model: Model, limits: Limits) -> ArrayType:
+    return model.whole(page_table.whole_shape(limits), np.int32)
+
+
 def counts_type(model: Model, limits: Limits) -> ArrayType:
     """What each slot's penalties count, as `steering` lays it out."""
     runs = sharding.vocab_per_shard(model.config, model.mesh.size) // sharding.VOCAB_UNIT
@@ -120,8 +124,9 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
         cache: Cache,
         last_tokens: jax.Array,
         packed: jax.Array,
+        whole_table: jax.Array,
     ) -> tuple[jax.Array, Cache]:
-        inputs = batch.unpack_forward(packed, limits, tokens)
+        inputs = batch.unpack_forward(packed, whole_table, limits, tokens)
         ids = jnp.where(inputs.tokens == LAST_SAMPLED, last_tokens[inputs.slots], inputs.tokens)
         hidden, cache = decoder.hidden_states(
             model.config, model.kernels, weights, cache, ids, inputs.spans, inputs.is_long
@@ -134,6 +139,7 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
         model.cache_types(limits.page_size, limits.page_count),
         last_tokens_type(model, limits),
         _packed_type(model, batch.forward_shapes(limits, tokens)),
+        whole_table_type(model, limits),
     )
     return _lower(model, forward, arguments, (_WHOLE, _SPLIT), donate=(1,))
 

@@ -15,7 +15,6 @@ from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.hardware import CHIPS, Hardware
 from slipstream_engine.planning.records import Layout
-from slipstream_server import worker
 from slipstream_server.generation_defaults import GenerationDefaults, read_generation_defaults
 
 
@@ -60,14 +59,18 @@ class Engine:
         return public_name(self.model)
 
     def with_flags(self, **flags: Any) -> "Engine":
-        return Engine(self.label, self.model, self.flags | flags)
+        """They must not change which files the model is, since those are not looked for again."""
+        other = Engine(self.label, self.model, self.flags | flags)
+        vars(other).update(checkpoint=self.checkpoint)
+        return other
 
     def layout_on(self, hardware: Hardware) -> Layout:
-        source = options_from(SourceOptions, self.flags)
-        return worker.plan(self.model, source, self.options, hardware, compiled=False)[0]
+        from slipstream_engine.planning.plan import layout_on  # Late, since it imports JAX.
+
+        return layout_on(self.config, self.options, hardware)
 
     def planned_on(self, hardware: Hardware) -> Planned:
-        from slipstream_engine.planning.priced_layouts import cost_model_of  # It imports JAX.
+        from slipstream_engine.planning.priced_layouts import cost_model_of  # Likewise.
 
         options, layout = self.options, self.layout_on(hardware)
         dtype = options.dtype.replace("auto", "bfloat16")

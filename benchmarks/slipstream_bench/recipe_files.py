@@ -23,6 +23,8 @@ RECIPES = CHECKOUT / "benchmarks/recipes"
 
 T = TypeVar("T")
 
+_ONLY_SHOWN = ("title", "position", "about", "plot", "published", "back_test")
+
 
 def all_recipes(folder: Path = RECIPES) -> list[Recipe]:
     if not (paths := sorted(folder.glob("*.toml"), key=lambda path: path.stem)):
@@ -89,7 +91,7 @@ def _digest(content: dict[str, Any]) -> str:
             return {name: portable(inner, name) for name, inner in value.items()}
         return Path(str(value)).name if key in ("dataset", "text") else value
 
-    measured = {x: y for x, y in content.items() if x not in ("title", "about", "published")}
+    measured = {x: y for x, y in content.items() if x not in _ONLY_SHOWN}
     return hashlib.sha256(msgspec.json.encode(portable(measured), order="sorted")).hexdigest()[:12]
 
 
@@ -113,6 +115,11 @@ def _checked(content: dict[str, Any]) -> Recipe:
         raise _Fault(("probes",), "probes need a server of ours, on the CPU")
     if recipe.published and not (recipe.on_tpu and recipe.workloads):
         raise _Fault(("published",), "a published row needs TPU `hardware` and a workload")
+    if test := recipe.back_test:
+        wanted = len(recipe.steps.sizes) if recipe.steps else 0, len(recipe.workloads)
+        if not recipe.on_tpu or wanted != (len(test.ms), bool(test.tokens_per_second)):
+            cause = "TPU `hardware`, `ms` for each step, and `tokens_per_second` for one workload"
+            raise _Fault(("back_test",), f"a back-test needs {cause}")
     if recipe.on_tpu:
         try:
             recipe = msgspec.structs.replace(recipe, hardware=find_hardware(recipe.hardware).name)

@@ -62,7 +62,7 @@ class Server(_Table, frozen=True, kw_only=True):
 
 class StepGrid(_Table, frozen=True, kw_only=True):
     batch_sizes: Counts = (1, 4, 16, 64)
-    context_lens: Counts = (128, 1024)
+    context_lens: tuple[Count, ...] = (128, 1024)
     prefill_lens: Counts = (64, 128, 512)
     prefill_context_lens: tuple[Annotated[int, Meta(ge=0)], ...] = (0, 512)
     repeats: Count = 7
@@ -71,6 +71,13 @@ class StepGrid(_Table, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         check_sampling(self.temperature, self.top_p)
+
+    @property
+    def sizes(self) -> list[tuple[int, int, int]]:
+        """Of each step: its sequences, the tokens of each, and their context."""
+        decodes = [(n, 1, context) for context in self.context_lens for n in self.batch_sizes]
+        prefills = [(1, n, x) for x in self.prefill_context_lens for n in self.prefill_lens]
+        return list(dict.fromkeys(decodes + prefills))
 
 
 class Quality(_Table, frozen=True, kw_only=True):
@@ -86,13 +93,25 @@ class Published(_Table, frozen=True, kw_only=True):
     remark: str = ""
 
 
+class BackTest(_Table, frozen=True, kw_only=True):
+    """What others measured for the recipe's steps, in their order, or for its one workload."""
+
+    by: str
+    ms: tuple[Positive, ...] = ()
+    tokens_per_second: Positive | None = None
+    within: tuple[float, float]  # The aim for our time over theirs.
+    remark: str = ""
+
+
 class Recipe(_Table, frozen=True, kw_only=True):
     # These three are filled in as it is read.
     name: str = ""
     file: str = ""
     digest: str = ""  # Of the keys that a measurement depends on.
     title: str = ""  # Recipes with the same title share a section of summary.md.
+    position: int = 100  # Sections come in the order of this, and then of their recipes' names.
     about: str = ""
+    plot: bool = True
     model: str
     hardware: str = "cpu"
     rounds: Count = 1
@@ -106,6 +125,7 @@ class Recipe(_Table, frozen=True, kw_only=True):
     quality: Quality | None = None
     probes: dict[ProbeName, Annotated[float, Meta(ge=0, le=1e12)]] = {}  # The most for each.
     published: Published | None = None
+    back_test: BackTest | None = None
 
     @property
     def on_tpu(self) -> bool:
@@ -146,6 +166,11 @@ def as_arguments(flags: Flags) -> list[str]:
             f"--{'no-' * (not value)}{flag}" if type(value) is bool else f"--{flag}={value}"
         )
     return words
+
+
+def as_words(flags: Flags) -> list[str]:
+    """As people write them, with a space before each value."""
+    return [word for argument in as_arguments(flags) for word in argument.split("=", 1)]
 
 
 def flag_value(name: str, value: Any) -> Any:

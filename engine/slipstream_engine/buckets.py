@@ -1,22 +1,33 @@
 """The sizes that a step is padded to. Each size is a program, and each program is compiled once.
 
-This module imports no JAX, so that the scheduler and the cost model know the sizes too.
+This module imports no JAX, so that the cost model knows the sizes too.
 """
+
+# A TPU's matmuls pay for their padding from about a hundred rows on, where they no longer wait for
+# their weights. The sizes lie closest where a batch of decodes does, which most steps are.
+_TPU_TOKENS = (*range(96, 256, 16), *range(256, 512, 64), 768, 1536, 3072, 6144)
+_TPU_ROWS = (96, 192, 384, 768)
+_TPU_STEERED_ROWS = (128, 256)
 
 
 def token_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     """The sizes of `forward`, for a budget of `largest` tokens."""
-    return _powers(largest, smallest)
+    return _with(_TPU_TOKENS if on_tpu else (), _powers(largest, smallest))
 
 
 def row_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     """The sizes of `sample`, for at most `largest` rows."""
-    return _powers(largest, smallest)
+    return _with(_TPU_ROWS if on_tpu else (), _powers(largest, smallest))
 
 
-def steer_buckets(largest: int, smallest: int) -> tuple[int, ...]:
-    """The sizes of `steer`. It needs few, since most of its work follows the live rows."""
-    return _powers(largest, smallest, first_power=3, step=3)
+def steer_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
+    """The sizes of `steer`. It has few, since it is slow to compile and most steps do without."""
+    sizes = _powers(largest, smallest, first_power=3, step=3)
+    return _with(_TPU_STEERED_ROWS if on_tpu else (), sizes)
+
+
+def _with(more: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted({*sizes, *(size for size in more if sizes[0] < size < sizes[-1])}))
 
 
 def _powers(largest: int, smallest: int, first_power: int = 0, step: int = 1) -> tuple[int, ...]:

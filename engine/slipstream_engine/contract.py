@@ -115,10 +115,6 @@ class Limits:
         """Whether a sequence of so many tokens takes LongRoPE's long factors, at every position."""
         return self.long_rope_above is not None and length > self.long_rope_above
 
-    def spare_pages(self, running: int) -> int:
-        """What a new sequence must leave free for those that run, or it would soon be preempted."""
-        return running
-
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:

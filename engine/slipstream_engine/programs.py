@@ -54,7 +54,7 @@ def start_up_programs(model: Model, limits: Limits) -> list[Program]:
     return [
         *(Program("forward", size) for size in buckets.token_buckets(tokens, smallest, on_tpu)),
         *(Program("sample", size) for size in buckets.row_buckets(rows, smallest, on_tpu)),
-        *(Program("steer", size) for size in buckets.steer_buckets(rows, smallest)),
+        *(Program("steer", size) for size in buckets.steer_buckets(rows, smallest, on_tpu)),
         Program("recount"),
         Program("copy"),
     ]

@@ -137,6 +137,9 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
 def plan(model: str, hardware: str, compiled: bool, as_json: bool, **flags: Any) -> None:
     """Show how MODEL would be laid out on a TPU host or slice, and what fits. It needs no TPU.
 
+    Each layout that fits is shown with its projected speed. To find what to rent for a given
+    load, see `slipstream-bench size`.
+
     MODEL is anything that `serve` takes, a config.json, or one of the presets below.
 
     \b
@@ -145,8 +148,10 @@ def plan(model: str, hardware: str, compiled: bool, as_json: bool, **flags: Any)
     """
     host = find_hardware(hardware)
     source = take(SourceOptions, flags)
-    layout, proof = worker.plan(model, source, EngineOptions(**flags), host, compiled=compiled)
-    report = PlanReport(model, host, layout, proof)
+    layout, proof, speeds = worker.plan(
+        model, source, EngineOptions(**flags), host, compiled=compiled
+    )
+    report = PlanReport(model, host, layout, proof, speeds)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
     if proof and proof.faults:
         raise SetupError(f"the compiled programs do not bear out the plan: {proof.faults[0]}")

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from slipstream_engine.planning.hardware import Hardware
-from slipstream_engine.planning.records import Layout, Proof
+from slipstream_engine.planning.records import Layout, LayoutSpeed, Proof
 from slipstream_engine.sizes import ceil_div, format_bytes
+from slipstream_server.plan_speeds import WORKLOAD, advice, speed_lines
 
 _FORMAT_VERSION = 1
 _SHORT_SEQUENCE = 1024
@@ -18,6 +19,7 @@ class PlanReport:
     hardware: Hardware
     layout: Layout
     proof: Proof | None
+    speeds: tuple[LayoutSpeed, ...]
 
     def as_json(self) -> dict[str, Any]:
         memory = self.layout.memory
@@ -35,6 +37,11 @@ class PlanReport:
             "per_replica": dataclasses.asdict(memory.limits)
             | {"sequences_that_fit": self._sequences_that_fit()},
             "notice": memory.notice,
+            "projected": {
+                "workload": WORKLOAD,
+                "layouts": list(map(dataclasses.asdict, self.speeds)),
+                "advice": list(advice(self.speeds, self.layout)),
+            },
             "compiled": self.proof and dataclasses.asdict(self.proof),
         }
 
@@ -59,6 +66,8 @@ class PlanReport:
             f"and up to {_count(limits.max_sequences, 'sequence')} at once (--max-num-seqs)",
             *(f"  room for {_count(n, 'sequence')} of {size:,} tokens" for size, n in fits.items()),
             *([f"  {memory.notice}"] if memory.notice else []),
+            "",
+            *speed_lines(self.speeds, layout),
             "",
         ]
         if self.proof is None:

@@ -12,7 +12,7 @@ from slipstream_engine.contract import Executor
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
 from slipstream_engine.planning.hardware import Hardware
-from slipstream_engine.planning.records import Layout, Machine, Proof
+from slipstream_engine.planning.records import Layout, Machine, Plan
 
 if TYPE_CHECKING:
     from slipstream_engine.checkpoints.locate import Checkpoint
@@ -64,7 +64,7 @@ def lay_out(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
 
 def plan(
     model: str, source: SourceOptions, options: EngineOptions, hardware: Hardware, *, compiled: bool
-) -> tuple[Layout, Proof | None]:
+) -> Plan:
     from slipstream_engine.planning.plan import plan_for_hardware
 
     return plan_for_hardware(model, source, options, hardware, compiled=compiled)

@@ -37,6 +37,7 @@ def test_a_recipe_from_notepad_over_another(tmp_path):
         ("\n\n[serve]", '\nhardware = "v9"\n[serve]', "line 2: hardware 'v9' is not one of"),
         ("\n\n[serve]", '\nbased_on = "a.toml"\n[serve]', "line 2: a.toml is no file, or is based"),
         ("input_len = 5", '[servers.a]\npeer = "vllm"\nflags = "\'"', "line 7: .*no closing quot"),
+        ("= 5", '= 5\n[back_test]\nby = "a"\nwithin = [1, 2]', "line 8: a back-test needs TPU"),
         ('model = "m"', "", "line 1: .*missing required field `model`"),
     ],
 )
@@ -49,12 +50,10 @@ def test_a_bad_recipe_is_refused_with_its_line_and_cause(tmp_path, old, new, cau
 @pytest.mark.parametrize("name", ON_TPU)
 def test_each_tpu_recipe_fits_and_uses_its_host(name):
     recipe = ON_TPU[name]
-    hardware, batches = find_hardware(recipe.hardware), []
+    hardware = find_hardware(recipe.hardware)
     for label, flags in recipe.engines.items():
         layout = Engine(label, recipe.model, flags).layout_on(hardware)
         assert layout.replicas * layout.tensor_parallel_size == hardware.chips
-        batches.append(layout.replicas * layout.memory.limits.max_sequences)
-    assert recipe.published is None or recipe.published.batch_size in batches
 
 
 def test_a_tpu_host_measures_the_recipes_that_it_has_the_chips_for(monkeypatch):

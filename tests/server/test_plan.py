@@ -108,3 +108,20 @@ def test_it_prints_for_people_and_loads_no_libtpu():
     text = subprocess.check_output([sys.executable, "-c", script, "plan", "gemma-2b"], text=True)
     assert "8 replicas x tensor parallelism 1" in text and re.search(r"weights +4\.7 GiB", text)
     assert "jaxlib" in text and "libtpu" not in text
+
+
+def test_each_layout_that_fits_has_a_speed_and_the_advice_holds():
+    def projected(flags=""):
+        found = plan(f"llama-3.1-8b {flags}")
+        by_size = {x["tensor_parallel_size"]: x for x in found["projected"]["layouts"]}
+        return found, by_size, by_size[found["tensor_parallel_size"]]
+
+    found, by_size, default = projected()
+    assert list(by_size) == [2, 4, 8] and default["replicas"] == 1  # One chip cannot hold it.
+    same, shorter = found["projected"]["advice"]
+    assert "same context, --tensor-parallel-size 4" in same
+    flags, gain = re.search(r"context, (--max-model-len .*) is projected (\S+)", shorter).groups()
+    found, _, advised = projected(flags)
+    assert advised["max_model_len"] < default["max_model_len"] and not found["projected"]["advice"]
+    ratio = advised["output_throughput"] / default["output_throughput"]
+    assert ratio == pytest.approx(float(gain), abs=0.06) and ratio > 2

@@ -16,6 +16,7 @@ from slipstream_engine.planning import compiler_process
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.planning.layout import choose_layout
+from slipstream_engine.planning.priced_layouts import layout_speeds
 from slipstream_server.plan_report import PlanReport
 from tests.support import live, tiny_model
 from tests.tpu.test_attention import CASES
@@ -72,7 +73,8 @@ def job_for(model, hardware, options, ends_only=True):
 
 def check(model, job):
     proof, plan = prove(job), job.layout.memory
-    print(PlanReport(model, job.hardware, job.layout, proof).as_text())
+    speeds = layout_speeds(job.config, job.options, job.hardware, job.layout)
+    print(PlanReport(model, job.hardware, job.layout, proof, speeds).as_text())
     assert proof.faults == ()
     assert proof.total_bytes == pytest.approx(plan.total_bytes, rel=0.05)
     return proof

@@ -3,7 +3,7 @@
 import math
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -176,14 +176,14 @@ def take_target(flags: dict[str, Any]) -> Target:
     return Target(url=flags.pop("base_url"), **{name: flags.pop(name) for name in names})
 
 
-def take_workload(flags: dict[str, Any]) -> Workload:
-    """Builds it from its own flags, and removes them."""
+def take_workload(flags: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Workload:
+    """Builds it from its own flags, and removes them. A recipe takes the place of `defaults`."""
     own = {name: flags.pop(name) for name in _DEFAULTS if name in flags}
     given = {name: value for name, value in own.items() if was_given(name)}
     recipe, at_once = flags.pop("recipe"), flags.pop("all_at_once", False)
     if at_once and (given.keys() & {"max_concurrency", "request_rate"}):
         raise click.UsageError("--all-at-once goes with neither a concurrency nor a rate")
-    fields = msgspec.structs.asdict(_workload_of(recipe)) if recipe else {}
+    fields = msgspec.structs.asdict(_workload_of(recipe)) if recipe else dict(defaults)
     if at_once or "request_rate" in given:
         fields |= {"max_concurrency": None, "request_rate": None}
     elif not recipe:

@@ -6,11 +6,10 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from slipstream_bench.load.selection import Chosen, select
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.checkpoints.locate import find_tokenizer
+from slipstream_engine.planning.lengths import lognormal_lengths
 from slipstream_server.text.tokenizer import load_tokenizer
 
 Content = list[int] | str
@@ -92,7 +91,7 @@ def encoder(tokenizer: str) -> Callable[[str], list[int]]:
 def _lengths(workload: Workload, count: int, rng: random.Random) -> list[tuple[int, int]]:
     def draw(mean: int, longest: int) -> list[int]:
         if workload.lengths == "lognormal":
-            return _lognormal(count, mean, longest, rng)
+            return lognormal_lengths(count, mean, longest, rng)
         spread = mean // 2 if workload.lengths == "uniform" else 0
         return [rng.randint(mean - spread, mean + spread) for _ in range(count)]
 
@@ -102,17 +101,6 @@ def _lengths(workload: Workload, count: int, rng: random.Random) -> list[tuple[i
     if workload.lengths == "lognormal":
         return [(prompt, min(answer, total - prompt)) for prompt, answer in pairs]
     return list(pairs)
-
-
-def _lognormal(count: int, mean: int, longest: int, rng: random.Random) -> list[int]:
-    """With sigma 1, and scaled so that these very draws have that mean once they are clipped."""
-    draws = np.array([rng.lognormvariate(0, 1) for _ in range(count)])  # [count]
-    low, high = 0.0, longest / draws.min()
-    for _ in range(60):
-        middle = (low + high) / 2
-        too_short = np.clip(np.rint(middle * draws), 1, longest).mean() < mean
-        low, high = (middle, high) if too_short else (low, middle)
-    return list(map(int, np.clip(np.rint(high * draws), 1, longest)))
 
 
 def _tagged(

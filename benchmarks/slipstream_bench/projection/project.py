@@ -86,7 +86,7 @@ class Projector:
     def project(self, workload: Workload, price: float | None = None) -> Projection:
         """`price` is that of a chip for an hour."""
         limits, load = _limits(self.facts), workload.on(self.chips)
-        chats, _, doubts = prompts_in_ids(load, limits)
+        chats, _, doubts = prompts_in_ids(load, limits.vocab_size, limits.max_model_len)
         deployment = Deployment(
             replicas=self.facts["replicas"],
             limits=limits,
@@ -147,8 +147,8 @@ class Projector:
         )
 
 
-def prompts_in_ids(load: Workload, limits: Limits) -> Prompts:
-    prompts = make_prompts(load, limits.vocab_size, room=limits.max_model_len)
+def prompts_in_ids(load: Workload, vocab_size: int, context: int) -> Prompts:
+    prompts = make_prompts(load, vocab_size, room=context)
     if not load.dataset:
         return prompts
     if not load.tokenizer:

@@ -97,6 +97,7 @@ class _Simulation:
             for _ in range(deployment.replicas)
         ]
         self._free_clients = workload.max_concurrency or len(chats)
+        self._has_rate = workload.request_rate is not None
         self._due: deque[Conversation] = deque()
         self._open: dict[int, tuple[Request, Conversation]] = {}  # With the turns still to come.
         # Each activity gives the times at which it goes on. Ties keep their order.
@@ -141,9 +142,11 @@ class _Simulation:
         while self._due and self._free_clients:
             self._free_clients -= 1
             chat = self._due.popleft()
-            self._send(tuple(map(int, chat.system)), chat)
+            # As in `run`, a request that arrives at a rate is timed through its wait for a client.
+            sent = chat.due if self._has_rate else self._now
+            self._send(tuple(map(int, chat.system)), chat, sent)
 
-    def _send(self, history: tuple[int, ...], chat: Conversation) -> None:
+    def _send(self, history: tuple[int, ...], chat: Conversation, sent: float) -> None:
         content, output_len = chat.turns[0]
         prompt, longest = (*history, *map(int, content)), self._deployment.limits.max_model_len
         if len(prompt) + output_len > longest:
@@ -155,7 +158,7 @@ class _Simulation:
             id=next(self._numbers), prompt=prompt, max_tokens=output_len, sampling=self._sampling
         )
         self._open[request.id] = request, chat._replace(turns=chat.turns[1:])
-        self._sent[request.id] = self._now
+        self._sent[request.id] = sent
         self._inputs += len(prompt)
         replica = self._replicas[self._balancer.place([request])]
         replica.inbox.append(request)
@@ -207,7 +210,7 @@ class _Simulation:
         """A client's next request comes after the replica has begun to plan its next step."""
         yield self._now
         if chat.turns:
-            self._send(answered.prompt + (_TOKEN,) * answered.max_tokens, chat)
+            self._send(answered.prompt + (_TOKEN,) * answered.max_tokens, chat, self._now)
         else:
             self._free_clients += 1
             self._start_due()

@@ -1,7 +1,7 @@
 """Steps, quality, probes and projections, as tables."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from slipstream_bench.reports.caveats import doubt_names
@@ -9,6 +9,7 @@ from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, middle, 
 from slipstream_bench.reports.words import model_name, sampling_words, workload_words
 from slipstream_bench.results.doubts import fell_short
 from slipstream_bench.results.records import (
+    HostCosts,
     LoadResult,
     Peaks,
     ProbeResult,
@@ -16,6 +17,7 @@ from slipstream_bench.results.records import (
     QualityResult,
     Step,
     StepResult,
+    StepShape,
 )
 from slipstream_engine.sizes import format_bytes
 
@@ -31,7 +33,7 @@ def _step_row(result: StepResult, step: Step) -> dict[str, object]:
     return {
         "Kind": PROJECTED if result.priced_by else MEASURED + ", partial" * result.partial,
         "Engine": result.label,
-        "Step": f"decode of {sequences}" if tokens == 1 else f"prefill of {tokens}",
+        "Step": step_words(step.shape),
         "Context": context,
         "Sampling": (result.temperature and sampling_words(result.temperature, result.top_p)) or "",
         "ms": number(step.median_ms) + extremes,
@@ -40,6 +42,10 @@ def _step_row(result: StepResult, step: Step) -> dict[str, object]:
         "Share of it": f"{roofline / step.median_ms:.0%}" if roofline else "",
         "Doubts": doubt_names([result]),
     }
+
+
+def step_words(shape: StepShape) -> str:
+    return f"decode of {shape.sequences}" if shape.tokens == 1 else f"prefill of {shape.tokens}"
 
 
 def peaks_words(peaks: Peaks) -> str:
@@ -117,12 +123,12 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
     return Table(map(row, results))
 
 
-def latency_cells(figures: Mapping[str, Any]) -> dict[str, str]:
+def latency_cells(figures: Mapping[str, Any], tail: str = "p99") -> dict[str, str]:
     """From figures under the names that a LoadResult gives them."""
     cells = {}
     for name, words in (("ttft", "First token"), ("tpot", "Per token")):
-        median, p99 = (figures.get(f"{kind}_{name}_ms") for kind in ("median", "p99"))
-        cells[f"{words}, ms (p99)"] = f"{number(median)} ({number(p99)})" * (median is not None)
+        median, slow = (figures.get(f"{kind}_{name}_ms") for kind in ("median", tail))
+        cells[f"{words}, ms ({tail})"] = f"{number(median)} ({number(slow)})" * bool(median)
     return cells
 
 
@@ -148,10 +154,13 @@ def time_table(results: Sequence[Projection]) -> Table:
     )
 
 
-def host_words(result: Projection) -> str:
-    host = result.host
+def host_words(results: Sequence[Projection]) -> str:
+    def micro(seconds: Callable[[HostCosts], float], digits: int = 0) -> str:
+        figures = sorted(1e6 * seconds(result.host) for result in results)
+        return " to ".join(dict.fromkeys(f"{figures[end]:,.{digits}f}" for end in (0, -1)))
+
     return (
-        f"The host's costs are measured: {(host.step + host.dispatch) * 1e6:,.0f} µs a step, "
-        f"{host.step_per_sequence * 1e6:.1f} µs more for each sequence in it, and "
-        f"{host.front_end_per_token * 1e6:.0f} µs of the front end's time for a token."
+        f"The host's costs are measured: {micro(lambda x: x.step + x.dispatch)} µs a step, "
+        f"{micro(lambda x: x.step_per_sequence, 1)} µs more for each sequence in it, and "
+        f"{micro(lambda x: x.front_end_per_token)} µs of the front end's time for a token."
     )

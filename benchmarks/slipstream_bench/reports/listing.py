@@ -44,7 +44,7 @@ def listing(results: Sequence[Record]) -> str:
         engine_tables.time_table(projections),
     ]
     notes = [engine_tables.peaks_words(x.peaks) for x in steps if x.peaks]
-    notes += map(engine_tables.host_words, projections)
+    notes += [engine_tables.host_words(projections)] if projections else []
     texts = [table.markdown(aligned=True) for table in tables if table.rows]
     return "\n\n".join([*texts, *doubt_notes(results), *dict.fromkeys(notes)])
 

@@ -4,13 +4,14 @@ import hashlib
 import io
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from slipstream_bench.outputs import Kind
 from slipstream_bench.reports.caveats import doubt_names
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, middle
+from slipstream_bench.reports.tpu_entries import Entry
 from slipstream_bench.reports.words import grouped, model_name, work_of
 from slipstream_bench.results.records import LoadResult, Record, StepResult
 
@@ -94,6 +95,33 @@ def plot_steps(results: Sequence[StepResult], suffix: str) -> bytes:
     return _drawn(draw, 2, f"One step of {model_name(results[0])}, {kind}", results, suffix)
 
 
+def plot_published(
+    pairs: Sequence[tuple[Entry, Entry]], results: Sequence[Record], suffix: str
+) -> bytes:
+    """Each pair is a published row and ours."""
+
+    def draw(panels: Sequence["Axes"]) -> None:
+        (axes,) = panels
+        for place, (theirs, ours) in enumerate(pairs):
+            style = {"hatch": "//", "alpha": 0.6} if ours.kind == PROJECTED else {}
+            for x, shift, more in ((theirs, -0.2, {"color": "grey"}), (ours, 0.2, style)):
+                look: dict[str, Any] = {"color": "C0", "label": f"{x.label}, {x.kind}", **more}
+                axes.barh(place + shift, x.per_chip, 0.4, **look)
+            if ours.halved:
+                label = "The same with the assumed efficiencies halved"
+                axes.plot(ours.halved / ours.chips, place + 0.2, "k|", label=label)
+        names = [f"{x.model}, {x.dtype}, {x.device}, cache {x.cache_length}" for x, _ in pairs]
+        axes.set_yticks(range(len(pairs)), names)
+        axes.set(xlabel="Output tokens/s for each chip")
+        axes.invert_yaxis()
+        handles, labels = axes.get_legend_handles_labels()
+        once = dict(zip(labels, handles, strict=True))
+        axes.legend(once.values(), once.keys())
+
+    size = 9, 1.5 + 0.32 * len(pairs)
+    return _drawn(draw, 1, "Beside the published rows", results, suffix, size)
+
+
 def _starred(name: str, results: Sequence[Record]) -> str:
     return name + " *" * bool(doubt_names(results))
 
@@ -104,6 +132,7 @@ def _drawn(
     title: str,
     results: Sequence[Record],
     suffix: str,
+    size: tuple[float, float] | None = None,  # In inches.
 ) -> bytes:
     # Late, since it takes a while.
     from matplotlib import rc_context
@@ -111,7 +140,7 @@ def _drawn(
 
     # The same results give the same bytes, and a $ in a label is no formula.
     with rc_context({"svg.hashsalt": "0", "svg.fonttype": "none", "text.parse_math": False}):
-        figure = Figure(figsize=(4.5 * panels, 3.2), layout="constrained")
+        figure = Figure(figsize=size or (4.5 * panels, 3.2), layout="constrained")
         figure.suptitle(title)
         if names := doubt_names(results):
             figure.supxlabel(f"* Doubts: {names}", fontsize="small", wrap=True)

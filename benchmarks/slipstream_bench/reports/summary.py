@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +13,13 @@ from slipstream_bench.outputs import Output
 from slipstream_bench.recipe_files import all_recipes
 from slipstream_bench.recipes import Recipe
 from slipstream_bench.reports import engine_tables, plots
+from slipstream_bench.reports.back_test import back_test_table
 from slipstream_bench.reports.caveats import doubt_notes
 from slipstream_bench.reports.listing import only
 from slipstream_bench.reports.load_tables import load_table
-from slipstream_bench.reports.tables import Table, escape
-from slipstream_bench.reports.tpu_table import tpu_entries, tpu_table
+from slipstream_bench.reports.tables import escape
+from slipstream_bench.reports.tpu_entries import beside_published, tpu_entries
+from slipstream_bench.reports.tpu_tables import tpu_tables
 from slipstream_bench.reports.words import grouped, machine_words
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import (
@@ -87,7 +89,7 @@ class Summary:
         recipes = [recipe for recipe in all_recipes(folders.recipes) if recipe.title]
         self._plot_paths = folders.plots(recipes)
         self._results = {recipe.name: self._stored(recipe) for recipe in recipes}
-        sections = grouped(recipes, lambda recipe: recipe.title)
+        sections = grouped(sorted(recipes, key=lambda x: x.position), lambda x: x.title)
         parts = [part for section in sections for part in self._section(section)]
         self.text = "\n\n".join([_OPENING, *parts]) + "\n"
 
@@ -118,12 +120,11 @@ class Summary:
         results = [result for recipe in recipes for result in self._results[recipe.name]]
         yield f"## {escape(recipes[0].title)}"
         yield from dict.fromkeys(recipe.about.strip() for recipe in recipes if recipe.about)
-        yield from (table.markdown() for table in self._tables(recipes, results) if table.rows)
+        yield from self._tables(recipes, results)
         yield from doubt_notes(results)
-        for recipe in recipes:
-            if recipe.published and recipe.published.remark:
-                yield f"† {escape(recipe.published.remark)}"
-        yield from self._pictures(recipes[0], results)
+        yield from _remarks(recipes)
+        if recipes[0].plot:
+            yield from self._pictures(recipes, results)
         if results:
             yield " ".join(dict.fromkeys(_notes(results)))
         if missing := [recipe for recipe in recipes if not self._results[recipe.name]]:
@@ -137,42 +138,65 @@ class Summary:
         has_peers = any(x.peer for recipe in recipes for x in recipe.servers.values())
         yield f'```sh\nmake {"peers " * has_peers}bench ARGS="{wanted}"\n```'
 
-    def _tables(self, recipes: Sequence[Recipe], results: Sequence[Result]) -> Iterator[Table]:
+    def _tables(self, recipes: Sequence[Recipe], results: Sequence[Result]) -> Iterator[str]:
         loads, projections = only(LoadResult, results), only(Projection, results)
-        if recipes[0].on_tpu:
-            yield tpu_table(tpu_entries(recipes, self._results))
-            yield engine_tables.time_table(projections)
+        steps = engine_tables.step_table(only(StepResult, results))
+        shown, folded = [], {}
+        if any(recipe.back_test for recipe in recipes):
+            shown.append(back_test_table(recipes, self._results))
+        elif recipes[0].on_tpu:
+            shown += [*tpu_tables(tpu_entries(recipes, self._results)), steps]
+            folded["Where the time goes"] = engine_tables.time_table(projections)
         else:
-            yield load_table(loads, in_turns=True)
-            yield engine_tables.projection_table(projections, loads)
-        yield engine_tables.quality_table(only(QualityResult, results))
-        yield engine_tables.probe_table(only(ProbeResult, results))
-        yield engine_tables.step_table(only(StepResult, results))
+            shown.append(load_table(loads, in_turns=True))
+            shown.append(engine_tables.projection_table(projections, loads))
+            if loads:
+                folded["The steps"] = steps
+            else:
+                shown.append(steps)
+        shown.append(engine_tables.quality_table(only(QualityResult, results)))
+        shown.append(engine_tables.probe_table(only(ProbeResult, results)))
+        yield from (table.markdown() for table in shown if table.rows)
+        for name, table in folded.items():
+            if table.rows:
+                yield f"<details><summary>{name}</summary>\n\n{table.markdown()}\n\n</details>"
 
-    def _pictures(self, recipe: Recipe, results: Sequence[Result]) -> Iterator[str]:
+    def _pictures(self, recipes: Sequence[Recipe], results: Sequence[Result]) -> Iterator[str]:
         loads, steps = only(LoadResult, results), only(StepResult, results)
-        path = self._plot_paths[recipe.title]
-        if steps:
-            self.plots[path] = (
-                functools.partial(plots.plot_steps, steps, path.suffix),
-                plots.digest(steps),
-            )
-        elif len({x.label for x in loads}) > 1 and not recipe.on_tpu:
-            self.plots[path] = (
-                functools.partial(plots.plot_loads, loads, path.suffix),
-                plots.digest(loads),
-            )
+        path = self._plot_paths[recipes[0].title]
+        pairs = beside_published(tpu_entries(recipes, self._results) if recipes[0].on_tpu else [])
+        draw: Callable[[str], bytes]
+        if pairs:
+            draw, drawn = functools.partial(plots.plot_published, pairs, results), results
+        elif steps:
+            draw, drawn = functools.partial(plots.plot_steps, steps), steps
+        elif len({x.label for x in loads}) > 1 and not recipes[0].on_tpu:
+            draw, drawn = functools.partial(plots.plot_loads, loads), loads
         else:
             return
+        self.plots[path] = functools.partial(draw, path.suffix), plots.digest(drawn)
         yield f"![A plot of the table above]({path.relative_to(self._folders.root)})"
 
 
+def _remarks(recipes: Sequence[Recipe]) -> Iterator[str]:
+    for recipe in recipes:
+        if recipe.published and recipe.published.remark:
+            yield f"† {escape(recipe.published.remark)}"
+    remarks = (escape(recipe.back_test.remark) for recipe in recipes if recipe.back_test)
+    if sources := " ".join(dict.fromkeys(filter(None, remarks))):
+        yield sources
+
+
 def _notes(results: Sequence[Result]) -> Iterator[str]:
-    for result in results:
-        where, packages = result.environment, result.environment.packages
+    def listed(words: Iterable[object]) -> str:
+        return " and ".join(dict.fromkeys(map(str, words)))
+
+    for alike in grouped(results, lambda x: machine_words(x.environment.machine)):
+        places = [result.environment for result in alike]
         yield escape(
-            f"Made on {result.date} at commit {where.commit}, with JAX {packages.get('jax')}, "
-            f"on {machine_words(where.machine)}."
+            f"Made on {listed(x.date for x in alike)} at {listed(x.commit for x in places)}, "
+            f"with JAX {listed(x.packages.get('jax') for x in places)}, "
+            f"on {machine_words(places[0].machine)}."
         )
     for result in results:
         if version := result.server.get("version"):
@@ -181,4 +205,5 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
             yield escape(f"Steps are priced by {result.priced_by}.")
         if isinstance(result, StepResult) and result.peaks:
             yield engine_tables.peaks_words(result.peaks)
-    yield from map(engine_tables.host_words, only(Projection, results)[:1])
+    if projections := only(Projection, results):
+        yield engine_tables.host_words(projections)

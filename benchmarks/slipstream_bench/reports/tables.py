@@ -31,8 +31,13 @@ class Table:
         for row in self.rows:
             cells = [escape(row.get(name, "")) for name in self.columns]
             # So that no eye takes a projection for a measurement.
-            slanted = row.get("Kind") == PROJECTED and not aligned
-            lines.append([f"*{cell}*" if slanted and cell else cell for cell in cells])
+            kinds = [row.get("Kind") or name.rpartition(", ")[2] for name in self.columns]
+            lines.append(
+                [
+                    f"*{cell}*" if kind == PROJECTED and cell and not aligned else cell
+                    for kind, cell in zip(kinds, cells, strict=True)
+                ]
+            )
         widths = [max(map(len, column)) * aligned for column in zip(*lines, strict=True)]
         return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 

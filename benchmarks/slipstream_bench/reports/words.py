@@ -37,13 +37,10 @@ def workload_words(load: Workload) -> str:
     pace = [f"{load.request_rate:g} a second"] if load.request_rate else []
     if clients := load.max_concurrency:
         pace.append(f"{clients:,} client{'s' * (clients > 1)}")
-    lengths = f"{load.input_len}/{load.output_len}" + f" {load.lengths}" * (load.lengths != "fixed")
     words = [
         f"{load.num_prompts:,} prompt{'s' * (load.num_prompts > 1)}",
         *(pace or ["all at once"]),
-        load.dataset or lengths,
-        f"prefix {load.prefix_len}" * bool(load.prefix_len),
-        f"{load.turns} turns" * (load.turns > 1),
+        *shape_words(load),
         "chat" * (load.api == "chat"),
         sampling_words(**load.sampling_settings)
         * bool(load.temperature or load.repetition_penalty),
@@ -51,13 +48,22 @@ def workload_words(load: Workload) -> str:
     return "for each chip: " * load.per_chip + ", ".join(filter(None, words))
 
 
+def shape_words(load: Workload) -> list[str]:
+    lengths = f"{load.input_len}/{load.output_len}" + f" {load.lengths}" * (load.lengths != "fixed")
+    return [
+        load.dataset or lengths,
+        *[f"prefix {load.prefix_len}"] * bool(load.prefix_len),
+        *[f"{load.turns} turns"] * (load.turns > 1),
+    ]
+
+
 def sampling_words(
     temperature: float, top_p: float, top_k: int = 0, repetition_penalty: float = 1
 ) -> str:
     words = [
         f"temperature {temperature:g}" if temperature else "greedy",
-        f"top-k {top_k}" * bool(top_k),
-        f"top-p {top_p:g}" * (top_p < 1),
+        f"top-k {top_k}" * bool(temperature and top_k),
+        f"top-p {top_p:g}" * bool(temperature and top_p < 1),
         f"repetition penalty {repetition_penalty:g}" * (repetition_penalty != 1),
     ]
     return ", ".join(filter(None, words))

@@ -14,21 +14,15 @@ log = logging.getLogger(__name__)
 
 def shapes_within(grid: StepGrid, limits: Limits) -> tuple[list[StepShape], dict[str, str]]:
     """Those that fit, and a doubt if any does not."""
-    wanted = [StepShape(n, 1, context) for context in grid.context_lens for n in grid.batch_sizes]
-    wanted += [
-        StepShape(1, tokens, context)
-        for context in grid.prefill_context_lens
-        for tokens in grid.prefill_lens
-    ]
-    fitting = []
-    for shape in dict.fromkeys(wanted):
+    wanted, fitting = [StepShape(*sizes) for sizes in grid.sizes], []
+    for shape in wanted:
         if flag := _limit_passed(shape, limits):
             log.warning("left out %d x %d tokens after %d: see %s", *shape.sizes, flag)
         else:
             fitting.append(shape)
     if not fitting:
         raise SetupError("none of the steps fits the engine's limits")
-    if not (left_out := [x.sizes for x in dict.fromkeys(wanted) if x not in fitting]):
+    if not (left_out := [x.sizes for x in wanted if x not in fitting]):
         return fitting, {}
     listed = ", ".join("{} x {} tokens after {}".format(*sizes) for sizes in left_out)
     return fitting, {"skipped steps": f"these do not fit the engine's limits: {listed}"}

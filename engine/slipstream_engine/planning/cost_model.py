@@ -94,22 +94,26 @@ class CostModel:
         }
 
     def _of_rows(self, rows: Sequence[Row]) -> Seconds:
-        """The step takes as long as the kind of row that needs most."""
         # Hashing each row's options would take longer than all the rest of a step's price.
-        counts = Counter([id(row.sampling) for row in rows])
-        if len(counts) == 1:
-            return self.sample(rows[0].sampling, len(rows), len(rows))
-        kinds = Counter(_without_seed(row.sampling) for row in rows)
-        steers = any(kind.steers for kind in kinds)
-        costs = (self.sample(kind, count, len(rows), steers) for kind, count in kinds.items())
-        return max(costs, key=lambda parts: sum(parts.values()), default={})
+        if len({id(row.sampling) for row in rows}) == 1:
+            return self.sample(rows[0].sampling, len(rows))
+        return self._of_kinds(Counter(_without_seed(row.sampling) for row in rows)) if rows else {}
 
-    def _sample(self, sampling: Sampling, alike: int, rows: int, steers: bool = False) -> Seconds:
-        """Of a step of so many rows, of which `alike` have these options."""
+    def _sample(self, sampling: Sampling, rows: int) -> Seconds:
+        return self._of_kinds({sampling: rows})
+
+    def _of_kinds(self, counts: Mapping[Sampling, int]) -> Seconds:
+        """All rows share a greedy step's work, and each kind of row adds what it needs beyond."""
         work, prices = self.work, self._prices
-        buckets = work.steer_buckets if steers or sampling.steers else work.sample_buckets
-        bucket = _bucket(buckets, rows)
-        passes, all_reduces = sampler_work(sampling, alike, bucket, vocab_size=work.vocab_size)
+        buckets = work.steer_buckets if any(x.steers for x in counts) else work.sample_buckets
+        bucket = _bucket(buckets, sum(counts.values()))
+        passes, all_reduces = greedy = sampler_work(
+            Sampling(), bucket, bucket, work.vocab_size, work.chips
+        )
+        for sampling, count in counts.items():
+            own = sampler_work(sampling, count, bucket, work.vocab_size, work.chips)
+            passes += own.passes - greedy.passes
+            all_reduces += own.all_reduces - greedy.all_reduces
         return {
             LOGITS: prices.matmul(work.head, bucket),
             QUANTIZATION: prices.beside_matmul(work.head, bucket),

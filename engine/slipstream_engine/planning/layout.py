@@ -66,7 +66,11 @@ def choose_layout(
 
 
 def layout_of_size(
-    config: ModelConfig, options: EngineOptions, machine: Machine, size: int, reason: str
+    config: ModelConfig,
+    options: EngineOptions,
+    machine: Machine,
+    size: int,
+    reason: str = "as --tensor-parallel-size asks",
 ) -> Layout:
     model = make_model(config, AbstractMesh((size,), (AXIS,)), machine.platform, options)
     memory = plan_memory(model, options, machine.free_bytes)
@@ -81,7 +85,7 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
     if machine.hosts > 1:
         return layout(machine.chips, f"one replica spans the {machine.hosts} hosts")
     if size := options.tensor_parallel_size:
-        return layout(size, "as --tensor-parallel-size asks")
+        return layout(size)
     # Sizes between one chip and all have not been tried on hardware, so they need the flag,
     # unless the model divides no further.
     share = machine.chips // (options.data_parallel_size or 1)

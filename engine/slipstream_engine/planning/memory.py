@@ -188,9 +188,13 @@ def _output_bytes(model: Model, limits: Limits) -> int:
     inputs = batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens))
     results = limits.max_step_rows * (model.config.width + 2 * MAX_TOP_LOGPROBS + 16)
     inputs += batch.packed_size(batch.steering_shapes(limits.max_step_rows))
-    # Masks of two steps, and the empty ones that stay.
-    masks = 4 * device_bytes(programs.banned_type(model, limits.max_step_rows))
-    return 2 * 2 * 4 * (inputs + results) + masks
+    # Two steps may each have their own of these, and empty ones stay on the device.
+    optional = (
+        programs.banned_type(model, limits.max_step_rows),
+        programs.biases_type(model, limits.max_step_rows),
+        programs.whole_table_type(model, limits),
+    )
+    return 2 * 2 * 4 * (inputs + results) + 4 * device_bytes(optional)
 
 
 def device_bytes(types: Any) -> int:

@@ -3,24 +3,37 @@
 import jax
 
 from slipstream_engine.checkpoints.locate import find_model
+from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import HARDWARE, Hardware
 from slipstream_engine.planning.layout import choose_layout
-from slipstream_engine.planning.records import Layout, Proof
+from slipstream_engine.planning.priced_layouts import layout_speeds
+from slipstream_engine.planning.records import Layout, Plan
 
 
 def plan_for_hardware(
     model: str, source: SourceOptions, options: EngineOptions, hardware: Hardware, *, compiled: bool
-) -> tuple[Layout, Proof | None]:
-    jax.config.update("jax_platforms", "cpu")
+) -> Plan:
+    keep_off_devices()
     checkpoint = find_model(model, source)
     config, options = read_config(checkpoint.config), checkpoint.settle(options)
+    layout = layout_on(config, options, hardware)
+    proof = prove(Job(config, options, hardware, layout)) if compiled else None
+    return Plan(layout, proof, layout_speeds(config, options, hardware, layout))
+
+
+def layout_on(config: ModelConfig, options: EngineOptions, hardware: Hardware) -> Layout:
+    """The one that `serve` would choose. If none fits, the error suggests larger hardware too."""
+    keep_off_devices()
     larger = {
         f"--hardware {host.name}": host.machine
         for host in sorted(HARDWARE, key=lambda host: host.generation != hardware.generation)
         if host.chips * host.memory_bytes > hardware.chips * hardware.memory_bytes
     }
-    layout = choose_layout(config, options, hardware.machine, larger)
-    return layout, prove(Job(config, options, hardware, layout)) if compiled else None
+    return choose_layout(config, options, hardware.machine, larger)
+
+
+def keep_off_devices() -> None:
+    jax.config.update("jax_platforms", "cpu")

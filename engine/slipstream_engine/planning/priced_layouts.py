@@ -1,12 +1,15 @@
-"""Every layout of a model that fits a TPU host or slice, each with its cost model."""
+"""Every layout of a model that fits a TPU host or slice, and its projected speed in chats."""
 
 import contextlib
 import dataclasses
+import random
 
 from jax.sharding import AbstractMesh
 
 from slipstream_engine import sharding
+from slipstream_engine.contract import Sampling
 from slipstream_engine.devices import AXIS
+from slipstream_engine.errors import SetupError
 from slipstream_engine.model import make_model
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
@@ -14,8 +17,12 @@ from slipstream_engine.planning.chip_work import chip_work
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, Hardware
 from slipstream_engine.planning.layout import layout_of_size
+from slipstream_engine.planning.lengths import lognormal_lengths
 from slipstream_engine.planning.memory import DoesNotFit
-from slipstream_engine.planning.records import Layout
+from slipstream_engine.planning.records import CHAT, Layout, LayoutSpeed
+from slipstream_engine.planning.steady_state import Lengths, SteadyState
+
+_REQUESTS = 400
 
 
 def cost_model_of(
@@ -26,29 +33,60 @@ def cost_model_of(
     return CostModel(chip_work(model, layout.memory.limits), hardware.generation)
 
 
-def fitting_layouts(
-    config: ModelConfig, options: EngineOptions, hardware: Hardware
-) -> list[Layout]:
-    """One for each tensor-parallel size that uses all the chips, whatever sizes the options name.
-    A layout whose cache cannot hold the context that was asked for has a shorter one."""
+def replica_sizes(config: ModelConfig, hardware: Hardware) -> list[int]:
+    """The tensor-parallel sizes at which replicas can use all the chips."""
     sizes = {*CHIP_BOUNDS, hardware.chips} if hardware.hosts == 1 else {hardware.chips}
+    return [x for x in sharding.shard_counts(config) if x in sizes and x <= hardware.chips]
+
+
+def layout_speeds(
+    config: ModelConfig, options: EngineOptions, hardware: Hardware, chosen: Layout
+) -> tuple[LayoutSpeed, ...]:
+    """Of the chosen layout, and of each other that fits, if need be with a shorter context."""
+    context = min(2 * CHAT.longest, chosen.memory.limits.max_model_len)
     free = dataclasses.replace(options, tensor_parallel_size=None, data_parallel_size=None)
-    found = []
-    for size in sharding.shard_counts(config):
-        if size in sizes and size <= hardware.chips:
-            with contextlib.suppress(DoesNotFit):
-                found.append(_shortened_to_fit(config, free, hardware, size))
-    return found
+    layouts = {}
+    for size in replica_sizes(config, hardware):
+        with contextlib.suppress(SetupError):
+            layout = _shortened_to_fit(config, free, hardware, size)
+            if layout.memory.limits.max_model_len >= context:
+                layouts[size, layout.replicas] = layout
+    layouts[chosen.tensor_parallel_size, chosen.replicas] = chosen
+    chats = _chats(context)
+
+    def speed(layout: Layout) -> LayoutSpeed:
+        costs, limits = cost_model_of(config, options, hardware, layout), layout.memory.limits
+        found = SteadyState(costs, limits, chats, Sampling()).fastest()
+        return LayoutSpeed(
+            replicas=layout.replicas,
+            tensor_parallel_size=layout.tensor_parallel_size,
+            max_model_len=limits.max_model_len,
+            sequences=round(layout.replicas * found.sequences),
+            output_throughput=layout.replicas * found.output_throughput,
+            step_ms=1000 * found.step_seconds,
+            doubts=costs.unsupported_prices,
+        )
+
+    return tuple(speed(layouts[key]) for key in sorted(layouts))
 
 
 def _shortened_to_fit(
     config: ModelConfig, options: EngineOptions, hardware: Hardware, size: int
 ) -> Layout:
-    reason = "as --tensor-parallel-size asks"
     try:
-        return layout_of_size(config, options, hardware.machine, size, reason)
+        return layout_of_size(config, options, hardware.machine, size)
     except DoesNotFit as error:
         if not error.context:
             raise
         shorter = dataclasses.replace(options, max_model_len=error.context)
-        return layout_of_size(config, shorter, hardware.machine, size, reason)
+        return layout_of_size(config, shorter, hardware.machine, size)
+
+
+def _chats(context: int) -> list[Lengths]:
+    """In a short context, a prompt and its answer are each cut to half of it."""
+    rng, half = random.Random(0), max(1, context // 2)
+    prompts, outputs = (
+        [min(x, half) for x in lognormal_lengths(_REQUESTS, mean, CHAT.longest, rng)]
+        for mean in (CHAT.input_len, CHAT.output_len)
+    )
+    return list(map(Lengths, prompts, outputs))

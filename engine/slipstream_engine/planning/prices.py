@@ -44,7 +44,7 @@ class Prices:
             return self._moving(rows * matmul.inputs * _ROTATION_BYTES, MATMUL_BANDWIDTH_SHARE)
         if matmul.recipe == "int4":
             # Nothing has timed the widening, so we assume that it uses up all that int4 saves.
-            as_int8 = matmul._replace(weight_bytes=matmul.outputs * matmul.inputs)
+            as_int8 = matmul._replace(weight_bytes=matmul.outputs * (matmul.inputs + 4))
             return self.matmul(as_int8, rows) - self.matmul(matmul, rows)
         return 0.0
 

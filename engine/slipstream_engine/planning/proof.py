@@ -35,7 +35,7 @@ def compile_and_judge(job: Job) -> Proof:
     if job.ends_only:
         kinds = [list(alike) for _, alike in itertools.groupby(every, lambda each: each.kind)]
         ends = [kind[end] for kind in kinds for end in (0, -1)]
-        # `steer` does the same work on a block of rows whatever its bucket, so one end will do.
+        # `steer` is slow to compile, and its largest bucket needs the most memory.
         last_steer = [each for each in ends if each.kind == "steer"][-1]
         wanted = list(dict.fromkeys(last_steer if x.kind == "steer" else x for x in ends))
     compiled = programs.compile_programs(model, plan.limits, wanted)

@@ -48,6 +48,31 @@ class Layout:
         return f"{replicas} replica{'s' * (replicas > 1)} x tensor parallelism {size}"
 
 
+class ChatLengths(NamedTuple):
+    """Lognormal, in tokens."""
+
+    input_len: int  # These two are means.
+    output_len: int
+    longest: int  # Of a prompt, and of an answer.
+
+
+# Layouts are compared on these, which are ShareGPT's with Llama-3's tokenizer.
+CHAT = ChatLengths(121, 233, 1024)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutSpeed:
+    """Projected for CHAT, of all replicas together, with as many sequences as they hold."""
+
+    replicas: int
+    tensor_parallel_size: int
+    max_model_len: int
+    sequences: int
+    output_throughput: float
+    step_ms: float
+    doubts: dict[str, str]  # The prices that no timing stands behind.
+
+
 class Matmul(NamedTuple):
     outputs: int
     inputs: int
@@ -102,3 +127,9 @@ class Proof:
     # Weights, cache, counts, all code, the largest scratch and two steps' outputs.
     total_bytes: int
     faults: tuple[str, ...]  # Those of the programs too. Empty means that the plan holds.
+
+
+class Plan(NamedTuple):
+    layout: Layout
+    proof: Proof | None
+    speeds: tuple[LayoutSpeed, ...]  # Of that layout, and of the others that fit.

@@ -22,7 +22,8 @@ class Lengths(NamedTuple):
 
     prompt: int
     output: int
-    cached: int = 0  # The prefix cache holds this much of the prompt.
+    cached: int = 0  # The prefix cache holds this much of the prompt,
+    shared: int = 0  # and other sequences hold this much of that in the same pages.
 
 
 class Speed(NamedTuple):
@@ -51,12 +52,13 @@ class SteadyState:
         """As many as the slots or the cache hold. A long answer holds its pages for longer."""
         limits = self._limits
         held = sum(
-            x.output * statistics.fmean(ceil_div(at + 1, limits.page_size) for at in _positions(x))
+            x.output
+            * statistics.fmean(
+                ceil_div(at + 1 - x.shared, limits.page_size) for at in _positions(x)
+            )
             for x in self._requests
         )
-        each = (
-            held / self._outputs + limits.spare_pages(limits.max_sequences) / limits.max_sequences
-        )
+        each = held / self._outputs + 1  # The scheduler keeps a spare page for each sequence.
         return max(1, min(limits.max_sequences, int(limits.page_count / each)))
 
     def fastest(self) -> Speed:
@@ -78,10 +80,21 @@ class SteadyState:
         seconds = (
             total(costs.forward(min(decodes + x, limits.max_step_tokens)) for x in chunks)
             + max(0, steps - len(chunks)) * total([costs.forward(decodes)])
-            + steps * total([costs.sample(self._sampling, decodes, decodes)])
+            + steps * total([costs.sample(self._sampling, decodes)])
             + self._attention
         )
         return Speed(self._outputs / steps, seconds / steps, len(prompts) / seconds)
+
+    def alone(self, request: Lengths) -> tuple[float, float]:
+        """The seconds to its first token, and for each other, on a replica with nothing else."""
+        costs, budget = self._costs, self._limits.max_step_tokens
+        sample = costs.sample(self._sampling, 1)
+        chunks = [
+            min(budget, request.prompt - x) for x in range(request.cached, request.prompt, budget)
+        ]
+        first = total([sample, *map(costs.forward, chunks)]) + self._of_prompt(request)
+        halfway = request.prompt + request.output // 2
+        return first, total([sample, costs.forward(1), costs.attention([(halfway, 1)], 1)])
 
     def _of_prompt(self, request: Lengths) -> float:
         budget = self._limits.max_step_tokens

@@ -204,7 +204,7 @@ class Scheduler:
             has_room = self._free_slots and len(step.rows) < self._limits.max_step_rows
             if not (has_room and choice and choice.is_choice_after(leader)):
                 return
-            pages = self._take(shared, len(unfinished))
+            pages = self._pool.take(shared, len(unfinished), spare=len(self._running))
             if pages is None:
                 return
             self._start(choice, pages, full, step.now)
@@ -226,7 +226,8 @@ class Scheduler:
         if len(found) < len(keys) and keys[len(found)] in step.filling:
             return None
         new = ceil_div(len(sequence.tokens), self._limits.page_size) - len(found)
-        pages = self._take(found, new)
+        # Without a spare page for each running sequence, this one would soon be preempted.
+        pages = self._pool.take(found, new, spare=len(self._running))
         if pages is None:
             return None
         if sequence.cached_tokens is None:
@@ -234,10 +235,6 @@ class Scheduler:
             self._prefix_hits += len(found) * self._limits.page_size
         self._start(sequence, pages, len(found), step.now)
         return sequence
-
-    def _take(self, found: list[int] | tuple[int, ...], new: int) -> tuple[int, ...] | None:
-        """Pages for a sequence that is about to start."""
-        return self._pool.take(found, new, spare=self._limits.spare_pages(len(self._running)))
 
     def _start(self, sequence: Sequence, pages: tuple[int, ...], found: int, now: float) -> None:
         sequence.start(self._free_slots.pop(), pages, found, now)

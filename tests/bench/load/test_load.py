@@ -281,3 +281,18 @@ def test_a_closed_pipe_does_not_lose_the_result(tmp_path):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             process.stdout.close()
     assert read_results(tmp_path / "out.json")[0].completed == 32
+
+
+def test_top_k_and_the_penalty_are_sent_only_if_they_are_given():
+    bodies = []
+
+    def answer(body):
+        bodies.append(body)
+        return at_once(body)
+
+    with mock(answer) as url:
+        flags = ["--base-url", url, "--num-prompts", 1, "--temperature", 0.5]
+        call("run", *flags)
+        call("run", *flags, "--top-k", 20, "--repetition-penalty", 1.05)
+    sent = [(body.get("top_k"), body.get("repetition_penalty")) for body in (bodies[0], bodies[-1])]
+    assert sent == [(None, None), (20, 1.05)]

@@ -60,6 +60,8 @@ def test_latencies_count_from_when_a_request_is_sent():
     assert last[:3] == pytest.approx((0, 101, 1), abs=1)  # It waited for one of four slots.
     assert first.keeps({"ttft": 1000, "tpot": 1000}) and not last.keeps({"ttft": 50_000})
     assert run(num_prompts=2, max_concurrency=1, output_len=1).timings[1] == (1, 1, None, 1)
+    queued = run(num_prompts=2, max_concurrency=1, request_rate=1000).timings[1]
+    assert queued.ttft == pytest.approx(101, abs=0.1)
 
 
 def test_replicas_share_the_work():

@@ -148,25 +148,27 @@ def test_published_projected_and_measured_rows(tmp_path):
         )
         write_results([result], tmp_path / f"benchmarks/results/x{chips}{ending}.json")
 
-    def rows():
-        lines = [line.strip("| ").split(" | ") for line in Summary(folders).text.splitlines()]
-        header = next(line for line in lines if "Batch size" in line)
-        table = [dict(zip(header, x, strict=False)) for x in lines if x[2:3] and "gemma" in x[2]]
-        wanted = ("Kind", "Batch size", "Tokens/s", "Per chip", "Scaling", "Against published")
-        return [[row.get(x, "") for x in wanted] for row in table if "v5e-8" in row["Device"]]
+    def rows(*wanted):
+        """Of the table that has these columns."""
+        tables = [x.splitlines() for x in Summary(folders).text.split("\n\n")]
+        cells = [[line[2:-2].split(" | ") for line in table] for table in tables]
+        header, _, *body = next((x for x in cells if {*wanted} <= {*x[0]}), [[], []])
+        return [[row[header.index(name)] for name in wanted] for row in body]
 
+    speeds = ("Kind", "Batch size", "Tokens/s", "Per chip", "Against published")
     store(1, Projection, 2500, ".projected")
     store(8, Projection, 17_400, ".projected")
-    assert rows() == [
-        ["published", "512", "8,700", "1,088", "2.05", ""],
-        ["*projected*", "*2048*", "*17,400 (capped)*", "*2,175*", "*6.96*", "*2.00*"],
+    assert rows(*speeds)[2:] == [
+        ["published", "512", "8,700", "1,088", ""],
+        ["*projected*", "*2048*", "*17,400 (capped)*", "*2,175*", "*2.00*"],
     ]
+    assert rows("On v5e-8 (scaling)") == [["*17,400 (capped) (6.96)*"]]
     assert "*20,800*" in Summary(folders).text and "x8 has changed" in Summary(folders).text
     store(8, LoadResult, 8700)
-    # It is not held against a projection for one chip.
-    assert rows()[1:] == [["measured", "2048", "8,700", "1,088", "", "1.00"]]
+    assert rows(*speeds)[3] == ["measured", "2048", "8,700", "1,088", "1.00"]
+    assert not rows("On v5e-8 (scaling)")  # It is not held against a projection for one chip.
     store(8, LoadResult, 8700, wrong_length=3)
-    assert rows()[1][-1] == "" and "| wrong lengths |" in Summary(folders).text
+    assert rows("Against published", "Doubts")[3] == ["", "wrong lengths"]
 
 
 def test_servers_of_one_label_and_other_settings_get_rows_of_their_own():

@@ -1,0 +1,91 @@
+"""What `size` prints."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+
+from slipstream_bench.recipes import as_words
+from slipstream_bench.reports.engine_tables import cost_words
+from slipstream_bench.reports.tables import number
+from slipstream_bench.reports.words import sampling_words, shape_words
+from slipstream_bench.sizing.candidates import sampling_of
+from slipstream_bench.sizing.demand import Demand
+from slipstream_bench.sizing.offers import Offer
+from slipstream_bench.sizing.quality import loss_words
+from slipstream_bench.sizing.search import Sizing
+
+_LATENCIES = {"ttft": "first token", "tpot": "per token", "e2el": "whole request"}
+
+
+def offers_text(sizing: Sizing, prices: Mapping[str, float], assumed: bool) -> str:
+    demand, engine = sizing.demand, sizing.offers[0].capacity.candidate.engine
+    load, sampling = demand.workload, sampling_of(engine, demand)
+    settings = sampling.temperature, sampling.top_p, sampling.top_k, sampling.repetition_penalty
+    limits = ", ".join(f"{_LATENCIES[name]} {ms:g} ms" for name, ms in load.goodput.items())
+    unlimited = "no queue grows" if demand.is_rate else "all clients run at once"
+    heading = {
+        "Model": engine.public_name,
+        "Load": ", ".join([_load_words(demand.load, demand), *shape_words(load)]),
+        "Sampling": sampling_words(*settings),
+        "Limits": f"{limits}, for 99% of requests" if limits else f"{unlimited}; see --goodput",
+        "Price": ", ".join(f"{x:g} for a {name} chip" for name, x in prices.items())
+        + " and an hour"
+        + " (assumed, in dollars; see --price)" * assumed,
+    }
+    parts = ["All of this is projected, and nothing was measured on a TPU.", _fields(heading, "")]
+    parts += [_offer(rank, offer, demand) for rank, offer in enumerate(sizing.offers, 1)]
+    return "\n\n".join([*parts, "\n".join(_notes(sizing))])
+
+
+def _offer(rank: int, offer: Offer, demand: Demand) -> str:
+    candidate, trial = offer.capacity.candidate, offer.capacity.nearest(offer.share)
+    if demand.is_rate:
+        speed = demand.load * demand.output_per_chat
+    else:
+        speed = trial.output_throughput * demand.load / offer.share
+    fields = {
+        "Layout": f"{_count(offer.replicas, 'replica')} of {_count(candidate.chips, 'chip')}"
+        + " on each" * (offer.hosts > 1),
+        "Cost": f"{offer.cost:,.2f} an hour, and {cost_words(offer.cost / 3600 * 1e6 / speed)} "
+        "for a million output tokens at this load",
+        "Headroom": f"{max(0, offer.most / demand.load - 1):,.0%}: it keeps the limits up to "
+        f"{_load_words(offer.most, demand)}",
+        "p99": ", ".join(f"{_LATENCIES[x]} {number(ms)} ms" for x, ms in trial.p99_ms.items()),
+        "Quality": loss_words(*candidate.precision),
+        "Doubts": "; ".join(candidate.costs.unsupported_prices.values()),
+    }
+    words = ["slipstream", "serve", candidate.engine.model, *as_words(candidate.engine.flags)]
+    if offer.host.hosts > 1:
+        words += ["--nnodes", str(offer.host.hosts), "--node-rank", "RANK", "--master-addr", "HOST"]
+    title = f"{rank}. {offer.hosts:,} x {offer.host.name}"
+    return f"{title}\n{_fields(fields, '   ')}\n   {shlex.join(words)}"
+
+
+def _notes(sizing: Sizing) -> Iterator[str]:
+    engine = sizing.offers[0].capacity.candidate.engine
+    yield "Leave some headroom: docs/projection.md says how far off a projection can be."
+    if not sizing.is_complete:
+        yield "The search ran out of time, so there may be cheaper choices. More flags narrow it."
+    if context := sizing.chosen_context:
+        yield f"The context is {context:,} tokens, which this load needs; see --max-model-len."
+    if any(offer.hosts > 1 for offer in sizing.offers):
+        yield "Several hosts each run the command, behind a load balancer of yours."
+    if any(offer.host.hosts > 1 for offer in sizing.offers):
+        yield "Each VM of a slice has its own RANK, as docs/multi-host.md describes."
+    if engine.checkpoint.format == "config":
+        yield f"{engine.public_name} has no weights, so put your checkpoint's name in its place."
+    yield from (f"Doubt: {doubt}." for doubt in sizing.demand.doubts.values())
+
+
+def _load_words(load: float, demand: Demand) -> str:
+    if not demand.is_rate:
+        return _count(int(load), "client")
+    figure = f"{load:.3g}" if load < 100 else f"{load:,.0f}"
+    return f"{figure} {'chats' if demand.workload.turns > 1 else 'requests'} a second"
+
+
+def _fields(fields: Mapping[str, str], indent: str) -> str:
+    return "\n".join(f"{indent}{name:<10}{text}" for name, text in fields.items() if text)
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

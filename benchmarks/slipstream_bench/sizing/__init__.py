@@ -1,0 +1,1 @@
+"""Finds the cheapest TPU hosts that would carry a load within its latency limits."""

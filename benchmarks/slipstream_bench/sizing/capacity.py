@@ -1,0 +1,138 @@
+"""Narrows down the highest load that one replica carries, by running the real scheduler.
+
+Each replica is taken to get an equal, random share of the load. The router does better than that
+within a host, so the figures lean to caution.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple, get_args
+
+import msgspec
+
+from slipstream_bench.load.workload import Latency
+from slipstream_bench.projection.project import latencies_of
+from slipstream_bench.projection.simulation import Deployment, Timing, simulate
+from slipstream_bench.results.records import HostCosts
+from slipstream_bench.sizing.bounds import ATTAINMENT
+from slipstream_bench.sizing.candidates import Candidate
+from slipstream_bench.sizing.demand import Demand
+from slipstream_server.options import default_front_ends
+
+_KNOWN_FOR_COST, _KNOWN_FOR_HEADROOM = 1.04, 1.1  # A failed load over one that passed.
+_IDLE_SEQUENCES = 0.02  # With so few under way on average, a lower rate changes nothing.
+_GROWING_QUEUE = 0.02  # Seconds of wait that each second adds.
+# A trial has so many chats for each one under way, unless that would take too long.
+_CHATS_EACH, _LEAST_CHATS_EACH = 16, 4
+_CHATS, _LEAST_CHATS, _OUTPUT_TOKENS = 800, 100, 400_000
+
+
+class Trial(NamedTuple):
+    passed: bool
+    p99_ms: dict[Latency, float]
+    output_throughput: float
+
+
+class Capacity:
+    """A load is that of one replica, in chats a second or in clients."""
+
+    def __init__(self, candidate: Candidate, demand: Demand) -> None:
+        self.candidate, self._demand = candidate, demand
+        self.trials: dict[float, Trial] = {}
+        bounds = candidate.bounds
+        self._seconds_per_chat = bounds.sequences / bounds.chats_per_second
+        self._lowest = _IDLE_SEQUENCES / self._seconds_per_chat if demand.is_rate else 1
+
+    @property
+    def proven(self) -> float:
+        """The highest load that passed below every one that failed, or 0."""
+        return max((x for x, y in self.trials.items() if y.passed and x < self._failed), default=0)
+
+    @property
+    def possible(self) -> float:
+        """The highest load that may yet pass, or 0."""
+        if self._failed <= self._lowest:
+            return 0
+        if self._failed <= _KNOWN_FOR_COST * self.proven:
+            return self.proven
+        below = self._failed * 0.99 if self._demand.is_rate else self._failed - 1
+        return min(self.candidate.bounds.load, below)
+
+    def next_towards(self, needed: float) -> float | None:
+        """The load to try, until `needed` has passed or is no longer possible."""
+        needed = max(needed, self._lowest)
+        if needed in self.trials:
+            return None
+        if not self.proven:
+            return self._whole(min(needed, self.possible * 0.75 ** len(self.trials)))
+        return needed if needed <= self.proven else min(needed, self._between())
+
+    def next_for_headroom(self) -> float | None:
+        if self.possible <= _KNOWN_FOR_HEADROOM * self.proven:
+            return None
+        return self.possible if self._failed == math.inf else self._between()
+
+    def nearest(self, load: float) -> Trial:
+        """The trial that stands for a proven load."""
+        return self.trials[min(x for x in self.trials if x >= load)]
+
+    def run(self, load: float, host: HostCosts) -> None:
+        demand, candidate = self._demand, self.candidate
+        under_way = load * self._seconds_per_chat if demand.is_rate else load
+        affordable = _OUTPUT_TOKENS / demand.output_per_chat
+        wanted = min(max(_CHATS, _CHATS_EACH * under_way), affordable)
+        count = math.ceil(max(wanted, _LEAST_CHATS_EACH * under_way, _LEAST_CHATS))
+        deployment = Deployment(
+            replicas=1,
+            limits=candidate.limits,
+            host=host,
+            price=candidate.costs.step,
+            prefix_caching=demand.prefix_caching,
+            default_sampling=candidate.engine.default_sampling,
+        )
+        clients = None if demand.is_rate else int(load)
+        workload = msgspec.structs.replace(demand.workload, max_concurrency=clients)
+        run = simulate(deployment, workload, demand.arrivals(count, load, self._seconds_per_chat))
+        good = sum(timing.keeps(workload.goodput) for timing in run.timings)
+        if demand.is_rate:
+            speed = load * demand.output_per_chat
+        else:  # By Little's law, which leaves out the run's start and end.
+            speed = load * run.output_tokens / sum(timing.e2el for timing in run.timings)
+        largest = candidate.hosts[-1].chips
+        front_ends = default_front_ends(largest) * candidate.chips / largest
+        keeps_up = speed * host.front_end_per_token <= front_ends and not (
+            demand.is_rate and _queue_grows(run.timings)
+        )
+        figures = latencies_of(run.timings)
+        self.trials[load] = Trial(
+            keeps_up and good >= ATTAINMENT * len(run.timings),
+            {
+                name: figures[key]
+                for name in get_args(Latency)
+                if (key := f"p99_{name}_ms") in figures
+            },
+            speed,
+        )
+
+    @property
+    def _failed(self) -> float:
+        return min((x for x, trial in self.trials.items() if not trial.passed), default=math.inf)
+
+    def _between(self) -> float:
+        return self._whole(math.sqrt(self.proven * self.possible))
+
+    def _whole(self, load: float) -> float:
+        return max(self._lowest, load if self._demand.is_rate else math.ceil(load))
+
+
+def _queue_grows(timings: Sequence[Timing]) -> bool:
+    """From the second quarter of the requests to the last."""
+    ordered, quarter = sorted(timings, key=lambda timing: timing.sent), len(timings) // 4
+    early, late = ordered[quarter : 2 * quarter], ordered[-quarter:]
+
+    def rise(name: str) -> float:
+        before, after = (statistics.median(getattr(x, name) for x in y) for y in (early, late))
+        return float(after - before)
+
+    return rise("ttft") > _GROWING_QUEUE * rise("sent")

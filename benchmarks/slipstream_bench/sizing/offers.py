@@ -1,0 +1,72 @@
+"""From what a replica carries to a number of hosts, and the few such offers to show."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from slipstream_bench.sizing.capacity import Capacity
+from slipstream_bench.sizing.demand import Demand
+from slipstream_bench.sizing.quality import perplexity_rise
+from slipstream_engine.planning.hardware import Hardware
+
+_CHEAPEST = 3
+_SMALL_LOSS = 1  # A rise of perplexity, in percent.
+
+
+class Offer(NamedTuple):
+    capacity: Capacity
+    host: Hardware
+    hosts: int
+    cost: float  # For an hour.
+    share: float  # The load of its busiest replica.
+    most: float  # The load that all its replicas carry together.
+
+    @property
+    def replicas(self) -> int:
+        """Of each host."""
+        return self.host.chips // self.capacity.candidate.chips
+
+    @property
+    def loss(self) -> float:
+        return perplexity_rise(*self.capacity.candidate.precision)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Offers of one kind are too alike to show more than one."""
+        candidate = self.capacity.candidate
+        return self.host.generation, candidate.chips, candidate.precision
+
+
+def offers_of(
+    capacity: Capacity, each: float, demand: Demand, prices: Mapping[str, float]
+) -> list[Offer]:
+    """For each kind of host, if a replica carries `each`."""
+    found = []
+    for host in capacity.candidate.hosts if each else ():
+        replicas = host.chips // capacity.candidate.chips
+        # The rounding keeps a load that has just been tried from asking for one host more.
+        hosts = max(1, math.ceil(round(demand.load / (each * replicas), 9)))
+        share = demand.load / (hosts * replicas)
+        cost = round(hosts * host.chips * prices[host.generation], 9)
+        share = share if demand.is_rate else math.ceil(share)
+        found.append(Offer(capacity, host, hosts, cost, share, each * hosts * replicas))
+    return found
+
+
+def shortlist(offers: Iterable[Offer]) -> list[Offer]:
+    """The cheapest few, and the cheapest that loses little, loses nothing, or is a single host.
+    A large loss of quality is offered only where it saves money."""
+    ranked = sorted(offers, key=lambda x: (x.cost, x.loss, x.hosts, -x.most))
+    fair = min((x.cost for x in ranked if x.loss < _SMALL_LOSS), default=math.inf)
+    ranked = [x for x in ranked if x.loss < _SMALL_LOSS or x.cost < fair]
+    first_of_kind: dict[object, Offer] = {}
+    for offer in ranked:
+        first_of_kind.setdefault(offer.kind, offer)
+    chosen = list(first_of_kind.values())[:_CHEAPEST]
+    wishes: tuple[Callable[[Offer], bool], ...] = (
+        lambda x: x.loss < _SMALL_LOSS,
+        lambda x: x.loss == 0,
+        lambda x: x.hosts == 1,
+    )
+    chosen += [found for wish in wishes if (found := next(filter(wish, ranked), None))]
+    return [offer for offer in ranked if offer in chosen]

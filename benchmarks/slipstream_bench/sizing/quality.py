@@ -1,0 +1,21 @@
+"""What each precision loses, as the recipe `cpu-reference-quality` measured it."""
+
+MODEL = "SmolLM2-360M"
+
+# How much perplexity rose over float32, in percent.
+WEIGHTS = {"none": 0.0, "int8": 0.30, "w8a8": 0.70, "int4": 16.65}
+INT8_CACHE = 0.12  # On top of int8 weights.
+
+
+def perplexity_rise(quantization: str, kv_cache_dtype: str) -> float:
+    return WEIGHTS[quantization] + INT8_CACHE * (kv_cache_dtype == "int8")
+
+
+def loss_words(quantization: str, kv_cache_dtype: str) -> str:
+    parts = [f"{quantization} weights"] * (quantization != "none")
+    parts += ["an int8 cache"] * (kv_cache_dtype == "int8")
+    if not parts:
+        return "no loss, since nothing is quantized"
+    rise = perplexity_rise(quantization, kv_cache_dtype)
+    size = "a large loss" if rise > 1 else "a small loss"
+    return f"{size} from {' and '.join(parts)}: {MODEL}'s perplexity rises by {rise:.1f}%"

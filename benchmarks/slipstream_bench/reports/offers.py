@@ -27,8 +27,8 @@ def offers_text(sizing: Sizing, prices: Mapping[str, float], assumed: bool) -> s
         "Load": ", ".join([_load_words(demand.load, demand), *shape_words(load)]),
         "Sampling": sampling_words(*settings),
         "Limits": f"{limits}, for 99% of requests" if limits else f"{unlimited}; see --goodput",
-        "Price": ", ".join(f"{x:g} for a {name} chip" for name, x in prices.items())
-        + " and an hour"
+        "Price": "a chip for an hour costs "
+        + " and ".join(f"{x:g} on {name}" for name, x in prices.items())
         + " (assumed, in dollars; see --price)" * assumed,
     }
     parts = ["All of this is projected, and nothing was measured on a TPU.", _fields(heading, "")]
@@ -42,12 +42,13 @@ def _offer(rank: int, offer: Offer, demand: Demand) -> str:
         speed = demand.load * demand.output_per_chat
     else:
         speed = trial.output_throughput * demand.load / offer.share
+    headroom = max(0, offer.most / demand.load - 1)
     fields = {
         "Layout": f"{_count(offer.replicas, 'replica')} of {_count(candidate.chips, 'chip')}"
         + " on each" * (offer.hosts > 1),
         "Cost": f"{offer.cost:,.2f} an hour, and {cost_words(offer.cost / 3600 * 1e6 / speed)} "
         "for a million output tokens at this load",
-        "Headroom": f"{max(0, offer.most / demand.load - 1):,.0%}: it keeps the limits up to "
+        "Headroom": f"{headroom:,.0%} or a little more: it keeps the limits up to "
         f"{_load_words(offer.most, demand)}",
         "p99": ", ".join(f"{_LATENCIES[x]} {number(ms)} ms" for x, ms in trial.p99_ms.items()),
         "Quality": loss_words(*candidate.precision),

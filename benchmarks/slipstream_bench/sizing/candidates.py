@@ -55,7 +55,6 @@ def candidates(engine: Engine, hardware: Sequence[Hardware], demand: Demand) -> 
             sized = engine.with_flags(**flags | {"tensor_parallel_size": size})
             if found := _with_best_slots(sized, hosts, demand):
                 yield found
-                yield from _with_shorter_prefills(found, demand)
 
 
 def _sizes(engine: Engine, hardware: Sequence[Hardware]) -> Iterator[tuple[int, list[Hardware]]]:
@@ -84,7 +83,7 @@ def _with_best_slots(engine: Engine, hosts: Sequence[Hardware], demand: Demand) 
     return best
 
 
-def _with_shorter_prefills(candidate: Candidate, demand: Demand) -> Iterator[Candidate]:
+def with_shorter_prefills(candidate: Candidate, demand: Demand) -> Iterator[Candidate]:
     """A long chunk of prompt stalls every stream, which can break a limit on the time per token."""
     engine, costs, limits = candidate.engine, candidate.costs, candidate.limits
     limit = demand.workload.goodput.get("tpot")
@@ -96,8 +95,7 @@ def _with_shorter_prefills(candidate: Candidate, demand: Demand) -> Iterator[Can
         return 1000 * total([step]) <= _CHUNK_SHARE * limit
 
     chunk = next(filter(is_short, _PREFILL_CHUNKS), _PREFILL_CHUNKS[-1])
-    longest = max(request.prompt - request.cached for request in demand.requests)
-    if chunk < min(longest, limits.max_step_tokens) and not is_short(longest):
+    if chunk < limits.max_step_tokens:
         limits = dataclasses.replace(limits, max_prefill_beside_decodes=chunk)
         yield dataclasses.replace(
             candidate,

@@ -20,7 +20,7 @@ from slipstream_bench.sizing.candidates import Candidate
 from slipstream_bench.sizing.demand import Demand
 from slipstream_server.options import default_front_ends
 
-_KNOWN_FOR_COST, _KNOWN_FOR_HEADROOM = 1.04, 1.1  # A failed load over one that passed.
+_NEAR_ENOUGH = 1.05  # A load that failed, over one that passed.
 _IDLE_SEQUENCES = 0.02  # With so few under way on average, a lower rate changes nothing.
 _GROWING_QUEUE = 0.02  # Seconds of wait that each second adds.
 # A trial has so many chats for each one under way, unless that would take too long.
@@ -54,10 +54,14 @@ class Capacity:
         """The highest load that may yet pass, or 0."""
         if self._failed <= self._lowest:
             return 0
-        if self._failed <= _KNOWN_FOR_COST * self.proven:
+        if self._failed <= _NEAR_ENOUGH * self.proven:
             return self.proven
         below = self._failed * 0.99 if self._demand.is_rate else self._failed - 1
         return min(self.candidate.bounds.load, below)
+
+    def broke(self, name: Latency) -> bool:
+        limit = self._demand.workload.goodput.get(name, math.inf)
+        return any(trial.p99_ms.get(name, 0) > limit for trial in self.trials.values())
 
     def next_towards(self, needed: float) -> float | None:
         """The load to try, until `needed` has passed or is no longer possible."""
@@ -65,11 +69,11 @@ class Capacity:
         if needed in self.trials:
             return None
         if not self.proven:
-            return self._whole(min(needed, self.possible * 0.75 ** len(self.trials)))
+            return self._whole(min(needed, self.possible * 0.85 ** len(self.trials)))
         return needed if needed <= self.proven else min(needed, self._between())
 
     def next_for_headroom(self) -> float | None:
-        if self.possible <= _KNOWN_FOR_HEADROOM * self.proven:
+        if self.possible <= _NEAR_ENOUGH * self.proven:
             return None
         return self.possible if self._failed == math.inf else self._between()
 

@@ -16,7 +16,7 @@ from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.recipes import as_words
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.sizing.bounds import worst_limit
-from slipstream_bench.sizing.candidates import Candidate, candidates
+from slipstream_bench.sizing.candidates import Candidate, candidates, with_shorter_prefills
 from slipstream_bench.sizing.capacity import Capacity
 from slipstream_bench.sizing.demand import Demand
 from slipstream_bench.sizing.offers import Offer, offers_of, shortlist
@@ -27,7 +27,7 @@ from slipstream_engine.planning.plan import keep_off_devices
 log = logging.getLogger(__name__)
 
 # After so many seconds we stop looking for cheaper offers, and then for more headroom.
-_SEARCH_SECONDS, _ALL_SECONDS = 75, 90
+_SEARCH_SECONDS, _ALL_SECONDS = 80, 95
 _LEAST_CONTEXT = 2048
 
 
@@ -56,23 +56,28 @@ def find_offers(
     def best(each: Callable[[Capacity], float]) -> list[Offer]:
         return shortlist(x for y in capacities for x in offers_of(y, each(y), demand, prices))
 
-    def run_first(jobs: Sequence[tuple[Capacity, float | None]]) -> bool:
-        for capacity, load in jobs:
+    def run_one(jobs: Sequence[tuple[Capacity, float | None]]) -> bool:
+        """The least tried goes first, so that each has some answer if time runs out."""
+        for capacity, load in sorted(jobs, key=lambda job: len(job[0].trials)):
             if load:
+                had_stalled = capacity.broke("tpot")
                 capacity.run(load, _host_costs(capacity.candidate, found))
                 _log_trial(capacity, load, demand)
+                if capacity.broke("tpot") and not had_stalled:
+                    others = with_shorter_prefills(capacity.candidate, demand)
+                    capacities.extend(Capacity(other, demand) for other in others)
                 return True
         return False
 
     is_complete = True
-    while run_first([(x.capacity, x.capacity.next_towards(x.share)) for x in best(_possible)]):
+    while run_one([(x.capacity, x.capacity.next_towards(x.share)) for x in best(_possible)]):
         if time.monotonic() > start + _SEARCH_SECONDS and best(_proven):
             is_complete = False
             break
     if not best(_proven):
         raise SetupError(_nearest_miss(capacities, demand))
     while time.monotonic() < start + _ALL_SECONDS:
-        if not run_first([(x.capacity, x.capacity.next_for_headroom()) for x in best(_proven)]):
+        if not run_one([(x.capacity, x.capacity.next_for_headroom()) for x in best(_proven)]):
             break
     return Sizing(demand, best(_proven), context if context < room else None, is_complete)
 

@@ -7,7 +7,6 @@ This module imports no JAX, so that the cost model knows the sizes too.
 # their weights. The sizes lie closest where a batch of decodes does, which most steps are.
 _TPU_TOKENS = (*range(96, 256, 16), *range(256, 512, 64), 768, 1536, 3072, 6144)
 _TPU_ROWS = (96, 192, 384, 768)
-_TPU_STEERED_ROWS = (128, 256)
 
 
 def token_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
@@ -21,9 +20,10 @@ def row_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
 
 
 def steer_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
-    """The sizes of `steer`. It has few, since it is slow to compile and most steps do without."""
-    sizes = _powers(largest, smallest, first_power=3, step=3)
-    return _with(_TPU_STEERED_ROWS if on_tpu else (), sizes)
+    """The sizes of `steer`. It is slow to compile, so it has few where padding costs little."""
+    if on_tpu:
+        return row_buckets(largest, smallest, on_tpu)
+    return _powers(largest, smallest, first_power=3, step=3)
 
 
 def _with(more: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int, ...]:

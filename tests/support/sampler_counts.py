@@ -153,6 +153,7 @@ def program(function, shards):
         return tokens, lax.pmax(total, AXIS)
 
     split, whole = PartitionSpec(None, AXIS), PartitionSpec()
+    assert len(jax.devices()) >= shards
     mesh = Mesh(np.array(jax.devices()[:shards]), (AXIS,))
     specs = (split, whole) if function is sample else (split, whole, split, whole, whole, split)
     sharded = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)

@@ -29,6 +29,7 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
 Seconds = Mapping[str, float]  # By part.
 
 _SAMPLER_SUM_BYTES = 128 * 4  # One of the sampler's all-reduces carries at most this for a row.
+_STEERING = ("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 class CostModel:
@@ -103,15 +104,22 @@ class CostModel:
         return self._of_kinds({sampling: rows})
 
     def _of_kinds(self, counts: Mapping[Sampling, int]) -> Seconds:
-        """All rows share a greedy step's work, and each kind of row adds what it needs beyond."""
+        """All rows share a greedy step's work, and each kind of row adds what it needs beyond.
+
+        Part of the sampler steers the whole bucket, so each kind is priced as if it had the
+        heaviest steering of any. That errs towards slow.
+        """
+        heaviest = max(counts, key=lambda x: (len(x.logit_bias), x.penalizes))
+        steering = {name: getattr(heaviest, name) for name in _STEERING}
         work, prices = self.work, self._prices
-        buckets = work.steer_buckets if any(x.steers for x in counts) else work.sample_buckets
+        buckets = work.steer_buckets if heaviest.steers else work.sample_buckets
         bucket = _bucket(buckets, sum(counts.values()))
         passes, all_reduces = greedy = sampler_work(
             Sampling(), bucket, bucket, work.vocab_size, work.chips
         )
         for sampling, count in counts.items():
-            own = sampler_work(sampling, count, bucket, work.vocab_size, work.chips)
+            steered = dataclasses.replace(sampling, **steering)
+            own = sampler_work(steered, count, bucket, work.vocab_size, work.chips)
             passes += own.passes - greedy.passes
             all_reduces += own.all_reduces - greedy.all_reduces
         return {

@@ -15,7 +15,8 @@ from slipstream_engine.model import Model
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.records import MemoryPlan
-from slipstream_engine.sizes import ceil_div, format_bytes
+from slipstream_engine.sampling.sizes import TILE_ROWS
+from slipstream_engine.sizes import ceil_div, format_bytes, round_up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,12 +144,15 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: _Defaults) ->
             "so that every running sequence gets a token in each step"
         )
     beside = options.max_prefill_beside_decodes or defaults.max_prefill_beside_decodes or tokens
+    rows = max(sequences, _MIN_ROWS)
+    if model.platform == "tpu":  # The sampler would copy logits that end in part of a tile.
+        rows = round_up(rows, TILE_ROWS)
     return Limits(
         vocab_size=model.config.vocab_size,
         max_model_len=options.max_model_len or trained,
         max_sequences=sequences,
         max_step_tokens=tokens,
-        max_step_rows=min(tokens, max(sequences, _MIN_ROWS)),
+        max_step_rows=min(tokens, rows),
         max_prefill_beside_decodes=min(beside, tokens),
         page_size=options.block_size or defaults.page_size,
         page_count=0,

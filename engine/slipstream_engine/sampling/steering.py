@@ -72,8 +72,7 @@ class _SteeredLogits(Logits):
             return _penalized(logits, steering, counts)
 
         def edited() -> jax.Array:
-            by_run = steering.banned.reshape(len(runs), self.runs, -1)
-            banned = by_run.at[jnp.arange(len(runs))[:, None], runs].get(mode="clip")
+            banned = _words_of_runs(steering.banned, runs)
             return _masked(penalized(_biased(read(runs), steering, self._first_run + runs)), banned)
 
         edits = (steering.masked | (steering.bias_counts > 0)).any()
@@ -108,6 +107,19 @@ class _SteeredLogits(Logits):
     @property
     def _first_run(self) -> jax.Array:
         return lax.axis_index(AXIS) * self.runs
+
+
+def _words_of_runs(banned: jax.Array, runs: jax.Array) -> jax.Array:
+    """From [rows, words] and [rows, n], the masks' words for those runs, as [rows, n, 4].
+
+    They are fetched in whole lines of lanes, since a TPU would pad a last axis of 4 to 128, and so
+    make a copy of the masks as large as the logits.
+    """
+    rows, words, first = len(runs), RUN // 32, runs * (RUN // 32)
+    lines = jnp.pad(banned, ((0, 0), (0, -banned.shape[1] % RUN))).reshape(rows, -1, RUN)
+    found = lines.at[jnp.arange(rows)[:, None], first // RUN].get(mode="clip")  # [rows, n, RUN]
+    offsets = jnp.arange(RUN) - (first % RUN)[..., None]  # [rows, n, RUN]
+    return jnp.stack([jnp.where(offsets == x, found, 0).max(-1) for x in range(words)], -1)
 
 
 def _biased(logits: jax.Array, steering: Steering, runs: jax.Array) -> jax.Array:

@@ -25,6 +25,8 @@ def configure(*, enabled: bool) -> None:
             log.warning("Compiled programs will not be kept (%s). Set XDG_CACHE_HOME.", error)
     # Our programs are many and quick, and JAX's default keeps only the slow ones.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A Pallas kernel would carry its source's path into the key, and each deploy has a new folder.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 @contextlib.contextmanager

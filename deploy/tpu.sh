@@ -80,7 +80,8 @@ again() { quoted "$0" "$1" --name "$name" "${place[@]}"; }
 # Sets vm_state, which is empty if there is no such VM, and vm_type and vm_spot.
 describe() {
   local facts=''
-  if ! facts=$(tpu_vm describe "$name" \
+  # With the API off, gcloud would ask a question that nobody sees, and wait for the answer.
+  if ! facts=$(tpu_vm describe "$name" --quiet \
     --format 'value(state,acceleratorType.basename(),schedulingConfig.spot)' 2>"$scratch/error"); then
     if ! grep -q NOT_FOUND "$scratch/error"; then
       cat "$scratch/error" >&2

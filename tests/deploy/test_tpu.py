@@ -157,6 +157,7 @@ def test_a_failed_look_up_is_not_taken_for_no_vm(cloud):
     cloud.set(errors={"describe": "PERMISSION_DENIED: Cloud TPU API has not been used"})
     assert "API has not been used" in cloud.fails("up")
     assert cloud.verbs == ["describe"]
+    assert cloud.calls[0]["quiet"]  # Or gcloud would offer to turn the API on, and wait.
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from slipstream_bench.recipes import Flags, options_from
 from slipstream_bench.results.records import public_name
-from slipstream_engine.checkpoints.locate import Checkpoint, find_model
+from slipstream_engine.checkpoints.locate import Checkpoint, find_model, find_tokenizer
 from slipstream_engine.contract import EngineInfo, Limits, Sampling
+from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
@@ -53,6 +54,16 @@ class Engine:
         )
         names = vars(found).keys() & {field.name for field in dataclasses.fields(Sampling)}
         return Sampling(**{name: getattr(found, name) for name in names})
+
+    @property
+    def tokenizer(self) -> str:
+        """The name by which to load the model's own, for a data set."""
+        try:
+            find_tokenizer(self.model)
+        except SetupError as error:
+            cause = f"{self.model} has no tokenizer to measure a data set with; pass --tokenizer"
+            raise SetupError(cause) from error
+        return self.model
 
     @property
     def public_name(self) -> str:

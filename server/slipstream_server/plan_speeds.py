@@ -47,7 +47,8 @@ def advice(speeds: Sequence[LayoutSpeed], chosen: Layout) -> Iterator[str]:
         return f"{other.output_throughput / own.output_throughput:.1f} times as fast"
 
     def flags(other: LayoutSpeed) -> str:
-        return f"--tensor-parallel-size {other.tensor_parallel_size}"
+        size = other.tensor_parallel_size
+        return f"--tensor-parallel-size {size} --data-parallel-size {other.replicas}"
 
     as_long = (x for x in speeds if x.max_model_len >= own.max_model_len)
     fastest = max(as_long, key=lambda x: x.output_throughput)

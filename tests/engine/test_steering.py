@@ -11,6 +11,7 @@ import pytest
 from scipy.special import log_softmax
 
 from slipstream_engine.contract import MAX_LOGIT_BIASES, Row, Sampling, Span, StepPlan
+from slipstream_engine.sampling import steering
 from slipstream_server.orchestrator.messages import Vocabulary
 from slipstream_server.text import grammars
 from tests.support.driver import choices, request, run
@@ -135,3 +136,11 @@ def test_a_batch_of_every_feature_compiles_nothing_and_gives_each_what_it_gets_a
     assert json.loads(texts[0]) in ({}, {"a": "x"}, {"a": "é"})
     assert all(re.fullmatch("[0-9]{7,9}", text) for text in texts[1:])
     assert len({tuple(answer.tokens) for answer in together[3:6]}) == 3
+
+
+def test_a_top_k_finds_its_masks_beyond_the_first_line_of_words():
+    rng, runs = np.random.default_rng(0), 70  # The tiny model's eight lie within one line.
+    banned = rng.integers(0, 2**32, (3, runs, 4), np.uint32)
+    wanted = np.array([[0, 31, 32, 69], [69, 64, 63, 1], [33, 33, 2, 40]])
+    found = steering._words_of_runs(banned.reshape(3, -1), wanted)
+    np.testing.assert_array_equal(found, np.take_along_axis(banned, wanted[..., None], 1))

@@ -119,7 +119,7 @@ def test_each_layout_that_fits_has_a_speed_and_the_advice_holds():
     found, by_size, default = projected()
     assert list(by_size) == [2, 4, 8] and default["replicas"] == 1  # One chip cannot hold it.
     same, shorter = found["projected"]["advice"]
-    assert "same context, --tensor-parallel-size 4" in same
+    assert "same context, --tensor-parallel-size 4 --data-parallel-size 2" in same
     flags, gain = re.search(r"context, (--max-model-len .*) is projected (\S+)", shorter).groups()
     found, _, advised = projected(flags)
     assert advised["max_model_len"] < default["max_model_len"] and not found["projected"]["advice"]

@@ -114,8 +114,9 @@ def project(
     if bool(model) == bool(steps):
         raise click.UsageError("give either MODEL or --steps")
     workload = flags.take_workload(given)
-    if workload.dataset and not workload.tokenizer:
-        workload = msgspec.structs.replace(workload, tokenizer=model)
+    engine = _engine(model or "", given)
+    if model and workload.dataset and not workload.tokenizer:
+        workload = msgspec.structs.replace(workload, tokenizer=engine.tokenizer)
     files = Files([model, steps, workload.dataset, workload.tokenizer], out)
     if steps:
         if unused := [name for name in (*given, "hardware") if flags.was_given(name)]:
@@ -125,7 +126,7 @@ def project(
             raise SetupError(f"{steps} holds no steps; `slipstream-bench step --out` writes them")
         projectors = list(map(Projector.from_steps, timed))
     else:
-        projectors = [Projector.on_tpu(_engine(model or "", given), find_hardware(hardware))]
+        projectors = [Projector.on_tpu(engine, find_hardware(hardware))]
     collect(
         (projector.project(workload, price) for projector in projectors),
         lambda results: files.keep(results, lambda: listing(results)),

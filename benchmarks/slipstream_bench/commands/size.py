@@ -51,11 +51,20 @@ def _hardware(_: click.Context, __: click.Parameter, given: Sequence[str]) -> li
     help="Of a chip for an hour.  "
     f"[default: {','.join(f'{name}:{x:.2f}' for name, x in _ASSUMED_PRICES.items())}]",
 )
+@click.option(
+    "--headroom",
+    type=flags.Finite(0, 1000),
+    default=15,
+    metavar="PERCENT",
+    help="How much more load must keep the limits too, since a projection can be too fast.",
+)
 @flags.pace_flags
 @functools.partial(flags.workload_flags, with_tokenizer=False)
 @source_flags
 @engine_flags
-def size(model: str, hardware: list[Hardware], price: Sequence[str], **given: Any) -> None:
+def size(
+    model: str, hardware: list[Hardware], price: Sequence[str], headroom: float, **given: Any
+) -> None:
     """Find the cheapest TPU hosts that would serve a load of MODEL within latency limits.
 
     It searches hosts, layouts, quantizations and slots, and keeps to any flag of the engine that
@@ -81,7 +90,7 @@ def size(model: str, hardware: list[Hardware], price: Sequence[str], **given: An
     from slipstream_bench.reports.offers import offers_text
     from slipstream_bench.sizing.search import find_offers
 
-    sizing = find_offers(engine, hardware, workload, prices)
+    sizing = find_offers(engine, hardware, workload, prices, headroom / 100)
     click.echo(offers_text(sizing, prices, assumed=stated.keys() != prices.keys()))
 
 
@@ -105,9 +114,11 @@ def _prices(given: Sequence[str], generations: Sequence[str]) -> dict[str, float
         try:
             price = flags.POSITIVE.convert(figure, None, None)
         except click.BadParameter as error:
-            raise click.BadParameter(error.message, param_hint="'--price'") from error
+            raise click.UsageError(f"--price {word} is no number above 0, such as 1.20") from error
         if prices.setdefault(name, price) != price:
-            raise click.UsageError(f"--price gives {name} two prices")
+            raise click.UsageError(
+                f"--price gives {name} two prices; write one, with a point as in 1.20"
+            )
     return prices
 
 
@@ -129,5 +140,5 @@ def _workload(engine: Engine, given: dict[str, Any]) -> Workload:
                 f"more time than e2el:{limits['e2el']:g} allows the whole"
             )
     if workload.dataset and not workload.tokenizer:
-        return msgspec.structs.replace(workload, tokenizer=engine.model)
+        return msgspec.structs.replace(workload, tokenizer=engine.tokenizer)
     return workload

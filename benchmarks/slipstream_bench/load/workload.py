@@ -52,7 +52,10 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         for side, longest in zip(("input", "output"), self.random_limits, strict=False):
             mean = getattr(self, f"{side}_len")
             if self.lengths == "lognormal" and mean >= longest:
-                raise ValueError(f"{side}_len {mean} must be less than max_{side}_len {longest}")
+                raise ValueError(
+                    f"{side}_len {mean} must be less than max_{side}_len {longest}; "
+                    f"see --max-{side}-len and --max-total-len"
+                )
         if self.dataset and self.lengths != "fixed":
             raise ValueError(f"a data set has its own lengths, so they cannot be {self.lengths}")
         check_sampling(self.temperature, self.top_p, self.top_k)

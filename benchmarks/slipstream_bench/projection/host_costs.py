@@ -1,11 +1,12 @@
-"""Measures what this machine's Python adds: to each step in a replica, and to each token in the
-front end."""
+"""Measures what this machine's Python adds: to each step in a replica, and to each request
+and token in the front end."""
 
 import dataclasses
 import functools
 import gc
 import logging
 import time
+from collections.abc import Sequence
 
 from slipstream_bench import servers
 from slipstream_bench.load.measure import measure_in_full
@@ -27,6 +28,10 @@ _PROMPT, _ANSWER = 128, 128
 _FEW, _MANY = 16, 256
 # Steps slow enough that each token is an event of its own, which costs the most.
 _STREAMS, _STEP_MS = 64, 20
+_LONG_ANSWERS = Workload(num_prompts=_STREAMS, input_len=_PROMPT, output_len=2 * _ANSWER)
+_ONE_TOKEN_ANSWERS = Workload(
+    num_prompts=512, max_concurrency=_FEW, input_len=_PROMPT, output_len=1, seed=1
+)
 
 
 @functools.cache
@@ -34,11 +39,13 @@ def host_costs(limits: Limits, call: Call | None) -> HostCosts:
     """Without a `call`, the steps' prices must include JAX's dispatch."""
     few, many = (loop_seconds(limits, count) for count in (_FEW, _MANY))
     each = max(0, (many - few) / (_MANY - _FEW))
+    each_request, each_token = _http_seconds()
     return HostCosts(
         step=max(0, few - each * _FEW),
         step_per_sequence=each,
         dispatch=dispatch_seconds(call) if call else 0,
-        front_end_per_token=_http_seconds(),
+        front_end_per_request=each_request,
+        front_end_per_token=each_token,
     )
 
 
@@ -94,19 +101,24 @@ def loop_seconds(limits: Limits, sequences: int) -> float:
 
 
 @functools.cache
-def _http_seconds() -> float:
-    log.info("Measuring the front end's CPU time for a token")
-    return event_seconds()
+def _http_seconds() -> tuple[float, float]:
+    """For a request, and for each of its tokens."""
+    log.info("Measuring the front end's CPU time")
+    each_token, each_request = _event_seconds([_LONG_ANSWERS, _ONE_TOKEN_ANSWERS], over_grpc=False)
+    return each_request, each_token
 
 
 def event_seconds(*, over_grpc: bool = False) -> float:
     """The front end's CPU time for a streamed event, with its share of the request's own cost."""
-    workload = Workload(num_prompts=_STREAMS, input_len=_PROMPT, output_len=2 * _ANSWER)
+    return _event_seconds([_LONG_ANSWERS], over_grpc)[0]
+
+
+def _event_seconds(workloads: Sequence[Workload], over_grpc: bool) -> list[float]:
     launch, address = servers.waiting(1, _STEP_MS, _STREAMS).with_grpc()
     with servers.started(launch, "the front end") as target:
         if over_grpc:
             target = dataclasses.replace(target, url=f"grpc://{address}")
-        result = measure_in_full(target, workload)
-    if not (result.front_end_cpu_seconds and result.total_events):
+        results = [measure_in_full(target, workload) for workload in workloads]
+    if not all(x.front_end_cpu_seconds and x.total_events for x in results):
         raise SetupError("the front end's CPU time could not be measured")
-    return result.front_end_cpu_seconds / result.total_events
+    return [(x.front_end_cpu_seconds or 0) / (x.total_events or 1) for x in results]

@@ -101,10 +101,11 @@ class Projector:
             slower = dataclasses.replace(deployment, price=self.prices.at_efficiency(0.5).step)
             with progress_bar("Projecting with the efficiencies halved") as progress:
                 halved = simulate(slower, load, chats, progress)
-        per_token = deployment.host.front_end_per_token / self.facts.get("front_ends", 1)
+        front_ends = deployment.host.front_end(len(run.timings), run.output_tokens)
+        front_ends /= self.facts.get("front_ends", 1)
 
         def outcome(run: Simulated) -> Outcome:
-            seconds = max(run.duration, run.output_tokens * per_token)
+            seconds = max(run.duration, front_ends)
             tokens = run.input_tokens + run.output_tokens
             cost = functools.partial(
                 cost_of_a_million, seconds=seconds, chips=self.chips, price_per_chip_hour=price

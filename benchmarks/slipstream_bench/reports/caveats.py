@@ -21,10 +21,15 @@ def doubt_notes(results: Iterable[R], whose: Callable[[R], str] | None = None) -
         for doubt in doubts_of(result).items():
             owners.setdefault(doubt, []).append((whose or _label)(result))
     lines = [
-        "- " + escape(f"{name.capitalize()} ({'; '.join(dict.fromkeys(names))}): {sentence}.")
+        "- " + escape(f"{_as_heading(name)} ({'; '.join(dict.fromkeys(names))}): {sentence}.")
         for (name, sentence), names in owners.items()
     ]
     return ["Doubts:\n\n" + "\n".join(lines)] if lines else []
+
+
+def _as_heading(name: str) -> str:
+    """A name such as int4 keeps its letters."""
+    return name.capitalize() if name.split()[0].isalpha() else name
 
 
 def _label(result: Record) -> str:

@@ -159,8 +159,11 @@ def host_words(results: Sequence[Projection]) -> str:
         figures = sorted(1e6 * seconds(result.host) for result in results)
         return " to ".join(dict.fromkeys(f"{figures[end]:,.{digits}f}" for end in (0, -1)))
 
+    each_request = micro(lambda x: x.front_end_per_request)
     return (
         f"The host's costs are measured: {micro(lambda x: x.step + x.dispatch)} µs a step, "
         f"{micro(lambda x: x.step_per_sequence, 1)} µs more for each sequence in it, and "
-        f"{micro(lambda x: x.front_end_per_token)} µs of the front end's time for a token."
+        f"{micro(lambda x: x.front_end_per_token)} µs of the front end's time for a token"
+        + f" and {each_request} µs for a request" * (each_request != "0")
+        + ", over HTTP."
     )

@@ -24,11 +24,12 @@ def offers_text(sizing: Sizing, prices: Mapping[str, float], assumed: bool) -> s
     unlimited = "no queue grows" if demand.is_rate else "all clients run at once"
     heading = {
         "Model": engine.public_name,
-        "Load": ", ".join([_load_words(demand.load, demand), *shape_words(load)]),
+        "Load": ", ".join([_load_words(demand.load, demand), *shape_words(load)])
+        + f", with {demand.headroom:.0%} of headroom (see --headroom)",
         "Sampling": sampling_words(*settings),
         "Limits": f"{limits}, for 99% of requests" if limits else f"{unlimited}; see --goodput",
         "Price": "a chip for an hour costs "
-        + " and ".join(f"{x:g} on {name}" for name, x in prices.items())
+        + " and ".join(f"{cost_words(x)} on {name}" for name, x in prices.items())
         + " (assumed, in dollars; see --price)" * assumed,
     }
     parts = ["All of this is projected, and nothing was measured on a TPU.", _fields(heading, "")]
@@ -41,16 +42,17 @@ def _offer(rank: int, offer: Offer, demand: Demand) -> str:
     if demand.is_rate:
         speed = demand.load * demand.output_per_chat
     else:
-        speed = trial.output_throughput * demand.load / offer.share
+        speed = trial.output_throughput * demand.load / offer.share  # Or a little more.
     headroom = max(0, offer.most / demand.load - 1)
     fields = {
         "Layout": f"{_count(offer.replicas, 'replica')} of {_count(candidate.chips, 'chip')}"
         + " on each" * (offer.hosts > 1),
         "Cost": f"{offer.cost:,.2f} an hour, and {cost_words(offer.cost / 3600 * 1e6 / speed)} "
         "for a million output tokens at this load",
-        "Headroom": f"{headroom:,.0%} or a little more: it keeps the limits up to "
+        "Headroom": f"at least {headroom:,.0%}: it keeps the limits up to "
         f"{_load_words(offer.most, demand)}",
-        "p99": ", ".join(f"{_LATENCIES[x]} {number(ms)} ms" for x, ms in trial.p99_ms.items()),
+        "p99": "at most "
+        + ", ".join(f"{_LATENCIES[x]} {number(ms)} ms" for x, ms in trial.p99_ms.items()),
         "Quality": loss_words(*candidate.precision),
         "Doubts": "; ".join(candidate.costs.unsupported_prices.values()),
     }
@@ -63,11 +65,13 @@ def _offer(rank: int, offer: Offer, demand: Demand) -> str:
 
 def _notes(sizing: Sizing) -> Iterator[str]:
     engine = sizing.offers[0].capacity.candidate.engine
-    yield "Leave some headroom: docs/projection.md says how far off a projection can be."
+    yield "docs/projection.md says how far off a projection can be."
+    if sizing.demand.workload.num_prefixes > 1:
+        yield "Each replica is taken to see every prefix. `project` shows what routing can save."
     if not sizing.is_complete:
         yield "The search ran out of time, so there may be cheaper choices. More flags narrow it."
     if context := sizing.chosen_context:
-        yield f"The context is {context:,} tokens, which this load needs; see --max-model-len."
+        yield f"A context of {context:,} tokens is enough for this load; see --max-model-len."
     if any(offer.hosts > 1 for offer in sizing.offers):
         yield "Several hosts each run the command, behind a load balancer of yours."
     if any(offer.host.hosts > 1 for offer in sizing.offers):

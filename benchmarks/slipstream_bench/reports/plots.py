@@ -110,7 +110,11 @@ def plot_published(
             if ours.halved:
                 label = "The same with the assumed efficiencies halved"
                 axes.plot(ours.halved / ours.chips, place + 0.2, "k|", label=label)
-        names = [f"{x.model}, {x.dtype}, {x.device}, cache {x.cache_length}" for x, _ in pairs]
+        names = [
+            f"{x.model}, {x.dtype}, {x.device}, cache {x.cache_length}"
+            + " †" * bool(x.recipe.published and x.recipe.published.remark)
+            for x, _ in pairs
+        ]
         axes.set_yticks(range(len(pairs)), names)
         axes.set(xlabel="Output tokens/s for each chip")
         axes.invert_yaxis()

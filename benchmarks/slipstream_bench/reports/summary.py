@@ -120,11 +120,13 @@ class Summary:
         results = [result for recipe in recipes for result in self._results[recipe.name]]
         yield f"## {escape(recipes[0].title)}"
         yield from dict.fromkeys(recipe.about.strip() for recipe in recipes if recipe.about)
-        yield from self._tables(recipes, results)
-        yield from doubt_notes(results)
-        yield from _remarks(recipes)
+        tables = list(self._tables(recipes, results))
+        yield from tables[:1]
         if recipes[0].plot:
             yield from self._pictures(recipes, results)
+        yield from tables[1:]
+        yield from doubt_notes(results)
+        yield from _remarks(recipes)
         if results:
             yield " ".join(dict.fromkeys(_notes(results)))
         if missing := [recipe for recipe in recipes if not self._results[recipe.name]]:
@@ -146,7 +148,10 @@ class Summary:
             shown.append(back_test_table(recipes, self._results))
         elif recipes[0].on_tpu:
             shown += [*tpu_tables(tpu_entries(recipes, self._results)), steps]
-            folded["Where the time goes"] = engine_tables.time_table(projections)
+            # Of a published row's workloads, one is enough to show that.
+            others = {(x.name, y) for x in recipes if x.published for y in list(x.workloads)[1:]}
+            main = [x for x in projections if (x.recipe, x.workload_name) not in others]
+            folded["Where the time goes"] = engine_tables.time_table(main)
         else:
             shown.append(load_table(loads, in_turns=True))
             shown.append(engine_tables.projection_table(projections, loads))
@@ -175,13 +180,14 @@ class Summary:
         else:
             return
         self.plots[path] = functools.partial(draw, path.suffix), plots.digest(drawn)
-        yield f"![A plot of the table above]({path.relative_to(self._folders.root)})"
+        yield f"![A plot of these results]({path.relative_to(self._folders.root)})"
 
 
 def _remarks(recipes: Sequence[Recipe]) -> Iterator[str]:
     for recipe in recipes:
         if recipe.published and recipe.published.remark:
-            yield f"† {escape(recipe.published.remark)}"
+            row = f"{recipe.model} on {recipe.hardware}: {recipe.published.remark}"
+            yield f"† {escape(row)}"
     remarks = (escape(recipe.back_test.remark) for recipe in recipes if recipe.back_test)
     if sources := " ".join(dict.fromkeys(filter(None, remarks))):
         yield sources

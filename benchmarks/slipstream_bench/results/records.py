@@ -135,7 +135,11 @@ class HostCosts(Struct, frozen=True, kw_only=True):
     step: float  # A turn of a replica's loop,
     step_per_sequence: float  # and what each running sequence adds.
     dispatch: float = 0  # JAX's calls and uploads for a step, where its price leaves them out.
+    front_end_per_request: float = 0
     front_end_per_token: float
+
+    def front_end(self, requests: float, tokens: float) -> float:
+        return requests * self.front_end_per_request + tokens * self.front_end_per_token
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

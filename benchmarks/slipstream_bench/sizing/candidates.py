@@ -47,14 +47,18 @@ class Candidate:
 
 def candidates(engine: Engine, hardware: Sequence[Hardware], demand: Demand) -> Iterator[Candidate]:
     """The engine's own flags hold for all of them."""
-    stored = engine.checkpoint.quantization
-    fixed = engine.flags | ({} if stored == "none" else {"quantization": stored})
-    precisions = {tuple(sorted((x | fixed).items())): x | fixed for x in _PRECISIONS}
     for size, hosts in _sizes(engine, hardware):
-        for flags in precisions.values():
+        for flags in precisions(engine):
             sized = engine.with_flags(**flags | {"tensor_parallel_size": size})
             if found := _with_best_slots(sized, hosts, demand):
                 yield found
+
+
+def precisions(engine: Engine) -> list[Flags]:
+    """The engine's flags with each precision that they and its checkpoint allow, largest first."""
+    stored = engine.checkpoint.quantization
+    fixed = engine.flags | ({} if stored == "none" else {"quantization": stored})
+    return list({tuple(sorted((x | fixed).items())): x | fixed for x in _PRECISIONS}.values())
 
 
 def _sizes(engine: Engine, hardware: Sequence[Hardware]) -> Iterator[tuple[int, list[Hardware]]]:

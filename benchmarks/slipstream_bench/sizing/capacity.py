@@ -97,20 +97,24 @@ class Capacity:
         )
         clients = None if demand.is_rate else int(load)
         workload = msgspec.structs.replace(demand.workload, max_concurrency=clients)
-        run = simulate(deployment, workload, demand.arrivals(count, load, self._seconds_per_chat))
-        good = sum(timing.keeps(workload.goodput) for timing in run.timings)
+        chats = demand.arrivals(count, load, self._seconds_per_chat)
+        run = simulate(deployment, workload, [*demand.warm_up, *chats])
+        timings = [timing for timing in run.timings if timing.sent >= chats[0].due]
+        good = sum(timing.keeps(workload.goodput) for timing in timings)
         if demand.is_rate:
             speed = load * demand.output_per_chat
         else:  # By Little's law, which leaves out the run's start and end.
-            speed = load * run.output_tokens / sum(timing.e2el for timing in run.timings)
+            tokens = run.output_tokens - len(demand.warm_up)
+            speed = load * tokens / sum(timing.e2el for timing in timings)
+        requests = speed / demand.output_per_chat * demand.requests_per_chat
         largest = candidate.hosts[-1].chips
         front_ends = default_front_ends(largest) * candidate.chips / largest
-        keeps_up = speed * host.front_end_per_token <= front_ends and not (
-            demand.is_rate and _queue_grows(run.timings)
+        keeps_up = host.front_end(requests, speed) <= front_ends and not (
+            demand.is_rate and _queue_grows(timings)
         )
-        figures = latencies_of(run.timings)
+        figures = latencies_of(timings)
         self.trials[load] = Trial(
-            keeps_up and good >= ATTAINMENT * len(run.timings),
+            keeps_up and good >= ATTAINMENT * len(timings),
             {
                 name: figures[key]
                 for name in get_args(Latency)

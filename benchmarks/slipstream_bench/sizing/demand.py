@@ -3,18 +3,20 @@
 import functools
 import random
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
-from slipstream_bench.load.prompts import Conversation
+from slipstream_bench.load.prompts import Conversation, Turn
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.projection.project import prompts_in_ids
 from slipstream_engine.planning.steady_state import Lengths
 
 _SAMPLE = 300  # The closed form reads so many chats.
 _MOST_CHATS, _MOST_TOKENS = 6000, 8_000_000  # These bound the time that making the chats takes.
+_WARM_UP_SECONDS = 1e5  # An idle replica costs the simulation nothing, so this can be ample.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Demand:
     chats: list[Conversation]
     prefix_caching: bool
     doubts: dict[str, str]
+    headroom: float = 0  # The share of the load by which an offer must be able to exceed it.
 
     @classmethod
     def of(
@@ -52,6 +55,12 @@ class Demand:
         """Chats a second, or clients."""
         return self.workload.request_rate or self.workload.max_concurrency or 0
 
+    @property
+    def peak(self) -> float:
+        """The load with its headroom."""
+        peak = self.load * (1 + self.headroom)
+        return peak if self.is_rate else int(peak)
+
     @functools.cached_property
     def requests(self) -> list[Lengths]:
         """Of a sample of the chats."""
@@ -75,6 +84,13 @@ class Demand:
         most_in, most_out, most = load.random_limits
         return max(drawn, load.prefix_len + min(most_in + most_out, most))
 
+    @functools.cached_property
+    def warm_up(self) -> list[Conversation]:
+        """A request for each shared prefix, since a server under steady load has seen them all."""
+        uses = Counter(tuple(map(int, chat.system)) for chat in self.chats if chat.system)
+        shared = [system for system, count in uses.items() if count > 1 or self.workload.prefix_len]
+        return [Conversation(0, list(system), (Turn([0], 1),)) for system in shared]
+
     def arrivals(self, count: int, load: float, seconds_per_chat: float) -> list[Conversation]:
         """The first chats, at a Poisson rate. Clients start one by one, as real ones would."""
         rng = random.Random(self.workload.shape_seed)
@@ -82,7 +98,7 @@ class Demand:
         count = min(count, len(self.chats))
         timed = count if self.is_rate else min(count, int(load))
         # Drawn so, they come at exactly that rate on the whole, and no lucky draw passes a trial.
-        times = sorted(rng.uniform(0, timed / rate) for _ in range(timed))
+        times = sorted(_WARM_UP_SECONDS + rng.uniform(0, timed / rate) for _ in range(timed))
         times += times[-1:] * (count - timed)
         return [chat._replace(due=due) for chat, due in zip(self.chats, times, strict=False)]
 

@@ -1,7 +1,7 @@
 """From what a replica carries to a number of hosts, and the few such offers to show."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from slipstream_bench.sizing.capacity import Capacity
@@ -18,7 +18,7 @@ class Offer(NamedTuple):
     host: Hardware
     hosts: int
     cost: float  # For an hour.
-    share: float  # The load of its busiest replica.
+    share: float  # The load of its busiest replica, with the headroom.
     most: float  # The load that all its replicas carry together.
 
     @property
@@ -45,12 +45,21 @@ def offers_of(
     for host in capacity.candidate.hosts if each else ():
         replicas = host.chips // capacity.candidate.chips
         # The rounding keeps a load that has just been tried from asking for one host more.
-        hosts = max(1, math.ceil(round(demand.load / (each * replicas), 9)))
-        share = demand.load / (hosts * replicas)
+        hosts = max(1, math.ceil(round(demand.peak / (each * replicas), 9)))
+        share = demand.peak / (hosts * replicas)
         cost = round(hosts * host.chips * prices[host.generation], 9)
         share = share if demand.is_rate else math.ceil(share)
         found.append(Offer(capacity, host, hosts, cost, share, each * hosts * replicas))
     return found
+
+
+def without_needless(offers: Sequence[Offer]) -> list[Offer]:
+    """An offer is needless if an earlier loses no more, has no more hosts, and carries as much."""
+
+    def beats(other: Offer, offer: Offer) -> bool:
+        return other.loss <= offer.loss and other.hosts <= offer.hosts and other.most >= offer.most
+
+    return [x for at, x in enumerate(offers) if not any(beats(y, x) for y in offers[:at])]
 
 
 def shortlist(offers: Iterable[Offer]) -> list[Offer]:

@@ -3,6 +3,7 @@
 The closed form gives each candidate the most that it could carry, so most are never simulated.
 """
 
+import dataclasses
 import logging
 import shlex
 import time
@@ -16,10 +17,15 @@ from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.recipes import as_words
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.sizing.bounds import worst_limit
-from slipstream_bench.sizing.candidates import Candidate, candidates, with_shorter_prefills
+from slipstream_bench.sizing.candidates import (
+    Candidate,
+    candidates,
+    precisions,
+    with_shorter_prefills,
+)
 from slipstream_bench.sizing.capacity import Capacity
 from slipstream_bench.sizing.demand import Demand
-from slipstream_bench.sizing.offers import Offer, offers_of, shortlist
+from slipstream_bench.sizing.offers import Offer, offers_of, shortlist, without_needless
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.plan import keep_off_devices
@@ -39,14 +45,20 @@ class Sizing(NamedTuple):
 
 
 def find_offers(
-    engine: Engine, hardware: Sequence[Hardware], workload: Workload, prices: Mapping[str, float]
+    engine: Engine,
+    hardware: Sequence[Hardware],
+    workload: Workload,
+    prices: Mapping[str, float],
+    headroom: float,
 ) -> Sizing:
     """`prices` are of a chip for an hour, by generation."""
     start = time.monotonic()
     keep_off_devices()
     config, caching = engine.config, engine.flags.get("enable_prefix_caching", True)
     room = engine.options.max_model_len or config.max_positions
-    demand = Demand.of(workload, config.vocab_size, room, caching)
+    demand = dataclasses.replace(
+        Demand.of(workload, config.vocab_size, room, caching), headroom=headroom
+    )
     context = _context(engine, demand)
     engine = engine.with_flags(max_model_len=context)
     log.info("Pricing layouts")
@@ -79,7 +91,8 @@ def find_offers(
     while time.monotonic() < start + _ALL_SECONDS:
         if not run_one([(x.capacity, x.capacity.next_for_headroom()) for x in best(_proven)]):
             break
-    return Sizing(demand, best(_proven), context if context < room else None, is_complete)
+    offers = without_needless(best(_proven))
+    return Sizing(demand, offers, context if context < room else None, is_complete)
 
 
 def _possible(capacity: Capacity) -> float:
@@ -123,9 +136,11 @@ def _refuse_to_fit(engine: Engine, hardware: Sequence[Hardware]) -> list[Candida
     largest = max(hardware, key=lambda host: host.chips * host.memory_bytes)
     names = ", ".join(host.name for host in hardware)
     try:
-        engine.layout_on(largest)
+        engine.with_flags(**precisions(engine)[-1]).layout_on(largest)
     except SetupError as error:
-        raise SetupError(f"no layout of {engine.public_name} fits {names}: {error}") from error
+        raise SetupError(
+            f"no layout of {engine.public_name} fits {names}, even at its smallest: {error}"
+        ) from error
     raise SetupError(f"no layout of {engine.public_name} with these flags uses all of {names}")
 
 

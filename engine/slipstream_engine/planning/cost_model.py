@@ -53,14 +53,13 @@ class CostModel:
         recipes = {matmul.recipe for matmul in self.work.matmuls}
         found = {
             "v6e's efficiencies": self.generation != "v5e"
-            and "the shares of peak speed agree with timings on v5e, and none on this chip",
+            and "v6e is given the shares of peak speed that were timed on v5e",
             "w8a8's price": "w8a8" in recipes
-            and "one estimate of the compiler, and no timing, is behind the cost of its rotation",
+            and "one estimate of the compiler, and no timing, is behind w8a8's rotation",
             "int4's price": "int4" in recipes
-            and "nothing is behind the cost of widening its weights, which is assumed to make it "
-            "as slow as int8",
+            and "nothing is known of the cost of widening int4's weights, so it is priced as int8",
             "float32's price": self._prices.float32
-            and "no timing is behind it: a product is assumed to cost six of bfloat16",
+            and "no timing is behind float32, whose product is assumed to cost six of bfloat16",
         }
         return {name: reason for name, reason in found.items() if reason}
 

@@ -19,7 +19,9 @@ LIMITS = ["--goodput", "ttft:150,tpot:30"]
 
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
-    costs = HostCosts(step=3e-4, step_per_sequence=5e-6, front_end_per_token=3e-5)
+    costs = HostCosts(
+        step=3e-4, step_per_sequence=5e-6, front_end_per_request=1e-3, front_end_per_token=3e-5
+    )
     for module in (project, search):
         monkeypatch.setattr(module, "host_costs", lambda *_: costs)
     monkeypatch.setattr(capacity, "_CHATS", 400)
@@ -47,9 +49,9 @@ def test_an_offer_keeps_the_limits_and_much_more_load_breaks_them(tmp_path):
     fixed = ["--quantization", "int8", "--kv-cache-dtype", "int8", "--hardware", "v5e-1"]
     text, found = offers("gemma-2b", "--request-rate", 200, "--price", 2, *SHAPE, *LIMITS, *fixed)
     ((hosts, hardware, cost, most, words),) = found
-    assert hosts > 1 and cost == 2 * hosts and most >= 200
+    assert hosts > 1 and cost == 2 * hosts and most >= 1.149 * 200
     assert "int8 weights and an int8 cache" in text and "load balancer" in text
-    assert share_kept(tmp_path, words, hardware, 0.9 * 200 / hosts) >= 0.98
+    assert share_kept(tmp_path, words, hardware, 200 / hosts) >= 0.98
     assert share_kept(tmp_path, words, hardware, 1.4 * most / hosts) < 0.98
 
 
@@ -71,6 +73,22 @@ def test_each_generation_has_its_own_price(monkeypatch):
         assert found[0][1:3] == (cheapest, 1)
 
 
+ONE_KIND = ["gemma-2b", "--hardware", "v5e-1", "--quantization", "none", "--kv-cache-dtype", "auto"]
+
+
+def test_a_steady_load_finds_its_prefixes_cached():
+    """Each takes 60 ms the first time, and twenty of 400 requests would be first."""
+    load = ["--request-rate", 2, "--prefix-len", 2000, "--num-prefixes", 20, "--output-len", 2]
+    _, found = offers(*ONE_KIND, *load, "--input-len", 10, "--goodput", "ttft:40")
+    assert found[0][:2] == (1, "v5e-1")
+
+
+def test_the_front_end_bounds_the_rate_of_short_requests():
+    _, found = offers(*ONE_KIND, "--request-rate", 1500, "--input-len", 2, "--output-len", 1)
+    ((hosts, _, _, most, _),) = found
+    assert hosts == 2 and most / hosts < 1000  # Each takes a millisecond.
+
+
 def test_the_models_own_sampling_is_the_default(tmp_path):
     (tmp_path / "config.json").write_text(presets()["gemma-2b"].read_text())
     own = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
@@ -85,7 +103,7 @@ def test_the_models_own_sampling_is_the_default(tmp_path):
     ("words", "cause"),
     [
         ("gemma-2b --hardware v4-8", "'v4-8' is not one of v5e-1"),
-        ("llama-3.1-70b --hardware v5e-1", "no layout of llama-3.1-70b fits v5e-1: .* would fit"),
+        ("llama-3.1-70b --hardware v5e-1", "no layout of llama-3.1-70b fits v5e-1, .* would fit"),
         ("gemma-2b --hardware v5e-4 --tensor-parallel-size 8", "needs 8 devices"),
         ("gemma-2b --goodput ttft:900,e2el:500", "contradicts itself"),
         ("gemma-2b --goodput ttft:900,ttft:500", "ttft cannot be both 900 and 500"),
@@ -94,8 +112,9 @@ def test_the_models_own_sampling_is_the_default(tmp_path):
         ("gemma-2b --max-model-len 200", "exceeds --max-model-len 200"),
         ("gemma-2b --hardware v5e,v6e --price 1", "each generation has its own price"),
         ("gemma-2b --price v6e:1", "--hardware has no v6e"),
-        ("gemma-2b --price free", "not a valid"),
+        ("gemma-2b --price free", "is no number above 0"),
         ("gemma-2b --request-rate 1 --max-concurrency 2", "and not both"),
+        (f"gemma-2b --dataset {__file__}", "gemma-2b has no tokenizer .* pass --tokenizer"),
         ("gemma-2b --all-at-once", "steady load"),
     ],
 )

@@ -98,7 +98,8 @@ def _results(
         raise SetupError(f"{short[0]} has too little text to score")
 
     def load(engine: Engine) -> JaxExecutor:
-        shape = {"max_model_len": window, "max_num_seqs": 1, "max_num_batched_tokens": _STEP_TOKENS}
+        tokens = min(window, _STEP_TOKENS)
+        shape = {"max_model_len": window, "max_num_seqs": 1, "max_num_batched_tokens": tokens}
         return load_executor(engine.checkpoint, engine.with_flags(**shape).options)
 
     floats = {"dtype": "float32", "quantization": "none", "kv_cache_dtype": "auto"}

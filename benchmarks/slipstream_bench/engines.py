@@ -5,6 +5,9 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
+from slipstream_bench.load.workload import Workload
 from slipstream_bench.recipes import Flags, options_from
 from slipstream_bench.results.records import public_name
 from slipstream_engine.checkpoints.locate import Checkpoint, find_model, find_tokenizer
@@ -35,11 +38,11 @@ class Engine:
     def checkpoint(self) -> Checkpoint:
         return find_model(self.model, options_from(SourceOptions, self.flags))
 
-    @property
+    @functools.cached_property
     def config(self) -> ModelConfig:
         return read_config(self.checkpoint.config)
 
-    @property
+    @functools.cached_property
     def options(self) -> EngineOptions:
         return self.checkpoint.settle(options_from(EngineOptions, self.flags))
 
@@ -55,15 +58,16 @@ class Engine:
         names = vars(found).keys() & {field.name for field in dataclasses.fields(Sampling)}
         return Sampling(**{name: getattr(found, name) for name in names})
 
-    @property
-    def tokenizer(self) -> str:
-        """The name by which to load the model's own, for a data set."""
+    def with_own_tokenizer(self, workload: Workload) -> Workload:
+        """A data set is measured with the model's tokenizer, unless the workload names one."""
+        if not workload.dataset or workload.tokenizer:
+            return workload
         try:
             find_tokenizer(self.model)
         except SetupError as error:
             cause = f"{self.model} has no tokenizer to measure a data set with; pass --tokenizer"
             raise SetupError(cause) from error
-        return self.model
+        return msgspec.structs.replace(workload, tokenizer=self.model)
 
     @property
     def public_name(self) -> str:

@@ -1,7 +1,4 @@
-"""The sizes that a step is padded to. Each size is a program, and each program is compiled once.
-
-This module imports no JAX, so that the cost model knows the sizes too.
-"""
+"""The sizes that a step is padded to. Each size is a program, and each program is compiled once."""
 
 # A TPU's matmuls pay for their padding from about a hundred rows on, where they no longer wait for
 # their weights. The sizes lie closest where a batch of decodes does, which most steps are.
@@ -11,12 +8,12 @@ _TPU_ROWS = (96, 192, 384, 768)
 
 def token_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     """The sizes of `forward`, for a budget of `largest` tokens."""
-    return _with(_TPU_TOKENS if on_tpu else (), _powers(largest, smallest))
+    return _with_extra(_TPU_TOKENS if on_tpu else (), _powers(largest, smallest))
 
 
 def row_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     """The sizes of `sample`, for at most `largest` rows."""
-    return _with(_TPU_ROWS if on_tpu else (), _powers(largest, smallest))
+    return _with_extra(_TPU_ROWS if on_tpu else (), _powers(largest, smallest))
 
 
 def steer_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
@@ -26,7 +23,7 @@ def steer_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     return _powers(largest, smallest, first_power=3, step=3)
 
 
-def _with(more: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int, ...]:
+def _with_extra(more: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted({*sizes, *(size for size in more if sizes[0] < size < sizes[-1])}))
 
 

@@ -16,11 +16,12 @@ from slipstream_engine.models.config import ModelConfig, Shape, plain_name
 from slipstream_engine.models.decoder import Layer, Weights
 from slipstream_engine.options import Quantization
 from slipstream_engine.quantization import INPUT_UNITS, Tensor, recipe_for
+from slipstream_engine.sampling.sizes import RUN
 from slipstream_engine.sizes import ceil_div, round_up
 
 # Each shard's part of the vocabulary is a multiple of this: the lanes of a TPU, and the run of
 # ids that the sampler reduces to one number.
-VOCAB_UNIT = 128
+VOCAB_UNIT = RUN
 
 # The fields of a layer that hold several roles. Any other is named for its one role.
 _STACKED = {

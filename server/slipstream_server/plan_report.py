@@ -6,7 +6,7 @@ from typing import Any
 
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.records import Layout, LayoutSpeed, Proof
-from slipstream_engine.sizes import ceil_div, format_bytes
+from slipstream_engine.sizes import ceil_div, format_bytes, format_count
 from slipstream_server.plan_speeds import WORKLOAD, advice, speed_lines
 
 _FORMAT_VERSION = 1
@@ -63,8 +63,11 @@ class PlanReport:
             f"Each chip: {self._of_the_chip(memory.total_bytes)}",
             *(f"  {name:<8}{format_bytes(size):>11}" for name, size in sizes.items()),
             f"Each replica: {limits.page_count * limits.page_size:,} tokens of cache, "
-            f"and up to {_count(limits.max_sequences, 'sequence')} at once (--max-num-seqs)",
-            *(f"  room for {_count(n, 'sequence')} of {size:,} tokens" for size, n in fits.items()),
+            f"and up to {format_count(limits.max_sequences, 'sequence')} at once (--max-num-seqs)",
+            *(
+                f"  room for {format_count(count, 'sequence')} of {size:,} tokens"
+                for size, count in fits.items()
+            ),
             *([f"  {memory.notice}"] if memory.notice else []),
             "",
             *speed_lines(self.speeds, layout),
@@ -103,7 +106,3 @@ class PlanReport:
 
     def _of_the_chip(self, size: int) -> str:
         return f"{size / 2**30:.2f} of {self.hardware.memory_bytes / 2**30:.2f} GiB"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

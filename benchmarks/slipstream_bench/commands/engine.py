@@ -115,8 +115,8 @@ def project(
         raise click.UsageError("give either MODEL or --steps")
     workload = flags.take_workload(given)
     engine = _engine(model or "", given)
-    if model and workload.dataset and not workload.tokenizer:
-        workload = msgspec.structs.replace(workload, tokenizer=engine.tokenizer)
+    if model:
+        workload = engine.with_own_tokenizer(workload)
     files = Files([model, steps, workload.dataset, workload.tokenizer], out)
     if steps:
         if unused := [name for name in (*given, "hardware") if flags.was_given(name)]:

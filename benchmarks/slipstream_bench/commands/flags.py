@@ -3,7 +3,7 @@
 import math
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -45,9 +45,14 @@ def list_of(kind: Callable[[str], object]) -> Callable[[Any], tuple[Any, ...]]:
     return numbers
 
 
+def words_of(given: Sequence[str]) -> list[str]:
+    """Of a flag that may be repeated, and may hold a list each time."""
+    return " ".join(given).replace(",", " ").split()
+
+
 def _limits(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
     limits: dict[str, float] = {}
-    for word in " ".join(given).replace(",", " ").split():
+    for word in words_of(given):
         name, _, milliseconds = word.lower().partition(":")  # type: ignore[assignment]
         if name not in get_args(Latency) or not milliseconds:
             raise click.BadParameter(f"{word!r} is not like ttft:500, tpot:50 or e2el:9000")

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
-import msgspec
 
 from slipstream_bench.commands import flags
 from slipstream_bench.engines import Engine
@@ -22,13 +21,9 @@ _REFUSED = {
 }
 
 
-def _words(given: Sequence[str]) -> list[str]:
-    return " ".join(given).replace(",", " ").lower().split()
-
-
 def _hardware(_: click.Context, __: click.Parameter, given: Sequence[str]) -> list[Hardware]:
     found = []
-    for name in _words(given) or [""]:
+    for name in map(str.lower, flags.words_of(given) or [""]):
         hosts = [x for x in HARDWARE if x.generation == name and x.hosts == 1]
         found += hosts or [find_hardware(name)]
     return list(dict.fromkeys(found))
@@ -103,7 +98,7 @@ for _flag in size.params:
 
 def _prices(given: Sequence[str], generations: Sequence[str]) -> dict[str, float]:
     prices: dict[str, float] = {}
-    for word in _words(given):
+    for word in map(str.lower, flags.words_of(given)):
         name, _, figure = word.rpartition(":")
         if not name and len(generations) > 1:
             example = ",".join(f"{each}:{_ASSUMED_PRICES[each]:.2f}" for each in generations)
@@ -139,6 +134,4 @@ def _workload(engine: Engine, given: dict[str, Any]) -> Workload:
                 f"--goodput contradicts itself: {name}:{limits[name]:g} allows a part of a request "
                 f"more time than e2el:{limits['e2el']:g} allows the whole"
             )
-    if workload.dataset and not workload.tokenizer:
-        return msgspec.structs.replace(workload, tokenizer=engine.tokenizer)
-    return workload
+    return engine.with_own_tokenizer(workload)

@@ -15,6 +15,8 @@ from slipstream_bench.results.records import LoadResult
 
 log = logging.getLogger(__name__)
 
+ATTAINMENT = 0.99  # The share of requests that must keep within the limits.
+
 _LEAST_PROMPTS = 16
 _PROMPTS_PER_CLIENT = 4
 _SECONDS_OF_ARRIVALS = 30
@@ -31,7 +33,7 @@ class Sweep:
     over: Literal["concurrency", "rate"]
     loads: Sequence[float]
     num_prompts: int | None = None  # None grows with the load.
-    attainment: float = 0.99  # The share of requests that must keep within the limits.
+    attainment: float = ATTAINMENT
     refinements: int = 3
 
     def load_of(self, result: LoadResult) -> float:

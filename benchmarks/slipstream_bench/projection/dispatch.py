@@ -19,7 +19,7 @@ from slipstream_engine.planning.records import ChipWork
 _WARM_UP, _STEPS = 20, 200
 
 
-class Call(NamedTuple):
+class CallShape(NamedTuple):
     """What one host hands to `forward`."""
 
     devices: int
@@ -28,19 +28,19 @@ class Call(NamedTuple):
     upload_bytes: int
 
     @classmethod
-    def of(cls, work: ChipWork, hardware: Hardware) -> "Call":
+    def of(cls, work: ChipWork, hardware: Hardware) -> "CallShape":
         devices = work.chips // hardware.hosts
         return cls(devices, work.weight_arrays, work.cache_arrays, work.upload_bytes)
 
 
 @functools.cache
-def dispatch_seconds(call: Call) -> float:
+def dispatch_seconds(call: CallShape) -> float:
     """The number of CPU devices is fixed once JAX starts, so this takes a process of its own."""
     (seconds,) = apart(functools.partial(_measure, call))
     return seconds
 
 
-def _measure(call: Call) -> Iterator[float]:
+def _measure(call: CallShape) -> Iterator[float]:
     import jax
 
     jax.config.update("jax_platforms", "cpu")

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from slipstream_bench import servers
 from slipstream_bench.load.measure import measure_in_full
 from slipstream_bench.load.workload import Workload
-from slipstream_bench.projection.dispatch import Call, dispatch_seconds
+from slipstream_bench.projection.dispatch import CallShape, dispatch_seconds
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.waiting import WaitingExecutor, WaitingStep
 from slipstream_engine.contract import Limits, Masks, PendingStep, Sampling, StepPlan
@@ -35,7 +35,7 @@ _ONE_TOKEN_ANSWERS = Workload(
 
 
 @functools.cache
-def host_costs(limits: Limits, call: Call | None) -> HostCosts:
+def host_costs(limits: Limits, call: CallShape | None) -> HostCosts:
     """Without a `call`, the steps' prices must include JAX's dispatch."""
     few, many = (loop_seconds(limits, count) for count in (_FEW, _MANY))
     each = max(0, (many - few) / (_MANY - _FEW))

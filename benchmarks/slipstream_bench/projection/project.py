@@ -12,7 +12,7 @@ from slipstream_bench.engines import Engine, facts_of
 from slipstream_bench.load.prompts import Content, Conversation, Prompts, encoder, make_prompts
 from slipstream_bench.load.workload import Latency, Workload
 from slipstream_bench.progress import progress_bar
-from slipstream_bench.projection.dispatch import Call
+from slipstream_bench.projection.dispatch import CallShape
 from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.projection.simulation import Deployment, Simulated, Timing, simulate
 from slipstream_bench.results.doubts import BEATEN_ROOFLINE, doubts_of
@@ -40,7 +40,7 @@ class Projector:
     chips: int
     facts: dict[str, Any]
     prices: CostModel | FittedPrices
-    call: Call | None = None  # Timed steps include JAX's dispatch, and have none.
+    call: CallShape | None = None  # Timed steps include JAX's dispatch, and have none.
     default_sampling: Sampling = dataclasses.field(default_factory=Sampling)
     doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # Of the prices.
 
@@ -59,7 +59,7 @@ class Projector:
                 "front_ends": default_front_ends(layout.replicas * info.chips),
             },
             prices=costs,
-            call=Call.of(costs.work, hardware),
+            call=CallShape.of(costs.work, hardware),
             default_sampling=engine.default_sampling,
             doubts=costs.unsupported_prices,
         )

@@ -12,6 +12,7 @@ from slipstream_bench.sizing.demand import Demand
 from slipstream_bench.sizing.offers import Offer
 from slipstream_bench.sizing.quality import loss_words
 from slipstream_bench.sizing.search import Sizing
+from slipstream_engine.sizes import format_count
 
 _LATENCIES = {"ttft": "first token", "tpot": "per token", "e2el": "whole request"}
 
@@ -38,19 +39,20 @@ def offers_text(sizing: Sizing, prices: Mapping[str, float], assumed: bool) -> s
 
 
 def _offer(rank: int, offer: Offer, demand: Demand) -> str:
-    candidate, trial = offer.capacity.candidate, offer.capacity.nearest(offer.share)
+    candidate, trial = offer.capacity.candidate, offer.capacity.nearest(offer.replica_load)
     if demand.is_rate:
         speed = demand.load * demand.output_per_chat
-    else:
-        speed = trial.output_throughput * demand.load / offer.share  # Or a little more.
-    headroom = max(0, offer.most / demand.load - 1)
+    else:  # The trial had the headroom's clients too, so each of ours would be a little faster.
+        speed = trial.output_throughput * demand.load / offer.replica_load
+    headroom = max(0, offer.max_load / demand.load - 1)
     fields = {
-        "Layout": f"{_count(offer.replicas, 'replica')} of {_count(candidate.chips, 'chip')}"
+        "Layout": f"{format_count(offer.replicas, 'replica')} of "
+        + format_count(candidate.chips, "chip")
         + " on each" * (offer.hosts > 1),
         "Cost": f"{offer.cost:,.2f} an hour, and {cost_words(offer.cost / 3600 * 1e6 / speed)} "
         "for a million output tokens at this load",
         "Headroom": f"at least {headroom:,.0%}: it keeps the limits up to "
-        f"{_load_words(offer.most, demand)}",
+        f"{_load_words(offer.max_load, demand)}",
         "p99": "at most "
         + ", ".join(f"{_LATENCIES[x]} {number(ms)} ms" for x, ms in trial.p99_ms.items()),
         "Quality": loss_words(*candidate.precision),
@@ -83,14 +85,10 @@ def _notes(sizing: Sizing) -> Iterator[str]:
 
 def _load_words(load: float, demand: Demand) -> str:
     if not demand.is_rate:
-        return _count(int(load), "client")
+        return format_count(int(load), "client")
     figure = f"{load:.3g}" if load < 100 else f"{load:,.0f}"
     return f"{figure} {'chats' if demand.workload.turns > 1 else 'requests'} a second"
 
 
 def _fields(fields: Mapping[str, str], indent: str) -> str:
     return "\n".join(f"{indent}{name:<10}{text}" for name, text in fields.items() if text)
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

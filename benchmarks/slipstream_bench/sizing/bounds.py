@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slipstream_bench.load.sweep import ATTAINMENT
 from slipstream_bench.load.workload import Latency
 from slipstream_bench.sizing.demand import Demand
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.steady_state import SteadyState
 
-ATTAINMENT = 0.99  # The share of requests that must keep the limits, as in `sweep`.
 _BUSIEST = 0.9  # Of the highest rate. Nearer to it, random arrivals build very long queues.
 
 

@@ -11,11 +11,11 @@ from typing import NamedTuple, get_args
 
 import msgspec
 
+from slipstream_bench.load.sweep import ATTAINMENT
 from slipstream_bench.load.workload import Latency
 from slipstream_bench.projection.project import latencies_of
 from slipstream_bench.projection.simulation import Deployment, Timing, simulate
 from slipstream_bench.results.records import HostCosts
-from slipstream_bench.sizing.bounds import ATTAINMENT
 from slipstream_bench.sizing.candidates import Candidate
 from slipstream_bench.sizing.demand import Demand
 from slipstream_server.options import default_front_ends

@@ -25,18 +25,23 @@ class Demand:
     chats: list[Conversation]
     prefix_caching: bool
     doubts: dict[str, str]
-    headroom: float = 0  # The share of the load by which an offer must be able to exceed it.
+    headroom: float  # The share of the load by which an offer must be able to exceed it.
 
     @classmethod
     def of(
-        cls, workload: Workload, vocab_size: int, context: int, prefix_caching: bool
+        cls,
+        workload: Workload,
+        vocab_size: int,
+        context: int,
+        prefix_caching: bool,
+        headroom: float,
     ) -> "Demand":
         """A data set's prompts that do not fit the context are left out."""
 
         def with_chats(count: int) -> Demand:
             load = msgspec.structs.replace(workload, num_prompts=count)
             chats, _, doubts = prompts_in_ids(load, vocab_size, context)
-            return cls(workload, chats, prefix_caching, doubts)
+            return cls(workload, chats, prefix_caching, doubts, headroom)
 
         sample = with_chats(_SAMPLE)
         tokens = (

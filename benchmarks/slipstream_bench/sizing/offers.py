@@ -18,8 +18,8 @@ class Offer(NamedTuple):
     host: Hardware
     hosts: int
     cost: float  # For an hour.
-    share: float  # The load of its busiest replica, with the headroom.
-    most: float  # The load that all its replicas carry together.
+    replica_load: float  # The load of its busiest replica, with the headroom.
+    max_load: float  # The load that all its replicas carry together.
 
     @property
     def replicas(self) -> int:
@@ -57,7 +57,11 @@ def without_needless(offers: Sequence[Offer]) -> list[Offer]:
     """An offer is needless if an earlier loses no more, has no more hosts, and carries as much."""
 
     def beats(other: Offer, offer: Offer) -> bool:
-        return other.loss <= offer.loss and other.hosts <= offer.hosts and other.most >= offer.most
+        return (
+            other.loss <= offer.loss
+            and other.hosts <= offer.hosts
+            and other.max_load >= offer.max_load
+        )
 
     return [x for at, x in enumerate(offers) if not any(beats(y, x) for y in offers[:at])]
 
@@ -65,7 +69,7 @@ def without_needless(offers: Sequence[Offer]) -> list[Offer]:
 def shortlist(offers: Iterable[Offer]) -> list[Offer]:
     """The cheapest few, and the cheapest that loses little, loses nothing, or is a single host.
     A large loss of quality is offered only where it saves money."""
-    ranked = sorted(offers, key=lambda x: (x.cost, x.loss, x.hosts, -x.most))
+    ranked = sorted(offers, key=lambda x: (x.cost, x.loss, x.hosts, -x.max_load))
     fair = min((x.cost for x in ranked if x.loss < _SMALL_LOSS), default=math.inf)
     ranked = [x for x in ranked if x.loss < _SMALL_LOSS or x.cost < fair]
     first_of_kind: dict[object, Offer] = {}

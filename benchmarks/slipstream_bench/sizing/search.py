@@ -3,16 +3,16 @@
 The closed form gives each candidate the most that it could carry, so most are never simulated.
 """
 
-import dataclasses
 import logging
 import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, NoReturn
 
 from slipstream_bench.engines import Engine
 from slipstream_bench.load.workload import Latency, Workload
-from slipstream_bench.projection.dispatch import Call
+from slipstream_bench.projection.dispatch import CallShape
 from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.recipes import as_words
 from slipstream_bench.results.records import HostCosts
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 # After so many seconds we stop looking for cheaper offers, and then for more headroom.
 _SEARCH_SECONDS, _ALL_SECONDS = 80, 95
 _LEAST_CONTEXT = 2048
+_possible, _proven = attrgetter("possible"), attrgetter("proven")
 
 
 class Sizing(NamedTuple):
@@ -56,9 +57,7 @@ def find_offers(
     keep_off_devices()
     config, caching = engine.config, engine.flags.get("enable_prefix_caching", True)
     room = engine.options.max_model_len or config.max_positions
-    demand = dataclasses.replace(
-        Demand.of(workload, config.vocab_size, room, caching), headroom=headroom
-    )
+    demand = Demand.of(workload, config.vocab_size, room, caching, headroom)
     context = _context(engine, demand)
     engine = engine.with_flags(max_model_len=context)
     log.info("Pricing layouts")
@@ -82,7 +81,7 @@ def find_offers(
         return False
 
     is_complete = True
-    while run_one([(x.capacity, x.capacity.next_towards(x.share)) for x in best(_possible)]):
+    while run_one([(x.capacity, x.capacity.next_towards(x.replica_load)) for x in best(_possible)]):
         if time.monotonic() > start + _SEARCH_SECONDS and best(_proven):
             is_complete = False
             break
@@ -93,14 +92,6 @@ def find_offers(
             break
     offers = without_needless(best(_proven))
     return Sizing(demand, offers, context if context < room else None, is_complete)
-
-
-def _possible(capacity: Capacity) -> float:
-    return capacity.possible
-
-
-def _proven(capacity: Capacity) -> float:
-    return capacity.proven
 
 
 def _context(engine: Engine, demand: Demand) -> int:
@@ -114,7 +105,7 @@ def _context(engine: Engine, demand: Demand) -> int:
 
 def _host_costs(candidate: Candidate, found: Sequence[Candidate]) -> HostCosts:
     """A measurement takes seconds, so all replicas of one size share that of the heaviest."""
-    calls = [Call.of(x.costs.work, x.hosts[0]) for x in found if x.chips == candidate.chips]
+    calls = [CallShape.of(x.costs.work, x.hosts[0]) for x in found if x.chips == candidate.chips]
     return host_costs(found[0].limits, max(calls))
 
 
@@ -131,7 +122,7 @@ def _name(candidate: Candidate) -> str:
     return f"a {candidate.costs.generation} replica with {shlex.join(as_words(shown))}"
 
 
-def _refuse_to_fit(engine: Engine, hardware: Sequence[Hardware]) -> list[Candidate]:
+def _refuse_to_fit(engine: Engine, hardware: Sequence[Hardware]) -> NoReturn:
     """Planning's own refusal names the cause, and what would fit."""
     largest = max(hardware, key=lambda host: host.chips * host.memory_bytes)
     names = ", ".join(host.name for host in hardware)

@@ -16,6 +16,7 @@ from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.planning.prices import ATTENTION_OVERHEAD, Prices
 from slipstream_engine.planning.records import ChipWork
 from slipstream_engine.planning.sampler_work import sampler_work
+from slipstream_engine.sampling.sizes import RUN
 
 PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLING = (
     "matmuls",
@@ -28,7 +29,7 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
 )
 Seconds = Mapping[str, float]  # By part.
 
-_SAMPLER_SUM_BYTES = 128 * 4  # One of the sampler's all-reduces carries at most this for a row.
+_SAMPLER_SUM_BYTES = RUN * 4  # One of the sampler's all-reduces carries at most this for a row.
 _STEERING = ("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty")
 
 

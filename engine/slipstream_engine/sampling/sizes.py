@@ -1,6 +1,7 @@
 """The sizes that the sampler works in. The cost model reads them too, so this imports no JAX."""
 
-# A run is so many consecutive ids, one in each lane of a TPU. A shard holds whole runs.
+# A run is so many consecutive ids, one in each lane of a TPU. A shard holds whole runs,
+# since `sharding.VOCAB_UNIT` is this size.
 RUN = 128
 # A TPU stores so many rows of a run together, so reading fewer would save it nothing.
 TILE_ROWS = 8

@@ -5,7 +5,7 @@ import pytest
 
 from slipstream_bench.engines import Engine
 from slipstream_bench.projection import project
-from slipstream_bench.projection.dispatch import Call, dispatch_seconds
+from slipstream_bench.projection.dispatch import CallShape, dispatch_seconds
 from slipstream_bench.projection.simulation import Deployment, simulate
 from slipstream_bench.recipe_files import all_recipes, find_recipe
 from slipstream_bench.reports.back_test import checks_of
@@ -151,5 +151,5 @@ def test_the_stored_rows_are_below_their_bounds_and_the_readme_repeats_them():
 
 @pytest.mark.slow
 def test_dispatch_costs_more_with_more_arrays():
-    few, many = (dispatch_seconds(Call(2, count, count, 4096)) for count in (1, 300))
+    few, many = (dispatch_seconds(CallShape(2, count, count, 4096)) for count in (1, 300))
     assert 0 < few < many

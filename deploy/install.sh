@@ -69,7 +69,7 @@ build_release() {
 }
 
 check_arguments() {
-  local parse_only='from slipstream_server import cli; cli.serve.callback = None; cli.main()'
+  local parse_only='from slipstream_server.cli import main as m; m.serve.callback = None; m.main()'
   runuser -u "$user" -- "$release/.venv/bin/python" -c "$parse_only" serve "$@" ||
     die "the new release refuses these arguments, so nothing was changed"
 }

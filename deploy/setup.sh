@@ -17,7 +17,7 @@ die() {
   exit 1
 }
 
-# The ids are those of slipstream_engine/host.py, which cannot be imported yet.
+# The ids are those of slipstream_engine/platform/host.py, which cannot be imported yet.
 has_tpu() {
   local device
   for device in "${PCI_DEVICES:-/sys/bus/pci/devices}"/*; do

@@ -7,10 +7,10 @@ import jax
 import pytest
 from hypothesis import settings
 
-from slipstream_engine import devices
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.start_up import load_executor
+from slipstream_engine.platform import devices
+from slipstream_engine.startup.load import load_executor
 from tests.support import tiny_model
 
 HAS_LIBTPU = bool(importlib.util.find_spec("libtpu"))

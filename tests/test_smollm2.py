@@ -7,7 +7,7 @@ import pytest
 
 from slipstream_bench.quality import compare
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.start_up import load_executor
+from slipstream_engine.startup.load import load_executor
 from slipstream_protos import jetstream_pb2 as pb
 from tests.reference import from_transformers
 from tests.support import live

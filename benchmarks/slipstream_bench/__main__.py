@@ -1,3 +1,3 @@
-from slipstream_bench.cli import main
+from slipstream_bench.commands.main import main
 
 main()

@@ -9,17 +9,17 @@ import sys
 
 import click
 
-from slipstream_bench import servers
 from slipstream_bench.load.generator import Target
-from slipstream_bench.load.measure import in_turns, measure_in_full
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.measures.load import in_turns, measure_in_full
 from slipstream_bench.reports.caveats import doubt_notes
 from slipstream_bench.reports.comparison import comparison
 from slipstream_bench.reports.tables import Table, number
 from slipstream_bench.results.files import collect
-from slipstream_bench.timed_mock import FIRST_TOKEN_SECONDS, GAP_SECONDS
+from slipstream_bench.targets import servers
+from slipstream_bench.targets.mock_server import FIRST_TOKEN_SECONDS, GAP_SECONDS
 from slipstream_engine.errors import SetupError
-from slipstream_server.command import SETTINGS, allow_open_files, run_command
+from slipstream_server.cli.command import SETTINGS, allow_open_files, run_command
 
 _STREAMS, _WAVES, _TOKENS = 256, 8, 64
 _TOLERANCE = 0.05
@@ -28,7 +28,7 @@ _STEP_MS, _SLOWDOWN, _ROUNDS = 20, 1.1, 6
 
 def _is_accurate() -> bool:
     workload = Workload(num_prompts=_STREAMS * _WAVES, max_concurrency=_STREAMS, output_len=_TOKENS)
-    mock = servers.Launch([sys.executable, "-P", "-m", "slipstream_bench.timed_mock"])
+    mock = servers.Launch([sys.executable, "-P", "-m", "slipstream_bench.targets.mock_server"])
     with servers.started(mock, "the mock") as target:
         result = measure_in_full(target, workload)
     whole = FIRST_TOKEN_SECONDS + (_TOKENS - 1) * GAP_SECONDS

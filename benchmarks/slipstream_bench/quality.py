@@ -14,21 +14,21 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_bench import recipes
-from slipstream_bench.apart import apart
-from slipstream_bench.engines import Engine, facts_of
+from slipstream_bench.recipes import schema
 from slipstream_bench.reports.engine_tables import quality_table
 from slipstream_bench.results.files import collect
 from slipstream_bench.results.records import QualityResult
-from slipstream_engine.checkpoints.folder import read_text
+from slipstream_bench.targets.engines import Engine, facts_of
+from slipstream_bench.targets.subprocess_runner import apart
 from slipstream_engine.contract import Row, Sampling, Span, StepPlan
 from slipstream_engine.errors import SetupError
-from slipstream_engine.executor import JaxExecutor
 from slipstream_engine.kernels.select import check_runnable
+from slipstream_engine.models.folder import read_text
 from slipstream_engine.options import CpuKernels, KvCacheDtype, Quantization
-from slipstream_engine.start_up import load_executor
-from slipstream_server.command import SETTINGS, run_command
-from slipstream_server.text.tokenizer import load_tokenizer
+from slipstream_engine.runtime.executor import JaxExecutor
+from slipstream_engine.startup.load import load_executor
+from slipstream_server.cli.command import SETTINGS, run_command
+from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
 
 _STEP_TOKENS = 64
 
@@ -81,7 +81,7 @@ def logprobs_of(executor: JaxExecutor, ids: list[int]) -> Iterator[NDArray[np.fl
         yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
-def measure_quality(engines: Sequence[Engine], quality: recipes.Quality) -> Iterator[QualityResult]:
+def measure_quality(engines: Sequence[Engine], quality: schema.Quality) -> Iterator[QualityResult]:
     return apart(functools.partial(_results, engines, [Path(quality.text)], quality.window))
 
 

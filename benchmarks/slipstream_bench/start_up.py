@@ -11,10 +11,10 @@ import click
 
 from slipstream_bench.load.watch import family
 from slipstream_bench.reports.tables import Table
-from slipstream_bench.servers import fetch, slipstream, started
+from slipstream_bench.targets.servers import fetch, slipstream, started
 from slipstream_engine.options import Quantization
 from slipstream_engine.sizes import format_bytes
-from slipstream_server.command import SETTINGS, run_command
+from slipstream_server.cli.command import SETTINGS, run_command
 
 
 class Start(NamedTuple):

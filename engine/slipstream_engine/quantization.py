@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine import host
 from slipstream_engine.models.config import Shape
 from slipstream_engine.options import Quantization
+from slipstream_engine.platform import host
 from slipstream_engine.sizes import round_up
 
 GROUP = 32  # The inputs that share a scale, in int4.

@@ -1,3 +1,3 @@
-from slipstream_server.cli import main
+from slipstream_server.cli.main import main
 
 main()

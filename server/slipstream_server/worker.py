@@ -23,7 +23,7 @@ warnings.filterwarnings("ignore", "Transparent hugepages are not enabled")
 
 
 def open_executor(model: "Checkpoint", options: EngineOptions) -> Executor:
-    from slipstream_engine.start_up import load_executor
+    from slipstream_engine.startup.load import load_executor
 
     model.identity.check()  # Before another config can cause some other error.
     executor = load_executor(model, options)
@@ -35,7 +35,7 @@ def open_part(
     model: "Checkpoint", options: EngineOptions, hosts: HostOptions
 ) -> tuple[Executor, Mapping[str, str]]:
     """One host's executor, and what the other hosts' must equal."""
-    from slipstream_engine.start_up import load_executor
+    from slipstream_engine.startup.load import load_executor
 
     with open(os.devnull, "w") as nowhere:  # The CPU's collectives announce each connection.
         os.dup2(nowhere.fileno(), 1)
@@ -54,7 +54,7 @@ def open_part(
 
 
 def profile(folder: str | None) -> None:
-    from slipstream_engine.profiling import start_profile, stop_profile
+    from slipstream_engine.platform.profiling import start_profile, stop_profile
 
     start_profile(folder) if folder else stop_profile()
 

@@ -1,9 +1,9 @@
 import pytest
 
-from slipstream_bench.load import measure
+from slipstream_bench.measures import load
 
 
 @pytest.fixture(autouse=True)
 def short_idle_wait(monkeypatch):
     """Scripted servers do not spin after a request, so the wait would only slow the tests."""
-    monkeypatch.setattr(measure, "_IDLE_SECONDS", 0.02)
+    monkeypatch.setattr(load, "_IDLE_SECONDS", 0.02)

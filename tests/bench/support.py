@@ -14,7 +14,7 @@ import msgspec
 from aiohttp import web
 from click.testing import CliRunner
 
-from slipstream_bench import cli
+from slipstream_bench.commands import main
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results.files import read_results
 from slipstream_protos import jetstream_pb2 as pb
@@ -94,7 +94,7 @@ def jetstream(gate=lambda context: None):
 
 def call(*arguments, fails=False):
     """The command in this process, which is quicker. Gives its output, and then any error."""
-    done = CliRunner().invoke(cli._bench, list(map(str, arguments)))
+    done = CliRunner().invoke(main._bench, list(map(str, arguments)))
     assert bool(done.exit_code) == fails, (done.output, done.exception)
     return done.output + str(done.exception) if fails else done.stdout
 

@@ -1,8 +1,8 @@
 import pytest
 
 from slipstream_bench import quality
-from slipstream_engine import host
 from slipstream_engine.errors import SetupError
+from slipstream_engine.platform import host
 
 
 def test_kernels_that_cannot_run_are_refused_before_the_model_is_opened(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import LoadResult, StageResult, StepResult
-from slipstream_bench.servers import free_port
+from slipstream_bench.targets.servers import free_port
 from tests.bench.support import ROOT, call
 
 CELLS = json.loads((ROOT / "deploy/kaggle.ipynb").read_text())["cells"]

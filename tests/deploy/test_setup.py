@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from slipstream_engine import host
+from slipstream_engine.platform import host
 from tests.deploy.cloud import DEPLOY, write_script
 
 UV = """echo "$*" >>"$HOME/calls"

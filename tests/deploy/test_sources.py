@@ -44,17 +44,17 @@ def test_up_sends_the_source_with_its_changes_and_nothing_else(checkout, tmp_pat
     package = checkout / "server/slipstream_server"
     if is_clone:
         git(checkout, "init", "--quiet")
-        git(checkout, "add", "server/slipstream_server/cli.py")
+        git(checkout, "add", "server/slipstream_server/cli/main.py")
         (checkout / ".gitignore").write_text("token\nlocal_settings.py\n")
         (package / "local_settings.py").write_bytes(SECRET)
-    (package / "cli.py").write_text("changed")
+    (package / "cli/main.py").write_text("changed")
     (package / "new.py").write_text("new")
     (package / "link.py").symlink_to("token")
     (cloud := Cloud(tmp_path, checkout / "deploy")).succeeds("up")
     with tarfile.open(cloud.folder / "home/slipstream.tar.gz") as archive:
         sent = {x.name: archive.extractfile(x).read() for x in archive if not x.isdir()}
     assert [name for name, content in sent.items() if SECRET in content] == []
-    assert [sent[f"server/slipstream_server/{x}.py"] for x in ("cli", "new")] == [
+    assert [sent[f"server/slipstream_server/{x}.py"] for x in ("cli/main", "new")] == [
         b"changed",
         b"new",
     ]

@@ -46,7 +46,9 @@ def test_up_creates_installs_waits_and_prints_a_curl_line(cloud):
 
     with tarfile.open(cloud.folder / "home/slipstream.tar.gz") as archive:
         names = archive.getnames()
-    assert {"constraints.txt", "deploy/install.sh", "server/slipstream_server/cli.py"} <= {*names}
+    assert {"constraints.txt", "deploy/install.sh", "server/slipstream_server/cli/main.py"} <= {
+        *names
+    }
     assert not [name for name in names if name.startswith(".") or "__pycache__" in name]
 
 

@@ -17,12 +17,12 @@ import pytest
 from slipstream_bench.load import openai_client
 from slipstream_bench.load.client import Message, RequestFailed, Stream
 from slipstream_bench.load.workload import Workload
-from slipstream_server.json_shape import shape_of
-from slipstream_server.terminal.client import ChatError, Client
-from slipstream_server.text.stream import Detokenizer, StopStrings
-from slipstream_server.text.tokenizer import load_tokenizer
-from tests.server.text.test_answer_reader import CALLS, NO_CALLS, read
-from tests.server.text.test_sentencepiece import LLAMA, load
+from slipstream_server.cli.chat.client import ChatError, Client
+from slipstream_server.service.json_shape import shape_of
+from slipstream_server.text.tokenizers.detokenizer import Detokenizer, StopStrings
+from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
+from tests.server.text.tokenizers.test_sentencepiece import LLAMA, load
+from tests.server.text.tools.test_answer_reader import CALLS, NO_CALLS, read
 from tests.support import tiny_model
 
 
@@ -169,6 +169,6 @@ def test_the_shape_of_json(cases, monkeypatch):
         more = 32 + 3 * len(value) if isinstance(value, dict) else 0
         return 1 + deepest, max(1, len(value)) + more + sum(count for _, count in inner)
 
-    monkeypatch.setattr("slipstream_server.json_shape._AT_ONCE", 7)
+    monkeypatch.setattr("slipstream_server.service.json_shape._AT_ONCE", 7)
     for rng in cases:
         assert shape_of(json.dumps(value := any_json(rng)).encode()) == plain(value)

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from slipstream_bench import waiting
+from slipstream_bench.targets import mock_executor
 from slipstream_engine.contract import NO_TOKEN
 from slipstream_engine.errors import SetupError
 
@@ -17,7 +17,7 @@ def _is_there(variable):
     return Path(os.environ.get(variable, "/no/such/file")).exists()
 
 
-class FaultyExecutor(waiting.WaitingExecutor):
+class FaultyExecutor(mock_executor.WaitingExecutor):
     def __init__(self, *arguments):
         time.sleep(3600 * _is_there(STUCK_FILE))
         if _is_there(BROKEN_FILE):
@@ -43,4 +43,4 @@ class FaultyExecutor(waiting.WaitingExecutor):
 if __name__ == "__main__":
     from tests.support import faulty  # Under a name that the replicas can import.
 
-    waiting.main(faulty.FaultyExecutor)
+    mock_executor.main(faulty.FaultyExecutor)

@@ -2,7 +2,7 @@
 
 import jax
 
-from slipstream_engine import host
+from slipstream_engine.platform import host
 
 
 def busy(backend=None):

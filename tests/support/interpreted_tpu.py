@@ -12,10 +12,11 @@ from pathlib import Path
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
-from slipstream_engine import devices, host, model
 from slipstream_engine.kernels.tpu import ops
 from slipstream_engine.planning import audit
 from slipstream_engine.planning.hardware import MEMORY_BYTES
+from slipstream_engine.platform import devices, host
+from slipstream_engine.weights import model
 
 ROOT = Path(__file__).parents[2]
 KNOWN_OPTION = {"xla_backend_optimization_level": 0}  # The CPU's compiler knows none of a TPU's.

@@ -23,20 +23,20 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from slipstream_protos import jetstream_pb2_grpc
-from slipstream_server.frames import read_frames
-from slipstream_server.front_ends.life import listening
-from slipstream_server.generation_defaults import read_generation_defaults
-from slipstream_server.options import ServerOptions
-from slipstream_server.ports import address_of, reserve_ports
-from slipstream_server.replicas.door import new_door
-from slipstream_server.replicas.process import Start, serve_replica
-from slipstream_server.replicas.replica import Replica
-from slipstream_server.replicas.roles import queueing_of
-from slipstream_server.replicas.router import Router
-from slipstream_server.service import Service
-from slipstream_server.supervision.control import decode_report
-from slipstream_server.text.chat_template import ChatTemplate
-from slipstream_server.text.tokenizer import load_tokenizer
+from slipstream_server.api.front_end import listening
+from slipstream_server.api.ports import address_of, reserve_ports
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.launch.replicas import queueing_of
+from slipstream_server.processes.channel import read_frames
+from slipstream_server.processes.control import decode_report
+from slipstream_server.replica.listener import new_door
+from slipstream_server.replica.process import Start, serve_replica
+from slipstream_server.routing.replica_client import Replica
+from slipstream_server.routing.router import Router
+from slipstream_server.service.generation_defaults import read_generation_defaults
+from slipstream_server.service.service import Service
+from slipstream_server.text.templates.chat_template import ChatTemplate
+from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
 from tests.support.fake_executor import FakeExecutor
 
 ROOT = str(Path(__file__).parents[2])
@@ -69,7 +69,7 @@ def are_gone(processes):
 
 
 def children(server, module):
-    """Of a server's supervisor, the oldest first. `module` is "replicas" or "front_ends"."""
+    """Of a server's supervisor, the oldest first. `module` is "replica" or "api"."""
     found = []
     for child in psutil.Process(server.process.pid).children():
         with contextlib.suppress(psutil.NoSuchProcess):  # It may be ending.
@@ -77,7 +77,7 @@ def children(server, module):
     return sorted(found, key=lambda child: (child.create_time(), child.pid))
 
 
-def waiting(replicas, step_seconds, *flags, module="slipstream_bench.waiting"):
+def waiting(replicas, step_seconds, *flags, module="slipstream_bench.targets.mock_executor"):
     """The real processes, over executors that answer with each token's position."""
     words = ["-m", module, replicas, step_seconds, *flags]
     return started([sys.executable, *map(str, words)], {"PYTHONPATH": ROOT})

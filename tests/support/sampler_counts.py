@@ -16,11 +16,11 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.sharding import Mesh, PartitionSpec
 
-from slipstream_engine import batch
 from slipstream_engine.contract import Row, StepPlan
-from slipstream_engine.devices import AXIS
 from slipstream_engine.planning.sampler_work import SamplerWork
-from slipstream_engine.sampling import sampler, steering
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.runtime import batch
+from slipstream_engine.sampling import processors, sampler
 from slipstream_engine.sampling.sizes import RUN, TILE_ROWS
 from tests.support.fake_executor import limits
 
@@ -141,7 +141,7 @@ def sample(logits, packed):
 def steer(logits, packed, counts, packed_steering, biases, banned):
     live_rows, _, options = batch.unpack_sample(packed, len(logits))
     settings = batch.unpack_steering(packed_steering, biases, banned)
-    return steering.sample(logits, options, settings, counts, live_rows, TILE_ROWS)[0]
+    return processors.sample(logits, options, settings, counts, live_rows, TILE_ROWS)[0]
 
 
 @functools.cache

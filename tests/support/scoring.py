@@ -5,10 +5,10 @@ from unittest import mock
 import numpy as np
 
 from slipstream_bench.quality import logprobs_of
-from slipstream_engine import programs
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.options import EngineOptions, SourceOptions
-from slipstream_engine.start_up import load_executor
+from slipstream_engine.runtime import programs
+from slipstream_engine.startup.load import load_executor
 from tests.reference import IDS, family_scores
 
 STEP = 16  # So a window spans steps, and keys come from the cache.

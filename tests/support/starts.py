@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from slipstream_bench.waiting import WaitingExecutor
-from slipstream_engine import progress
+from slipstream_bench.targets.mock_executor import WaitingExecutor
 from slipstream_engine.errors import SetupError
-from slipstream_server.replicas.roles import Assignment
+from slipstream_engine.platform import progress
+from slipstream_server.launch.replicas import Assignment
 
 ROOT = str(Path(__file__).parents[2])
 OPENING = "opening the TPU"

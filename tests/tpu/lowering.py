@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from slipstream_engine import programs
-from slipstream_engine.devices import AXIS
-from slipstream_engine.model import make_model
 from slipstream_engine.planning.hardware import CHIPS
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.runtime import programs
+from slipstream_engine.weights.model import make_model
 
 
 def model_for_a_tpu(job, monkeypatch):

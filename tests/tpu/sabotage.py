@@ -5,10 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 from jax import lax
 
-from slipstream_engine import programs
-from slipstream_engine.devices import AXIS
 from slipstream_engine.kernels.tpu.ops import PallasKernels
 from slipstream_engine.planning import proof
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.runtime import programs
 from slipstream_engine.sampling import sampler
 
 attend, linear = PallasKernels.attend, PallasKernels.linear

@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import jax, numpy, pytest
 from jax._src import cache_key, compiler
-from slipstream_engine import compile_cache, programs
+from slipstream_engine.platform import compile_cache
+from slipstream_engine.runtime import programs
 from tests.tpu.lowering import model_for_a_tpu
 from tests.tpu.test_compiler import job_for
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from slipstream_engine.checkpoints.folder import presets
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.models.families import read_config
+from slipstream_engine.models.folder import presets
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning import compiler_process
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.planning.layout import choose_layout
 from slipstream_engine.planning.priced_layouts import layout_speeds
-from slipstream_server.plan_report import PlanReport
+from slipstream_server.cli.plan_report import PlanReport
 from tests.support import live, tiny_model
 from tests.tpu.test_attention import CASES
 

@@ -5,11 +5,11 @@ import math
 
 import pytest
 
-from slipstream_engine import programs
 from slipstream_engine.checkpoints.locate import presets
 from slipstream_engine.contract import Sampling
 from slipstream_engine.planning import cost_model
 from slipstream_engine.planning.priced_layouts import cost_model_of
+from slipstream_engine.runtime import programs
 from tests.tpu.lowering import model_for_a_tpu, operations, size_of
 from tests.tpu.test_compiler import job_for
 

@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 from jax._src.pallas.mosaic.error_handling import MosaicError
 
-from slipstream_engine import devices, fallbacks, model, programs, start_up
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.tpu import attention
 from slipstream_engine.kernels.tpu.ops import XlaKernels
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.start_up import load_executor
+from slipstream_engine.platform import devices
+from slipstream_engine.runtime import programs
+from slipstream_engine.startup import fallbacks, load
+from slipstream_engine.startup.load import load_executor
+from slipstream_engine.weights import model
 from tests.reference import from_transformers
 from tests.support import interpreted_tpu, tiny_model
 from tests.support.driver import request, run
@@ -189,7 +192,7 @@ def test_a_host_of_a_slice_does_not_try_again_alone(start, monkeypatch, error, f
         with programs.as_program_errors(served, running=True):
             raise jax.errors.JaxRuntimeError(error)
 
-    monkeypatch.setattr(start_up, "check_attention", failing)
+    monkeypatch.setattr(load, "check_attention", failing)
     monkeypatch.setattr(fallbacks, "jax", SimpleNamespace(process_count=lambda: 2))
     with pytest.raises(SetupError, match=f"give every host {flag}$"):
         start()

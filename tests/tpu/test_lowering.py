@@ -7,9 +7,9 @@ import re
 import jax
 import pytest
 
-from slipstream_engine import programs
 from slipstream_engine.errors import SetupError
-from slipstream_engine.self_check import check_attention
+from slipstream_engine.runtime import programs
+from slipstream_engine.startup.self_check import check_attention
 from tests.tpu.lowering import model_for_a_tpu
 from tests.tpu.test_compiler import FULL_SIZE, job_for
 

@@ -7,17 +7,18 @@ import jax
 import numpy as np
 import pytest
 
-from slipstream_engine import devices, programs
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.checkpoints.reading import read_checkpoint
-from slipstream_engine.executor import JaxExecutor
 from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.kernels.tpu.ops import XlaKernels
-from slipstream_engine.loader import load_weights
-from slipstream_engine.model import make_model
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.memory import plan_memory
+from slipstream_engine.platform import devices
+from slipstream_engine.runtime import programs
+from slipstream_engine.runtime.executor import JaxExecutor
+from slipstream_engine.weights.loader import load_weights
+from slipstream_engine.weights.model import make_model
 from tests.reference import from_transformers
 from tests.support import interpreted_tpu, tiny_model
 from tests.support.driver import request, run

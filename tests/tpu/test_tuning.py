@@ -8,13 +8,13 @@ import jax
 import numpy as np
 import pytest
 
-from slipstream_engine import devices
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.tpu import blocking
 from slipstream_engine.kernels.tpu.ops import PallasKernels
 from slipstream_engine.kernels.tpu.page_stream import ring_types
 from slipstream_engine.kernels.tpu.softmax import sums_types
 from slipstream_engine.kernels.tpu.staging import staged_types
+from slipstream_engine.platform import devices
 from tests.support.ragged import Batches, Case
 from tests.tpu.test_compiler import job_for
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import click
 
-from slipstream_bench import commits, servers
 from slipstream_bench.commands import flags
 from slipstream_bench.commands.load import refuse_failures
 from slipstream_bench.commands.saving import Files
 from slipstream_bench.load.client import KEY_VARIABLE
 from slipstream_bench.load.generator import Target
-from slipstream_bench.load.measure import in_turns
 from slipstream_bench.load.watch import local_server
+from slipstream_bench.measures.load import in_turns
 from slipstream_bench.reports.comparison import comparable, comparison
 from slipstream_bench.reports.listing import only
 from slipstream_bench.results.files import collect, read_results
 from slipstream_bench.results.records import LoadResult
+from slipstream_bench.targets import commits, servers
 from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)

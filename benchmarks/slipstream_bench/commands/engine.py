@@ -10,18 +10,18 @@ import msgspec
 
 from slipstream_bench.commands import flags
 from slipstream_bench.commands.saving import Files
-from slipstream_bench.engines import Engine
+from slipstream_bench.measures.steps.priced import price_steps
+from slipstream_bench.measures.steps.timing import time_steps
 from slipstream_bench.projection.project import Projector
-from slipstream_bench.recipes import StepGrid
+from slipstream_bench.recipes.schema import StepGrid
 from slipstream_bench.reports.listing import listing, only
 from slipstream_bench.reports.plots import plot_steps
 from slipstream_bench.results.files import collect, read_results
 from slipstream_bench.results.records import Peaks, StepResult
-from slipstream_bench.steps.priced import price_steps
-from slipstream_bench.steps.timing import time_steps
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import find_hardware
-from slipstream_server.flags import Decorator, device_flags, engine_flags, source_flags
+from slipstream_server.config.flags import Decorator, device_flags, engine_flags, source_flags
 
 _GRID = msgspec.structs.asdict(StepGrid())
 

@@ -14,11 +14,11 @@ from click.core import ParameterSource
 from slipstream_bench.load.client import KEY_VARIABLE
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Api, Latency, Lengths, Workload
-from slipstream_bench.recipe_files import find_recipe
-from slipstream_bench.recipes import Flags
+from slipstream_bench.recipes.files import find_recipe
+from slipstream_bench.recipes.schema import Flags
 from slipstream_bench.reports.plots import FORMATS
 from slipstream_engine.errors import SetupError
-from slipstream_server.flags import flag_group
+from slipstream_server.config.flags import flag_group
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ import click
 
 from slipstream_bench.commands import flags
 from slipstream_bench.commands.saving import Files
-from slipstream_bench.load.measure import measure, warm_up
-from slipstream_bench.load.sweep import Sweep
+from slipstream_bench.measures.load import measure, warm_up
+from slipstream_bench.measures.sweep import Sweep
 from slipstream_bench.reports.load_tables import describe
 from slipstream_bench.reports.plots import plot_sweep
 from slipstream_bench.reports.sweeps import sweep_report

@@ -10,11 +10,10 @@ from typing import get_args
 
 import click
 
-from slipstream_bench import outputs
 from slipstream_bench.commands import flags
-from slipstream_bench.engines import Engine
+from slipstream_bench.common import outputs
+from slipstream_bench.common.outputs import Output
 from slipstream_bench.load.generator import stop_signals
-from slipstream_bench.outputs import Output
 from slipstream_bench.qualify.plan import KINDS, Host, stages_for
 from slipstream_bench.qualify.runner import Run
 from slipstream_bench.qualify.sizes import sizes_for
@@ -22,10 +21,11 @@ from slipstream_bench.reports.listing import only
 from slipstream_bench.reports.qualification import qualification_listing
 from slipstream_bench.results.files import RESULTS, encoded
 from slipstream_bench.results.records import Result, StageResult
-from slipstream_engine import host
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import Device, Quantization
-from slipstream_server.replicas.pinning import visible_chips
+from slipstream_engine.platform import host
+from slipstream_server.launch.pinning import visible_chips
 
 log = logging.getLogger(__name__)
 

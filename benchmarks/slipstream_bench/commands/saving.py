@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from slipstream_bench import outputs
-from slipstream_bench.outputs import Output
+from slipstream_bench.common import outputs
+from slipstream_bench.common.outputs import Output
 from slipstream_bench.reports.listing import SPREADSHEET, spreadsheet
 from slipstream_bench.reports.plots import PLOT
 from slipstream_bench.results.files import RESULTS, encoded, ended_well

@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from slipstream_bench.commands import flags
-from slipstream_bench.engines import Engine
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.planning.hardware import CHIPS, HARDWARE, Hardware, find_hardware
-from slipstream_server.flags import engine_flags, source_flags
+from slipstream_server.config.flags import engine_flags, source_flags
 
 # In dollars for a chip and an hour. Prices differ by region and contract.
 _ASSUMED_PRICES = {"v5e": 1.20, "v6e": 2.70}

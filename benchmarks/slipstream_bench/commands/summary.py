@@ -9,13 +9,13 @@ from pathlib import Path
 import click
 import msgspec
 
-from slipstream_bench import outputs
-from slipstream_bench.outputs import Output
-from slipstream_bench.recipe_files import all_recipes, find_recipe
-from slipstream_bench.recipes import Recipe
+from slipstream_bench.commands.reproduce import can_measure, measured, projected
+from slipstream_bench.common import outputs
+from slipstream_bench.common.outputs import Output
+from slipstream_bench.recipes.files import all_recipes, find_recipe
+from slipstream_bench.recipes.schema import Recipe
 from slipstream_bench.reports.listing import listing, listing_of_files, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
-from slipstream_bench.reproduce import can_measure, measured, projected
 from slipstream_bench.results.files import (
     RESULTS,
     collect,
@@ -25,9 +25,9 @@ from slipstream_bench.results.files import (
     result_files,
 )
 from slipstream_bench.results.records import Result
-from slipstream_engine import host
 from slipstream_engine.errors import SetupError
-from slipstream_server.environment import CHECKOUT
+from slipstream_engine.platform import host
+from slipstream_server.telemetry.environment import CHECKOUT
 
 log = logging.getLogger(__name__)
 

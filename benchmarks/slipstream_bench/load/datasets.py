@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slipstream_bench.user_files import read_user_text
+from slipstream_bench.common.user_files import read_user_text
 from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from slipstream_bench.load.selection import Chosen, select
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.checkpoints.locate import find_tokenizer
 from slipstream_engine.planning.lengths import lognormal_lengths
-from slipstream_server.text.tokenizer import load_tokenizer
+from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
 
 Content = list[int] | str
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import psutil
 
-from slipstream_server.front_ends import roles
+from slipstream_server.launch import front_ends
 
 _TICK_SECONDS = 0.02
 _TICKS_PER_SAMPLE = 25
@@ -33,7 +33,7 @@ def local_server(url: str) -> int | None:
 def _is_front_end(process: psutil.Process) -> bool:
     """Of a Slipstream server."""
     with contextlib.suppress(psutil.Error):
-        return roles.MODULE in process.cmdline()
+        return front_ends.MODULE in process.cmdline()
     return False
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slipstream_bench.apart import apart
+from slipstream_bench.targets.subprocess_runner import apart
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.records import ChipWork
 

@@ -8,19 +8,19 @@ import logging
 import time
 from collections.abc import Sequence
 
-from slipstream_bench import servers
-from slipstream_bench.load.measure import measure_in_full
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.measures.load import measure_in_full
 from slipstream_bench.projection.dispatch import CallShape, dispatch_seconds
 from slipstream_bench.results.records import HostCosts
-from slipstream_bench.waiting import WaitingExecutor, WaitingStep
+from slipstream_bench.targets import servers
+from slipstream_bench.targets.mock_executor import WaitingExecutor, WaitingStep
 from slipstream_engine.contract import Limits, Masks, PendingStep, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.sizes import ceil_div
-from slipstream_server.frames import frame
 from slipstream_server.orchestrator.loop import Orchestrator, OrchestratorOptions
 from slipstream_server.orchestrator.messages import Report, Request
-from slipstream_server.replicas import wire
+from slipstream_server.processes.channel import frame
+from slipstream_server.replica import wire
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class _PackingExecutor:
     info = WaitingExecutor.info
 
     def __init__(self, limits: Limits) -> None:
-        from slipstream_engine import batch  # Late, since it imports JAX.
+        from slipstream_engine.runtime import batch  # Late, since it imports JAX.
 
         self.limits, self._batch = limits, batch
 

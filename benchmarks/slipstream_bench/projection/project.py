@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 import msgspec
 
-from slipstream_bench.engines import Engine, facts_of
+from slipstream_bench.common.progress import progress_bar
 from slipstream_bench.load.prompts import Content, Conversation, Prompts, encoder, make_prompts
 from slipstream_bench.load.workload import Latency, Workload
-from slipstream_bench.progress import progress_bar
+from slipstream_bench.measures.steps.fitted import FittedPrices
 from slipstream_bench.projection.dispatch import CallShape
 from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.projection.simulation import Deployment, Simulated, Timing, simulate
@@ -24,12 +24,12 @@ from slipstream_bench.results.records import (
     StepResult,
     public_workload,
 )
-from slipstream_bench.steps.fitted import FittedPrices
+from slipstream_bench.targets.engines import Engine, facts_of
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.hardware import Hardware
-from slipstream_server.options import default_front_ends
+from slipstream_server.config.options import default_front_ends
 
 
 @dataclass(frozen=True, kw_only=True)

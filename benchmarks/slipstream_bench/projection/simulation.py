@@ -18,7 +18,7 @@ from slipstream_engine.contract import Limits, Sampling, StepPlan, StepResult
 from slipstream_engine.errors import SetupError
 from slipstream_server.orchestrator.messages import Request, Update
 from slipstream_server.orchestrator.scheduler import Scheduler
-from slipstream_server.replicas.balance import Balancer
+from slipstream_server.routing.balancer import Balancer
 
 WAITING, IDLE = "waiting for the host", "idle"
 _TOKEN = 1  # Every answer says only this.

@@ -5,15 +5,15 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from slipstream_bench.engines import Engine
 from slipstream_bench.qualify.stage import Findings, Turn, log_error
 from slipstream_bench.results.records import Check
-from slipstream_engine import host
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.errors import SetupError
-from slipstream_engine.progress import enter_stage
+from slipstream_engine.platform import host
+from slipstream_engine.platform.progress import enter_stage
 
 if TYPE_CHECKING:
-    from slipstream_engine.fallbacks import Setup
+    from slipstream_engine.startup.fallbacks import Setup
 
 _CACHE_BYTES = 4 * 2**30  # Or a single layer would get all the device's memory.
 
@@ -32,7 +32,7 @@ def self_check(cases: Mapping[str, Engine], turn: Turn) -> Findings:
 
 
 def checked(subject: str, setup: "Setup") -> Check:
-    from slipstream_engine.self_check import check_attention  # Late, since it imports JAX.
+    from slipstream_engine.startup.self_check import check_attention  # Late, since it imports JAX.
 
     enter_stage(f"checking {subject}")
     start = time.monotonic()
@@ -47,9 +47,10 @@ def checked(subject: str, setup: "Setup") -> Check:
 
 def on_one_device(engine: Engine) -> "Setup":
     """The attention needs no weights, so this has one layer of each kind, and fits any device."""
-    from slipstream_engine import compile_cache, devices, fallbacks  # Late, since they import JAX.
-    from slipstream_engine.model import make_model
     from slipstream_engine.planning.memory import plan_memory
+    from slipstream_engine.platform import compile_cache, devices
+    from slipstream_engine.startup import fallbacks  # Late, since they import JAX.
+    from slipstream_engine.weights.model import make_model
 
     options, first = engine.options, devices.open_devices(engine.options.device, 1)[:1]
     compile_cache.configure(enabled=options.compile_cache)
@@ -63,7 +64,7 @@ def on_one_device(engine: Engine) -> "Setup":
 
 
 def _open_device(engine: Engine) -> Check:
-    from slipstream_engine import devices  # Late, since it imports JAX.
+    from slipstream_engine.platform import devices  # Late, since it imports JAX.
 
     enter_stage("opening the devices")
     start = time.monotonic()

@@ -8,15 +8,16 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from slipstream_bench.measures.steps.shapes import limit_passed, plan_of
 from slipstream_bench.results.records import StepShape
-from slipstream_bench.steps.shapes import limit_passed, plan_of
-from slipstream_engine import batch, programs, sharding
 from slipstream_engine.contract import Limits, Sampling
-from slipstream_engine.devices import AXIS
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.interface import Pages, Scoring
-from slipstream_engine.model import Model
 from slipstream_engine.models.rope import rotation_at
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.runtime import batch, programs
+from slipstream_engine.weights import sharding
+from slipstream_engine.weights.model import Model
 
 _ROUNDS = 3
 _CALLS = 8  # They are sent together, so that the host's time for each hides behind the last.

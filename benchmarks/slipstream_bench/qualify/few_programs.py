@@ -10,8 +10,8 @@ from slipstream_engine.contract import Limits
 @contextlib.contextmanager
 def only_programs_for(tokens: Collection[int], rows: Collection[int]) -> Iterator[None]:
     """For unsteered steps of these sizes. Each gets the bucket that a server would give it."""
-    from slipstream_engine import programs  # Late, since it imports JAX.
-    from slipstream_engine.model import Model
+    from slipstream_engine.runtime import programs  # Late, since it imports JAX.
+    from slipstream_engine.weights.model import Model
 
     every = programs.start_up_programs
 

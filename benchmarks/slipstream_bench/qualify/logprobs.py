@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from slipstream_bench.engines import Engine, facts_of
 from slipstream_bench.qualify.few_programs import only_programs_for
 from slipstream_bench.qualify.stage import Findings, Turn, start_checks
-from slipstream_bench.recipes import Flags
+from slipstream_bench.recipes.schema import Flags
 from slipstream_bench.results.records import Check
+from slipstream_bench.targets.engines import Engine, facts_of
 from slipstream_engine.contract import Executor, Row, Sampling, Span, StepPlan
 from slipstream_engine.sizes import ceil_div
 from slipstream_server import worker

@@ -5,7 +5,7 @@ import re
 
 from slipstream_bench.qualify.stage import Findings, Turn
 from slipstream_bench.results.records import Check
-from slipstream_server.doctor_checks import Machine, examine
+from slipstream_server.cli.doctor_checks import Machine, examine
 
 _RUNTIME_VARIABLE = re.compile(r"(LIB|CLOUD_)?TPU_|XLA_|JAX_|PJRT_|CUDA_VISIBLE")
 # The others may hold a host's name or a path.

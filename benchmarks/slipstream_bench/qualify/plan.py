@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from slipstream_bench.engines import Engine
 from slipstream_bench.qualify import (
     attention,
     logprobs,
@@ -16,7 +15,8 @@ from slipstream_bench.qualify import (
 )
 from slipstream_bench.qualify.sizes import SWEEP_FLAGS, SWEEP_SHAPES, Sizes
 from slipstream_bench.qualify.stage import PALLAS_LOGPROBS, SELF_CHECK, Stage
-from slipstream_bench.recipes import Flags
+from slipstream_bench.recipes.schema import Flags
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, CHIPS, HARDWARE, Hardware, needs_a_flag
 
 KINDS = ("doctor", "self-check", "logprobs", "layouts", "steps", "load", "sweep", "shapes")

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from slipstream_bench.common.variables import is_secret
 from slipstream_bench.results.records import Record, StageResult
-from slipstream_bench.variables import is_secret
 
 R = TypeVar("R", bound=Record)
 

@@ -14,13 +14,13 @@ from typing import Any
 
 import msgspec
 
-from slipstream_bench.apart import OutOfTime, apart
 from slipstream_bench.qualify.redaction import redacted, redacted_result
 from slipstream_bench.qualify.stage import Findings, Stage, Turn, log_error
 from slipstream_bench.reports.qualification import check_words
 from slipstream_bench.results.records import Check, Result, StageResult, Verdict, public_name
-from slipstream_engine import progress
+from slipstream_bench.targets.subprocess_runner import OutOfTime, apart
 from slipstream_engine.errors import SetupError, first_line
+from slipstream_engine.platform import progress
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,16 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from slipstream_bench import servers
-from slipstream_bench.engines import Engine
 from slipstream_bench.load.generator import Target
-from slipstream_bench.load.measure import measure, warm_up
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.measures.load import measure, warm_up
 from slipstream_bench.qualify.logprobs import agreement
 from slipstream_bench.qualify.stage import Findings, Turn, start_checks
-from slipstream_bench.recipes import Flags, as_arguments
+from slipstream_bench.recipes.schema import Flags, as_arguments
 from slipstream_bench.results.doubts import fell_short
 from slipstream_bench.results.records import Check
+from slipstream_bench.targets import servers
+from slipstream_bench.targets.engines import Engine
 
 LAYOUT_MODEL = "two-layers"
 # It loads at once, has Llama's head size, and splits over eight chips, as no small real model does.

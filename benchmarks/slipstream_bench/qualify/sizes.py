@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from slipstream_bench.load.workload import Workload
-from slipstream_bench.recipes import Flags, StepGrid
+from slipstream_bench.recipes.schema import Flags, StepGrid
 from slipstream_bench.results.records import StepShape
 from slipstream_engine.options import Quantization
 

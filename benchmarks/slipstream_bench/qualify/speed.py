@@ -1,13 +1,13 @@
 """The stages that time steps, and that project what was measured."""
 
-from slipstream_bench.engines import Engine
+from slipstream_bench.measures.steps.priced import price_steps
+from slipstream_bench.measures.steps.timing import timed_rounds
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.qualify.few_programs import only_programs_for
 from slipstream_bench.qualify.stage import Findings, Turn, start_checks
-from slipstream_bench.recipes import StepGrid
+from slipstream_bench.recipes.schema import StepGrid
 from slipstream_bench.results.records import Check, LoadResult, Record
-from slipstream_bench.steps.priced import price_steps
-from slipstream_bench.steps.timing import timed_rounds
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.planning.hardware import Hardware
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slipstream_bench.engines import Engine
 from slipstream_bench.results.records import Check, Result, StageResult
+from slipstream_bench.targets.engines import Engine
 
 SELF_CHECK, PALLAS_LOGPROBS = "self-check", "logprobs, pallas"
 _FRAMES = 5  # The innermost ones of each traceback.

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from slipstream_bench.engines import Engine
 from slipstream_bench.qualify.attention import checked, on_one_device
 from slipstream_bench.qualify.stage import Findings, Turn, log_error
-from slipstream_bench.recipes import Flags, as_words
+from slipstream_bench.recipes.schema import Flags, as_words
 from slipstream_bench.results.records import FASTEST, Check, StepShape
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.errors import KernelFault, SetupError
-from slipstream_engine.progress import enter_stage
+from slipstream_engine.platform.progress import enter_stage
 
 # The likeliest gains come first. Without its checks a faulty kernel can halt the chip, so that
 # comes last, and only on top of a setting that has passed with them.

@@ -6,12 +6,12 @@ import json
 import time
 from typing import Any
 
-from slipstream_bench.engines import Engine
+from slipstream_bench.measures.steps.roofline import timed_step
 from slipstream_bench.qualify.stage import Findings, Turn
-from slipstream_bench.recipes import StepGrid
+from slipstream_bench.recipes.schema import StepGrid
 from slipstream_bench.results.records import Check, StepResult, StepShape
-from slipstream_bench.steps.roofline import timed_step
-from slipstream_engine.checkpoints.folder import config_file, read_text
+from slipstream_bench.targets.engines import Engine
+from slipstream_engine.models.folder import config_file, read_text
 
 _UNTIMED_STEPS = 2  # The prefill, and the decode that loads the kernels.
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from slipstream_bench.recipes import BackTest, Recipe
+from slipstream_bench.recipes.schema import BackTest, Recipe
 from slipstream_bench.reports.engine_tables import step_words
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, number
 from slipstream_bench.reports.tpu_entries import tpu_entries

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from slipstream_bench.outputs import starts_with
+from slipstream_bench.common.outputs import starts_with
 from slipstream_bench.reports import engine_tables
 from slipstream_bench.reports.caveats import doubt_notes
 from slipstream_bench.reports.load_tables import load_table

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
-from slipstream_bench.recipes import as_words
+from slipstream_bench.recipes.schema import as_words
 from slipstream_bench.reports.engine_tables import cost_words
 from slipstream_bench.reports.tables import number
 from slipstream_bench.reports.words import sampling_words, shape_words

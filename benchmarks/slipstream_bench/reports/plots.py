@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from slipstream_bench.outputs import Kind
+from slipstream_bench.common.outputs import Kind
 from slipstream_bench.reports.caveats import doubt_names
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, middle
 from slipstream_bench.reports.tpu_entries import Entry

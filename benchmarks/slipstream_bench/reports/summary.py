@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from slipstream_bench import outputs
-from slipstream_bench.outputs import Output
-from slipstream_bench.recipe_files import all_recipes
-from slipstream_bench.recipes import Recipe
+from slipstream_bench.common import outputs
+from slipstream_bench.common.outputs import Output
+from slipstream_bench.recipes.files import all_recipes
+from slipstream_bench.recipes.schema import Recipe
 from slipstream_bench.reports import engine_tables, plots
 from slipstream_bench.reports.back_test import back_test_table
 from slipstream_bench.reports.caveats import doubt_notes

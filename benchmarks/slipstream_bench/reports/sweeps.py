@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from slipstream_bench.load.sweep import Sweep, gives_verdict
+from slipstream_bench.measures.sweep import Sweep, gives_verdict
 from slipstream_bench.reports.caveats import doubt_names, doubt_notes
 from slipstream_bench.reports.tables import Table, known, number
 from slipstream_bench.results.records import LoadResult

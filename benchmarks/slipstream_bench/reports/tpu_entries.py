@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from slipstream_bench.load.workload import Workload
-from slipstream_bench.recipes import Published, Recipe
+from slipstream_bench.recipes.schema import Published, Recipe
 from slipstream_bench.reports.caveats import doubt_names
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, PUBLISHED, middle
 from slipstream_bench.reports.words import dtype_words, grouped

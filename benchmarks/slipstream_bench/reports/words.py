@@ -8,7 +8,7 @@ import msgspec
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results.records import LoadResult, Projection, Record
 from slipstream_engine.sizes import format_bytes
-from slipstream_server.environment import Machine
+from slipstream_server.telemetry.environment import Machine
 
 T = TypeVar("T")
 

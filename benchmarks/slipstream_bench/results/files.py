@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from slipstream_bench.outputs import Kind
+from slipstream_bench.common.outputs import Kind
 from slipstream_bench.results.doubts import with_doubts
 from slipstream_bench.results.migrations import upgraded
 from slipstream_bench.results.records import FORMAT_VERSION, LoadResult, Record, Result
-from slipstream_engine.checkpoints.folder import read_text
 from slipstream_engine.errors import SetupError
+from slipstream_engine.models.folder import read_text
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
+from slipstream_bench.common.variables import is_secret
 from slipstream_bench.load.workload import Workload
-from slipstream_bench.variables import is_secret
-from slipstream_server.environment import Environment, this_environment
+from slipstream_server.telemetry.environment import Environment, this_environment
 
 FORMAT_VERSION = 3
 COST_MODEL = "the cost model"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slipstream_bench.load.sweep import ATTAINMENT
 from slipstream_bench.load.workload import Latency
+from slipstream_bench.measures.sweep import ATTAINMENT
 from slipstream_bench.sizing.demand import Demand
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.planning.cost_model import CostModel

@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from slipstream_bench.engines import Engine
-from slipstream_bench.recipes import Flags
+from slipstream_bench.recipes.schema import Flags
 from slipstream_bench.sizing.bounds import Bounds, bounds_of
 from slipstream_bench.sizing.demand import Demand
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.cost_model import CostModel, total

@@ -11,14 +11,14 @@ from typing import NamedTuple, get_args
 
 import msgspec
 
-from slipstream_bench.load.sweep import ATTAINMENT
 from slipstream_bench.load.workload import Latency
+from slipstream_bench.measures.sweep import ATTAINMENT
 from slipstream_bench.projection.project import latencies_of
 from slipstream_bench.projection.simulation import Deployment, Timing, simulate
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.sizing.candidates import Candidate
 from slipstream_bench.sizing.demand import Demand
-from slipstream_server.options import default_front_ends
+from slipstream_server.config.options import default_front_ends
 
 _NEAR_ENOUGH = 1.05  # A load that failed, over one that passed.
 _IDLE_SEQUENCES = 0.02  # With so few under way on average, a lower rate changes nothing.

@@ -10,11 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple, NoReturn
 
-from slipstream_bench.engines import Engine
 from slipstream_bench.load.workload import Latency, Workload
 from slipstream_bench.projection.dispatch import CallShape
 from slipstream_bench.projection.host_costs import host_costs
-from slipstream_bench.recipes import as_words
+from slipstream_bench.recipes.schema import as_words
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.sizing.bounds import worst_limit
 from slipstream_bench.sizing.candidates import (
@@ -26,6 +25,7 @@ from slipstream_bench.sizing.candidates import (
 from slipstream_bench.sizing.capacity import Capacity
 from slipstream_bench.sizing.demand import Demand
 from slipstream_bench.sizing.offers import Offer, offers_of, shortlist, without_needless
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.plan import keep_off_devices

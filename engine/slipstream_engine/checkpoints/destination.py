@@ -14,9 +14,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from slipstream_engine.checkpoints.converted import MANIFEST, PREVIOUS, Manifest, read_manifest
-from slipstream_engine.checkpoints.folder import BESIDE_TOKENIZER, CONFIG_FILES, TOKENIZERS
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.errors import SetupError
+from slipstream_engine.models.folder import BESIDE_TOKENIZER, CONFIG_FILES, TOKENIZERS
 
 log = logging.getLogger(__name__)
 

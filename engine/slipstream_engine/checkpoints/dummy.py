@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from slipstream_engine.checkpoints.tensors import Named
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.progress import with_progress
+from slipstream_engine.platform.progress import with_progress
 
 
 def read_dummy(config: ModelConfig) -> Iterator[Named]:

@@ -9,8 +9,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from slipstream_engine.checkpoints.folder import MORE_TEMPLATES, presets
 from slipstream_engine.errors import SetupError, first_line
+from slipstream_engine.models.folder import MORE_TEMPLATES, presets
 
 
 def download(model: str, names: Sequence[str], revision: str | None) -> Path:

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from slipstream_engine.checkpoints.folder import read_json
 from slipstream_engine.checkpoints.tensors import (
     Checksums,
     Named,
@@ -23,6 +22,7 @@ from slipstream_engine.checkpoints.tensors import (
 )
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.models.config import ModelConfig, plain_name, role_of
+from slipstream_engine.models.folder import read_json
 
 INDEX = "model.safetensors.index.json"
 

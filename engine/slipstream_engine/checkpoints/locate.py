@@ -9,9 +9,11 @@ from typing import Literal
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from slipstream_engine import host
 from slipstream_engine.checkpoints import converted, hub, huggingface
-from slipstream_engine.checkpoints.folder import (
+from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.store import Store, in_bucket
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.folder import (
     ADAPTER,
     BESIDE_TOKENIZER,
     CONFIG_FILES,
@@ -22,10 +24,8 @@ from slipstream_engine.checkpoints.folder import (
     text_files,
     tokenizer_file,
 )
-from slipstream_engine.checkpoints.identity import Identity
-from slipstream_engine.checkpoints.store import Store, in_bucket
-from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, Quantization, RopeOrder, SourceOptions
+from slipstream_engine.platform import host
 
 Format = Literal["config", "huggingface", "orbax", "converted"]
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig, Shape
-from slipstream_engine.progress import with_progress
+from slipstream_engine.platform.progress import with_progress
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from slipstream_engine import host
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.cpu.build import VARIANTS, runnable_variants
 from slipstream_engine.kernels.cpu.ops import load_cpu_kernels
@@ -13,6 +12,7 @@ from slipstream_engine.kernels.interface import Kernels
 from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.kernels.tpu.blocking import Tuning
 from slipstream_engine.options import CpuKernels, EngineOptions
+from slipstream_engine.platform import host
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from slipstream_engine.devices import AXIS
 from slipstream_engine.kernels.interface import (
     Gate,
     Kernels,
@@ -23,6 +22,7 @@ from slipstream_engine.kernels.interface import (
 )
 from slipstream_engine.models.config import Attention, ModelConfig
 from slipstream_engine.models.rope import rotation_at
+from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.quantization import INPUT_UNITS
 
 # The same trees hold arrays, and descriptions of how to load them.

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from slipstream_engine.checkpoints.folder import config_file, read_json
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.config_json import Json, Keys, build_config, read_keys
+from slipstream_engine.models.folder import config_file, read_json
 from slipstream_engine.models.unsupported import refuse_other_classes
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax.stages import Compiled
 
-from slipstream_engine import sharding
-from slipstream_engine.model import Model
 from slipstream_engine.planning.hlo import Instruction, Module
 from slipstream_engine.planning.records import CompiledProgram, MemoryPlan
-from slipstream_engine.programs import Program, smallest_and_largest
+from slipstream_engine.runtime.programs import Program, smallest_and_largest
 from slipstream_engine.sizes import format_bytes
+from slipstream_engine.weights import sharding
+from slipstream_engine.weights.model import Model
 
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-", "send", "recv")
 _ALL_REDUCES = ("all-reduce", "all-reduce-start")

@@ -4,13 +4,13 @@ from collections import Counter
 
 import jax
 
-from slipstream_engine import batch, programs
 from slipstream_engine.contract import Limits
 from slipstream_engine.kernels.interface import Matrix
-from slipstream_engine.model import Model
 from slipstream_engine.models import decoder
 from slipstream_engine.planning.memory import blocking_of, device_bytes
 from slipstream_engine.planning.records import ChipWork, Matmul
+from slipstream_engine.runtime import batch, programs
+from slipstream_engine.weights.model import Model
 
 
 def chip_work(model: Model, limits: Limits) -> ChipWork:

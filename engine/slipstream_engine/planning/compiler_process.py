@@ -13,13 +13,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slipstream_engine import host
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.records import Layout, Proof
-from slipstream_engine.progress import log_to_stderr
+from slipstream_engine.platform import host
+from slipstream_engine.platform.progress import log_to_stderr
 
 log = logging.getLogger(__name__)
 

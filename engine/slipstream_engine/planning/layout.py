@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from slipstream_engine import sharding
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
@@ -16,6 +15,7 @@ from slipstream_engine.planning.memory import DoesNotFit
 from slipstream_engine.planning.priced_layouts import speed_of
 from slipstream_engine.planning.records import Layout, Machine, MemoryPlan
 from slipstream_engine.planning.sized_layout import layout_of_size
+from slipstream_engine.weights import sharding
 
 # A replica of one chip with less cache than this is starved of it.
 # This is about forty sequences of an average chat's length.

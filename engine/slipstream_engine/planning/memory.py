@@ -8,17 +8,18 @@ from typing import Any
 import jax
 from jax.dtypes import itemsize_bits
 
-from slipstream_engine import batch, page_table, programs, sharding
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.reference_blocking import XlaBlocking, choose_xla_blocking
 from slipstream_engine.kernels.tpu.blocking import Blocking
-from slipstream_engine.model import Model
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.records import MemoryPlan
+from slipstream_engine.runtime import batch, page_table, programs
 from slipstream_engine.sampling.sizes import TILE_ROWS
 from slipstream_engine.sizes import ceil_div, format_bytes, round_up
+from slipstream_engine.weights import sharding
+from slipstream_engine.weights.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)

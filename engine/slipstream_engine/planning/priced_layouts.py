@@ -6,11 +6,8 @@ import random
 
 from jax.sharding import AbstractMesh
 
-from slipstream_engine import sharding
 from slipstream_engine.contract import Sampling
-from slipstream_engine.devices import AXIS
 from slipstream_engine.errors import SetupError
-from slipstream_engine.model import make_model
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.chip_work import chip_work
@@ -21,6 +18,9 @@ from slipstream_engine.planning.memory import DoesNotFit
 from slipstream_engine.planning.records import CHAT, Layout, LayoutSpeed
 from slipstream_engine.planning.sized_layout import layout_of_size
 from slipstream_engine.planning.steady_state import Lengths, SteadyState
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.weights import sharding
+from slipstream_engine.weights.model import make_model
 
 _REQUESTS = 400
 

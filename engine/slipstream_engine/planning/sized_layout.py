@@ -2,13 +2,13 @@
 
 from jax.sharding import AbstractMesh
 
-from slipstream_engine.devices import AXIS
-from slipstream_engine.model import make_model
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import CHIP_BOUNDS
 from slipstream_engine.planning.memory import plan_memory
 from slipstream_engine.planning.records import Layout, Machine
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.weights.model import make_model
 
 
 def layout_of_size(

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from slipstream_engine.devices import AXIS
 from slipstream_engine.models.decoder import shard_ids
+from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.sampling.records import NO_ID, Ranked
 from slipstream_engine.sampling.sizes import RUN, TILE_ROWS
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
-from slipstream_engine.devices import AXIS
 from slipstream_engine.models.decoder import shard_ids
+from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.sampling.logits import Logits, best_run, best_token, run_maxima
 from slipstream_engine.sampling.records import Ranked, Sampled
 from slipstream_engine.sampling.sizes import RUN

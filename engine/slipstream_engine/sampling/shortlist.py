@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from slipstream_engine.devices import AXIS
+from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.sampling.logits import Logits, best_token
 from slipstream_engine.sampling.records import NO_ID, Ranked, RowOptions
 from slipstream_engine.sampling.sizes import RUN, RUNS_AT_ONCE, SHORTLIST

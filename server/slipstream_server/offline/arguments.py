@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import Field
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
-from slipstream_server import flags
-from slipstream_server.caps import DEFAULT_CAPS
-from slipstream_server.openai.requests import ChatBody, GenerationBody
-from slipstream_server.settings import Settings, parse
+from slipstream_server.api.openai.requests import ChatBody, GenerationBody
+from slipstream_server.config import flags
+from slipstream_server.config.caps import DEFAULT_CAPS
+from slipstream_server.service.params import Settings, parse
 
 Checked = TypeVar("Checked", bound=Settings)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from slipstream_server.service import Service
+from slipstream_server.service.service import Service
 
 T = TypeVar("T")
 Opener = contextlib.AbstractContextManager[Service]

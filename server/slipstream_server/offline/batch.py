@@ -6,16 +6,16 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from slipstream_server.chat import AnswerReader, prepare_chat
+from slipstream_server.api.openai.requests import ChatBody
 from slipstream_server.errors import ServiceError, Unavailable
-from slipstream_server.generation import GenerationOptions
 from slipstream_server.offline.arguments import CommonSettings, PromptSettings
 from slipstream_server.offline.opening import Restarts
 from slipstream_server.offline.results import Result, result_of
-from slipstream_server.openai.requests import ChatBody
-from slipstream_server.service import Service
-from slipstream_server.settings import parse
-from slipstream_server.text.answer_shape import AnswerShape
+from slipstream_server.service.chat import AnswerReader, prepare_chat
+from slipstream_server.service.generation import GenerationOptions
+from slipstream_server.service.params import parse
+from slipstream_server.service.service import Service
+from slipstream_server.text.tools.answer_shape import AnswerShape
 
 log = logging.getLogger(__name__)
 

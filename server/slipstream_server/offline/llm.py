@@ -10,15 +10,15 @@ from typing import Any, Self, cast
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, ServiceError
+from slipstream_server.launch.placement import assign_replicas
 from slipstream_server.offline import arguments
 from slipstream_server.offline.background import BackgroundService
 from slipstream_server.offline.batch import Batch
 from slipstream_server.offline.opening import Restarts, open_service
 from slipstream_server.offline.results import Result
-from slipstream_server.options import ServerOptions
-from slipstream_server.replicas.placement import assign_replicas
-from slipstream_server.service import Service
+from slipstream_server.service.service import Service
 
 Prompt = str | Iterable[int]
 Conversation = Iterable[Mapping[str, Any]]

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.options import SourceOptions
-from slipstream_server.front_ends.life import make_service
-from slipstream_server.model_text import defaults_of, read_model
-from slipstream_server.options import ServerOptions
-from slipstream_server.replicas.door import new_door
-from slipstream_server.replicas.replica import Replica
-from slipstream_server.replicas.roles import Assignment
-from slipstream_server.replicas.starting import start_replicas
-from slipstream_server.service import Service
-from slipstream_server.supervision.supervisor import Supervisor
+from slipstream_server.api.front_end import make_service
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.launch.fallbacks import start_replicas
+from slipstream_server.launch.replicas import Assignment
+from slipstream_server.processes.supervisor import Supervisor
+from slipstream_server.replica.listener import new_door
+from slipstream_server.routing.replica_client import Replica
+from slipstream_server.service.model_text import defaults_of, read_model
+from slipstream_server.service.service import Service
 
 
 @dataclass

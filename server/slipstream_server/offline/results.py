@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from slipstream_server.generation import Delta
-from slipstream_server.text.answer_reader import AnswerReader
-from slipstream_server.text.tools import CallArguments, CallStart, Content, Reasoning
+from slipstream_server.service.generation import Delta
+from slipstream_server.text.tools.answer_reader import AnswerReader
+from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Reasoning
 
 
 @dataclass(frozen=True, kw_only=True)

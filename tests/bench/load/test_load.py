@@ -17,9 +17,9 @@ import pytest
 
 from slipstream_bench.load.client import RequestFailed, Served, Usage
 from slipstream_bench.load.generator import Answer, Run, Target
-from slipstream_bench.load.measure import measure
 from slipstream_bench.load.prompts import make_prompts
-from slipstream_bench.load.sweep import Sweep
+from slipstream_bench.measures.load import measure
+from slipstream_bench.measures.sweep import Sweep
 from slipstream_bench.results.doubts import doubts_of
 from slipstream_bench.results.figures import summarize
 from slipstream_bench.results.files import read_results

@@ -3,15 +3,15 @@
 import msgspec
 import pytest
 
-from slipstream_bench.engines import Engine
+from slipstream_bench.commands.reproduce import projected
 from slipstream_bench.projection import project
 from slipstream_bench.projection.dispatch import CallShape, dispatch_seconds
 from slipstream_bench.projection.simulation import Deployment, simulate
-from slipstream_bench.recipe_files import all_recipes, find_recipe
+from slipstream_bench.recipes.files import all_recipes, find_recipe
 from slipstream_bench.reports.back_test import checks_of
-from slipstream_bench.reproduce import projected
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import HostCosts
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.contract import Row, Sampling, Span, StepPlan
 from slipstream_engine.planning import cost_model
 from slipstream_engine.planning.hardware import CHIPS, find_hardware

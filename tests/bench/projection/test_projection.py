@@ -3,12 +3,12 @@
 import pytest
 
 from slipstream_bench.load.prompts import make_prompts
+from slipstream_bench.measures.steps.fitted import FittedPrices
+from slipstream_bench.measures.steps.shapes import plan_of
 from slipstream_bench.projection import project
 from slipstream_bench.projection.simulation import IDLE, WAITING, Deployment, simulate
 from slipstream_bench.results.records import HostCosts, Step, StepResult, StepShape
-from slipstream_bench.steps.fitted import FittedPrices
-from slipstream_bench.steps.shapes import plan_of
-from slipstream_bench.waiting import limits_with
+from slipstream_bench.targets.mock_executor import limits_with
 from slipstream_engine.contract import Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.cost_model import CostModel

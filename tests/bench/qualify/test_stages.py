@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from slipstream_bench.engines import Engine
+from slipstream_bench.measures.steps.priced import price_steps
 from slipstream_bench.qualify import transformers_peer
 from slipstream_bench.qualify.logprobs import agreement, stored_reference
 from slipstream_bench.qualify.plan import Host, stages_for
@@ -12,7 +12,7 @@ from slipstream_bench.qualify.sizes import sizes_for
 from slipstream_bench.qualify.stage import Turn, start_checks
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import StageResult
-from slipstream_bench.steps.priced import price_steps
+from slipstream_bench.targets.engines import Engine
 from tests.bench.support import bench
 from tests.reference import from_transformers
 from tests.support import interpreted_tpu

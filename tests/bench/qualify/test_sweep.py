@@ -1,11 +1,11 @@
 import jax
 import pytest
 
-from slipstream_bench.engines import Engine
 from slipstream_bench.qualify.attention import on_one_device
 from slipstream_bench.qualify.attention_timing import attention_seconds
 from slipstream_bench.qualify.sweep import search
 from slipstream_bench.results.records import FASTEST, Check, StepShape
+from slipstream_bench.targets.engines import Engine
 from slipstream_engine.errors import KernelFault, SetupError
 from slipstream_engine.kernels.tpu import ops
 from tests.support import interpreted_tpu

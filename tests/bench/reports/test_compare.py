@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from slipstream_bench import commits
 from slipstream_bench.reports.comparison import comparable, comparison
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.ratios import ratio
+from slipstream_bench.targets import commits
 from slipstream_engine.errors import SetupError
 from tests.bench.support import at_once, call, made_up, mock, workload, write_results
 

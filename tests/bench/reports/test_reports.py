@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from markdown_it import MarkdownIt
 
-from slipstream_bench.recipe_files import read_recipe
+from slipstream_bench.recipes.files import read_recipe
 from slipstream_bench.reports.listing import listing, only, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
 from slipstream_bench.reports.tables import Table, flattened

@@ -82,7 +82,8 @@ def test_downloads_go_to_the_disk_that_is_kept(image, tmp_path):
 
 
 def test_as_root_can_use_a_disk_that_the_usual_user_began(image, tmp_path):
-    code = "from slipstream_engine import host; print(host.cache_folder('kernels').stat().st_uid)"
+    code = "from slipstream_engine.platform.host import cache_folder\n"
+    code += "print(cache_folder('kernels').stat().st_uid)"
     for overlay in ("v5e-1", with_component("v5e-1", "components/as-root", tmp_path)):
         (pod,) = pods(overlay)
         owner = output_of(image, pod, tmp_path, "python", "-c", code)

@@ -61,7 +61,7 @@ def test_the_probes_need_no_key_and_tell_a_lost_replica_from_a_lost_server(tmp_p
         assert server.fetch("/v1/models")[0] == 401
         assert statuses() == [200, 200, 200]
         broken.touch()
-        (replica,) = live.children(server, "replicas")
+        (replica,) = live.children(server, "replica")
         replica.kill()
         live.wait_until(lambda: statuses() == [503, 503, 200])
         broken.unlink()

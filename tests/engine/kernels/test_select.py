@@ -3,11 +3,11 @@ import platform
 import numpy as np
 import pytest
 
-from slipstream_engine import host
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.cpu import build, ops
 from slipstream_engine.kernels.select import select_kernels
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.platform import host
 
 FLOAT32 = np.dtype(np.float32)
 

@@ -6,9 +6,9 @@ import math
 
 import pytest
 
-from slipstream_engine.checkpoints.folder import presets
 from slipstream_engine.models import families
 from slipstream_engine.models.families import read_config
+from slipstream_engine.models.folder import presets
 from tests.reference import FAMILIES
 from tests.support.folders import copy_of, refused
 from tests.support.scoring import assert_as_transformers, score

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.start_up import load_executor
+from slipstream_engine.startup.load import load_executor
 from tests.reference import FAMILIES, family_scores
 from tests.support.driver import choices, request, run
 

@@ -4,13 +4,14 @@ import re
 import jax
 import pytest
 
-from slipstream_engine import devices, programs
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.errors import SetupError
-from slipstream_engine.model import make_model
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.memory import plan_memory
+from slipstream_engine.platform import devices
+from slipstream_engine.runtime import programs
+from slipstream_engine.weights.model import make_model
 from tests.support.folders import copy_of
 
 GIB = 2**30

@@ -8,7 +8,7 @@ import pytest
 from slipstream_engine.contract import NO_TOKEN, Row, Sampling, Span, StepPlan
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.sampler_work import SamplerWork, sampler_work
-from slipstream_engine.start_up import load_executor
+from slipstream_engine.startup.load import load_executor
 from tests.reference import from_transformers
 from tests.support.plain_sampler import distribution
 from tests.support.sampler_counts import count

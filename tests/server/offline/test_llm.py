@@ -17,9 +17,9 @@ import psutil
 import pytest
 
 from slipstream_server import LLM, Usage
-from slipstream_server.caps import DEFAULT_CAPS
+from slipstream_server.config.caps import DEFAULT_CAPS
+from slipstream_server.launch.replicas import Assignment
 from slipstream_server.offline import llm as llm_module
-from slipstream_server.replicas.roles import Assignment
 from tests.support import live
 from tests.support.fake_executor import FakeExecutor, limits
 from tests.support.tiny_model import BOS, EOS

@@ -6,7 +6,7 @@ import pytest
 from slipstream_engine.contract import NO_TOKEN
 from slipstream_server.orchestrator.messages import Vocabulary
 from slipstream_server.orchestrator.scheduler import Scheduler
-from slipstream_server.text.grammars import grammar_of
+from slipstream_server.text.grammars.lark import grammar_of
 from tests.support.driver import Answer, choices, request, run
 from tests.support.fake_executor import FakeExecutor, hashed_logprob, hashed_token, limits
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import jax
 
-from slipstream_engine import host
 from slipstream_engine.errors import SetupError
+from slipstream_engine.platform import host
 
 log = logging.getLogger(__name__)
 

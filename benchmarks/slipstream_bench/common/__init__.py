@@ -1,0 +1,1 @@
+"""What all commands share: users' files, output files, progress and environment variables."""

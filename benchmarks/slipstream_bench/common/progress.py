@@ -1,0 +1,44 @@
+"""What a command shows on standard error while it works."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
+
+from slipstream_engine.platform.progress import log_to_stderr
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since a progress bar puts its own in place.
+        warning = "Warning: " * (record.levelno >= logging.WARNING)
+        with contextlib.suppress(OSError):  # The terminal may be gone, and results not yet saved.
+            print(warning + record.getMessage(), file=sys.stderr)
+
+
+def show_progress() -> None:
+    log_to_stderr()
+    logging.getLogger("slipstream_server").setLevel(logging.ERROR)
+    log = logging.getLogger("slipstream_bench")
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [_Lines()], False
+
+
+@contextlib.contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """On a terminal only. Gives a function of how many are done, and of how many there are."""
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task(escape(description), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,1 @@
+"""Takes a measurement, and gives it as a result."""

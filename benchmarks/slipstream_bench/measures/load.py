@@ -1,0 +1,94 @@
+"""One run from a workload to its result, under a progress bar; and several servers in turns."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Generator, Sequence
+
+import msgspec
+import uvloop
+
+from slipstream_bench.common.progress import progress_bar
+from slipstream_bench.load.generator import Target, run_load
+from slipstream_bench.load.watch import cpu_seconds, family
+from slipstream_bench.load.workload import Workload
+from slipstream_bench.results.doubts import fell_short, with_doubts
+from slipstream_bench.results.figures import summarize
+from slipstream_bench.results.records import LoadResult
+from slipstream_engine.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_PROMPTS, _WARM_UP_TOKENS = 16, 16
+_IDLE_SHARE, _IDLE_SECONDS, _IDLE_TRIES = 0.1, 0.25, 40
+
+
+def measure(target: Target, workload: Workload, price: float | None = None) -> LoadResult:
+    with progress_bar(target.label or "Requests") as progress:
+        run = uvloop.run(run_load(target, workload, progress, needs_chips=price is not None))
+    result = summarize(run, target, workload, price)
+    for cause, count in Counter(map(str, run.failures)).most_common(3):
+        log.warning("%d requests failed with %s", count, cause)
+    for doubt in result.doubts.values():
+        log.warning("%s", doubt)
+    return result
+
+
+def measure_in_full(target: Target, workload: Workload) -> LoadResult:
+    """For a figure that a failed request, a short answer or an interruption would spoil."""
+    result = measure(target, workload)
+    if result.cut_short:
+        raise KeyboardInterrupt
+    if result.failed:
+        raise SetupError(f"{result.failed} requests to {result.label} failed")
+    if fell_short([result]):
+        raise SetupError(f"{result.label} did not do the work: {'; '.join(result.doubts.values())}")
+    return result
+
+
+def in_turns(
+    targets: Sequence[Target], workload: Workload, rounds: int, price: float | None = None
+) -> Generator[LoadResult, None, None]:
+    """Every other round goes backwards, so that a steady drift favours no server. Each run has
+    fresh prompts of the same lengths, since two targets may be one server."""
+    for index, target in enumerate(targets):
+        warm_up(target, workload.fresh("warm-up", index), price)
+    for round_ in range(rounds):
+        for target in targets[:: -1 if round_ % 2 else 1]:
+            disturbed = _await_idle(targets)
+            result = measure(target, workload.fresh(round_, target.label), price)
+            speed = result.output_throughput
+            log.info("Round %d of %d, %s: %.1f tokens/s", round_ + 1, rounds, target.label, speed)
+            yield with_doubts(result, disturbed)
+
+
+def warm_up(target: Target, workload: Workload, price: float | None = None) -> None:
+    """A short untimed run, in which a server touches its memory and compiles what it does late."""
+    count = min(
+        workload.num_prompts, workload.max_concurrency or _WARM_UP_PROMPTS, _WARM_UP_PROMPTS
+    )
+    short = msgspec.structs.replace(
+        workload,
+        num_prompts=count,
+        request_rate=None,
+        turns=1,
+        output_len=min(workload.output_len, _WARM_UP_TOKENS),
+        own_output_lens=False,
+    )
+    if uvloop.run(run_load(target, short, needs_chips=price is not None)).cut_short:
+        raise KeyboardInterrupt
+
+
+def _await_idle(targets: Sequence[Target]) -> dict[str, str]:
+    """Some servers spin for a while after their last request, on the next one's cores. Gives a
+    doubt if one does not stop."""
+    processes = [process for target in targets for process in family(target.pid)]
+    if len(targets) < 2 or not processes:
+        return {}
+    for _ in range(_IDLE_TRIES):
+        before = cpu_seconds(processes)
+        time.sleep(_IDLE_SECONDS)
+        if cpu_seconds(processes) - before < _IDLE_SHARE * _IDLE_SECONDS:
+            return {}
+    log.warning(doubt := "a server keeps a core busy while it is idle, which slows the others")
+    return {"busy neighbour": doubt}

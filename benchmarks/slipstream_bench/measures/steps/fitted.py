@@ -1,0 +1,53 @@
+"""Prices any step from the steps that were timed on a CPU."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from slipstream_bench.measures.steps.shapes import plan_of
+from slipstream_bench.results.records import StepResult
+from slipstream_engine.contract import Limits, Sampling, StepPlan
+from slipstream_engine.errors import SetupError
+
+# A matmul of few rows waits for memory and one of many for arithmetic, so its time bends.
+_BENDS = (0, 2, 4, 8, 16, 32, 64)
+_PARTS = ("each step", *("tokens",) * (len(_BENDS) + 1), "rows", "rows", "attention", "attention")
+
+
+class FittedPrices:
+    """A sum of costs that cannot be negative, with the least relative error over those steps."""
+
+    def __init__(self, timed: StepResult, limits: Limits) -> None:
+        from scipy.optimize import nnls  # Late, since it takes a while.
+
+        if {each.shape.tokens == 1 for each in timed.steps} != {True, False}:
+            raise SetupError("a projection needs timed steps of both kinds, decodes and prefills")
+        plans = (plan_of(each.shape, limits, Sampling()) for each in timed.steps)
+        counts = np.array([_counts(plan) for plan in plans], float)  # [steps, costs]
+        seconds = np.array([each.median_ms / 1000 for each in timed.steps])  # [steps]
+        scale = np.maximum(counts.max(axis=0), 1)  # [costs]
+        self._costs = nnls(counts / scale / seconds[:, None], np.ones(len(seconds)))[0] / scale
+
+    def step(self, plan: StepPlan) -> dict[str, float]:
+        parts = dict.fromkeys(_PARTS, 0.0)
+        for part, count, cost in zip(_PARTS, _counts(plan), self._costs.tolist(), strict=True):
+            parts[part] += count * cost
+        return parts
+
+
+def _counts(plan: StepPlan) -> Sequence[float]:
+    lengths = [(len(span.tokens), span.start) for span in plan.spans]
+    tokens, rows = sum(count for count, _ in lengths), len(plan.rows)
+    return (
+        1,
+        *(max(0, tokens - bend) for bend in _BENDS),
+        _bucket(tokens),  # The kernels skip padding, and XLA's operations do not.
+        rows,
+        _bucket(rows),
+        sum(start + 1 for count, start in lengths if count == 1),
+        sum(count * (start + count / 2) for count, start in lengths if count > 1),
+    )
+
+
+def _bucket(count: int) -> int:
+    return count and 1 << (count - 1).bit_length()

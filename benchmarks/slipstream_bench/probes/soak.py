@@ -1,0 +1,184 @@
+"""Mixed requests to two replicas, through bursts, a cache too small, kills and freezes."""
+
+import asyncio
+import dataclasses
+import itertools
+import logging
+import random
+from collections import Counter
+from typing import NamedTuple
+
+import aiohttp
+import grpc
+import psutil
+import uvloop
+from prometheus_client.parser import text_string_to_metric_families
+
+from slipstream_bench.load.generator import Target
+from slipstream_bench.probes.processes import running
+from slipstream_bench.probes.soak_client import SOUND, Question, SoakClient
+from slipstream_bench.recipes.schema import as_arguments
+from slipstream_bench.targets import servers
+from slipstream_bench.targets.engines import Engine
+from slipstream_server.launch.front_ends import MODULE as FRONT_END
+from slipstream_server.replica.process import MODULE as REPLICA
+
+log = logging.getLogger(__name__)
+
+_SLOTS, _QUEUE, _REPLICAS = 16, 8, 2
+_CAPACITY = _REPLICAS * (_SLOTS + _QUEUE)
+_PAGE, _PAGES, _LONG_ANSWER = 16, 24, 36
+_SUBJECTS = ("The sea", "A clock", "My cat", "Rain", "Iron", "Music", "Bread", "Paris")
+_QUIET_SECONDS = 300
+_MEMORY_SHARE = 0.05  # Growth up to this counts as flat.
+_SPARE_FILES = 8  # A front end opens a socket to each sandbox, as it first needs that many.
+
+
+class _Footprint(NamedTuple):
+    megabytes: float
+    files: int
+
+
+def soak(engine: Engine, requests: int = 20_000) -> tuple[float, dict[str, float]]:
+    """The number of faults, and the counts behind it."""
+    config = engine.config
+    page_bytes = _PAGE * config.layers * config.kv_heads * config.head_size * 2 * 4
+    flags = engine.flags | {
+        "dtype": "float32",
+        "quantization": "none",
+        "data_parallel_size": _REPLICAS,
+        "max_num_seqs": _SLOTS,
+        "max_queued_requests": _QUEUE,
+        "max_num_batched_tokens": 64,
+        "max_prefill_beside_decodes": _PAGE,
+        "max_model_len": 8 * _PAGE,
+        "kv_cache_memory_bytes": _PAGES * page_bytes,
+        "heartbeat_timeout": 5,
+        "max_restarts": requests // 1000,  # A quick machine's kills would pass for a crash loop.
+    }
+    launch, address = servers.slipstream(engine.model, as_arguments(flags)).with_grpc()
+    with servers.started(launch, engine.label) as server:
+        return uvloop.run(_run(server, address, requests))
+
+
+async def _run(server: Target, address: str, requests: int) -> tuple[float, dict[str, float]]:
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with (
+        aiohttp.ClientSession(server.url, connector=connector) as session,
+        grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        client = SoakClient(session, channel)
+        texts = itertools.product(_SUBJECTS, ("is", "was never"))
+        questions = [await client.learn(" ".join(text), False, _LONG_ANSWER) for text in texts]
+        questions += [await client.learn(f"Describe: {x}", True, 8) for x in _SUBJECTS[:2]]
+        questions.append(await client.learn(", ".join(_SUBJECTS * 4), False, 8))  # One to pass.
+        return await _Soak(server, session, client, questions).run(requests)
+
+
+@dataclasses.dataclass
+class _Soak:
+    server: Target
+    session: aiohttp.ClientSession
+    client: SoakClient
+    questions: list[Question]
+    outcomes: Counter[str] = dataclasses.field(default_factory=Counter)
+    events: Counter[str] = dataclasses.field(default_factory=Counter)
+    rng: random.Random = dataclasses.field(default_factory=lambda: random.Random(0))
+
+    async def run(self, requests: int) -> tuple[float, dict[str, float]]:
+        """In waves of 1,000. Memory is compared between the second's end and the last's."""
+        waves, before = requests // 1000, []
+        for wave in range(waves):
+            harm = {2: "kills", 5: "freezes"}.get(wave % 6) if wave < waves - 2 else None
+            await self._wave(harm)
+            log.info("After %d requests: %s", self.outcomes.total(), dict(self.outcomes))
+            if wave == 1:
+                before = await self._footprints()
+        after, metrics = await self._footprints(), await self._metrics()
+        pairs = list(zip(before, after, strict=True))
+        finished = self.outcomes["answered"] + self.outcomes["near-tie"]
+        checks = {
+            "pages are held": metrics["kv_cache_usage_ratio"] > 0,
+            "memory grew": any(y.megabytes > (1 + _MEMORY_SHARE) * x.megabytes for x, y in pairs),
+            "files leaked": any(y.files > x.files + _SPARE_FILES for x, y in pairs),
+            "nothing was moved": not metrics["requests_moved_total"],
+            "few were answered": finished < requests / 5,
+            "nothing was preempted": not self.events["preemptions"],
+            "the server counts other endings": not (
+                0
+                <= metrics["finished"] - len(self.questions) - finished
+                <= self.outcomes["hung up"]
+            ),
+        }
+        faults = {name: count for name, count in self.outcomes.items() if name not in SOUND}
+        faults |= {name: 1 for name, failed in checks.items() if failed}
+        return sum(faults.values()), {
+            "requests": self.outcomes.total(),
+            **{name: self.outcomes[name] for name in SOUND},
+            **faults,
+            **self.events,
+            "moved": metrics["requests_moved_total"],
+            "most growth of a process, MB": max(y.megabytes - x.megabytes for x, y in pairs),
+            "most growth in open files": max(y.files - x.files for x, y in pairs),
+        }
+
+    async def _wave(self, harm: str | None) -> None:
+        """Steady work, long answers that outgrow the cache, and a burst at ten times capacity."""
+        burst, long = 10 * _CAPACITY, _CAPACITY * 2 // 3
+        steady = asyncio.create_task(self._send(1000 - burst - long, _CAPACITY * 2 // 3, 4))
+        if harm:
+            await asyncio.sleep(1)
+            await self._await_quiet("replica_up", _REPLICAS)
+            victim = running(self.server, REPLICA)[-1]  # The other is spared, so a leak would show.
+            victim.kill() if harm == "kills" else victim.suspend()
+            self.events[harm] += 1
+        await steady
+        # A restarted replica counts from zero, so this reads only a stretch without one.
+        await self._await_quiet(
+            "replica_restarts_total", self.events["kills"] + self.events["freezes"]
+        )
+        earlier = (await self._metrics())["preemptions_total"]
+        await self._send(long, long, _LONG_ANSWER, at_least=_LONG_ANSWER)
+        await self._send(burst, burst, 4)
+        self.events["preemptions"] += int((await self._metrics())["preemptions_total"] - earlier)
+
+    async def _send(self, count: int, clients: int, tokens: int, at_least: int = 1) -> None:
+        turns = iter(range(count))
+
+        async def client() -> None:
+            for _ in turns:
+                question, length = (
+                    self.rng.choice(self.questions),
+                    self.rng.randint(at_least, tokens),
+                )
+                self.outcomes[outcome := await self.client.ask(self.rng, question, length)] += 1
+                if outcome == "refused" and clients < count:
+                    await asyncio.sleep(0.2)  # Or refusals would use up the whole stretch.
+
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    async def _footprints(self) -> list[_Footprint]:
+        for gauge in ("requests_running", "requests_waiting", "outstanding_tokens"):
+            await self._await_quiet(gauge, 0)
+        await asyncio.sleep(1)  # For the last connections to close.
+        lasting = [running(self.server, module)[0] for module in (FRONT_END, REPLICA)]
+        lasting.append(psutil.Process(self.server.pid))
+        return [_Footprint(each.memory_info().rss / 1e6, each.num_fds()) for each in lasting]
+
+    async def _await_quiet(self, name: str, value: int) -> None:
+        for _ in range(10 * _QUIET_SECONDS):
+            if (await self._metrics())[name] == value:
+                return
+            await asyncio.sleep(0.1)
+        self.outcomes[f"{name} never came to {value}"] += 1
+
+    async def _metrics(self) -> dict[str, float]:
+        async with self.session.get("/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        totals: dict[str, float] = {"finished": 0}
+        for sample in (x for family in families for x in family.samples):
+            name = sample.name.removeprefix("slipstream_")
+            if sample.labels.get("finish_reason") in ("stop", "length"):
+                name = "finished"
+            totals[name] = totals.get(name, 0) + sample.value
+        return totals

@@ -1,0 +1,1 @@
+"""Recipes, which name all that a figure depends on."""

@@ -1,0 +1,67 @@
+"""JAX's persistent cache of compiled programs, which the replicas of a machine share."""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from typing import IO
+
+import jax
+
+from slipstream_engine.platform import host
+from slipstream_engine.platform.progress import waiting_for
+
+log = logging.getLogger(__name__)
+
+
+def configure(*, enabled: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    if enabled and jax.config.values["jax_compilation_cache_dir"] is None:
+        try:
+            jax.config.update("jax_compilation_cache_dir", str(host.cache_folder("xla")))
+        except OSError as error:
+            log.warning("Compiled programs will not be kept (%s). Set XDG_CACHE_HOME.", error)
+    # Our programs are many and quick, and JAX's default keeps only the slow ones.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A Pallas kernel would carry its source's path into the key, and each deploy has a new folder.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+@contextlib.contextmanager
+def first_come_compiles(programs: str) -> Iterator[None]:
+    """Of the processes that want the same programs, one goes first, and then all the others.
+
+    They find its work in the cache. Otherwise each would compile them all, and could read an entry
+    that another has half written. The hosts of one replica must start together, so none waits.
+    """
+    settings = jax.config.values
+    is_kept = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    with contextlib.ExitStack() as stack:
+        if is_kept and not jax.distributed.is_initialized():
+            with contextlib.suppress(OSError):  # Without a lock, it only takes longer.
+                name = hashlib.sha256(programs.encode()).hexdigest()[:16]
+                lock = stack.enter_context((host.cache_folder("locks") / name).open("w+"))
+                if not _try_lock(lock, fcntl.LOCK_EX):
+                    with waiting_for("another process to compile"):
+                        _wait_for_shared_lock(lock)
+        yield
+
+
+def _wait_for_shared_lock(lock: IO[str]) -> None:
+    for attempt in itertools.count():
+        if _try_lock(lock, fcntl.LOCK_SH):
+            return
+        if attempt % 100 == 0:  # The process that compiles may be a silent one.
+            log.info("Waiting for the programs that another process is compiling")
+        time.sleep(0.2)
+
+
+def _try_lock(lock: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,206 @@
+"""Runs step plans on the devices, and owns the state that lives there."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.stages import Compiled
+from numpy.typing import NDArray
+
+from slipstream_engine.contract import (
+    EngineInfo,
+    History,
+    Logprobs,
+    Masks,
+    PendingStep,
+    Row,
+    Sampling,
+    Span,
+    StepPlan,
+    StepResult,
+)
+from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.models import decoder
+from slipstream_engine.planning.records import MemoryPlan
+from slipstream_engine.platform import compile_cache, host
+from slipstream_engine.platform.progress import enter_stage, note_progress
+from slipstream_engine.runtime import batch, programs
+from slipstream_engine.sampling.records import Sampled
+from slipstream_engine.weights.model import ArrayType, Model
+
+
+class JaxExecutor:
+    def __init__(
+        self,
+        model: Model,
+        plan: MemoryPlan,
+        weights: decoder.Weights[Matrix, jax.Array],
+        *,
+        dummy: bool = False,
+    ) -> None:
+        self.limits = limits = plan.limits
+        self.info = _describe(model, plan, dummy)
+        self._model = model
+        self._weights = weights
+        self._head = decoder.head_of(weights)
+        wanted = programs.start_up_programs(model, limits)
+        with compile_cache.first_come_compiles(repr((model.config, limits, self.info))):
+            self.programs = programs.compile_programs(model, limits, wanted)
+            self._cache = programs.new_cache(model, limits)
+        self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
+        self._counts = _zeros(programs.counts_type(model, limits))
+        # These stay on the device, so that a step sends none of them unless it has its own.
+        self._empty_table = _zeros(programs.whole_table_type(model, limits))
+        steered = [size for kind, size in wanted if kind == "steer"]
+        self._no_biases = {size: _zeros(programs.biases_type(model, size)) for size in steered}
+        self._none_banned = {size: _zeros(programs.banned_type(model, size)) for size in steered}
+        self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
+
+    def forward(self, plan: StepPlan) -> None:
+        self._forward(plan, sum(len(span.tokens) for span in plan.spans))
+
+    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
+        return self._sample(plan, masks, len(plan.rows))
+
+    def warm_up(self) -> None:
+        """Runs every program once, since one may get its memory only when it first runs.
+
+        One token is padded to each bucket. What it leaves in the first page and slot is written
+        again before any sequence reads it.
+        """
+        span, history = Span(0, 0, (0,), (0,)), History((0,), ())
+        plain = StepPlan((span,), (Row(0, 0, 0, Sampling(logprobs=0)),))
+        steering = Sampling(presence_penalty=1, logit_bias=((0, 1),))
+        steered = StepPlan((span,), (Row(0, 0, 0, steering, history=history),))
+        enter_stage("running each program once")
+        for kind, size in self.programs:
+            if kind in ("forward", "copy"):
+                self._forward(plain._replace(page_copies=((0, 0),) * (kind == "copy")), size)
+                jax.block_until_ready((self._hidden, self._cache))
+            elif kind == "sample":
+                self._sample(plain, None, size).result()
+            elif kind == "steer":  # Its history runs `recount` too.
+                self._sample(steered, {0: b"\xff"}, size).result()
+            note_progress()
+        if self._model.platform == "cpu":
+            return
+        # Serving has two steps in flight, and by now all the programs' code is on the device.
+        in_flight = []
+        for _ in range(2):
+            self._forward(steered, self.limits.max_step_tokens)
+            in_flight.append(self._sample(steered, {0: b"\xff"}, self.limits.max_step_rows))
+        for step in in_flight:
+            step.result()
+
+    def _forward(self, plan: StepPlan, tokens: int) -> None:
+        size, forward = self._smallest("forward", tokens)
+        packed, whole_table = batch.pack_forward(plan, self.limits, size)
+        self._hidden, self._cache = forward(
+            self._weights,
+            self._cache,
+            self._last_tokens,
+            packed,
+            self._empty_table if whole_table is None else whole_table,
+        )
+        for pair in plan.page_copies:
+            copy = self.programs[programs.Program("copy")]
+            self._cache = copy(self._cache, np.array(pair, np.int32))
+
+    def _sample(self, plan: StepPlan, masks: Masks | None, rows: int) -> PendingStep:
+        if not plan.rows:
+            return _Pending(functools.partial(_no_rows, self._hidden))
+        steers = masks or batch.needs_steering(plan)
+        size, program = self._smallest("steer" if steers else "sample", rows)
+        packed = batch.pack_sample(plan, self.limits, size)
+        arguments = (self._head, self._hidden, self._last_tokens, packed)
+        if steers:
+            self._recount(plan.rows)
+            biases, banned = batch.pack_biases(plan, size), self._none_banned[size]
+            sampled, self._last_tokens, self._counts = program(
+                *arguments,
+                self._counts,
+                batch.pack_steering(plan, masks or {}, self.limits, size),
+                self._no_biases[size] if biases is None else biases,
+                batch.pack_banned(masks, banned.shape) if masks else banned,
+            )
+        else:
+            sampled, self._last_tokens = program(*arguments)
+        sampled.tokens.copy_to_host_async()
+        return _Pending(functools.partial(_read_result, plan.rows, sampled))
+
+    def logits(self, plan: StepPlan) -> NDArray[np.float32]:
+        """[rows, vocab] of the last `forward`, for measuring. The first call compiles."""
+        padded = np.asarray(self._logits(self._head, self._hidden))
+        return padded[: len(plan.rows), : self.limits.vocab_size]
+
+    def _recount(self, rows: tuple[Row, ...]) -> None:
+        recount = self.programs[programs.Program("recount")]
+        for row in rows:
+            if row.history:
+                own = batch.pack_counts(row.history, self._counts.size // self.limits.max_sequences)
+                self._counts = recount(self._counts, np.int32(row.slot), own)
+
+    def _smallest(self, kind: str, count: int) -> tuple[int, Compiled]:
+        """The first bucket that holds `count`, and its program."""
+        return next(
+            (program.size, compiled)
+            for program, compiled in self.programs.items()
+            if program.kind == kind and program.size >= count
+        )
+
+    @functools.cached_property
+    def _logits(self) -> Compiled:
+        return programs.lower_logits(self._model, self.limits).compile()
+
+
+@dataclass(frozen=True)
+class _Pending:
+    wait: Callable[[], StepResult]
+
+    def result(self) -> StepResult:
+        return self.wait()
+
+
+def _zeros(array: ArrayType) -> jax.Array:
+    shard = array.sharding.shard_shape(array.shape)
+    zeros: jax.Array = jax.make_array_from_callback(
+        array.shape, array.sharding, lambda _: np.zeros(shard, array.dtype)
+    )
+    return zeros
+
+
+def _no_rows(hidden: Any) -> StepResult:
+    # Still waits, or the host would queue a whole long prompt ahead of the device.
+    hidden.block_until_ready()
+    return StepResult([], [])
+
+
+def _read_result(rows: tuple[Row, ...], sampled: Sampled) -> StepResult:
+    tokens = np.asarray(sampled.tokens)[: len(rows)].tolist()
+    logprobs: list[Logprobs | None] = [None] * len(rows)
+    if asking := [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]:
+        _, chosen, top_tokens, top_logprobs = jax.device_get(sampled)
+        for index in asking:
+            wanted = np.s_[index, : rows[index].sampling.logprobs]
+            top = zip(top_tokens[wanted].tolist(), top_logprobs[wanted].tolist(), strict=True)
+            logprobs[index] = Logprobs(float(chosen[index]), tuple(top))
+    return StepResult(tokens, logprobs)
+
+
+def _describe(model: Model, plan: MemoryPlan, dummy: bool) -> EngineInfo:
+    on_cpu = model.platform == "cpu"
+    return EngineInfo(
+        platform=model.platform,
+        device=host.processor_name() if on_cpu else model.first_device.device_kind,
+        chips=1 if on_cpu else model.mesh.size,
+        dtype=model.dtype.name,
+        quantization=model.quantization,
+        kv_cache_dtype=model.dtype.name if model.kv_cache_dtype == "auto" else model.kv_cache_dtype,
+        dummy_weights=dummy,
+        kernels=model.kernels.name,
+        weight_bytes=plan.weight_bytes * model.mesh.size,
+        cache_bytes=plan.cache_bytes * model.mesh.size,
+    )

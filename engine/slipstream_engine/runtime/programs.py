@@ -1,0 +1,287 @@
+"""The device programs: `forward` for each token bucket, and `sample` for each row bucket.
+
+`steer` stands in for `sample` when a row has a bias, a penalty or a mask. `recount` starts a slot's
+counts for penalties, and `copy` gives a prompt's last page to another choice.
+
+Only the buckets' sizes are shapes. Context lengths and request options are data. The programs are
+lowered from types alone, and compiled ahead of time, so a step cannot cause a compile.
+"""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Compiled, Lowered
+
+from slipstream_engine.contract import LAST_SAMPLED, Limits
+from slipstream_engine.errors import KernelFault, OutOfMemory, SetupError, first_line
+from slipstream_engine.kernels.interface import Matrix, Pages
+from slipstream_engine.models import decoder
+from slipstream_engine.platform import host
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.platform.progress import enter_stage, with_progress
+from slipstream_engine.runtime import batch, buckets, page_table
+from slipstream_engine.sampling import processors, sampler
+from slipstream_engine.sampling.records import Sampled
+from slipstream_engine.sampling.sizes import TILE_ROWS
+from slipstream_engine.weights import sharding
+from slipstream_engine.weights.model import ArrayType, Model
+
+Cache = tuple[Pages, ...]
+
+_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+_MAX_COMPILES_AT_ONCE = 8  # Each takes host memory.
+# JAX has no class for it. A kernel that overruns the chip's small memories gets the same status.
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
+_SMALL_MEMORIES = re.compile(r"vmem|smem|sflag", re.IGNORECASE)
+
+
+class Program(NamedTuple):
+    kind: Literal["forward", "sample", "steer", "recount", "copy"]
+    size: int = 1  # The bucket: tokens or rows.
+
+
+def start_up_programs(model: Model, limits: Limits) -> list[Program]:
+    tokens, rows, smallest = limits.max_step_tokens, limits.max_step_rows, model.kernels.min_rows
+    on_tpu = model.platform == "tpu"
+    return [
+        *(Program("forward", size) for size in buckets.token_buckets(tokens, smallest, on_tpu)),
+        *(Program("sample", size) for size in buckets.row_buckets(rows, smallest, on_tpu)),
+        *(Program("steer", size) for size in buckets.steer_buckets(rows, smallest, on_tpu)),
+        Program("recount"),
+        Program("copy"),
+    ]
+
+
+def smallest_and_largest(every: Iterable[Program]) -> list[Program]:
+    """The first and the last bucket of each kind, of programs in start-up's order."""
+    kinds = [list(alike) for _, alike in itertools.groupby(every, lambda each: each.kind)]
+    return list(dict.fromkeys(kind[end] for kind in kinds for end in (0, -1)))
+
+
+def compile_programs(
+    model: Model, limits: Limits, wanted: list[Program]
+) -> dict[Program, Compiled]:
+    lowerings = [functools.partial(lower_program, model, limits, program) for program in wanted]
+    with as_program_errors(model, running=False):
+        return dict(zip(wanted, compile_all(lowerings, "Compiling programs"), strict=True))
+
+
+def compile_all(lowerings: Sequence[Callable[[], Lowered]], description: str) -> list[Compiled]:
+    enter_stage(description.lower())  # A compiler may end the process before any is done.
+    # The compiler lets go of the GIL, and leaves cores idle for much of each program.
+    pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_COMPILES_AT_ONCE))
+    try:
+        futures = [pool.submit(lambda x: x().compile(), lowering) for lowering in lowerings]
+        return [future.result() for future in with_progress(futures, description)]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def as_program_errors(model: Model, *, running: bool) -> Iterator[None]:
+    """Turns what JAX raises, while compiling or while running, into a `ProgramError`.
+
+    Pallas and Mosaic refuse a kernel with errors of many classes, most of them private. So any
+    error counts against that kernel, and a try without it shows whether it was to blame.
+    """
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        cause, is_pallas = first_line(error), model.kernels.name == "pallas"
+        if _OUT_OF_MEMORY.search(cause) and not _SMALL_MEMORIES.search(cause):
+            raise OutOfMemory(f"a program cannot get its memory ({cause})", running) from error
+        if not (is_pallas or isinstance(error, jax.errors.JaxRuntimeError)):
+            raise
+        subject = "a program with the Pallas kernel" if is_pallas else "a program"
+        failure = "fails to run" if running else "does not compile"
+        raise KernelFault(f"{subject} {failure} ({cause})", running) from error
+
+
+def lower_program(model: Model, limits: Limits, program: Program) -> Lowered:
+    if program.kind in ("recount", "copy"):
+        return (lower_copy if program.kind == "copy" else lower_recount)(model, limits)
+    by_kind = {"forward": lower_forward, "sample": lower_sample, "steer": lower_steer}
+    return by_kind[program.kind](model, limits, program.size)
+
+
+def last_tokens_type(model: Model, limits: Limits) -> ArrayType:
+    """Each slot's last sampled token, which stays on the device for the next step."""
+    return model.whole((limits.max_sequences,), np.int32)
+
+
+def whole_table_type(model: Model, limits: Limits) -> ArrayType:
+    return model.whole(page_table.whole_shape(limits), np.int32)
+
+
+def counts_type(model: Model, limits: Limits) -> ArrayType:
+    """What each slot's penalties count, as `steering` lays it out."""
+    runs = sharding.vocab_per_shard(model.config, model.mesh.size) // sharding.VOCAB_UNIT
+    return model.split((limits.max_sequences, runs, sharding.VOCAB_UNIT), np.uint16)
+
+
+def biases_type(model: Model, rows: int) -> ArrayType:
+    return _packed_type(model, batch.bias_shapes(rows))
+
+
+def banned_type(model: Model, rows: int) -> ArrayType:
+    words = model.mesh.size * sharding.vocab_per_shard(model.config, model.mesh.size) // 32
+    by_vocab = NamedSharding(model.mesh, PartitionSpec(None, AXIS))
+    return jax.ShapeDtypeStruct((rows, words), np.uint32, sharding=by_vocab)
+
+
+def new_cache(model: Model, limits: Limits) -> Cache:
+    layers = model.cache_types(limits.page_size, limits.page_count)
+
+    def part(array: ArrayType) -> jax.Array:
+        return model.kernels.allocate(array.sharding.shard_shape(array.shape), array.dtype)
+
+    allocate = lower(model, lambda: jax.tree.map(part, layers[0]), (), _SPLIT).compile()
+    return tuple(allocate() for _ in layers)
+
+
+def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
+    def forward(
+        weights: decoder.Weights[Matrix, jax.Array],
+        cache: Cache,
+        last_tokens: jax.Array,
+        packed: jax.Array,
+        whole_table: jax.Array,
+    ) -> tuple[jax.Array, Cache]:
+        inputs = batch.unpack_forward(packed, whole_table, limits, tokens)
+        ids = jnp.where(inputs.tokens == LAST_SAMPLED, last_tokens[inputs.slots], inputs.tokens)
+        hidden, cache = decoder.hidden_states(
+            model.config, model.kernels, weights, cache, ids, inputs.spans, inputs.is_long
+        )
+        # One shape whatever the bucket, so that the two kinds of program add and do not multiply.
+        return hidden[inputs.row_tokens].astype(jnp.float32), cache  # [max rows, width]
+
+    arguments = (
+        model.weight_types(),
+        model.cache_types(limits.page_size, limits.page_count),
+        last_tokens_type(model, limits),
+        _packed_type(model, batch.forward_shapes(limits, tokens)),
+        whole_table_type(model, limits),
+    )
+    return lower(model, forward, arguments, (_WHOLE, _SPLIT), donate=(1,))
+
+
+def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
+    def sample(
+        head: decoder.Head, hidden: jax.Array, last_tokens: jax.Array, packed: jax.Array
+    ) -> tuple[Sampled, jax.Array]:
+        inputs = batch.unpack_sample(packed, rows)
+        logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], inputs.live_rows)
+        sampled = sampler.sample(logits, inputs.options)
+        return sampled, last_tokens.at[inputs.slots].set(sampled.tokens, mode="drop")
+
+    arguments = (
+        *_head_and_hidden_types(model, limits),
+        last_tokens_type(model, limits),
+        _packed_type(model, batch.sample_shapes(rows)),
+    )
+    return lower(model, sample, arguments, _WHOLE)
+
+
+def lower_steer(model: Model, limits: Limits, rows: int) -> Lowered:
+    # A CPU can read one row alone, so a lone request need not pay for steering seven of padding.
+    block_rows = 1 if model.platform == "cpu" else TILE_ROWS
+
+    def steer(
+        head: decoder.Head,
+        hidden: jax.Array,
+        last_tokens: jax.Array,
+        packed: jax.Array,
+        counts: jax.Array,
+        packed_steering: jax.Array,
+        packed_biases: jax.Array,
+        banned: jax.Array,
+    ) -> tuple[Sampled, jax.Array, jax.Array]:
+        live_rows, slots, options = batch.unpack_sample(packed, rows)
+        logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
+        settings = batch.unpack_steering(packed_steering, packed_biases, banned)
+        sampled, counts = processors.sample(
+            logits, options, settings, counts, live_rows, block_rows
+        )
+        return sampled, last_tokens.at[slots].set(sampled.tokens, mode="drop"), counts
+
+    arguments = (
+        *_head_and_hidden_types(model, limits),
+        last_tokens_type(model, limits),
+        _packed_type(model, batch.sample_shapes(rows)),
+        counts_type(model, limits),
+        _packed_type(model, batch.steering_shapes(rows)),
+        biases_type(model, rows),
+        banned_type(model, rows),
+    )
+    return lower(model, steer, arguments, (_WHOLE, _WHOLE, _SPLIT), donate=(4,))
+
+
+def lower_recount(model: Model, limits: Limits) -> Lowered:
+    def recount(counts: jax.Array, slot: jax.Array, own: jax.Array) -> Any:
+        return lax.dynamic_update_index_in_dim(counts, own.reshape(counts.shape[1:]), slot, 0)
+
+    own = model.split((sharding.vocab_per_shard(model.config, model.mesh.size),), np.uint16)
+    arguments = (counts_type(model, limits), model.whole((), np.int32), own)
+    return lower(model, recount, arguments, _SPLIT, donate=(0,))
+
+
+def lower_copy(model: Model, limits: Limits) -> Lowered:
+    def copy(cache: Cache, pair: jax.Array) -> Cache:
+        def one(pages: jax.Array) -> Any:
+            page = lax.optimization_barrier(lax.dynamic_index_in_dim(pages, pair[0]))
+            return lax.dynamic_update_index_in_dim(pages, page, pair[1], 0)
+
+        copied: Cache = jax.tree.map(one, cache)
+        return copied
+
+    cache = model.cache_types(limits.page_size, limits.page_count)
+    return lower(model, copy, (cache, model.whole((2,), np.int32)), _SPLIT, donate=(0,))
+
+
+def lower_logits(model: Model, limits: Limits) -> Lowered:
+    """The whole logits of every row. Serving never needs them; measuring quality does."""
+
+    def logits(head: decoder.Head, hidden: jax.Array) -> jax.Array:
+        return decoder.logits(model.config, model.kernels, head, hidden, jnp.int32(len(hidden)))
+
+    return lower(model, logits, _head_and_hidden_types(model, limits), PartitionSpec(None, AXIS))
+
+
+def _head_and_hidden_types(model: Model, limits: Limits) -> tuple[decoder.Head, ArrayType]:
+    hidden = model.whole((limits.max_step_rows, model.config.width), np.float32)
+    return decoder.head_of(model.weight_types()), hidden
+
+
+def _packed_type(model: Model, shapes: batch.Shapes) -> ArrayType:
+    return model.whole((batch.packed_size(shapes),), np.int32)
+
+
+def lower(
+    model: Model,
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    out_specs: Any,
+    donate: tuple[int, ...] = (),
+) -> Lowered:
+    """A function of one shard's arrays, for arguments of these types on the model's mesh."""
+    in_specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
+    # Custom calls carry no record of which shards they vary over, so JAX cannot check it.
+    sharded = jax.shard_map(
+        function, mesh=model.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+    jitted = jax.jit(sharded, donate_argnums=donate, compiler_options=dict(model.compiler_options))
+    # Pallas reads the chip's generation from the mesh in use.
+    with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
+        return jitted.lower(*arguments)

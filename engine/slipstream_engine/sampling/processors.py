@@ -1,0 +1,173 @@
+"""Sampling for a step in which some row has a bias, a penalty or a mask.
+
+These have programs of their own, so other steps pay nothing for them. The order is bias,
+repetition, frequency and presence, mask. They are applied to what the sampler reads, as it reads
+it. So the raw logits, which logprobs need, are never copied whole, and a block of rows that asks
+for none of them is read as in any other step.
+
+Penalties read `counts`, [slots, runs, RUN] in uint16: twice the times that a token is in the
+slot's output, plus one if it is in the prompt.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.sampling import sampler
+from slipstream_engine.sampling.logits import Logits, for_each, run_maxima
+from slipstream_engine.sampling.records import RowOptions, Sampled
+from slipstream_engine.sampling.sizes import BIASES_AT_ONCE, RUN
+
+MAX_COUNT = 2**15 - 1
+
+
+class Steering(NamedTuple):
+    counted_slots: jax.Array  # [rows] past the last slot, for a row without penalties
+    presence: jax.Array  # [rows]
+    frequency: jax.Array  # [rows]
+    repetition: jax.Array  # [rows]
+    masked: jax.Array  # [rows]
+    bias_counts: jax.Array  # [rows]
+    bias_tokens: jax.Array  # [rows, MAX_LOGIT_BIASES]
+    biases: jax.Array  # [rows, MAX_LOGIT_BIASES]
+    banned: jax.Array  # [rows, vocab / shards / 32] uint32, a bit for each token
+
+
+def sample(
+    raw: jax.Array,  # [rows, vocab / shards]
+    options: RowOptions,
+    steering: Steering,
+    counts: jax.Array,
+    live_rows: jax.Array,
+    block_rows: int,
+) -> tuple[Sampled, jax.Array]:
+    """The tokens, and the counts with them added."""
+    steered = _SteeredLogits(raw, steering, counts, live_rows, block_rows=block_rows)
+    sampled = sampler.sample(raw, options, steered)
+    return sampled, _count(counts, steering.counted_slots, sampled.tokens)
+
+
+@dataclass(frozen=True)
+class _SteeredLogits(Logits):
+    steering: Steering
+    counts: jax.Array
+    live_rows: jax.Array  # []
+
+    def maxima(self) -> jax.Array:
+        live = jnp.arange(len(self.raw)) < self.live_rows
+        zeros = jnp.zeros((len(live), self.runs), jnp.float32)
+        return self.reduce_blocks(live, lambda block, _: run_maxima(block), None, zeros)
+
+    def gather(self, runs: jax.Array) -> jax.Array:
+        steering, read = self.steering, super().gather
+
+        def penalized(logits: jax.Array) -> jax.Array:
+            # A row without penalties reads some slot's counts, which its neutral settings ignore.
+            counts = self.counts.at[steering.counted_slots[:, None], runs].get(mode="clip")
+            return _penalized(logits, steering, counts)
+
+        def edited() -> jax.Array:
+            banned = _words_of_runs(steering.banned, runs)
+            return _masked(penalized(_biased(read(runs), steering, self._first_run + runs)), banned)
+
+        edits = (steering.masked | (steering.bias_counts > 0)).any()
+        found: jax.Array = lax.cond(edits, edited, lambda: penalized(read(runs)))
+        return found
+
+    def _reduce_block(
+        self, own: Callable[[Any], Any], reduce: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
+        def penalized(logits: jax.Array) -> jax.Array:
+            steering = own(self.steering)
+            counts = self.counts.at[steering.counted_slots].get(mode="clip")
+            return _penalized(logits, steering, counts.reshape(logits.shape))
+
+        def edited() -> jax.Array:
+            steering, runs = own(self.steering), self._first_run + jnp.arange(self.runs)[None]
+            return _masked(penalized(_biased(own(self.raw), steering, runs)), steering.banned)
+
+        # Each branch holds the reduction, or it would have to write out the block as its result.
+        branches = (
+            lambda: reduce(own(self.raw)),
+            lambda: reduce(penalized(own(self.raw))),
+            lambda: reduce(_masked(own(self.raw), own(self.steering.banned))),
+            lambda: reduce(edited()),
+        )
+        asked = own(self.steering)
+        penalizes = (asked.counted_slots < len(self.counts)).any()
+        branch = jnp.where(asked.bias_counts.any(), 3, penalizes + 2 * asked.masked.any())
+        found: jax.Array = lax.switch(branch, branches)
+        return found
+
+    @property
+    def _first_run(self) -> jax.Array:
+        return lax.axis_index(AXIS) * self.runs
+
+
+def _words_of_runs(banned: jax.Array, runs: jax.Array) -> jax.Array:
+    """From [rows, words] and [rows, n], the masks' words for those runs, as [rows, n, 4].
+
+    They are fetched in whole lines of lanes, since a TPU would pad a last axis of 4 to 128, and so
+    make a copy of the masks as large as the logits.
+    """
+    rows, words, first = len(runs), RUN // 32, runs * (RUN // 32)
+    lines = jnp.pad(banned, ((0, 0), (0, -banned.shape[1] % RUN))).reshape(rows, -1, RUN)
+    found = lines.at[jnp.arange(rows)[:, None], first // RUN].get(mode="clip")  # [rows, n, RUN]
+    offsets = jnp.arange(RUN) - (first % RUN)[..., None]  # [rows, n, RUN]
+    return jnp.stack([jnp.where(offsets == x, found, 0).max(-1) for x in range(words)], -1)
+
+
+def _biased(logits: jax.Array, steering: Steering, runs: jax.Array) -> jax.Array:
+    """The logits of these runs, [rows or 1, n], with the biases added.
+
+    They are added by a product of one-hot matrices, since a TPU scatters one element at a time.
+    """
+
+    def add(index: jax.Array, logits: jax.Array) -> jax.Array:
+        tokens, biases = (
+            lax.dynamic_slice_in_dim(x, index * BIASES_AT_ONCE, BIASES_AT_ONCE, 1)[:, :, None]
+            for x in (steering.bias_tokens, steering.biases)
+        )  # [rows, entries, 1]
+        in_run = (tokens // RUN == runs[:, None]).astype(jnp.float32)
+        in_lane = jnp.where(tokens % RUN == jnp.arange(RUN), biases, 0)
+        dense = jnp.einsum("ber,bel->brl", in_run, in_lane, precision=lax.Precision.HIGHEST)
+        return logits + dense.reshape(logits.shape)
+
+    turns = -(-steering.bias_counts.max() // BIASES_AT_ONCE)
+    biased: jax.Array = lax.fori_loop(0, turns, add, logits)
+    return biased
+
+
+def _penalized(logits: jax.Array, steering: Steering, counts: jax.Array) -> jax.Array:
+    """The logits and their counts have the same shape, with a row at each first index."""
+    presence, frequency, repetition = (
+        jnp.expand_dims(x, range(1, logits.ndim))
+        for x in (steering.presence, steering.frequency, steering.repetition)
+    )
+    said = (counts >> 1).astype(jnp.float32)
+    repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    return jnp.where(counts > 0, repeated, logits) - (frequency * said + presence * (said > 0))
+
+
+def _masked(logits: jax.Array, banned: jax.Array) -> jax.Array:
+    """`banned` has a word for each 32 logits. A NaN stays, since it shows that the model failed."""
+    bits = banned[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+    return jnp.where((bits.reshape(logits.shape) == 1) & ~jnp.isnan(logits), -jnp.inf, logits)
+
+
+def _count(counts: jax.Array, slots: jax.Array, tokens: jax.Array) -> jax.Array:
+    slot_count, runs, _ = counts.shape
+    run = tokens // RUN - lax.axis_index(AXIS) * runs  # [rows]
+
+    def add(row: jax.Array, counts: jax.Array) -> jax.Array:
+        at = (slots[row], run[row], 0)
+        old = lax.dynamic_slice(counts, at, (1, 1, RUN))
+        grows = (jnp.arange(RUN) == tokens[row] % RUN) & (old < 2 * MAX_COUNT)
+        return lax.dynamic_update_slice(counts, jnp.where(grows, old + 2, old), at)
+
+    return for_each((slots < slot_count) & (run >= 0) & (run < runs), add, counts)

@@ -1,0 +1,1 @@
+"""Loads a model, checks it on the device, and falls back if the device refuses it."""

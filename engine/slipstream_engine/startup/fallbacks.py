@@ -1,0 +1,133 @@
+"""What a start gives up when a chip refuses it: a compiler option, the Pallas kernel, or cache.
+
+Each costs speed or context, and never a right answer. What the user asked for is not given up.
+"""
+
+import dataclasses
+import logging
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from slipstream_engine.contract import Fallback
+from slipstream_engine.errors import OutOfMemory, ProgramError, SetupError, first_line
+from slipstream_engine.kernels.select import select_kernels
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.memory import DoesNotFit, plan_memory
+from slipstream_engine.planning.records import MemoryPlan
+from slipstream_engine.runtime import programs
+from slipstream_engine.sizes import format_bytes
+from slipstream_engine.weights.model import Model
+
+log = logging.getLogger(__name__)
+
+# What each try keeps of the last one's cache. A try compiles again, so there are few.
+_SHARES_KEPT = (0.9, 0.75, 0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the next try at a start uses."""
+
+    model: Model
+    plan: MemoryPlan
+    options: EngineOptions
+    free_bytes: int  # Of each device, before the weights.
+    fallbacks: dict[Fallback, str] = field(default_factory=dict)
+    shrinks: int = 0
+
+
+def without_refused_options(setup: Setup) -> Setup:
+    """Tries each compiler option on an empty program, since each libtpu knows other ones."""
+    model, kept, refusals = setup.model, {}, []
+    for name, value in model.compiler_options.items():
+        trial = dataclasses.replace(model, compiler_options={name: value})
+        try:
+            programs.lower(trial, abs, (model.whole((1,), np.int32),), PartitionSpec()).compile()
+        except jax.errors.JaxRuntimeError as error:
+            refusals.append(f"{name} ({first_line(error)})")
+        else:
+            kept[name] = value
+    if not refusals:
+        return setup
+    setup = dataclasses.replace(setup, model=dataclasses.replace(model, compiler_options=kept))
+    return _noted(
+        setup,
+        "compiler_options",
+        f"Compiling without {' and '.join(refusals)}. Programs may be slower or larger.",
+    )
+
+
+def after(setup: Setup, error: ProgramError) -> Setup:
+    """The next setup to try. If there is none, it raises the error with its remedy."""
+    return _shrunk(setup, error) if isinstance(error, OutOfMemory) else _with_xla(setup, error)
+
+
+def _with_xla(setup: Setup, error: ProgramError) -> Setup:
+    model, options = setup.model, setup.options
+    if "kernels" in setup.fallbacks and error.while_running:
+        raise SetupError(f"{error}, perhaps since the Pallas kernel halted the chip") from error
+    if model.kernels.name != "pallas":
+        raise error
+    if options.tpu_kernels == "pallas":
+        raise SetupError(f"{error}; --tpu-kernels auto or xla serves without it") from error
+    _check_hosts_agree(error, "--tpu-kernels xla")
+    options = dataclasses.replace(options, tpu_kernels="xla")
+    model = dataclasses.replace(model, kernels=select_kernels("tpu", model.dtype, options))
+    changed = dataclasses.replace(setup, model=model, options=options)
+    changed = _replanned(changed, error, setup.plan.cache_bytes if setup.shrinks else None)
+    return _noted(
+        changed,
+        "kernels",
+        f"Serving with XLA's attention, which is slower, since {error}."
+        + _shorter_context(setup, changed),
+    )
+
+
+def _shrunk(setup: Setup, error: OutOfMemory) -> Setup:
+    cache_bytes = setup.plan.cache_bytes
+    if setup.options.kv_cache_memory_bytes is not None:
+        raise SetupError(f"{error}; lower --kv-cache-memory-bytes, or leave it out") from error
+    if setup.shrinks == len(_SHARES_KEPT):
+        raise SetupError(
+            f"{error}, even with a cache of {format_bytes(cache_bytes)} a device; "
+            "lower --max-num-batched-tokens or --max-num-seqs"
+        ) from error
+    unplanned = 0 if setup.shrinks else error.unplanned_bytes  # The first shrink has made room.
+    kept = int(max(0, cache_bytes - unplanned) * _SHARES_KEPT[setup.shrinks])
+    _check_hosts_agree(error, f"--kv-cache-memory-bytes {kept}")
+    changed = _replanned(dataclasses.replace(setup, shrinks=setup.shrinks + 1), error, kept)
+    return _noted(
+        changed,
+        "cache_size",
+        f"The cache shrinks from {format_bytes(cache_bytes)} to "
+        f"{format_bytes(changed.plan.cache_bytes)} a device, since {error}."
+        + _shorter_context(setup, changed),
+    )
+
+
+def _check_hosts_agree(error: ProgramError, remedy: str) -> None:
+    """A host that tried again alone would meet the others in the wrong collective."""
+    if error.while_running and jax.process_count() > 1:
+        raise SetupError(f"{error}; give every host {remedy}") from error
+
+
+def _replanned(setup: Setup, error: SetupError, max_cache_bytes: int | None) -> Setup:
+    try:
+        plan = plan_memory(setup.model, setup.options, setup.free_bytes, max_cache_bytes)
+    except DoesNotFit as refusal:
+        remedy = f"; it may fit with --max-model-len {refusal.context}" * bool(refusal.context)
+        raise SetupError(f"{error}, and then {refusal}{remedy}") from error
+    return dataclasses.replace(setup, plan=plan)
+
+
+def _shorter_context(before: Setup, now: Setup) -> str:
+    context = now.plan.limits.max_model_len
+    return f" The context is now {context} tokens." * (context < before.plan.limits.max_model_len)
+
+
+def _noted(setup: Setup, kind: Fallback, warning: str) -> Setup:
+    log.warning("%s", warning)
+    return dataclasses.replace(setup, fallbacks=setup.fallbacks | {kind: warning})

@@ -1,0 +1,122 @@
+"""From a model's name to an executor that has run every program, by whatever fallbacks it takes."""
+
+import dataclasses
+import gc
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from slipstream_engine.checkpoints.locate import Checkpoint, find_model
+from slipstream_engine.checkpoints.reading import read_checkpoint
+from slipstream_engine.contract import PROGRAM_FAULT_WARNING
+from slipstream_engine.errors import OutOfMemory, ProgramError, first_line
+from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.models import decoder
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions, HostOptions
+from slipstream_engine.planning import audit
+from slipstream_engine.planning.hardware import CHIPS
+from slipstream_engine.planning.layout import choose_layout
+from slipstream_engine.planning.records import Machine
+from slipstream_engine.platform import compile_cache, devices, host
+from slipstream_engine.platform.progress import enter_stage
+from slipstream_engine.runtime import programs
+from slipstream_engine.runtime.executor import JaxExecutor
+from slipstream_engine.startup import fallbacks
+from slipstream_engine.startup.fallbacks import Setup
+from slipstream_engine.startup.self_check import check_attention
+from slipstream_engine.weights import sharding
+from slipstream_engine.weights.loader import load_weights
+from slipstream_engine.weights.model import make_model
+
+log = logging.getLogger(__name__)
+
+
+def load_executor(
+    source: str | Checkpoint, options: EngineOptions, hosts: HostOptions = HostOptions()
+) -> JaxExecutor:
+    """Loads a model, by its name or as `find_model` found it, and runs every program once."""
+    checkpoint = find_model(source) if isinstance(source, str) else source
+    config, options = read_config(checkpoint.config), checkpoint.settle(options)
+    sharding.check_shard_count(config, options.tensor_parallel_size or 1)
+    platform = host.choose_platform(options.device)
+    enter_stage(f"opening the {platform.upper()}")
+    found = devices.open_devices(options.device, options.tensor_parallel_size or 1, hosts)
+    compile_cache.configure(enabled=options.compile_cache)
+    if platform == "tpu":  # Wrong pinning has a fallback of its own, if it shows in this stage.
+        devices.check_links(found, options.tensor_parallel_size or 1)
+    machine = _machine_of(platform, found, hosts)
+    enter_stage("planning the memory")
+    layout = choose_layout(config, options, machine)
+    size = layout.tensor_parallel_size
+    if layout.memory.notice:
+        log.warning("%s", layout.memory.notice)
+    if size < len(found):
+        log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
+    model = make_model(config, devices.mesh_of(found[:size]), platform, options)
+    setup = _checked(Setup(model, layout.memory, options, machine.free_bytes))
+    enter_stage("loading the weights")
+    weights = load_weights(setup.model, read_checkpoint(checkpoint, config, options))
+    while True:
+        try:
+            executor = _warmed_up(setup, weights)
+            break
+        except ProgramError as error:
+            setup = fallbacks.after(setup, error)
+        gc.collect()  # The next try needs the memory that this one's arrays and programs held.
+        setup = _checked(setup)
+    host.give_back_freed_memory()
+    return executor
+
+
+def _machine_of(platform: str, found: Sequence[Any], hosts: HostOptions) -> Machine:
+    generation = host.tpu_generations()[0] if platform == "tpu" else None
+    free_bytes, known = devices.free_memory(found), generation if generation in CHIPS else None
+    return Machine(platform, len(found), free_bytes, hosts.nnodes, generation=known)
+
+
+def _checked(setup: Setup) -> Setup:
+    """The first setup whose attention is right. The tests vouch for a CPU's."""
+    if setup.model.platform == "cpu":
+        return setup
+    with compile_cache.first_come_compiles(repr((setup.model.config, setup.options))):
+        enter_stage("trying the compiler's options")
+        setup = fallbacks.without_refused_options(setup)
+        while True:
+            try:
+                check_attention(setup.model, setup.plan.limits)
+                return setup
+            except ProgramError as error:
+                setup = fallbacks.after(setup, error)
+
+
+def _warmed_up(setup: Setup, weights: decoder.Weights[Matrix, jax.Array]) -> JaxExecutor:
+    with programs.as_program_errors(setup.model, running=True):
+        dummy = setup.options.load_format == "dummy"
+        executor = JaxExecutor(setup.model, setup.plan, weights, dummy=dummy)
+    try:
+        with programs.as_program_errors(setup.model, running=True):
+            devices.wait_for_hosts()
+            executor.warm_up()
+    except OutOfMemory as error:
+        error.unplanned_bytes = audit.unplanned_bytes(setup.plan, executor.programs)
+        raise
+    faults = () if setup.model.platform == "cpu" else _audited(setup, executor)
+    executor.info = dataclasses.replace(
+        executor.info, fallbacks=setup.fallbacks, program_faults=faults
+    )
+    return executor
+
+
+def _audited(setup: Setup, executor: JaxExecutor) -> tuple[str, ...]:
+    enter_stage("auditing the programs")
+    try:
+        faults = audit.at_start_up(setup.model, setup.plan, executor.programs)
+    except Exception as error:  # It reads a compiler's text, and the programs work all the same.
+        log.warning("The compiled programs could not be audited (%s).", first_line(error))
+        return ()
+    for fault in faults:
+        log.warning("%s", PROGRAM_FAULT_WARNING.format(fault))
+    return faults

@@ -1,0 +1,264 @@
+"""Runs a device's attention against plain dense attention, before any request depends on it.
+
+The kernel gets the model's own head shapes, cache and page table, on every chip of the mesh. The
+pages are shuffled, and all that has not been written is NaN.
+"""
+
+import functools
+import itertools
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+from jax.stages import Lowered
+from numpy.typing import NDArray
+
+from slipstream_engine.contract import Limits
+from slipstream_engine.errors import KernelFault
+from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
+from slipstream_engine.platform.devices import AXIS, wait_for_hosts
+from slipstream_engine.runtime import page_table, programs
+from slipstream_engine.sizes import ceil_div
+from slipstream_engine.weights import sharding
+from slipstream_engine.weights.model import Model
+
+_LONG_CONTEXT = 4200  # It fills the kernel's ring of blocks, and ends inside a page.
+_SECOND_CONTEXT = 1100  # It takes more than one block too.
+_MAX_WINDOW = 4096
+_MAX_SHORT_SEQUENCES = 160  # Their decodes fill more than one tile.
+# Scores of this spread let a few keys dominate, so that one wrong key shows in a long context.
+_SCORE_SPREAD = 3
+# The largest error of a head's result, relative to the usual size of its token's heads, and the
+# mean. Each is over three times what rounding gives on a CPU. A chip approximates exp and tanh.
+_TOLERANCES = {"float32": (0.03, 0.005), "bfloat16": (0.15, 0.015), "int8": (0.3, 0.05)}
+
+
+class _Piece(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    sequence: int
+    first: int
+    length: int
+
+
+class _Step(NamedTuple):
+    bucket: int
+    pieces: list[_Piece]
+
+
+class _Tokens(NamedTuple):
+    """Of all the sequences laid end to end, or of one step."""
+
+    qkv: Any  # [tokens, (heads + 2 * kv_heads) * head_size]
+    rotation: Rotation
+    positions: Any  # [tokens]
+
+
+def check_attention(model: Model, limits: Limits) -> float:
+    """Returns the largest relative error, or raises `KernelFault`."""
+    windows = dict.fromkeys(layer.window for layer in model.config.attention)
+    windows = dict.fromkeys(window and min(window, _MAX_WINDOW) for window in windows)
+    scorings = [Scoring(window=window, soft_cap=model.config.score_cap) for window in windows]
+    sizes = [x.size for x in programs.start_up_programs(model, limits) if x.kind == "forward"]
+    # The Pallas kernel has another tile at each of these, and so other code.
+    buckets = [size for size in sizes if size in (sizes[0], 32, 64, sizes[-1])]
+    longest = min(limits.max_model_len, _LONG_CONTEXT + max(window or 0 for window in windows))
+    steps = list(_steps(longest, buckets, limits))
+    ends = {x.sequence: x.first + x.length for step in steps for x in step.pieces}
+    lengths = [ends.get(sequence, 0) for sequence in range(max(ends) + 1)]
+    check = _Check(model, limits, lengths)
+
+    cases = list(itertools.product(scorings, [None, *buckets]))
+    lowerings = [functools.partial(check.lower, *case) for case in cases]
+    with programs.as_program_errors(model, running=False):
+        done = programs.compile_all(lowerings, f"Checking the {model.kernels.name} kernels")
+    compiled = dict(zip(cases, done, strict=True))
+    wait_for_hosts()
+    largest = 0.0
+    for scoring in scorings:
+        with programs.as_program_errors(model, running=True):
+            expected, pages = compiled[scoring, None](check.tokens)
+            expected, errors = np.asarray(expected), []
+            for step in steps:
+                found, pages = compiled[scoring, step.bucket](pages, *check.inputs(step, expected))
+                errors.append(np.asarray(found)[: sum(piece.length for piece in step.pieces)])
+        largest = max(largest, _judge(model, scoring, steps, errors))
+    return largest
+
+
+def _steps(longest: int, buckets: Sequence[int], limits: Limits) -> Iterator[_Step]:
+    """Prompts fill the cache. Then each bucket gets a step as serving has them: two long decodes,
+    one on each side of a page's edge, a chunk across that edge, and many short decodes."""
+    page, rng = limits.page_size, random.Random(0)
+    long = [longest - len(buckets), min(longest, _SECOND_CONTEXT) - len(buckets)]
+    short = [1 + index % 7 for index in range(min(limits.max_sequences - 5, _MAX_SHORT_SEQUENCES))]
+    at_edges = [page - 1, page, page - 3] * len(buckets)
+    done = [max(0, min(prompt, longest - 1)) for prompt in (*long, *short, *at_edges)]
+    yield from _prompt_steps(done, buckets, limits)
+    for index, bucket in enumerate(buckets):
+        edge = len(long) + len(short) + 3 * index
+        decodes = [*range(len(long) + min(len(short), bucket // 2)), edge, edge + 1]
+        wanted = [*((sequence, 1) for sequence in decodes), (edge + 2, bucket // 4)]
+        pieces = []
+        for sequence, length in rng.sample(wanted, len(wanted)):
+            if length := min(length, longest - done[sequence]):
+                pieces.append(_Piece(sequence, done[sequence], length))
+                done[sequence] += length
+        # They make one step, unless there are few slots or the bucket is tiny.
+        each = min(limits.max_sequences, bucket - max(bucket // 4 - 1, 0))
+        for start in range(0, len(pieces), each):
+            yield _Step(bucket, pieces[start : start + each])
+
+
+def _prompt_steps(
+    prompts: Sequence[int], buckets: Sequence[int], limits: Limits
+) -> Iterator[_Step]:
+    """The buckets take turns, and so do the prompts."""
+    waiting = deque(_Piece(index, 0, length) for index, length in enumerate(prompts) if length)
+    for turn, bucket in enumerate(itertools.cycle(buckets)):
+        if not waiting:
+            return
+        room, pieces = max(1, bucket - turn % 3), []  # Two steps of three have padding.
+        for _ in range(min(len(waiting), limits.max_sequences)):
+            if not room:
+                break
+            sequence, first, left = waiting.popleft()
+            # A chunk leaves room for others, so that spans begin and end inside tiles.
+            length = min(left, ceil_div(3 * room, 4) if waiting else room)
+            pieces.append(_Piece(sequence, first, length))
+            room -= length
+            if length < left:
+                waiting.append(_Piece(sequence, first + length, left - length))
+        yield _Step(bucket, pieces)
+
+
+class _Check:
+    """The made-up sequences, and the programs that attend to them."""
+
+    def __init__(self, model: Model, limits: Limits, lengths: Sequence[int]) -> None:
+        config, rng = model.config, np.random.default_rng(0)
+        self._model, self._limits = model, limits
+        self._heads = config.heads // model.mesh.size
+        self._kv_heads = sharding.kv_heads_per_shard(config, model.mesh.size)
+        self._starts = np.cumsum([0, *lengths])
+        counts = [ceil_div(length, limits.page_size) for length in lengths]
+        self._page_count = max(limits.page_count, sum(counts))
+        ids = rng.choice(self._page_count, sum(counts), replace=False)
+        self._pages = np.split(ids, np.cumsum(counts)[:-1])
+
+        shape = (sum(lengths), self._heads + 2 * self._kv_heads, config.head_size)
+        heads = rng.standard_normal(shape, np.float32)
+        heads[:, : self._heads] *= _SCORE_SPREAD
+        embedding, row = model.weight_types().embedding, model.whole((1,), np.int32)
+        activations = jax.eval_shape(model.kernels.lookup, embedding, row).dtype
+        angles = rng.uniform(0, 2 * np.pi, (len(heads), config.head_size // 2)).astype(np.float32)
+        self.tokens = _Tokens(
+            heads.reshape(len(heads), -1).astype(activations),
+            Rotation(*np.stack([np.cos(angles), np.sin(angles)])),
+            np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
+        )
+
+    def inputs(self, step: _Step, expected: NDArray[np.float32]) -> tuple[_Tokens, Spans, Any]:
+        limits, index = self._limits, np.zeros(step.bucket, np.intp)
+        spans = min(step.bucket, limits.max_sequences)
+        table = np.zeros((spans, page_table.whole_shape(limits)[1]), np.int32)
+        starts = np.zeros(spans + 1, np.int32)
+        for span, (sequence, first, length) in enumerate(step.pieces):
+            starts[span + 1 :] += length
+            own = self._starts[sequence] + first + np.arange(length)
+            index[starts[span] : starts[span + 1]] = own
+            table[span, : len(self._pages[sequence])] = self._pages[sequence]
+        tokens = jax.tree.map(lambda array: array[index], self.tokens)
+        tokens.qkv[starts[-1] :] = np.nan
+        fields: Any = (np.int32(len(step.pieces)), starts, tokens.positions, table)
+        return tokens, Spans(*fields), expected[index]
+
+    def lower(self, scoring: Scoring, bucket: int | None) -> Lowered:
+        """One step of a bucket. Without a bucket, the expected results and an unwritten cache."""
+        model, out_specs = self._model, (PartitionSpec(), PartitionSpec(AXIS))
+        cache = model.cache_types(self._limits.page_size, self._page_count)[0]
+
+        def begin(tokens: _Tokens) -> tuple[jax.Array, Pages]:
+            expected = _dense_attention(tokens, self._heads, self._kv_heads, scoring)
+            return expected, jax.tree.map(_unwritten, cache)
+
+        def step(
+            pages: Pages, tokens: _Tokens, spans: Spans, expected: jax.Array
+        ) -> tuple[jax.Array, Pages]:
+            mixed, pages = model.kernels.attend(tokens.qkv, tokens.rotation, pages, spans, scoring)
+            squares = jnp.square(mixed.reshape(expected.shape) - expected).mean(axis=2)
+            errors = jnp.sqrt(squares / jnp.square(expected).mean(axis=(1, 2))[:, None])
+            return lax.pmax(jnp.where(jnp.isnan(errors), jnp.inf, errors), AXIS), pages
+
+        def types(arrays: Any) -> Any:
+            return jax.tree.map(lambda array: model.whole(array.shape, array.dtype), arrays)
+
+        if bucket is None:
+            return programs.lower(model, begin, (types(self.tokens),), out_specs)
+        nothing = np.zeros((1, self._heads, model.config.head_size), np.float32)
+        arguments = (cache, *types(self.inputs(_Step(bucket, []), nothing)))
+        return programs.lower(model, step, arguments, out_specs, donate=(0,))
+
+
+def _dense_attention(tokens: _Tokens, heads: int, kv_heads: int, scoring: Scoring) -> jax.Array:
+    """[tokens, heads, head_size] in float32, with no pages and none of any kernel's code."""
+    qkv, (cos, sin), positions = tokens
+    qkv, index = qkv.reshape(len(qkv), heads + 2 * kv_heads, -1), jnp.arange(len(qkv))
+
+    def rotated(head: jax.Array) -> jax.Array:
+        low, high = jnp.split(qkv[:, head].astype(jnp.float32), 2, axis=1)
+        return jnp.hstack([low * cos - high * sin, high * cos + low * sin])
+
+    def one_head(head: jax.Array) -> Any:
+        kv_head = heads + head // (heads // kv_heads)
+        keys, values = rotated(kv_head), qkv[:, kv_head + kv_heads].astype(jnp.float32)
+
+        def one_query(token: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+            query, at, position = token
+            scores = jnp.dot(keys, query, precision="highest") * len(query) ** -0.5
+            if cap := scoring.soft_cap:
+                scores = cap * jnp.tanh(scores / cap)
+            reach = jnp.minimum(position + 1, scoring.window or len(keys))
+            weights = jax.nn.softmax(scores, where=(index <= at) & (index > at - reach))
+            return jnp.dot(weights, values, precision="highest")
+
+        return lax.map(one_query, (rotated(head), index, positions), batch_size=256)
+
+    by_head: jax.Array = lax.map(one_head, jnp.arange(heads))
+    return by_head.swapaxes(0, 1)
+
+
+def _unwritten(array: Any) -> jax.Array:
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    fill = np.nan if is_float else np.iinfo(array.dtype).max  # As bfloat16's bits, that is NaN too.
+    return jnp.full(array.sharding.shard_shape(array.shape), fill, array.dtype)
+
+
+def _judge(
+    model: Model, scoring: Scoring, steps: Sequence[_Step], errors: Sequence[NDArray[np.float32]]
+) -> float:
+    """Each step has its errors, [tokens, heads]."""
+    every = np.concatenate(errors)
+    most, mean = _TOLERANCES["int8" if model.kv_cache_dtype == "int8" else model.dtype.name]
+    if every.max() <= most and every.mean() <= mean:
+        return float(every.max())
+    places = [
+        (piece.first + offset, "a decode" if piece.length == 1 else "a chunk", step.bucket)
+        for step in steps
+        for piece in step.pieces
+        for offset in range(piece.length)
+    ]
+    position, kind, bucket = places[every.max(axis=1).argmax()]
+    window = f" with a window of {scoring.window}" if scoring.window else ""
+    size = f"by {every.mean():.1%} on average and {every.max():.0%} at most"
+    raise KernelFault(
+        f"the {model.kernels.name} attention disagrees with dense attention, "
+        f"{size if np.isfinite(every).all() else 'and is not finite'} "
+        f"(at position {position}, in {kind}{window}, in a step of {bucket} tokens)"
+    )

@@ -1,0 +1,99 @@
+"""A model as laid out on a mesh: the types of its weights and cache, before any exists."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from slipstream_engine.kernels.interface import Kernels, Matrix, Pages
+from slipstream_engine.kernels.select import select_kernels
+from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.models.decoder import Weights
+from slipstream_engine.options import EngineOptions, KvCacheDtype, Quantization
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.weights import sharding
+
+# A jax.ShapeDtypeStruct, standing where the code expects the array that it describes.
+ArrayType = Any
+
+TPU_COMPILER_OPTIONS: dict[str, Any] = {
+    # Or each step would first copy the embedding into vector memory, to read a few rows of it.
+    "xla_max_cross_program_prefetches": 0,
+    # Layers share their code. The compiler would do that only when memory is short, and
+    # otherwise makes twenty times as much, in several times as long.
+    "xla_tpu_enable_deduplicated_calls": "ENABLED",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """Every split array is its shards stacked along the first axis, whatever their layout."""
+
+    config: ModelConfig
+    mesh: Mesh | AbstractMesh  # An abstract one is enough to plan with.
+    platform: str
+    kernels: Kernels
+    dtype: np.dtype[Any]
+    quantization: Quantization
+    kv_cache_dtype: KvCacheDtype
+    compiler_options: Mapping[str, Any]
+
+    @property
+    def first_device(self) -> Any:
+        assert isinstance(self.mesh, Mesh)
+        return self.mesh.devices.flat[0]
+
+    def whole(self, shape: tuple[int, ...], dtype: Any) -> ArrayType:
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec())
+        )
+
+    def split(self, shard_shape: tuple[int, ...], dtype: Any) -> ArrayType:
+        shape = (self.mesh.size * shard_shape[0], *shard_shape[1:])
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec(AXIS))
+        )
+
+    def weight_type(self, source: sharding.Source) -> Matrix | ArrayType:
+        shape, recipe = source.shard_shape(self.quantization), source.recipe(self.quantization)
+        if len(shape) == 1:
+            return self.split(shape, np.float32)
+        outputs, inputs = shape
+        values, scales = jax.tree.map(
+            lambda array: self.split(array.shape, array.dtype),
+            self.kernels.packed_types(outputs, inputs, recipe),
+        )
+        return Matrix(values=values, scales=scales, recipe=recipe, outputs=outputs, inputs=inputs)
+
+    def weight_types(self) -> Weights[Matrix, ArrayType]:
+        sources = sharding.weight_sources(self.config, self.mesh.size)
+        types: Weights[Matrix, ArrayType] = jax.tree.map(self.weight_type, sources)
+        return types
+
+    def cache_types(self, page_size: int, page_count: int) -> tuple[Pages, ...]:
+        kv_heads = sharding.kv_heads_per_shard(self.config, self.mesh.size)
+        page = self.kernels.page_type(
+            kv_heads, self.config.head_size, page_size, int8=self.kv_cache_dtype == "int8"
+        )
+        layer = jax.tree.map(lambda part: self.split((page_count, *part.shape), part.dtype), page)
+        return (layer,) * self.config.layers
+
+
+def make_model(
+    config: ModelConfig, mesh: Mesh | AbstractMesh, platform: str, options: EngineOptions
+) -> Model:
+    dtype = np.dtype(jnp.float32 if options.dtype == "float32" else jnp.bfloat16)
+    return Model(
+        config=config,
+        mesh=mesh,
+        platform=platform,
+        kernels=select_kernels(platform, dtype, options),
+        dtype=dtype,
+        quantization=options.quantization,
+        kv_cache_dtype=options.kv_cache_dtype,
+        compiler_options=TPU_COMPILER_OPTIONS if platform == "tpu" else {},
+    )

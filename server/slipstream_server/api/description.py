@@ -1,0 +1,48 @@
+"""The server's account of itself, which a benchmark stores beside its figures."""
+
+import dataclasses
+import re
+import time
+from typing import Any
+
+import msgspec
+
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.service.service import Service
+from slipstream_server.telemetry.environment import this_environment
+
+# A library's error may name any file. A path in quotes may have spaces.
+_PATH = re.compile(r"""(?<!\w)(["'`])[~.]*/.*?\1|[^\s(]*/[^\s)]*[^\s).,:;]""")
+
+
+class Description:
+    def __init__(self, service: Service, options: ServerOptions) -> None:
+        self._service, self._options = service, options
+        self._created = int(time.time())
+        self._environment = msgspec.to_builtins(this_environment())
+
+    def of_model(self) -> dict[str, Any]:
+        """In the form of an entry of OpenAI's list of models. A replica's restart can change it."""
+        service, info = self._service, self._service.info
+        return {
+            "id": service.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "slipstream",
+            "root": service.model_name,
+            "max_model_len": service.limits.max_model_len,
+            "slipstream": {
+                **dataclasses.asdict(info),
+                "fallbacks": {kind: _without_paths(x) for kind, x in info.fallbacks.items()},
+                "program_faults": list(map(_without_paths, info.program_faults)),
+                **dataclasses.asdict(service.limits),
+                "replicas": service.replica_count,
+                "front_ends": service.front_end_count,
+                "prefix_caching": self._options.enable_prefix_caching,
+                "environment": self._environment,
+            },
+        }
+
+
+def _without_paths(text: str) -> str:
+    return _PATH.sub("PATH", text)

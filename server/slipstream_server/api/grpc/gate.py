@@ -1,0 +1,130 @@
+"""What every gRPC call passes through: the key, the time to send it, its status and the log."""
+
+import asyncio
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from slipstream_server.api.auth import check_key
+from slipstream_server.api.grpc.health import Context
+from slipstream_server.api.guards.grpc_messages import Arrivals
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.errors import (
+    InvalidRequest,
+    NotReading,
+    Overloaded,
+    TimedOut,
+    Unauthenticated,
+    Unavailable,
+)
+from slipstream_server.service.request_log import as_service_error, logged
+from slipstream_server.service.thread_pool import request_size
+
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+
+_OPEN = ("/grpc.health.v1.Health/", "/jetstream_proto.Orchestrator/HealthCheck")
+_DECODE = "/jetstream_proto.Orchestrator/Decode"
+_SMALL_BYTES = 4096
+_STATUS = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    NotReading: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    TimedOut: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+}
+_STATUS_SECONDS = 1  # A status waits behind whatever the client has not read.
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    """Serves every method as one that streams both ways, which is the same on the wire.
+
+    The library would otherwise wait for a request without limit, read it before the key is
+    checked, and call a malformed one a fault of the server's.
+    """
+
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        self._arrivals = Arrivals(options)
+        self._open = Counter[str]()  # By method, so that one which needs no key shuts out no other.
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable["Handler | None"]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> "Handler | None":
+        if (handler := await continuation(handler_call_details)) is None:
+            return None
+        return grpc.stream_stream_rpc_method_handler(
+            functools.partial(self._serve, handler_call_details.method, handler),
+            response_serializer=handler.response_serializer,
+        )
+
+    async def _serve(self, method: str, handler: Any, _: object, context: Context) -> None:
+        metadata = {each[0]: each[1] for each in context.invocation_metadata() or ()}
+        is_probe = method.startswith(_OPEN)
+        with logged(str(metadata.get("x-request-id", "")), method, quiet=is_probe) as entry:
+            context.set_trailing_metadata([("x-request-id", entry.id)])
+            self._open[method] += 1
+            try:
+                self._admit(str(metadata.get("authorization", "")), method)
+                await self._call(method, handler, context)
+                entry.status = "OK"
+            except (grpc.aio.AbortError, grpc.aio.InternalError):
+                raise  # The call has its status, or its client has gone.
+            except Exception as raised:
+                error = as_service_error(raised)
+                known = (code for kind, code in _STATUS.items() if isinstance(error, kind))
+                status = next(known, grpc.StatusCode.INTERNAL)
+                entry.status = status.name
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_STATUS_SECONDS):
+                        await context.abort(status, _short(str(error)))
+            finally:
+                self._open[method] -= 1
+
+    def _admit(self, authorization: str, method: str) -> None:
+        if not method.startswith(_OPEN):
+            check_key(self._options.api_key, authorization.encode(errors="replace"))
+        if self._open[method] > (limit := self._options.max_connections):
+            raise Overloaded(f"{limit} calls are open, which is the limit (--max-connections)")
+
+    async def _call(self, method: str, handler: Any, context: Context) -> None:
+        if handler.request_streaming:  # Only reflection is such.
+
+            async def requests() -> Any:
+                while (request := await self._read(method, handler, context)) is not None:
+                    yield request
+
+            async for response in handler.stream_stream(requests(), context):
+                await context.write(response)
+        elif (request := await self._read(method, handler, context)) is None:
+            # The library itself answers a message that is too large, and shows us none.
+            raise InvalidRequest("the call has no request", code="request_missing_or_too_large")
+        elif handler.response_streaming:
+            await handler.unary_stream(request, context)
+        else:
+            await context.write(await handler.unary_unary(request, context))
+
+    async def _read(self, method: str, handler: Any, context: Context) -> Any:
+        async with self._arrivals.awaiting_one():
+            raw = await context.read()
+        if not isinstance(raw, bytes):
+            return None
+        if len(raw) > _SMALL_BYTES and method != _DECODE:
+            raise InvalidRequest(f"this method takes no more than {_SMALL_BYTES} bytes")
+        request_size.set(len(raw))
+        try:
+            return handler.request_deserializer(raw)
+        except DecodeError as error:
+            raise InvalidRequest(f"the request is not a valid message: {error}") from None
+
+
+def _short(details: str) -> str:
+    """Escaped, it must fit the 8 KB of metadata that clients take."""
+    return details.encode()[:2000].decode(errors="ignore")

@@ -1,0 +1,92 @@
+"""Between Decode's messages and the service's plain data."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+from google.protobuf.message import Message
+from pydantic import Field
+
+from slipstream_engine.contract import MAX_TOP_LOGPROBS, Logprobs
+from slipstream_protos import jetstream_pb2 as pb
+from slipstream_server.config.caps import Caps
+from slipstream_server.errors import InvalidRequest
+from slipstream_server.service.generation import Delta, Generation, GenerationOptions
+from slipstream_server.service.generation_defaults import GenerationDefaults
+from slipstream_server.service.params import Settings, parse
+from slipstream_server.service.thread_pool import Offload
+
+_MANY_DELTAS = 256
+_NO_SETTINGS = ("text_content", "token_content", "has_bos", "metadata")
+_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+
+
+class _DecodeSettings(Settings):
+    num_samples: Annotated[int, Field(ge=0)] = 1
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    score_prompt: bool = False
+
+
+def read_options(
+    request: pb.DecodeRequest, model: GenerationDefaults, caps: Caps
+) -> GenerationOptions:
+    if request.lora_adapter_id:
+        raise InvalidRequest("lora_adapter_id is not supported")
+    asked = parse(_DecodeSettings, _plain(request, caps), caps)
+    logprobs = (asked.logprobs or 0) if asked.score_prompt else asked.logprobs
+    # JetStream's clients send no settings and expect greedy answers, whatever the model's are.
+    defaults = GenerationDefaults(temperature=0.0, stop=model.stop)
+    return asked.generation_options(
+        defaults, logprobs, choices=asked.num_samples, score_prompt=asked.score_prompt
+    )
+
+
+def _plain(value: Any, caps: Caps) -> Any:
+    """As JSON would have it. Unset fields are left out, and so are zeros in JetStream's."""
+    if isinstance(value, Message):
+        fields = ((x.name, content) for x, content in value.ListFields())
+        return {name: _plain(x, caps) for name, x in fields if name not in _NO_SETTINGS}
+    if isinstance(value, str | int | float):
+        return value
+    caps.check("max_json_values", len(value), "values in one field")
+    return dict(value) if isinstance(value, Mapping) else list(value)
+
+
+async def responses(
+    generation: Generation, prompt: Sequence[int], with_text: bool, offload: Offload
+) -> AsyncIterator[pb.DecodeResponse]:
+    unfinished, scores_prompt = len(generation.ids), generation.options.score_prompt
+
+    def respond(deltas: list[Delta]) -> pb.DecodeResponse:
+        nonlocal unfinished
+        response = pb.DecodeResponse()
+        samples = [response.stream_content.samples.add() for _ in generation.ids]
+        for delta in deltas:
+            sample = samples[delta.choice]
+            sample.token_ids.extend(delta.tokens)
+            if with_text:
+                sample.text += delta.text
+            if delta.logprobs:
+                sample.logprobs.extend(_scored(delta.tokens, delta.logprobs))
+            if delta.prompt and delta.prompt.logprobs:
+                sample.prompt_logprobs.extend(_scored(prompt[1:], delta.prompt.logprobs))
+            if delta.finish_reason:
+                sample.finish_reason = _FINISH_REASONS[delta.finish_reason]
+                unfinished -= 1
+        if not unfinished:  # Not in a message of its own: clients read samples[0] of each.
+            response.usage.prompt_tokens = generation.usage.prompt_tokens
+            response.usage.cached_tokens = generation.usage.cached_tokens
+            response.usage.completion_tokens = generation.usage.completion_tokens
+        return response
+
+    async for deltas in generation:
+        # Either could hold up the other streams.
+        if len(deltas) > _MANY_DELTAS or (scores_prompt and any(x.prompt for x in deltas)):
+            yield await offload(respond, deltas)
+        else:
+            yield respond(deltas)
+
+
+def _scored(tokens: Iterable[int], logprobs: Iterable[Logprobs]) -> Iterator[pb.TokenLogprob]:
+    for token, entry in zip(tokens, logprobs, strict=True):
+        top = [pb.TokenLogprob(token_id=other, logprob=logprob) for other, logprob in entry.top]
+        yield pb.TokenLogprob(token_id=token, logprob=entry.chosen, top=top)

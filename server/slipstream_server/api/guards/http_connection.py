@@ -1,0 +1,203 @@
+"""An HTTP connection that cannot hold the server's memory, time or files without bound.
+
+uvicorn limits none of these: a header's size, the time to send a request, requests sent ahead of
+their turn, and the time that a reply may lie unread.
+"""
+
+import asyncio
+import math
+import time
+from collections import OrderedDict
+from http import HTTPStatus
+from typing import Any
+
+import httptools
+import msgspec
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from slipstream_server.api.openai.middleware import ENTRY, IS_SURPLUS
+from slipstream_server.api.openai.sending import error_json
+from slipstream_server.config.caps import Caps
+from slipstream_server.errors import NotReading
+from slipstream_server.service.request_log import Entry
+
+_MAX_HEAD_BYTES = 64 * 2**10
+_LARGE_HEAD = f"the request's headers are larger than {_MAX_HEAD_BYTES} bytes"
+_SWEEP_SECONDS = 0.25
+_IDLE_HEAD_SECONDS = 1  # A connection that has owed its headers for so long may lose its place.
+# Connections past the limit get this long, to be told so or to ask for the server's health.
+_SURPLUS_SECONDS = 2
+_FEWEST_SURPLUS = 16
+
+
+class Connections:
+    def __init__(self, caps: Caps) -> None:
+        self.caps = caps
+        self.seated: set[Connection] = set()
+        self.surplus: set[Connection] = set()
+        self.idle: OrderedDict[Connection, float] = OrderedDict()  # Since when, earliest first.
+
+    def protocol(self) -> type["Connection"]:
+        return type("Connection", (Connection,), {"all": self})
+
+    async def sweep(self) -> None:
+        """One pass over all is cheaper than timers for each request."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            now = time.monotonic()
+            for connection in [*self.seated, *self.surplus]:
+                connection.check(now)
+
+    def seat(self, connection: "Connection") -> bool:
+        if len(self.seated) >= self.caps.max_connections and self.idle:
+            oldest = next(iter(self.idle))
+            self.remove(oldest)
+            oldest.transport.abort()
+        has_room = len(self.seated) < self.caps.max_connections
+        (self.seated if has_room else self.surplus).add(connection)
+        return has_room
+
+    def remove(self, connection: "Connection") -> None:
+        self.seated.discard(connection)
+        self.surplus.discard(connection)
+        self.idle.pop(connection, None)
+
+
+class _Stop(Exception):
+    """Stops the parser."""
+
+
+class Connection(HttpToolsProtocol):
+    all: Connections
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._patience = self.all.caps.receive_timeout
+        self._due = math.inf  # For the request that is arriving.
+        self._is_mid_request = True  # A new connection owes one.
+        self._head_bytes = 0
+        self._plain_head = b""  # Of a request that offered an upgrade, without the offer.
+        self._is_deaf = self._is_last_request = False
+        self._unsent, self._last_sent_at = 0, time.monotonic()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if not self.all.seat(self):
+            self._patience, self.app = _SURPLUS_SECONDS, self._as_surplus
+            if len(self.all.surplus) > max(_FEWEST_SURPLUS, self.all.caps.max_connections // 10):
+                transport.abort()
+        self._due = time.monotonic() + self._patience
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.all.remove(self)
+        super().connection_lost(exc)
+
+    def check(self, now: float) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if not unsent or unsent < self._unsent:
+            self._last_sent_at = now
+        self._unsent = unsent
+        is_arriving = self._is_mid_request and now < self._due - self._patience + _IDLE_HEAD_SECONDS
+        if now - self._last_sent_at > (seconds := self.all.caps.send_timeout):
+            if entry := self._entry:
+                entry.note(NotReading.for_seconds(seconds))
+            self.transport.abort()
+        elif now > self._due:
+            late = f"the request did not arrive in {self._patience:g} seconds (--receive-timeout)"
+            self._refuse(408, late)
+        elif self in self.all.seated and not (unsent or self._is_answering or is_arriving):
+            idle_since = self.all.idle.setdefault(self, now)
+            if now - idle_since > self.timeout_keep_alive:  # A stray line stops uvicorn's timer.
+                self.transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_deaf:
+            return
+        self.all.idle.pop(self, None)
+        self._due = min(self._due, time.monotonic() + self._patience)
+        self._head_bytes += len(data)
+        super().data_received(b"")  # Stops uvicorn's timer for idle connections.
+        self._parse(data)
+        if self._head_bytes > _MAX_HEAD_BYTES and not self._is_deaf:
+            self._refuse(431, _LARGE_HEAD)
+        elif not self._is_mid_request:  # Blank lines may follow a request.
+            self._due = math.inf
+
+    def on_message_begin(self) -> None:
+        if self._is_answering:
+            # HTTP lets a server close instead, and the client then sends the rest again.
+            self._is_deaf, self._due, self.cycle.keep_alive = True, math.inf, False
+            raise _Stop
+        self._is_mid_request = True
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        if len(self.url) + sum(len(x) + len(y) for x, y in self.headers) > _MAX_HEAD_BYTES:
+            self._refuse(431, _LARGE_HEAD)
+            raise _Stop
+        if self.parser.should_upgrade() and b"upgrade" in dict(self.headers):
+            kept = [b"%s: %s\r\n" % each for each in self.headers if each[0] != b"upgrade"]
+            start = self.parser.get_method(), self.url, self.parser.get_http_version().encode()
+            self._plain_head = b"%s %s HTTP/%s\r\n%s\r\n" % (*start, b"".join(kept))
+            return
+        super().on_headers_complete()
+        # Closing under a body that is still arriving would reset the connection, and the client
+        # would never see why it was refused.
+        self._is_last_request = not self.cycle.keep_alive or self in self.all.surplus
+        self.cycle.keep_alive = True
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._plain_head:
+            return
+        self._is_mid_request, self._head_bytes = False, 0
+        super().on_message_complete()
+        if self._is_last_request:
+            self.shutdown()
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            # Java's client offers HTTP/2 unasked. The parser then takes the body for that
+            # protocol's, and uvicorn would drop it.
+            if head := self._plain_head:
+                self._plain_head = b""
+                self._parse(head + data[offer.args[0] :])
+        except httptools.HttpParserError:
+            if not self._is_deaf:
+                self._refuse(400, "the request is not valid HTTP/1.1")
+
+    @property
+    def _entry(self) -> Entry | None:
+        """Of the latest request, if it has reached the app."""
+        scope: dict[str, Any] = dict(self.cycle.scope) if self._is_answering else {}
+        return scope.get(ENTRY)
+
+    @property
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _refuse(self, status: int, message: str) -> None:
+        self._is_deaf, self._due = True, math.inf
+        is_answered = self.cycle is not None and self.cycle.scope is self.scope
+        if not (self.transport.is_closing() or (is_answered and self.cycle.response_started)):
+            body, named = msgspec.json.encode(error_json(message, status)), ""
+            if entry := self._entry:
+                entry.status, entry.cause, named = status, message, f"x-request-id: {entry.id}\r\n"
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n{named}"
+                f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
+        if self.cycle is not None:
+            self.cycle.disconnected = True  # So that the app writes nothing after this.
+        self.transport.close()
+
+    async def _as_surplus(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[IS_SURPLUS] = True
+        await self.config.loaded_app(scope, receive, send)

@@ -1,0 +1,197 @@
+"""The HTTP routes."""
+
+import functools
+import importlib.metadata
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from slipstream_server.api.description import Description
+from slipstream_server.api.openai import completions, openapi, responses, tokens
+from slipstream_server.api.openai.docs_page import docs_page
+from slipstream_server.api.openai.middleware import HOLD, add_middleware, has_key
+from slipstream_server.api.openai.requests import ChatBody, CompletionBody
+from slipstream_server.api.openai.responses_body import ResponsesBody
+from slipstream_server.api.openai.sending import error_json, error_response, json_response
+from slipstream_server.config.caps import Caps
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
+from slipstream_server.service.json_shape import parsed_bytes
+from slipstream_server.service.params import Fields, parse
+from slipstream_server.service.request_log import as_service_error
+from slipstream_server.service.service import Service
+from slipstream_server.service.thread_pool import LARGE_BYTES, request_size
+
+Handler = Callable[[Service, Any], Awaitable[Response]]
+
+_POSTS: dict[str, tuple[type[Fields], Handler, str]] = {
+    "/v1/chat/completions": (ChatBody, completions.chat, "Answer a chat"),
+    "/v1/completions": (CompletionBody, completions.complete, "Continue or score a text"),
+    "/v1/responses": (ResponsesBody, responses.respond, "Answer a chat, in the Responses API"),
+    "/tokenize": (tokens.TokenizeBody, tokens.tokenize, "A text or a chat as token ids"),
+    "/detokenize": (tokens.DetokenizeBody, tokens.detokenize, "Token ids as text"),
+}
+# Routes of OpenAI's and vLLM's that we lack, by how their paths start.
+_LACKING = {
+    ("/v1/embeddings", "/pooling"): "embeddings are not supported",
+    ("/v1/audio", "/v1/realtime"): "audio is not supported",
+    ("/v1/images", "/v1/videos"): "images and video are not supported",
+    ("/v1/files", "/v1/batches"): "files and batches are not supported",
+    ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"): "LoRA adapters are not supported",
+    ("/start_profile", "/stop_profile"): "profiling needs --profile-dir, and a POST",
+    ("/v1/responses/resp_", "/v1/conversations"): (
+        "responses and conversations are not stored; send the whole history as input"
+    ),
+}
+
+
+def create_app(service: Service, options: ServerOptions) -> ASGIApp:
+    version = importlib.metadata.version("slipstream")
+    app = FastAPI(title="Slipstream", version=version, openapi_url=None)
+    _add_error_handlers(app)
+    for path, (kind, handler, summary) in _POSTS.items():
+        app.post(path, summary=summary)(_endpoint(service, kind, handler, path.startswith("/v1/")))
+    _add_facts(app, service, Description(service, options))
+    _add_open_routes(app, service, options)
+    if options.profile_dir:
+        _add_profiling(app, service, options.profile_dir)
+    _add_docs(app, service, needs_key=options.api_key is not None)
+    return add_middleware(app, options, service.pending)
+
+
+def _endpoint(
+    service: Service, kind: type[Fields], handler: Handler, generates: bool
+) -> Callable[[Request], Awaitable[Response]]:
+    async def post(request: Request) -> Response:
+        raw = await _read_body(request, service.caps, hold := request.scope[HOLD])
+        if generates:
+            service.check_room()
+        request_size.set(len(raw))
+        if len(raw) > LARGE_BYTES:
+            hold(parsed_bytes(raw, service.caps))
+            body = await service.offload(parse, kind, raw, service.caps)
+        else:  # Not worth a thread.
+            body = parse(kind, raw, service.caps)
+        _check_model(getattr(body, "model", None), service.model_name)
+        return await handler(service, body)
+
+    return post
+
+
+def _add_facts(app: FastAPI, service: Service, description: Description) -> None:
+    @app.get("/tokenizer_info", summary="The special tokens and the chat template")
+    async def tokenizer_info() -> Response:
+        return tokens.tokenizer_info(service)
+
+    @app.get("/v1/models", summary="The served model, in a list")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [description.of_model()]})
+
+    @app.get("/v1/models/{name:path}", summary="The served model")
+    async def one_model(name: str) -> Response:
+        _check_model(name, service.model_name)
+        return json_response(description.of_model())
+
+    @app.get("/version", summary="The server's version")
+    async def version() -> Response:
+        return json_response({"version": app.version})
+
+
+def _add_open_routes(app: FastAPI, service: Service, options: ServerOptions) -> None:
+    """These need no key, so they show no path, and nothing that says whose the machine is."""
+    collector = service.metrics.collector(is_named=bool(options.served_model_name))
+
+    @app.head("/livez", include_in_schema=False)
+    @app.get("/livez", summary="Liveness: whether this front end answers")
+    async def liveness() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.head("/readyz", include_in_schema=False)
+    @app.get("/readyz", summary="Readiness: whether the server takes work")
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", summary="The same as /readyz")
+    async def readiness(request: Request) -> Response:
+        if problem := service.problem:
+            state = (
+                "the server is shutting down" if service.is_draining else "no replica is serving"
+            )
+            raise Unavailable(problem if has_key(request.scope, options) else state)
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics", summary="Metrics for Prometheus", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_profiling(app: FastAPI, service: Service, folder: str) -> None:
+    @app.post("/start_profile", summary="Start a JAX profile of each replica")
+    async def start_profile() -> Response:
+        await service.profile(folder)
+        return json_response({"status": "started"})
+
+    @app.post("/stop_profile", summary="Finish the profiles, and write them")
+    async def stop_profile() -> Response:
+        await service.profile(None)
+        return json_response({"status": "written"})
+
+
+def _add_docs(app: FastAPI, service: Service, *, needs_key: bool) -> None:
+    bodies = {path: kind for path, (kind, _, _) in _POSTS.items()}
+    describe = functools.cache(lambda: openapi.describe(app, bodies, needs_key=needs_key))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def document() -> Response:
+        return json_response(await service.offload(describe))
+
+    @app.get("/docs", include_in_schema=False)
+    async def page() -> Response:
+        return docs_page()
+
+
+def _add_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(ServiceError)
+    async def service_error(request: Request, error: ServiceError) -> Response:
+        return error_response(as_service_error(error))
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        path, status = request.scope["path"][:200], error.status_code
+        lacking = next((why for starts, why in _LACKING.items() if path.startswith(starts)), None)
+        message = f"{request.method} {path}: {lacking or error.detail}"
+        content = error_json(message, status, code=lacking and "unsupported")
+        return json_response(content, status, error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up_while_sending(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=400)
+
+    @app.exception_handler(Exception)
+    async def crash(request: Request, error: Exception) -> Response:
+        return error_response(as_service_error(error))
+
+
+async def _read_body(request: Request, caps: Caps, hold: Callable[[int], None]) -> bytes:
+    """Whatever the Content-Type says, since `curl -d` calls everything a form."""
+    if (promised := request.headers.get("content-length", "").lstrip("0")).isdecimal():
+        caps.check("max_request_bytes", int(promised), "bytes")
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        caps.check("max_request_bytes", size, "bytes or more")
+        hold(size)
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _check_model(asked: str | None, served: str) -> None:
+    if asked and asked != served:
+        raise InvalidRequest(
+            f"the model {asked!r} is not served here; {served!r} is",
+            param="model",
+            code="model_not_found",
+        )

@@ -1,0 +1,165 @@
+"""What every HTTP request passes through.
+
+All plain ASGI, since Starlette's middleware base class would hide a hang-up.
+"""
+
+import asyncio
+import base64
+import contextlib
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from slipstream_server.api.auth import check_key
+from slipstream_server.api.openai.sending import BARE_SEND, error_response
+from slipstream_server.api.origins import check_site
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.errors import InvalidRequest, Overloaded, Unauthenticated, Unavailable
+from slipstream_server.service.pending import Pending
+from slipstream_server.service.request_log import as_service_error, logged
+from slipstream_server.service.thread_pool import LARGE_BYTES
+
+OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
+IS_SURPLUS = "slipstream.is_surplus"  # In the scope, if the connection is one too many.
+ENTRY = "slipstream.entry"  # In the scope: the request's entry in the log.
+HOLD = "slipstream.hold"  # In the scope: what `Pending.holding` gave.
+# A browser can only ask its user for a password. It would then add that to any site's requests,
+# so the routes that do work never take the key in this form.
+_PAGES = ("/docs", "/openapi.json")
+
+
+def add_middleware(app: ASGIApp, options: ServerOptions, pending: Pending) -> ASGIApp:
+    """Wraps the app from outside, so that even its reply to a crash gets these headers."""
+    app = _Gate(_Held(app, pending), options)
+    if options.allowed_origins:  # Before the key is checked, since a preflight never has one.
+        app = CORSMiddleware(
+            app,
+            allow_origins=options.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Retry-After"],
+        )
+    return _Logged(_Sites(app, options))
+
+
+def has_key(scope: Scope, options: ServerOptions) -> bool:
+    """For a route that needs no key, and tells more to a client that could use the others."""
+    try:
+        check_key(options.api_key, _header(scope, b"authorization"))
+    except Unauthenticated:
+        return False
+    return True
+
+
+@dataclass
+class _Sites:
+    app: ASGIApp
+    options: ServerOptions
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            check_site(self.options, headers.get("host", ""), headers.get("origin"))
+        except InvalidRequest as error:
+            return await error_response(as_service_error(error))(scope, receive, send)
+        await self.app(scope, receive, send)
+
+
+@dataclass
+class _Gate:
+    app: ASGIApp
+    options: ServerOptions
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, given = scope["path"], _header(scope, b"authorization")
+        try:
+            if path not in OPEN_PATHS:
+                check_key(self.options.api_key, _as_bearer(given) if path in _PAGES else given)
+                if IS_SURPLUS in scope:
+                    raise Overloaded(
+                        f"{self.options.max_connections} connections are open, which is the "
+                        "limit (--max-connections); try again shortly"
+                    )
+        except (Unauthenticated, Overloaded) as error:
+            response = error_response(as_service_error(error))
+            if path in _PAGES and isinstance(error, Unauthenticated):
+                response.headers["WWW-Authenticate"] = 'Basic realm="The API key is the password"'
+            return await response(scope, receive, send)
+        await self.app(scope, receive, send)
+
+
+@dataclass
+class _Held:
+    """Counts a request as pending until its reply has gone out."""
+
+    app: ASGIApp
+    pending: Pending
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in OPEN_PATHS:
+            return await self.app(scope, receive, send)
+        is_refused = False
+
+        async def send_held(message: Message) -> None:
+            nonlocal is_refused
+            if message["type"] == "http.response.start":
+                try:
+                    scope[HOLD](int(dict(message["headers"]).get(b"content-length", 0)))
+                except Overloaded as error:
+                    is_refused = True
+                    await error_response(as_service_error(error))(scope, receive, send)
+            if is_refused:
+                return
+            # In parts, or it would all pass into a buffer that neither we nor TLS can see into.
+            body, at = message.get("body", b""), 0
+            while len(body) - at > LARGE_BYTES:
+                await send(
+                    {**message, "body": body[at : (at := at + LARGE_BYTES)], "more_body": True}
+                )
+            await send({**message, "body": body[at:]} if at else message)
+
+        with self.pending.holding() as scope[HOLD]:
+            await self.app(scope, receive, send_held)
+
+
+@dataclass
+class _Logged:
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given, is_probe = _header(scope, b"x-request-id"), scope["path"] in OPEN_PATHS
+        with logged(given.decode("latin-1"), scope["method"], quiet=is_probe) as entry:
+
+            async def send_with_id(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    entry.status = entry.status or message["status"]
+                    # A new list, since replies may share theirs.
+                    message["headers"] = [*message["headers"], (b"x-request-id", entry.id.encode())]
+                await send(message)
+
+            scope[BARE_SEND], scope[ENTRY] = send, entry
+            try:
+                # The app has answered and logged a crash. uvicorn would log its message too.
+                with contextlib.suppress(Exception):
+                    await self.app(scope, receive, send_with_id)
+            except asyncio.CancelledError:  # At the end of a drain. uvicorn would answer 500.
+                entry.note(error := Unavailable("the server shut down before the request finished"))
+                if not entry.status:
+                    await error_response(error)(scope, receive, send_with_id)
+            finally:
+                entry.route += f" {getattr(scope.get('route'), 'path', '-')}"
+
+
+def _as_bearer(authorization: bytes) -> bytes:
+    scheme, _, credentials = authorization.partition(b" ")
+    with contextlib.suppress(ValueError):
+        if scheme.lower() == b"basic":
+            return b"Bearer " + base64.b64decode(credentials).partition(b":")[2]
+    return authorization
+
+
+def _header(scope: Scope, name: bytes) -> bytes:
+    headers: dict[bytes, bytes] = dict(scope["headers"])
+    return headers.get(name, b"")

@@ -1,0 +1,109 @@
+"""/v1/responses, without stored state."""
+
+import itertools
+import time
+import uuid
+from collections.abc import AsyncIterator
+
+from starlette.responses import Response
+
+from slipstream_server.api.openai.replies import Json
+from slipstream_server.api.openai.responses_body import ResponsesBody
+from slipstream_server.api.openai.responses_output import Output, Status
+from slipstream_server.api.openai.sending import WatchedResponse, data_event
+from slipstream_server.errors import InvalidRequest
+from slipstream_server.service.chat import AnswerReader, Content, Reasoning, prepare_chat
+from slipstream_server.service.generation import Delta, Generation, in_turns
+from slipstream_server.service.request_log import as_service_error
+from slipstream_server.service.service import Service
+
+
+async def respond(service: Service, body: ResponsesBody) -> Response:
+    prepared = await prepare_chat(service, await service.offload(body.chat), body)
+    envelope = {
+        "id": f"resp_{uuid.uuid4().hex}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": service.model_name,
+        "store": False,
+        "temperature": prepared.options.sampling.temperature,
+        "top_p": prepared.options.sampling.top_p,
+        **body.echo(),
+    }
+    reader = prepared.new_reader()
+    generation = await service.generate([prepared.prompt], prepared.options)
+    return _Reply(generation, reader, envelope, streamed=body.stream)
+
+
+class _Reply(WatchedResponse):
+    def __init__(
+        self, generation: Generation, reader: AnswerReader, envelope: Json, *, streamed: bool
+    ) -> None:
+        super().__init__(generation, streamed=streamed)
+        self._reader = reader
+        self._envelope = envelope
+        self._output = Output()
+        self._status: Status = "in_progress"
+        self._tokens = self._reasoning_tokens = 0
+
+    async def _whole(self) -> Json:
+        await self._generation.finished()
+        async for deltas in self._generation:
+            async for delta in in_turns(deltas):
+                self._read(delta)
+        return self._response()
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        numbers = itertools.count()
+
+        def encode(event: Json) -> bytes:
+            data = data_event(event | {"sequence_number": next(numbers)})
+            return b"event: %s\n%s" % (event["type"].encode(), data)
+
+        def announce(kind: str, response: Json) -> bytes:
+            return encode({"type": f"response.{kind}", "response": response})
+
+        yield announce("created", self._response()) + announce("in_progress", self._response())
+        try:
+            async for deltas in self._generation:
+                yield b"".join(encode(event) for delta in deltas for event in self._read(delta))
+        except Exception as raised:
+            error = as_service_error(raised)
+            code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
+            failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
+            yield announce("failed", self._response() | failure)
+        else:
+            yield announce(self._status, self._response())
+
+    def _read(self, delta: Delta) -> list[Json]:
+        pieces = self._reader.add(delta.text, final=delta.finish_reason is not None)
+        self._tokens += len(delta.tokens)
+        if any(isinstance(piece, Reasoning) for piece in pieces):
+            self._reasoning_tokens = self._tokens  # Thinking only ever comes first.
+        events = [event for piece in pieces for event in self._output.add(piece)]
+        if delta.finish_reason:
+            self._status = "incomplete" if delta.finish_reason == "length" else "completed"
+            if self._status == "completed" and not self._output.items():
+                events += self._output.add(Content(""))  # Clients read the first item unchecked.
+            events += self._output.close("incomplete" if self._reader.call_is_cut else self._status)
+        return events
+
+    def _response(self) -> Json:
+        cut_short = self._status == "incomplete"
+        return self._envelope | {
+            "status": self._status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+            "output": self._output.items(),
+            "usage": None if self._status == "in_progress" else self._usage(),
+        }
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }

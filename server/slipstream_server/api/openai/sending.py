@@ -1,0 +1,193 @@
+"""Sends a generation over HTTP, whole or as server-sent events, and aborts it on a hang-up."""
+
+import abc
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from slipstream_server.api.openai.replies import Format, Json, usage_json
+from slipstream_server.api.openai.requests import StreamOptions
+from slipstream_server.errors import (
+    InvalidRequest,
+    NotReading,
+    Overloaded,
+    ServiceError,
+    Unauthenticated,
+    Unavailable,
+)
+from slipstream_server.service.generation import Delta, Generation
+from slipstream_server.service.request_log import as_service_error
+from slipstream_server.service.thread_pool import Offload, request_size
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold tokens back.
+]
+# In the scope: the server's own `send`. Five layers wrap it, and none looks at a part of a body.
+BARE_SEND = "slipstream.bare_send"
+_LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # Of tokens and their alternatives.
+_STATUS_OF_CODE = {
+    "host_not_allowed": 403,
+    "origin_not_allowed": 403,
+    "model_not_found": 404,
+    "request_too_large": 413,
+}
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def error_json(
+    message: str, status: int, param: str | None = None, code: str | None = None
+) -> Json:
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else kind
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: ServiceError) -> Response:
+    if isinstance(error, InvalidRequest):
+        status = _STATUS_OF_CODE.get(error.code or "", 400)
+        return json_response(error_json(str(error), status, error.param, error.code), status)
+    if isinstance(error, Unauthenticated):
+        content = error_json(str(error), 401, code="invalid_api_key")
+        return json_response(content, 401, {"WWW-Authenticate": "Bearer"})
+    if isinstance(error, Overloaded | NotReading):
+        return json_response(error_json(str(error), 429), 429, {"Retry-After": "1"})
+    if isinstance(error, Unavailable):
+        return json_response(error_json(str(error), 503), 503, {"Retry-After": "5"})
+    return json_response(error_json(str(error), 500), 500)
+
+
+class WatchedResponse(Response, abc.ABC):
+    """Starlette notices a hang-up only when it next writes, which may be never for a request that
+    is queued or not streamed. So this listens for one from the start."""
+
+    def __init__(self, generation: Generation, *, streamed: bool) -> None:
+        super().__init__()
+        self._generation = generation
+        self._streamed = streamed
+
+    @abc.abstractmethod
+    async def _whole(self) -> Json:
+        """May raise, since no status has been sent yet."""
+
+    @abc.abstractmethod
+    def _events(self) -> AsyncIterator[bytes]:
+        """What to write after each step. A failure must become an event."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = asyncio.create_task(
+            self._send_events(send, scope.get(BARE_SEND, send))
+            if self._streamed
+            else self._send_whole(scope, receive, send)
+        )
+        # The body has been read, so the next message can only be the disconnect.
+        hang_up = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+        finally:
+            answer.cancel()
+            hang_up.cancel()
+            self._generation.close()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = json_response(await self._whole())
+        except ServiceError as error:
+            response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _send_events(self, send: Send, send_body: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        async for body in self._events():
+            if body:
+                await send_body({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+class GenerationResponse(WatchedResponse):
+    """A reply made of choices, as completions and chat have them."""
+
+    def __init__(
+        self, generation: Generation, reply: Format, stream: StreamOptions | None, offload: Offload
+    ) -> None:
+        super().__init__(generation, streamed=stream is not None)
+        self._reply = reply
+        self._offload = offload
+        self._options = stream or StreamOptions()
+
+    async def _whole(self) -> Json:
+        answers = await self._generation.whole()
+
+        def encode() -> list[msgspec.Raw]:  # One at a time, which takes far less memory.
+            return [msgspec.Raw(msgspec.json.encode(self._reply.choice(x))) for x in answers]
+
+        choices = await self._offload(encode) if self._is_large(answers) else encode()
+        return self._reply.envelope | {
+            "choices": choices,
+            "usage": usage_json(self._generation.usage),
+        }
+
+    def _is_large(self, deltas: list[Delta]) -> bool:
+        """Whether rendering them would hold up the other streams."""
+        each = 1 + (self._generation.options.sampling.logprobs or 0)
+        entries = each * sum(len(x.tokens) + self._reply.echoed_tokens(x) for x in deltas)
+        if entries > _LARGE_ENTRIES:
+            request_size.set(entries * _ENTRY_BYTES)
+        return entries > _LARGE_ENTRIES
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        envelope, usage, options = self._reply.envelope, self._generation.usage, self._options
+        # All of a chunk but its choice is the same each time.
+        before = b'data: %s,"choices":[' % msgspec.json.encode(envelope).removesuffix(b"}")
+        after = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+
+        def chunk(choice: Json) -> bytes:
+            # The openai package counts a later choice's logprobs twice if its first chunk has any.
+            if (
+                choice["logprobs"]
+                and "role" in choice.get("delta", ())
+                and self._generation.ids[1:]
+            ):
+                role = {"role": choice["delta"].pop("role")}
+                opening = choice | {"delta": role, "logprobs": None, "finish_reason": None}
+                return chunk(opening) + chunk(choice)
+            if options.include_usage and options.continuous_usage_stats:
+                return data_event(envelope | {"choices": [choice], "usage": usage_json(usage)})
+            return before + msgspec.json.encode(choice) + after
+
+        def encode(deltas: list[Delta]) -> bytes:
+            chunks = []
+            for delta in deltas:
+                says_something = delta.text or delta.logprobs or delta.finish_reason
+                if (says_something or delta.prompt) and (choice := self._reply.choice(delta)):
+                    chunks.append(chunk(choice))
+            return b"".join(chunks)
+
+        ending = b""
+        try:
+            async for deltas in self._generation:
+                if (deltas[0].prompt or len(deltas) > 1) and self._is_large(deltas):
+                    yield await self._offload(encode, deltas)
+                else:
+                    yield encode(deltas)
+            if options.include_usage:
+                ending = data_event(envelope | {"choices": [], "usage": usage_json(usage)})
+        except Exception as error:
+            ending = b"data: %s\n\n" % error_response(as_service_error(error)).body
+        yield ending + b"data: [DONE]\n\n"
+
+
+def data_event(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"

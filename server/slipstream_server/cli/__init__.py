@@ -1,0 +1,1 @@
+"""The `slipstream` command: serve, plan, convert, doctor and chat."""

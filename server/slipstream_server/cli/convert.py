@@ -1,0 +1,76 @@
+"""The `slipstream convert` command."""
+
+import json
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import EngineOptions, Quantization, SourceOptions
+from slipstream_engine.sizes import format_bytes
+from slipstream_server import worker
+from slipstream_server.config.flags import convert_flags, source_flags
+
+
+@click.command(short_help="Write a model as one checkpoint, quantized or not.")
+@click.argument("model", envvar="SLIPSTREAM_MODEL")
+@click.option("--out", required=True, metavar="DIR", help="A new folder, or a gs:// path.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier conversion at --out.")
+@convert_flags
+@source_flags
+def convert(
+    model: str,
+    out: str,
+    overwrite: bool,
+    quantization: Quantization,
+    chat_template: str | None,
+    **flags: Any,
+) -> None:
+    """Write MODEL with its config and tokenizer as one checkpoint, for any device and layout.
+
+    MODEL is anything that `serve` takes. Weights that were quantized here load faster.
+
+    \b
+    Example:
+      slipstream convert HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8 --out smol-135m
+    """
+    from slipstream_engine.models import folder  # Late, so that --help is quick.
+    from slipstream_server.service.model_text import check_tokenizer, read_model
+
+    if not out.strip():
+        raise click.UsageError("--out is empty")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that they tidy up, as Ctrl-C does.
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)
+    found = read_model(model, SourceOptions(**flags), chat_template)
+    options = found.checkpoint.settle(EngineOptions(quantization=quantization))
+    check_tokenizer(found.checkpoint, options)
+    config, tokenizer = found.checkpoint.config, found.checkpoint.tokenizer
+    paths: dict[str, Path] = {
+        "config.json": folder.config_file(config),
+        folder.GENERATION: found.checkpoint.generation / folder.GENERATION,
+    }
+    if not found.checkpoint.skip_tokenizer_init and (file := folder.tokenizer_file(tokenizer)):
+        paths |= {name: file.with_name(name) for name in folder.BESIDE_TOKENIZER}
+        paths["tokenizer.json" if file.suffix == ".json" else "tokenizer.model"] = file
+    try:
+        files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from error
+    source, tool_source = found.template.source, found.template.tool_source
+    if tool_source != source:
+        named = [
+            {"name": "default", "template": source},
+            {"name": "tool_use", "template": tool_source},
+        ]
+        files["chat_template.json"] = json.dumps({"chat_template": named}).encode()
+        files.pop("chat_template.jinja", None)  # It would be read first, for both.
+    elif source:
+        files["chat_template.jinja"] = source.encode()
+    size = worker.convert(found.checkpoint, options, files, out, overwrite=overwrite)
+    recipe = options.quantization.replace("none", "unquantized")
+    click.echo(
+        f"Wrote {format_bytes(size)} of {recipe} weights. To use them: slipstream serve {out}"
+    )

@@ -1,0 +1,108 @@
+"""What `slipstream plan` prints, for people and for programs."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from slipstream_engine.planning.hardware import Hardware
+from slipstream_engine.planning.records import Layout, LayoutSpeed, Proof
+from slipstream_engine.sizes import ceil_div, format_bytes, format_count
+from slipstream_server.cli.plan_speeds import WORKLOAD, advice, speed_lines
+
+_FORMAT_VERSION = 1
+_SHORT_SEQUENCE = 1024
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    model: str
+    hardware: Hardware
+    layout: Layout
+    proof: Proof | None
+    speeds: tuple[LayoutSpeed, ...]
+
+    def as_json(self) -> dict[str, Any]:
+        memory = self.layout.memory
+        sizes = {k: v for k, v in dataclasses.asdict(memory).items() if k.endswith("_bytes")}
+        return {
+            "format_version": _FORMAT_VERSION,
+            "model": self.model,
+            "hardware": self.hardware.name,
+            "hosts": self.hardware.hosts,
+            "replicas": self.layout.replicas,
+            "tensor_parallel_size": self.layout.tensor_parallel_size,
+            "reason": self.layout.reason,
+            "per_chip": sizes
+            | {"total_bytes": memory.total_bytes, "memory_bytes": self.hardware.memory_bytes},
+            "per_replica": dataclasses.asdict(memory.limits)
+            | {"sequences_that_fit": self._sequences_that_fit()},
+            "notice": memory.notice,
+            "projected": {
+                "workload": WORKLOAD,
+                "layouts": list(map(dataclasses.asdict, self.speeds)),
+                "advice": list(advice(self.speeds, self.layout)),
+            },
+            "compiled": self.proof and dataclasses.asdict(self.proof),
+        }
+
+    def as_text(self) -> str:
+        layout, memory, limits = self.layout, self.layout.memory, self.layout.memory.limits
+        sizes = {
+            "weights": memory.weight_bytes,
+            "cache": memory.cache_bytes,
+            "counts": memory.counts_bytes,
+            "scratch": memory.scratch_bytes,
+            "code": memory.code_bytes,
+            "outputs": memory.output_bytes,
+        }
+        fits = self._sequences_that_fit()
+        lines = [
+            f"{self.model} on {self.hardware.name}",
+            "",
+            f"Layout: {layout}",
+            f"Each chip: {self._of_the_chip(memory.total_bytes)}",
+            *(f"  {name:<8}{format_bytes(size):>11}" for name, size in sizes.items()),
+            f"Each replica: {limits.page_count * limits.page_size:,} tokens of cache, "
+            f"and up to {format_count(limits.max_sequences, 'sequence')} at once (--max-num-seqs)",
+            *(
+                f"  room for {format_count(count, 'sequence')} of {size:,} tokens"
+                for size, count in fits.items()
+            ),
+            *([f"  {memory.notice}"] if memory.notice else []),
+            "",
+            *speed_lines(self.speeds, layout),
+            "",
+        ]
+        if self.proof is None:
+            lines.append("Scratch and code are estimates. --compile checks them with the compiler.")
+        return "\n".join(lines + (self._proof_lines(self.proof) if self.proof else []))
+
+    def _proof_lines(self, proof: Proof) -> list[str]:
+        def row(*cells: object) -> str:
+            return "  {:<8}{:>7}{:>12}{:>12}{:>13}".format(*cells)
+
+        return [
+            f"Compiled by {proof.compiler}, and not run:",
+            row("program", "bucket", "code", "scratch", "all-reduces"),
+            *(
+                row(
+                    each.kind,
+                    each.size,
+                    format_bytes(each.code_bytes),
+                    format_bytes(each.scratch_bytes),
+                    each.all_reduces,
+                )
+                for each in proof.programs
+            ),
+            f"By the compiler's account, each chip holds {self._of_the_chip(proof.total_bytes)}.",
+            *([f"Fault: {fault}" for fault in proof.faults] or ["The plan holds."]),
+        ]
+
+    def _sequences_that_fit(self) -> dict[int, int]:
+        """In one replica's cache, by their length."""
+        limits = self.layout.memory.limits
+        lengths = (limits.max_model_len, min(limits.max_model_len, _SHORT_SEQUENCE))
+        return {size: limits.page_count // ceil_div(size, limits.page_size) for size in lengths}
+
+    def _of_the_chip(self, size: int) -> str:
+        return f"{size / 2**30:.2f} of {self.hardware.memory_bytes / 2**30:.2f} GiB"

@@ -1,0 +1,1 @@
+"""The options of the server, and the flags that follow from them."""

@@ -1,0 +1,1 @@
+"""Places the replicas on devices, and starts and stops the processes of a server."""

@@ -1,0 +1,63 @@
+"""This host's part of a model that spans several."""
+
+import dataclasses
+import functools
+import logging
+import zlib
+
+from slipstream_engine.checkpoints.locate import Checkpoint
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions, HostOptions
+from slipstream_engine.planning.hardware import MEMORY_BYTES
+from slipstream_engine.planning.records import Machine
+from slipstream_engine.platform import host
+from slipstream_server import worker
+from slipstream_server.launch.huge_pages import warn_of_small_pages
+from slipstream_server.multihost.member import Member
+from slipstream_server.multihost.secret import find_secret
+from slipstream_server.telemetry.environment import this_environment
+
+log = logging.getLogger(__name__)
+
+_EACH_HOST_S_OWN = ("compile_cache", "cpu_threads")
+
+
+def member_of_slice(
+    model: Checkpoint, options: EngineOptions, hosts: HostOptions, secret: str | None = None
+) -> Member:
+    """Finds what faults it can before any host waits for another."""
+    shared = find_secret(secret, hosts)
+    config, options = read_config(model.config), model.settle(options)
+    platform, count = host.choose_platform(options.device), hosts.nnodes
+    if platform == "cpu":
+        chips = max(1, (options.tensor_parallel_size or count) // count)
+        free_bytes = host.available_memory() // chips
+    elif platform == "tpu" and (generation := host.tpu_generations()[0]) in MEMORY_BYTES:
+        chips, free_bytes = host.tpu_chip_count(), MEMORY_BYTES[generation]
+        warn_of_small_pages()
+    else:
+        raise SetupError("--nnodes works on v5e, v6e and the CPU")
+    layout = worker.lay_out(config, options, Machine(platform, chips * count, free_bytes, count))
+    log.info("Layout: %s", layout)
+    options = dataclasses.replace(
+        options, tensor_parallel_size=layout.tensor_parallel_size, data_parallel_size=1
+    )
+    packages = this_environment().packages
+    settings = {
+        **{f"the version of {x}": packages.get(x) for x in ("slipstream", "jax", "jaxlib")},
+        "--nnodes": count,
+        "the model's config": f"checksum {zlib.crc32(repr(config).encode()):08x}",
+        **{
+            f"--{name.replace('_', '-')}": "the default" if value is None else value
+            for name, value in dataclasses.asdict(options).items()
+            if name not in _EACH_HOST_S_OWN
+        },
+        "--device": platform,
+    }
+    return Member(
+        hosts=hosts,
+        secret=shared,
+        settings={name: str(value) for name, value in settings.items()},
+        load=functools.partial(worker.open_part, model, options, hosts),
+    )

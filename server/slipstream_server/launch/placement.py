@@ -1,0 +1,149 @@
+"""Gives each replica its own chips or cores, from what the machine shows without opening any."""
+
+import dataclasses
+import functools
+import logging
+import os
+
+from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.models.families import read_config
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.hardware import MEMORY_BYTES
+from slipstream_engine.planning.records import Layout, Machine
+from slipstream_engine.platform import host
+from slipstream_server import worker
+from slipstream_server.launch import pinning
+from slipstream_server.launch.huge_pages import warn_of_small_pages
+from slipstream_server.launch.replicas import Assignment
+from slipstream_server.service.model_text import check_tokenizer
+
+log = logging.getLogger(__name__)
+
+_UNPIN = (
+    "If pinning replicas to their chips is the cause, leave out --tensor-parallel-size and "
+    "--data-parallel-size, and the server can fall back to one replica"
+)
+_RESHAPE = f". Or give a replica's chips another shape in {pinning.BOUNDS}"
+
+
+def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
+    check_tokenizer(model, options)
+    config, options = read_config(model.config), model.settle(options)
+    platform = host.choose_platform(options.device)
+    replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
+    if platform == "tpu":
+        warn_of_small_pages()
+        if (generation := host.tpu_generations()[0]) in MEMORY_BYTES:
+            assignments = _tpu_assignments(model, config, options, generation)
+            pinning.warn_of_replaced_bounds(assignments[0].environment)
+            _fetch_once(model, options)
+            return assignments
+        if replicas > 1:
+            raise SetupError(f"--data-parallel-size knows v5e and v6e, and this is a {generation}")
+    log.info("Layout: %s", Layout.shape(replicas, size))
+    if replicas == 1:  # It has the machine to itself, so it can plan for itself.
+        opener = functools.partial(worker.open_executor, model, options)
+        return [Assignment(open_executor=opener, chips=0 if platform == "cpu" else size)]
+    options = dataclasses.replace(options, data_parallel_size=1, tensor_parallel_size=size)
+    if platform == "cpu":
+        places = _cpu_places(config, options, replicas)
+    else:
+        places = [_Place(options, environment) for environment in _gpu_environments(replicas, size)]
+    _fetch_once(model, options)
+    return [
+        Assignment(
+            open_executor=functools.partial(worker.open_executor, model, place.options),
+            environment=place.environment,
+            cpus=place.cpus,
+            chips=0 if platform == "cpu" else size,
+        )
+        for place in places
+    ]
+
+
+def _fetch_once(model: Checkpoint, options: EngineOptions) -> None:
+    if options.load_format != "dummy":
+        fetch_weights(model)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    options: EngineOptions
+    environment: dict[str, str]
+    cpus: frozenset[int] | None = None
+
+
+def _tpu_assignments(
+    model: Checkpoint, config: ModelConfig, options: EngineOptions, generation: str
+) -> list[Assignment]:
+    chips = pinning.visible_chips()
+    machine = Machine("tpu", len(chips), MEMORY_BYTES[generation], generation=generation)
+    layout = worker.lay_out(config, options, machine)
+    log.info("Layout: %s", layout)
+    size = layout.tensor_parallel_size
+    is_forced = options.tensor_parallel_size or options.data_parallel_size
+
+    def on(groups: list[list[host.TpuChip]], size: int) -> list[Assignment]:
+        own = dataclasses.replace(options, data_parallel_size=1, tensor_parallel_size=size)
+        with_xla = functools.partial(
+            worker.open_executor, model, dataclasses.replace(own, tpu_kernels="xla")
+        )
+        return [
+            Assignment(
+                open_executor=functools.partial(worker.open_executor, model, own),
+                open_with_xla=with_xla if options.tpu_kernels == "auto" else None,
+                environment=environment,
+                cpus=pinning.cpus_near(group),
+                chips=size,
+            )
+            for group, environment in zip(groups, pinning.environments(groups), strict=True)
+        ]
+
+    if layout.replicas == 1 and not is_forced:
+        return on([chips], size)  # It opens them all even if it uses fewer, to need no pinning.
+    if idle := len(chips) - layout.replicas * size:
+        log.warning("%d of the %d chips will be idle", idle, len(chips))
+    found = on([chips[index * size : (index + 1) * size] for index in range(layout.replicas)], size)
+    if is_forced:
+        remedy = _UNPIN + _RESHAPE * (size > 1)
+        return [dataclasses.replace(x, remedy=remedy * bool(x.environment)) for x in found]
+    (fallback,) = on([chips], worker.widest_split(config, len(chips)))
+    return [dataclasses.replace(each, fallback=fallback) for each in found]
+
+
+def _gpu_environments(replicas: int, size: int) -> list[dict[str, str]]:
+    # A GPU may be named by its UUID, so these stay text.
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = named.split(",") if named else list(map(str, range(host.gpu_count())))
+    if replicas * size > len(gpus):
+        raise SetupError(
+            f"--data-parallel-size {replicas} needs {replicas * size} GPUs, "
+            f"and this machine has {len(gpus)}"
+        )
+    groups = (gpus[index * size : (index + 1) * size] for index in range(replicas))
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(group)} for group in groups]
+
+
+def _cpu_places(config: ModelConfig, options: EngineOptions, replicas: int) -> list[_Place]:
+    # Planned here, or each would count the same free memory as its own.
+    size = options.tensor_parallel_size or 1
+    share = Machine("cpu", size, host.available_memory() // (replicas * size))
+    try:
+        memory = worker.lay_out(config, options, share).memory
+    except SetupError as error:
+        raise SetupError(f"for each of {replicas} replicas: {error}") from error
+    cores = host.physical_cores()
+    each = min(len(cores), host.usable_cores()) // replicas
+    if not each:
+        log.warning("There are more replicas than cores, so they will slow one another down")
+    options = dataclasses.replace(
+        options,
+        cpu_threads=options.cpu_threads or max(each, 1),
+        kv_cache_memory_bytes=memory.cache_bytes,
+    )
+    # Under a container's quota, more cores are allowed than can be kept busy.
+    width = len(cores) // replicas
+    groups = (cores[index * width : (index + 1) * width] for index in range(replicas))
+    return [_Place(options, {}, frozenset().union(*group) or None) for group in groups]

@@ -1,0 +1,50 @@
+"""In a child: tells the supervisor how its start is getting on.
+
+The supervisor does the timing, since a child that hangs may hold the GIL.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import psutil
+
+from slipstream_engine.platform import progress
+from slipstream_server.processes import control
+from slipstream_server.processes.channel import frame
+from slipstream_server.processes.outbox import Outbox
+
+_PROGRESS_BYTES = 16 * 2**20  # Far more than a library logs while it tries the same thing again.
+
+
+@contextlib.contextmanager
+def reporting_stages(supervisor: Outbox) -> Iterator[None]:
+    is_over = threading.Event()
+    with progress.listening(lambda stage: supervisor.send(frame(control.Starting(stage)))):
+        threading.Thread(target=_watch_bytes, args=[is_over], daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
+
+def _watch_bytes(is_over: threading.Event) -> None:
+    """A download, or the reading of one large tensor, has no items to count. But it moves bytes."""
+    process = psutil.Process()
+    noted = _bytes_moved(process)
+    while not is_over.wait(control.BEAT_SECONDS):
+        if (moved := _bytes_moved(process)) < noted:  # Memory was freed.
+            noted = moved
+        elif moved - noted >= _PROGRESS_BYTES:
+            noted = moved
+            if not progress.current_stage().opens_devices:
+                progress.note_progress()
+
+
+def _bytes_moved(process: psutil.Process) -> int:
+    """What comes from a socket shows only as memory, and a mapped file only as the disk's reads."""
+    moved: int = process.memory_info().rss
+    with contextlib.suppress(AttributeError, psutil.Error, OSError, RuntimeError, ValueError):
+        counts = process.io_counters()  # Only Linux has all of these, and not in every sandbox.
+        moved += counts.write_chars + counts.read_bytes
+    return moved

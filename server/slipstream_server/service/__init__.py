@@ -1,0 +1,1 @@
+"""What every API calls: it checks a request, submits token ids and streams the text back."""

@@ -1,0 +1,138 @@
+"""A chat as every front end states it, made into a prompt, options and a way to read the answer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from slipstream_server.errors import InvalidRequest
+from slipstream_server.service.generation import GenerationOptions
+from slipstream_server.service.json_shape import check_shapes
+from slipstream_server.service.params import Settings
+from slipstream_server.service.service import Service
+from slipstream_server.service.unknown_keys import note_ignored
+from slipstream_server.text.templates.chat_template import Message
+from slipstream_server.text.templates.control_tokens import MarkerGuard
+from slipstream_server.text.templates.tool_prompt import (
+    arguments_in,
+    fit_tools,
+    normalize,
+    uses_tools,
+)
+from slipstream_server.text.tokenizers.tokenizer import Tokenizer
+from slipstream_server.text.tools.answer_grammar import answer_grammar
+from slipstream_server.text.tools.answer_reader import AnswerReader
+from slipstream_server.text.tools.answer_shape import AnswerShape, thinking_after
+from slipstream_server.text.tools.types import (
+    CallArguments,
+    CallStart,
+    Content,
+    Named,
+    Piece,
+    Reasoning,
+    Tool,
+    ToolChoice,
+    callable_tools,
+)
+
+__all__ = [
+    "AnswerReader",
+    "CallArguments",
+    "CallStart",
+    "Chat",
+    "Content",
+    "Named",
+    "Piece",
+    "PreparedChat",
+    "Reasoning",
+    "Tool",
+    "ToolChoice",
+    "prepare_chat",
+]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]  # In OpenAI's shape, with content as a string or null.
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # Overrules add_generation_prompt.
+    add_special_tokens: bool = False  # A template writes its own.
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    prompt: list[int]
+    options: GenerationOptions
+    new_reader: Callable[[], AnswerReader]  # Each choice needs its own.
+
+
+async def prepare_chat(
+    service: Service, chat: Chat, settings: Settings, logprobs: int | None = None
+) -> PreparedChat:
+    text, shape, guard = await service.offload_template(_render, service, chat, settings)
+    prompt = await service.encode(text, add_special_tokens=False)
+    if guard:
+        guard.check(text, prompt)
+    if chat.add_special_tokens:
+        prompt = await service.encode(text, add_special_tokens=True)
+    special_ids = _special_ids(service.tokenizer, shape.markers)
+    options = settings.generation_options(
+        service.defaults,
+        logprobs,
+        starts_text=not chat.continue_final_message,
+        grammar=await service.offload(answer_grammar, shape, special_ids),
+        spoken_specials=frozenset(special_ids.values()),
+    )
+    if shape.must_call:  # Stop strings are for text, and would break the calls.
+        options = replace(options, stop=())
+    return PreparedChat(prompt, options, lambda: AnswerReader(shape))
+
+
+def _render(
+    service: Service, chat: Chat, settings: Settings
+) -> tuple[str, AnswerShape, MarkerGuard | None]:
+    if not chat.messages:
+        raise InvalidRequest("a chat needs at least one message", param="messages")
+    check_shapes(arguments_in(chat.messages), service.caps, "messages")
+    template, messages = service.template, list(map(normalize, chat.messages))
+    tools, variables = callable_tools(chat.tools, chat.tool_choice), chat.template_kwargs
+    # A model that is shown tools it may not call would write its calls as content.
+    shown, guard = chat.tools if tools else (), None
+    if not service.caps.trust_control_tokens:
+        guard = service.marker_guard(with_tools=uses_tools(messages, shown))
+        messages, shown, variables = guard.label(messages, shown, variables)
+    fitted = fit_tools(template, messages, shown)
+    text = template.render(
+        fitted.messages,
+        fitted.tools,
+        variables,
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+    )
+    text = guard.finish(text) if guard else text
+    source = template.tool_source if fitted.tools else template.source
+    for name in (name for name in variables if name not in (source or "")):
+        note_ignored("the chat template's variable", name)
+    continued = fitted.messages[-1]["content"] if chat.continue_final_message else None
+    shape = AnswerShape(
+        thinking=thinking_after(text, source or "", continued),
+        call_format=fitted.call_format,
+        tools=tools,
+        must_call=chat.tool_choice not in ("auto", "none"),
+        parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, Named),
+        constraint=settings.constraint(),
+    )
+    return text, shape, guard
+
+
+def _special_ids(tokenizer: Tokenizer, markers: Sequence[str]) -> dict[str, int]:
+    """The markers that this tokenizer would leave out of an answer's text."""
+    return {
+        marker: token
+        for marker in markers
+        for token in tokenizer.encode(marker, add_special_tokens=False)
+        if tokenizer.is_special(token) and tokenizer.token_bytes(token) == marker.encode()
+    }

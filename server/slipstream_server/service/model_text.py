@@ -1,0 +1,93 @@
+"""Reads all of a model but its weights, so that whatever is wrong with that shows at once."""
+
+import dataclasses
+import logging
+import os
+from typing import NamedTuple
+
+from slipstream_engine.checkpoints.locate import (
+    HOW_TO_MAKE_A_TOKENIZER,
+    Checkpoint,
+    fetch_weights,
+    find_model,
+)
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.families import read_config
+from slipstream_engine.models.folder import GENERATION, TOKENIZERS, config_file, tokenizer_file
+from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_server.config.caps import DEFAULT_CAPS, Caps
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.service.generation_defaults import (
+    GenerationDefaults,
+    read_generation_defaults,
+)
+from slipstream_server.text.templates.chat_template import ChatTemplate, find_template_source
+from slipstream_server.text.tokenizers.special_tokens import Configs
+from slipstream_server.text.tokenizers.tokenizer import NoTokenizer, Tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class ModelText(NamedTuple):
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    template: ChatTemplate
+
+
+def read_model(
+    name: str, options: SourceOptions, chat_template: str | None, caps: Caps = DEFAULT_CAPS
+) -> ModelText:
+    checkpoint = find_model(name, options)
+    read_config(checkpoint.config)  # An unsupported model is the first thing to hear about.
+    if chat_template is not None and os.path.isfile(file := os.path.expanduser(chat_template)):
+        checkpoint.identity.add([os.path.abspath(file)])
+    text = read_text_of(checkpoint, chat_template, caps)
+    counted = dataclasses.replace(checkpoint, token_count=text.tokenizer.token_count)
+    return text._replace(checkpoint=counted)
+
+
+def read_text_of(checkpoint: Checkpoint, chat_template: str | None, caps: Caps) -> ModelText:
+    with checkpoint.identity.unchanged():
+        tokenizer = _tokenizer_of(checkpoint)
+        path = checkpoint.tokenizer
+        folder = path if path.is_dir() else path.parent
+        if path == checkpoint.config or not find_template_source(folder):
+            folder = checkpoint.config
+        specials = tokenizer.special_tokens
+        template = ChatTemplate(folder, specials, chat_template, caps.template_timeout)
+    return ModelText(checkpoint, tokenizer, template)
+
+
+def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    config, generation = checkpoint.config, checkpoint.generation
+    if checkpoint.skip_tokenizer_init:
+        return NoTokenizer(Configs(config_file(config), generation / GENERATION))
+    return load_tokenizer(checkpoint.tokenizer, config, generation)
+
+
+def check_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    """Real weights need a tokenizer that fits them, unless the user asked for token ids."""
+    file = None if checkpoint.skip_tokenizer_init else tokenizer_file(checkpoint.tokenizer)
+    if checkpoint.skip_tokenizer_init or options.load_format == "dummy":
+        if not file:
+            log.info("There is no tokenizer, so prompts must be token ids, and answers show ids")
+    elif checkpoint.format == "config":
+        fetch_weights(checkpoint)  # It has none, and that is the first thing to hear about.
+    elif not file:
+        raise SetupError(
+            f"{checkpoint.name} has no {' or '.join(TOKENIZERS)}: name one with --tokenizer, or "
+            f"pass --skip-tokenizer-init for token ids only. {HOW_TO_MAKE_A_TOKENIZER}"
+        )
+    # Added tokens may lie beyond, as Gemma 3's for images does. A prompt with one is refused.
+    elif checkpoint.token_count > (vocabulary := read_config(checkpoint.config).vocab_size):
+        raise SetupError(
+            f"{file} has {checkpoint.token_count} tokens and the model only {vocabulary}, "
+            "so it is another model's; name the right one with --tokenizer"
+        )
+
+
+def defaults_of(checkpoint: Checkpoint, options: ServerOptions) -> GenerationDefaults:
+    if options.generation_config == "auto":
+        with checkpoint.identity.unchanged():
+            return read_generation_defaults(checkpoint.generation)
+    return GenerationDefaults()

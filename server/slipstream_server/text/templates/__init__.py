@@ -1,0 +1,1 @@
+"""Chat templates, which turn messages and tools into a prompt."""

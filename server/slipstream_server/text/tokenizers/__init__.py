@@ -1,0 +1,1 @@
+"""Tokenizers, and the detokenizer that streams their text."""

@@ -1,0 +1,153 @@
+"""A tokenizer.json, through the tokenizers library."""
+
+import json
+import re
+from pathlib import Path
+
+import tokenizers
+
+from slipstream_engine.errors import SetupError, first_line
+from slipstream_engine.models.folder import read_text
+from slipstream_server.text.tokenizers.special_tokens import (
+    PLAIN_MARK,
+    AddedToken,
+    Configs,
+    added_tokens,
+    ids_in_configs,
+    named_tokens,
+    special_spellings,
+)
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class JsonTokenizer:
+    replaces_each_byte = False
+
+    def __init__(self, path: Path, configs: Configs) -> None:
+        source = read_text(path)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # The library raises nothing more specific.
+            raise SetupError(f"{path} is not a tokenizer: {first_line(error)}") from error
+        # Left over from training, these would silently change a prompt.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        steps = [tokenizers.normalizers.Replace(PLAIN_MARK, ""), self._backend.normalizer]
+        self._backend.normalizer = tokenizers.normalizers.Sequence(
+            [x for x in steps if x is not None]
+        )
+
+        self._add_tokens_of(path)
+
+        self.special_tokens = named_tokens(path.parent) or self._named_by_configs(configs)
+        self.bos_id = next(iter(self._ids_for("bos", configs)), None)
+        self.stop_ids = frozenset(self._ids_for("eos", configs))
+        vocabulary = self._backend.get_vocab()
+        self.longest_token = max(map(len, vocabulary))
+
+        decoder = json.loads(source).get("decoder") or {}
+        decoders = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._byte_of = _byte_level_alphabet() if "ByteLevel" in decoders else None
+        self._has_byte_tokens = "ByteFallback" in decoders
+        self._added = self._backend.get_added_tokens_decoder()
+        self.added_spellings = {token: added.content for token, added in self._added.items()}
+        self.token_count = 1 + max(set(vocabulary.values()) - self._added.keys(), default=-1)
+        self._special_ids = {token for token, added in self._added.items() if added.special}
+        self._bytes: dict[int, bytes] = {}
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_text: str = self._backend.decode(self._anchor)
+        # Some put a space before a text, and take it off again when decoding.
+        self._pads_with_space = b"".join(map(self.token_bytes, self._anchor)) == b" a" and (
+            self._anchor_text == "a"
+        )
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike encode(), the batch call lets go of the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        if add_special_tokens and ids[:2] == [self.bos_id] * 2:
+            return ids[1:]  # The text had spelled out its own.
+        return ids
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special_ids
+
+    def token_bytes(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def opening_bytes(self, token: int) -> bytes | None:
+        if not (piece := self.token_bytes(token)):
+            return None
+        return piece.removeprefix(b" ") if self._pads_with_space else piece
+
+    def _add_tokens_of(self, path: Path) -> None:
+        """The files beside a tokenizer may add tokens to it, as they do in transformers."""
+        backend, folder = self._backend, path.parent
+        own = {x.content: x for x in backend.get_added_tokens_decoder().values()}
+        listed = {
+            token: x for token, x in added_tokens(folder).items() if _is_news(x, own.get(x.content))
+        }
+        for spelling in special_spellings(folder) - {*own, *(x.content for x in listed.values())}:
+            if (named := backend.token_to_id(spelling)) is not None:
+                listed[named] = AddedToken(spelling, special=True)
+        normalized = {spelling for spelling, x in own.items() if x.normalized}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(**vars(x), normalized=x.content in normalized)
+                for _, x in sorted(listed.items())
+            ]
+        )
+        for token, added in listed.items():
+            if (found := backend.token_to_id(added.content)) != token:
+                raise SetupError(
+                    f"the files beside {path} give {added.content!r} the id {token}, but in that "
+                    f"tokenizer it is {found}; take them all from one model"
+                )
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:
+            return b""  # An embedding may have more rows than the tokenizer has tokens.
+        if self._byte_of and token not in self._added and set(piece) <= self._byte_of.keys():
+            return bytes(self._byte_of[character] for character in piece)
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        if self._byte_of or token in self._special_ids:
+            return piece.encode()
+        # A decoder treats the first token differently, so put another in front.
+        text: str = self._backend.decode([*self._anchor, token])
+        return text.removeprefix(self._anchor_text).encode()
+
+    def _ids_for(self, role: str, configs: Configs) -> list[int]:
+        """The tokenizer's own token for a role, then those of the configs."""
+        own = self._backend.token_to_id(self.special_tokens.get(f"{role}_token", ""))
+        return ([] if own is None else [own]) + ids_in_configs(configs, role)
+
+    def _named_by_configs(self, configs: Configs) -> dict[str, str]:
+        """The file itself gives no token a role, and a template would print nothing for one."""
+        return {
+            f"{role}_token": piece
+            for role in ("bos", "eos")
+            for token in ids_in_configs(configs, role)[:1]
+            if (piece := self._backend.id_to_token(token))
+        }
+
+
+def _is_news(added: AddedToken, own: tokenizers.AddedToken | None) -> bool:
+    if own is None:
+        return True
+    # The older added_tokens.json gives only spellings, which say nothing against a token's flags.
+    is_bare = added == AddedToken(added.content)
+    return not is_bare and any(getattr(own, flag) != x for flag, x in vars(added).items())
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {
+        chr(256 + index): byte for index, byte in enumerate(others)
+    }

@@ -1,0 +1,1 @@
+"""Tool calls and reasoning: their grammar, and their parser."""

@@ -1,0 +1,207 @@
+"""Reads an answer into thinking, content and calls, as it arrives.
+
+Only markup and the whitespace around it are dropped. What fails to be a call is content, unless
+the answer must be calls.
+"""
+
+import json
+import re
+import uuid
+from typing import Literal
+
+import msgspec
+
+from slipstream_server.text.tools.answer_shape import (
+    ARGS,
+    CALL_ID,
+    END_CALL,
+    END_THINK,
+    THINK,
+    AnswerShape,
+    CallFormat,
+)
+from slipstream_server.text.tools.cursor import SPACE, Cursor, Step
+from slipstream_server.text.tools.types import (
+    NAME,
+    CallArguments,
+    CallStart,
+    Content,
+    Piece,
+    Reasoning,
+)
+
+CALL_KEYS = ("name", "arguments", "parameters", "type", "id")  # Of a call that is a JSON object.
+_LINE_BREAKS = re.compile(r"\n*")
+_SPARE_BRACES = re.compile(r"[\s}]*")
+
+
+class AnswerReader:
+    def __init__(self, shape: AnswerShape) -> None:
+        self.call_count = 0
+        self.call_is_cut = False  # The last call's arguments have not ended.
+        self._shape = shape
+        self._names = {tool.name for tool in shape.tools}
+        self._cursor = Cursor()
+        self._pieces: list[Piece] = []
+        self._parser = self._answer()
+
+    def add(self, text: str, *, final: bool) -> list[Piece]:
+        """What the text has settled. No piece is empty."""
+        self._cursor.text += text
+        self._cursor.final = final
+        next(self._parser, None)
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def finish_reason(
+        self, reason: Literal["stop", "length"]
+    ) -> Literal["stop", "length", "tool_calls"]:
+        """An agent runs the calls when told "tool_calls", so a broken one must not get it."""
+        whole = self.call_count and not self.call_is_cut
+        return "tool_calls" if reason == "stop" and whole else reason
+
+    def _answer(self) -> Step[None]:
+        cursor, shape = self._cursor, self._shape
+        if shape.thinking == "open" or (
+            shape.thinking == "optional" and (yield from cursor.accept(THINK))
+        ):
+            yield from self._drop_line_breaks()
+            yield from cursor.pour(self._think, END_THINK)
+            yield from cursor.accept(END_THINK)
+            yield from self._drop_line_breaks()
+        if shape.tools:
+            while (yield from self._calls()):
+                pass
+            # Without a marker, or inside an answer of a set format, nothing later is a call.
+            opener = "" if shape.constraint else shape.call_format.opener
+            while (yield from cursor.pour(self._say, opener)):
+                while (yield from self._calls()):
+                    pass
+        yield from cursor.pour(self._say)
+
+    def _drop_line_breaks(self) -> Step[None]:
+        yield from self._cursor.run(_LINE_BREAKS)
+        self._cursor.take()
+
+    def _calls(self) -> Step[bool]:
+        """What one opening marker starts. If that is no call, what was read of it is content."""
+        cursor, call_format = self._cursor, self._shape.call_format
+        if call_format is CallFormat.LLAMA:
+            if self.call_count:
+                yield from cursor.accept(";")
+            called = yield from self._json_call()
+        elif not (yield from cursor.accept(call_format.opener)):
+            called = False
+        elif call_format is CallFormat.HERMES:
+            if called := (yield from self._json_call()):
+                end = cursor.at
+                yield from cursor.run(_SPARE_BRACES)
+                if not (yield from cursor.accept_cut(END_CALL)):
+                    cursor.at = end
+        elif (yield from cursor.accept("[")):  # Mistral's models are read in both their forms.
+            called = yield from self._call_list()
+        else:
+            called = yield from self._bare_call()
+        read = cursor.take()
+        if not called:
+            self._say(read)
+            return False
+        yield from cursor.run(SPACE)
+        if not (yield from cursor.peek()):
+            cursor.take()  # Whitespace alone is no content.
+        cursor.at = 0
+        return True
+
+    def _call_list(self) -> Step[bool]:
+        while (yield from self._json_call()):
+            if not (yield from self._cursor.accept(",")):
+                yield from self._cursor.accept("]")
+                return True
+        return False
+
+    def _bare_call(self) -> Step[bool]:
+        cursor = self._cursor
+        yield from cursor.run(SPACE)
+        name = yield from cursor.run(NAME)
+        if (yield from cursor.accept(CALL_ID)):
+            yield from cursor.run(NAME)
+        yield from cursor.accept(ARGS)
+        return (yield from self._stream_call(name))
+
+    def _json_call(self) -> Step[bool]:
+        cursor, start = self._cursor, self._cursor.at
+        if (yield from cursor.accept("{", '"name"', ":", '"')):
+            name = yield from cursor.run(NAME)
+            if name not in self._names:
+                return False
+            for key in ('"arguments"', '"parameters"'):
+                if (yield from cursor.accept('"', ",", key, ":")) and (
+                    yield from self._stream_call(name)
+                ):
+                    yield from self._close_json_call()
+                    return True
+        if self._shape.constraint and not self._shape.call_format.opener:
+            return False  # An answer in the format may have a "name" too.
+        for key in CALL_KEYS:
+            cursor.at = start
+            if (yield from cursor.accept("{", f'"{key}"')):
+                cursor.at = start
+                return (yield from self._whole_call())
+        return False
+
+    def _close_json_call(self) -> Step[None]:
+        """Mistral's models add an id of their own."""
+        cursor = self._cursor
+        if (yield from cursor.accept(",", '"id"', ":", '"')):
+            yield from cursor.run(NAME)
+            yield from cursor.accept('"')
+        yield from cursor.accept("}")
+        cursor.take()
+
+    def _stream_call(self, name: str) -> Step[bool]:
+        cursor = self._cursor
+        yield from cursor.run(SPACE)
+        if name not in self._names or (yield from cursor.peek()) != "{":
+            return False
+        cursor.take()
+        self._start_call(name)
+        self.call_is_cut = not (yield from cursor.json_object(self._add_arguments))
+        return True
+
+    def _whole_call(self) -> Step[bool]:
+        """One with no arguments, with them before its name, or with them as a string."""
+        cursor = self._cursor
+        yield from cursor.run(SPACE)
+        start = cursor.at
+        yield from cursor.json_object()
+        try:
+            call = msgspec.json.decode(cursor.text[start : cursor.at])
+            arguments = call.get("arguments", call.get("parameters")) or {}
+            if isinstance(arguments, str):
+                arguments = msgspec.json.decode(arguments)
+            name, text = str(call.get("name")), json.dumps(arguments, ensure_ascii=False)
+        except (ValueError, RecursionError):
+            return False
+        if name not in self._names or not isinstance(arguments, dict) or call.keys() - CALL_KEYS:
+            return False
+        cursor.take()
+        self._start_call(name)
+        self._add_arguments(text)
+        return True
+
+    def _start_call(self, name: str) -> None:
+        self._pieces.append(CallStart(self.call_count, f"call_{uuid.uuid4().hex[:24]}", name))
+        self.call_count += 1
+        self.call_is_cut = False
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self._pieces.append(CallArguments(self.call_count - 1, text))
+
+    def _think(self, text: str) -> None:
+        if text:
+            self._pieces.append(Reasoning(text))
+
+    def _say(self, text: str) -> None:
+        if text and not self._shape.must_call:  # Then it is the start of a call, cut short.
+            self._pieces.append(Content(text))

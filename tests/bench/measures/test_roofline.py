@@ -1,0 +1,33 @@
+import dataclasses
+
+import pytest
+
+from slipstream_bench.measures.steps.peaks import peaks_of
+from slipstream_bench.measures.steps.roofline import Roofline
+from slipstream_bench.results.records import StepShape
+from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.mock_executor import WaitingExecutor
+from slipstream_engine.planning.hardware import find_hardware
+
+
+@pytest.mark.parametrize(
+    ("recipe", "width", "peak"), [("none", 2, 197e12), ("int8", 1, 197e12), ("w8a8", 1, 393e12)]
+)
+def test_gemma_2b_on_v5e_by_plain_arithmetic(recipe, width, peak):
+    engine = Engine("", "gemma-2b", {"quantization": recipe})
+    memory = engine.layout_on(find_hardware("v5e-1")).memory
+    sizes = {"weight_bytes": memory.weight_bytes, "cache_bytes": memory.cache_bytes}
+    info = dataclasses.replace(
+        WaitingExecutor.info, device="TPU v5 lite", quantization=recipe, **sizes
+    )
+    roofline = Roofline(engine.config, info, memory.limits, peaks_of(info))
+    in_layers, head, token_bytes = 1.982e9, 256_000 * 2048, 18 * 2 * 256 * 2
+
+    decode = roofline.step(StepShape(64, 1, 1023), [1.0])
+    read = (in_layers + head) * width + 64 * 1024 * token_bytes
+    assert decode.memory_ms == pytest.approx(1000 * read / 819e9, rel=0.005)
+
+    prefill = roofline.step(StepShape(1, 512, 0), [1.0])
+    attention = 18 * 8 * 256 * 4 * 512 * 513 / 2
+    seconds = 2 * (512 * in_layers + head) / peak + attention / 197e12
+    assert prefill.compute_ms == pytest.approx(1000 * seconds, rel=0.005)

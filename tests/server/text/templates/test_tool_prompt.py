@@ -1,0 +1,98 @@
+import json
+import re
+
+import pytest
+
+from slipstream_server.text.templates.chat_template import ChatTemplate
+from slipstream_server.text.templates.tool_prompt import fit_tools, normalize
+from slipstream_server.text.tools.answer_shape import CallFormat
+from slipstream_server.text.tools.types import Tool
+from tests.support import tool_templates
+
+HI = {"role": "user", "content": "hi"}
+TOOLS = [Tool("f", "é < 3", {"z": 1, "a": 2})]
+F_JSON = '{"name": "f", "description": "é < 3", "parameters": {"z": 1, "a": 2}}'
+CALLS = [
+    {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}},
+    {"id": "abcDEF123", "type": "function", "function": {"name": "g", "arguments": ""}},
+]
+HISTORY = [
+    HI,
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    {"role": "tool", "content": "of g", "tool_call_id": "abcDEF123"},
+    {"role": "tool", "content": "of f", "tool_call_id": "call_1"},
+]
+
+
+@pytest.fixture
+def prompt(tmp_path):
+    def prompt(source, messages, tools=TOOLS, call_format=CallFormat.HERMES):
+        template = ChatTemplate(tmp_path, {}, source)
+        fitted = fit_tools(template, list(map(normalize, messages)), tools)
+        assert fitted.call_format is call_format
+        return template.render(fitted.messages, fitted.tools)
+
+    return prompt
+
+
+def test_null_content_is_not_printed_and_arguments_are_a_mapping(prompt):
+    assert prompt(tool_templates.HERMES, HISTORY) == (
+        f'<tools>[{{"type": "function", "function": {F_JSON}}}]</tools>[user]hi[assistant]'
+        '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+        '<tool_call>{"name": "g", "arguments": {}}</tool_call>[tool]of g[tool]of f[assistant]'
+    )
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "b', '{"a": "\\ud800"}', "[" * 5000], ids=len)
+def test_arguments_that_are_not_json_stay_text(prompt, arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    messages = [HI, {"role": "assistant", "tool_calls": [call]}]
+    assert json.dumps(arguments) in prompt(tool_templates.HERMES, messages)
+
+
+def test_llama_gets_each_parallel_call_just_before_its_result(prompt):
+    messages = [*HISTORY, {"role": "assistant", "content": "ok", "tool_calls": []}]
+    assert prompt(tool_templates.LLAMA, messages, call_format=CallFormat.LLAMA) == (
+        '[tools]f[user]hi[assistant]{"name": "g", "parameters": {}}[ipython]of g'
+        '[assistant]{"name": "f", "parameters": {"a": 1}}[ipython]of f[assistant]ok[assistant]'
+    )
+    unanswered = prompt(tool_templates.LLAMA, [*HISTORY[:2], HI], call_format=CallFormat.LLAMA)
+    assert re.findall(r'"name": "(.)"|\[user\]', unanswered) == ["", "f", "g", ""]
+
+
+@pytest.mark.parametrize("family", ["MISTRAL", "MISTRAL_LIST"])
+def test_mistral_gets_short_ids_that_still_pair_up(prompt, family):
+    text = prompt(getattr(tool_templates, family), HISTORY, call_format=CallFormat[family])
+    of_f, of_g, for_g, for_f = re.findall(r"\b[a-zA-Z0-9]{9}(?=\"}|\[ARGS|of)", text)
+    assert of_f == for_f != of_g == for_g == "abcDEF123"
+
+
+@pytest.mark.parametrize(
+    "mention", ["", "{# <tool_call> #}", "{# [TOOL_CALLS] #}", "{# <tool_call><function= #}"]
+)
+def test_a_template_that_ignores_tools_still_shows_them_and_their_history(prompt, mention):
+    messages = [{"role": "developer", "content": "Be brief."}, *HISTORY, HI]
+    text = prompt(mention + tool_templates.PLAIN, messages)
+    assert text.startswith("[user]Be brief.\n\nYou can call") and F_JSON in text
+    assert text.endswith(
+        'hi[assistant]<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>[user]'
+        "<tool_response>\nof g\n</tool_response>\n<tool_response>\nof f\n</tool_response>\n"
+        "hi[assistant]"
+    )
+
+
+def test_a_format_that_we_cannot_read_is_not_taught(prompt):
+    text = prompt(tool_templates.HERMES + "{# <function= #}", [HI])
+    assert "<tools>" not in text and F_JSON in text
+
+
+def test_the_template_named_tool_use_is_for_chats_with_tools(prompt, tmp_path):
+    sources = {"tool_use": tool_templates.HERMES, "default": tool_templates.PLAIN}
+    named = [{"name": name, "template": source} for name, source in sources.items()]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    assert prompt(None, HISTORY) == prompt(tool_templates.HERMES, HISTORY)
+    assert prompt(None, HISTORY, ()) == prompt(tool_templates.PLAIN, HISTORY, ())
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(tool_templates.LLAMA)
+    assert prompt(None, [HI], call_format=CallFormat.LLAMA) == "[tools]f[user]hi[assistant]"

@@ -1,0 +1,133 @@
+import itertools
+import random
+
+import pytest
+
+from slipstream_server.text.tools.answer_reader import AnswerReader
+from slipstream_server.text.tools.answer_shape import AnswerShape, CallFormat
+from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Reasoning, Tool
+
+HERMES, LLAMA, MISTRAL_LIST, MISTRAL = CallFormat
+TOOLS = [Tool("f"), Tool("get.it")]
+TRICKY = r'{"a": "}</tool_call>\"\\", "b": [{}]}'
+F = '{"name": "f", "arguments": {}}'
+CALL_F = f"<tool_call>\n{F}\n</tool_call>"
+
+
+def read(parts, call_format=HERMES, **shape):
+    """The thinking, the content, and each call's name and arguments."""
+    reader = AnswerReader(AnswerShape(call_format=call_format, **{"tools": TOOLS} | shape))
+    pieces = [piece for part in parts for piece in reader.add(part, final=False)]
+    pieces += reader.add("", final=True)
+    calls = []
+    for piece in pieces:
+        if isinstance(piece, CallStart):
+            calls.append([piece.name, ""])
+        if isinstance(piece, CallArguments):
+            calls[-1][1] += piece.text
+        assert getattr(piece, "index", len(calls) - 1) == len(calls) - 1
+    texts = ("".join(p.text for p in pieces if type(p) is kind) for kind in (Reasoning, Content))
+    return *texts, list(map(tuple, calls))
+
+
+CALLS = [
+    (HERMES, f"Let me see.\n\n{CALL_F}\n{CALL_F}\n", "Let me see.", [("f", "{}")] * 2),
+    (HERMES, f"One{CALL_F} two", "One two", [("f", "{}")]),
+    (HERMES, f'<tool_call>{{"name":"f","arguments":{TRICKY}}}</tool_call>', "", [("f", TRICKY)]),
+    (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
+    (HERMES, '<tool_call>{"name": "f", "arguments": null}', "", [("f", "{}")]),
+    (HERMES, '<tool_call>{"arguments": {"é":1}, "name": "f"}', "", [("f", '{"é": 1}')]),
+    (HERMES, r'<tool_call>{"name": "f", "arguments": "{\"a\": 1}"}', "", [("f", '{"a": 1}')]),
+    (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "b', "", [("f", '{"a": "b')]),
+    (
+        HERMES,
+        f'<tool_call>{{"name": "f", "arguments": {{"a": 1</tool_call>{CALL_F}',
+        "",
+        [("f", '{"a": 1'), ("f", "{}")],
+    ),
+    (HERMES, f"<tool_call>{F}}}\n</tool_call>", "", [("f", "{}")]),
+    (HERMES, f"<tool_call>{F}\n</tool", "", [("f", "{}")]),
+    (HERMES, f"<tool_call>{F} </b>", " </b>", [("f", "{}")]),
+    (HERMES, f"<tool_call>oops {CALL_F}", "<tool_call>oops", [("f", "{}")]),
+    (LLAMA, f' {{"name": "get.it", "parameters": {TRICKY}}}', "", [("get.it", TRICKY)]),
+    (LLAMA, f'{F}; {{"type": "function", "name": "f", "parameters": {{}}}}', "", [("f", "{}")] * 2),
+    (
+        MISTRAL_LIST,
+        f'[TOOL_CALLS] [{{"name": "f", "arguments": {TRICKY}, "id": "abcDEF123"}}, {F}]',
+        "",
+        [("f", TRICKY), ("f", "{}")],
+    ),
+    (
+        MISTRAL,
+        f"Yes.[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]get.it[CALL_ID]abcDEF123[ARGS]{{}}",
+        "Yes.",
+        [("f", TRICKY), ("get.it", "{}")],
+    ),
+]
+NO_CALLS = [
+    (HERMES, " a < b <tool_cal \n"),
+    (HERMES, 'So: <tool_call>\n{"name": "f", "argum'),
+    (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
+    (HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+    (HERMES, '<tool_call>{"type": "\\ud800", "name": ["f"]}</tool_call>'),
+    (HERMES, "<tool_call>{'name': 'f'}</tool_call>"),
+    (HERMES, '<tool_call>{"id": ' + "[" * 5000 + "}"),
+    (LLAMA, '{"name": "Ada", "age": 36}'),
+    (LLAMA, '{"name": "f", "age": 36}'),
+    (LLAMA, f"You could write {F}"),
+    (MISTRAL, "[TOOL_CALLS]unknown[ARGS]{}"),
+    (MISTRAL_LIST, "[TOOL_CALLS][]"),
+]
+
+
+@pytest.mark.parametrize(("call_format", "text", "content", "calls"), CALLS)
+def test_calls_are_read(call_format, text, content, calls):
+    assert read([text], call_format) == read(text, call_format) == ("", content, calls)
+
+
+@pytest.mark.parametrize(("call_format", "text"), NO_CALLS, ids=range(len(NO_CALLS)))
+def test_what_is_no_call_is_content_to_the_letter(call_format, text):
+    assert read([text], call_format) == read(text, call_format) == ("", text, [])
+
+
+def test_a_marker_is_content_without_tools_and_inside_an_answer_of_a_set_format():
+    assert read([CALL_F], tools=()) == ("", CALL_F, [])
+    assert read([f"'{CALL_F}'"], constraint="/.*/") == ("", f"'{CALL_F}'", [])
+    assert read('{"name": "f"}', LLAMA, constraint="/.*/") == ("", '{"name": "f"}', [])
+
+
+def test_thinking():
+    assert read(f"<think>\n{CALL_F}\n</think>\n\n a", thinking="optional") == (CALL_F, " a", [])
+    assert read(f"so\n</think>\n\n{CALL_F}", thinking="open") == ("so", "", [("f", "{}")])
+    assert read("<think>cut </thi", thinking="optional") == ("cut </thi", "", [])
+    assert read(" a <think>b", thinking="optional") == ("", " a <think>b", [])
+    assert read("<think>a</think>") == ("", "<think>a</think>", [])
+
+
+def test_text_is_held_only_while_it_may_be_markup():
+    reader = AnswerReader(AnswerShape(thinking="optional", tools=TOOLS))
+    parts = ["<th", "ink>a ", "b</think>c <", "d <tool_call>", '{"name": "f", "arguments": {"', "x"]
+    said = [[getattr(p, "text", "f") for p in reader.add(part, final=False)] for part in parts]
+    assert said == [[], ["a"], [" b", "c"], [" <d"], ["f", '{"'], ["x"]]
+    llama = AnswerReader(AnswerShape(call_format=LLAMA, tools=TOOLS))
+    assert llama.add('{"age', final=False) == [Content('{"age')]
+
+
+def test_any_split_of_any_damaged_answer_reads_the_same_and_keeps_its_text():
+    rng, with_calls = random.Random(0), 0
+    for _ in range(1500):
+        call_format, text, *_ = rng.choice(CALLS)
+        text = rng.choice(["", "<think>\nhm\n</think>\n\n", "hm </think>"]) + text
+        for _ in range(rng.randrange(3)):
+            at = rng.randrange(len(text) + 1)
+            added = rng.choice(["", "§", " ", '"', "}", "\\", "<tool_call>", "[TOOL_CALLS]"])
+            text = text[:at] + added + text[at + rng.choice([0, 0, 1, 5, 1000]) :]
+        cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randrange(20))), len(text)]
+        shape = {"thinking": rng.choice(["never", "optional", "optional", "open"])}
+        whole = read([text], call_format, **shape)
+        parts = [text[start:end] for start, end in itertools.pairwise(cuts)]
+        assert read(parts, call_format, **shape) == whole == read(text, call_format, **shape), text
+        if '"type"' not in text:  # The value of that key is markup.
+            assert repr(whole).count("§") == text.count("§"), text
+        with_calls += bool(whole[2])
+    assert with_calls > 400

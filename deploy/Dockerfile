@@ -1,4 +1,4 @@
-# Build from the root of a clone. docs/kubernetes.md goes on from there.
+# Build from the root of a clone. docs/deploy.md goes on from there.
 #
 #   docker build -f deploy/Dockerfile -t slipstream:tpu .
 #   docker build -f deploy/Dockerfile -t slipstream:cpu --build-arg EXTRA= .

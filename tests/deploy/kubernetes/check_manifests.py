@@ -116,7 +116,7 @@ def test_strangers_reach_only_a_slices_public_ports(overlay):
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_the_manuals_own_overlay_works_over_each(overlay, tmp_path):
-    manual = (dockerfile.ROOT / "docs/kubernetes.md").read_text()
+    manual = (dockerfile.ROOT / "docs/deploy.md").read_text()
     text = textwrap.dedent(re.search(r"<<EOF\n(.*?) *EOF\n", manual, re.S)[1])
     (tmp_path / "v5e-8").symlink_to(FOLDER / overlay)
     (tmp_path / "mine").mkdir()

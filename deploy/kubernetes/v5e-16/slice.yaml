@@ -1,3 +1,5 @@
+# It needs a release of LeaderWorkerSet that has volumeClaimTemplates. The tests have a schema only
+# for its pods and claims. Its other fields follow that project's source.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:

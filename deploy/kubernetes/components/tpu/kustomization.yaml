@@ -1,4 +1,6 @@
 # What every v5e overlay shares.
+# A TPU needs locked memory. GKE's documentation says that from version 1.28 that takes no
+# privileged container, capability or ulimit. `slipstream doctor` shows a pod's limit.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 images:

@@ -17,7 +17,7 @@ def _is_there(variable):
     return Path(os.environ.get(variable, "/no/such/file")).exists()
 
 
-class FaultyExecutor(mock_executor.WaitingExecutor):
+class FaultyExecutor(mock_executor.MockExecutor):
     def __init__(self, *arguments):
         time.sleep(3600 * _is_there(STUCK_FILE))
         if _is_there(BROKEN_FILE):

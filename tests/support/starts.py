@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from slipstream_bench.targets.mock_executor import WaitingExecutor
+from slipstream_bench.targets.mock_executor import MockExecutor
 from slipstream_engine.errors import SetupError
 from slipstream_engine.platform import progress
 from slipstream_server.launch.replicas import Assignment
@@ -64,11 +64,11 @@ def alone(earlier):
     one that has not been waited for. `earlier` are those that the test had before."""
     if {x.pid for x in psutil.Process().parent().children()} - {os.getpid(), *earlier}:
         raise SetupError("another process holds the chips")
-    return WaitingExecutor(0, 4)
+    return MockExecutor(0, 4)
 
 
 def described_in(file):
     """Its info has the changes that the file holds when it starts."""
-    executor = WaitingExecutor(0, 4)
+    executor = MockExecutor(0, 4)
     executor.info = dataclasses.replace(executor.info, **json.loads(file.read_text()))
     return executor

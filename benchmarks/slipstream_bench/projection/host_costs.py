@@ -13,7 +13,7 @@ from slipstream_bench.measures.load import measure_in_full
 from slipstream_bench.projection.dispatch import CallShape, dispatch_seconds
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.targets import servers
-from slipstream_bench.targets.mock_executor import WaitingExecutor, WaitingStep
+from slipstream_bench.targets.mock_executor import MockExecutor, MockStep
 from slipstream_engine.contract import Limits, Masks, PendingStep, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.sizes import ceil_div
@@ -52,7 +52,7 @@ def host_costs(limits: Limits, call: CallShape | None) -> HostCosts:
 class _PackingExecutor:
     """Prepares each step's inputs as the engine does, and answers at once."""
 
-    info = WaitingExecutor.info
+    info = MockExecutor.info
 
     def __init__(self, limits: Limits) -> None:
         from slipstream_engine.runtime import batch  # Late, since it imports JAX.
@@ -65,7 +65,7 @@ class _PackingExecutor:
     def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
         if plan.rows and not self._batch.needs_steering(plan):
             self._batch.pack_sample(plan, self.limits, len(plan.rows))
-        return WaitingStep(0, [1] * len(plan.rows))
+        return MockStep(0, [1] * len(plan.rows))
 
 
 def loop_seconds(limits: Limits, sequences: int) -> float:

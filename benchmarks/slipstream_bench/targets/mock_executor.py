@@ -31,7 +31,7 @@ def limits_with(slots: int, context: int = _CONTEXT) -> Limits:
     )
 
 
-class WaitingExecutor:
+class MockExecutor:
     info = EngineInfo(
         platform="none",
         device="an executor that only waits",
@@ -56,11 +56,11 @@ class WaitingExecutor:
         self._busy_until = max(self._busy_until, time.monotonic()) + cost
 
     def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
-        return WaitingStep(self._busy_until, [row.position for row in plan.rows])
+        return MockStep(self._busy_until, [row.position for row in plan.rows])
 
 
 @dataclass(frozen=True)
-class WaitingStep:
+class MockStep:
     done_at: float
     tokens: list[int]
 
@@ -70,7 +70,7 @@ class WaitingStep:
         return StepResult(self.tokens, [None] * len(self.tokens))
 
 
-def main(kind: type[WaitingExecutor] = WaitingExecutor) -> None:
+def main(kind: type[MockExecutor] = MockExecutor) -> None:
     # Late, since each replica's process imports this module.
     import click
 

@@ -6,7 +6,7 @@ from slipstream_bench.measures.steps.peaks import peaks_of
 from slipstream_bench.measures.steps.roofline import Roofline
 from slipstream_bench.results.records import StepShape
 from slipstream_bench.targets.engines import Engine
-from slipstream_bench.targets.mock_executor import WaitingExecutor
+from slipstream_bench.targets.mock_executor import MockExecutor
 from slipstream_engine.planning.hardware import find_hardware
 
 
@@ -18,7 +18,7 @@ def test_gemma_2b_on_v5e_by_plain_arithmetic(recipe, width, peak):
     memory = engine.layout_on(find_hardware("v5e-1")).memory
     sizes = {"weight_bytes": memory.weight_bytes, "cache_bytes": memory.cache_bytes}
     info = dataclasses.replace(
-        WaitingExecutor.info, device="TPU v5 lite", quantization=recipe, **sizes
+        MockExecutor.info, device="TPU v5 lite", quantization=recipe, **sizes
     )
     roofline = Roofline(engine.config, info, memory.limits, peaks_of(info))
     in_layers, head, token_bytes = 1.982e9, 256_000 * 2048, 18 * 2 * 256 * 2

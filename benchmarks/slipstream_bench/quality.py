@@ -24,7 +24,7 @@ from slipstream_engine.contract import Row, Sampling, Span, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.select import check_runnable
 from slipstream_engine.models.folder import read_text
-from slipstream_engine.options import CpuKernels, KvCacheDtype, Quantization
+from slipstream_engine.options import CpuKernelVariant, KvCacheDtype, Quantization
 from slipstream_engine.runtime.executor import JaxExecutor
 from slipstream_engine.startup.load import load_executor
 from slipstream_server.cli.command import SETTINGS, run_command
@@ -127,7 +127,7 @@ def _results(
 )
 @click.option("--kv-cache-dtype", type=click.Choice(get_args(KvCacheDtype)), default="auto")
 @click.option(
-    "--cpu-kernels", type=click.Choice(get_args(CpuKernels)), multiple=True, default=["auto"]
+    "--cpu-kernels", type=click.Choice(get_args(CpuKernelVariant)), multiple=True, default=["auto"]
 )
 @click.option("--window", type=click.IntRange(min=4), default=1024, help="Tokens of context.")
 @click.option("--second-halves", is_flag=True, help="Score the tokens that llama.cpp does.")
@@ -136,7 +136,7 @@ def _quality(
     texts: tuple[Path, ...],
     quantization: tuple[Quantization, ...],
     kv_cache_dtype: KvCacheDtype,
-    cpu_kernels: tuple[CpuKernels, ...],
+    cpu_kernels: tuple[CpuKernelVariant, ...],
     window: int,
     second_halves: bool,
 ) -> None:

@@ -34,10 +34,11 @@ class Sampling:
     seed: int = 0
     choice: int = 0
     logprobs: int | None = None  # How many alternatives to report. None reports no logprob at all.
-    steers: bool = field(init=False, repr=False)  # Kept, since each step asks it of each row.
+    # Whether a logits processor applies. It is stored, because every step reads it for every row.
+    needs_processors: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "steers", bool(self.logit_bias) or self.penalizes)
+        object.__setattr__(self, "needs_processors", bool(self.logit_bias) or self.penalizes)
 
     @property
     def penalizes(self) -> bool:

@@ -12,7 +12,7 @@ KvCacheDtype = Literal["auto", "int8"]
 LoadFormat = Literal["auto", "dummy"]
 RopeOrder = Literal["auto", "halves", "interleaved"]
 # "reference" is XLA alone. The rest are builds of the C++ kernels.
-CpuKernels = Literal[
+CpuKernelVariant = Literal[
     "auto", "avx512-vnni", "avx512", "avx2", "portable", "vnni-emulated", "reference"
 ]
 # "auto" takes Pallas if it passes its check on the chip, and otherwise XLA.
@@ -63,7 +63,7 @@ class EngineOptions:
     block_size: int | None = None
     kv_cache_memory_bytes: int | None = None
     compile_cache: bool = True
-    cpu_kernels: CpuKernels = "auto"
+    cpu_kernels: CpuKernelVariant = "auto"
     cpu_threads: int | None = None
     tpu_kernels: TpuKernels = "auto"
     # These four tune the Pallas kernel. Only a chip can show which values are best.

@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine.models.config import Shape
 from slipstream_engine.options import Quantization
 from slipstream_engine.platform import host
 from slipstream_engine.sizes import round_up
@@ -38,7 +37,7 @@ class Tensor(NamedTuple):
     scales: NDArray[Any] | None = None
 
 
-def recipe_for(name: str, shape: Shape, quantization: Quantization) -> Quantization:
+def recipe_for(name: str, shape: tuple[int, ...], quantization: Quantization) -> Quantization:
     if len(shape) == 1:
         return "none"
     # Errors in these two reach the logits undamped.

@@ -13,7 +13,7 @@ from slipstream_engine.contract import Executor
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
 from slipstream_engine.planning.hardware import Hardware
-from slipstream_engine.planning.records import Layout, Machine, Plan
+from slipstream_engine.planning.records import Layout, Plan, TargetMachine
 
 if TYPE_CHECKING:
     from slipstream_engine.checkpoints.locate import Checkpoint
@@ -59,7 +59,7 @@ def profile(folder: str | None) -> None:
     start_profile(folder) if folder else stop_profile()
 
 
-def lay_out(config: ModelConfig, options: EngineOptions, machine: Machine) -> Layout:
+def lay_out(config: ModelConfig, options: EngineOptions, machine: TargetMachine) -> Layout:
     """From shapes alone, so no back end starts."""
     from slipstream_engine.planning.layout import choose_layout
 

@@ -167,7 +167,7 @@ def count(logits, samplings, counts=None, masks=None, shards=1, position=0):
     bounds = limits(vocab_size=vocab, max_sequences=bucket)
     plan = StepPlan((), tuple(Row(0, slot, position, x) for slot, x in enumerate(samplings)))
     function, inputs = sample, [logits, batch.pack_sample(plan, bounds, bucket)]
-    if masks or batch.needs_steering(plan):
+    if masks or batch.needs_processors(plan):
         function, biases = steer, batch.pack_biases(plan, bucket)
         no_biases = np.zeros(batch.packed_size(batch.bias_shapes(bucket)), np.int32)
         counts = np.zeros(logits.shape, np.uint16) if counts is None else counts

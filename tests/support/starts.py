@@ -19,7 +19,9 @@ from slipstream_engine.platform import progress
 from slipstream_server.launch.replicas import Assignment
 
 ROOT = str(Path(__file__).parents[2])
-OPENING = "opening the TPU"
+OPENING = progress.Stage("opening the TPU", "open_devices")
+CHECKING = progress.Stage("checking the kernels", "check_kernels")
+COMPILING = progress.Stage("compiling programs", "run_programs")
 
 
 def assignment(opener, *arguments, **fields):
@@ -28,7 +30,7 @@ def assignment(opener, *arguments, **fields):
 
 
 def fail(stage, how):
-    progress.enter_stage(stage)
+    progress.enter_stage(stage.name, stage.kind)
     if how == "error":
         raise SetupError("open(/dev/vfio/1): No such device")
     if how == "crash":

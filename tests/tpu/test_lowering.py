@@ -82,7 +82,7 @@ def test_every_setting_of_the_kernel_lowers(monkeypatch):
 
 @pytest.mark.parametrize("kernels", ["pallas", "xla"])
 def test_the_self_check_lowers(monkeypatch, kernels):
-    def lower_all(lowerings, description):
+    def lower_all(lowerings, description, kind):
         texts.extend(lower().as_text() for lower in lowerings)
         raise SetupError("there is no compiler")
 

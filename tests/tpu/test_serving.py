@@ -42,7 +42,7 @@ def planned(folder, options, kernels, shards=1):
 def executor(folder, options, kernels, shards=1):
     model, plan = planned(folder, options, kernels, shards)
     weights = load_weights(model, read_checkpoint(find_model(str(folder)), model.config, options))
-    return JaxExecutor(model, plan, weights)
+    return JaxExecutor(model, plan.limits, weights)
 
 
 @pytest.fixture(scope="module")

@@ -63,7 +63,7 @@ class _PackingExecutor:
         self._batch.pack_forward(plan, self.limits, sum(len(span.tokens) for span in plan.spans))
 
     def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
-        if plan.rows and not self._batch.needs_steering(plan):
+        if plan.rows and not self._batch.needs_processors(plan):
             self._batch.pack_sample(plan, self.limits, len(plan.rows))
         return MockStep(0, [1] * len(plan.rows))
 

@@ -19,7 +19,7 @@ _ADVICE = "A server keeps the model that it began with: put that back, or start 
 
 
 @dataclass
-class Identity:
+class ModelIdentity:
     # The CRC-32 of each small file, by path. None stands for a file that must stay absent.
     files: dict[str, int | None] = field(default_factory=dict)
     # By a safetensors file or an Orbax folder, a checksum of its arrays. Empty until a load ends.

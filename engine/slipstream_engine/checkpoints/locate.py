@@ -10,7 +10,7 @@ from typing import Literal
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from slipstream_engine.checkpoints import converted, hub, huggingface
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import (
@@ -50,7 +50,7 @@ class Checkpoint:
     skip_tokenizer_init: bool = False
     token_count: int = 0  # The tokenizer's, without its added tokens, once it has been read.
     given: tuple[str, ...] = ()  # The folders and files that the user named for its parts.
-    identity: Identity = field(default_factory=Identity, compare=False, repr=False)
+    identity: ModelIdentity = field(default_factory=ModelIdentity, compare=False, repr=False)
 
     def settle(self, options: EngineOptions) -> EngineOptions:
         """Weights that were stored quantized bring their own recipe."""
@@ -191,7 +191,7 @@ def _plain(name: str, kind: Format, path: Path) -> Checkpoint:
 def _in_store(name: str, location: str) -> Checkpoint | None:
     store = Store(location)
     for whole in (store.location, f"{store.location}/{converted.PREVIOUS}"):
-        (identity := Identity()).add([f"{whole}/{converted.MANIFEST}"])
+        (identity := ModelIdentity()).add([f"{whole}/{converted.MANIFEST}"])
         if manifest := converted.read_manifest(Store(whole)):
             found = _plain(name, "converted", _small_files(whole))
             return dataclasses.replace(

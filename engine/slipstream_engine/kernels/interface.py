@@ -1,14 +1,13 @@
 """What the decoder asks of a device. Every shape here is that of one shard."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine.models.config import Activation
 from slipstream_engine.options import Quantization
 from slipstream_engine.quantization import Tensor
 
@@ -41,7 +40,7 @@ def rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
 class Gate:
     """activation(the first half of a row) * its second half."""
 
-    activation: Activation
+    activation: Literal["silu", "gelu_tanh"]
 
 
 # What happens to a matmul's input first. It is part of the call so that a kernel can do it in the

@@ -11,7 +11,7 @@ from slipstream_engine.kernels.cpu.ops import load_cpu_kernels
 from slipstream_engine.kernels.interface import Kernels
 from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.kernels.tpu.blocking import Tuning
-from slipstream_engine.options import CpuKernels, EngineOptions
+from slipstream_engine.options import CpuKernelVariant, EngineOptions
 from slipstream_engine.platform import host
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def _tpu_kernels(dtype: np.dtype[Any], options: EngineOptions) -> Kernels:
     return ops.PallasKernels(dtype, tuning=tuning)
 
 
-def check_runnable(variant: CpuKernels) -> None:
+def check_runnable(variant: CpuKernelVariant) -> None:
     if variant in VARIANTS and (missing := VARIANTS[variant].needs - host.processor_flags()):
         raise SetupError(
             f"--cpu-kernels {variant}: this processor lacks {', '.join(sorted(missing))}; "

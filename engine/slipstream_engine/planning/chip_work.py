@@ -7,10 +7,10 @@ import jax
 from slipstream_engine.contract import Limits
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.models import decoder
-from slipstream_engine.planning.memory import blocking_of, device_bytes
+from slipstream_engine.planning.memory import blocking_of
 from slipstream_engine.planning.records import ChipWork, Matmul
 from slipstream_engine.runtime import batch, programs
-from slipstream_engine.weights.model import Model
+from slipstream_engine.weights.model import Model, device_bytes
 
 
 def chip_work(model: Model, limits: Limits) -> ChipWork:

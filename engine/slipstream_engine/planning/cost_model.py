@@ -118,7 +118,7 @@ class CostModel:
         heaviest = max(counts, key=lambda x: (len(x.logit_bias), x.penalizes))
         steering = {name: getattr(heaviest, name) for name in _STEERING}
         work, prices = self.work, self._prices
-        buckets = work.steer_buckets if heaviest.steers else work.sample_buckets
+        buckets = work.steer_buckets if heaviest.needs_processors else work.sample_buckets
         bucket = _bucket(buckets, sum(counts.values()))
         passes, all_reduces = greedy = sampler_work(
             Sampling(), bucket, bucket, work.vocab_size, work.chips

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from slipstream_engine.errors import SetupError
-from slipstream_engine.planning.records import Machine
+from slipstream_engine.planning.records import TargetMachine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +55,8 @@ class Hardware:
         return _TOPOLOGIES[self.chips]
 
     @property
-    def machine(self) -> Machine:
-        return Machine("tpu", self.chips, self.memory_bytes, self.hosts, self.generation)
+    def machine(self) -> TargetMachine:
+        return TargetMachine("tpu", self.chips, self.memory_bytes, self.hosts, self.generation)
 
 
 # The groups of a host's chips that a process can be pinned to, and their shapes. Four of eight are

@@ -13,7 +13,7 @@ from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, needs_a_flag
 from slipstream_engine.planning.memory import DoesNotFit
 from slipstream_engine.planning.priced_layouts import speed_of
-from slipstream_engine.planning.records import Layout, Machine, MemoryPlan
+from slipstream_engine.planning.records import Layout, MemoryPlan, TargetMachine
 from slipstream_engine.planning.sized_layout import layout_of_size
 from slipstream_engine.weights import sharding
 
@@ -38,8 +38,9 @@ _SAVINGS: dict[str, Any] = {
 def choose_layout(
     config: ModelConfig,
     options: EngineOptions,
-    machine: Machine,
-    alternatives: Mapping[str, Machine] | None = None,  # To suggest, by the flag that names each.
+    machine: TargetMachine,
+    alternatives: Mapping[str, TargetMachine]
+    | None = None,  # To suggest, by the flag that names each.
 ) -> Layout:
     try:
         safe = _choose(config, options, machine)
@@ -74,7 +75,11 @@ def widest_split(config: ModelConfig, chips: int) -> int:
 
 
 def _fastest(
-    config: ModelConfig, options: EngineOptions, machine: Machine, generation: str, safe: Layout
+    config: ModelConfig,
+    options: EngineOptions,
+    machine: TargetMachine,
+    generation: str,
+    safe: Layout,
 ) -> Layout:
     """Of the layouts that hold as long a context as `safe`, and that need no flag."""
     context, fitting = safe.memory.limits.max_model_len, {safe.tensor_parallel_size: safe}
@@ -99,7 +104,7 @@ def _fastest(
     return dataclasses.replace(allowed[0], reason=reason)
 
 
-def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> Layout:
+def _choose(config: ModelConfig, options: EngineOptions, machine: TargetMachine) -> Layout:
     """By memory alone, with no prices. This settles what fits, and the context that is served."""
     layout = functools.partial(layout_of_size, config, options, machine)
     _check_sizes(config, options, machine)
@@ -121,7 +126,7 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: Machine) -> La
     return layout(widest, "one chip would leave too little room for the cache")
 
 
-def _check_sizes(config: ModelConfig, options: EngineOptions, machine: Machine) -> None:
+def _check_sizes(config: ModelConfig, options: EngineOptions, machine: TargetMachine) -> None:
     if machine.hosts == 1:
         sharding.check_shard_count(config, options.tensor_parallel_size or 1)
     check_chip_counts(options, machine)
@@ -132,7 +137,7 @@ def _check_sizes(config: ModelConfig, options: EngineOptions, machine: Machine) 
         )
 
 
-def check_chip_counts(options: EngineOptions, machine: Machine) -> None:
+def check_chip_counts(options: EngineOptions, machine: TargetMachine) -> None:
     """Refuses the sizes that the machine has for no model."""
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
     if machine.hosts > 1:
@@ -148,7 +153,7 @@ def check_chip_counts(options: EngineOptions, machine: Machine) -> None:
         raise SetupError(f"several replicas can have 1, 2 or 4 chips each, not {size}")
 
 
-def _check_slice(options: EngineOptions, machine: Machine) -> None:
+def _check_slice(options: EngineOptions, machine: TargetMachine) -> None:
     if (options.data_parallel_size or 1) > 1:
         raise SetupError(
             "several hosts make one replica, so they take no --data-parallel-size; "
@@ -166,7 +171,7 @@ def _is_roomy(memory: MemoryPlan, context: int) -> bool:
 
 
 def _remedies(
-    config: ModelConfig, options: EngineOptions, machine: Machine
+    config: ModelConfig, options: EngineOptions, machine: TargetMachine
 ) -> Iterator[dict[str, Any]]:
     """Each smallest set of changes that fits."""
     unused = [name for name, value in _SAVINGS.items() if getattr(options, name) != value]

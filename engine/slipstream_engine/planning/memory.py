@@ -1,12 +1,7 @@
 """The memory plan: from the config alone, what fits on a device and how large the cache is."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
-from typing import Any
-
-import jax
-from jax.dtypes import itemsize_bits
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits
 from slipstream_engine.errors import SetupError
@@ -19,7 +14,7 @@ from slipstream_engine.runtime import batch, page_table, programs
 from slipstream_engine.sampling.sizes import TILE_ROWS
 from slipstream_engine.sizes import ceil_div, format_bytes, round_up
 from slipstream_engine.weights import sharding
-from slipstream_engine.weights.model import Model
+from slipstream_engine.weights.model import Model, device_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,10 +227,3 @@ def _output_bytes(model: Model, limits: Limits) -> int:
         programs.whole_table_type(model, limits),
     )
     return 2 * 2 * 4 * (inputs + results) + 5 * device_bytes(optional)
-
-
-def device_bytes(types: Any) -> int:
-    return sum(
-        math.prod(array.sharding.shard_shape(array.shape)) * itemsize_bits(array.dtype) // 8
-        for array in jax.tree.leaves(types)
-    )

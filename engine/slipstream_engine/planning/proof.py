@@ -6,12 +6,11 @@ from jax.experimental import topologies
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.planning.audit import audit
 from slipstream_engine.planning.compiler_process import Job, answer_with, compiler_name
-from slipstream_engine.planning.memory import device_bytes
 from slipstream_engine.planning.records import CompiledProgram, Proof
 from slipstream_engine.platform import devices
 from slipstream_engine.runtime import programs
 from slipstream_engine.sizes import format_bytes
-from slipstream_engine.weights.model import Model, make_model
+from slipstream_engine.weights.model import Model, device_bytes, make_model
 
 
 def describe_model(job: Job) -> Model:

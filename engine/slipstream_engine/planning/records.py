@@ -10,7 +10,7 @@ from slipstream_engine.options import Quantization
 
 
 @dataclass(frozen=True)
-class Machine:
+class TargetMachine:
     platform: str
     chips: int  # Of all its hosts.
     free_bytes: int  # On each.

@@ -78,13 +78,13 @@ class _Step:
 
     def greedy(self) -> Iterator[_Part]:
         yield _Part(self.vocab + 3 * self.runs + 7 * RUN, 3)
-        if self.sampling.steers:
+        if self.sampling.needs_processors:
             yield _Part(self._blocks() * self.vocab * self._steering + 3 * self.runs + 32 * RUN)
 
     def logprobs(self) -> Iterator[_Part]:
         if (alternatives := self.sampling.logprobs) is not None:
             # After steering, the raw logits' maxima are not known yet.
-            passes = 2 if self.sampling.steers else 1
+            passes = 2 if self.sampling.needs_processors else 1
             yield _Part(passes * (self._blocks() * self.vocab + 3 * self.runs) + 4 * RUN, 3)
             yield _Part(alternatives * (4 * self.runs + 8 * RUN), 3 * alternatives)
 
@@ -99,7 +99,7 @@ class _Step:
             later = range(RUNS_AT_ONCE, k, RUNS_AT_ONCE)
             entering += [(k - done) // 2 for done in later]
         gathered = min(self.runs, RUNS_AT_ONCE) * RUN
-        steering = 2 + self._steering if self.sampling.steers else 0
+        steering = 2 + self._steering if self.sampling.needs_processors else 0
         for tokens in entering:
             merges = self._most_in_a_lane(tokens)
             yield _Part((2 + steering) * gathered + _rounds(merges, gathered), 2 * (merges + 1))
@@ -121,7 +121,7 @@ class _Step:
             yield _Part(_BISECTIONS * self._blocks() * read, _BISECTIONS)
         if sampling.top_p < 1:
             mean = max(mean, -math.log(max(sampling.top_p * _SETTLED_SHARE, 1 / self.vocab)))
-        small = 10 * self.runs + (36 if sampling.steers else 12) * RUN
+        small = 10 * self.runs + (36 if sampling.needs_processors else 12) * RUN
         # Only a pass can show that top-k keeps a draw, and counting the rank takes a second one.
         yield _Part(self._blocks() * read + small, 5)
         tail = [*_poisson_tail(min(mean, math.log(self.vocab * self.shards)))]

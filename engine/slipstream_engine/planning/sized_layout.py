@@ -6,7 +6,7 @@ from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import CHIP_BOUNDS
 from slipstream_engine.planning.memory import plan_memory
-from slipstream_engine.planning.records import Layout, Machine
+from slipstream_engine.planning.records import Layout, TargetMachine
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.weights.model import make_model
 
@@ -14,7 +14,7 @@ from slipstream_engine.weights.model import make_model
 def layout_of_size(
     config: ModelConfig,
     options: EngineOptions,
-    machine: Machine,
+    machine: TargetMachine,
     size: int,
     reason: str = "as --tensor-parallel-size asks",
 ) -> Layout:

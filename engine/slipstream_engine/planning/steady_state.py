@@ -26,7 +26,7 @@ class Lengths(NamedTuple):
     shared: int = 0  # and other sequences hold this much of that in the same pages.
 
 
-class Speed(NamedTuple):
+class ReplicaSpeed(NamedTuple):
     """Of one replica."""
 
     sequences: float  # How many decode in the mean step.
@@ -61,10 +61,10 @@ class SteadyState:
         each = held / self._outputs + 1  # The scheduler keeps a spare page for each sequence.
         return max(1, min(limits.max_sequences, int(limits.page_count / each)))
 
-    def fastest(self) -> Speed:
+    def fastest(self) -> ReplicaSpeed:
         return self.at(self.most_sequences)
 
-    def at(self, sequences: int) -> Speed:
+    def at(self, sequences: int) -> ReplicaSpeed:
         """With so many requests under way at all times."""
         costs, limits = self._costs, self._limits
         prompts = [x.prompt - x.cached for x in self._requests]
@@ -83,7 +83,7 @@ class SteadyState:
             + steps * total([costs.sample(self._sampling, decodes)])
             + self._attention
         )
-        return Speed(self._outputs / steps, seconds / steps, len(prompts) / seconds)
+        return ReplicaSpeed(self._outputs / steps, seconds / steps, len(prompts) / seconds)
 
     def alone(self, request: Lengths) -> tuple[float, float]:
         """The seconds to its first token, and for each other, on a replica with nothing else."""

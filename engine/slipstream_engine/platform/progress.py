@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from rich.console import Console
 from rich.progress import track
@@ -18,26 +18,35 @@ log = logging.getLogger(__name__)
 _LOG_EVERY_SECONDS = 10
 
 
+# The supervisor chooses a stage's timeout and its fallback by the kind, and never by the name.
+StageKind = Literal["open_devices", "check_kernels", "run_programs", "wait", "other"]
+
+
 class Stage(NamedTuple):
-    name: str = "starting"  # It must read well after "while".
-    is_a_wait: bool = False  # For another process, which has its own limit.
+    name: str = "starting"  # Messages put it after the word "while".
+    kind: StageKind = "other"
 
     @property
     def opens_devices(self) -> bool:
-        return self.name in ("opening the TPU", "opening the GPU", "opening the CPU")
+        return self.kind == "open_devices"
 
     @property
     def checks_kernels(self) -> bool:
-        return self.name in ("checking the pallas kernels", "checking the xla kernels")
+        return self.kind == "check_kernels"
 
     @property
     def runs_programs(self) -> bool:
-        return self.name in ("compiling programs", "running each program once")
+        return self.kind == "run_programs"
+
+    @property
+    def is_a_wait(self) -> bool:
+        """Whether this process is waiting for another one, which has its own timeout."""
+        return self.kind == "wait"
 
 
 _stage = Stage()
 _listeners: list[Callable[[Stage], None]] = []
-_telling = threading.RLock()  # Or one thread could tell of a stage that another has just left.
+_lock = threading.RLock()  # Stops one thread from reporting a stage that another has just left.
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
@@ -46,18 +55,22 @@ def log_to_stderr(level: int = logging.INFO) -> None:
         logging.getLogger(package).setLevel(level)
 
 
-def enter_stage(name: str) -> None:
-    """Says what the start is now doing, such as "opening the TPU"."""
-    _enter(Stage(name))
+def enter_stage(name: str, kind: StageKind = "other") -> None:
+    """Reports what start-up is now doing, such as "opening the TPU"."""
+    global _stage
+    log.debug("Stage: %s", name)
+    with _lock:
+        _stage = Stage(name, kind)
+        note_progress()
 
 
 @contextlib.contextmanager
 def waiting_for(what: str) -> Iterator[None]:
-    """A stage that is never taken to have hung. A failure within it keeps its name."""
+    """Enters a stage that has no timeout. If the block fails, the error names this stage."""
     before = _stage
-    _enter(Stage(f"waiting for {what}", is_a_wait=True))
+    enter_stage(f"waiting for {what}", "wait")
     yield
-    _enter(before)
+    enter_stage(before.name, before.kind)
 
 
 def current_stage() -> Stage:
@@ -66,7 +79,7 @@ def current_stage() -> Stage:
 
 def note_progress() -> None:
     """Says that the stage is still getting somewhere. Any thread may call it."""
-    with _telling:
+    with _lock:
         for listener in tuple(_listeners):
             listener(_stage)
 
@@ -81,19 +94,11 @@ def listening(listener: Callable[[Stage], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def with_progress(items: Sequence[T], description: str) -> Iterator[T]:
-    """A stage, in which each item is progress."""
-    enter_stage(description[:1].lower() + description[1:])
+def with_progress(items: Sequence[T], description: str, kind: StageKind = "other") -> Iterator[T]:
+    """Enters a stage, and reports progress after each item."""
+    enter_stage(description[:1].lower() + description[1:], kind)
     for item in _shown(items, description):
         yield item
-        note_progress()
-
-
-def _enter(stage: Stage) -> None:
-    global _stage
-    log.debug("Stage: %s", stage.name)
-    with _telling:
-        _stage = stage
         note_progress()
 
 

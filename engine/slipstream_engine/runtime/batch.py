@@ -151,8 +151,8 @@ def unpack_sample(packed: jax.Array, rows: int) -> SampleInputs:
     return SampleInputs(fields["live"][0], slots, options)
 
 
-def needs_steering(plan: StepPlan) -> bool:
-    return any(map(operator.attrgetter("sampling.steers"), plan.rows))
+def needs_processors(plan: StepPlan) -> bool:
+    return any(map(operator.attrgetter("sampling.needs_processors"), plan.rows))
 
 
 def steering_shapes(rows: int) -> Shapes:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from slipstream_engine.contract import (
     EngineInfo,
     History,
+    Limits,
     Logprobs,
     Masks,
     PendingStep,
@@ -24,25 +25,24 @@ from slipstream_engine.contract import (
 )
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.models import decoder
-from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.platform import compile_cache, host
 from slipstream_engine.platform.progress import enter_stage, note_progress
 from slipstream_engine.runtime import batch, programs
 from slipstream_engine.sampling.records import Sampled
-from slipstream_engine.weights.model import ArrayType, Model
+from slipstream_engine.weights.model import ArrayType, Model, device_bytes
 
 
 class JaxExecutor:
     def __init__(
         self,
         model: Model,
-        plan: MemoryPlan,
+        limits: Limits,
         weights: decoder.Weights[Matrix, jax.Array],
         *,
         dummy: bool = False,
     ) -> None:
-        self.limits = limits = plan.limits
-        self.info = _describe(model, plan, dummy)
+        self.limits = limits
+        self.info = _describe(model, limits, dummy)
         self._model = model
         self._weights = weights
         self._head = decoder.head_of(weights)
@@ -75,7 +75,7 @@ class JaxExecutor:
         plain = StepPlan((span,), (Row(0, 0, 0, Sampling(logprobs=0)),))
         steering = Sampling(presence_penalty=1, logit_bias=((0, 1),))
         steered = StepPlan((span,), (Row(0, 0, 0, steering, history=history),))
-        enter_stage("running each program once")
+        enter_stage("running each program once", "run_programs")
         for kind, size in self.programs:
             if kind in ("forward", "copy"):
                 self._forward(plain._replace(page_copies=((0, 0),) * (kind == "copy")), size)
@@ -112,7 +112,7 @@ class JaxExecutor:
     def _sample(self, plan: StepPlan, masks: Masks | None, rows: int) -> PendingStep:
         if not plan.rows:
             return _Pending(functools.partial(_no_rows, self._hidden))
-        steers = masks or batch.needs_steering(plan)
+        steers = masks or batch.needs_processors(plan)
         size, program = self._smallest("steer" if steers else "sample", rows)
         packed = batch.pack_sample(plan, self.limits, size)
         arguments = (self._head, self._hidden, self._last_tokens, packed)
@@ -190,8 +190,9 @@ def _read_result(rows: tuple[Row, ...], sampled: Sampled) -> StepResult:
     return StepResult(tokens, logprobs)
 
 
-def _describe(model: Model, plan: MemoryPlan, dummy: bool) -> EngineInfo:
+def _describe(model: Model, limits: Limits, dummy: bool) -> EngineInfo:
     on_cpu = model.platform == "cpu"
+    cache = model.cache_types(limits.page_size, limits.page_count)
     return EngineInfo(
         platform=model.platform,
         device=host.processor_name() if on_cpu else model.first_device.device_kind,
@@ -201,6 +202,6 @@ def _describe(model: Model, plan: MemoryPlan, dummy: bool) -> EngineInfo:
         kv_cache_dtype=model.dtype.name if model.kv_cache_dtype == "auto" else model.kv_cache_dtype,
         dummy_weights=dummy,
         kernels=model.kernels.name,
-        weight_bytes=plan.weight_bytes * model.mesh.size,
-        cache_bytes=plan.cache_bytes * model.mesh.size,
+        weight_bytes=device_bytes(model.weight_types()) * model.mesh.size,
+        cache_bytes=device_bytes(cache) * model.mesh.size,
     )

@@ -28,7 +28,7 @@ from slipstream_engine.kernels.interface import Matrix, Pages
 from slipstream_engine.models import decoder
 from slipstream_engine.platform import host
 from slipstream_engine.platform.devices import AXIS
-from slipstream_engine.platform.progress import enter_stage, with_progress
+from slipstream_engine.platform.progress import StageKind, enter_stage, with_progress
 from slipstream_engine.runtime import batch, buckets, page_table
 from slipstream_engine.sampling import processors, sampler
 from slipstream_engine.sampling.records import Sampled
@@ -73,16 +73,19 @@ def compile_programs(
 ) -> dict[Program, Compiled]:
     lowerings = [functools.partial(lower_program, model, limits, program) for program in wanted]
     with as_program_errors(model, running=False):
-        return dict(zip(wanted, compile_all(lowerings, "Compiling programs"), strict=True))
+        compiled = compile_all(lowerings, "Compiling programs", "run_programs")
+    return dict(zip(wanted, compiled, strict=True))
 
 
-def compile_all(lowerings: Sequence[Callable[[], Lowered]], description: str) -> list[Compiled]:
-    enter_stage(description.lower())  # A compiler may end the process before any is done.
+def compile_all(
+    lowerings: Sequence[Callable[[], Lowered]], description: str, kind: StageKind
+) -> list[Compiled]:
+    enter_stage(description.lower(), kind)  # A compiler may end the process before any is done.
     # The compiler lets go of the GIL, and leaves cores idle for much of each program.
     pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_COMPILES_AT_ONCE))
     try:
         futures = [pool.submit(lambda x: x().compile(), lowering) for lowering in lowerings]
-        return [future.result() for future in with_progress(futures, description)]
+        return [future.result() for future in with_progress(futures, description, kind)]
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -19,7 +19,7 @@ from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning import audit
 from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.planning.layout import choose_layout
-from slipstream_engine.planning.records import Machine
+from slipstream_engine.planning.records import TargetMachine
 from slipstream_engine.platform import compile_cache, devices, host
 from slipstream_engine.platform.progress import enter_stage
 from slipstream_engine.runtime import programs
@@ -42,7 +42,7 @@ def load_executor(
     config, options = read_config(checkpoint.config), checkpoint.settle(options)
     sharding.check_shard_count(config, options.tensor_parallel_size or 1)
     platform = host.choose_platform(options.device)
-    enter_stage(f"opening the {platform.upper()}")
+    enter_stage(f"opening the {platform.upper()}", "open_devices")
     found = devices.open_devices(options.device, options.tensor_parallel_size or 1, hosts)
     compile_cache.configure(enabled=options.compile_cache)
     if platform == "tpu":  # Wrong pinning has a fallback of its own, if it shows in this stage.
@@ -71,10 +71,10 @@ def load_executor(
     return executor
 
 
-def _machine_of(platform: str, found: Sequence[Any], hosts: HostOptions) -> Machine:
+def _machine_of(platform: str, found: Sequence[Any], hosts: HostOptions) -> TargetMachine:
     generation = host.tpu_generations()[0] if platform == "tpu" else None
     free_bytes, known = devices.free_memory(found), generation if generation in CHIPS else None
-    return Machine(platform, len(found), free_bytes, hosts.nnodes, generation=known)
+    return TargetMachine(platform, len(found), free_bytes, hosts.nnodes, generation=known)
 
 
 def _checked(setup: Setup) -> Setup:
@@ -95,7 +95,7 @@ def _checked(setup: Setup) -> Setup:
 def _warmed_up(setup: Setup, weights: decoder.Weights[Matrix, jax.Array]) -> JaxExecutor:
     with programs.as_program_errors(setup.model, running=True):
         dummy = setup.options.load_format == "dummy"
-        executor = JaxExecutor(setup.model, setup.plan, weights, dummy=dummy)
+        executor = JaxExecutor(setup.model, setup.plan.limits, weights, dummy=dummy)
     try:
         with programs.as_program_errors(setup.model, running=True):
             devices.wait_for_hosts()

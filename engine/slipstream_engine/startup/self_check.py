@@ -77,7 +77,8 @@ def check_attention(model: Model, limits: Limits) -> float:
     cases = list(itertools.product(scorings, [None, *buckets]))
     lowerings = [functools.partial(check.lower, *case) for case in cases]
     with programs.as_program_errors(model, running=False):
-        done = programs.compile_all(lowerings, f"Checking the {model.kernels.name} kernels")
+        description = f"Checking the {model.kernels.name} kernels"
+        done = programs.compile_all(lowerings, description, "check_kernels")
     compiled = dict(zip(cases, done, strict=True))
     wait_for_hosts()
     largest = 0.0

@@ -1,5 +1,6 @@
 """A model as laid out on a mesh: the types of its weights and cache, before any exists."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import itemsize_bits
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from slipstream_engine.kernels.interface import Kernels, Matrix, Pages
@@ -96,4 +98,12 @@ def make_model(
         quantization=options.quantization,
         kv_cache_dtype=options.kv_cache_dtype,
         compiler_options=TPU_COMPILER_OPTIONS if platform == "tpu" else {},
+    )
+
+
+def device_bytes(types: Any) -> int:
+    """The bytes that a tree of array types takes on one device."""
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * itemsize_bits(array.dtype) // 8
+        for array in jax.tree.leaves(types)
     )

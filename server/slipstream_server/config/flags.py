@@ -285,7 +285,7 @@ log_flags = flag_group(
 device_flags = flag_group(
     _flag("--device", _one_of(engine.Device), "Where to compute."),
     _flag("--compile-cache/--no-compile-cache", bool, "Keep compiled programs, and share them."),
-    _flag("--cpu-kernels", _one_of(engine.CpuKernels), "Force a variant."),
+    _flag("--cpu-kernels", _one_of(engine.CpuKernelVariant), "Force a variant."),
     _flag("--cpu-threads", _COUNT, "Threads of the CPU kernels.  [default: one a physical core]"),
 )
 

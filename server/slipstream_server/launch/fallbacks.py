@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Collection, Sequence
 
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.contract import PROGRAM_FAULT_WARNING, Fallback
 from slipstream_engine.errors import SetupError
 from slipstream_server.config.options import ServerOptions
@@ -21,7 +21,7 @@ def start_replicas(
     assignments: Sequence[Assignment],
     doors: Sequence[Door],
     options: ServerOptions,
-    identity: Identity,
+    identity: ModelIdentity,
 ) -> list[Engine]:
     """What each has loaded, once all are ready. If they become one, it has the first door."""
     taken: dict[Fallback, str] = {}

@@ -10,7 +10,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning.hardware import MEMORY_BYTES
-from slipstream_engine.planning.records import Machine
+from slipstream_engine.planning.records import TargetMachine
 from slipstream_engine.platform import host
 from slipstream_server import worker
 from slipstream_server.launch.huge_pages import warn_of_small_pages
@@ -38,7 +38,9 @@ def member_of_slice(
         warn_of_small_pages()
     else:
         raise SetupError("--nnodes works on v5e, v6e and the CPU")
-    layout = worker.lay_out(config, options, Machine(platform, chips * count, free_bytes, count))
+    layout = worker.lay_out(
+        config, options, TargetMachine(platform, chips * count, free_bytes, count)
+    )
     log.info("Layout: %s", layout)
     options = dataclasses.replace(
         options, tensor_parallel_size=layout.tensor_parallel_size, data_parallel_size=1

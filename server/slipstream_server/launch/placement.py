@@ -11,7 +11,7 @@ from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import MEMORY_BYTES
-from slipstream_engine.planning.records import Layout, Machine
+from slipstream_engine.planning.records import Layout, TargetMachine
 from slipstream_engine.platform import host
 from slipstream_server import worker
 from slipstream_server.launch import pinning
@@ -79,7 +79,7 @@ def _tpu_assignments(
     model: Checkpoint, config: ModelConfig, options: EngineOptions, generation: str
 ) -> list[Assignment]:
     chips = pinning.visible_chips()
-    machine = Machine("tpu", len(chips), MEMORY_BYTES[generation], generation=generation)
+    machine = TargetMachine("tpu", len(chips), MEMORY_BYTES[generation], generation=generation)
     layout = worker.lay_out(config, options, machine)
     log.info("Layout: %s", layout)
     size = layout.tensor_parallel_size
@@ -129,7 +129,7 @@ def _gpu_environments(replicas: int, size: int) -> list[dict[str, str]]:
 def _cpu_places(config: ModelConfig, options: EngineOptions, replicas: int) -> list[_Place]:
     # Planned here, or each would count the same free memory as its own.
     size = options.tensor_parallel_size or 1
-    share = Machine("cpu", size, host.available_memory() // (replicas * size))
+    share = TargetMachine("cpu", size, host.available_memory() // (replicas * size))
     try:
         memory = worker.lay_out(config, options, share).memory
     except SetupError as error:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.contract import Executor, Fallback
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.multihost.member import Member
@@ -40,7 +40,7 @@ def replica_roles(
     assignments: Sequence[Assignment],
     doors: Sequence[Door],
     options: ServerOptions,
-    identity: Identity,
+    identity: ModelIdentity,
     fallbacks: Mapping[Fallback, str],
 ) -> list[Role]:
     """`identity` is the very object in the checkpoint that the assignments open."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
 from slipstream_engine.platform.progress import Stage
 from slipstream_server.processes import control
@@ -37,7 +37,7 @@ class Role:
     start: Callable[["Child"], object]  # What to tell the next process.
     sockets: Sequence[socket.socket]
     environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
-    identity: Identity = field(default_factory=Identity)  # Of the model that it loads.
+    identity: ModelIdentity = field(default_factory=ModelIdentity)  # Of the model that it loads.
     # The seconds that a start may go without progress, in most stages and in opening devices.
     start_timeout: float = math.inf
     opening_timeout: float = math.inf

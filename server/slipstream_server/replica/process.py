@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.contract import Executor, Fallback
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_server import worker
@@ -38,7 +38,7 @@ log = logging.getLogger(MODULE)
 class Start:
     open_executor: Callable[[], Executor] | Member
     # The object that `open_executor` fills in or checks. Pickled together, the two still share it.
-    identity: Identity = field(default_factory=Identity)
+    identity: ModelIdentity = field(default_factory=ModelIdentity)
     queueing: OrchestratorOptions
     step_timeout: float
     host_timeout: float = math.inf

@@ -8,8 +8,9 @@ import sys
 import psutil
 import pytest
 
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
+from slipstream_engine.platform.progress import Stage
 from slipstream_engine.options import SourceOptions
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.options import ServerOptions
@@ -36,7 +37,7 @@ def start(assignments):
     with contextlib.ExitStack() as stack:
         doors = [stack.enter_context(new_door()) for _ in assignments]
         supervisor = stack.enter_context(Supervisor(max_restarts=5, heartbeat_timeout=30))
-        return start_replicas(supervisor, assignments, doors, ServerOptions(), Identity())
+        return start_replicas(supervisor, assignments, doors, ServerOptions(), ModelIdentity())
 
 
 def described(server):
@@ -64,7 +65,7 @@ def test_the_offline_service_falls_back_too(caplog):
 
 def test_a_failure_in_another_stage_is_no_reason_to_fall_back():
     with pytest.raises(SetupError, match=r"^while loading weights, replica 1 failed: .*device$"):
-        start(pair("loading weights", "error"))
+        start(pair(Stage("loading weights"), "error"))
 
 
 def test_a_forced_layout_ends_with_what_to_try():
@@ -158,21 +159,21 @@ def test_a_replica_that_cannot_open_its_chip_ends_in_right_answers_or_an_error(
     assert forced.returncode == 1 and "No such device" in last and "leave out" in last
 
 
-@pytest.mark.parametrize("stage", ["checking the pallas kernels", "compiling programs"])
+@pytest.mark.parametrize("stage", [starts.CHECKING, starts.COMPILING])
 def test_a_kernel_that_crashes_one_replica_gives_way_in_all(caplog, tmp_path, stage):
     (file := tmp_path / "info").write_text(json.dumps({"kernels": "xla"}))
     with_xla = {"open_with_xla": functools.partial(starts.described_in, file)}
     crashing = starts.assignment(starts.fail, stage, "crash", **with_xla)
     engines = start([starts.assignment(starts.wait_for_another, **with_xla), crashing])
     (warning,) = caplog.messages
-    assert f"while {stage}, replica 1 was killed" in warning
+    assert f"while {stage.name}, replica 1 was killed" in warning
     assert [(x.info.kernels, x.info.fallbacks) for x in engines] == [
         ("xla", {"kernels": warning})
     ] * 2
 
 
 def test_an_error_that_a_replica_explains_is_not_blamed_on_the_kernel():
-    failing = starts.assignment(starts.fail, "compiling programs", "error", open_with_xla=print)
+    failing = starts.assignment(starts.fail, starts.COMPILING, "error", open_with_xla=print)
     with pytest.raises(SetupError, match="No such device"):
         start([failing])
 
@@ -181,7 +182,7 @@ def test_replicas_that_fail_with_both_attentions_become_one(tmp_path):
     (file := tmp_path / "info").write_text("{}")
     working, failing = (
         functools.partial(starts.described_in, file),
-        functools.partial(starts.fail, "checking the xla kernels", "error"),
+        functools.partial(starts.fail, starts.CHECKING, "error"),
     )
     one = starts.assignment(working, open_with_xla=working)
     (engine,) = start([starts.assignment(failing, open_with_xla=failing, fallback=one)] * 2)

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.launch.replicas import Assignment, replica_roles
@@ -147,7 +147,11 @@ def test_a_restart_that_hangs_counts_as_a_failure(tmp_path, monkeypatch):
     )
     with new_door() as door, supervisor.Supervisor(max_restarts=1, heartbeat_timeout=2) as watch:
         watch.await_ready(
-            [child := watch.add(*replica_roles([opener], [door], ServerOptions(), Identity(), {}))]
+            [
+                child := watch.add(
+                    *replica_roles([opener], [door], ServerOptions(), ModelIdentity(), {})
+                )
+            ]
         )
         watch.is_starting = False
         stuck.touch()

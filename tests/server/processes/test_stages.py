@@ -6,7 +6,7 @@ import functools
 
 import pytest
 
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import HostOptions
 from slipstream_server.config.options import ServerOptions
@@ -27,7 +27,7 @@ def supervised():
         def start(*openers):
             doors = [stack.enter_context(new_door()) for _ in openers]
             assignments = list(map(starts.assignment, openers))
-            roles = replica_roles(assignments, doors, ServerOptions(), Identity(), {})
+            roles = replica_roles(assignments, doors, ServerOptions(), ModelIdentity(), {})
             return supervisor, list(map(supervisor.add, roles))
 
         supervisor = stack.enter_context(Supervisor(max_restarts=0, heartbeat_timeout=30))
@@ -69,7 +69,7 @@ def outlive_the_hung(supervisor, hung, alive):
     assert all(child.link for child in alive), supervisor.failure
 
 
-HANG = functools.partial(starts.fail, "checking the kernels", "hang")
+HANG = functools.partial(starts.fail, starts.CHECKING, "hang")
 
 
 def test_a_hang_ends_with_its_stage_and_slow_work_goes_on(supervised):

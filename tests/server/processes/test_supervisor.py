@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from slipstream_engine.checkpoints.identity import Identity
+from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
 from slipstream_engine.platform import host
 from slipstream_server.config.options import ServerOptions
@@ -31,7 +31,7 @@ def start(*assignments):
     with contextlib.ExitStack() as stack:
         doors = [stack.enter_context(new_door()) for _ in assignments]
         supervisor = stack.enter_context(Supervisor(max_restarts=5, heartbeat_timeout=30))
-        roles = replica_roles(assignments, doors, ServerOptions(), Identity(), {})
+        roles = replica_roles(assignments, doors, ServerOptions(), ModelIdentity(), {})
         supervisor.await_ready(list(map(supervisor.add, roles)))
 
 

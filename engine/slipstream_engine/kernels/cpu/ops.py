@@ -32,7 +32,7 @@ _PROLOGUE_CODES: dict[object, int] = {None: 0, "norm": 1, Gate("silu"): 2, Gate(
 _INT4_DEPTH = 4  # As in dot.h.
 
 
-class Layout(NamedTuple):
+class PackingLayout(NamedTuple):
     """A variant's constants, read from its library. dot.h and linear.h explain them."""
 
     block_channels: int
@@ -47,7 +47,7 @@ class CpuKernels:
     """Between kernels, activations are float32 whatever the dtype: CPUs compute in nothing less."""
 
     name: str
-    layout: Layout
+    layout: PackingLayout
     dtype: np.dtype[Any]  # Of the cache, and of weights that are not quantized.
 
     @property
@@ -160,7 +160,9 @@ def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKer
     library = _register(variant)
     library.slipstream_set_threads(threads)
     library.slipstream_layout.restype = ctypes.POINTER(ctypes.c_int32)
-    return CpuKernels(variant, Layout(*library.slipstream_layout()[: len(Layout._fields)]), dtype)
+    return CpuKernels(
+        variant, PackingLayout(*library.slipstream_layout()[: len(PackingLayout._fields)]), dtype
+    )
 
 
 @functools.cache

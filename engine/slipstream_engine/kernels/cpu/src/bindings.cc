@@ -148,7 +148,7 @@ EXPORT XLA_FFI_Error* slipstream_allocate(XLA_FFI_CallFrame* frame) {
 
 EXPORT void slipstream_set_threads(int threads) { thread_count = threads; }
 
-// In the order of the fields of ops.Layout.
+// In the order of the fields of ops.PackingLayout.
 EXPORT const int32_t* slipstream_layout() {
   static const int32_t layout[] = {kBlockChannels, kInputUnit, Int8Dot::kDepth, Int8Dot::kOffset,
                                    kStrip};

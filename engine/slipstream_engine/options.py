@@ -3,7 +3,7 @@
 import contextlib
 import ipaddress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Device = Literal["auto", "tpu", "gpu", "cpu"]
 Dtype = Literal["auto", "bfloat16", "float32"]
@@ -71,3 +71,28 @@ class EngineOptions:
     tpu_queries_per_block: int | None = None
     tpu_unroll: bool = False
     tpu_bounds_checks: bool = True
+
+
+class PlatformDefaults(NamedTuple):
+    """What the options of the same names default to on one platform. None is no limit."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    max_prefill_beside_decodes: int | None = None
+    kv_cache_memory_bytes: int | None = None
+
+
+PLATFORM_DEFAULTS = {
+    # A CPU shares its memory with everything else, and takes milliseconds for each prompt token.
+    "cpu": PlatformDefaults(
+        max_num_seqs=64,
+        max_num_batched_tokens=512,
+        block_size=16,
+        max_prefill_beside_decodes=64,
+        kv_cache_memory_bytes=2 * 2**30,
+    ),
+    "gpu": PlatformDefaults(max_num_seqs=256, max_num_batched_tokens=2048, block_size=32),
+    # Each page is one copy from HBM, and starting a copy takes about as long as moving 16 KiB.
+    "tpu": PlatformDefaults(max_num_seqs=256, max_num_batched_tokens=2048, block_size=128),
+}

@@ -5,7 +5,7 @@ import re
 
 from slipstream_bench.qualify.stage import Findings, Turn
 from slipstream_bench.results.records import Check
-from slipstream_server.cli.doctor_checks import Machine, examine
+from slipstream_server.cli.doctor_checks import System, examine
 
 _RUNTIME_VARIABLE = re.compile(r"(LIB|CLOUD_)?TPU_|XLA_|JAX_|PJRT_|CUDA_VISIBLE")
 # The others may hold a host's name or a path.
@@ -13,7 +13,7 @@ _HARMLESS_VARIABLE = re.compile(r"_(BOUNDS|TYPE|TOPOLOGY|CHIPS|ID|QUERY|PLATFORM
 
 
 def doctor(turn: Turn) -> Findings:
-    for subject, finding in examine(Machine.this_one()).items():
+    for subject, finding in examine(System.current()).items():
         if finding.level == "ok":
             yield Check(subject, "passed", finding.fact)
         else:

@@ -8,7 +8,7 @@ import msgspec
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results.records import LoadResult, Projection, Record
 from slipstream_engine.sizes import format_bytes
-from slipstream_server.telemetry.environment import Machine
+from slipstream_server.telemetry.environment import MachineSpec
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def sampling_words(
     return ", ".join(filter(None, words))
 
 
-def machine_words(machine: Machine) -> str:
+def machine_words(machine: MachineSpec) -> str:
     words = f"{machine.cores} cores of {machine.processor}"
     if machine.instructions:
         words += f" ({', '.join(machine.instructions)})"

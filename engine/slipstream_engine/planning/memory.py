@@ -1,14 +1,13 @@
 """The memory plan: from the config alone, what fits on a device and how large the cache is."""
 
 import dataclasses
-from dataclasses import dataclass
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.reference_blocking import XlaBlocking, choose_xla_blocking
 from slipstream_engine.kernels.tpu.blocking import Blocking
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.options import EngineOptions
+from slipstream_engine.options import PLATFORM_DEFAULTS, EngineOptions, PlatformDefaults
 from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.runtime import batch, page_table, programs
 from slipstream_engine.sampling.sizes import TILE_ROWS
@@ -16,38 +15,8 @@ from slipstream_engine.sizes import ceil_div, format_bytes, round_up
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import Model, device_bytes
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Defaults:
-    max_sequences: int
-    max_step_tokens: int
-    max_prefill_beside_decodes: int | None
-    page_size: int
-    usable_share: float  # Of free memory. The rest is for fragmentation, and code off a TPU.
-    max_cache_bytes: int | None
-
-
-# A CPU shares its memory with everything else, and takes milliseconds for each prompt token.
-_CPU = _Defaults(
-    max_sequences=64,
-    max_step_tokens=512,
-    max_prefill_beside_decodes=64,
-    page_size=16,
-    usable_share=0.9,
-    max_cache_bytes=2 * 2**30,
-)
-_GPU = _Defaults(
-    max_sequences=256,
-    max_step_tokens=2048,
-    max_prefill_beside_decodes=None,
-    page_size=32,
-    usable_share=0.95,
-    max_cache_bytes=None,
-)
-# Each page is one copy from HBM, and starting a copy takes about as long as moving 16 KiB.
-_TPU = dataclasses.replace(_GPU, page_size=128, usable_share=0.99)
-_DEFAULTS = {"cpu": _CPU, "gpu": _GPU, "tpu": _TPU}
-
+# The share of free memory to plan with. The rest is for fragmentation and, off a TPU, for code.
+_USABLE_SHARE = {"cpu": 0.9, "gpu": 0.95, "tpu": 0.99}
 # Scoring a prompt takes a row for each token, so a step has this many however few the slots.
 _MIN_ROWS = 64
 # A context that memory would cut below this is of little use, so it has to be asked for.
@@ -68,7 +37,7 @@ class DoesNotFit(SetupError):
 def plan_memory(
     model: Model, options: EngineOptions, free_bytes: int, max_cache_bytes: int | None = None
 ) -> MemoryPlan:
-    defaults = _DEFAULTS[model.platform]
+    defaults = PLATFORM_DEFAULTS[model.platform]
     limits = _wanted_limits(model, options, defaults)
     page_bytes = device_bytes(model.cache_types(limits.page_size, 1))
     bare = MemoryPlan(
@@ -81,7 +50,7 @@ def plan_memory(
         output_bytes=_output_bytes(model, limits),
         notice=None,
     )
-    usable = int(free_bytes * defaults.usable_share)
+    usable = int(free_bytes * _USABLE_SHARE[model.platform])
     room = usable - bare.total_bytes
     if room < page_bytes:
         raise DoesNotFit(
@@ -100,8 +69,8 @@ def plan_memory(
         page_count = asked // page_bytes
     else:
         page_count = min(room // page_bytes, limits.max_sequences * sequence_pages)
-        if defaults.max_cache_bytes:
-            capped = max(sequence_pages, defaults.max_cache_bytes // page_bytes)
+        if defaults.kv_cache_memory_bytes:
+            capped = max(sequence_pages, defaults.kv_cache_memory_bytes // page_bytes)
             page_count = min(page_count, capped)
         if max_cache_bytes is not None:
             page_count = min(page_count, max_cache_bytes // page_bytes)
@@ -128,7 +97,7 @@ def plan_memory(
     )
 
 
-def _wanted_limits(model: Model, options: EngineOptions, defaults: _Defaults) -> Limits:
+def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefaults) -> Limits:
     """The limits before memory has its say, with no pages yet."""
     trained = model.config.max_positions
     if options.max_model_len and options.max_model_len > trained:
@@ -148,7 +117,7 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: _Defaults) ->
         max_step_tokens=tokens,
         max_step_rows=min(tokens, rows),
         max_prefill_beside_decodes=min(beside, tokens),
-        page_size=options.block_size or defaults.page_size,
+        page_size=options.block_size or defaults.block_size,
         page_count=0,
         long_rope_above=model.config.long_rope_above,
     )
@@ -156,11 +125,11 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: _Defaults) ->
 
 def step_sizes(options: EngineOptions, platform: str) -> tuple[int, int]:
     """The most tokens in a step, and the most sequences."""
-    defaults = _DEFAULTS[platform]
+    defaults = PLATFORM_DEFAULTS[platform]
     tokens = options.max_num_batched_tokens or max(
-        defaults.max_step_tokens, options.max_num_seqs or 0
+        defaults.max_num_batched_tokens, options.max_num_seqs or 0
     )
-    sequences = options.max_num_seqs or min(defaults.max_sequences, tokens)
+    sequences = options.max_num_seqs or min(defaults.max_num_seqs, tokens)
     if sequences > tokens:
         raise SetupError(
             f"--max-num-batched-tokens {tokens} must be at least --max-num-seqs {sequences}, "

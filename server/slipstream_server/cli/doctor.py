@@ -3,7 +3,7 @@
 import click
 
 from slipstream_engine.errors import SetupError
-from slipstream_server.cli.doctor_checks import Machine, examine
+from slipstream_server.cli.doctor_checks import System, examine
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
@@ -19,7 +19,7 @@ def doctor() -> None:
     Example:
       slipstream doctor
     """
-    findings = examine(Machine.this_one())
+    findings = examine(System.current())
     width = max(map(len, findings))
     for subject, finding in findings.items():
         level = click.style(f"{finding.level:4}", fg=_COLOURS[finding.level])

@@ -28,7 +28,7 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Machine:
+class System:
     """All that the checks read, so that a test can make one up."""
 
     root: Path
@@ -40,7 +40,7 @@ class Machine:
     free_bytes: Callable[[Path], int]
 
     @classmethod
-    def this_one(cls) -> "Machine":
+    def current(cls) -> "System":
         return cls(
             root=Path("/"),
             environ={"HOME": os.path.expanduser("~"), **os.environ},
@@ -67,36 +67,36 @@ class Machine:
         )
 
 
-def examine(machine: Machine) -> dict[str, Finding]:
-    chips = host.tpu_chip_count(machine.at("/sys/bus/pci/devices"))
+def examine(system: System) -> dict[str, Finding]:
+    chips = host.tpu_chip_count(system.at("/sys/bus/pci/devices"))
     count = f"{chips} on the PCI bus" if chips else "none, so the other TPU checks are skipped"
     findings = {"TPU chips": Finding("ok", count)}
     if chips:
         findings |= {
-            "Device access": _device_access(machine, chips),
-            "Chip holders": _chip_holders(machine),
-            "Locked memory": _locked_memory(machine),
-            "Huge pages": _huge_pages(machine),
-            "libtpu": _libtpu(machine),
-            "libtpu's logs": _log_folder(machine),
-            "libtpu's lock": _lock_file(machine),
+            "Device access": _device_access(system, chips),
+            "Chip holders": _chip_holders(system),
+            "Locked memory": _locked_memory(system),
+            "Huge pages": _huge_pages(system),
+            "libtpu": _libtpu(system),
+            "libtpu's logs": _log_folder(system),
+            "libtpu's lock": _lock_file(system),
         }
     return findings | {
-        "Python": _python(machine),
-        "C++ compiler": _compiler(machine, needed=not chips),
-        "Free disk": _free_disk(machine),
-        "Hub token": _hub_token(machine),
+        "Python": _python(system),
+        "C++ compiler": _compiler(system, needed=not chips),
+        "Free disk": _free_disk(system),
+        "Hub token": _hub_token(system),
     }
 
 
-def _chip_nodes(machine: Machine) -> list[str]:
+def _chip_nodes(system: System) -> list[str]:
     """v5e and later are opened through VFIO, older chips through a driver of their own."""
-    nodes = [*machine.root.glob("dev/vfio/[0-9]*"), *machine.root.glob("dev/accel[0-9]*")]
-    return sorted(f"/{node.relative_to(machine.root)}" for node in nodes)
+    nodes = [*system.root.glob("dev/vfio/[0-9]*"), *system.root.glob("dev/accel[0-9]*")]
+    return sorted(f"/{node.relative_to(system.root)}" for node in nodes)
 
 
-def _device_access(machine: Machine, chips: int) -> Finding:
-    nodes = _chip_nodes(machine)
+def _device_access(system: System, chips: int) -> Finding:
+    nodes = _chip_nodes(system)
     if len(nodes) < chips:
         return Finding(
             "fail",
@@ -106,9 +106,9 @@ def _device_access(machine: Machine, chips: int) -> Finding:
             "Create the VM with a TPU image (v2-alpha-tpuv5-lite for v5e). "
             "In a container, pass /dev/vfio through.",
         )
-    if machine.at("/dev/vfio/vfio").exists():
+    if system.at("/dev/vfio/vfio").exists():
         nodes.append("/dev/vfio/vfio")
-    if closed := [node for node in nodes if not machine.may_write(machine.at(node))]:
+    if closed := [node for node in nodes if not system.may_write(system.at(node))]:
         return Finding(
             "fail",
             f"this user cannot open {', '.join(closed)}",
@@ -117,10 +117,10 @@ def _device_access(machine: Machine, chips: int) -> Finding:
     return Finding("ok", f"this user can open all {len(nodes)} nodes")
 
 
-def _holders(machine: Machine, paths: list[str]) -> tuple[list[str], bool]:
+def _holders(system: System, paths: list[str]) -> tuple[list[str], bool]:
     """The processes that have one of the paths open, and whether any process was hidden."""
     holders, hidden = [], False
-    for process in sorted(machine.root.glob("proc/[0-9]*"), key=lambda path: int(path.name)):
+    for process in sorted(system.root.glob("proc/[0-9]*"), key=lambda path: int(path.name)):
         try:
             opened = set()
             for descriptor in (process / "fd").iterdir():
@@ -137,8 +137,8 @@ def _holders(machine: Machine, paths: list[str]) -> tuple[list[str], bool]:
     return holders, hidden
 
 
-def _chip_holders(machine: Machine) -> Finding:
-    holders, hidden = _holders(machine, _chip_nodes(machine))
+def _chip_holders(system: System) -> Finding:
+    holders, hidden = _holders(system, _chip_nodes(system))
     if holders:
         return Finding(
             "warn",
@@ -155,19 +155,19 @@ def _chip_holders(machine: Machine) -> Finding:
     return Finding("ok", "none")
 
 
-def _locked_memory(machine: Machine) -> Finding:
-    if machine.locked_memory == resource.RLIM_INFINITY:
+def _locked_memory(system: System) -> Finding:
+    if system.locked_memory == resource.RLIM_INFINITY:
         return Finding("ok", "unlimited")
     return Finding(
         "warn",
-        f"limited to {machine.locked_memory // 1024:,} KiB, and libtpu pins gigabytes",
+        f"limited to {system.locked_memory // 1024:,} KiB, and libtpu pins gigabytes",
         "In this shell: sudo prlimit --pid $$ --memlock=unlimited. "
         "In a systemd unit: LimitMEMLOCK=infinity",
     )
 
 
-def _huge_pages(machine: Machine) -> Finding:
-    if host.lacks_huge_pages(setting := machine.at(host.HUGE_PAGES)):
+def _huge_pages(system: System) -> Finding:
+    if host.lacks_huge_pages(setting := system.at(host.HUGE_PAGES)):
         return Finding(
             "warn",
             "transparent huge pages are off, so the TPU may be slow to start and stop",
@@ -176,8 +176,8 @@ def _huge_pages(machine: Machine) -> Finding:
     return Finding("ok", "on" if setting.exists() else "this kernel does not show the setting")
 
 
-def _libtpu(machine: Machine) -> Finding:
-    jax, libtpu = machine.package("jax"), machine.package("libtpu")
+def _libtpu(system: System) -> Finding:
+    jax, libtpu = system.package("jax"), system.package("libtpu")
     if not jax or not libtpu:
         return Finding("fail", f"{'libtpu' if jax else 'JAX'} is not installed", _INSTALL_LIBTPU)
     wanted = re.search(r"^libtpu ?==([\d.]*\d)", "\n".join(jax.requires or []), re.MULTILINE)
@@ -190,43 +190,43 @@ def _libtpu(machine: Machine) -> Finding:
     return Finding("ok", f"{libtpu.version}, with JAX {jax.version}")
 
 
-def _log_folder(machine: Machine) -> Finding:
-    folder = machine.setting("TPU_LOG_DIR", "/tmp/tpu_logs")
+def _log_folder(system: System) -> Finding:
+    folder = system.setting("TPU_LOG_DIR", "/tmp/tpu_logs")
     if folder == "disabled":
         return Finding("ok", "turned off by TPU_LOG_DIR")
-    nearest = machine.nearest(folder)
-    if nearest.is_dir() and machine.may_write(nearest):
+    nearest = system.nearest(folder)
+    if nearest.is_dir() and system.may_write(nearest):
         return Finding("ok", folder)
     return Finding(
         "fail", f"this user cannot write in {folder}", "Set TPU_LOG_DIR to a folder of your own."
     )
 
 
-def _lock_file(machine: Machine) -> Finding:
-    if not machine.at(_LOCK_FILE).exists():
+def _lock_file(system: System) -> Finding:
+    if not system.at(_LOCK_FILE).exists():
         return Finding("ok", "free")
-    if holders := _holders(machine, [_LOCK_FILE])[0]:
+    if holders := _holders(system, [_LOCK_FILE])[0]:
         return Finding(
             "warn",
             f"held by process {', '.join(holders)}",
             "End that process before starting another server.",
         )
     remedy = f"If nothing is using libtpu: sudo rm {_LOCK_FILE}"
-    if machine.may_write(machine.at(_LOCK_FILE)):
+    if system.may_write(system.at(_LOCK_FILE)):
         return Finding("warn", f"{_LOCK_FILE} was left behind", remedy)
     return Finding("fail", f"{_LOCK_FILE} belongs to another user", remedy)
 
 
-def _python(machine: Machine) -> Finding:
-    version = ".".join(map(str, machine.python))
-    if machine.python >= (3, 11):
+def _python(system: System) -> Finding:
+    version = ".".join(map(str, system.python))
+    if system.python >= (3, 11):
         return Finding("ok", version)
     return Finding("fail", f"{version} is older than 3.11", "`make serve` brings a newer one.")
 
 
-def _compiler(machine: Machine, *, needed: bool) -> Finding:
+def _compiler(system: System, *, needed: bool) -> Finding:
     try:
-        return Finding("ok", host.find_compiler(machine.environ)[0])
+        return Finding("ok", host.find_compiler(system.environ)[0])
     except SetupError as error:
         cause, _, remedy = str(error).partition("; ")
     if not needed:
@@ -235,21 +235,21 @@ def _compiler(machine: Machine, *, needed: bool) -> Finding:
     return Finding("warn", f"{cause}, so the CPU will be many times slower", remedy)
 
 
-def _hub_home(machine: Machine) -> str:
-    cache = machine.setting("XDG_CACHE_HOME", f"{machine.environ['HOME']}/.cache")
-    return machine.setting("HF_HOME", f"{cache}/huggingface")
+def _hub_home(system: System) -> str:
+    cache = system.setting("XDG_CACHE_HOME", f"{system.environ['HOME']}/.cache")
+    return system.setting("HF_HOME", f"{cache}/huggingface")
 
 
-def _free_disk(machine: Machine) -> Finding:
-    folder = machine.setting("HF_HUB_CACHE", f"{_hub_home(machine)}/hub")
-    nearest = machine.nearest(folder)
-    if not machine.may_write(nearest):
+def _free_disk(system: System) -> Finding:
+    folder = system.setting("HF_HUB_CACHE", f"{_hub_home(system)}/hub")
+    nearest = system.nearest(folder)
+    if not system.may_write(nearest):
         return Finding(
             "warn",
             f"this user cannot download models to {folder}",
             "Set HF_HUB_CACHE to a folder of your own.",
         )
-    free = machine.free_bytes(nearest)
+    free = system.free_bytes(nearest)
     fact = f"{free / _GIB:.1f} GiB for models in {folder}"
     if free >= 20 * _GIB:
         return Finding("ok", fact)
@@ -261,14 +261,14 @@ def _free_disk(machine: Machine) -> Finding:
     )
 
 
-def _hub_token(machine: Machine) -> Finding:
+def _hub_token(system: System) -> Finding:
     """Reads it as the hub's client does. That client's own function may use the network."""
     remedy = "Set HF_TOKEN, or run `hf auth login`."
-    source, token = "HF_TOKEN", machine.environ.get("HF_TOKEN", "").strip()
+    source, token = "HF_TOKEN", system.environ.get("HF_TOKEN", "").strip()
     if not token:
-        source = machine.setting("HF_TOKEN_PATH", f"{_hub_home(machine)}/token")
+        source = system.setting("HF_TOKEN_PATH", f"{_hub_home(system)}/token")
         try:
-            token = machine.at(source).read_text("utf-8", errors="replace").strip()
+            token = system.at(source).read_text("utf-8", errors="replace").strip()
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:

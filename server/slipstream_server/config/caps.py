@@ -31,9 +31,9 @@ class Caps:
 
     def check(self, cap: str, count: int, what: str, param: str | None = None) -> None:
         if count > getattr(self, cap):
-            raise self.passed(cap, f"{count} {what}", param)
+            raise self.exceeded(cap, f"{count} {what}", param)
 
-    def passed(self, cap: str, found: str, param: str | None = None) -> InvalidRequest:
+    def exceeded(self, cap: str, found: str, param: str | None = None) -> InvalidRequest:
         return InvalidRequest(
             f"the request has {found}, and the limit is {getattr(self, cap)} ({flag_of(cap)})",
             param=param,

@@ -135,7 +135,7 @@ class Generation:
             self.fail(NotReading(f"{self._room} tokens lay unread (--max-unread-tokens)"))
         else:
             found = "more tokens and logprobs than a reply that is not streamed may hold"
-            self.fail(self._caps.passed("max_request_tokens", found))
+            self.fail(self._caps.exceeded("max_request_tokens", found))
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

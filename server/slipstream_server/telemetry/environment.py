@@ -22,7 +22,7 @@ _CODE = ("benchmarks/recipes", "benchmarks/slipstream_bench", "engine", "protos"
 _VECTOR_FLAGS = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp", "sve")
 
 
-class Machine(msgspec.Struct, frozen=True, kw_only=True):
+class MachineSpec(msgspec.Struct, frozen=True, kw_only=True):
     processor: str
     cores: int
     instructions: tuple[str, ...] = ()
@@ -35,7 +35,7 @@ class Machine(msgspec.Struct, frozen=True, kw_only=True):
 class Environment(msgspec.Struct, frozen=True, kw_only=True):
     commit: str | None = None  # With "-modified" after it, if the code has changed since.
     packages: dict[str, str] = {}
-    machine: Machine
+    machine: MachineSpec
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def this_environment() -> Environment:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             packages[name] = importlib.metadata.version(name)
     tpus, flags = host.tpu_generations(), host.processor_flags()
-    machine = Machine(
+    machine = MachineSpec(
         processor=host.processor_name(),
         cores=host.usable_cores(),
         instructions=tuple(flag for flag in _VECTOR_FLAGS if flag in flags),

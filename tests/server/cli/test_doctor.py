@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from slipstream_engine.errors import SetupError
 from slipstream_server.cli.doctor import doctor
-from slipstream_server.cli.doctor_checks import Machine, examine
+from slipstream_server.cli.doctor_checks import System, examine
 
 TOKEN = "hf_madeUpForThisTest"
 TOKEN_FILE = "home/.cache/huggingface/token"
@@ -49,7 +49,7 @@ def vm(tmp_path):
     write(tmp_path / "bin/g++", mode=0o755)
     install(tmp_path, "jax", "0.10.2", 'libtpu==0.0.42.*; extra == "tpu"')
     install(tmp_path, "libtpu", "0.0.42.1")
-    return Machine(
+    return System(
         root=tmp_path,
         environ={"HOME": "/home", "PATH": str(tmp_path / "bin")},
         python=(3, 11, 7),
@@ -163,7 +163,7 @@ def test_no_secret_is_printed(vm, monkeypatch, token, in_file):
         write(vm.root / TOKEN_FILE, token)
     else:
         vm = with_variables(vm, HF_TOKEN=token)
-    monkeypatch.setattr(Machine, "this_one", lambda: vm)
+    monkeypatch.setattr(System, "current", lambda: vm)
     result = CliRunner().invoke(doctor)
     assert result.exit_code == 0  # Warnings only.
     assert ("stray" if '"' in token else "found in") in result.output
@@ -172,7 +172,7 @@ def test_no_secret_is_printed(vm, monkeypatch, token, in_file):
 
 def test_a_failure_prints_its_remedy_and_is_an_error(vm, monkeypatch):
     (vm.root / "dev/vfio/1").chmod(0)
-    monkeypatch.setattr(Machine, "this_one", lambda: vm)
+    monkeypatch.setattr(System, "current", lambda: vm)
     result = CliRunner().invoke(doctor)
     assert "sudo chown $USER /dev/vfio/1\n" in result.output
     assert isinstance(result.exception, SetupError)
@@ -184,8 +184,8 @@ def test_on_this_machine_it_loads_no_jax_and_opens_no_socket():
 import sys
 events = []
 sys.addaudithook(lambda event, _: events.append(event))
-from slipstream_server.cli.doctor_checks import Machine, examine
-assert examine(Machine.this_one())["Python"].level == "ok"
+from slipstream_server.cli.doctor_checks import System, examine
+assert examine(System.current())["Python"].level == "ok"
 print([name for name in [*sys.modules, *events] if name.startswith(("jax", "libtpu", "socket."))])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

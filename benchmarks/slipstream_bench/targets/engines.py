@@ -58,8 +58,7 @@ class Engine:
             if uses_file
             else GenerationDefaults()
         )
-        names = vars(found).keys() & {field.name for field in dataclasses.fields(Sampling)}
-        return Sampling(**{name: getattr(found, name) for name in names})
+        return found.sampling
 
     def with_own_tokenizer(self, workload: Workload) -> Workload:
         """A data set is measured with the model's tokenizer, unless the workload names one."""

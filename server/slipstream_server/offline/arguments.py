@@ -13,14 +13,15 @@ from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server.api.openai.requests import ChatBody, GenerationBody
 from slipstream_server.config import flags
 from slipstream_server.config.caps import DEFAULT_CAPS
-from slipstream_server.service.params import Settings, parse
+from slipstream_server.service.request_model import parse
+from slipstream_server.service.sampling_params import SamplingParams
 
-Checked = TypeVar("Checked", bound=Settings)
+Checked = TypeVar("Checked", bound=SamplingParams)
 
 _ONLY_FOR_SERVERS = ("max_queued_requests", "shutdown_timeout", "stats_interval")
 
 
-class CommonSettings(Settings):
+class CommonSettings(SamplingParams):
     n: Annotated[int, Field(ge=1, le=DEFAULT_CAPS.max_completions)] = 1
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 

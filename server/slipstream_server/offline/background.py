@@ -80,5 +80,5 @@ class BackgroundService:
             task.cancel()
         if self._service:
             await self._service.drain(0)
-            self._service.offload.close()
-            self._service.offload_template.close()
+            self._service.threads.close()
+            self._service.template_threads.close()

@@ -11,10 +11,11 @@ from slipstream_server.errors import ServiceError, Unavailable
 from slipstream_server.offline.arguments import CommonSettings, PromptSettings
 from slipstream_server.offline.opening import Restarts
 from slipstream_server.offline.results import Result, result_of
-from slipstream_server.service.chat import AnswerReader, prepare_chat
-from slipstream_server.service.generation import GenerationOptions
-from slipstream_server.service.params import parse
+from slipstream_server.service.chat import prepare_chat
+from slipstream_server.service.generation_options import GenerationOptions, generation_options
+from slipstream_server.service.request_model import parse
 from slipstream_server.service.service import Service
+from slipstream_server.text.tools.answer_reader import AnswerReader
 from slipstream_server.text.tools.answer_shape import AnswerShape
 
 log = logging.getLogger(__name__)
@@ -42,13 +43,16 @@ class Batch:
     async def complete(
         self, service: Service, prompts: Sequence[str | list[int]], settings: PromptSettings
     ) -> None:
-        jobs, options = [], settings.generation_options(service.defaults, settings.logprobs)
+        jobs = []
+        options = generation_options(
+            settings, service.defaults, settings.grammar(), settings.logprobs
+        )
         for index, prompt in enumerate(prompts):
             with _naming(name := f"prompt {index}"):
                 if isinstance(prompt, str):
                     special = settings.add_special_tokens
-                    prompt = await service.encode(prompt, add_special_tokens=special)
-                service.max_tokens_for(prompt, options)
+                    prompt = await service.inputs.encode(prompt, add_special_tokens=special)
+                service.inputs.max_tokens_for(prompt, options)
             jobs.append(_Job(name, prompt, options))
         await self._run(service, jobs)
 
@@ -64,7 +68,7 @@ class Batch:
             with _naming(name := f"conversation {index}"):
                 chat = parse(ChatBody, {**chat_keywords, "messages": messages}).chat()
                 ready = await prepare_chat(service, chat, settings, settings.logprobs)
-                service.max_tokens_for(ready.prompt, ready.options)
+                service.inputs.max_tokens_for(ready.prompt, ready.options)
             jobs.append(_Job(name, ready.prompt, ready.options, ready.new_reader))
         await self._run(service, jobs)
 

@@ -1,13 +1,13 @@
-"""A chat as every front end states it, made into a prompt, options and a way to read the answer."""
+"""Turns a chat into a prompt, generation options and a parser for the output."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.service.generation import GenerationOptions
+from slipstream_server.service.generation_options import GenerationOptions, generation_options
 from slipstream_server.service.json_shape import check_shapes
-from slipstream_server.service.params import Settings
+from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.service import Service
 from slipstream_server.service.unknown_keys import note_ignored
 from slipstream_server.text.templates.chat_template import Message
@@ -22,32 +22,7 @@ from slipstream_server.text.tokenizers.tokenizer import Tokenizer
 from slipstream_server.text.tools.answer_grammar import answer_grammar
 from slipstream_server.text.tools.answer_reader import AnswerReader
 from slipstream_server.text.tools.answer_shape import AnswerShape, thinking_after
-from slipstream_server.text.tools.types import (
-    CallArguments,
-    CallStart,
-    Content,
-    Named,
-    Piece,
-    Reasoning,
-    Tool,
-    ToolChoice,
-    callable_tools,
-)
-
-__all__ = [
-    "AnswerReader",
-    "CallArguments",
-    "CallStart",
-    "Chat",
-    "Content",
-    "Named",
-    "Piece",
-    "PreparedChat",
-    "Reasoning",
-    "Tool",
-    "ToolChoice",
-    "prepare_chat",
-]
+from slipstream_server.text.tools.types import Named, Tool, ToolChoice, callable_tools
 
 
 @dataclass(frozen=True)
@@ -70,29 +45,28 @@ class PreparedChat:
 
 
 async def prepare_chat(
-    service: Service, chat: Chat, settings: Settings, logprobs: int | None = None
+    service: Service, chat: Chat, params: SamplingParams, logprobs: int | None = None
 ) -> PreparedChat:
-    text, shape, guard = await service.offload_template(_render, service, chat, settings)
-    prompt = await service.encode(text, add_special_tokens=False)
+    text, shape, guard = await service.template_threads.run(_render, service, chat, params)
+    prompt = await service.inputs.encode(text, add_special_tokens=False)
     if guard:
         guard.check(text, prompt)
     if chat.add_special_tokens:
-        prompt = await service.encode(text, add_special_tokens=True)
+        prompt = await service.inputs.encode(text, add_special_tokens=True)
     special_ids = _special_ids(service.tokenizer, shape.markers)
-    options = settings.generation_options(
-        service.defaults,
-        logprobs,
+    grammar = await service.threads.run(answer_grammar, shape, special_ids)
+    options = generation_options(params, service.defaults, grammar, logprobs)
+    options = replace(
+        options,
         starts_text=not chat.continue_final_message,
-        grammar=await service.offload(answer_grammar, shape, special_ids),
-        spoken_specials=frozenset(special_ids.values()),
+        kept_special_ids=frozenset(special_ids.values()),
+        stop=() if shape.must_call else options.stop,  # A stop string would cut a call short.
     )
-    if shape.must_call:  # Stop strings are for text, and would break the calls.
-        options = replace(options, stop=())
     return PreparedChat(prompt, options, lambda: AnswerReader(shape))
 
 
 def _render(
-    service: Service, chat: Chat, settings: Settings
+    service: Service, chat: Chat, params: SamplingParams
 ) -> tuple[str, AnswerShape, MarkerGuard | None]:
     if not chat.messages:
         raise InvalidRequest("a chat needs at least one message", param="messages")
@@ -123,7 +97,7 @@ def _render(
         tools=tools,
         must_call=chat.tool_choice not in ("auto", "none"),
         parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, Named),
-        constraint=settings.constraint(),
+        constraint=params.constraint(),
     )
     return text, shape, guard
 

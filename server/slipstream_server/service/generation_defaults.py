@@ -1,14 +1,17 @@
-"""What a model's generation_config.json sets for the HTTP requests that leave it out."""
+"""The defaults that a model's generation_config.json gives to HTTP and Python requests."""
 
 import dataclasses
 import json
 import logging
-import sys
 from pathlib import Path
 from typing import Any
 
+from pydantic import NonNegativeInt, PositiveInt, ValidationError, field_validator
+
+from slipstream_engine.contract import Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import GENERATION, config_file, read_json
+from slipstream_server.service.sampling_params import SAMPLING_FIELDS, SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -44,25 +47,41 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "watermarking_config": (),
 }
 _ONLY_WHEN_SAMPLING = ("epsilon_cutoff", "eta_cutoff", "top_h", "typical_p")
-_USUAL_MAX_LENGTH = 20  # The default of transformers, which older files spell out.
-_SPELLED_OUT_IN_OLD_CONFIGS = {"do_sample": False, "top_k": 50}  # These were defaults too.
+_USUAL_MAX_LENGTH = 20  # The default in transformers, which older files write out.
+_OLD_DEFAULTS = {"do_sample": False, "top_k": 50}  # Older config.json files write these out too.
+_OPENAI_SAMPLING = Sampling(temperature=1.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationDefaults:
-    """Without arguments, OpenAI's."""
+    """Without arguments, these are OpenAI's defaults."""
 
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0  # Zero keeps every token.
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    max_tokens: int | None = None  # None leaves it to the route.
-    max_length: int | None = None  # Of the prompt and the answer.
+    sampling: Sampling = _OPENAI_SAMPLING
+    max_tokens: int | None = None  # None allows whatever room the context has left.
+    max_length: int | None = None  # Of the prompt and the output together.
     min_tokens: int = 0
     stop: tuple[str, ...] = ()  # Added to a request's own, on every protocol.
+
+
+class _GenerationConfig(SamplingParams):
+    """The settings that we take from the file. Those of `Sampling` have a request's ranges."""
+
+    do_sample: bool = True
+    max_new_tokens: PositiveInt | None = None
+    max_length: PositiveInt | None = None
+    min_new_tokens: NonNegativeInt = 0
+    stop_strings: tuple[str, ...] = ()
+
+    @field_validator("stop_strings", mode="before")
+    @classmethod
+    def _one_text_or_many(cls, given: Any) -> tuple[str, ...]:
+        texts = [given] if isinstance(given, str) else given
+        if not (isinstance(texts, list) and all(isinstance(x, str) and x for x in texts)):
+            raise ValueError("must be a text or a list of texts, none of them empty")
+        return tuple(texts)
+
+
+_FILE_KEYS = SAMPLING_FIELDS | (_GenerationConfig.known_keys() - SamplingParams.known_keys())
 
 
 def read_generation_defaults(model: Path) -> GenerationDefaults:
@@ -70,15 +89,17 @@ def read_generation_defaults(model: Path) -> GenerationDefaults:
     there is no generation_config.json."""
     has_own_file = (model / GENERATION).is_file()
     path = model / GENERATION if has_own_file else config_file(model)
-    usual = {} if has_own_file else _SPELLED_OUT_IN_OLD_CONFIGS
+    usual = {} if has_own_file else _OLD_DEFAULTS
     content = read_json(path, optional=True)
     settings = {key: x for key, x in content.items() if x is not None and x != usual.get(key)}
     defaults = _parse(path, settings)
-    leftovers = () if settings.get("do_sample", True) else _ONLY_WHEN_SAMPLING
+    unused = () if settings.get("do_sample", True) else _ONLY_WHEN_SAMPLING
     lacking = [
         f"{key}={json.dumps(value)}"
         for key, value in settings.items()
-        if key in _UNSUPPORTED and value not in _UNSUPPORTED[key] and key not in leftovers
+        if key in _UNSUPPORTED
+        and value not in _UNSUPPORTED[key]
+        and key not in (*unused, *_FILE_KEYS)
     ]
     if lacking:
         raise SetupError(
@@ -86,54 +107,37 @@ def read_generation_defaults(model: Path) -> GenerationDefaults:
             f"{', '.join(lacking)[:500]}. Remove them, or pass --generation-config none to take "
             "nothing but stop tokens from that file"
         )
-    plain = GenerationDefaults()
-    in_force = [f"{k}={v}" for k, v in vars(defaults).items() if v != getattr(plain, k)]
-    if in_force:
+    ours, plain = _flattened(defaults), _flattened(GenerationDefaults())
+    if in_force := [f"{key}={value}" for key, value in ours.items() if value != plain[key]]:
         log.info("Defaults for HTTP requests: %s", ", ".join(in_force))
     return defaults
 
 
+def _flattened(defaults: GenerationDefaults) -> dict[str, Any]:
+    names = (name for name in SamplingParams.model_fields if name in SAMPLING_FIELDS)
+    others = {name: value for name, value in vars(defaults).items() if name != "sampling"}
+    return {name: getattr(defaults.sampling, name) for name in names} | others
+
+
 def _parse(path: Path, settings: dict[str, Any]) -> GenerationDefaults:
-    def invalid(key: str, expected: str) -> SetupError:
-        return SetupError(f"{path}: {key} must be {expected}, not {json.dumps(settings[key])}")
-
-    def number(key: str, absent: float, low: float, high: float, expected: str) -> float:
-        value = settings.get(key, absent)
-        if type(value) not in (int, float) or not low <= value <= high:
-            raise invalid(key, expected)
-        return float(value)
-
-    def whole(key: str, low: int) -> int | None:
-        expected = f"a whole number from {low} up"
-        if number(key, low, low, sys.maxsize, expected) % 1:
-            raise invalid(key, expected)
-        return int(settings[key]) if key in settings else None
-
-    stop = settings.get("stop_strings", [])
-    stop = [stop] if isinstance(stop, str) else stop
-    if not (isinstance(stop, list) and all(isinstance(each, str) and each for each in stop)):
-        raise invalid("stop_strings", "a text or a list of texts, none of them empty")
+    given = {key: value for key, value in settings.items() if key in _FILE_KEYS}
     # As in transformers, `max_new_tokens` overrules `max_length`.
-    max_length = None if "max_new_tokens" in settings else whole("max_length", 1)
-    defaults = GenerationDefaults(
-        temperature=number("temperature", 1, 0, sys.float_info.max, "a number from 0 up"),
-        top_p=number("top_p", 1, 0, 1, "a number from 0 to 1"),
-        top_k=max(whole("top_k", -1) or 0, 0),
-        min_p=number("min_p", 0, 0, 1, "a number from 0 to 1"),
-        presence_penalty=number("presence_penalty", 0, -2, 2, "a number from -2 to 2"),
-        frequency_penalty=number("frequency_penalty", 0, -2, 2, "a number from -2 to 2"),
-        repetition_penalty=number(
-            "repetition_penalty", 1, sys.float_info.min, sys.float_info.max, "a number above 0"
-        ),
-        max_tokens=whole("max_new_tokens", 1),
-        max_length=None if max_length == _USUAL_MAX_LENGTH else max_length,
-        min_tokens=whole("min_new_tokens", 0) or 0,
-        stop=tuple(stop),
+    if "max_new_tokens" in given or given.get("max_length") == _USUAL_MAX_LENGTH:
+        given.pop("max_length", None)
+    try:
+        config = _GenerationConfig.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = str(first["loc"][0])
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        raise SetupError(f"{path}: {key} {reason}, not {json.dumps(settings[key])}") from None
+    sampling = dataclasses.replace(_OPENAI_SAMPLING, **config.given(SAMPLING_FIELDS))
+    if not config.do_sample:  # transformers is then greedy, and ignores the file's cut-offs.
+        sampling = dataclasses.replace(sampling, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)
+    return GenerationDefaults(
+        sampling=sampling,
+        max_tokens=config.max_new_tokens,
+        max_length=config.max_length,
+        min_tokens=config.min_new_tokens,
+        stop=config.stop_strings,
     )
-    samples = settings.get("do_sample", True)
-    if not isinstance(samples, bool):
-        raise invalid("do_sample", "true or false")
-    if samples:
-        return defaults
-    # transformers is then greedy and makes no cut, so those in the file are leftovers.
-    return dataclasses.replace(defaults, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)

@@ -6,7 +6,7 @@ JSON Schema ignores a keyword that it does not know, so a misspelt one would enf
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from slipstream_server.service.unknown_keys import check_keys, spelling_of
+from slipstream_server.service.unknown_keys import check_keys, use_instead
 
 _SCHEMAS_BY_NAME = ("$defs", "definitions", "dependentSchemas", "patternProperties", "properties")
 _SCHEMAS = (
@@ -27,14 +27,14 @@ _ANNOTATIONS = (
     *("$anchor", "$comment", "$id", "$schema", "default", "deprecated", "description"),
     *("examples", "readOnly", "title", "writeOnly"),
 )
-_FOREIGN = {
-    **dict.fromkeys(("choice", "choices"), spelling_of("enum")),
-    **dict.fromkeys(("fields", "property", "propertys", "props"), spelling_of("properties")),
-    **dict.fromkeys(("ge", "min"), spelling_of("minimum")),
-    **dict.fromkeys(("le", "max"), spelling_of("maximum")),
-    "gt": spelling_of("exclusiveMinimum"),
-    "lt": spelling_of("exclusiveMaximum"),
-    "regex": spelling_of("pattern"),
+_UNSUPPORTED = {
+    **dict.fromkeys(("choice", "choices"), use_instead("enum")),
+    **dict.fromkeys(("fields", "property", "propertys", "props"), use_instead("properties")),
+    **dict.fromkeys(("ge", "min"), use_instead("minimum")),
+    **dict.fromkeys(("le", "max"), use_instead("maximum")),
+    "gt": use_instead("exclusiveMinimum"),
+    "lt": use_instead("exclusiveMaximum"),
+    "regex": use_instead("pattern"),
 }
 
 
@@ -47,7 +47,7 @@ def check_keywords(schema: dict[str, Any]) -> dict[str, Any]:
     for each in _schemas_in(schema):
         if not _RULES.issuperset(each):
             rest = {key: x for key, x in each.items() if key not in _ANNOTATIONS and x is not None}
-            check_keys(rest, _RULES, _FOREIGN)
+            check_keys(rest, _RULES, _UNSUPPORTED)
     return schema
 
 

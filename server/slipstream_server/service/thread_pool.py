@@ -1,7 +1,7 @@
-"""Threads for work that would hold up the event loop.
+"""Threads for work that would block the event loop.
 
-Large requests have threads of their own. So they cannot keep small ones waiting, and only a few at
-a time take the memory that tokenizing them needs.
+Large requests have their own threads, so that they cannot delay small requests, and so that only a
+few at a time take the memory that tokenizing them needs.
 """
 
 import asyncio
@@ -22,19 +22,17 @@ LARGE_BYTES = 64 * 2**10
 request_size = contextvars.ContextVar("request_size", default=0)  # In bytes, for each task.
 
 
-class Offload:
-    def __init__(self, patience: float = math.inf, refusal: str = "") -> None:
-        """Work that has waited `patience` seconds for a thread is refused with those words."""
+class ThreadPool:
+    def __init__(self, timeout: float = math.inf, refusal: str = "") -> None:
+        """Work that has waited `timeout` seconds for a thread fails with the message `refusal`."""
         self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
-        self._patience, self._refusal = patience, refusal
+        self._timeout, self._refusal = timeout, refusal
 
-    def __call__(
-        self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
-    ) -> asyncio.Future[T]:
-        due = time.monotonic() + self._patience
+    def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+        deadline = time.monotonic() + self._timeout
 
         def call() -> T:
-            if time.monotonic() > due:
+            if time.monotonic() > deadline:
                 raise Overloaded(f"{self._refusal}; try again shortly")
             return work(*args, **kwargs)
 

@@ -23,7 +23,7 @@ _MOST_LOGGED = 256
 _logged: set[str] = set()
 
 
-class Foreign(NamedTuple):
+class UnsupportedKey(NamedTuple):
     """A key of another API, or of another route."""
 
     neutral: tuple[Any, ...] = (False, *_EMPTY)  # The values that ask for nothing. 0 is false.
@@ -31,11 +31,11 @@ class Foreign(NamedTuple):
     ours: str = ""  # The key that we have for it. A request may give both, with one value.
 
 
-def spelling_of(ours: str, *neutral: Any) -> Foreign:
-    return Foreign((*neutral, *_EMPTY), f"use {ours}", ours)
+def use_instead(ours: str, *neutral: Any) -> UnsupportedKey:
+    return UnsupportedKey((*neutral, *_EMPTY), f"use {ours}", ours)
 
 
-class RefusedKey(ValueError):
+class UnsupportedKeyError(ValueError):
     def __init__(self, key: str, advice: str) -> None:
         super().__init__(f"is not supported: {advice}" if advice else "is not supported")
         self.key = key
@@ -44,7 +44,7 @@ class RefusedKey(ValueError):
 def check_keys(
     data: Mapping[Any, Any],
     known: frozenset[str],
-    foreign: Mapping[str, Foreign],
+    unsupported: Mapping[str, UnsupportedKey],
     *,
     closed: bool = False,
 ) -> None:
@@ -55,16 +55,16 @@ def check_keys(
         key = str(given)
         # The same key in camel case, or with hyphens.
         snake = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", key[:64]).lower()
-        if (entry := foreign.get(snake)) is None and (meant := _near_miss(snake, known)):
-            entry = Foreign(_EMPTY, f"did you mean {meant}?", meant)
+        if (entry := unsupported.get(snake)) is None and (meant := _near_miss(snake, known)):
+            entry = UnsupportedKey(_EMPTY, f"did you mean {meant}?", meant)
         if entry is None and closed:
-            entry = Foreign((), f"the keys here are {', '.join(sorted(known))}")
+            entry = UnsupportedKey((), f"the keys here are {', '.join(sorted(known))}")
         if entry is None:
             note_ignored("the key", key)
         elif value not in entry.neutral and value != data.get(entry.ours):
             # This route may lack our own key too.
             is_useful = entry.ours in known or not entry.ours
-            raise RefusedKey(key, entry.advice if is_useful else "")
+            raise UnsupportedKeyError(key, entry.advice if is_useful else "")
 
 
 def note_ignored(kind: str, name: str) -> None:

@@ -257,7 +257,7 @@ def test_past_the_open_connections_work_gets_429_probes_pass_and_idle_ones_make_
     assert b"--max-connections" in refused.read() and server.fetch("/livez")[0] == 200
     asked = pb.DecodeRequest(text_content={"text": "a"}, max_tokens=1)
     calls = [server.stub.Decode(asked) for _ in range(2)]
-    wait_until(lambda: len(server.service._deliveries._choices) == 4)
+    wait_until(lambda: len(server.service._outputs._states) == 4)
     assert code_of(server.stub.Decode(asked))[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
     server.executor.unblocked.set()
     assert all(stream.read() for stream in streams) and all(map(list, calls))

@@ -203,15 +203,15 @@ def test_ctrl_c_aborts_a_batch_and_close_ends_another(tiny_folder):
     before = replicas()
     llm = open_over(tiny_folder, fake(step_seconds=0.05))
     service = service_of(llm)
-    interrupt_once(lambda: service._deliveries._choices)
+    interrupt_once(lambda: service._outputs._states)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a"] * 100)
-    live.wait_until(lambda: not service._deliveries._choices)
+    live.wait_until(lambda: not service._outputs._states)
     assert llm.generate("b", max_tokens=2)[0].text == "bb"
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         running = pool.submit(llm.generate, "a")
-        live.wait_until(lambda: service._deliveries._choices)
+        live.wait_until(lambda: service._outputs._states)
         llm.close()
     assert "closed before it finished" in str(running.exception()) and replicas() <= before
     with pytest.raises(RuntimeError, match="is closed"):

@@ -17,7 +17,7 @@ from slipstream_server.config.options import ServerOptions
 from slipstream_server.launch.replicas import Assignment, replica_roles
 from slipstream_server.processes.supervisor import Supervisor
 from slipstream_server.replica.listener import new_door
-from slipstream_server.service.service import _seed_for
+from slipstream_server.service.input_processor import _seed_for
 from tests.support import live
 from tests.support.driver import request, run
 from tests.support.live import are_gone, wait_until

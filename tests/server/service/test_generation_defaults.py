@@ -6,6 +6,7 @@ import logging
 
 import pytest
 
+from slipstream_engine.contract import Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.service.generation_defaults import (
@@ -99,7 +100,7 @@ def test_without_that_file_the_settings_in_the_config_count(tmp_path):
 
     old_defaults = {"do_sample": False, "top_k": 50, "max_length": 20, "num_beams": 1}
     assert read(**old_defaults, repetition_penalty=1.5) == GenerationDefaults(
-        repetition_penalty=1.5
+        sampling=Sampling(temperature=1.0, repetition_penalty=1.5)
     )
     with pytest.raises(SetupError, match=r"/config.json has .* suppress_tokens"):
         read(suppress_tokens=[5])

@@ -6,22 +6,24 @@ from typing import Annotated, Any
 from google.protobuf.message import Message
 from pydantic import Field
 
-from slipstream_engine.contract import MAX_TOP_LOGPROBS, Logprobs
+from slipstream_engine.contract import MAX_TOP_LOGPROBS, Logprobs, Sampling
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.caps import Caps
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.service.generation import Delta, Generation, GenerationOptions
+from slipstream_server.service.generation import Delta, Generation
 from slipstream_server.service.generation_defaults import GenerationDefaults
-from slipstream_server.service.params import Settings, parse
-from slipstream_server.service.thread_pool import Offload
+from slipstream_server.service.generation_options import GenerationOptions, generation_options
+from slipstream_server.service.request_model import parse
+from slipstream_server.service.sampling_params import SamplingParams
+from slipstream_server.service.thread_pool import ThreadPool
 
 _MANY_DELTAS = 256
 _NO_SETTINGS = ("text_content", "token_content", "has_bos", "metadata")
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
-class _DecodeSettings(Settings):
-    num_samples: Annotated[int, Field(ge=0)] = 1
+class _DecodeParams(SamplingParams):
+    n: Annotated[int, Field(ge=0, alias="num_samples")] = 1
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     score_prompt: bool = False
 
@@ -31,12 +33,12 @@ def read_options(
 ) -> GenerationOptions:
     if request.lora_adapter_id:
         raise InvalidRequest("lora_adapter_id is not supported")
-    asked = parse(_DecodeSettings, _plain(request, caps), caps)
+    asked = parse(_DecodeParams, _plain(request, caps), caps)
     logprobs = (asked.logprobs or 0) if asked.score_prompt else asked.logprobs
     # JetStream's clients send no settings and expect greedy answers, whatever the model's are.
-    defaults = GenerationDefaults(temperature=0.0, stop=model.stop)
-    return asked.generation_options(
-        defaults, logprobs, choices=asked.num_samples, score_prompt=asked.score_prompt
+    defaults = GenerationDefaults(sampling=Sampling(temperature=0.0), stop=model.stop)
+    return generation_options(
+        asked, defaults, asked.grammar(), logprobs, score_prompt=asked.score_prompt
     )
 
 
@@ -52,9 +54,9 @@ def _plain(value: Any, caps: Caps) -> Any:
 
 
 async def responses(
-    generation: Generation, prompt: Sequence[int], with_text: bool, offload: Offload
+    generation: Generation, prompt: Sequence[int], with_text: bool, threads: ThreadPool
 ) -> AsyncIterator[pb.DecodeResponse]:
-    unfinished, scores_prompt = len(generation.ids), generation.options.score_prompt
+    unfinished, scores_prompt = len(generation.ids), generation.options.base_request.score_prompt
 
     def respond(deltas: list[Delta]) -> pb.DecodeResponse:
         nonlocal unfinished
@@ -81,7 +83,7 @@ async def responses(
     async for deltas in generation:
         # Either could hold up the other streams.
         if len(deltas) > _MANY_DELTAS or (scores_prompt and any(x.prompt for x in deltas)):
-            yield await offload(respond, deltas)
+            yield await threads.run(respond, deltas)
         else:
             yield respond(deltas)
 

@@ -38,12 +38,14 @@ class _Orchestrator:
         service.check_room()
         with service.pending.holding() as hold:
             hold(request_size.get())
-            options = await service.offload(read_options, request, service.defaults, service.caps)
+            options = await service.threads.run(
+                read_options, request, service.defaults, service.caps
+            )
             prompt = await self._prompt(request)
             # A cancellation or a deadline arrives as CancelledError, and closes it too.
             with contextlib.closing(await service.generate([prompt], options)) as generation:
                 with_text = request.HasField("text_content")
-                messages = responses(generation, prompt, with_text, service.offload)
+                messages = responses(generation, prompt, with_text, service.threads)
                 try:
                     await _write_all(context, messages, service.caps.send_timeout)
                 except NotReading as error:
@@ -60,9 +62,11 @@ class _Orchestrator:
 
     async def _prompt(self, request: pb.DecodeRequest) -> list[int]:
         if request.HasField("text_content"):
-            ids = await self._service.encode(request.text_content.text, add_special_tokens=False)
+            ids = await self._service.inputs.encode(
+                request.text_content.text, add_special_tokens=False
+            )
         elif request.HasField("token_content"):
-            self._service.check_length(len(request.token_content.token_ids))
+            self._service.inputs.check_length(len(request.token_content.token_ids))
             ids = list(request.token_content.token_ids)
         else:
             raise InvalidRequest("the request has neither text_content nor token_content")

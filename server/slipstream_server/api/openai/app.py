@@ -22,14 +22,14 @@ from slipstream_server.config.caps import Caps
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
 from slipstream_server.service.json_shape import parsed_bytes
-from slipstream_server.service.params import Fields, parse
 from slipstream_server.service.request_log import as_service_error
+from slipstream_server.service.request_model import RequestModel, parse
 from slipstream_server.service.service import Service
 from slipstream_server.service.thread_pool import LARGE_BYTES, request_size
 
 Handler = Callable[[Service, Any], Awaitable[Response]]
 
-_POSTS: dict[str, tuple[type[Fields], Handler, str]] = {
+_POSTS: dict[str, tuple[type[RequestModel], Handler, str]] = {
     "/v1/chat/completions": (ChatBody, completions.chat, "Answer a chat"),
     "/v1/completions": (CompletionBody, completions.complete, "Continue or score a text"),
     "/v1/responses": (ResponsesBody, responses.respond, "Answer a chat, in the Responses API"),
@@ -65,7 +65,7 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
 
 
 def _endpoint(
-    service: Service, kind: type[Fields], handler: Handler, generates: bool
+    service: Service, kind: type[RequestModel], handler: Handler, generates: bool
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         raw = await _read_body(request, service.caps, hold := request.scope[HOLD])
@@ -74,7 +74,7 @@ def _endpoint(
         request_size.set(len(raw))
         if len(raw) > LARGE_BYTES:
             hold(parsed_bytes(raw, service.caps))
-            body = await service.offload(parse, kind, raw, service.caps)
+            body = await service.threads.run(parse, kind, raw, service.caps)
         else:  # Not worth a thread.
             body = parse(kind, raw, service.caps)
         _check_model(getattr(body, "model", None), service.model_name)
@@ -146,7 +146,7 @@ def _add_docs(app: FastAPI, service: Service, *, needs_key: bool) -> None:
 
     @app.get("/openapi.json", include_in_schema=False)
     async def document() -> Response:
-        return json_response(await service.offload(describe))
+        return json_response(await service.threads.run(describe))
 
     @app.get("/docs", include_in_schema=False)
     async def page() -> Response:

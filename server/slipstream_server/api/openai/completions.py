@@ -11,7 +11,7 @@ from slipstream_server.service.service import Service
 
 async def chat(service: Service, body: ChatBody) -> Response:
     logprobs = body.top_logprobs if body.logprobs else None
-    prepared = await prepare_chat(service, await service.offload(body.chat), body, logprobs)
+    prepared = await prepare_chat(service, await service.threads.run(body.chat), body, logprobs)
     reply = ChatFormat(
         service.model_name,
         service.tokenizer,
@@ -21,26 +21,26 @@ async def chat(service: Service, body: ChatBody) -> Response:
     )
     generation = await service.generate([prepared.prompt], prepared.options)
     return GenerationResponse(
-        generation, reply, body.stream_options if body.stream else None, service.offload
+        generation, reply, body.stream_options if body.stream else None, service.threads
     )
 
 
 async def complete(service: Service, body: CompletionBody) -> Response:
-    service.check_counts(len(body.prompt), body.n)
+    service.inputs.check_counts(len(body.prompt), body.n)
     if body.prompt[1:]:  # Or a hopeless batch would take seconds to tokenize.
         size = sum(len(x.encode() if isinstance(x, str) else x) for x in body.prompt)
         what = "token ids and bytes of text in its prompts, over all its completions"
         service.caps.check("max_request_tokens", size * body.n, what, "prompt")
-    if body.has_format:  # A large one would hold up the other streams.
-        options = await service.offload(body.options, service.defaults)
+    if body.has_structured_output:  # A large one would hold up the other streams.
+        options = await service.threads.run(body.options, service.defaults)
     else:
         options = body.options(service.defaults)
     prompts: list[tuple[str | None, list[int]]] = []
     for prompt in body.prompt:
         if isinstance(prompt, str):
-            ids = await service.encode(prompt, add_special_tokens=body.add_special_tokens)
+            ids = await service.inputs.encode(prompt, add_special_tokens=body.add_special_tokens)
         prompts.append((prompt, ids) if isinstance(prompt, str) else (None, prompt))
-        service.check_length(len(prompts[-1][1]))
+        service.inputs.check_length(len(prompts[-1][1]))
     reply = CompletionFormat(
         service.model_name,
         service.tokenizer,
@@ -50,5 +50,5 @@ async def complete(service: Service, body: CompletionBody) -> Response:
     )
     generation = await service.generate([ids for _, ids in prompts], options)
     return GenerationResponse(
-        generation, reply, body.stream_options if body.stream else None, service.offload
+        generation, reply, body.stream_options if body.stream else None, service.threads
     )

@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 from slipstream_server.api.openai.examples import EXAMPLES
 from slipstream_server.api.openai.middleware import OPEN_PATHS
 from slipstream_server.api.openai.replies import Json
-from slipstream_server.service.params import Fields
+from slipstream_server.service.request_model import RequestModel
 
 _TEXT = {"type": "string"}
 _PARTS = {"type": "array", "items": {"type": "object"}}
@@ -24,7 +24,7 @@ _OTHER_FORMS: dict[tuple[str, str], Json] = {
 _ERROR = {"description": 'An error: `{"error": {"message", "type", "param", "code"}}`'}
 
 
-def describe(app: FastAPI, bodies: Mapping[str, type[Fields]], *, needs_key: bool) -> Json:
+def describe(app: FastAPI, bodies: Mapping[str, type[RequestModel]], *, needs_key: bool) -> Json:
     """`bodies` has the body that each POST route takes, by path."""
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     references, definitions = models_json_schema(

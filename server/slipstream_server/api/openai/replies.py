@@ -7,17 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from slipstream_engine.contract import Logprobs
-from slipstream_server.service.chat import (
-    AnswerReader,
-    CallArguments,
-    CallStart,
-    Content,
-    Piece,
-    Reasoning,
-)
-from slipstream_server.service.generation import Delta, Usage
+from slipstream_server.service.generation import Delta, TokenUsage
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
 from slipstream_server.text.tokenizers.tokenizer import Tokenizer
+from slipstream_server.text.tools.answer_reader import AnswerReader
+from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Piece, Reasoning
 
 Json = dict[str, Any]
 
@@ -182,7 +176,7 @@ class ChatFormat:
         }
 
 
-def usage_json(usage: Usage) -> Json:
+def usage_json(usage: TokenUsage) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

@@ -1,5 +1,6 @@
 """The bodies that clients send."""
 
+import dataclasses
 import uuid
 from typing import Annotated, Any, Literal, Self
 
@@ -13,13 +14,16 @@ from pydantic import (
 )
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
-from slipstream_server.api.openai import foreign_keys
+from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.service.chat import Chat, Named, Tool
-from slipstream_server.service.generation import GenerationOptions
+from slipstream_server.service.chat import Chat
 from slipstream_server.service.generation_defaults import GenerationDefaults
-from slipstream_server.service.params import Fields, Settings, check_schema
+from slipstream_server.service.generation_options import GenerationOptions, generation_options
+from slipstream_server.service.request_model import RequestModel
+from slipstream_server.service.sampling_params import SamplingParams
+from slipstream_server.service.structured_output import check_schema
 from slipstream_server.service.unknown_keys import check_keys
+from slipstream_server.text.tools.types import Named, Tool
 
 
 def check_type(data: Any, *supported: str) -> Any:
@@ -33,7 +37,7 @@ def _only_functions(data: Any) -> Any:
     return check_type(data, "function")
 
 
-def word_or_function(choice: Any, function: type[Fields]) -> Any:
+def word_or_function(choice: Any, function: type[RequestModel]) -> Any:
     """For `tool_choice`. A union's error would speak of its first member, whichever was meant."""
     if isinstance(choice, dict):
         return function.model_validate(choice)
@@ -56,7 +60,7 @@ def _join_parts(content: Any) -> Any:
             raise ValueError(f"a part of type {kind!r} needs a string as its text")
         if len(part) > 2:
             given = {key: value for key, value in part.items() if value is not None}
-            check_keys(given, _KEYS_OF_A_PART, foreign_keys.IN_A_PART)
+            check_keys(given, _KEYS_OF_A_PART, unsupported_keys.IN_A_PART)
         return text
 
     # As in vLLM. With nothing between, two parts could run into one word or one number.
@@ -72,15 +76,15 @@ _COMPLETION_TOKENS = 16  # OpenAI's default.
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Settings):
+class GenerationBody(SamplingParams):
     """What completions and chat have in common."""
 
-    foreign_keys = foreign_keys.IN_A_BODY
+    unsupported_keys = unsupported_keys.IN_A_BODY
 
     model: str | None = None
     stream: bool = False
@@ -93,7 +97,7 @@ class GenerationBody(Settings):
         if not isinstance(data, dict):
             return data
         rest = dict(data)
-        names = [rest.pop(key, None) for key in foreign_keys.CACHE_NAMES]
+        names = [rest.pop(key, None) for key in unsupported_keys.CACHE_NAMES]
         metadata = data.get("metadata")  # Anthropic's API names the user there.
         names.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
         if rest.pop("cache_prompt", True) is False:  # llama.cpp's way to share with nobody.
@@ -130,16 +134,16 @@ class CompletionBody(GenerationBody):
 
     def options(self, defaults: GenerationDefaults) -> GenerationOptions:
         scored = self.echo and self.logprobs is not None
-        return self.generation_options(
-            defaults,
-            self.logprobs,
-            default_max_tokens=defaults.max_tokens or _COMPLETION_TOKENS,
-            score_prompt=scored,
+        defaults = dataclasses.replace(
+            defaults, max_tokens=defaults.max_tokens or _COMPLETION_TOKENS
+        )
+        return generation_options(
+            self, defaults, self.grammar(), self.logprobs, score_prompt=scored
         )
 
 
-class Function(Fields):
-    foreign_keys = foreign_keys.IN_A_FUNCTION
+class Function(RequestModel):
+    unsupported_keys = unsupported_keys.IN_A_FUNCTION
 
     name: str
     description: str | None = None
@@ -147,10 +151,10 @@ class Function(Fields):
     strict: bool | None = None
 
 
-class FunctionTool(Fields):
+class FunctionTool(RequestModel):
     """Also a `tool_choice` that names one."""
 
-    foreign_keys = foreign_keys.BESIDE_A_FUNCTION
+    unsupported_keys = unsupported_keys.BESIDE_A_FUNCTION
 
     type: Literal["function"] = "function"
     function: Function
@@ -158,15 +162,15 @@ class FunctionTool(Fields):
     _check_type = model_validator(mode="before")(_only_functions)
 
 
-class FunctionCall(Fields):
-    foreign_keys = foreign_keys.IN_A_CALL
+class FunctionCall(RequestModel):
+    unsupported_keys = unsupported_keys.IN_A_CALL
 
     name: str
     arguments: str | dict[str, Any] = ""
 
 
-class ToolCall(Fields):
-    foreign_keys = foreign_keys.BESIDE_A_FUNCTION
+class ToolCall(RequestModel):
+    unsupported_keys = unsupported_keys.BESIDE_A_FUNCTION
 
     id: str = ""
     type: Literal["function"] = "function"
@@ -175,8 +179,8 @@ class ToolCall(Fields):
     _check_type = model_validator(mode="before")(_only_functions)
 
 
-class ChatMessage(Fields):
-    foreign_keys = foreign_keys.IN_A_MESSAGE
+class ChatMessage(RequestModel):
+    unsupported_keys = unsupported_keys.IN_A_MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""

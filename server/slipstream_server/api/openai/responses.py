@@ -12,22 +12,25 @@ from slipstream_server.api.openai.responses_body import ResponsesBody
 from slipstream_server.api.openai.responses_output import Output, Status
 from slipstream_server.api.openai.sending import WatchedResponse, data_event
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.service.chat import AnswerReader, Content, Reasoning, prepare_chat
-from slipstream_server.service.generation import Delta, Generation, in_turns
+from slipstream_server.service.chat import prepare_chat
+from slipstream_server.service.generation import Delta, Generation, cooperatively
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.service import Service
+from slipstream_server.text.tools.answer_reader import AnswerReader
+from slipstream_server.text.tools.types import Content, Reasoning
 
 
 async def respond(service: Service, body: ResponsesBody) -> Response:
-    prepared = await prepare_chat(service, await service.offload(body.chat), body)
+    prepared = await prepare_chat(service, await service.threads.run(body.chat), body)
+    sampling = prepared.options.base_request.sampling
     envelope = {
         "id": f"resp_{uuid.uuid4().hex}",
         "object": "response",
         "created_at": int(time.time()),
         "model": service.model_name,
         "store": False,
-        "temperature": prepared.options.sampling.temperature,
-        "top_p": prepared.options.sampling.top_p,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
         **body.echo(),
     }
     reader = prepared.new_reader()
@@ -49,7 +52,7 @@ class _Reply(WatchedResponse):
     async def _whole(self) -> Json:
         await self._generation.finished()
         async for deltas in self._generation:
-            async for delta in in_turns(deltas):
+            async for delta in cooperatively(deltas):
                 self._read(delta)
         return self._response()
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from slipstream_server.api.openai import foreign_keys
+from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.requests import (
     MAX_TOOLS,
@@ -16,8 +16,10 @@ from slipstream_server.api.openai.requests import (
     word_or_function,
 )
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.service.chat import Chat, Named, Tool
-from slipstream_server.service.params import Fields, ResponseFormat, TypedFormat
+from slipstream_server.service.chat import Chat
+from slipstream_server.service.request_model import RequestModel
+from slipstream_server.service.structured_output import ResponseFormat, TypedFormat
+from slipstream_server.text.tools.types import Named, Tool
 
 _MAX_ITEMS = 10_000
 _KEYS_OF_ITEM = {
@@ -28,10 +30,10 @@ _KEYS_OF_ITEM = {
 }
 
 
-class InputItem(Fields):
+class InputItem(RequestModel):
     """Its type says which keys it needs. A reply's `output` can be sent back as it is."""
 
-    foreign_keys = foreign_keys.IN_A_MESSAGE
+    unsupported_keys = unsupported_keys.IN_A_MESSAGE
 
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "assistant"
@@ -72,15 +74,15 @@ class TextFormat(TypedFormat):
         return self._settle_type("the key schema")
 
 
-class TextOptions(Fields):
-    foreign_keys = foreign_keys.IN_TEXT
+class TextOptions(RequestModel):
+    unsupported_keys = unsupported_keys.IN_TEXT
     is_closed = True
 
     format: TextFormat = TextFormat()
 
 
-class ReasoningOptions(Fields):
-    foreign_keys = foreign_keys.IN_REASONING
+class ReasoningOptions(RequestModel):
+    unsupported_keys = unsupported_keys.IN_REASONING
 
     effort: str | None = None
 
@@ -128,7 +130,9 @@ class ResponsesBody(GenerationBody):
     def _take_the_format(self) -> Self:
         if (asked := self.text.format).type != "text":
             if self.response_format.type != "text":
-                raise ValueError("give one format, in text.format or in response_format")
+                raise ValueError(
+                    "give one kind of structured output, in text.format or in response_format"
+                )
             self.response_format = ResponseFormat(type=asked.type, json_schema=asked)
         return self
 

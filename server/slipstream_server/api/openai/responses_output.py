@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from slipstream_server.api.openai.replies import Json
-from slipstream_server.service.chat import CallArguments, CallStart, Content, Piece, Reasoning
+from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Piece, Reasoning
 
 Status = Literal["in_progress", "completed", "incomplete"]
 

@@ -21,7 +21,7 @@ from slipstream_server.errors import (
 )
 from slipstream_server.service.generation import Delta, Generation
 from slipstream_server.service.request_log import as_service_error
-from slipstream_server.service.thread_pool import Offload, request_size
+from slipstream_server.service.thread_pool import ThreadPool, request_size
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -120,11 +120,15 @@ class GenerationResponse(WatchedResponse):
     """A reply made of choices, as completions and chat have them."""
 
     def __init__(
-        self, generation: Generation, reply: Format, stream: StreamOptions | None, offload: Offload
+        self,
+        generation: Generation,
+        reply: Format,
+        stream: StreamOptions | None,
+        threads: ThreadPool,
     ) -> None:
         super().__init__(generation, streamed=stream is not None)
         self._reply = reply
-        self._offload = offload
+        self._threads = threads
         self._options = stream or StreamOptions()
 
     async def _whole(self) -> Json:
@@ -133,7 +137,7 @@ class GenerationResponse(WatchedResponse):
         def encode() -> list[msgspec.Raw]:  # One at a time, which takes far less memory.
             return [msgspec.Raw(msgspec.json.encode(self._reply.choice(x))) for x in answers]
 
-        choices = await self._offload(encode) if self._is_large(answers) else encode()
+        choices = await self._threads.run(encode) if self._is_large(answers) else encode()
         return self._reply.envelope | {
             "choices": choices,
             "usage": usage_json(self._generation.usage),
@@ -141,7 +145,7 @@ class GenerationResponse(WatchedResponse):
 
     def _is_large(self, deltas: list[Delta]) -> bool:
         """Whether rendering them would hold up the other streams."""
-        each = 1 + (self._generation.options.sampling.logprobs or 0)
+        each = self._generation.options.entries_per_token
         entries = each * sum(len(x.tokens) + self._reply.echoed_tokens(x) for x in deltas)
         if entries > _LARGE_ENTRIES:
             request_size.set(entries * _ENTRY_BYTES)
@@ -179,7 +183,7 @@ class GenerationResponse(WatchedResponse):
         try:
             async for deltas in self._generation:
                 if (deltas[0].prompt or len(deltas) > 1) and self._is_large(deltas):
-                    yield await self._offload(encode, deltas)
+                    yield await self._threads.run(encode, deltas)
                 else:
                     yield encode(deltas)
             if options.include_usage:

@@ -5,20 +5,20 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
-from slipstream_server.api.openai.foreign_keys import IN_A_BODY
 from slipstream_server.api.openai.requests import ChatBody
 from slipstream_server.api.openai.sending import json_response
+from slipstream_server.api.openai.unsupported_keys import IN_A_BODY
 from slipstream_server.service.chat import prepare_chat
-from slipstream_server.service.params import Fields, parse
+from slipstream_server.service.request_model import RequestModel, parse
 from slipstream_server.service.service import Service
-from slipstream_server.service.unknown_keys import Foreign, check_keys
+from slipstream_server.service.unknown_keys import UnsupportedKey, check_keys
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
 
 # A text may outgrow the context, since clients tokenize one to cut it. More would take gigabytes.
 _ANY_CONTEXT_CHARACTERS = 2**20
 
 
-class TokenizeBody(Fields):
+class TokenizeBody(RequestModel):
     """A `prompt`, or `messages` with any other keys of a chat request, such as `tools`."""
 
     model_config = ConfigDict(extra="allow")
@@ -38,8 +38,8 @@ class TokenizeBody(Fields):
         return self
 
 
-class DetokenizeBody(Fields):
-    foreign_keys = {"skip_special_tokens": Foreign()}  # noqa: RUF012  (It is a class variable.)
+class DetokenizeBody(RequestModel):
+    unsupported_keys = {"skip_special_tokens": UnsupportedKey()}  # noqa: RUF012  (It is a class variable.)
 
     model: str | None = None
     tokens: Annotated[list[int], Field(fail_fast=True)]
@@ -50,12 +50,14 @@ async def tokenize(service: Service, body: TokenizeBody) -> Response:
     if body.prompt is None:  # Read as a chat request is, so that the two cannot differ.
         keys = {"messages": body.messages, **(body.model_extra or {})}
         keys["add_special_tokens"] = special and "add_special_tokens" in body.model_fields_set
-        chat = await service.offload(parse, ChatBody, keys, service.caps)
-        tokens = (await prepare_chat(service, await service.offload(chat.chat), chat)).prompt
+        chat = await service.threads.run(parse, ChatBody, keys, service.caps)
+        tokens = (await prepare_chat(service, await service.threads.run(chat.chat), chat)).prompt
     elif len(body.prompt) <= _ANY_CONTEXT_CHARACTERS:
-        tokens = await service.offload(tokenizer.encode, body.prompt, add_special_tokens=special)
+        tokens = await service.threads.run(
+            tokenizer.encode, body.prompt, add_special_tokens=special
+        )
     else:
-        tokens = await service.encode(body.prompt, add_special_tokens=special)
+        tokens = await service.inputs.encode(body.prompt, add_special_tokens=special)
 
     def spell() -> list[str]:
         return [tokenizer.token_bytes(x).decode(errors="backslashreplace") for x in tokens]
@@ -65,18 +67,18 @@ async def tokenize(service: Service, body: TokenizeBody) -> Response:
             "count": len(tokens),
             "max_model_len": service.limits.max_model_len,
             "tokens": tokens,
-            "token_strs": await service.offload(spell) if body.return_token_strs else None,
+            "token_strs": await service.threads.run(spell) if body.return_token_strs else None,
         }
     )
 
 
 async def detokenize(service: Service, body: DetokenizeBody) -> Response:
     def decode() -> str:
-        service.check_ids(body.tokens, "tokens")
+        service.inputs.check_ids(body.tokens, "tokens")
         detokenizer = Detokenizer(service.tokenizer, starts_text=True, keep_special=True)
         return "".join(map(detokenizer.add, body.tokens)) + detokenizer.flush()
 
-    return json_response({"prompt": await service.offload(decode)})
+    return json_response({"prompt": await service.threads.run(decode)})
 
 
 def tokenizer_info(service: Service) -> Response:

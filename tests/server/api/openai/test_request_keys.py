@@ -72,7 +72,10 @@ def test_a_schema_without_a_type_is_enforced(server, route):
         ({"guided_json": {"name": "n", "schema": SEVEN}}, "give only the schema"),
         ({"guided_json": {"items": {"type": "string", "max_length": 1}}}, "mean maxLength"),
         ({"guided_json": {"properties": {"a": {"choices": ["y"]}}}}, "use enum"),
-        ({"response_format": {"schema": SEVEN}, "structured_outputs": ANY_OBJECT}, "one format"),
+        (
+            {"response_format": {"schema": SEVEN}, "structured_outputs": ANY_OBJECT},
+            "one kind of structured output",
+        ),
     ],
 )
 def test_no_key_inside_a_format_is_ignored(server, body, cause):
@@ -90,7 +93,7 @@ def test_a_format_of_the_responses_route_is_never_dropped(server):
     for text in ({"format": {"json_schema": {"schema": SEVEN}}}, {"schema": SEVEN}, {"regex": "z"}):
         assert refusal(server, RESPOND, text=text)["param"].startswith("text.")
     both = {"text": {"format": {"type": "json_object"}}, "response_format": {"schema": SEVEN}}
-    assert "one format" in refusal(server, RESPOND, **both)["message"]
+    assert "one kind of structured output" in refusal(server, RESPOND, **both)["message"]
 
 
 @pytest.mark.parametrize(

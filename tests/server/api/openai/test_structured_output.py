@@ -116,7 +116,7 @@ def test_a_model_that_likes_spaces_still_finishes(start, space):
         ({"guided_choice": []}, "guided_choice"),
         ({"response_format": {"type": "json_schema"}}, "needs the key json_schema"),
         ({"response_format": {"type": "xml"}}, "response_format.type"),
-        ({"guided_regex": "a", "guided_choice": ["b"]}, "one format"),
+        ({"guided_regex": "a", "guided_choice": ["b"]}, "one kind of structured output"),
         ({"structured_outputs": {"grammar": 'root ::= "a"'}}, "grammar is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

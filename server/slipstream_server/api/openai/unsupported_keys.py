@@ -6,68 +6,68 @@ Mistral, Cohere and OpenRouter. A route that has one of them as a field does not
 
 from typing import Any
 
-from slipstream_server.service.unknown_keys import Foreign, spelling_of
+from slipstream_server.service.unknown_keys import UnsupportedKey, use_instead
 
 
-def _each(names: str, entry: Foreign = Foreign()) -> dict[str, Foreign]:  # noqa: B008  (A tuple.)
+def _each(names: str, entry: UnsupportedKey = UnsupportedKey()) -> dict[str, UnsupportedKey]:  # noqa: B008  (A tuple.)
     return dict.fromkeys(names.split(), entry)
 
 
-def _unless(*neutral: Any) -> Foreign:
-    return Foreign(neutral)
+def _unless(*neutral: Any) -> UnsupportedKey:
+    return UnsupportedKey(neutral)
 
 
-def _advise(advice: str) -> Foreign:
-    return Foreign(advice=advice)
+def _advise(advice: str) -> UnsupportedKey:
+    return UnsupportedKey(advice=advice)
 
 
-_ANY_VALUE = Foreign(neutral=())  # Even a false or empty one asks for something.
+_ANY_VALUE = UnsupportedKey(neutral=())  # Even a false or empty one asks for something.
 _MEDIA = _each(
     "attachments audio_data audio_url audios experimental_attachments file files image image_data "
     "image_url image_urls images input_audio multi_modal_data video video_data video_url videos",
     _advise("this server takes only text"),
 ) | {"audio": _ANY_VALUE}
 _NOT_STORED = _advise("nothing is stored, so send the whole history")
-_VERBOSITY = {"verbosity": Foreign(("medium",), "say in the prompt how long to answer")}
+_VERBOSITY = {"verbosity": UnsupportedKey(("medium",), "say in the prompt how long to answer")}
 
 _OTHER_SPELLINGS = {
     **_each(
         "max_gen_len max_gen_toks max_length max_new_tokens max_output_tokens max_tokens_to_sample",
-        spelling_of("max_tokens"),
+        use_instead("max_tokens"),
     ),
-    **_each("n_predict num_predict", spelling_of("max_tokens", -1)),
-    **_each("min_length min_new_tokens", spelling_of("min_tokens", 0)),
+    **_each("n_predict num_predict", use_instead("max_tokens", -1)),
+    **_each("min_length min_new_tokens", use_instead("min_tokens", 0)),
     **_each(
         "antiprompt end_sequences stop_sequence stop_sequences stop_strings stop_words "
         "stopping_strings until",
-        spelling_of("stop"),
+        use_instead("stop"),
     ),
-    **_each("eos_token_id stop_ids stop_tokens", spelling_of("stop_token_ids")),
-    "ban_eos_token": spelling_of("ignore_eos", False),
-    "logit_biases": spelling_of("logit_bias"),
-    "chat_template_args": spelling_of("chat_template_kwargs"),
-    "tool_config": spelling_of("tool_choice"),
-    **_each("random_seed sampling_seed", spelling_of("seed")),
+    **_each("eos_token_id stop_ids stop_tokens", use_instead("stop_token_ids")),
+    "ban_eos_token": use_instead("ignore_eos", False),
+    "logit_biases": use_instead("logit_bias"),
+    "chat_template_args": use_instead("chat_template_kwargs"),
+    "tool_config": use_instead("tool_choice"),
+    **_each("random_seed sampling_seed", use_instead("seed")),
     **_each(
         "best_of candidate_count n_cmpl num_generations num_return_sequences num_samples",
-        spelling_of("n", 1),
+        use_instead("n", 1),
     ),
-    "temp": spelling_of("temperature"),
+    "temp": use_instead("temperature"),
     # A false one equals a temperature of 0.
-    "do_sample": Foreign((True,), "set temperature to 0 for a greedy answer", "temperature"),
-    "k": spelling_of("top_k", 0),
-    "p": spelling_of("top_p"),
-    "rep_pen": spelling_of("repetition_penalty", 1),
-    "regex": spelling_of("guided_regex"),
-    **_each("choice choices", spelling_of("guided_choice")),
+    "do_sample": UnsupportedKey((True,), "set temperature to 0 for a greedy answer", "temperature"),
+    "k": use_instead("top_k", 0),
+    "p": use_instead("top_p"),
+    "rep_pen": use_instead("repetition_penalty", 1),
+    "regex": use_instead("guided_regex"),
+    **_each("choice choices", use_instead("guided_choice")),
     **_each(
         "json json_schema output_schema response_json_schema response_schema schema",
-        spelling_of("guided_json", False),
+        use_instead("guided_json", False),
     ),
     **_each(
         "format guided_decoding guided_json_object json_mode json_object output_config "
         "output_format response_mime_type text",
-        spelling_of("response_format", False, "text/plain", {"format": {"type": "text"}}),
+        use_instead("response_format", False, "text/plain", {"format": {"type": "text"}}),
     ),
     **_each(
         "logprobs n_probs response_logprobs return_logprob top_logprobs top_logprobs_num "
@@ -76,7 +76,9 @@ _OTHER_SPELLINGS = {
     ),
     **_each(
         "enable_thinking prompt_mode reasoning reasoning_effort think thinking thinking_config",
-        Foreign(({},), "use reasoning_effort in a chat, or reasoning.effort on /v1/responses"),
+        UnsupportedKey(
+            ({},), "use reasoning_effort in a chat, or reasoning.effort on /v1/responses"
+        ),
     ),
     "include_usage": _advise("put it inside stream_options"),
     **_each(
@@ -96,8 +98,8 @@ _INPUTS = {
         _advise("/v1/completions takes a prompt, a chat its messages, and /v1/responses an input"),
     ),
     **_each("chat_template_kwargs continue_final_message tools", _advise("it is for a chat")),
-    "add_generation_prompt": Foreign((True,), "it is for /v1/chat/completions"),
-    "tool_choice": Foreign(("auto", "none"), "it is for a chat"),
+    "add_generation_prompt": UnsupportedKey((True,), "it is for /v1/chat/completions"),
+    "tool_choice": UnsupportedKey(("auto", "none"), "it is for a chat"),
     "echo": _advise("it is for /v1/completions"),
     **_each("cached_content conversation previous_response_id", _NOT_STORED),
     **_each("chat_template documents input_embeds prompt_embeds raw suffix template"),
@@ -129,33 +131,33 @@ _FEATURES = {
         "include_reasoning separate_reasoning skip_special_tokens spaces_between_special_tokens",
         _unless(True),
     ),
-    "prompt_logprobs": Foreign((), "use echo with logprobs on /v1/completions"),
+    "prompt_logprobs": UnsupportedKey((), "use echo with logprobs on /v1/completions"),
     **_each("reasoning_budget thinking_budget thinking_token_budget", _unless(-1)),
     **_each("modalities response_modalities", _unless(["text"], ["TEXT"])),
     "reasoning_format": _unless("auto", "deepseek", "parsed"),
     **_VERBOSITY,
     # What is done to a prompt.
     **_each("context_management transforms truncate", _advise("shorten the input yourself")),
-    "truncate_prompt_tokens": Foreign((), "shorten the input yourself"),
-    "truncation": Foreign(("disabled",), "shorten the input yourself"),
-    **_each("add_bos_token add_special", spelling_of("add_special_tokens", True)),
-    "add_special_tokens": Foreign(),
+    "truncate_prompt_tokens": UnsupportedKey((), "shorten the input yourself"),
+    "truncation": UnsupportedKey(("disabled",), "shorten the input yourself"),
+    **_each("add_bos_token add_special", use_instead("add_special_tokens", True)),
+    "add_special_tokens": UnsupportedKey(),
     # Whole features.
     **_each("adapter_id lora lora_adapter_id lora_path lora_request"),
     **_each("enable_search functions mcp_servers plugins safe_prompt search_parameters"),
     "function_call": _unless("none", "auto"),
     "web_search_options": _ANY_VALUE,
     "background": _advise("wait for the reply, or stream it"),
-    "moderation": Foreign((), "there is no moderation model"),
+    "moderation": UnsupportedKey((), "there is no moderation model"),
 }
 
 IN_A_BODY = _OTHER_SPELLINGS | _INPUTS | _FEATURES
 
 IN_A_MESSAGE = {
     **_MEDIA,
-    **_each("parts text", spelling_of("content")),
+    **_each("parts text", use_instead("content")),
     **_each("partial prefix", _advise("use continue_final_message")),
-    "function_call": spelling_of("tool_calls"),
+    "function_call": use_instead("tool_calls"),
     "tools": _advise("put them at the top of the body"),
     **_each("tool_call_id tool_calls", _advise("use function_call items, and their outputs")),
 }
@@ -164,14 +166,14 @@ BESIDE_A_FUNCTION = _each(
     "args arguments description input_schema parameters strict", _advise("put it inside function")
 )
 IN_A_FUNCTION = {
-    **_each("arguments input_schema json_schema params schema", spelling_of("parameters")),
+    **_each("arguments input_schema json_schema params schema", use_instead("parameters")),
     "function": _advise("this route takes a function's keys beside its type"),
 }
-IN_A_CALL = _each("args input parameters", spelling_of("arguments"))
+IN_A_CALL = _each("args input parameters", use_instead("arguments"))
 IN_REASONING = {
-    **_each("budget_tokens max_tokens", Foreign((), "no budget is enforced")),
-    "enabled": Foreign((True,), "use the effort none"),
-    "exclude": Foreign(),
+    **_each("budget_tokens max_tokens", UnsupportedKey((), "no budget is enforced")),
+    "enabled": UnsupportedKey((True,), "use the effort none"),
+    "exclude": UnsupportedKey(),
 }
 IN_TEXT = _VERBOSITY | _each("json_schema schema type", _advise("put it inside format"))
 

@@ -1,0 +1,72 @@
+"""A request's settings, split once into what the service needs and what the replica needs."""
+
+from dataclasses import dataclass, replace
+
+from slipstream_server.orchestrator.messages import Request
+from slipstream_server.service.generation_defaults import GenerationDefaults
+from slipstream_server.service.sampling_params import (
+    SAMPLING_FIELDS,
+    SamplingParams,
+    fields_shared_with,
+)
+
+_REQUEST_FIELDS = fields_shared_with(Request) - {"max_tokens", "min_tokens"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    # The replica's part. Each completion gets a copy with its own id, prompt, lengths and seed.
+    base_request: Request
+    defaults: GenerationDefaults  # For the length limits that are None.
+    max_tokens: int | None
+    min_tokens: int | None  # Only the end of a grammar stops the output before this.
+    seed: int | None  # None is random.
+    n: int  # Completions for each prompt.
+    stop: tuple[str, ...]
+    ignore_eos: bool
+    starts_text: bool = False  # The output is a text of its own, and not a continuation.
+    kept_special_ids: frozenset[int] = frozenset()  # Special tokens to keep in the output's text.
+
+    @property
+    def entries_per_token(self) -> int:
+        """A token and the top logprobs beside it, which is how limits count a reply's size."""
+        return 1 + (self.base_request.sampling.logprobs or 0)
+
+
+def generation_options(
+    params: SamplingParams,
+    defaults: GenerationDefaults,
+    grammar: str | None,
+    logprobs: int | None = None,
+    *,
+    score_prompt: bool = False,
+) -> GenerationOptions:
+    """The last three arguments are not in `params` because each API states them differently."""
+    sampling = replace(
+        defaults.sampling,
+        logit_bias=tuple(params.logit_bias.items()),
+        logprobs=logprobs,
+        **params.given(SAMPLING_FIELDS),
+    )
+    base_request = Request(
+        id=0,
+        prompt=(),
+        max_tokens=0,
+        sampling=sampling,
+        stop_ids=frozenset(params.stop_token_ids),
+        score_prompt=score_prompt,
+        grammar=grammar,
+        **params.given(_REQUEST_FIELDS),
+    )
+    # The model's stop strings act like its stop tokens, but must not cut structured output short.
+    model_stops = () if params.ignore_eos or params.has_structured_output else defaults.stop
+    return GenerationOptions(
+        base_request=base_request,
+        defaults=defaults,
+        max_tokens=min((x for x in params.length_limits() if x is not None), default=None),
+        min_tokens=params.min_tokens,
+        seed=params.seed,
+        n=params.n,
+        stop=(*filter(None, params.stop), *model_stops),
+        ignore_eos=params.ignore_eos,
+    )

@@ -1,0 +1,152 @@
+"""Turns replicas' updates into text deltas. Every accepted request ends here, exactly once."""
+
+import itertools
+import time
+from collections.abc import Iterable
+
+from slipstream_server.errors import GenerationFailed, ServiceError, Unavailable
+from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.routing.router import Router
+from slipstream_server.service.generation import Delta, FinishReason, Generation
+from slipstream_server.telemetry.metrics import Metrics
+from slipstream_server.text.grammars.lark import unenforceable
+from slipstream_server.text.tokenizers.detokenizer import Detokenizer, StopStrings
+from slipstream_server.text.tokenizers.tokenizer import Tokenizer
+
+
+class RequestState:
+    """The state of one completion: its detokenizer, its stop strings and its timing."""
+
+    def __init__(self, generation: Generation, request: Request, tokenizer: Tokenizer) -> None:
+        options = generation.options
+        self.generation = generation
+        self.request = request
+        self.index = request.id - generation.ids.start
+        self._counts_prompt = self.index % options.n == 0
+        self.prompt_tokens = len(request.prompt) if self._counts_prompt else 0
+        self.queued_at = self.first_token_at = time.monotonic()
+        self.was_retried = False
+        self._tokenizer = tokenizer
+        self._spellings = {x: tokenizer.token_bytes(x).decode() for x in options.kept_special_ids}
+        self._min_tokens = request.min_tokens
+        self._begin()
+
+    def retry(self) -> None:
+        self.was_retried = True
+        self._begin()
+
+    def _begin(self) -> None:
+        options = self.generation.options
+        self.has_started = False
+        self.generated_tokens = 0
+        # A grammar matches each token's own bytes, so the first must keep its leading space.
+        starts_text = options.starts_text and self.request.grammar is None
+        self._detokenizer = Detokenizer(self._tokenizer, starts_text=starts_text)
+        self._stops = StopStrings(options.stop)
+
+    def receive(self, update: Update) -> FinishReason | None:
+        _, tokens, logprobs, ending, prompt, _ = update
+        self.generated_tokens += len(tokens)
+        if prompt:
+            self.has_started, self.first_token_at = True, time.monotonic()
+            if self._counts_prompt:
+                self.generation.usage.cached_tokens += prompt.cached_tokens
+        text = ""
+        # A stop token is delivered as an id, and never as text.
+        for token in tokens[:-1] if ending == "stop" else tokens:
+            if token in self._spellings:
+                text += self._detokenizer.flush() + self._spellings[token]
+            else:
+                text += self._detokenizer.add(token)
+        if ending:
+            text += self._detokenizer.flush()
+        if self.generated_tokens > self._min_tokens:
+            text = self._stops.add(text)
+        finish: FinishReason | None = None
+        if ending or self._stops.found:
+            text += self._stops.flush()
+            finish = "length" if ending == "length" and not self._stops.found else "stop"
+        self.generation.put(Delta(self.index, text, tokens, logprobs, finish, prompt))
+        return finish
+
+
+class OutputProcessor:
+    def __init__(self, router: Router, metrics: Metrics) -> None:
+        self._router = router
+        self._metrics = metrics
+        self._states: dict[int, RequestState] = {}  # By request id.
+
+    def add(self, state: RequestState) -> None:
+        self._states[state.request.id] = state
+
+    def process(self, updates: list[Update]) -> None:
+        for update in updates:
+            state = self._states.get(update.request_id)
+            if state is None:
+                continue  # The request was aborted while this update was on its way.
+            if update.finish == "error":
+                error: ServiceError = GenerationFailed("the model's logits were not finite")
+                if update.grammar_error:  # Reported as the client's error, so it does not retry.
+                    error = unenforceable(update.grammar_error)
+                self._fail(state.generation, error)
+                continue
+            finish = state.receive(update)
+            if update.prompt:
+                self._count_start(state, update.prompt.queued_seconds)
+            if overflow := state.generation.error:
+                self._fail(state.generation, overflow)
+            elif finish:
+                if (
+                    not update.finish
+                ):  # A stop string ended it, and the replica is still running it.
+                    self._router.abort(update.request_id)
+                self._finish(update.request_id, finish)
+
+    def retry_lost(self, request_ids: list[int], cause: str) -> None:
+        """Resubmits a failed replica's requests, unless a client has read part of their output."""
+        states = [self._states[request_id] for request_id in sorted(request_ids)]
+        for generation, group in itertools.groupby(states, lambda state: state.generation):
+            lost = list(group)
+            if generation.is_being_read and any(state.has_started for state in lost):
+                self._fail(generation, GenerationFailed(cause))
+            # A request is retried only once, since it may be what brings the replicas down.
+            elif self._router.problem or any(state.was_retried for state in lost):
+                self._fail(generation, Unavailable(cause))
+            else:
+                generation.discard({state.index for state in lost})
+                for state in lost:
+                    state.retry()
+                self._router.move([state.request for state in lost])
+                self._metrics.moves.inc(len(lost))
+
+    def abort(self, ids: Iterable[int], reason: str | None) -> None:
+        for request_id in ids:
+            if request_id in self._states:
+                self._router.abort(request_id)
+                del self._states[request_id]
+                if reason:
+                    self._metrics.requests.labels(reason).inc()
+
+    def fail_all(self, error: ServiceError) -> None:
+        for generation in {state.generation for state in self._states.values()}:
+            self._fail(generation, error)
+
+    def _count_start(self, state: RequestState, queued_seconds: float) -> None:
+        self._metrics.prompt_tokens.inc(state.prompt_tokens)
+        if state.prompt_tokens:  # Only a prompt's first choice counts it.
+            self._metrics.prompt_length.observe(state.prompt_tokens)
+        self._metrics.queue_time.observe(queued_seconds)
+        self._metrics.time_to_first_token.observe(state.first_token_at - state.queued_at)
+
+    def _finish(self, request_id: int, reason: str) -> None:
+        state, now = self._states.pop(request_id), time.monotonic()
+        self._metrics.requests.labels(reason).inc()
+        self._metrics.duration.observe(now - state.queued_at)
+        self._metrics.output_length.observe(state.generated_tokens)
+        if state.generated_tokens > 1:
+            gaps = state.generated_tokens - 1
+            self._metrics.time_per_token.observe((now - state.first_token_at) / gaps)
+
+    def _fail(self, generation: Generation, error: ServiceError) -> None:
+        self.abort(generation.ids, "error")
+        generation.fail(error)

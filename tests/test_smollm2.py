@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from slipstream_bench.quality import compare
+from slipstream_bench.measures.quality import compare
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.startup.load import load_executor
 from slipstream_protos import jetstream_pb2 as pb

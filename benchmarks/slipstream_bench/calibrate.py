@@ -1,4 +1,4 @@
-"""Whether the generator and `compare` tell the truth on this machine.
+"""Checks the accuracy of the load generator and of `compare` on this machine.
 
 Run it as `python -m slipstream_bench.calibrate`, with nothing else running.
 """
@@ -11,7 +11,7 @@ import click
 
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Workload
-from slipstream_bench.measures.load import in_turns, measure_in_full
+from slipstream_bench.measures.load import interleaved, measure_in_full
 from slipstream_bench.reports.caveats import doubt_notes
 from slipstream_bench.reports.comparison import comparison
 from slipstream_bench.reports.tables import Table, number
@@ -38,25 +38,22 @@ def _is_accurate() -> bool:
         for name, each in seconds.items()
         for kind in ("mean", "median", "p90", "p99")
     }
-    errors = {key: getattr(result, key) / true - 1 for key, true in truth.items()}
-    rows = (
-        {
-            "Figure": x,
-            "True": number(y),
-            "Found": number(getattr(result, x)),
-            "Error": f"{errors[x]:+.1%}",
-        }
-        for x, y in truth.items()
-    )
+    errors, rows = [], []
+    for key, true in truth.items():
+        found = getattr(result, key)
+        errors.append(error := found / true - 1)
+        rows.append(
+            {"Figure": key, "True": number(true), "Found": number(found), "Error": f"{error:+.1%}"}
+        )
     click.echo(f"{Table(rows).markdown(aligned=True)}\n")
     for note in doubt_notes([result]):
         click.echo(f"{note}\n")
-    return all(abs(error) <= _TOLERANCE for error in errors.values())
+    return all(abs(error) <= _TOLERANCE for error in errors)
 
 
 def _compared(first: Target, second: Target) -> str:
     workload = Workload(num_prompts=16, max_concurrency=16, input_len=32, output_len=_TOKENS)
-    results = collect(in_turns([first, second], workload, _ROUNDS), lambda _: None)
+    results = collect(interleaved([first, second], workload, _ROUNDS), lambda _: None)
     sides = {x.label or "": [y for y in results if y.label == x.label] for x in (first, second)}
     click.echo(f"{(text := comparison(sides, paired=True))}\n")
     return text
@@ -73,14 +70,14 @@ def _calibrate() -> None:
     allow_open_files()
     checks = {f"the figures are within {_TOLERANCE:.0%}": _is_accurate()}
     with (
-        servers.started(servers.waiting(1, _STEP_MS, 16), "as it is") as plain,
-        servers.started(servers.waiting(1, _STEP_MS * _SLOWDOWN, 16), "slowed") as slowed,
+        servers.started(servers.mock_executor(1, _STEP_MS, 16), "as it is") as plain,
+        servers.started(servers.mock_executor(1, _STEP_MS * _SLOWDOWN, 16), "slowed") as slowed,
     ):
         itself = _compared(plain, dataclasses.replace(plain, label="itself"))
         checks["a server is like itself"] = not re.search(", slower|, faster|no ratio", itself)
         checks["a slowdown of 10% is found"] = ", slower" in _compared(plain, slowed)
     if failed := [name for name, holds in checks.items() if not holds]:
-        raise SetupError(f"it does not hold that {' and '.join(failed)}")
+        raise SetupError(f"these checks failed: {'; '.join(failed)}")
     click.echo(f"All hold: {', '.join(checks)}.")
 
 

@@ -1,6 +1,5 @@
-"""How long `slipstream serve` takes to be ready, and the most memory that it holds until then."""
+"""Measures how long `slipstream serve` takes to be ready, and its peak memory until then."""
 
-import json
 import re
 import statistics
 import time
@@ -9,28 +8,27 @@ from typing import NamedTuple, get_args
 
 import click
 
-from slipstream_bench.load.watch import family
+from slipstream_bench.load.watch import process_tree
 from slipstream_bench.reports.tables import Table
-from slipstream_bench.targets.servers import fetch, slipstream, started
+from slipstream_bench.targets.servers import fetch_facts, slipstream, started
 from slipstream_engine.options import Quantization
 from slipstream_engine.sizes import format_bytes
 from slipstream_server.cli.command import SETTINGS, run_command
 
 
-class Start(NamedTuple):
+class StartCost(NamedTuple):
     seconds: float
     weight_bytes: int
-    peak_bytes: int  # The sum of each process's own peak, so no less than their peak together.
+    peak_bytes: int  # The sum of each process's own peak, which is an upper bound on their total.
 
 
-def measure(model: str, quantization: Quantization) -> Start:
+def measure(model: str, quantization: Quantization) -> StartCost:
     launch = slipstream(model, ["--quantization", quantization, "--device", "cpu"])
     start = time.monotonic()
     with started(launch, "the server") as server:
         seconds = time.monotonic() - start
-        info = json.loads(fetch(f"{server.url}/v1/models"))["data"][0]["slipstream"]
-        peak = sum(_peak_bytes(process.pid) for process in family(server.pid))
-        return Start(seconds, info["weight_bytes"], peak)
+        peak = sum(_peak_bytes(process.pid) for process in process_tree(server.pid))
+        return StartCost(seconds, fetch_facts(server.url)["weight_bytes"], peak)
 
 
 def _peak_bytes(pid: int) -> int:
@@ -49,7 +47,7 @@ def _start_up(models: tuple[str, ...], quantization: Quantization, runs: int) ->
     Example:
       python -m slipstream_bench.start_up HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    starts: list[list[Start]] = [[] for _ in models]
+    starts: list[list[StartCost]] = [[] for _ in models]
     try:
         for _ in range(1 + runs):
             for model, own in zip(models, starts, strict=True):
@@ -59,7 +57,7 @@ def _start_up(models: tuple[str, ...], quantization: Quantization, runs: int) ->
             click.echo(Table(rows).markdown())
 
 
-def _row(model: str, starts: list[Start], runs: int) -> dict[str, object]:
+def _row(model: str, starts: list[StartCost], runs: int) -> dict[str, object]:
     first, *timed = starts
     seconds = [start.seconds for start in timed]
     return {

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from slipstream_bench.results.files import read_results
-from slipstream_bench.results.records import LoadResult, StageResult, StepResult
+from slipstream_bench.results.records import LoadResult, StageResult, StepsResult
 from slipstream_bench.targets.servers import free_port
 from tests.bench.support import ROOT, call
 
@@ -65,7 +65,7 @@ def test_it_installs_qualifies_and_serves(tiny_folder, tmp_path, monkeypatch, ca
     stages = [x for x in results if isinstance(x, StageResult)]
     assert [x.verdict for x in stages] == ["passed"] * 7
     assert "against layout 1 x 1" in stages[-1].checks[-1].detail
-    assert [type(x) for x in results if x not in stages] == [StepResult, LoadResult]
+    assert [type(x) for x in results if x not in stages] == [StepsResult, LoadResult]
     for private in (
         str(Path.home()),
         str(tmp_path),

@@ -11,11 +11,13 @@ import json
 import random
 import time
 from types import SimpleNamespace
+from unittest import mock
 
+import aiohttp
 import pytest
 
 from slipstream_bench.load import openai_client
-from slipstream_bench.load.client import Message, RequestFailed, Stream
+from slipstream_bench.load.client import ChatMessage, RequestFailed, Stream
 from slipstream_bench.load.workload import Workload
 from slipstream_server.cli.chat.client import ChatError, Client
 from slipstream_server.service.json_shape import shape_of
@@ -115,15 +117,19 @@ def test_tool_calls(cases):
 
 
 def as_the_load_generator_reads(parts):
-    async def iter_any():
+    async def send():
+        content = aiohttp.StreamReader(mock.Mock(), 2**16, loop=asyncio.get_running_loop())
         for part in parts:
-            yield part
+            content.feed_data(part)
+        content.feed_eof()
+        response = SimpleNamespace(status=200, content=content)
+        session = SimpleNamespace(post=lambda *_, **__: contextlib.nullcontext(response))
+        client = openai_client.OpenAiClient(session, "", Workload())
+        return await client.send([ChatMessage("user", "a")], 1, stream)
 
-    response = SimpleNamespace(status=200, content=SimpleNamespace(iter_any=iter_any))
-    session = SimpleNamespace(post=lambda *_, **__: contextlib.nullcontext(response))
-    client, stream = openai_client.OpenAiClient(session, "", Workload()), Stream()
+    stream = Stream()
     try:
-        usage = asyncio.run(client.send([Message("user", "a")], 1, stream))
+        usage = asyncio.run(send())
     except RequestFailed:
         return None
     return "".join(stream.texts), usage

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 
-from slipstream_bench.quality import logprobs_of
+from slipstream_bench.measures.quality import logprobs_of
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.runtime import programs

@@ -1,1 +1,1 @@
-"""One module for each subcommand: its flags, and what it prints."""
+"""The subcommands: their flags, and what they print."""

@@ -1,4 +1,4 @@
-"""`compare`."""
+"""The `compare` command."""
 
 import contextlib
 import dataclasses
@@ -12,15 +12,14 @@ import click
 
 from slipstream_bench.commands import flags
 from slipstream_bench.commands.load import refuse_failures
-from slipstream_bench.commands.saving import Files
+from slipstream_bench.commands.saving import result_saver
 from slipstream_bench.load.client import KEY_VARIABLE
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.watch import local_server
-from slipstream_bench.measures.load import in_turns
+from slipstream_bench.measures.load import interleaved
 from slipstream_bench.reports.comparison import comparable, comparison
-from slipstream_bench.reports.listing import only
 from slipstream_bench.results.files import collect, read_results
-from slipstream_bench.results.records import LoadResult
+from slipstream_bench.results.records import LoadResult, of_type
 from slipstream_bench.targets import commits, servers
 from slipstream_engine.errors import SetupError
 
@@ -30,12 +29,12 @@ log = logging.getLogger(__name__)
 @click.command(short_help="Compare servers, commits or stored results.")
 @click.argument("sides", nargs=-1, required=True)
 @click.option("--rounds", type=click.IntRange(min=2), default=6, help="Runs of each.")
-@click.option("--model", help="To ask a server for, or for a commit to serve.")
+@click.option("--model", help="The model to ask a server for, or for a commit to serve.")
 @click.option(
     "--serve-flags",
     type=shlex.split,
     metavar="FLAGS",
-    help="Of `slipstream serve`, for each commit.",
+    help="Flags of `slipstream serve`, for each commit.",
 )
 @flags.key_flag("Once for each URL, in their order, with - for none.", multiple=True)
 @flags.server_flags
@@ -43,7 +42,7 @@ log = logging.getLogger(__name__)
 @flags.workload_flags
 @flags.out_flag
 def compare(sides: tuple[str, ...], **given: Any) -> None:
-    """Hold servers, commits or stored results against the first of them.
+    """Compare servers, commits or stored results with the first of them.
 
     Each of SIDES is a URL, a commit (or . for the working tree), or a file or folder of results.
     Servers and commits take turns.
@@ -88,12 +87,10 @@ def _live(
     if not model and not all(map(_is_url, sides)):
         raise click.UsageError("a commit needs --model, to serve it")
     workload, keys = flags.take_workload(given), iter(_keys(sides, api_key))
-    # A result holds no host name, so a URL goes by its place.
+    # A result must hold no host name, so a URL is labelled by its position.
     labels = _distinct([f"server {n}" if _is_url(x) else x for n, x in enumerate(sides, 1)])
 
-    files = Files([workload.dataset, workload.tokenizer], out)
-
-    def text(results: list[LoadResult]) -> str:
+    def text(results: Sequence[LoadResult]) -> str:
         whole = {
             x: [run for run in results if run.label == x and not run.cut_short] for x in labels
         }
@@ -101,9 +98,7 @@ def _live(
             return "No round reached its end, so there is nothing to compare."
         return comparison({x: runs[:done] for x, runs in whole.items()}, paired=True)
 
-    def keep(results: list[LoadResult]) -> None:
-        files.keep(results, lambda: text(results))
-
+    save = result_saver([workload.dataset, workload.tokenizer], text, out)
     with contextlib.ExitStack() as stack:
         targets = []
         for side, label in zip(sides, labels, strict=True):
@@ -118,11 +113,11 @@ def _live(
                 launch = servers.slipstream(model or "", serve_flags or [], environment)
                 target = stack.enter_context(servers.started(launch, label))
             targets.append(dataclasses.replace(target, chips=chips, timeout=timeout))
-        refuse_failures(collect(in_turns(targets, workload, rounds), keep))
+        refuse_failures(collect(interleaved(targets, workload, rounds), save))
 
 
 def _keys(sides: Sequence[str], given: Sequence[str]) -> list[str | None]:
-    """One for each URL, so that no server is sent another's key."""
+    """Returns one key for each URL, so that no server is sent another's key."""
     urls = sum(map(_is_url, sides))
     if not given or not (urls or flags.was_typed("api_key")):
         return [None] * urls
@@ -143,7 +138,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 
 def _whole_runs(path: str) -> list[LoadResult]:
-    runs = only(LoadResult, read_results(Path(path)))
+    runs = of_type(LoadResult, read_results(Path(path)))
     if not (whole := [run for run in runs if not run.cut_short]):
         raise SetupError(f"{path} holds no run under load that reached its end")
     if len(whole) < len(runs):

@@ -1,4 +1,4 @@
-"""`step` and `project`."""
+"""The `step` and `project` commands."""
 
 import functools
 from collections.abc import Generator
@@ -9,16 +9,15 @@ import click
 import msgspec
 
 from slipstream_bench.commands import flags
-from slipstream_bench.commands.saving import Files
-from slipstream_bench.measures.steps.priced import price_steps
-from slipstream_bench.measures.steps.timing import time_steps
+from slipstream_bench.commands.saving import result_saver
+from slipstream_bench.measures.steps.timing import price_steps, time_steps
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.recipes.schema import StepGrid
-from slipstream_bench.reports.listing import listing, only
+from slipstream_bench.reports.listing import listing
 from slipstream_bench.reports.plots import plot_steps
 from slipstream_bench.results.files import collect, read_results
-from slipstream_bench.results.records import Peaks, StepResult
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.results.records import Peaks, StepsResult, of_type
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_server.config.flags import Decorator, device_flags, engine_flags, source_flags
@@ -35,10 +34,10 @@ def _sizes(name: str, meaning: str, least: int = 1) -> Decorator:
 @click.command()
 @click.argument("model")
 @_sizes("--batch-sizes", "Sequences in a decode step.")
-@_sizes("--context-lens", "Tokens that each of them has in the cache.")
+@_sizes("--context-lens", "Cached tokens of each sequence in a decode step.")
 @_sizes("--prefill-lens", "Tokens in a prefill step.")
-@_sizes("--prefill-context-lens", "Tokens of its prompt that came before.", least=0)
-@click.option("--repeats", type=flags.COUNT, default=_GRID["repeats"], help="Timings of each.")
+@_sizes("--prefill-context-lens", "Cached tokens before a prefill step.", least=0)
+@click.option("--repeats", type=flags.COUNT, default=_GRID["repeats"], help="Timings of each step.")
 @flags.sampling_flags
 @click.option("--hardware", help="Price the steps for a host such as v5e-1, and time nothing.")
 @click.option(
@@ -51,7 +50,7 @@ def _sizes(name: str, meaning: str, least: int = 1) -> Decorator:
 @engine_flags
 @device_flags
 @flags.out_flag
-@flags.file_flag("--plot", "Draw them, as SVG, PNG or PDF.")
+@flags.file_flag("--plot", "Plot the steps, as SVG, PNG or PDF.")
 def step(
     model: str,
     hardware: str | None,
@@ -67,18 +66,16 @@ def step(
       slipstream-bench step HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
     """
     grid = flags.checked(StepGrid, {name: given.pop(name) for name in _GRID})
-    engine, files = _engine(model, given), Files([model, given["tokenizer"]], out, plot=plot)
+    engine = _engine(model, given)
+    save = result_saver([model, given["tokenizer"]], listing, out, plot=plot, draw=plot_steps)
 
-    def steps() -> Generator[StepResult, None, None]:
+    def steps() -> Generator[StepsResult, None, None]:
         if hardware:
             yield price_steps(engine, grid, find_hardware(hardware))
         else:
             yield from time_steps(engine, grid, peaks and Peaks("given", *peaks))
 
-    def keep(results: list[StepResult]) -> None:
-        files.keep(results, lambda: listing(results), functools.partial(plot_steps, results))
-
-    collect(steps(), keep)
+    collect(steps(), save)
 
 
 @click.command(short_help="Predict a workload's speed from its steps' prices.")
@@ -105,7 +102,7 @@ def project(
 ) -> None:
     """Run the real scheduler over a workload, with each step priced and none computed.
 
-    It needs no TPU and no compiler, and it is no measurement.
+    It needs no TPU and no compiler. The result is a projection, and not a measurement.
 
     \b
     Example:
@@ -117,22 +114,19 @@ def project(
     engine = _engine(model or "", given)
     if model:
         workload = engine.with_own_tokenizer(workload)
-    files = Files([model, steps, workload.dataset, workload.tokenizer], out)
+    save = result_saver([model, steps, workload.dataset, workload.tokenizer], listing, out)
     if steps:
         if unused := [name for name in (*given, "hardware") if flags.was_given(name)]:
             flag = unused[0].replace("_", "-")
             raise click.UsageError(f"--{flag} was settled when the steps were timed")
-        if not (timed := only(StepResult, read_results(steps))):
+        if not (timed := of_type(StepsResult, read_results(steps))):
             raise SetupError(f"{steps} holds no steps; `slipstream-bench step --out` writes them")
         projectors = list(map(Projector.from_steps, timed))
     else:
         projectors = [Projector.on_tpu(engine, find_hardware(hardware))]
-    collect(
-        (projector.project(workload, price) for projector in projectors),
-        lambda results: files.keep(results, lambda: listing(results)),
-    )
+    collect((projector.project(workload, price) for projector in projectors), save)
 
 
-def _engine(model: str, given: dict[str, Any]) -> Engine:
+def _engine(model: str, given: dict[str, Any]) -> EngineSpec:
     own = flags.given_only(given)
-    return Engine(own.get("quantization", "Slipstream"), model, own)
+    return EngineSpec(own.get("quantization", "Slipstream"), model, own)

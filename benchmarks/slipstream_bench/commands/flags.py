@@ -46,7 +46,7 @@ def list_of(kind: Callable[[str], object]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 def words_of(given: Sequence[str]) -> list[str]:
-    """Of a flag that may be repeated, and may hold a list each time."""
+    """Splits the values of a flag that may be repeated, and may hold a list each time."""
     return " ".join(given).replace(",", " ").split()
 
 
@@ -69,8 +69,8 @@ def _key(given: str) -> str:
 
 
 def key_flag(meaning: str, *, multiple: bool = False) -> Callable[[Any], Any]:
-    """No other variable is read: OPENAI_API_KEY and SLIPSTREAM_API_KEY belong to servers that the
-    address may not name."""
+    """Reads no other variable, since OPENAI_API_KEY and SLIPSTREAM_API_KEY may hold the key of
+    another server than the one that is being measured."""
     return click.option(
         "--api-key",
         type=_key,
@@ -82,7 +82,7 @@ def key_flag(meaning: str, *, multiple: bool = False) -> Callable[[Any], Any]:
     )
 
 
-def _ending(_: click.Context, flag: click.Parameter, path: Path | None) -> Path | None:
+def _plot_format(_: click.Context, flag: click.Parameter, path: Path | None) -> Path | None:
     if path and flag.name == "plot" and path.suffix.lower() not in FORMATS:
         raise click.BadParameter(f"{path} must end in one of {', '.join(FORMATS)}")
     return path
@@ -90,7 +90,7 @@ def _ending(_: click.Context, flag: click.Parameter, path: Path | None) -> Path 
 
 def file_flag(name: str, meaning: str) -> Callable[[Any], Any]:
     kind = click.Path(dir_okay=False, path_type=Path)
-    return click.option(name, type=kind, callback=_ending, help=meaning)
+    return click.option(name, type=kind, callback=_plot_format, help=meaning)
 
 
 def _shape(name: str, kind: Any, meaning: str, **more: Any) -> Callable[[Any], Any]:
@@ -100,11 +100,11 @@ def _shape(name: str, kind: Any, meaning: str, **more: Any) -> Callable[[Any], A
 
 out_flag = file_flag("--out", "Save the results as JSON.")
 price_flag = click.option(
-    "--price", type=Finite(min=0), help="Of a chip for an hour, for the cost of a million tokens."
+    "--price", type=Finite(min=0), help="The price of a chip-hour, for the cost per million tokens."
 )
 server_flags = flag_group(
-    click.option("--chips", type=COUNT, help="To divide by.  [default: the server's word]"),
-    click.option("--timeout", type=Finite(min=1), default=600, help="Seconds a request."),
+    click.option("--chips", type=COUNT, help="For per-chip figures.  [default: as reported]"),
+    click.option("--timeout", type=Finite(min=1), default=600, help="Seconds for each request."),
 )
 target_flags = flag_group(
     click.option(
@@ -128,7 +128,7 @@ pace_flags = flag_group(
 )
 sampling_flags = flag_group(
     _shape("--temperature", Finite(min=0), "0 is greedy."),
-    _shape("--top-p", Finite(0, 1, min_open=True), "With a temperature."),
+    _shape("--top-p", Finite(0, 1, min_open=True), "Nucleus sampling. It needs a temperature."),
 )
 
 
@@ -140,14 +140,12 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
         _shape("--input-len", COUNT, "Random tokens in each prompt."),
         _shape("--output-len", COUNT, "Tokens in each answer. It overrides a data set's."),
         _shape("--lengths", click.Choice(get_args(Lengths)), "How both vary about those means."),
-        _shape(
-            "--max-input-len", COUNT, "Of lognormal lengths (1024) and data sets (the context)."
-        ),
-        _shape("--max-output-len", COUNT, "Likewise."),
-        _shape("--max-total-len", click.IntRange(min=2), "Likewise, with 2048 for lognormal."),
+        _shape("--max-input-len", COUNT, "Bounds lognormal (1024) and data set prompts."),
+        _shape("--max-output-len", COUNT, "Bounds lognormal (1024) and data set answers."),
+        _shape("--max-total-len", click.IntRange(min=2), "Bounds their sum (lognormal: 2048)."),
         _shape("--prefix-len", click.IntRange(min=0), "Shared tokens before each prompt."),
         _shape("--num-prefixes", COUNT, "How many different prefixes there are."),
-        _shape("--turns", COUNT, "Of each chat. A turn sends the history again."),
+        _shape("--turns", COUNT, "Turns in each chat. A turn sends the history again."),
         _shape("--dataset", str, "ShareGPT JSON, JSON Lines or CSV.", metavar="FILE"),
         *[tokenizer] * with_tokenizer,
         _shape("--api", click.Choice(get_args(Api)), "The route."),
@@ -161,8 +159,8 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
             metavar="NAME:MS",
             help="Limits on each request, such as ttft:500,tpot:50,e2el:9000.",
         ),
-        click.option("--seed", type=int, help="Of the prompts.  [default: new, so none is cached]"),
-        _shape("--shape-seed", int, "Of lengths, arrivals and the choice from a data set."),
+        click.option("--seed", type=int, help="Seeds the prompts.  [default: new on every run]"),
+        _shape("--shape-seed", int, "Seeds lengths, arrivals and the choice from a data set."),
     )(command)
 
 
@@ -172,7 +170,7 @@ def was_given(name: str) -> bool:
 
 
 def was_typed(name: str) -> bool:
-    """A variable may be set for another command's sake."""
+    """Unlike `was_given`, this ignores variables, which may be set for another command."""
     return click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE
 
 
@@ -182,7 +180,7 @@ def take_target(flags: dict[str, Any]) -> Target:
 
 
 def take_workload(flags: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Workload:
-    """Builds it from its own flags, and removes them. A recipe takes the place of `defaults`."""
+    """Builds a workload from its flags, and removes them. A recipe replaces `defaults`."""
     own = {name: flags.pop(name) for name in _DEFAULTS if name in flags}
     given = {name: value for name, value in own.items() if was_given(name)}
     recipe, at_once = flags.pop("recipe"), flags.pop("all_at_once", False)
@@ -193,7 +191,7 @@ def take_workload(flags: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Wo
         fields |= {"max_concurrency": None, "request_rate": None}
     elif not recipe:
         fields["max_concurrency"] = _CLIENTS
-    if given.get("request_rate") == math.inf:  # As vLLM's users write it.
+    if given.get("request_rate") == math.inf:  # This is how vLLM's tool says "all at once".
         given["request_rate"] = None
     if given.get("dataset") and "input_len" in given:
         raise click.UsageError("a data set has its own lengths; --max-input-len bounds them")

@@ -1,4 +1,4 @@
-"""`run` and `sweep`."""
+"""The `run` and `sweep` commands."""
 
 import functools
 from collections.abc import Generator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from slipstream_bench.commands import flags
-from slipstream_bench.commands.saving import Files
+from slipstream_bench.commands.saving import result_saver
 from slipstream_bench.measures.load import measure, warm_up
 from slipstream_bench.measures.sweep import Sweep
 from slipstream_bench.reports.load_tables import describe
@@ -37,15 +37,12 @@ def run(price: float | None, out: Path | None, **given: Any) -> None:
       slipstream-bench run --input-len 128 --output-len 128 --num-prompts 32 --max-concurrency 16
     """
     target, workload = flags.take_target(given), flags.take_workload(given)
-    files = Files([workload.dataset, workload.tokenizer], out)
+    save = result_saver([workload.dataset, workload.tokenizer], describe, out)
 
     def once() -> Generator[LoadResult, None, None]:
         yield measure(target, workload, price)
 
-    def keep(results: list[LoadResult]) -> None:
-        files.keep(results, lambda: describe(results[0]))
-
-    refuse_failures(collect(once(), keep))
+    refuse_failures(collect(once(), save))
 
 
 @click.command(short_help="Run rising loads, and find the highest within limits.")
@@ -102,15 +99,11 @@ def sweep(
         num_prompts=workload.num_prompts if flags.was_given("num_prompts") else None,
         attainment=attainment,
     )
-    files = Files([workload.dataset, workload.tokenizer], out, csv, plot)
-
-    def keep(results: list[LoadResult]) -> None:
-        results = sorted(results, key=plan.load_of)
-        draw = functools.partial(plot_sweep, results, list(map(plan.load_of, results)))
-        files.keep(results, lambda: sweep_report(plan, results), draw)
-
-    warm_up(target, workload.fresh("warm-up"), price)
-    refuse_failures(collect(plan.run(workload, lambda load: measure(target, load, price)), keep))
+    text, draw = functools.partial(sweep_report, plan), functools.partial(plot_sweep, plan.load_of)
+    save = result_saver([workload.dataset, workload.tokenizer], text, out, csv, plot, draw)
+    warm_up(target, workload.reseeded("warm-up"), price)
+    points = plan.run(workload, lambda load: measure(target, load, price))
+    refuse_failures(collect(points, lambda results: save(sorted(results, key=plan.load_of))))
 
 
 def refuse_failures(results: Sequence[LoadResult]) -> None:

@@ -37,7 +37,7 @@ def _bench() -> None:
 def main() -> None:
     show_progress()
     allow_open_files()
-    # So that each of them stops our servers, and keeps what was measured.
+    # Treat every stop signal as Ctrl-C, which stops our servers and saves what was measured.
     for number in stop_signals():
         signal.signal(number, signal.default_int_handler)
     run_command(_bench)

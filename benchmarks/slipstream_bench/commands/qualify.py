@@ -1,10 +1,8 @@
-"""`qualify`."""
+"""The `qualify` command."""
 
-import contextlib
 import logging
 import os
 import signal
-from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
@@ -12,16 +10,15 @@ import click
 
 from slipstream_bench.commands import flags
 from slipstream_bench.common import outputs
-from slipstream_bench.common.outputs import Output
-from slipstream_bench.load.generator import stop_signals
+from slipstream_bench.common.outputs import OutputFile
+from slipstream_bench.load.generator import on_stop_signals, stop_signals
 from slipstream_bench.qualify.plan import KINDS, Host, stages_for
-from slipstream_bench.qualify.runner import Run
+from slipstream_bench.qualify.runner import StageRunner
 from slipstream_bench.qualify.sizes import sizes_for
-from slipstream_bench.reports.listing import only
 from slipstream_bench.reports.qualification import qualification_listing
 from slipstream_bench.results.files import RESULTS, encoded
-from slipstream_bench.results.records import Result, StageResult
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.results.records import Result, StageResult, of_type
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import Device, Quantization
 from slipstream_engine.platform import host
@@ -47,7 +44,7 @@ _MINUTES, _QUICK_MINUTES = 15, 5
     help=f"The budget. Over {_MINUTES}, each stage's limit grows too.  [default: {_MINUTES}]",
 )
 @click.option(
-    "--stage", "kinds", type=click.Choice(KINDS), multiple=True, help="Only these. Repeat it."
+    "--stage", "kinds", type=click.Choice(KINDS), multiple=True, help="Run only this. Repeatable."
 )
 @click.option("--device", type=click.Choice(get_args(Device)), default="auto", help="As in serve.")
 @click.option(
@@ -57,7 +54,7 @@ _MINUTES, _QUICK_MINUTES = 15, 5
 @click.option(
     "--quantization",
     type=click.Choice(get_args(Quantization)),
-    help="Of that model.  [default: by device]",
+    help="The quantization of that model.  [default: by device]",
 )
 def qualify(
     output: Path,
@@ -68,7 +65,7 @@ def qualify(
     model: str | None,
     quantization: Quantization | None,
 ) -> None:
-    """Check that this machine serves rightly, time it, and write one file that is fit to share.
+    """Check that this machine serves correctly, time it, and write one file that is safe to share.
 
     It needs no token, and downloads one model of 270 MB. First stop any server that holds the
     chips. It goes on after a failure, and the exit status is then 1.
@@ -77,16 +74,16 @@ def qualify(
     Example:
       slipstream-bench qualify --output qualify.json
     """
-    file = Output(output := Path("/dev/stdout") if output == Path("-") else output, RESULTS)
+    file = OutputFile(output := Path("/dev/stdout") if output == Path("-") else output, RESULTS)
     if not (outputs.is_stream(output) or outputs.is_vacant(output)):
         raise SetupError(f"{output} exists already; move it, or give another --output")
     outputs.check([file])
     machine = _this_host(device)
     sizes = sizes_for(machine.platform, quick=quick)
     if model:
-        # The file names a path by its last part only, and a short one would pass for a hub's name.
+        # The file must hide paths, and a short relative path would be mistaken for a hub's name.
         sizes = sizes._replace(model=os.path.abspath(model) if os.path.exists(model) else model)
-        _ = Engine("", sizes.model, {}).config  # So that a wrong name costs no stage its time.
+        _ = EngineSpec("", sizes.model, {}).config  # Refuse a wrong name before any stage starts.
     sizes = sizes._replace(quantization=quantization or sizes.quantization)
     minutes = minutes or (_QUICK_MINUTES if quick else _MINUTES)
     stages = [
@@ -97,8 +94,8 @@ def qualify(
     if missing := set(kinds) - {stage.kind for stage in stages}:
         raise click.UsageError(f"--stage {min(missing)} is not for a {machine.platform.upper()}")
     log.info("Qualifying the %s, for at most %g minutes", machine.platform.upper(), minutes)
-    with _one_interruption():
-        ended = only(StageResult, _run_and_keep(Run(stages, 60 * minutes), file))
+    with on_stop_signals(_interrupt_once):
+        ended = of_type(StageResult, _run_and_keep(StageRunner(stages, 60 * minutes), file))
     if cut := [x.label for x in ended if x.verdict == "cut"]:
         log.warning("there was no time for all of these; see --minutes: %s", "; ".join(cut))
     if failed := [x.label for x in ended if x.verdict in ("failed", "degraded")]:
@@ -108,14 +105,14 @@ def qualify(
         raise SetupError("the time ran out before the machine had been checked; raise --minutes")
 
 
-def _run_and_keep(run: Run, file: Output) -> list[Result]:
+def _run_and_keep(run: StageRunner, file: OutputFile) -> list[Result]:
     is_stream = outputs.is_stream(file.path)
 
     def save() -> list[Path]:
         return outputs.save({file: lambda: encoded(run.results)})
 
     def save_so_far() -> None:
-        """A notebook's session or a spot VM can end with no warning."""
+        """Saves after each stage, since a notebook or a spot VM can end without warning."""
         try:
             save()
         except SetupError as error:
@@ -133,25 +130,15 @@ def _run_and_keep(run: Run, file: Output) -> list[Result]:
     return run.results
 
 
-@contextlib.contextmanager
-def _one_interruption() -> Iterator[None]:
-    """`timeout` and Jupyter signal twice, and the second must not stop us freeing the chips."""
-
-    def interrupt(*_: object) -> None:
-        for number in before:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    before = {number: signal.signal(number, interrupt) for number in stop_signals()}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _interrupt_once() -> None:
+    """Ignores later signals: `timeout` and Jupyter send two, and we must still free the chips."""
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _this_host(device: Device) -> Host:
-    """From the bus and the device nodes, since this process must never hold a chip."""
+    """Reads the PCI bus and the device nodes, since this process must never open a chip."""
     platform = host.choose_platform(device)
     if platform == "cpu":
         if device == "auto" and host.gpu_count():

@@ -1,41 +1,33 @@
 """Runs a recipe: measures it on its hardware, or projects it for a TPU that is not here."""
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from slipstream_bench.load.datasets import read_dataset
-from slipstream_bench.measures.load import in_turns
-from slipstream_bench.measures.steps.priced import price_steps
-from slipstream_bench.measures.steps.timing import time_steps
+from slipstream_bench.measures.load import interleaved
+from slipstream_bench.measures.steps.timing import price_steps, time_steps
 from slipstream_bench.probes.probes import run_probes
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.recipes.schema import Recipe, Server, as_arguments
-from slipstream_bench.results.records import (
-    LoadResult,
-    Projection,
-    Result,
-    StepResult,
-    public_settings,
-)
+from slipstream_bench.results.records import LoadResult, Projection, Result, public_settings
 from slipstream_bench.targets import servers
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_bench.targets.mock_executor import SLOTS
 from slipstream_bench.targets.peers import launch_peer
+from slipstream_bench.targets.subprocess_runner import in_subprocess
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.platform import host
 
 log = logging.getLogger(__name__)
 
-Named = TypeVar("Named", LoadResult, Projection)
-
-_REQUEST_SECONDS = 3600  # With all sent at once, the last waits for the whole run.
+_REQUEST_SECONDS = 3600  # If all requests are sent at once, the last waits for the whole run.
 
 
 def can_measure(recipe: Recipe) -> bool:
@@ -47,10 +39,10 @@ def can_measure(recipe: Recipe) -> bool:
 
 def measured(recipe: Recipe, peers: Path) -> Generator[Result, None, None]:
     for dataset in {each.dataset for each in recipe.workloads.values()}:
-        if dataset:  # So that a bad one is refused before any server starts.
+        if dataset:  # Refuse a bad data set before any server starts.
             read_dataset(Path(dataset))
     launches = {name: _launch(recipe, x, peers) for name, x in recipe.servers.items()}
-    engines, timed = _engines(recipe), list[StepResult]()
+    engines, timed = _engines(recipe), []
     if recipe.steps:
         for engine in engines:
             if recipe.on_tpu:  # The host may have more chips than the recipe's.
@@ -60,19 +52,20 @@ def measured(recipe: Recipe, peers: Path) -> Generator[Result, None, None]:
                 timed.append(steps)
                 yield steps
     if recipe.workloads:
-        # Servers cannot share a chip. Elsewhere they stay up together, to take turns.
+        # Servers cannot share a chip. On a CPU they all stay up, so that their rounds interleave.
         together = recipe.hardware == "cpu" and recipe.rounds > 1
         for group in [launches] if together else [{x: launches[x]} for x in launches]:
             yield from _under_load(recipe, group)
-    if recipe.hardware == "cpu":  # A check of the projector, against the runs above.
-        for steps in timed if recipe.workloads else ():
+    if recipe.hardware == "cpu" and recipe.workloads:  # Check the projector against those runs.
+        for steps in timed:
             yield from _projections(recipe, Projector.from_steps(steps))
     if recipe.probes:
         yield from run_probes(engines[0], recipe.probes, recipe.rounds)
     if recipe.quality:
-        from slipstream_bench.quality import measure_quality  # Late, since it imports JAX.
+        from slipstream_bench.measures.quality import measure_quality  # Late, since it imports JAX.
 
-        yield from measure_quality(engines, recipe.quality)
+        texts, window = [Path(recipe.quality.text)], recipe.quality.window
+        yield from in_subprocess(functools.partial(measure_quality, engines, texts, window))
 
 
 def projected(recipe: Recipe) -> Generator[Result, None, None]:
@@ -84,14 +77,14 @@ def projected(recipe: Recipe) -> Generator[Result, None, None]:
             yield from _projections(recipe, Projector.on_tpu(engine, hardware))
 
 
-def _engines(recipe: Recipe) -> Sequence[Engine]:
-    return [Engine(label, recipe.model, flags) for label, flags in recipe.engines.items()]
+def _engines(recipe: Recipe) -> list[EngineSpec]:
+    return [EngineSpec(label, recipe.model, flags) for label, flags in recipe.engines.items()]
 
 
 def _projections(recipe: Recipe, projector: Projector) -> Iterator[Projection]:
     for name, workload in recipe.workloads.items():
         log.info("Projecting %s for %s", name, projector.label)
-        yield _named(projector.project(workload, recipe.price), name)
+        yield msgspec.structs.replace(projector.project(workload, recipe.price), workload_name=name)
 
 
 def _under_load(recipe: Recipe, launches: dict[str, servers.Launch]) -> Iterator[LoadResult]:
@@ -102,14 +95,12 @@ def _under_load(recipe: Recipe, launches: dict[str, servers.Launch]) -> Iterator
             targets.append(stack.enter_context(servers.started(launch, label, _REQUEST_SECONDS)))
         for name, workload in recipe.workloads.items():
             # Two workloads may differ only in how they sample, and must not share prompts.
-            for result in in_turns(targets, workload.fresh(name), recipe.rounds, recipe.price):
-                yield _named(result, name)
+            for result in interleaved(
+                targets, workload.reseeded(name), recipe.rounds, recipe.price
+            ):
+                yield msgspec.structs.replace(result, workload_name=name)
                 if result.failed and not result.cut_short:
                     raise SetupError(f"{result.failed} requests to {result.label} failed")
-
-
-def _named(result: Named, workload_name: str) -> Named:
-    return msgspec.structs.replace(result, workload_name=workload_name)
 
 
 def _launch(recipe: Recipe, server: Server, peers: Path) -> servers.Launch:
@@ -118,7 +109,7 @@ def _launch(recipe: Recipe, server: Server, peers: Path) -> servers.Launch:
         return launch_peer(server, recipe.model, peers)
     if server.waiting_ms:
         replicas, slots = flags.get("data_parallel_size", 1), flags.get("max_num_seqs", SLOTS)
-        return servers.waiting(replicas, server.waiting_ms, slots)
+        return servers.mock_executor(replicas, server.waiting_ms, slots)
     environment = dict(server.environment)
     if recipe.on_tpu and (chips := find_hardware(recipe.hardware).chips) < host.tpu_chip_count():
         visible = os.environ.get("TPU_VISIBLE_CHIPS") or ",".join(map(str, range(chips)))

@@ -1,4 +1,4 @@
-"""`size`."""
+"""The `size` command."""
 
 import functools
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import click
 
 from slipstream_bench.commands import flags
 from slipstream_bench.load.workload import Workload
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.planning.hardware import CHIPS, HARDWARE, Hardware, find_hardware
 from slipstream_server.config.flags import engine_flags, source_flags
 
-# In dollars for a chip and an hour. Prices differ by region and contract.
+# Dollars per chip-hour. Real prices differ by region and contract.
 _ASSUMED_PRICES = {"v5e": 1.20, "v6e": 2.70}
 _REFUSED = {
     "num_prompts": "it chooses how many prompts to simulate",
@@ -43,7 +43,7 @@ def _hardware(_: click.Context, __: click.Parameter, given: Sequence[str]) -> li
     "--price",
     multiple=True,
     metavar="[GENERATION:]PRICE",
-    help="Of a chip for an hour.  "
+    help="The price of a chip-hour.  "
     f"[default: {','.join(f'{name}:{x:.2f}' for name, x in _ASSUMED_PRICES.items())}]",
 )
 @click.option(
@@ -78,9 +78,9 @@ def size(
     prices = {name: stated.get(name, _ASSUMED_PRICES[name]) for name in generations}
     of_load = {*Workload.__struct_fields__, "recipe", *_REFUSED} - {"tokenizer"}
     own = {name: value for name, value in given.items() if name not in of_load}
-    engine = Engine("Slipstream", model, flags.given_only(own))
+    engine = EngineSpec("Slipstream", model, flags.given_only(own))
     workload = _workload(engine, given)
-
+    # These are imported late, since they import JAX.
     # These come late, since they import JAX.
     from slipstream_bench.reports.offers import offers_text
     from slipstream_bench.sizing.search import find_offers
@@ -117,8 +117,8 @@ def _prices(given: Sequence[str], generations: Sequence[str]) -> dict[str, float
     return prices
 
 
-def _workload(engine: Engine, given: dict[str, Any]) -> Workload:
-    """Clients seldom set the sampling, so it is the model's unless a flag or a recipe sets it."""
+def _workload(engine: EngineSpec, given: dict[str, Any]) -> Workload:
+    """Uses the model's sampling settings, as most clients do, unless a flag or recipe sets them."""
     sampling, defaults = engine.default_sampling, {}
     if not (flags.was_given("temperature") and given["temperature"] == 0):
         defaults = {"temperature": sampling.temperature, "top_p": sampling.top_p or 1.0}

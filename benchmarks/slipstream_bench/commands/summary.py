@@ -1,4 +1,4 @@
-"""`reproduce` and `report`, which keep summary.md."""
+"""The `reproduce` and `report` commands, which write summary.md."""
 
 import fnmatch
 import functools
@@ -11,7 +11,7 @@ import msgspec
 
 from slipstream_bench.commands.reproduce import can_measure, measured, projected
 from slipstream_bench.common import outputs
-from slipstream_bench.common.outputs import Output
+from slipstream_bench.common.outputs import OutputFile
 from slipstream_bench.recipes.files import all_recipes, find_recipe
 from slipstream_bench.recipes.schema import Recipe
 from slipstream_bench.reports.listing import listing, listing_of_files, spreadsheet
@@ -61,7 +61,7 @@ def reproduce(names: tuple[str, ...], project: bool, peers: Path, root: Path | N
         for recipe in _chosen(names, folders.recipes, project)
     ]
     has_summary = any(folders.recipes.glob("*.toml"))
-    files = [Output(folders.results(x, ".projected" * y), RESULTS) for x, y in jobs]
+    files = [OutputFile(folders.results(x, ".projected" * y), RESULTS) for x, y in jobs]
     outputs.make_folders(files)
     outputs.check(files + (folders.pages() if has_summary else []))
     for recipe, projects in jobs:
@@ -69,7 +69,7 @@ def reproduce(names: tuple[str, ...], project: bool, peers: Path, root: Path | N
         keep = functools.partial(_store, folders, recipe, ".projected" * projects)
         try:
             collect(projected(recipe) if projects else measured(recipe, peers), keep)
-        except SetupError as error:  # The other recipes are hours of work that need not wait.
+        except SetupError as error:  # The other recipes take hours, so they go on.
             log.warning("%s failed: %s", recipe.name, error)
             failed.append(recipe.name)
     if has_summary:
@@ -122,7 +122,7 @@ def _chosen(names: Sequence[str], folder: Path, project: bool) -> list[Recipe]:
 
 
 def _store(folders: Folders, recipe: Recipe, ending: str, results: list[Result]) -> None:
-    """What was cut short goes beside the last whole result, and not over it."""
+    """Saves a partial run beside the last complete result, so that it replaces nothing."""
     results = [
         msgspec.structs.replace(result, recipe=recipe.name, recipe_digest=recipe.digest)
         for result in results
@@ -134,7 +134,7 @@ def _store(folders: Folders, recipe: Recipe, ending: str, results: list[Result])
     try:
         click.echo(f"{listing(results)}\n")
     finally:  # A closed pipe must not lose the file.
-        (saved,) = outputs.save({Output(path, RESULTS): lambda: encoded(results)}, whole=whole)
+        (saved,) = outputs.save({OutputFile(path, RESULTS): lambda: encoded(results)}, whole=whole)
     log.info("Saved in %s", saved)
 
 

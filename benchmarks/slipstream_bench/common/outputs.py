@@ -1,8 +1,8 @@
-"""Every file that a command writes goes through here.
+"""Writes every output file of a command.
 
-An output replaces only a file of its own kind, and never an input or another output. That is
-checked before the work. Afterwards each output is tried whatever became of the others, and work
-that did not end well goes beside what is there.
+An output replaces only a file of its own kind, and never an input or another output. This is
+checked before the work starts. Afterwards every output is tried even if another fails, and a
+failed or interrupted run is saved beside the existing file.
 """
 
 import contextlib
@@ -25,16 +25,16 @@ _STDOUT, _STDERR = 1, 2
 
 class Kind(NamedTuple):
     name: str
-    is_own: Callable[[Path], bool]  # Whether a file that is there is of this kind.
+    is_own: Callable[[Path], bool]  # Tells whether an existing file is of this kind.
 
 
-class Output(NamedTuple):
+class OutputFile(NamedTuple):
     path: Path
     kind: Kind
 
 
 def starts_with(name: str, opening: str) -> Kind:
-    """The kind of a text that always begins alike."""
+    """Returns the kind of a text file that is recognised by its opening."""
 
     def is_own(path: Path) -> bool:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -43,8 +43,8 @@ def starts_with(name: str, opening: str) -> Kind:
     return Kind(name, is_own)
 
 
-def make_folders(outputs: Iterable[Output]) -> None:
-    """For outputs whose place is our choice. A folder that a user names must exist."""
+def make_folders(outputs: Iterable[OutputFile]) -> None:
+    """Use this only for paths that we choose. A folder that the user names must exist."""
     for path, _ in outputs:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ def make_folders(outputs: Iterable[Output]) -> None:
             raise SetupError(f"cannot make {path.parent}: {error.strerror}") from error
 
 
-def check(outputs: Iterable[Output], inputs: Iterable[Path | str | None] = ()) -> None:
+def check(outputs: Iterable[OutputFile], inputs: Iterable[Path | str | None] = ()) -> None:
     """Refuses an output that would destroy something, or that cannot be written."""
     taken = {_identity(Path(x)): f"the input {x}" for x in inputs if x and os.path.exists(x)}
     for path, kind in outputs:
@@ -66,8 +66,8 @@ def check(outputs: Iterable[Output], inputs: Iterable[Path | str | None] = ()) -
             raise SetupError(f"cannot write {path}: {error.strerror}") from error
 
 
-def save(contents: Mapping[Output, Callable[[], bytes]], *, whole: bool = True) -> list[Path]:
-    """Gives where each went. Unless the work is `whole`, it replaces nothing."""
+def save(contents: Mapping[OutputFile, Callable[[], bytes]], *, whole: bool = True) -> list[Path]:
+    """Returns the path that each was saved in. Unless the run is `whole`, nothing is replaced."""
     saved, faults = [], []
     for (path, kind), content in contents.items():
         try:
@@ -89,7 +89,7 @@ def save(contents: Mapping[Output, Callable[[], bytes]], *, whole: bool = True) 
 
 
 def _identity(path: Path) -> object:
-    """Equal for all the names of one file, whether it exists yet or not."""
+    """Returns a value that is equal for all names of one file, even if it does not exist yet."""
     try:
         found = path.stat()
     except FileNotFoundError:
@@ -104,17 +104,17 @@ def _check_file(path: Path, kind: Kind) -> None:
         )
     if path.exists() and not os.access(path, os.W_OK):
         raise SetupError(f"cannot write {path}: it is read-only")
-    # A new file takes the old one's place, so the folder must allow one.
+    # The output is written to a temporary file first, so the folder must be writable.
     tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
 def is_vacant(path: Path) -> bool:
-    """An empty file, such as mktemp makes, holds nothing to lose."""
+    """An empty file, such as one from mktemp, counts as vacant."""
     return not path.exists() or (path.is_file() and not path.stat().st_size)
 
 
 def _descriptor(path: Path) -> int | None:
-    """Of our own output, if the path names that. The shell may have sent it to a file."""
+    """Returns stdout's or stderr's descriptor if the path names it, even after a redirection."""
     for number in (_STDOUT, _STDERR):
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(number), path.stat()):
@@ -133,7 +133,7 @@ def _send(path: Path, content: bytes) -> None:
 
 
 def _beside(path: Path, others: Collection[Path]) -> Path:
-    """The first name that is free, since an earlier partial run may be worth more than this."""
+    """Returns the first free `.partial` name, so that an earlier partial run is kept."""
     stem, taken = path.stem.removesuffix(".partial"), {os.path.realpath(x) for x in others}
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     names = (path.with_name(f"{stem}.partial{ending}{path.suffix}") for ending in endings)
@@ -141,14 +141,14 @@ def _beside(path: Path, others: Collection[Path]) -> Path:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """A full disk leaves the old file as it was. A link stays a link."""
+    """Writes atomically, so a full disk leaves the old file intact. Symbolic links are followed."""
     real = path.resolve()
     unfinished = real.with_name(f".slipstream-bench-{secrets.token_hex(8)}")
     try:
         with unfinished.open("xb") as file:
             if real.exists():
                 old = real.stat()
-                with contextlib.suppress(PermissionError):  # Only root may give a file away.
+                with contextlib.suppress(PermissionError):  # Only root may change the owner.
                     os.fchown(file.fileno(), old.st_uid, old.st_gid)
                 os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
             file.write(content)

@@ -14,9 +14,9 @@ from slipstream_engine.platform.progress import log_to_stderr
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since a progress bar puts its own in place.
         warning = "Warning: " * (record.levelno >= logging.WARNING)
-        with contextlib.suppress(OSError):  # The terminal may be gone, and results not yet saved.
+        with contextlib.suppress(OSError):  # A lost terminal must not stop us saving the results.
+            # `sys.stderr` is looked up each time, since a progress bar replaces it.
             print(warning + record.getMessage(), file=sys.stderr)
 
 
@@ -30,7 +30,7 @@ def show_progress() -> None:
 
 @contextlib.contextmanager
 def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    """On a terminal only. Gives a function of how many are done, and of how many there are."""
+    """Shows a bar if stderr is a terminal. Yields a function of the done and total counts."""
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(

@@ -1,4 +1,4 @@
-"""Reads a text file as people really save one."""
+"""Reads the text files that users write: recipes and data sets."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from slipstream_engine.errors import SetupError
 
 
 def read_user_text(path: Path) -> str:
-    """From UTF-8 or UTF-16, without a byte-order mark, and with plain line feeds."""
+    """Decodes as `json.loads` does, without a byte-order mark, and normalises line endings."""
     try:
         raw = path.read_bytes()
         return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))

@@ -24,8 +24,8 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def inherited(credentials: Collection[str]) -> dict[str, str]:
-    """Ours, without the secrets that the server has no use for. Slipstream's own variables are
-    left out too, since only the recipe sets flags."""
+    """Returns our environment without the secrets that the server does not need. `SLIPSTREAM_`
+    variables are left out too, so that only the recipe sets flags."""
     return {
         name: value
         for name, value in os.environ.items()

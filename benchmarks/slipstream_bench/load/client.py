@@ -1,4 +1,4 @@
-"""What the generator asks of a protocol."""
+"""The interface between the load generator and its HTTP and gRPC clients."""
 
 import time
 from array import array
@@ -12,29 +12,29 @@ KEY_VARIABLE = "SLIPSTREAM_BENCH_API_KEY"
 KEY_ADVICE = f"give this server's key with --api-key or {KEY_VARIABLE}"
 
 
-class Message(NamedTuple):
+class ChatMessage(NamedTuple):
     role: str
     content: Content
 
 
-class Served(NamedTuple):
-    """A server's word on what it serves."""
+class ServedModel(NamedTuple):
+    """What a server reports about its model."""
 
     model_id: str
     owner: str
-    facts: dict[str, Any]  # Slipstream gives its device, chips and settings.
-    max_model_len: int | None = None  # vLLM and SGLang give this too.
+    facts: dict[str, Any]  # Slipstream reports its device, chips and settings.
+    max_model_len: int | None = None  # vLLM and SGLang report this too.
 
     @classmethod
-    def from_entry(cls, entry: dict[str, Any]) -> "Served":
+    def from_entry(cls, entry: dict[str, Any]) -> "ServedModel":
         facts = entry.get("slipstream", {})
         context = (entry | facts).get("max_model_len")
         owner = str(entry.get("owned_by", "server"))
         return cls(entry["id"], owner, facts, context if isinstance(context, int) else None)
 
 
-class Usage(NamedTuple):
-    """The server's own counts, never a tokenizer's. None stands for one that it did not give."""
+class TokenCounts(NamedTuple):
+    """The token counts that the server reported. A count that it left out is None."""
 
     prompt_tokens: int | None
     cached_tokens: int | None
@@ -43,7 +43,7 @@ class Usage(NamedTuple):
 
 @dataclass(slots=True)
 class Stream:
-    """An answer as it comes in."""
+    """The chunks of an answer, and their arrival times."""
 
     arrivals: "array[float]" = field(default_factory=lambda: array("d"))
     texts: list[str] = field(default_factory=list)
@@ -56,19 +56,21 @@ class Stream:
 class RequestFailed(Exception):
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(f"{kind}: {detail}")
-        self.kind = kind  # Fit to store. The detail may name a host or a key.
+        self.kind = kind  # Only the kind is stored, since the detail may name a host or a key.
 
 
-class Client(Protocol):
-    async def describe(self, model: str | None) -> Served:
+class LoadClient(Protocol):
+    async def describe(self, model: str | None) -> ServedModel:
         """Chooses the model that `send` asks for."""
 
-    async def send(self, messages: Sequence[Message], max_tokens: int, stream: Stream) -> Usage:
-        """Adds each arrival of tokens to the stream, and at least one."""
+    async def send(
+        self, messages: Sequence[ChatMessage], max_tokens: int, stream: Stream
+    ) -> TokenCounts:
+        """Adds each chunk of tokens to the stream. A successful request adds at least one."""
 
 
-def joined(messages: Sequence[Message]) -> Content:
-    """As one prompt, for a protocol that has no chats."""
+def joined(messages: Sequence[ChatMessage]) -> Content:
+    """Joins the messages into one prompt, for a protocol that has no chats."""
     contents = [message.content for message in messages]
     if isinstance(contents[0], str):
         return "\n".join(map(str, contents))

@@ -14,7 +14,7 @@ from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-# The first of each that a record has is used.
+# In each group, the first name that a record has is used.
 _PROMPTS = ("prompt", "question", "instruction", "input", "text")
 _ANSWERS = ("completion", "response", "answer", "output")
 _LENGTHS = ("output_len", "output_tokens", "max_tokens")
@@ -25,8 +25,8 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function"), "tool"),
 }
-_SPACE = re.compile(r"\s*")
-_TITLE_LINES = 10  # That may stand above a header.
+_RECORD_START = re.compile(r"[^\s,]")
+_TITLE_LINES = 10  # The header is looked for in this many lines.
 _NO_DELIMITER = "\x1f"  # In a file of one column, a comma may be part of the text.
 
 
@@ -40,26 +40,25 @@ class Dialogue(NamedTuple):
     exchanges: tuple[Exchange, ...]
 
 
-class _Fault(Exception):
+class _LineError(Exception):
     def __init__(self, line: int, cause: object) -> None:
         super().__init__(f"line {line}: {cause}")
 
 
 def read_dataset(path: Path) -> list[Dialogue]:
-    """A chat with no prompt is there too, with no exchanges, so that a result can count it."""
+    """A chat without a prompt is returned with no exchanges, so that a result can count it."""
     dialogues, empty = [], []
     try:
         text = read_user_text(path)
         is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip()[:1] in "[{"
         for line, record in _json_records(text) if is_json else _csv_records(text):
             try:
-                dialogue = _dialogue(record)
+                dialogues.append(dialogue := _dialogue(record))
             except ValueError as error:
-                raise _Fault(line, error) from error
-            dialogues.append(dialogue)
+                raise _LineError(line, error) from error
             if not dialogue.exchanges:
                 empty.append(line)
-    except _Fault as error:
+    except _LineError as error:
         raise SetupError(f"{path}, {error}") from error
     if len(empty) == len(dialogues):
         raise SetupError(f"{path} holds no prompts")
@@ -69,53 +68,44 @@ def read_dataset(path: Path) -> list[Dialogue]:
 
 
 def _json_records(text: str) -> Iterator[tuple[int, Any]]:
-    """The items of one array, or values that follow one another, each with its line."""
+    """Yields the items of one array, or the values of JSON Lines, each with its line.
 
-    def after_space(at: int) -> int:
-        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
-
-    decoder, at = json.JSONDecoder(), after_space(0)
-    if in_array := text.startswith("[", at):
-        at = after_space(at + 1)
-    line, counted = 1, 0
-    while True:
-        line, counted = line + text.count("\n", counted, at), at
-        if in_array and text.startswith("]", at):
-            if after_space(at + 1) < len(text):
-                raise _Fault(line, "more follows the end of the array")
-            return
-        if at == len(text):
-            if in_array:
-                raise _Fault(line, "the file ends before its array does")
-            return
+    `json.loads` keeps no positions, so this decodes one record at a time.
+    """
+    if in_array := text.lstrip().startswith("["):
+        if not text.rstrip().endswith("]"):
+            cause = "the file ends before its array does, or more follows the array"
+            raise _LineError(1 + text.count("\n"), cause)
+        text = text.replace("[", "", 1).rstrip().removesuffix("]")
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := _RECORD_START.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
-            record, end = decoder.raw_decode(text, at)
+            record, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # A line that was cut short is noticed only on the next.
+            # In JSON Lines, the decoder notices a truncated line only on the next one.
             where = error.lineno if in_array else line
-            raise _Fault(where, f"this is not JSON: {error.msg.removesuffix(' at')}") from error
+            raise _LineError(where, f"this is not JSON: {error.msg.removesuffix(' at')}") from error
         except (RecursionError, ValueError) as error:
-            raise _Fault(line, f"this JSON cannot be read: {error}") from error
+            raise _LineError(line, f"this JSON cannot be read: {error}") from error
         yield line, record
-        at = after_space(end)
-        if in_array and text.startswith(",", at):
-            at = after_space(at + 1)
 
 
 def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    above, delimiter = _find_header(text)
-    lines = io.StringIO(text.split("\n", above)[-1]).readlines()
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    if delimiter in ("\t", _NO_DELIMITER) and _quotes_are_text(lines, delimiter):
-        reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
+    lines = io.StringIO(text).readlines()
+    above, delimiter = _find_header(lines)
+    reader = csv.reader(lines[above:], delimiter=delimiter, strict=True, skipinitialspace=True)
+    if delimiter in ("\t", _NO_DELIMITER) and _quotes_are_text(lines[above:], delimiter):
+        reader = csv.reader(lines[above:], delimiter=delimiter, quoting=csv.QUOTE_NONE)
     line = above + 1
     try:
         header = next(reader)
         line = above + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise _Fault(
+                raise _LineError(
                     line,
                     f"{len(cells)} fields stand under a header of {len(header)}; "
                     f"put quotes round a text that holds {delimiter!r}",
@@ -124,11 +114,11 @@ def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
                 yield line, dict(zip(header, cells + [""] * len(header), strict=False))
             line = above + reader.line_num + 1
     except csv.Error as error:
-        raise _Fault(line, "a quote is out of place or not closed") from error
+        raise _LineError(line, "a quote is out of place or not closed") from error
 
 
 def _quotes_are_text(lines: list[str], delimiter: str) -> bool:
-    """Tabs and single columns are often written with no quoting at all."""
+    """Files with tabs or with one column are often written without any quoting."""
     try:
         list(csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True))
     except csv.Error as error:
@@ -136,17 +126,17 @@ def _quotes_are_text(lines: list[str], delimiter: str) -> bool:
     return False
 
 
-def _find_header(text: str) -> tuple[int, str]:
-    """How many lines stand above it, and its delimiter. A title may hold a known word too, so the
-    line with the most of them wins, and of equals the first."""
+def _find_header(lines: list[str]) -> tuple[int, str]:
+    """Returns the number of lines above the header, and its delimiter. A title may hold a column's
+    name too, so the header is the first line with the most known names."""
     found = []
-    for above, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES]):
+    for above, line in enumerate(lines[:_TITLE_LINES]):
         for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if (names := {*map(_plain_name, cells)}) & {*_PROMPTS}:
                 found.append((len(names & {*_PROMPTS, *_ANSWERS, *_LENGTHS}), above, delimiter))
     if not found:
-        raise _Fault(1, f"the header needs a column named one of {', '.join(_PROMPTS)}")
+        raise _LineError(1, f"the header needs a column named one of {', '.join(_PROMPTS)}")
     return max(found, key=lambda each: each[0])[1:]
 
 
@@ -199,7 +189,7 @@ def _chat(messages: Any, name: str) -> Dialogue:
                 f"message {number} is from {speaker[:40]!r}, not one of {', '.join(_ROLES)}"
             )
         if role == "tool" or fields.keys() & {"tool_calls", "function_call"}:
-            continue  # A benchmark offers no tools, so only what was said counts.
+            continue  # A benchmark offers no tools, so their calls and results are skipped.
         text = _text(fields.get("value", fields.get("content")), f"the text of message {number}")
         if role == "user" and text.strip():
             exchanges.append(Exchange(text, None))
@@ -215,4 +205,4 @@ def _text(value: Any, name: str) -> str:
         return "\n".join(_text(part["text"], name) for part in value)  # OpenAI's parts.
     if not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {json.dumps(value)[:40]}")
-    return value.encode(errors="replace").decode()  # Half an emoji cannot be sent.
+    return value.encode(errors="replace").decode()  # A lone surrogate cannot be sent as UTF-8.

@@ -16,19 +16,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_bench.load import grpc_client, openai_client
-from slipstream_bench.load.client import Client, Message, RequestFailed, Served, Stream, Usage
+from slipstream_bench.load.client import (
+    ChatMessage,
+    LoadClient,
+    RequestFailed,
+    ServedModel,
+    Stream,
+    TokenCounts,
+)
 from slipstream_bench.load.prompts import Content, Conversation, make_prompts, plain_ids
-from slipstream_bench.load.watch import Watch, local_server
+from slipstream_bench.load.watch import ResourceMonitor, local_server
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError
 
-Progress = Callable[[int, int], None]  # Requests that have ended, and all of them.
+Progress = Callable[[int, int], None]  # Takes the numbers of finished and of all requests.
 
 EARLIER_TURN = "an earlier turn failed"
 
 _TRIAL_LENGTH = 4
-_TOKENS_A_WORD = 0.75  # At the least. Few tokenizers have a token for several words.
-_LOOP_TURNS_TO_SEND = 5  # To connect, and to write a request.
+_TOKENS_A_WORD = 0.75  # A lower bound, since few tokenizers have a token for several words.
+_LOOP_TURNS_TO_SEND = 5  # The event loop needs this many to connect and to write a request.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +46,8 @@ class Target:
     label: str | None = None
     chips: int | None = None
     timeout: float = 600
-    pid: int | None = None  # Of a server that we started.
-    facts: dict[str, Any] = field(default_factory=dict)  # What we know and it does not say.
+    pid: int | None = None  # The server's process, if we started it.
+    facts: dict[str, Any] = field(default_factory=dict)  # Settings that it does not report.
 
 
 class Answer(NamedTuple):
@@ -49,15 +56,15 @@ class Answer(NamedTuple):
     first_token: float
     last_token: float
     gaps: NDArray[np.float64]  # [arrivals - 1]
-    usage: Usage
+    usage: TokenCounts
     asked_tokens: int
     sent_tokens: int | None = None  # Not known for a prompt of text.
-    least_tokens: int = 0  # A server that counts fewer in the prompt has cut it.
+    least_tokens: int = 0  # If the server counts fewer prompt tokens, it truncated the prompt.
 
 
 @dataclass(kw_only=True)
-class Run:
-    served: Served
+class LoadRun:
+    served: ServedModel
     chips: int | None
     dataset_sha256: str | None = None
     skipped_prompts: int = 0
@@ -70,7 +77,7 @@ class Run:
     front_end_cpu_seconds: float | None = None
     generator_cpu_share: float = 0
     generator_lag: float = 0
-    send_delay: float = 0  # The sum of the times by which we sent requests late.
+    send_delay: float = 0  # The total of the seconds by which requests were sent late.
 
 
 async def run_load(
@@ -79,37 +86,35 @@ async def run_load(
     progress: Progress = lambda *_: None,
     *,
     needs_chips: bool = False,
-) -> Run:
-    """On a signal to stop, returns what it has."""
+) -> LoadRun:
+    """On a stop signal, returns the answers so far."""
     protocol = grpc_client if target.url.startswith(grpc_client.SCHEME) else openai_client
     async with protocol.connect(target.url, workload, target.api_key) as client:
         served = await client.describe(target.model)
-        chips, vocab_size = (
-            target.chips or served.facts.get("chips"),
-            served.facts.get("vocab_size"),
-        )
+        chips = target.chips or served.facts.get("chips")
+        vocab_size = served.facts.get("vocab_size")
         if not chips and (needs_chips or workload.per_chip):
             need = "--price" if needs_chips else "a workload for each chip"
             raise SetupError(
                 f"{need} needs the number of chips, which the server does not report; give --chips"
             )
         workload = workload.on(chips or 1)
-        # An answer comes back as text, so a history that holds one is text.
+        # Answers come back as text, so a prompt that includes earlier answers must be text.
         as_text = workload.api == "chat" or workload.turns > 1 or bool(workload.dataset)
         ids = list(plain_ids(vocab_size)[: min(_TRIAL_LENGTH, workload.input_len)])
         trial = await _try_once(client, target, "Hello" if as_text else ids, workload.output_len)
         # The trial's count shows what the server's template adds to a prompt.
         room = served.max_model_len and served.max_model_len - (trial.prompt_tokens or 0)
         chats, skipped, doubts = make_prompts(workload, vocab_size, room=room, as_text=as_text)
-        run = Run(served=served, chips=chips, skipped_prompts=skipped, doubts=doubts)
-        if workload.dataset:  # Now, since the file may change or go while the run lasts.
+        run = LoadRun(served=served, chips=chips, skipped_prompts=skipped, doubts=doubts)
+        if workload.dataset:  # Hash the file now, since it may change during the run.
             run.dataset_sha256 = hashlib.sha256(Path(workload.dataset).read_bytes()).hexdigest()
         sender = _Sender(client, run, target.timeout, chats, progress)
-        watch = Watch(target.pid or local_server(target.url))
-        gc.freeze()  # Or a full collection would walk every prompt, while tokens wait.
+        watch = ResourceMonitor(target.pid or local_server(target.url))
+        gc.freeze()  # Otherwise a full collection would walk every prompt while tokens wait.
         watching = asyncio.create_task(watch.run())
         sending = asyncio.create_task(sender.send_all(workload))
-        with _on_signals(sending.cancel):
+        with on_stop_signals(lambda: sending.get_loop().call_soon_threadsafe(sending.cancel)):
             await asyncio.wait([sending])
         watching.cancel()
         gc.unfreeze()
@@ -123,74 +128,70 @@ async def run_load(
     return run
 
 
+@dataclass
 class _Sender:
-    def __init__(
-        self,
-        client: Client,
-        run: Run,
-        timeout: float,
-        chats: list[Conversation],
-        progress: Progress,
-    ) -> None:
-        self._client, self._run, self._timeout, self._chats = client, run, timeout, chats
-        self._progress, self._total = progress, sum(len(chat.turns) for chat in chats)
-        self._start = 0.0
+    client: LoadClient
+    run: LoadRun
+    timeout: float
+    chats: list[Conversation]
+    progress: Progress
 
     async def send_all(self, workload: Workload) -> None:
-        self._progress(0, self._total)
-        places = asyncio.Semaphore(workload.max_concurrency or len(self._chats))
+        self._total = sum(len(chat.turns) for chat in self.chats)
+        self.progress(0, self._total)
+        free_clients = asyncio.Semaphore(workload.max_concurrency or len(self.chats))
         self._start = time.perf_counter()
         async with asyncio.TaskGroup() as group:
-            for chat in self._chats:
+            for chat in self.chats:
                 due = self._start + chat.due
                 while (early := due - time.perf_counter()) > 0:
                     await asyncio.sleep(early)
-                await places.acquire()
-                # In a closed loop a request is due when a client is free. An arrival is due when
-                # it arrives, so a server that falls behind cannot hide the wait.
+                await free_clients.acquire()
+                # In a closed loop, a request is timed from when a client is free. In an open loop
+                # it is timed from its arrival, so a server that falls behind cannot hide the wait.
                 if workload.max_concurrency and not workload.request_rate:
                     due = time.perf_counter()
                 elif not workload.max_concurrency:
-                    self._run.send_delay += time.perf_counter() - due
-                talking = group.create_task(self._converse(chat, due))
-                talking.add_done_callback(lambda _: places.release())
-                # One at a time, or each request of a burst would be charged for our sending of
-                # all the others.
+                    self.run.send_delay += time.perf_counter() - due
+                task = group.create_task(self._converse(chat, due))
+                task.add_done_callback(lambda _: free_clients.release())
+                # Send each request before starting the next. Otherwise every request of a burst
+                # would be charged for the time that we take to send all the others.
                 for _ in range(_LOOP_TURNS_TO_SEND):
                     await asyncio.sleep(0)
 
     async def _converse(self, chat: Conversation, due: float) -> None:
-        run, messages = self._run, [Message("system", chat.system)] if chat.system else []
+        messages = [ChatMessage("system", chat.system)] if chat.system else []
         for index, turn in enumerate(chat.turns):
-            messages.append(Message("user", turn.content))
+            messages.append(ChatMessage("user", turn.content))
             stream = Stream()
             try:
-                usage = await _send(self._client, messages, turn.output_len, stream, self._timeout)
+                usage = await _send(self.client, messages, turn.output_len, stream, self.timeout)
             except RequestFailed as error:
                 unsent = RequestFailed(EARLIER_TURN, str(error))
-                run.failures += [error, *[unsent] * (len(chat.turns) - index - 1)]
+                self.run.failures += [error, *[unsent] * (len(chat.turns) - index - 1)]
                 self._ended()
                 return
             sent = None if isinstance(turn.content, str) else len(chat.system) + len(turn.content)
             times = _token_times(stream, usage.output_tokens) - due  # [arrivals]
             end = stream.arrivals[-1] - due
             least = int(_TOKENS_A_WORD * len(str(turn.content).split())) if sent is None else sent
-            run.answers.append(
+            self.run.answers.append(
                 Answer(times[0], end, np.diff(times), usage, turn.output_len, sent, least)
             )
-            messages.append(Message("assistant", "".join(stream.texts)))
+            messages.append(ChatMessage("assistant", "".join(stream.texts)))
             due = self._ended()
 
     def _ended(self) -> float:
         now = time.perf_counter()
-        self._run.duration = now - self._start
-        self._progress(len(self._run.answers) + len(self._run.failures), self._total)
+        self.run.duration = now - self._start
+        self.progress(len(self.run.answers) + len(self.run.failures), self._total)
         return now
 
 
 def _token_times(stream: Stream, tokens: int) -> NDArray[np.float64]:
-    """Chunks without text are tokens too, unless there are more chunks than tokens. Then the
-    server announced its end, or its start, in a chunk of its own."""
+    """A chunk without text counts as a token, unless there are more chunks than tokens. In that
+    case the server sent an extra empty chunk at the start or the end, which is dropped."""
     first, last = 0, len(stream.texts)
     tokens = max(1, tokens)
     if last > tokens and not stream.texts[-1]:
@@ -201,40 +202,38 @@ def _token_times(stream: Stream, tokens: int) -> NDArray[np.float64]:
 
 
 async def _send(
-    client: Client, messages: list[Message], max_tokens: int, stream: Stream, timeout: float
-) -> Usage:
+    client: LoadClient, messages: list[ChatMessage], max_tokens: int, stream: Stream, timeout: float
+) -> TokenCounts:
     try:
         async with asyncio.timeout(timeout):
             return await client.send(messages, max_tokens, stream)
     except TimeoutError as error:
-        raise RequestFailed(
-            "timeout", f"no whole answer in {timeout:g} s; see --timeout"
-        ) from error
+        detail = f"no whole answer in {timeout:g} s; see --timeout"
+        raise RequestFailed("timeout", detail) from error
 
 
-async def _try_once(client: Client, target: Target, prompt: Content, output_len: int) -> Usage:
-    """So that what would fail every request is said once, and at once."""
+async def _try_once(
+    client: LoadClient, target: Target, prompt: Content, output_len: int
+) -> TokenCounts:
+    """Sends one short request first, so that a fault that all would share is reported once."""
     length = min(_TRIAL_LENGTH, output_len)
     try:
-        return await _send(client, [Message("user", prompt)], length, Stream(), target.timeout)
+        return await _send(client, [ChatMessage("user", prompt)], length, Stream(), target.timeout)
     except RequestFailed as error:
         raise SetupError(f"a trial request to {target.url} failed: {error}") from error
 
 
 def stop_signals() -> list[signal.Signals]:
-    """A dropped terminal stops a run too, except under nohup."""
+    """Includes SIGHUP, which a dropped terminal sends, except under nohup."""
     hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
 
 
 @contextlib.contextmanager
-def _on_signals(act: Callable[[], object]) -> Iterator[None]:
-    loop, is_main = (
-        asyncio.get_running_loop(),
-        threading.current_thread() is threading.main_thread(),
-    )
-    numbers = stop_signals() if is_main else []
-    before = {x: signal.signal(x, lambda *_: loop.call_soon_threadsafe(act)) for x in numbers}
+def on_stop_signals(handle: Callable[[], object]) -> Iterator[None]:
+    """Only the main thread can set signal handlers, so this does nothing in another."""
+    numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, lambda *_: handle()) for number in numbers}
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Streamed requests in JetStream's protocol. JetStream itself skips the fields that are ours."""
+"""Streamed requests in JetStream's protocol. JetStream itself ignores the fields that we added."""
 
 import contextlib
 import json
@@ -8,11 +8,11 @@ import grpc
 
 from slipstream_bench.load.client import (
     KEY_ADVICE,
-    Message,
+    ChatMessage,
     RequestFailed,
-    Served,
+    ServedModel,
     Stream,
-    Usage,
+    TokenCounts,
     joined,
 )
 from slipstream_bench.load.workload import Workload
@@ -29,9 +29,13 @@ async def connect(url: str, workload: Workload, key: str | None) -> AsyncIterato
     if workload.api == "chat":
         raise SetupError("JetStream's protocol has no chats; leave out --api chat")
     address = url.removeprefix(SCHEME).rstrip("/")
-    # Like the HTTP client, it goes straight to the server.
-    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    async with open_channel(address) as channel:
         yield GrpcClient(channel, address, workload, key)
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    """Bypasses any proxy, as the HTTP client does."""
+    return grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
 
 
 class GrpcClient:
@@ -43,7 +47,7 @@ class GrpcClient:
         self._workload = workload
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
 
-    async def describe(self, model: str | None) -> Served:
+    async def describe(self, model: str | None) -> ServedModel:
         try:
             reply = await self._stub.Describe(
                 pb.DescribeRequest(), metadata=self._metadata, timeout=_DESCRIBE_SECONDS
@@ -53,20 +57,19 @@ class GrpcClient:
                 raise SetupError(f"cannot reach {self._address}: {_cause(error)}") from error
             if self._workload.temperature or self._workload.repetition_penalty:
                 raise SetupError("JetStream takes no sampling settings in a request") from error
-            return Served(model or "unnamed model", "jetstream", {})
-        return Served.from_entry(json.loads(reply.model_json))
+            return ServedModel(model or "unnamed model", "jetstream", {})
+        return ServedModel.from_entry(json.loads(reply.model_json))
 
-    async def send(self, messages: Sequence[Message], max_tokens: int, stream: Stream) -> Usage:
-        request = pb.DecodeRequest(
-            max_tokens=max_tokens,
-            ignore_eos=True,
-            **self._workload.sampling_settings,
-        )
+    async def send(
+        self, messages: Sequence[ChatMessage], max_tokens: int, stream: Stream
+    ) -> TokenCounts:
+        settings = self._workload.sampling_settings
+        request = pb.DecodeRequest(max_tokens=max_tokens, ignore_eos=True, **settings)
         if isinstance(prompt := joined(messages), str):
             request.text_content.text = prompt
         else:
             request.token_content.token_ids.extend(prompt)
-            request.has_bos = True  # Or it would be one token longer than asked.
+            request.has_bos = True  # Otherwise the server would add a token to the prompt.
         tokens, usage = 0, None
         call = self._stub.Decode(request, metadata=self._metadata)
         try:
@@ -84,8 +87,8 @@ class GrpcClient:
         if not tokens:
             raise RequestFailed("broken stream", "it ended without a token")
         if usage is None:
-            return Usage(None, None, tokens)
-        return Usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+            return TokenCounts(None, None, tokens)
+        return TokenCounts(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
 
 
 def _cause(error: grpc.aio.AioRpcError) -> str:

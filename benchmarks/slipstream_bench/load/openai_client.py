@@ -6,20 +6,23 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 
 from slipstream_bench.load.client import (
     KEY_ADVICE,
-    Message,
+    ChatMessage,
     RequestFailed,
-    Served,
+    ServedModel,
     Stream,
-    Usage,
+    TokenCounts,
     joined,
 )
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError, first_line
 
 _LIST_SECONDS = 30
+# aiohttp refuses a line of twice this size. A server may send a whole answer as one event.
+_BUFFER_BYTES = 2**24
 
 
 class _Delta(msgspec.Struct):
@@ -35,7 +38,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
     @property
-    def said(self) -> str | None:
+    def content(self) -> str | None:
         delta = self.delta
         return (delta.content or delta.reasoning_content or delta.reasoning) if delta else self.text
 
@@ -59,25 +62,21 @@ class _Chunk(msgspec.Struct):
 _CHUNKS = msgspec.json.Decoder(_Chunk)
 
 
-def api_root(base_url: str) -> str:
-    """Takes a server's address with or without its scheme and its /v1."""
-    url = base_url if "://" in base_url else f"http://{base_url}"
-    return url.rstrip("/").removesuffix("/v1") + "/v1"
-
-
 @contextlib.asynccontextmanager
 async def connect(url: str, workload: Workload, key: str | None) -> AsyncIterator["OpenAiClient"]:
     headers = {"Content-Type": "application/json"}
     if key:
         headers["Authorization"] = f"Bearer {key}"
+    address = url if "://" in url else f"http://{url}"
     async with aiohttp.ClientSession(
-        # aiohttp's default would cap the concurrency at 100. A kept connection that the server
-        # has meanwhile closed would count as its failure.
+        # aiohttp's default limit would cap the concurrency at 100. Connections are not reused,
+        # since one that the server has meanwhile closed would count as a failed request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(),
         headers=headers,
+        read_bufsize=_BUFFER_BYTES,
     ) as session:
-        yield OpenAiClient(session, api_root(url), workload)
+        yield OpenAiClient(session, address.rstrip("/").removesuffix("/v1") + "/v1", workload)
 
 
 class OpenAiClient:
@@ -92,7 +91,7 @@ class OpenAiClient:
             "stream_options": {"include_usage": True},
         }
 
-    async def describe(self, model: str | None) -> Served:
+    async def describe(self, model: str | None) -> ServedModel:
         url, timeout = f"{self._root}/models", aiohttp.ClientTimeout(total=_LIST_SECONDS)
         try:
             async with self._session.get(url, timeout=timeout, allow_redirects=False) as response:
@@ -100,7 +99,7 @@ class OpenAiClient:
                 if not (model and response.status == 404):  # Not every server has a list.
                     await _check_status(response)
                     entries = (await response.json(content_type=None))["data"]
-                listed = [Served.from_entry(x) for x in entries if isinstance(x["id"], str)]
+                listed = [ServedModel.from_entry(x) for x in entries if isinstance(x["id"], str)]
         except aiohttp.InvalidURL as error:
             raise SetupError(f"{url} is no valid address") from error
         except aiohttp.ClientResponseError as error:
@@ -111,12 +110,14 @@ class OpenAiClient:
             raise SetupError(f"{url} did not answer with OpenAI's list of models") from error
         if not (model or listed):
             raise SetupError("the server lists no model; name one with --model")
-        unlisted = Served(model or "", "server", {})
+        unlisted = ServedModel(model or "", "server", {})
         served = next((each for each in listed if model in (None, each.model_id)), unlisted)
         self._settings["model"] = served.model_id
         return served
 
-    async def send(self, messages: Sequence[Message], max_tokens: int, stream: Stream) -> Usage:
+    async def send(
+        self, messages: Sequence[ChatMessage], max_tokens: int, stream: Stream
+    ) -> TokenCounts:
         body = self._settings | {"max_tokens": max_tokens}
         if self._chats:
             body["messages"] = [message._asdict() for message in messages]
@@ -131,40 +132,35 @@ class OpenAiClient:
                 return await _read(response, stream)
         except aiohttp.ClientError as error:
             raise RequestFailed("connection", first_line(error)) from error
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, RecursionError, ValueError, HttpProcessingError) as error:
             raise RequestFailed("unreadable event", first_line(error)) from error
 
 
-async def _read(response: aiohttp.ClientResponse, stream: Stream) -> Usage:
+async def _read(response: aiohttp.ClientResponse, stream: Stream) -> TokenCounts:
     usage, opened, finished = None, False, False
-    async for chunk in _chunks(response):
-        if chunk.error:
+    async for line in response.content:
+        # A line without its ending was cut off, and is reported as a broken stream below.
+        is_event = line.startswith(b"data:") and line.endswith(b"\n")
+        if not is_event or (data := line[5:].strip()) in (b"", b"[DONE]"):
+            continue
+        if (chunk := _CHUNKS.decode(data)).error:
             raise RequestFailed("error in the stream", _message(chunk.error))
         usage = chunk.usage or usage
         for choice in chunk.choices or ():
             if choice.finish_reason in ("error", "abort"):
                 raise RequestFailed("error in the stream", f"it ended in {choice.finish_reason}")
-            # A special token has no text, and is timed all the same. A chat's opening, which has
-            # only the role, is no token, and neither is an empty chunk after the end.
-            is_opening = not opened and choice.delta and choice.delta.role
-            if (said := choice.said) or not (finished or (is_opening and not choice.finish_reason)):
-                stream.add(said or "")
+            # A special token has no text, but is still timed. A chat's opening chunk, which has
+            # only the role, is not a token, and neither is an empty chunk after the end.
+            is_opening = not (opened or choice.finish_reason) and choice.delta and choice.delta.role
+            if (text := choice.content) or not (finished or is_opening):
+                stream.add(text or "")
             opened, finished = True, finished or bool(choice.finish_reason)
     if not finished:
         raise RequestFailed("broken stream", "it broke off before a finish reason")
     if usage is None:
         raise RequestFailed("no usage", "the server sent none, so its tokens cannot be counted")
     details = usage.prompt_tokens_details or _PromptDetails()
-    return Usage(usage.prompt_tokens, details.cached_tokens, usage.completion_tokens)
-
-
-async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[_Chunk]:
-    unfinished = b""
-    async for received in response.content.iter_any():
-        *lines, unfinished = (unfinished + received).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (value := line[5:].strip()) not in (b"", b"[DONE]"):
-                yield _CHUNKS.decode(value)
+    return TokenCounts(usage.prompt_tokens, details.cached_tokens, usage.completion_tokens)
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:

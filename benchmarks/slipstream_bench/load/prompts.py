@@ -14,7 +14,7 @@ from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
 
 Content = list[int] | str
 
-# Clear of the special tokens at either end of any vocabulary of 32,000 or more.
+# These avoid the special tokens at either end of any vocabulary of 32,000 or more.
 _TOKEN_IDS = range(1000, 30_000)
 # After a space, each is one token in the usual vocabularies.
 _WORDS = (  # noqa: SIM905
@@ -25,7 +25,7 @@ _WORDS = (  # noqa: SIM905
 ).split()
 _TAG_WORDS = 4
 _LONGEST_TAG = f"{max(_WORDS, key=len)} " * _TAG_WORDS + "\n"
-_CHARACTERS_PER_TOKEN = 4  # Of English, roughly.
+_CHARACTERS_PER_TOKEN = 4  # A rough figure for English.
 
 
 class Turn(NamedTuple):
@@ -41,7 +41,7 @@ class Conversation(NamedTuple):
 
 class Prompts(NamedTuple):
     chats: list[Conversation]
-    skipped: int  # Of a data set's.
+    skipped: int  # The data set's prompts that were empty or too long.
     doubts: dict[str, str]
 
 
@@ -49,7 +49,7 @@ def make_prompts(
     workload: Workload, vocab_size: int | None, *, room: int | None = None, as_text: bool = False
 ) -> Prompts:
     """Random prompts are ids unless `as_text`, since decoding random ids and encoding them again
-    changes their number. A data set's are always text, and fit the `room` of the context."""
+    changes their number. A data set's prompts are always text, of at most `room` tokens."""
     words, shapes = random.Random(workload.seed), random.Random(workload.shape_seed)
     ids, skipped, doubts = plain_ids(vocab_size), 0, dict[str, str]()
 
@@ -111,7 +111,8 @@ def _tagged(
 ) -> list[tuple[Content, tuple[Turn, ...]]]:
     chats: list[tuple[Content, tuple[Turn, ...]]] = []
     while len(chats) < count:
-        # One tag for a whole pass: its prompts share what they did, and nothing with an earlier.
+        # Each pass has one random tag. Its prompts then share prefixes as they do in the data set,
+        # but share none with an earlier pass or run.
         tag = say(_TAG_WORDS)
         for chat in usable[: count - len(chats)]:
             first, *rest = itertools.starmap(Turn, chat.turns)

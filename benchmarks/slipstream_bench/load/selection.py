@@ -1,4 +1,4 @@
-"""Chooses the prompts of a data set that fit, and accounts for those that do not."""
+"""Chooses the prompts of a data set that fit, and counts those that do not."""
 
 import random
 import sys
@@ -11,7 +11,7 @@ from slipstream_bench.load.datasets import Dialogue, read_dataset
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError
 
-_MARKER_TOKENS = 12  # That a chat template puts round a later turn and the answer before it.
+_MARKER_TOKENS = 12  # What a chat template adds around a later turn and the answer before it.
 
 
 class Chosen(NamedTuple):
@@ -20,19 +20,13 @@ class Chosen(NamedTuple):
     shortened: int  # Answers that a limit made shorter than the data set's.
 
 
-class Selection(NamedTuple):
-    chats: list[Chosen]
-    skipped: int
-    doubts: dict[str, str]
-
-
 def select(
     workload: Workload, room: int | None, length: Callable[[str], int], rng: random.Random
-) -> Selection:
-    """`room` is the tokens that the server's context has for a chat, if that is known."""
+) -> tuple[list[Chosen], int, dict[str, str]]:
+    """Returns the chats that fit in `room` tokens, the number skipped, and the doubts."""
     path = Path(workload.dataset or "")
     dialogues, chats, skipped = read_dataset(path), list[Chosen](), Counter[str]()
-    too_long = f"too long for {_limit_words(workload, room)}"
+    too_long = f"too long for {_limits_text(workload, room)}"
     for dialogue in rng.sample(dialogues, len(dialogues)):
         if (chat := _fitted(dialogue, workload, room, length)).turns:
             chats.append(chat)
@@ -61,10 +55,10 @@ def select(
         doubts["shortened answers"] = (
             f"{shortened} answers were asked to be shorter than the data set's, to fit the limits"
         )
-    return Selection(chats, skipped.total(), doubts)
+    return chats, skipped.total(), doubts
 
 
-def _limit_words(workload: Workload, room: int | None) -> str:
+def _limits_text(workload: Workload, room: int | None) -> str:
     limits = {
         "--max-input-len {}": workload.max_input_len,
         "--max-total-len {}": workload.max_total_len,
@@ -76,7 +70,7 @@ def _limit_words(workload: Workload, room: int | None) -> str:
 def _fitted(
     dialogue: Dialogue, workload: Workload, room: int | None, length: Callable[[str], int]
 ) -> Chosen:
-    """With as many turns as fit."""
+    """Keeps as many turns as fit."""
     turns, shortened, used = list[tuple[str, int]](), 0, length(dialogue.system)
     for prompt, answer in dialogue.exchanges[: workload.turns]:
         used += length(prompt)

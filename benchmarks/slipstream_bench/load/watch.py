@@ -1,4 +1,4 @@
-"""What a run costs on this machine: the server's memory and CPU time, and the generator's own."""
+"""Finds a local server's processes, and measures their memory and CPU time, and the generator's."""
 
 import asyncio
 import contextlib
@@ -10,34 +10,41 @@ import psutil
 
 from slipstream_server.launch import front_ends
 
+# `compare` also starts older commits, whose front ends ran under the second name.
+_FRONT_END_MODULES = (front_ends.MODULE, "slipstream_server.front_ends.process")
 _TICK_SECONDS = 0.02
 _TICKS_PER_SAMPLE = 25
 
 
 def local_server(url: str) -> int | None:
-    """The process that listens at a loopback address, if it can be seen."""
+    """Returns the id of the process that listens at a loopback address, if it is visible."""
     with contextlib.suppress(ValueError, psutil.Error):
         address = urlsplit(url if "://" in url else f"//{url}")
         if address.hostname in ("localhost", "127.0.0.1", "::1"):
             for each in psutil.net_connections("tcp"):
                 listens = each.status == psutil.CONN_LISTEN and each.laddr
                 if listens and each.laddr and each.laddr.port == address.port and each.pid:
-                    # The memory of a tunnel or a proxy would pass for the server's.
+                    # The memory of a tunnel or a proxy would be mistaken for the server's.
                     listener = psutil.Process(each.pid)
                     if listener.name() in ("ssh", "kubectl", "docker-proxy", "nginx"):
                         return None
-                    return listener.ppid() if _is_front_end(listener) else each.pid
+                    return listener.ppid() if _runs(listener, *_FRONT_END_MODULES) else each.pid
     return None
 
 
-def _is_front_end(process: psutil.Process) -> bool:
-    """Of a Slipstream server."""
+def _runs(process: psutil.Process, *modules: str) -> bool:
     with contextlib.suppress(psutil.Error):
-        return front_ends.MODULE in process.cmdline()
+        return any(word in modules for word in process.cmdline())
     return False
 
 
-def family(pid: int | None) -> list[psutil.Process]:
+def running(pid: int | None, *modules: str) -> list[psutil.Process]:
+    """Returns the processes of a server that run one of the modules, oldest first."""
+    found = (process for process in process_tree(pid) if _runs(process, *modules))
+    return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+
+def process_tree(pid: int | None) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
         if pid is not None:
             parent = psutil.Process(pid)
@@ -53,13 +60,13 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
     return total
 
 
-class Watch:
+class ResourceMonitor:
     def __init__(self, server_pid: int | None) -> None:
         self.peak_memory_bytes: int | None = None
-        self._processes = family(server_pid)
+        self._processes = process_tree(server_pid)
         self._lags = [0.0]
         self._start, self._own_cpu = time.perf_counter(), time.thread_time()
-        self._front_ends = list(filter(_is_front_end, self._processes)) or self._processes[:1]
+        self._front_ends = running(server_pid, *_FRONT_END_MODULES) or self._processes[:1]
         self._server_cpu = cpu_seconds(self._front_ends)
 
     async def run(self) -> None:
@@ -81,7 +88,7 @@ class Watch:
 
     @property
     def generator_lag(self) -> float:
-        """How late its timers fire on average, and so how late it notices a token."""
+        """The mean delay of the generator's timers, which is also how late it notices a token."""
         return float(np.mean(self._lags))
 
     @property

@@ -16,26 +16,26 @@ Latency = Literal["ttft", "tpot", "e2el"]
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    num_prompts: Count = 32  # Of conversations, where there are several turns.
-    # With neither of these two, all are sent at once.
+    num_prompts: Count = 32  # With several turns, this counts conversations.
+    # With neither a concurrency nor a rate, all requests are sent at once.
     max_concurrency: Count | None = None
     request_rate: Positive | None = None
-    per_chip: bool = False  # The three above are for each of the server's chips.
+    per_chip: bool = False  # Multiplies the three fields above by the server's chips.
 
-    input_len: Count = 128  # Each is a mean, unless the lengths are fixed.
+    input_len: Count = 128  # Both lengths are means, unless `lengths` is fixed.
     output_len: Count = 128
     lengths: Lengths = "fixed"
     # These three bound lognormal lengths, and a data set's.
     max_input_len: Count | None = None
     max_output_len: Count | None = None
     max_total_len: Annotated[int, Meta(ge=2)] | None = None
-    prefix_len: Annotated[int, Meta(ge=0)] = 0  # Before each prompt, and not part of its length.
+    prefix_len: Annotated[int, Meta(ge=0)] = 0  # Shared tokens, on top of `input_len`.
     num_prefixes: Count = 1
     turns: Count = 1
 
     dataset: str | None = None
-    own_output_lens: bool = True  # The data set's, where it gives any.
-    tokenizer: str | None = None  # To measure its texts with.
+    own_output_lens: bool = True  # Use the data set's answer lengths, where it has them.
+    tokenizer: str | None = None  # Measures the data set's texts.
 
     api: Api = "completions"
     temperature: Temperature = 0.0
@@ -45,8 +45,8 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     repetition_penalty: Positive | None = None
     goodput: dict[Latency, Positive] = {}  # Limits, in milliseconds.
 
-    seed: int = 0  # Of what the prompts say.
-    shape_seed: int = 0  # Of lengths, arrivals and the choice from a data set.
+    seed: int = 0  # Seeds the content of the prompts.
+    shape_seed: int = 0  # Seeds lengths, arrivals and the choice from a data set.
 
     def __post_init__(self) -> None:
         for side, longest in zip(("input", "output"), self.random_limits, strict=False):
@@ -62,7 +62,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def sampling_settings(self) -> dict[str, Any]:
-        """What each request says about sampling."""
+        """The sampling parameters that are sent with each request."""
         names = ("temperature", "top_p", "top_k", "repetition_penalty")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
@@ -71,21 +71,20 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """The most tokens in, out and in all. The defaults are those of JetStream's benchmark."""
         return self.max_input_len or 1024, self.max_output_len or 1024, self.max_total_len or 2048
 
-    def settled(self) -> "Workload":
-        """With the limits of random lengths filled in. A data set has only those that were given,
-        and the server's context."""
+    def with_default_limits(self) -> "Workload":
+        """Fills in the default limits of random lengths. A data set has no default limits."""
         if self.dataset:
             return self
         names = ("max_input_len", "max_output_len", "max_total_len")
         return msgspec.structs.replace(self, **dict(zip(names, self.random_limits, strict=True)))
 
-    def fresh(self, *occasion: object) -> "Workload":
-        """The same work in other words, so that no prefix cache has seen it."""
+    def reseeded(self, *occasion: object) -> "Workload":
+        """Returns the same workload with other prompts, which no prefix cache has seen."""
         digest = hashlib.sha256(repr((self.seed, *occasion)).encode()).digest()
         return msgspec.structs.replace(self, seed=int.from_bytes(digest[:4]))
 
     def on(self, chips: int) -> "Workload":
-        """With its counts in all, for a server of so many chips."""
+        """Turns per-chip counts into totals for a server with this many chips."""
         if not self.per_chip:
             return self
         return msgspec.structs.replace(

@@ -1,1 +1,1 @@
-"""Takes a measurement, and gives it as a result."""
+"""Takes measurements, and returns them as results."""

@@ -1,4 +1,4 @@
-"""One run from a workload to its result, under a progress bar; and several servers in turns."""
+"""Measures a server under load, or several servers in interleaved rounds."""
 
 import logging
 import time
@@ -10,7 +10,7 @@ import uvloop
 
 from slipstream_bench.common.progress import progress_bar
 from slipstream_bench.load.generator import Target, run_load
-from slipstream_bench.load.watch import cpu_seconds, family
+from slipstream_bench.load.watch import cpu_seconds, process_tree
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results.doubts import fell_short, with_doubts
 from slipstream_bench.results.figures import summarize
@@ -35,7 +35,7 @@ def measure(target: Target, workload: Workload, price: float | None = None) -> L
 
 
 def measure_in_full(target: Target, workload: Workload) -> LoadResult:
-    """For a figure that a failed request, a short answer or an interruption would spoil."""
+    """Like `measure`, but raises if a request failed or was short, or the run was interrupted."""
     result = measure(target, workload)
     if result.cut_short:
         raise KeyboardInterrupt
@@ -46,30 +46,28 @@ def measure_in_full(target: Target, workload: Workload) -> LoadResult:
     return result
 
 
-def in_turns(
+def interleaved(
     targets: Sequence[Target], workload: Workload, rounds: int, price: float | None = None
 ) -> Generator[LoadResult, None, None]:
     """Every other round goes backwards, so that a steady drift favours no server. Each run has
     fresh prompts of the same lengths, since two targets may be one server."""
     for index, target in enumerate(targets):
-        warm_up(target, workload.fresh("warm-up", index), price)
+        warm_up(target, workload.reseeded("warm-up", index), price)
     for round_ in range(rounds):
         for target in targets[:: -1 if round_ % 2 else 1]:
             disturbed = _await_idle(targets)
-            result = measure(target, workload.fresh(round_, target.label), price)
+            result = measure(target, workload.reseeded(round_, target.label), price)
             speed = result.output_throughput
             log.info("Round %d of %d, %s: %.1f tokens/s", round_ + 1, rounds, target.label, speed)
             yield with_doubts(result, disturbed)
 
 
 def warm_up(target: Target, workload: Workload, price: float | None = None) -> None:
-    """A short untimed run, in which a server touches its memory and compiles what it does late."""
-    count = min(
-        workload.num_prompts, workload.max_concurrency or _WARM_UP_PROMPTS, _WARM_UP_PROMPTS
-    )
+    """Makes a short untimed run, in which a server touches its memory and compiles lazily."""
+    clients = workload.max_concurrency or _WARM_UP_PROMPTS
     short = msgspec.structs.replace(
         workload,
-        num_prompts=count,
+        num_prompts=min(workload.num_prompts, clients, _WARM_UP_PROMPTS),
         request_rate=None,
         turns=1,
         output_len=min(workload.output_len, _WARM_UP_TOKENS),
@@ -80,9 +78,9 @@ def warm_up(target: Target, workload: Workload, price: float | None = None) -> N
 
 
 def _await_idle(targets: Sequence[Target]) -> dict[str, str]:
-    """Some servers spin for a while after their last request, on the next one's cores. Gives a
-    doubt if one does not stop."""
-    processes = [process for target in targets for process in family(target.pid)]
+    """Some servers spin for a while after their last request, which would slow the next server.
+    Returns a doubt if one does not stop."""
+    processes = [process for target in targets for process in process_tree(target.pid)]
     if len(targets) < 2 or not processes:
         return {}
     for _ in range(_IDLE_TRIES):

@@ -17,10 +17,11 @@ log = logging.getLogger(__name__)
 
 ATTAINMENT = 0.99  # The share of requests that must keep within the limits.
 
+_REFINEMENTS = 3  # Extra points, which bisect the gap between a pass and a failure.
 _LEAST_PROMPTS = 16
 _PROMPTS_PER_CLIENT = 4
 _SECONDS_OF_ARRIVALS = 30
-# How a working server says that it is full. Any other failure may have nothing to do with the load.
+# A working server reports overload with these. Other failures may be unrelated to the load.
 _OVERLOAD = {"HTTP 429", "RESOURCE_EXHAUSTED", EARLIER_TURN}
 
 
@@ -34,7 +35,6 @@ class Sweep:
     loads: Sequence[float]
     num_prompts: int | None = None  # None grows with the load.
     attainment: float = ATTAINMENT
-    refinements: int = 3
 
     def load_of(self, result: LoadResult) -> float:
         load = result.workload
@@ -45,8 +45,8 @@ class Sweep:
         return good >= self.attainment * sent
 
     def bounds(self, results: Sequence[LoadResult]) -> tuple[LoadResult | None, LoadResult | None]:
-        """The lowest load that failed, and before it the highest that passed below that. Neither
-        is at or beyond a point that gives no verdict."""
+        """Returns the highest load that passed below the first failure, and that failure. The
+        search stops at a point that gives no verdict."""
         best = None
         for result in itertools.takewhile(gives_verdict, sorted(results, key=self.load_of)):
             if not self.passes(result):
@@ -65,7 +65,7 @@ class Sweep:
             return result
 
         yield from map(point, sorted(set(self.loads)))
-        for _ in range(self.refinements if workload.goodput else 0):
+        for _ in range(_REFINEMENTS if workload.goodput else 0):
             passed, failed = self.bounds(results)
             if passed is None or failed is None:
                 return
@@ -78,7 +78,7 @@ class Sweep:
         by_rate = self.over == "rate"
         enough = math.ceil(load * (_SECONDS_OF_ARRIVALS if by_rate else _PROMPTS_PER_CLIENT))
         return msgspec.structs.replace(
-            workload.fresh(load),
+            workload.reseeded(load),
             num_prompts=self.num_prompts or max(_LEAST_PROMPTS, enough),
             per_chip=False,
             request_rate=load if by_rate else None,

@@ -1,4 +1,4 @@
-"""How the server copes with more: the host's cost of tenfold input, and speed under overload."""
+"""Probes of scaling: the host's cost for ten times the input, and throughput under overload."""
 
 import asyncio
 import itertools
@@ -12,19 +12,18 @@ import msgspec
 import uvloop
 
 from slipstream_bench.load.generator import Target
-from slipstream_bench.load.watch import cpu_seconds, family
+from slipstream_bench.load.watch import cpu_seconds, process_tree
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.measures.load import measure, measure_in_full
-from slipstream_bench.recipes.schema import as_arguments
 from slipstream_bench.results.doubts import BUSY_GENERATOR
 from slipstream_bench.targets import servers
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
 
-_LEAST_CPU_SECONDS = 1.5  # A process's CPU time is counted in hundredths.
+_LEAST_CPU_SECONDS = 1.5  # A process's CPU time has a resolution of only 10 ms.
 _SLOTS = _QUEUE = 16
 _PEAK_PROMPTS = 256
-_fresh = itertools.count()  # So that no prompt is in the prefix cache.
+_fresh = itertools.count()  # Numbers the prompts, so that none is in the prefix cache.
 
 
 def _chat(words: int, **more: Any) -> dict[str, Any]:
@@ -42,8 +41,8 @@ _INPUTS: dict[str, Callable[[int], list[dict[str, Any]]]] = {
 }
 
 
-def tenfold_cost(engine: Engine) -> tuple[float, dict[str, float]]:
-    launch = servers.waiting(1, 0, _SLOTS, f"--model={engine.model}", "--context=32768")
+def tenfold_cost(engine: EngineSpec) -> tuple[float, dict[str, float]]:
+    launch = servers.mock_executor(1, 0, _SLOTS, f"--model={engine.model}", "--context=32768")
     with servers.started(launch, "the front end") as server:
         ratios = {
             name: uvloop.run(_cost(server, make, 10)) / uvloop.run(_cost(server, make, 1))
@@ -53,7 +52,7 @@ def tenfold_cost(engine: Engine) -> tuple[float, dict[str, float]]:
 
 
 async def _cost(server: Target, make: Callable[[int], list[dict[str, Any]]], scale: int) -> float:
-    """The CPU time of all the server's processes."""
+    """Returns the CPU time that all the server's processes take for one batch of requests."""
 
     async def send(body: dict[str, Any]) -> None:
         async with session.post("/v1/chat/completions", json=body | {"ignore_eos": True}) as reply:
@@ -64,7 +63,7 @@ async def _cost(server: Target, make: Callable[[int], list[dict[str, Any]]], sca
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(server.url, connector=connector) as session:
         await asyncio.gather(*map(send, make(scale)))  # Starts the template's processes.
-        processes, times = family(server.pid), 0
+        processes, times = process_tree(server.pid), 0
         before = cpu_seconds(processes)
         while (spent := cpu_seconds(processes) - before) < _LEAST_CPU_SECONDS:
             await asyncio.gather(*map(send, make(scale)))
@@ -72,19 +71,19 @@ async def _cost(server: Target, make: Callable[[int], list[dict[str, Any]]], sca
     return spent / times
 
 
-def overload_loss(engine: Engine) -> tuple[float, dict[str, float]]:
-    """Peak is as many clients as the server holds. Overload is twice the rate that they reach."""
-    flags = engine.flags | {"max_num_seqs": _SLOTS, "max_queued_requests": _QUEUE}
+def overload_loss(engine: EngineSpec) -> tuple[float, dict[str, float]]:
+    """The peak has as many clients as the server can hold. Overload is twice their request rate."""
+    launch = engine.launch(max_num_seqs=_SLOTS, max_queued_requests=_QUEUE)
     work = Workload(num_prompts=_PEAK_PROMPTS, input_len=32, output_len=32)
     peaks, overloads = [], []
-    with servers.started(servers.slipstream(engine.model, as_arguments(flags)), "") as server:
+    with servers.started(launch, engine.label) as server:
         for _ in range(3):
             closed = msgspec.structs.replace(work, max_concurrency=_SLOTS + _QUEUE)
-            peaks.append(peak := measure_in_full(server, closed.fresh(time.time_ns())))
+            peaks.append(peak := measure_in_full(server, closed.reseeded(time.time_ns())))
             flood = msgspec.structs.replace(
                 work, num_prompts=2 * _PEAK_PROMPTS, request_rate=2 * peak.request_throughput
             )
-            overloads.append(overload := measure(server, flood.fresh(time.time_ns())))
+            overloads.append(overload := measure(server, flood.reseeded(time.time_ns())))
             if overload.cut_short:
                 raise KeyboardInterrupt
             if overload.failures.keys() != {"HTTP 429"}:

@@ -1,4 +1,4 @@
-"""Single figures, such as of the host's cost or of start-up, each for a target of its own."""
+"""Probes: single figures, such as the host's cost or start-up time, that each have a target."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ import uvloop
 from huggingface_hub.constants import HF_HOME
 
 from slipstream_bench.load import grpc_client
-from slipstream_bench.load.client import Message, Stream
+from slipstream_bench.load.client import ChatMessage, Stream
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.measures.load import measure_in_full
@@ -25,10 +25,10 @@ from slipstream_bench.probes.growth import overload_loss, tenfold_cost
 from slipstream_bench.probes.refusals import slowest_refusal
 from slipstream_bench.probes.soak import soak
 from slipstream_bench.projection.host_costs import event_seconds, loop_seconds
-from slipstream_bench.recipes.schema import ProbeName, as_arguments
+from slipstream_bench.recipes.schema import ProbeName
 from slipstream_bench.results.records import LoadResult, ProbeResult
 from slipstream_bench.targets import servers
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_bench.targets.mock_executor import limits_with
 from slipstream_engine.errors import SetupError
 
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 _SEQUENCES = 256
 _USUAL_GAPS, _LONG_PROMPT = 32, 2000
 _LONG_CONTEXT, _SHORT_CONTEXT = 65_536, 2048
-# So small that whatever grows with the context shows.
+# The model is so small that any cost which grows with the context stands out.
 _SMALL_MODEL = {
     "model_type": "llama",
     "vocab_size": 1024,
@@ -51,7 +51,7 @@ _SMALL_MODEL = {
 
 
 def run_probes(
-    engine: Engine, targets: Mapping[ProbeName, float], rounds: int
+    engine: EngineSpec, targets: Mapping[ProbeName, float], rounds: int
 ) -> Iterator[ProbeResult]:
     for name, at_most in targets.items():
         meaning, probe = _PROBES[name]
@@ -62,63 +62,48 @@ def run_probes(
                 value, details = found if isinstance(found, tuple) else (found, {})
                 values.append(value)
                 log.info("%s: %.4g", meaning, values[-1])
-        except (KeyboardInterrupt, SetupError):
-            if values:  # The rounds that ended are kept.
-                yield _result(engine, name, at_most, values, details)
-            raise
-        yield _result(engine, name, at_most, values, details)
+        finally:  # After an interrupt or an error, the rounds that finished are kept.
+            if values:
+                yield ProbeResult(
+                    label=engine.label,
+                    model_id=engine.public_name,
+                    name=name,
+                    meaning=meaning,
+                    values=tuple(values),
+                    at_most=at_most,
+                    details=details,
+                )
 
 
-def _result(
-    engine: Engine, name: ProbeName, at_most: float, values: list[float], details: dict[str, float]
-) -> ProbeResult:
-    return ProbeResult(
-        label=engine.label,
-        model_id=engine.public_name,
-        name=name,
-        meaning=_PROBES[name][0],
-        values=tuple(values),
-        at_most=at_most,
-        details=details,
-    )
-
-
-def _serving(
-    engine: Engine, environment: Mapping[str, str] = {}
-) -> contextlib.AbstractContextManager[Target]:
-    launch = servers.slipstream(engine.model, as_arguments(engine.flags), environment)
-    return servers.started(launch, engine.label)
-
-
-def _start_seconds(engine: Engine, environment: Mapping[str, str] = {}) -> float:
+def _start_seconds(engine: EngineSpec, environment: Mapping[str, str] = {}) -> float:
     start = time.monotonic()
-    with _serving(engine, environment):
+    with servers.started(engine.launch(environment), engine.label):
         return time.monotonic() - start
 
 
-def _cold_start(engine: Engine) -> float:
-    with tempfile.TemporaryDirectory() as empty:  # The download is kept.
+def _cold_start(engine: EngineSpec) -> float:
+    with tempfile.TemporaryDirectory() as empty:  # HF_HOME stays, so nothing is downloaded again.
         caches = {"XDG_CACHE_HOME": empty, "JAX_COMPILATION_CACHE_DIR": f"{empty}/jax"}
         return _start_seconds(engine, caches | {"HF_HOME": HF_HOME})
 
 
-def _warm_start(engine: Engine) -> float:
+def _warm_start(engine: EngineSpec) -> float:
     _start_seconds(engine)
     return _start_seconds(engine)
 
 
-def _longest_gap(engine: Engine) -> float:
+def _longest_gap(engine: EngineSpec) -> float:
     async def run(url: str) -> float:
         async with grpc_client.connect(url, Workload(), None) as client:
             await client.describe(None)
             prompt = random.Random(0).choices(range(engine.config.vocab_size), k=_LONG_PROMPT)
             stream = Stream()
             running = asyncio.create_task(
-                client.send([Message("user", prompt[-128:])], _LONG_PROMPT // 2, stream)
+                client.send([ChatMessage("user", prompt[-128:])], _LONG_PROMPT // 2, stream)
             )
             while len(stream.arrivals) <= _USUAL_GAPS and not running.done():
                 await asyncio.sleep(0.01)
-            await client.send([Message("user", prompt)], 1, Stream())
+            await client.send([ChatMessage("user", prompt)], 1, Stream())
             if running.done():
                 running.result()
                 raise SetupError("the stream ended before the long prompt did")
@@ -127,47 +112,49 @@ def _longest_gap(engine: Engine) -> float:
         return float(gaps[_USUAL_GAPS:].max() / np.median(gaps[:_USUAL_GAPS]))
 
     # Over HTTP our server sends no chunk for a token without text, which would join two gaps.
-    launch, address = servers.slipstream(engine.model, as_arguments(engine.flags)).with_grpc()
+    launch, address = engine.launch().with_grpc()
     with servers.started(launch, engine.label):
         return uvloop.run(run(address))
 
 
 def _run(target: Target, **workload: Any) -> LoadResult:
-    return measure_in_full(target, Workload(**workload).fresh(time.time_ns()))
+    return measure_in_full(target, Workload(**workload).reseeded(time.time_ns()))
 
 
 def _spare_mb(result: LoadResult) -> float:
-    """The peak, less the weights and the cache that this run's tokens take."""
+    """Returns the peak memory, less the weights and the KV cache that this run's tokens fill."""
     facts, tokens = result.server, (result.total_input_tokens or 0) + result.total_output_tokens
     cache = facts["cache_bytes"] * min(1, tokens / (facts["page_count"] * facts["page_size"]))
     return float((result.peak_memory_bytes - facts["weight_bytes"] - cache) / 1e6)
 
 
-def _spare_memory(engine: Engine) -> float:
-    with _serving(engine) as target:  # Prompts that fill the largest step, and then a batch.
+def _spare_memory(engine: EngineSpec) -> float:
+    with servers.started(engine.launch(), engine.label) as target:
+        # These prompts fill the largest step, and then decode as a batch.
         return _spare_mb(_run(target, num_prompts=16, input_len=192, output_len=32))
 
 
 @contextlib.contextmanager
-def _small_model(engine: Engine, context: int) -> Iterator[Target]:
+def _small_model(engine: EngineSpec, context: int) -> Iterator[Target]:
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.json")).write_text(json.dumps(_SMALL_MODEL))
-        flags = engine.flags | {"load_format": "dummy", "max_model_len": context}
-        with _serving(Engine("the small model", str(config), flags)) as target:
+        small = EngineSpec("the small model", str(config), engine.flags)
+        launch = small.launch(load_format="dummy", max_model_len=context)
+        with servers.started(launch, small.label) as target:
             yield target
 
 
-def _long_prompt_growth(engine: Engine) -> float:
+def _long_prompt_growth(engine: EngineSpec) -> float:
     def spare(length: int) -> float:
         with _small_model(engine, length + 1):
-            pass  # A process that has compiled is larger than one that found its programs.
+            pass  # Fill the compile cache, since a process that compiles uses more memory.
         with _small_model(engine, length + 1) as target:
             return _spare_mb(_run(target, num_prompts=1, input_len=length, output_len=1))
 
     return spare(_LONG_CONTEXT) - spare(_SHORT_CONTEXT)
 
 
-def _long_context_slowdown(engine: Engine) -> float:
+def _long_context_slowdown(engine: EngineSpec) -> float:
     def seconds(target: Target) -> float:
         return _run(target, num_prompts=4, max_concurrency=1).duration
 
@@ -175,7 +162,9 @@ def _long_context_slowdown(engine: Engine) -> float:
         return statistics.median(seconds(long) / seconds(short) for _ in range(5))
 
 
-_PROBES: dict[ProbeName, tuple[str, Callable[[Engine], float | tuple[float, dict[str, float]]]]] = {
+_PROBES: dict[
+    ProbeName, tuple[str, Callable[[EngineSpec], float | tuple[float, dict[str, float]]]]
+] = {
     "loop_ms": (
         f"Scheduling and input preparation for a step of {_SEQUENCES} sequences, ms",
         lambda _: 1e3 * loop_seconds(limits_with(_SEQUENCES), _SEQUENCES),

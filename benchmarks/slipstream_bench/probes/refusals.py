@@ -1,4 +1,4 @@
-"""How long input past each limit takes to be refused, beside a stream and under a memory cap."""
+"""Times the refusal of input that exceeds each limit, beside a stream and under a memory cap."""
 
 import asyncio
 import json
@@ -13,9 +13,10 @@ import numpy as np
 import uvloop
 
 from slipstream_bench.load.generator import Target
-from slipstream_bench.probes.processes import running
+from slipstream_bench.load.grpc_client import open_channel
+from slipstream_bench.load.watch import running
 from slipstream_bench.targets import servers
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
 from slipstream_protos.jetstream_pb2 import DecodeRequest
 from slipstream_server.config.caps import DEFAULT_CAPS, flag_of
@@ -27,7 +28,7 @@ _CONTEXT, _STEP_MS = 32_768, 10
 
 
 def _hostile_bodies() -> Iterator[tuple[str, bytes]]:
-    """For each limit, about the costliest body that the others let through."""
+    """Yields, for each limit, about the costliest body that the other limits let through."""
     caps = DEFAULT_CAPS
     size, values = caps.max_request_bytes - 100, caps.max_json_values - 100
 
@@ -54,21 +55,19 @@ def _hostile_bodies() -> Iterator[tuple[str, bytes]]:
     yield "context length, a chat of calls", body(messages=[turn] * 1000)
     turn["tool_calls"] = [{"function": {"name": "f", "arguments": "[" + "[]," * (size // 4)}}]
     yield "max_json_values, in a call's arguments", body(messages=[turn])
-    yield (
-        "opening brackets, in a chat",
-        body(messages=[{"role": "user", "content": "<" * 2**19}] * 30),
-    )
+    brackets = {"role": "user", "content": "<" * 2**19}
+    yield "opening brackets, in a chat", body(messages=[brackets] * 30)
     stops = DecodeRequest(text_content={"text": "a"}, stop=[""] * (size // 3))
     yield "max_json_values, gRPC", stops.SerializeToString()
     ids = DecodeRequest(token_content={"token_ids": [1] * size})
     yield "context length, gRPC", ids.SerializeToString()
 
 
-def slowest_refusal(engine: Engine) -> tuple[float, dict[str, float]]:
-    launch = servers.waiting(1, _STEP_MS, 16, f"--model={engine.model}", f"--context={_CONTEXT}")
-    launch, address = launch.with_grpc()
+def slowest_refusal(engine: EngineSpec) -> tuple[float, dict[str, float]]:
+    flags = f"--model={engine.model}", f"--context={_CONTEXT}"
+    launch, address = servers.mock_executor(1, _STEP_MS, 16, *flags).with_grpc()
     with servers.started(launch, "the front end") as server:
-        (front_end,) = running(server, FRONT_END)
+        (front_end,) = running(server.pid, FRONT_END)
         cap = front_end.memory_info().data + _SPARE_MEMORY_BYTES
         front_end.rlimit(resource.RLIMIT_DATA, (cap, cap))
         seconds, gap = uvloop.run(_run(server, address))
@@ -86,11 +85,11 @@ async def _run(server: Target, address: str) -> tuple[dict[str, float], float]:
     asked = {"prompt": "a", "max_tokens": _CONTEXT - 9, "stream": True}
     async with (
         aiohttp.ClientSession(server.url) as session,
-        grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+        open_channel(address) as channel,
         session.post("/v1/completions", json=asked | {"ignore_eos": True}) as stream,
     ):
         reading = asyncio.create_task(read(stream))
-        await asyncio.sleep(3)  # Past the first ids, which are special tokens and bytes.
+        await asyncio.sleep(3)  # Wait out the first ids, which are special tokens and bytes.
         arrivals.clear()
         for name, body in bodies:
             start = time.perf_counter()
@@ -107,7 +106,7 @@ async def _run(server: Target, address: str) -> tuple[dict[str, float], float]:
 
 
 async def _post(session: aiohttp.ClientSession, body: bytes) -> str:
-    async def in_parts() -> AsyncIterator[bytes]:  # A Content-Length would give the size away.
+    async def in_parts() -> AsyncIterator[bytes]:  # A Content-Length would be refused at once.
         for start in range(0, len(body), 2**20):
             yield body[start : start + 2**20]
 

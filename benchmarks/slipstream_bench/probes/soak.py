@@ -1,4 +1,4 @@
-"""Mixed requests to two replicas, through bursts, a cache too small, kills and freezes."""
+"""A soak test: mixed requests to two replicas, with bursts, preemptions, kills and freezes."""
 
 import asyncio
 import dataclasses
@@ -6,20 +6,19 @@ import itertools
 import logging
 import random
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
-import grpc
 import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from slipstream_bench.load.generator import Target
-from slipstream_bench.probes.processes import running
-from slipstream_bench.probes.soak_client import SOUND, Question, SoakClient
-from slipstream_bench.recipes.schema import as_arguments
+from slipstream_bench.load.grpc_client import open_channel
+from slipstream_bench.load.watch import running
+from slipstream_bench.probes.soak_client import EXPECTED_OUTCOMES, Question, SoakClient
 from slipstream_bench.targets import servers
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_server.launch.front_ends import MODULE as FRONT_END
 from slipstream_server.replica.process import MODULE as REPLICA
 
@@ -31,7 +30,7 @@ _PAGE, _PAGES, _LONG_ANSWER = 16, 24, 36
 _SUBJECTS = ("The sea", "A clock", "My cat", "Rain", "Iron", "Music", "Bread", "Paris")
 _QUIET_SECONDS = 300
 _MEMORY_SHARE = 0.05  # Growth up to this counts as flat.
-_SPARE_FILES = 8  # A front end opens a socket to each sandbox, as it first needs that many.
+_SPARE_FILES = 8  # A front end opens its sockets to the sandboxes only as it needs them.
 
 
 class _Footprint(NamedTuple):
@@ -39,11 +38,11 @@ class _Footprint(NamedTuple):
     files: int
 
 
-def soak(engine: Engine, requests: int = 20_000) -> tuple[float, dict[str, float]]:
-    """The number of faults, and the counts behind it."""
+def soak(engine: EngineSpec, requests: int = 20_000) -> tuple[float, dict[str, float]]:
+    """Returns the number of faults, and the counts behind it."""
     config = engine.config
     page_bytes = _PAGE * config.layers * config.kv_heads * config.head_size * 2 * 4
-    flags = engine.flags | {
+    flags: dict[str, Any] = {
         "dtype": "float32",
         "quantization": "none",
         "data_parallel_size": _REPLICAS,
@@ -54,9 +53,9 @@ def soak(engine: Engine, requests: int = 20_000) -> tuple[float, dict[str, float
         "max_model_len": 8 * _PAGE,
         "kv_cache_memory_bytes": _PAGES * page_bytes,
         "heartbeat_timeout": 5,
-        "max_restarts": requests // 1000,  # A quick machine's kills would pass for a crash loop.
+        "max_restarts": requests // 1000,  # On a fast machine, the kills look like a crash loop.
     }
-    launch, address = servers.slipstream(engine.model, as_arguments(flags)).with_grpc()
+    launch, address = engine.launch(**flags).with_grpc()
     with servers.started(launch, engine.label) as server:
         return uvloop.run(_run(server, address, requests))
 
@@ -65,13 +64,14 @@ async def _run(server: Target, address: str, requests: int) -> tuple[float, dict
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with (
         aiohttp.ClientSession(server.url, connector=connector) as session,
-        grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+        open_channel(address) as channel,
     ):
         client = SoakClient(session, channel)
         texts = itertools.product(_SUBJECTS, ("is", "was never"))
         questions = [await client.learn(" ".join(text), False, _LONG_ANSWER) for text in texts]
         questions += [await client.learn(f"Describe: {x}", True, 8) for x in _SUBJECTS[:2]]
-        questions.append(await client.learn(", ".join(_SUBJECTS * 4), False, 8))  # One to pass.
+        # Shorter prompts can overtake this long one while it waits for pages.
+        questions.append(await client.learn(", ".join(_SUBJECTS * 4), False, 8))
         return await _Soak(server, session, client, questions).run(requests)
 
 
@@ -86,7 +86,7 @@ class _Soak:
     rng: random.Random = dataclasses.field(default_factory=lambda: random.Random(0))
 
     async def run(self, requests: int) -> tuple[float, dict[str, float]]:
-        """In waves of 1,000. Memory is compared between the second's end and the last's."""
+        """Sends waves of 1,000 requests, and compares memory after the second and the last."""
         waves, before = requests // 1000, []
         for wave in range(waves):
             harm = {2: "kills", 5: "freezes"}.get(wave % 6) if wave < waves - 2 else None
@@ -97,6 +97,8 @@ class _Soak:
         after, metrics = await self._footprints(), await self._metrics()
         pairs = list(zip(before, after, strict=True))
         finished = self.outcomes["answered"] + self.outcomes["near-tie"]
+        # The server may have finished a request whose client had hung up.
+        unseen = metrics["finished"] - len(self.questions) - finished
         checks = {
             "pages are held": metrics["kv_cache_usage_ratio"] > 0,
             "memory grew": any(y.megabytes > (1 + _MEMORY_SHARE) * x.megabytes for x, y in pairs),
@@ -104,17 +106,15 @@ class _Soak:
             "nothing was moved": not metrics["requests_moved_total"],
             "few were answered": finished < requests / 5,
             "nothing was preempted": not self.events["preemptions"],
-            "the server counts other endings": not (
-                0
-                <= metrics["finished"] - len(self.questions) - finished
-                <= self.outcomes["hung up"]
-            ),
+            "the server counts other endings": not 0 <= unseen <= self.outcomes["hung up"],
         }
-        faults = {name: count for name, count in self.outcomes.items() if name not in SOUND}
+        faults = {
+            name: count for name, count in self.outcomes.items() if name not in EXPECTED_OUTCOMES
+        }
         faults |= {name: 1 for name, failed in checks.items() if failed}
         return sum(faults.values()), {
             "requests": self.outcomes.total(),
-            **{name: self.outcomes[name] for name in SOUND},
+            **{name: self.outcomes[name] for name in EXPECTED_OUTCOMES},
             **faults,
             **self.events,
             "moved": metrics["requests_moved_total"],
@@ -123,20 +123,20 @@ class _Soak:
         }
 
     async def _wave(self, harm: str | None) -> None:
-        """Steady work, long answers that outgrow the cache, and a burst at ten times capacity."""
+        """Sends steady work, long answers that outgrow the cache, and a tenfold burst."""
         burst, long = 10 * _CAPACITY, _CAPACITY * 2 // 3
         steady = asyncio.create_task(self._send(1000 - burst - long, _CAPACITY * 2 // 3, 4))
         if harm:
             await asyncio.sleep(1)
-            await self._await_quiet("replica_up", _REPLICAS)
-            victim = running(self.server, REPLICA)[-1]  # The other is spared, so a leak would show.
+            await self._await_metric("replica_up", _REPLICAS)
+            # The oldest replica is never harmed, so that a leak would show in it.
+            victim = running(self.server.pid, REPLICA)[-1]
             victim.kill() if harm == "kills" else victim.suspend()
             self.events[harm] += 1
         await steady
-        # A restarted replica counts from zero, so this reads only a stretch without one.
-        await self._await_quiet(
-            "replica_restarts_total", self.events["kills"] + self.events["freezes"]
-        )
+        # A restarted replica counts from zero, so read the preemptions only after its restart.
+        restarts = self.events["kills"] + self.events["freezes"]
+        await self._await_metric("replica_restarts_total", restarts)
         earlier = (await self._metrics())["preemptions_total"]
         await self._send(long, long, _LONG_ANSWER, at_least=_LONG_ANSWER)
         await self._send(burst, burst, 4)
@@ -147,25 +147,23 @@ class _Soak:
 
         async def client() -> None:
             for _ in turns:
-                question, length = (
-                    self.rng.choice(self.questions),
-                    self.rng.randint(at_least, tokens),
-                )
+                question = self.rng.choice(self.questions)
+                length = self.rng.randint(at_least, tokens)
                 self.outcomes[outcome := await self.client.ask(self.rng, question, length)] += 1
                 if outcome == "refused" and clients < count:
-                    await asyncio.sleep(0.2)  # Or refusals would use up the whole stretch.
+                    await asyncio.sleep(0.2)  # Otherwise refusals would use up all the requests.
 
         await asyncio.gather(*(client() for _ in range(clients)))
 
     async def _footprints(self) -> list[_Footprint]:
         for gauge in ("requests_running", "requests_waiting", "outstanding_tokens"):
-            await self._await_quiet(gauge, 0)
-        await asyncio.sleep(1)  # For the last connections to close.
-        lasting = [running(self.server, module)[0] for module in (FRONT_END, REPLICA)]
+            await self._await_metric(gauge, 0)
+        await asyncio.sleep(1)  # Let the last connections close.
+        lasting = [running(self.server.pid, module)[0] for module in (FRONT_END, REPLICA)]
         lasting.append(psutil.Process(self.server.pid))
         return [_Footprint(each.memory_info().rss / 1e6, each.num_fds()) for each in lasting]
 
-    async def _await_quiet(self, name: str, value: int) -> None:
+    async def _await_metric(self, name: str, value: int) -> None:
         for _ in range(10 * _QUIET_SECONDS):
             if (await self._metrics())[name] == value:
                 return

@@ -1,4 +1,4 @@
-"""The soak's requests, each judged by how it ended."""
+"""Sends the soak's requests, and classifies how each one ended."""
 
 import asyncio
 import bisect
@@ -16,9 +16,16 @@ from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
 
 # Any other outcome is a fault.
-SOUND = ("answered", "near-tie", "refused", "bad input refused", "hung up", "lost in mid-stream")
-_NEAR_TIE = 1e-3  # Between logprobs. It is the bound on their error in float32.
-_PATIENCE_SECONDS = 180
+EXPECTED_OUTCOMES = (
+    "answered",
+    "near-tie",
+    "refused",
+    "bad input refused",
+    "hung up",
+    "lost in mid-stream",
+)
+_NEAR_TIE = 1e-3  # A gap between logprobs that float32's rounding can close.
+_TIMEOUT_SECONDS = 180
 _BAD_BODIES = [
     b'{"prompt": "a", "temperature": NaN}',
     b'{"prompt": [18446744073709551616]}',
@@ -49,12 +56,12 @@ class _Ended(Exception):
 
 @dataclass(frozen=True)
 class Question:
-    """With its greedy answer from an idle server."""
+    """A prompt, with its greedy answer from an idle server."""
 
     text: str
     is_chat: bool
-    pieces: list[str]  # By token.
-    margins: list[float]  # By token, its lead over the next best.
+    pieces: list[str]  # The text of each token.
+    margins: list[float]  # Each token's lead in logprob over the next best.
 
     def judge(self, answer: str, tokens: int) -> str:
         expected = "".join(self.pieces[:tokens])
@@ -87,11 +94,11 @@ class SoakClient:
         return Question(text, is_chat, pieces, [top[0] - top[1] for top in tops])
 
     async def ask(self, rng: random.Random, question: Question, tokens: int) -> str:
-        """Sends one request of a random kind, and gives its outcome."""
+        """Sends one request of a random kind, and returns its outcome."""
         kind, way = rng.random(), rng.choice(["stream", "whole", "grpc"])
         tokens = min(tokens, len(question.pieces))
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 if kind < 0.2:
                     return await self._send_bad(rng, way)
                 with contextlib.suppress(TimeoutError):
@@ -171,7 +178,7 @@ def _check_ends(ends: list[bool]) -> None:
 
 
 def _ended_by(status: object, message: str, *, had_begun: bool = False) -> _Ended:
-    """One replica is always spared, so only a stream that had begun may be lost."""
+    """One replica always stays up, so only a stream that had begun may be lost."""
     if had_begun and "has stopped serving" in message:
         return _Ended("lost in mid-stream")
     return _Ended(_OUTCOME_OF_STATUS.get(status, f"error {status}"))

@@ -1,1 +1,1 @@
-"""What the real scheduler would do, if each step took its price. No measurement."""
+"""Projects a TPU's performance by running the real scheduler on the cost model's step times."""

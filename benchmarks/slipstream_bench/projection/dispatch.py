@@ -1,7 +1,7 @@
-"""Measures what JAX takes of the host's time in a step, by calling programs that do nothing.
+"""Measures JAX's dispatch time for a step, by calling programs that do nothing.
 
-They have as many arrays and devices as the real ones, and the same uploads. The devices are the
-CPU's, so the cost of a TPU's own runtime is not in the figure.
+The programs have as many arrays and devices as the real ones, and the same uploads. They run on
+CPU devices, so the figure leaves out the cost of a TPU's own runtime.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slipstream_bench.targets.subprocess_runner import apart
+from slipstream_bench.targets.subprocess_runner import in_subprocess
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.records import ChipWork
 
@@ -20,7 +20,7 @@ _WARM_UP, _STEPS = 20, 200
 
 
 class CallShape(NamedTuple):
-    """What one host hands to `forward`."""
+    """The arguments that one host passes to the forward program."""
 
     devices: int
     weight_arrays: int
@@ -35,8 +35,8 @@ class CallShape(NamedTuple):
 
 @functools.cache
 def dispatch_seconds(call: CallShape) -> float:
-    """The number of CPU devices is fixed once JAX starts, so this takes a process of its own."""
-    (seconds,) = apart(functools.partial(_measure, call))
+    """Measures in a subprocess, since the number of CPU devices is fixed once JAX starts."""
+    (seconds,) = in_subprocess(functools.partial(_measure, call))
     return seconds
 
 
@@ -67,7 +67,7 @@ def _measure(call: CallShape) -> Iterator[float]:
     sample = compiled(sample, packed[:1], options)
     times = []
     for _ in range(_WARM_UP + _STEPS):
-        # The thread's own time leaves out its waits for these devices, which stand for the chips.
+        # Thread time leaves out the waits for these devices, which stand in for the chips.
         start = time.thread_time()
         hidden, cache = forward(weights, cache, packed)
         np.asarray(sample(hidden, options)[0])

@@ -1,5 +1,4 @@
-"""Measures what this machine's Python adds: to each step in a replica, and to each request
-and token in the front end."""
+"""Measures the host's overhead: for each step of a replica, and in the front end."""
 
 import dataclasses
 import functools
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _PROMPT, _ANSWER = 128, 128
 _FEW, _MANY = 16, 256
-# Steps slow enough that each token is an event of its own, which costs the most.
+# These steps are slow enough that each token is sent as its own event, which is the worst case.
 _STREAMS, _STEP_MS = 64, 20
 _LONG_ANSWERS = Workload(num_prompts=_STREAMS, input_len=_PROMPT, output_len=2 * _ANSWER)
 _ONE_TOKEN_ANSWERS = Workload(
@@ -69,7 +68,7 @@ class _PackingExecutor:
 
 
 def loop_seconds(limits: Limits, sequences: int) -> float:
-    """The mean turn of the real loop while so many decode, with the encoding of its report."""
+    """Returns the mean time of a turn of the real loop, including the encoding of its report."""
     roomy = dataclasses.replace(
         limits,
         max_model_len=max(limits.max_model_len, _PROMPT + _ANSWER),
@@ -102,19 +101,19 @@ def loop_seconds(limits: Limits, sequences: int) -> float:
 
 @functools.cache
 def _http_seconds() -> tuple[float, float]:
-    """For a request, and for each of its tokens."""
+    """Returns the front end's CPU time for a request, and for a token."""
     log.info("Measuring the front end's CPU time")
     each_token, each_request = _event_seconds([_LONG_ANSWERS, _ONE_TOKEN_ANSWERS], over_grpc=False)
     return each_request, each_token
 
 
 def event_seconds(*, over_grpc: bool = False) -> float:
-    """The front end's CPU time for a streamed event, with its share of the request's own cost."""
+    """Returns the front end's CPU time for an event, with its share of the request's cost."""
     return _event_seconds([_LONG_ANSWERS], over_grpc)[0]
 
 
 def _event_seconds(workloads: Sequence[Workload], over_grpc: bool) -> list[float]:
-    launch, address = servers.waiting(1, _STEP_MS, _STREAMS).with_grpc()
+    launch, address = servers.mock_executor(1, _STEP_MS, _STREAMS).with_grpc()
     with servers.started(launch, "the front end") as target:
         if over_grpc:
             target = dataclasses.replace(target, url=f"grpc://{address}")

@@ -1,7 +1,6 @@
-"""From an engine's prices and a workload to a projected result."""
+"""Projects a result from an engine's step prices and a workload."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -9,7 +8,7 @@ from typing import Any, get_args
 import msgspec
 
 from slipstream_bench.common.progress import progress_bar
-from slipstream_bench.load.prompts import Content, Conversation, Prompts, encoder, make_prompts
+from slipstream_bench.load.prompts import Conversation, Prompts, encoder, make_prompts
 from slipstream_bench.load.workload import Latency, Workload
 from slipstream_bench.measures.steps.fitted import FittedPrices
 from slipstream_bench.projection.dispatch import CallShape
@@ -21,10 +20,10 @@ from slipstream_bench.results.records import (
     COST_MODEL,
     Outcome,
     Projection,
-    StepResult,
+    StepsResult,
     public_workload,
 )
-from slipstream_bench.targets.engines import Engine, facts_of
+from slipstream_bench.targets.engines import EngineSpec, facts_of
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.cost_model import CostModel
@@ -40,24 +39,23 @@ class Projector:
     chips: int
     facts: dict[str, Any]
     prices: CostModel | FittedPrices
-    call: CallShape | None = None  # Timed steps include JAX's dispatch, and have none.
+    call: CallShape | None = None  # This is None for timed steps, which include JAX's dispatch.
     default_sampling: Sampling = dataclasses.field(default_factory=Sampling)
-    doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # Of the prices.
+    doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # About the prices.
 
     @classmethod
-    def on_tpu(cls, engine: Engine, hardware: Hardware) -> "Projector":
+    def on_tpu(cls, engine: EngineSpec, hardware: Hardware) -> "Projector":
         layout, info, costs = engine.planned_on(hardware)
+        chips = layout.replicas * info.chips
         facts = facts_of(info, layout.memory.limits, layout.replicas)
+        facts["prefix_caching"] = engine.flags.get("enable_prefix_caching", True)
+        facts["front_ends"] = default_front_ends(chips)
         return cls(
             label=engine.label,
             model_id=engine.public_name,
             hardware=hardware.name,
-            chips=layout.replicas * info.chips,
-            facts=facts
-            | {
-                "prefix_caching": engine.flags.get("enable_prefix_caching", True),
-                "front_ends": default_front_ends(layout.replicas * info.chips),
-            },
+            chips=chips,
+            facts=facts,
             prices=costs,
             call=CallShape.of(costs.work, hardware),
             default_sampling=engine.default_sampling,
@@ -65,7 +63,7 @@ class Projector:
         )
 
     @classmethod
-    def from_steps(cls, timed: StepResult) -> "Projector":
+    def from_steps(cls, timed: StepsResult) -> "Projector":
         if timed.priced_by:
             raise SetupError("these steps were priced, and not timed; project from the model")
         return cls(
@@ -75,7 +73,7 @@ class Projector:
             chips=timed.chips,
             facts=timed.server,
             prices=FittedPrices(timed, _limits(timed.server)),
-            # The roofline has no part in the prices.
+            # The fitted prices do not depend on the roofline, so its doubt is dropped.
             doubts={
                 name: f"of the steps that it is fitted to, {doubt}"
                 for name, doubt in doubts_of(timed).items()
@@ -84,7 +82,7 @@ class Projector:
         )
 
     def project(self, workload: Workload, price: float | None = None) -> Projection:
-        """`price` is that of a chip for an hour."""
+        """`price` is the price of a chip-hour."""
         limits, load = _limits(self.facts), workload.on(self.chips)
         chats, _, doubts = prompts_in_ids(load, limits.vocab_size, limits.max_model_len)
         deployment = Deployment(
@@ -107,9 +105,6 @@ class Projector:
         def outcome(run: Simulated) -> Outcome:
             seconds = max(run.duration, front_ends)
             tokens = run.input_tokens + run.output_tokens
-            cost = functools.partial(
-                cost_of_a_million, seconds=seconds, chips=self.chips, price_per_chip_hour=price
-            )
             # Front ends that fall behind add waits which the replicas' clocks do not show.
             timings = run.timings if seconds == run.duration else []
             good = sum(timing.keeps(load.goodput) for timing in timings)
@@ -119,8 +114,10 @@ class Projector:
                 replicas_output_throughput=run.output_tokens / run.duration,
                 latencies=latencies_of(timings),
                 good_requests=good if load.goodput and timings else None,
-                cost_per_million_output_tokens=cost(run.output_tokens),
-                cost_per_million_tokens=cost(tokens),
+                cost_per_million_output_tokens=cost_of_a_million(
+                    run.output_tokens, seconds, self.chips, price
+                ),
+                cost_per_million_tokens=cost_of_a_million(tokens, seconds, self.chips, price),
             )
 
         projected = outcome(run)
@@ -174,8 +171,5 @@ def _limits(facts: dict[str, Any]) -> Limits:
 
 
 def _in_ids(chat: Conversation, encode: Callable[[str], list[int]]) -> Conversation:
-    def ids(text: Content) -> list[int]:
-        return encode(str(text))
-
-    turns = tuple(turn._replace(content=ids(turn.content)) for turn in chat.turns)
-    return chat._replace(system=ids(chat.system), turns=turns)
+    turns = tuple(turn._replace(content=encode(str(turn.content))) for turn in chat.turns)
+    return chat._replace(system=encode(str(chat.system)), turns=turns)

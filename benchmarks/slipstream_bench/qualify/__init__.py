@@ -1,1 +1,1 @@
-"""`slipstream-bench qualify`: stages that show whether a machine serves rightly, and how fast."""
+"""`slipstream-bench qualify`: stages that check that a machine serves correctly, and time it."""

@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from slipstream_bench.qualify.stage import Findings, Turn, log_error
+from slipstream_bench.qualify.stage import Findings, StageContext, log_error
 from slipstream_bench.results.records import Check
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
 from slipstream_engine.platform import host
 from slipstream_engine.platform.progress import enter_stage
@@ -15,14 +15,14 @@ from slipstream_engine.platform.progress import enter_stage
 if TYPE_CHECKING:
     from slipstream_engine.startup.fallbacks import Setup
 
-_CACHE_BYTES = 4 * 2**30  # Or a single layer would get all the device's memory.
+_CACHE_BYTES = 4 * 2**30  # Without a cap, a single layer would get all the device's memory.
 
 
-def self_check(cases: Mapping[str, Engine], turn: Turn) -> Findings:
+def self_check(cases: Mapping[str, EngineSpec], context: StageContext) -> Findings:
     yield _open_device(next(iter(cases.values())))
     for subject, engine in cases.items():
         try:
-            setup = on_one_device(turn.on_working_kernels(engine))
+            setup = on_one_device(context.on_working_kernels(engine))
         except SetupError as error:
             yield Check(subject, "failed", str(error))
             continue
@@ -45,8 +45,8 @@ def checked(subject: str, setup: "Setup") -> Check:
     return Check(subject, "passed", f"{setup.model.kernels.name} kernels", figures)
 
 
-def on_one_device(engine: Engine) -> "Setup":
-    """The attention needs no weights, so this has one layer of each kind, and fits any device."""
+def on_one_device(engine: EngineSpec) -> "Setup":
+    """Builds a model with one layer of each kind and no weights, which fits any device."""
     from slipstream_engine.planning.memory import plan_memory
     from slipstream_engine.platform import compile_cache, devices
     from slipstream_engine.startup import fallbacks  # Late, since they import JAX.
@@ -63,7 +63,7 @@ def on_one_device(engine: Engine) -> "Setup":
     return fallbacks.without_refused_options(fallbacks.Setup(model, plan, options, free))
 
 
-def _open_device(engine: Engine) -> Check:
+def _open_device(engine: EngineSpec) -> Check:
     from slipstream_engine.platform import devices  # Late, since it imports JAX.
 
     enter_stage("opening the devices")

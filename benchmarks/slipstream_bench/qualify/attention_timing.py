@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from slipstream_bench.measures.steps.shapes import limit_passed, plan_of
+from slipstream_bench.measures.steps.shapes import exceeded_limit, plan_of
 from slipstream_bench.results.records import StepShape
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.errors import SetupError
@@ -20,15 +20,15 @@ from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import Model
 
 _ROUNDS = 3
-_CALLS = 8  # They are sent together, so that the host's time for each hides behind the last.
+_CALLS = 8  # The calls are dispatched together, so that the host's time overlaps the device's.
 
 
 def attention_seconds(
     model: Model, limits: Limits, shapes: Mapping[str, StepShape]
 ) -> dict[str, float]:
-    """For each shape. They share the program of the largest, so there is one to compile."""
+    """Times each shape. All use the program of the largest, so only one is compiled."""
     for name, shape in shapes.items():
-        if limit_passed(shape, limits):  # The kernel would read beyond the cache.
+        if exceeded_limit(shape, limits):  # The kernel would read beyond the cache.
             raise SetupError(f"this model has no room for {name}")
     config, layer = model.config, model.config.attention[-1]
     tokens = max(shape.sequences * shape.tokens for shape in shapes.values())

@@ -9,7 +9,7 @@ from slipstream_engine.contract import Limits
 
 @contextlib.contextmanager
 def only_programs_for(tokens: Collection[int], rows: Collection[int]) -> Iterator[None]:
-    """For unsteered steps of these sizes. Each gets the bucket that a server would give it."""
+    """Keeps the buckets that steps of these sizes use, if they have no logits processors."""
     from slipstream_engine.runtime import programs  # Late, since it imports JAX.
     from slipstream_engine.weights.model import Model
 

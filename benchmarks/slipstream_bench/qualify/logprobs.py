@@ -1,4 +1,4 @@
-"""The stage that holds a small real model's logprobs against those of transformers."""
+"""The stage that compares a small real model's logprobs with those of transformers."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 
 from slipstream_bench.qualify.few_programs import only_programs_for
-from slipstream_bench.qualify.stage import Findings, Turn, start_checks
+from slipstream_bench.qualify.stage import Findings, StageContext, start_checks
 from slipstream_bench.recipes.schema import Flags
 from slipstream_bench.results.records import Check
-from slipstream_bench.targets.engines import Engine, facts_of
+from slipstream_bench.targets.engines import EngineSpec, facts_of
 from slipstream_engine.contract import Executor, Row, Sampling, Span, StepPlan
 from slipstream_engine.sizes import ceil_div
 from slipstream_server import worker
@@ -36,14 +36,14 @@ def stored_reference() -> Reference:
     return msgspec.json.decode(stored, type=Reference)
 
 
-def logprobs(reference: Reference, flags: Flags, turn: Turn) -> Findings:
+def logprobs(reference: Reference, flags: Flags, context: StageContext) -> Findings:
     sizes = {
         "max_model_len": len(reference.ids),
         "max_num_seqs": 1,
         "max_num_batched_tokens": _CHUNK,
         "tensor_parallel_size": 1,
     }
-    engine = Engine("", reference.model, flags | sizes)
+    engine = EngineSpec("", reference.model, flags | sizes)
     with only_programs_for(tokens=(1, _CHUNK), rows=(_CHUNK,)):
         executor = worker.open_executor(engine.checkpoint, engine.options)
     info = executor.info
@@ -71,9 +71,9 @@ def agreement(
 
 
 def _scores(executor: Executor, ids: tuple[int, ...]) -> Iterator[float]:
-    """Of each next token: in chunks, and the last few one at a time."""
+    """Yields the logprob of each next token: from prefill chunks, and the last few from decodes."""
     count, sampling = len(ids) - 1, Sampling(logprobs=0)
-    # In falling order, so that a kernel which ignores the page table is found out.
+    # The pages are in reverse order, which exposes a kernel that ignores the page table.
     pages = tuple(reversed(range(ceil_div(count, executor.limits.page_size))))
     starts = [*range(0, count - _DECODES, _CHUNK), *range(count - _DECODES, count)]
     for start, end in zip(starts, [*starts[1:], count], strict=True):

@@ -3,16 +3,16 @@
 import os
 import re
 
-from slipstream_bench.qualify.stage import Findings, Turn
+from slipstream_bench.qualify.stage import Findings, StageContext
 from slipstream_bench.results.records import Check
 from slipstream_server.cli.doctor_checks import System, examine
 
 _RUNTIME_VARIABLE = re.compile(r"(LIB|CLOUD_)?TPU_|XLA_|JAX_|PJRT_|CUDA_VISIBLE")
-# The others may hold a host's name or a path.
+# Only these variables' values are shown. The others may hold a host's name or a path.
 _HARMLESS_VARIABLE = re.compile(r"_(BOUNDS|TYPE|TOPOLOGY|CHIPS|ID|QUERY|PLATFORMS|FRACTION)$")
 
 
-def doctor(turn: Turn) -> Findings:
+def doctor(context: StageContext) -> Findings:
     for subject, finding in examine(System.current()).items():
         if finding.level == "ok":
             yield Check(subject, "passed", finding.fact)

@@ -1,4 +1,4 @@
-"""A machine's stages, with those that tell us most first."""
+"""Chooses the stages for a machine, with the most informative first."""
 
 import functools
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from slipstream_bench.qualify import (
     transformers_peer,
 )
 from slipstream_bench.qualify.sizes import SWEEP_FLAGS, SWEEP_SHAPES, Sizes
-from slipstream_bench.qualify.stage import PALLAS_LOGPROBS, SELF_CHECK, Stage
+from slipstream_bench.qualify.stage import PALLAS_LOGPROBS, SELF_CHECK, StageSpec
 from slipstream_bench.recipes.schema import Flags
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, CHIPS, HARDWARE, Hardware, needs_a_flag
 
 KINDS = ("doctor", "self-check", "logprobs", "layouts", "steps", "load", "sweep", "shapes")
@@ -25,18 +25,18 @@ KINDS = ("doctor", "self-check", "logprobs", "layouts", "steps", "load", "sweep"
 class Host(NamedTuple):
     platform: str
     devices: int
-    generation: str | None = None  # A TPU's.
+    generation: str | None = None  # Only a TPU has one.
 
     @property
     def hardware(self) -> Hardware | None:
-        """If the cost model has prices for it."""
+        """The matching TPU host, if the cost model has prices for it."""
         alike = (x for x in HARDWARE if (x.generation, x.chips) == (self.generation, self.devices))
         return next(alike, None)
 
     @property
     def layouts(self) -> list[tuple[int, int]]:
-        """As replicas and the devices of each. One that is in doubt comes last."""
-        if self.platform == "cpu":  # JAX makes two devices of it, which tries the collectives.
+        """Pairs of replicas and devices per replica. A layout that needs a flag comes last."""
+        if self.platform == "cpu":  # JAX splits the CPU into two devices, to test the collectives.
             return [(1, 1), (1, 2)]
         # Chips of other generations are never pinned, so they have a single replica.
         pins = self.platform == "gpu" or self.generation in CHIPS
@@ -45,10 +45,10 @@ class Host(NamedTuple):
         return sorted(dict.fromkeys(found), key=lambda layout: needs_a_flag(*layout))
 
 
-def stages_for(host: Host, sizes: Sizes) -> Iterator[Stage]:
+def stages_for(host: Host, sizes: Sizes) -> Iterator[StageSpec]:
     plan, on_tpu = _Planner(host, sizes), host.platform == "tpu"
     first_layout, *other_layouts = host.layouts
-    yield Stage("doctor", "doctor", "", machine.doctor, limit=30, least=0)
+    yield StageSpec("doctor", "doctor", "", machine.doctor, limit=30, least=0)
     pallas = {"tpu_kernels": "pallas"} if on_tpu else {}
     for stage in (
         plan.self_check(SELF_CHECK, {"the model's heads": plan.attention(sizes.model, pallas)}),
@@ -81,52 +81,56 @@ def stages_for(host: Host, sizes: Sizes) -> Iterator[Stage]:
 
 
 class _Planner(NamedTuple):
-    """The limits are several times what a stage should take, since none has been timed on a chip,
-    but short enough that a stage which hangs leaves time for others."""
+    """Builds the stages. None has been timed on a chip, so each limit is several times the expected
+    time, but short enough that a stage which hangs leaves time for the others."""
 
     host: Host
     sizes: Sizes
 
-    def engine(self, flags: Flags) -> Engine:
+    def engine(self, flags: Flags) -> EngineSpec:
         made_up = {"load_format": "dummy", "quantization": self.sizes.quantization}
-        return Engine("", self.sizes.model, {"device": self.host.platform} | made_up | flags)
+        return EngineSpec("", self.sizes.model, {"device": self.host.platform} | made_up | flags)
 
-    def attention(self, model: str, flags: Flags) -> Engine:
-        return Engine("", model, self.engine(self.sizes.attention_flags | flags).flags)
+    def attention(self, model: str, flags: Flags) -> EngineSpec:
+        return EngineSpec("", model, self.engine(self.sizes.attention_flags | flags).flags)
 
-    def self_check(self, label: str, cases: dict[str, Engine]) -> Stage:
+    def self_check(self, label: str, cases: dict[str, EngineSpec]) -> StageSpec:
         run = functools.partial(attention.self_check, cases)
-        return Stage("self-check", label, self.sizes.model, run, 90 + 60 * len(cases), least=25)
+        return StageSpec("self-check", label, self.sizes.model, run, 90 + 60 * len(cases), least=25)
 
-    def logprobs(self, label: str, flags: Flags) -> Stage:
+    def logprobs(self, label: str, flags: Flags) -> StageSpec:
         reference, device = logprobs.stored_reference(), {"device": self.host.platform}
         run = functools.partial(logprobs.logprobs, reference, device | flags)
-        return Stage("logprobs", label, reference.model, run, limit=180, least=25)
+        return StageSpec("logprobs", label, reference.model, run, limit=180, least=25)
 
-    def layout(self, replicas: int, size: int) -> Stage:
+    def layout(self, replicas: int, size: int) -> StageSpec:
         flags = {"device": self.host.platform} | self.sizes.layout_flags
         run = functools.partial(serving.layout, flags, replicas, size)
         label = f"layout {replicas} x {size}"
-        return Stage("layouts", label, serving.LAYOUT_MODEL, run, limit=240, least=25)
+        return StageSpec("layouts", label, serving.LAYOUT_MODEL, run, limit=240, least=25)
 
-    def steps(self, label: str, flags: Flags) -> Stage:
+    def steps(self, label: str, flags: Flags) -> StageSpec:
         engine = self.engine(self.sizes.step_flags | flags)
         run = functools.partial(speed.steps, engine, self.sizes.grid, self.host.hardware)
-        return Stage("steps", label, engine.model, run, limit=270, least=45)
+        return StageSpec("steps", label, engine.model, run, limit=270, least=45)
 
-    def transformers(self) -> Stage:
+    def transformers(self) -> StageSpec:
         run = functools.partial(transformers_peer.decodes, self.engine({}), self.sizes.grid)
-        return Stage("steps", "steps in transformers", self.sizes.model, run, limit=150, least=30)
+        return StageSpec(
+            "steps", "steps in transformers", self.sizes.model, run, limit=150, least=30
+        )
 
-    def load(self) -> Stage:
+    def load(self) -> StageSpec:
         run = functools.partial(serving.load, self.engine(self.sizes.load_flags), self.sizes.load)
-        return Stage("load", "load", self.sizes.model, run, limit=600, least=75)
+        return StageSpec("load", "load", self.sizes.model, run, limit=600, least=75)
 
-    def projected_load(self, hardware: Hardware) -> Stage:
+    def projected_load(self, hardware: Hardware) -> StageSpec:
         run = functools.partial(speed.projected_load, self.engine(self.sizes.load_flags), hardware)
-        return Stage("load", "the load's projection", self.sizes.model, run, limit=120, least=20)
+        return StageSpec(
+            "load", "the load's projection", self.sizes.model, run, limit=120, least=20
+        )
 
-    def sweep(self) -> Stage:
+    def sweep(self) -> StageSpec:
         engine = self.engine(SWEEP_FLAGS | {"tpu_kernels": "pallas"})
         run = functools.partial(sweep.sweep, engine, SWEEP_SHAPES)
-        return Stage("sweep", "sweep of the kernel", engine.model, run, limit=240, least=45)
+        return StageSpec("sweep", "sweep of the kernel", engine.model, run, limit=240, least=45)

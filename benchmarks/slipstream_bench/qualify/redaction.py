@@ -1,4 +1,4 @@
-"""Takes secrets, paths, addresses and names out of text that libraries wrote."""
+"""Removes secrets, paths, addresses and names from text that libraries wrote."""
 
 import contextlib
 import getpass
@@ -9,18 +9,16 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from slipstream_bench.common.variables import is_secret
-from slipstream_bench.results.records import Record, StageResult
-
-R = TypeVar("R", bound=Record)
+from slipstream_bench.results.records import R, StageResult
 
 _SECRET, _PATH, _ADDRESS, _NAME = "(hidden)", "(path)", "(address)", "(name)"
-_SHORTEST_SECRET = 6  # A variable such as USE_TOKEN=1 must not take every 1 with it.
-# These say nothing of whose a machine is, and errors have them as ordinary words.
+_SHORTEST_SECRET = 6  # Otherwise a variable such as USE_TOKEN=1 would hide every 1.
+# These names do not identify a machine's owner, and errors use them as ordinary words.
 _COMMON_NAME = re.compile("root|user|local|localhost|vm|cpu|gpu|tpu|jax|slipstream", re.IGNORECASE)
 _NAMING_VARIABLE = re.compile(
     r"(^|_)(HOST(NAMES?)?|(USER|LOG|TPU_|NODE_|POD_)NAME|USER|PROJECT(_ID)?|ADDR(S|ESS|ESSES)?"
@@ -46,7 +44,7 @@ _PATTERNS = [
         (r"""\b(host(name)?[=:] ?['"]?|hostname ')(?![\d.]+\b(?!-))[\w.-]+""", rf"\1{_ADDRESS}"),
     )
 ]
-# The chips' nodes are the same on every machine, and are what an error about access names.
+# The chips' device nodes are kept: they are the same everywhere, and permission errors name them.
 _ANY_PATH = re.compile(rf"(?<![\w/)])(~|\.\.?)?/(?!dev/(vfio|accel))[\w.~-]{_REST}*")
 
 
@@ -54,7 +52,7 @@ def redacted(text: str) -> str:
     for secret in sorted(_secrets(), key=len, reverse=True):
         text = text.replace(secret, _SECRET)
     text = _URL.sub(_ADDRESS, text)
-    # A folder that we know of may have a space in its name, at which the pattern would stop.
+    # Known folders go first, since the general pattern would stop at a space in their names.
     for folder in sorted(_folders(), key=len, reverse=True):
         text = re.sub(rf"(?<![\w/]){re.escape(folder)}(?!\w){_REST}*", _without_folders, text)
     text = _ANY_PATH.sub(_without_folders, text)
@@ -66,7 +64,7 @@ def redacted(text: str) -> str:
 
 
 def redacted_result(result: R) -> R:
-    """With its free text redacted. Its other fields are ours, and hold nothing private."""
+    """Redacts the free text. We write the other fields ourselves, and they hold nothing private."""
     warnings = {x: result.server[x] for x in ("fallbacks", "program_faults") if x in result.server}
     changes = {"doubts": _within(result.doubts), "server": result.server | _within(warnings)}
     if isinstance(result, StageResult):
@@ -82,7 +80,7 @@ def _within(value: Any) -> Any:
 
 
 def _without_folders(path: re.Match[str]) -> str:
-    """A traceback is of little use without the names of its files."""
+    """Keeps the name of a source file, since a traceback is of little use without it."""
     source = _SOURCE_FILE.search(path[0])
     return f"{_PATH}/{source[0]}" if source else _PATH
 

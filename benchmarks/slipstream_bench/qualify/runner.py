@@ -15,25 +15,25 @@ from typing import Any
 import msgspec
 
 from slipstream_bench.qualify.redaction import redacted, redacted_result
-from slipstream_bench.qualify.stage import Findings, Stage, Turn, log_error
-from slipstream_bench.reports.qualification import check_words
+from slipstream_bench.qualify.stage import Findings, StageContext, StageSpec, log_error
+from slipstream_bench.reports.qualification import check_text
 from slipstream_bench.results.records import Check, Result, StageResult, Verdict, public_name
-from slipstream_bench.targets.subprocess_runner import OutOfTime, apart
+from slipstream_bench.targets.subprocess_runner import SubprocessTimeout, in_subprocess
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.platform import progress
 
 log = logging.getLogger(__name__)
 
 _LOG_LINES, _LOG_LINES_OF_A_PASS, _LINE_LENGTH = 100, 30, 600
-# The addresses of a crash's stack, or requests that went well, would crowd out all else.
+# A crash's stack addresses and the log lines of successful requests would crowd out the rest.
 _NOISE = re.compile(r"\s*(PC: )?@ +0x|.*\[req_\w+\] \w+ \S+ 200 ")
 _WORST_FIRST: tuple[Verdict, ...] = ("failed", "degraded", "cut")
 
 
-class Run:
-    """`results` has a record of every stage at all times, so it can be saved at any."""
+class StageRunner:
+    """`results` always has a record for every stage, so it can be saved at any time."""
 
-    def __init__(self, stages: Sequence[Stage], seconds: float) -> None:
+    def __init__(self, stages: Sequence[StageSpec], seconds: float) -> None:
         self._stages, self._seconds = stages, seconds
         self._found: list[list[Result]] = [
             [_record(stage, "interrupted", cause="the run ended before this stage did")]
@@ -66,25 +66,25 @@ class Run:
         ending: Verdict = "interrupted"
         cause = "the run was interrupted"
         with tempfile.TemporaryDirectory(prefix="slipstream-qualify-") as folder:
-            turn = Turn(earlier, start + seconds, Path(folder))
-            findings = apart(functools.partial(_with_log, stage.run, turn), seconds)
+            context = StageContext(earlier, start + seconds, Path(folder))
+            findings = in_subprocess(functools.partial(_with_log, stage.run, context), seconds)
             try:
                 with contextlib.closing(findings):
                     for found in findings:
                         if isinstance(found, Check):
                             checks.pop(found.subject, None)
                             checks[found.subject] = found
-                            log.info("    %s: %s", found.verdict, check_words(found))
+                            log.info("    %s: %s", found.verdict, check_text(found))
                         else:
                             measured[type(found), getattr(found, "priced_by", None)] = found
                 ending, cause = "passed", ""
-            except OutOfTime as error:
+            except SubprocessTimeout as error:
                 ending, cause = "failed", str(error)
                 if seconds < stage.limit:
                     ending, cause = "cut", f"the budget ran out after {seconds:.0f} s of it"
             except SetupError as error:
                 ending, cause = "failed", str(error)
-            finally:  # So that Ctrl-C keeps this stage's findings too.
+            finally:  # Ctrl-C keeps this stage's findings too.
                 verdicts = {ending, *(check.verdict for check in checks.values())}
                 verdict = next((x for x in _WORST_FIRST if x in verdicts), ending)
                 record = _record(
@@ -93,7 +93,7 @@ class Run:
                     cause=cause,
                     seconds=round(time.monotonic() - start, 1),
                     checks=tuple(checks.values()),
-                    log=_last_lines(turn.log_file, verdict),
+                    log=_last_lines(context.log_file, verdict),
                 )
                 labelled = (
                     msgspec.structs.replace(x, label=stage.label) for x in measured.values()
@@ -102,19 +102,19 @@ class Run:
         log.info("    %s in %.0f s%s", verdict.upper(), record.seconds, cause and f": {cause}")
 
 
-def _record(stage: Stage, verdict: Verdict, **more: Any) -> StageResult:
+def _record(stage: StageSpec, verdict: Verdict, **more: Any) -> StageResult:
     model, partial = public_name(stage.model), verdict == "interrupted"
     return StageResult(label=stage.label, model_id=model, verdict=verdict, partial=partial, **more)
 
 
-def _with_log(run: Callable[[Turn], Findings], turn: Turn) -> Findings:
-    """In the stage's process. libtpu writes its errors to the descriptors, and not to Python."""
-    with turn.log_file.open("ab") as file:
+def _with_log(run: Callable[[StageContext], Findings], context: StageContext) -> Findings:
+    """Runs in the stage's process. Redirects the descriptors, since libtpu writes to them."""
+    with context.log_file.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    progress.log.setLevel(logging.DEBUG)  # The log of a start that hangs then ends with its stage.
+    progress.log.setLevel(logging.DEBUG)  # If a start hangs, its log then shows where.
     try:
-        yield from run(turn)
+        yield from run(context)
     except Exception as error:
         log_error(error)
         kind = "" if isinstance(error, SetupError) else f"{type(error).__name__}: "
@@ -125,5 +125,5 @@ def _last_lines(file: Path, verdict: Verdict) -> tuple[str, ...]:
     lines = file.read_text(errors="replace").splitlines() if file.exists() else []
     kept = [x for x in lines if x.strip(" ^~") and not _NOISE.match(x)]
     count = _LOG_LINES_OF_A_PASS if verdict == "passed" else _LOG_LINES
-    # A secret that had been cut in two would no longer be recognised.
+    # Redact before truncating, since half a secret would not be recognised.
     return tuple(redacted(line)[:_LINE_LENGTH] for line in kept[-count:])

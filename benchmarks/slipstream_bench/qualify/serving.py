@@ -14,15 +14,15 @@ from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.measures.load import measure, warm_up
 from slipstream_bench.qualify.logprobs import agreement
-from slipstream_bench.qualify.stage import Findings, Turn, start_checks
-from slipstream_bench.recipes.schema import Flags, as_arguments
+from slipstream_bench.qualify.stage import Findings, StageContext, start_checks
+from slipstream_bench.recipes.schema import Flags
 from slipstream_bench.results.doubts import fell_short
 from slipstream_bench.results.records import Check
 from slipstream_bench.targets import servers
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 
 LAYOUT_MODEL = "two-layers"
-# It loads at once, has Llama's head size, and splits over eight chips, as no small real model does.
+# No small real model has Llama's head size and also splits over eight chips.
 _LAYOUT_CONFIG = {
     "model_type": "llama",
     "vocab_size": 4096,
@@ -40,19 +40,19 @@ _LEAST_START_TIMEOUT = 180  # A third of it is for opening the chips.
 _MOST_ROUNDS = 20
 
 
-def layout(flags: Flags, replicas: int, size: int, turn: Turn) -> Findings:
+def layout(flags: Flags, replicas: int, size: int, context: StageContext) -> Findings:
     """Dummy weights are the same on any number of chips, so all layouts must score alike."""
-    (folder := turn.folder / LAYOUT_MODEL).mkdir()
+    (folder := context.folder / LAYOUT_MODEL).mkdir()
     (folder / "config.json").write_text(json.dumps(_LAYOUT_CONFIG))
     own = {
         "load_format": "dummy",
         "data_parallel_size": replicas,
         "tensor_parallel_size": size,
-        "enable_prefix_caching": False,  # Or the router would favour one replica.
+        "enable_prefix_caching": False,  # Otherwise the router would favour one replica.
     }
-    with _serving(Engine("", str(folder), flags | own), turn) as (target, checks):
+    with _serving(EngineSpec("", str(folder), flags | own), context) as (target, checks):
         yield from checks
-        # The router gives each to the replica with the least work.
+        # The router sends each request to the replica with the least work.
         answers: list[tuple[float, ...]] = []
         with ThreadPoolExecutor(2 * replicas) as pool:
             for _ in range(_MOST_ROUNDS):
@@ -61,18 +61,18 @@ def layout(flags: Flags, replicas: int, size: int, turn: Turn) -> Findings:
                     break
             else:
                 yield Check("replicas", "failed", f"{idle} of {replicas} never answered")
-    scored = ((x.label, y.logprobs) for x in turn.stages for y in x.checks if y.logprobs)
+    scored = ((x.label, y.logprobs) for x in context.stages for y in x.checks if y.logprobs)
     label, expected = next(scored, ("its own first answer", answers[0]))
     found = [logprob for answer in answers for logprob in answer]
     yield (check := agreement("answers", found, expected * len(answers), f"against {label}"))
     if check.verdict == "passed" and expected is answers[0]:
-        yield Check("baseline", "note", "later layouts are held against this", logprobs=expected)
+        yield Check("baseline", "note", "later layouts are compared with this", logprobs=expected)
 
 
-def load(engine: Engine, workload: Workload, turn: Turn) -> Findings:
-    with _serving(engine, turn) as (target, checks):
+def load(engine: EngineSpec, workload: Workload, context: StageContext) -> Findings:
+    with _serving(engine, context) as (target, checks):
         yield from checks
-        warm_up(target, workload.fresh("warm-up"))
+        warm_up(target, workload.reseeded("warm-up"))
         yield (result := measure(target, workload))
     yield Check(
         "requests",
@@ -83,18 +83,17 @@ def load(engine: Engine, workload: Workload, turn: Turn) -> Findings:
 
 
 @contextlib.contextmanager
-def _serving(engine: Engine, turn: Turn) -> Iterator[tuple[Target, list[Check]]]:
-    own = {
-        "max_restarts": 0,  # A restart would hide the failure that we are looking for.
-        # The server must name a stage that hangs, or fall back from it, before this one ends.
-        "start_timeout": round(max(_LEAST_START_TIMEOUT, 0.7 * turn.seconds_left)),
-    }
-    arguments = as_arguments(turn.on_working_kernels(engine).flags | own)
-    launch, start = servers.slipstream(engine.model, arguments), time.monotonic()
-    # In our own process group, it cannot outlive a SIGKILL of the run and keep the chips.
-    with servers.started(launch, "the server", log_file=turn.log_file, detached=False) as target:
+def _serving(engine: EngineSpec, context: StageContext) -> Iterator[tuple[Target, list[Check]]]:
+    launch = context.on_working_kernels(engine).launch(
+        max_restarts=0,  # A restart would hide the failure that we are looking for.
+        # The server must time out, and name or work around what hangs, before this stage ends.
+        start_timeout=round(max(_LEAST_START_TIMEOUT, 0.7 * context.seconds_left)),
+    )
+    start = time.monotonic()
+    # The server stays in our process group, so it cannot outlive a SIGKILL and keep the chips.
+    with servers.started(launch, "the server", log_file=context.log_file, detached=False) as target:
         seconds = time.monotonic() - start
-        facts = json.loads(servers.fetch(f"{target.url}/v1/models"))["data"][0]["slipstream"]
+        facts = servers.fetch_facts(target.url)
         shape = "replicas: {replicas}, devices: {chips} x {device}, kernels: {kernels}"
         ready = Check("start", "passed", shape.format(**facts), {"seconds": seconds})
         yield target, [ready, *start_checks(facts)]

@@ -9,7 +9,7 @@ from slipstream_engine.options import Quantization
 
 
 class Sizes(NamedTuple):
-    model: str  # Only its config is read, since its weights are made up.
+    model: str  # Only its config is read, since the stages use dummy weights.
     quantization: Quantization
     grid: StepGrid
     load: Workload
@@ -19,7 +19,7 @@ class Sizes(NamedTuple):
 
     @property
     def step_flags(self) -> Flags:
-        """The least limits that hold the grid."""
+        """The smallest engine limits that fit the grid."""
         sizes = self.grid.sizes
         return {
             "max_num_seqs": max(sequences for sequences, _, _ in sizes),
@@ -46,11 +46,11 @@ _FULL = Sizes(
     ),
     # More clients would measure the load generator, which is one process.
     load=Workload(per_chip=True, max_concurrency=16, num_prompts=64, input_len=256),
-    load_flags={},  # So this start is the very one that a user gets.
+    load_flags={},  # With no flags, this is exactly the start that a user gets.
     attention_flags={},
     layout_flags={"max_num_seqs": 4, "max_num_batched_tokens": 16},
 )
-# It has a third of the weights to make up, none to round, and fewer programs to compile.
+# This model has a third of the weights to generate, none to quantize, and fewer programs.
 _QUICK = _FULL._replace(
     model="gemma-2b",
     quantization="none",

@@ -1,40 +1,39 @@
 """The stages that time steps, and that project what was measured."""
 
-from slipstream_bench.measures.steps.priced import price_steps
-from slipstream_bench.measures.steps.timing import timed_rounds
+from slipstream_bench.measures.steps.timing import price_steps, timed_rounds
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.qualify.few_programs import only_programs_for
-from slipstream_bench.qualify.stage import Findings, Turn, start_checks
+from slipstream_bench.qualify.stage import Findings, StageContext, start_checks
 from slipstream_bench.recipes.schema import StepGrid
-from slipstream_bench.results.records import Check, LoadResult, Record
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.results.records import Check, LoadResult, Record, of_type
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.planning.hardware import Hardware
 
 
-def steps(engine: Engine, grid: StepGrid, hardware: Hardware | None, turn: Turn) -> Findings:
-    engine = turn.on_working_kernels(engine)
+def steps(
+    engine: EngineSpec, grid: StepGrid, hardware: Hardware | None, context: StageContext
+) -> Findings:
+    engine = context.on_working_kernels(engine)
     tokens = {sequences * each for sequences, each, _ in grid.sizes}
     with only_programs_for(tokens, rows={sequences for sequences, _, _ in grid.sizes}):
         for timed in timed_rounds(engine, grid, None):
             yield timed
-    yield Check(
-        "steps", "passed", f"{len(timed.steps)} shapes on {timed.server['kernels']} kernels"
-    )
+    kernels = timed.server["kernels"]
+    yield Check("steps", "passed", f"{len(timed.steps)} shapes on {kernels} kernels")
     yield from start_checks(timed.server)
     if hardware:
         yield price_steps(_as_it_ran(engine, timed), grid, hardware)
 
 
-def projected_load(engine: Engine, hardware: Hardware, turn: Turn) -> Findings:
-    """It needs no chip, but measures this host's costs, so it cannot run beside a stage."""
-    for run in turn.earlier:
-        if isinstance(run, LoadResult):
-            yield Projector.on_tpu(_as_it_ran(engine, run), hardware).project(run.workload)
-            return
-    yield Check("projection", "cut", "no load was measured, so there is nothing to project")
+def projected_load(engine: EngineSpec, hardware: Hardware, context: StageContext) -> Findings:
+    """Needs no chip, but measures the host's costs, so it cannot run beside another stage."""
+    if runs := of_type(LoadResult, context.earlier):
+        yield Projector.on_tpu(_as_it_ran(engine, runs[0]), hardware).project(runs[0].workload)
+    else:
+        yield Check("projection", "cut", "no load was measured, so there is nothing to project")
 
 
-def _as_it_ran(engine: Engine, measured: Record) -> Engine:
+def _as_it_ran(engine: EngineSpec, measured: Record) -> EngineSpec:
     """A start may have taken other kernels, another layout or a smaller cache than planned."""
     facts = measured.server
     if "cache_size" in facts["fallbacks"]:

@@ -1,4 +1,4 @@
-"""The stage that times the same decodes in transformers, which is what a GPU's owner has today."""
+"""The stage that times the same decodes in transformers, as a baseline on a GPU."""
 
 import importlib.util
 import itertools
@@ -7,10 +7,10 @@ import time
 from typing import Any
 
 from slipstream_bench.measures.steps.roofline import timed_step
-from slipstream_bench.qualify.stage import Findings, Turn
+from slipstream_bench.qualify.stage import Findings, StageContext
 from slipstream_bench.recipes.schema import StepGrid
-from slipstream_bench.results.records import Check, StepResult, StepShape
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.results.records import Check, StepShape, StepsResult
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.models.folder import config_file, read_text
 
 _UNTIMED_STEPS = 2  # The prefill, and the decode that loads the kernels.
@@ -20,8 +20,8 @@ def is_installed() -> bool:
     return all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
-def decodes(engine: Engine, grid: StepGrid, turn: Turn) -> Findings:
-    """By `generate` in bfloat16, with its default attention and cache, and no compiling."""
+def decodes(engine: EngineSpec, grid: StepGrid, context: StageContext) -> Findings:
+    """Times `generate` in bfloat16, with its default attention and cache, and no compilation."""
     torch: Any = importlib.import_module("torch")
     transformers: Any = importlib.import_module("transformers")
     on_gpu = engine.options.device == "gpu"
@@ -41,7 +41,7 @@ def decodes(engine: Engine, grid: StepGrid, turn: Turn) -> Findings:
             except torch.OutOfMemoryError:
                 yield Check(f"{shape.sequences} after {shape.context}", "note", "out of memory")
                 continue
-            yield StepResult(
+            yield StepsResult(
                 label="",
                 model_id=engine.public_name,
                 server={
@@ -58,7 +58,7 @@ def decodes(engine: Engine, grid: StepGrid, turn: Turn) -> Findings:
 
 
 class _Clock:
-    """A streamer, to which `generate` gives the prompts and then each step's tokens."""
+    """A streamer that records when `generate` hands over the prompts and each step's tokens."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -71,7 +71,7 @@ class _Clock:
 
 
 def _seconds(torch: Any, model: Any, shape: StepShape, repeats: int) -> list[float]:
-    """Of each greedy step until its tokens reach the host, as ours is timed."""
+    """Times each greedy step until its tokens reach the host, as our own steps are timed."""
     vocab_size, clock = model.get_input_embeddings().num_embeddings, _Clock()
     prompts = torch.randint(vocab_size, (shape.sequences, shape.context))
     model.generate(

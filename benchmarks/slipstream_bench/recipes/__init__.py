@@ -1,1 +1,1 @@
-"""Recipes, which name all that a figure depends on."""
+"""Recipes: TOML files that describe a benchmark completely."""

@@ -11,9 +11,7 @@ import click
 import msgspec
 
 from slipstream_bench.common.user_files import read_user_text
-from slipstream_bench.load.workload import (
-    Workload,
-)
+from slipstream_bench.load.workload import Workload
 from slipstream_bench.recipes.schema import Recipe, Server, flag_value
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import find_hardware
@@ -33,7 +31,7 @@ def all_recipes(folder: Path = RECIPES) -> list[Recipe]:
 
 
 def find_recipe(name: str, folder: Path = RECIPES) -> Recipe:
-    """By its file, or by its name in the folder."""
+    """`name` is a path, or the name of a recipe in the folder."""
     for path in (Path(name), folder / f"{name}.toml"):
         if path.is_file():
             return read_recipe(path)
@@ -41,7 +39,7 @@ def find_recipe(name: str, folder: Path = RECIPES) -> Recipe:
     raise SetupError(f"there is no recipe {name}; the named ones are {known}")
 
 
-class _Fault(Exception):
+class _RecipeError(Exception):
     def __init__(self, keys: tuple[str, ...], cause: object) -> None:
         super().__init__(cause)
         self.keys = keys
@@ -54,12 +52,12 @@ def read_recipe(path: Path) -> Recipe:
         while (base := content.pop("based_on", None)) is not None:
             file = (files[-1].parent / f"{base}").resolve()
             if not file.is_file() or file in files:
-                raise _Fault(("based_on",), f"{base} is no file, or is based on this one")
+                raise _RecipeError(("based_on",), f"{base} is no file, or is based on this one")
             files.append(file)
             content = _merged(_read_toml(file), content)
         known = {"name": path.stem, "file": str(path), "digest": _digest(content)}
         return _checked(content | known)
-    except _Fault as fault:
+    except _RecipeError as fault:
         found = ((_line_of(fault.keys, file), file) for file in files)
         (_, line), file = max(found, key=lambda each: each[0][0])
         raise SetupError(f"{file}, line {line}: {fault}") from fault
@@ -73,11 +71,11 @@ def _read_toml(path: Path) -> dict[str, Any]:
         cause, _, place = str(error).rpartition(" (at ")
         line = re.search(r"\d+", place) or [text.rstrip().count("\n") + 1]
         raise SetupError(f"{path}, line {line[0]}: this is not TOML: {cause}") from error
-    # Files are named from the recipe's own folder.
+    # Paths are relative to the recipe's own folder.
     workloads = content.get("workloads")
     tables = [*workloads.values()] if isinstance(workloads, dict) else []
     for table in tables:
-        if isinstance(table, dict) and "output_len" in table:  # As with the flag.
+        if isinstance(table, dict) and "output_len" in table:  # It overrides a data set's lengths.
             table.setdefault("own_output_lens", False)
     for table, key in [(content.get("quality"), "text"), *((each, "dataset") for each in tables)]:
         if isinstance(table, dict) and isinstance(table.get(key), str):
@@ -101,44 +99,43 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked(content: dict[str, Any]) -> Recipe:
-    # One by one, since msgspec would not say which entry of a table is at fault.
+    # Convert the entries one by one, since msgspec's error would not name the faulty entry.
     for table, kind in (("servers", Server), ("workloads", Workload)):
         if isinstance(entries := content.get(table), dict):
             for name, entry in entries.items():
                 _convert(entry, kind, (table, name))
     recipe = _convert(content, Recipe, ())
     if not (recipe.workloads or recipe.steps or recipe.quality or recipe.probes):
-        raise _Fault(
-            (), "it measures nothing: give [workloads.NAME], [steps], [quality] or [probes]"
-        )
+        tables = "[workloads.NAME], [steps], [quality] or [probes]"
+        raise _RecipeError((), f"it measures nothing: give {tables}")
     if recipe.probes and (recipe.hardware != "cpu" or not recipe.engines):
-        raise _Fault(("probes",), "probes need a server of ours, on the CPU")
+        raise _RecipeError(("probes",), "probes need a server of ours, on the CPU")
     if recipe.published and not (recipe.on_tpu and recipe.workloads):
-        raise _Fault(("published",), "a published row needs TPU `hardware` and a workload")
+        raise _RecipeError(("published",), "a published row needs TPU `hardware` and a workload")
     if test := recipe.back_test:
         wanted = len(recipe.steps.sizes) if recipe.steps else 0, len(recipe.workloads)
         if not recipe.on_tpu or wanted != (len(test.ms), bool(test.tokens_per_second)):
             cause = "TPU `hardware`, `ms` for each step, and `tokens_per_second` for one workload"
-            raise _Fault(("back_test",), f"a back-test needs {cause}")
+            raise _RecipeError(("back_test",), f"a back-test needs {cause}")
     if recipe.on_tpu:
         try:
             recipe = msgspec.structs.replace(recipe, hardware=find_hardware(recipe.hardware).name)
         except SetupError as error:
             cause = f"{str(error).removeprefix('--')}, cpu, gpu"
-            raise _Fault(("hardware",), cause) from error
+            raise _RecipeError(("hardware",), cause) from error
     own = {("servers", name, "serve"): server.serve for name, server in recipe.servers.items()}
     for keys, flags in ({("serve",): recipe.serve} | own).items():
         for name, value in flags.items():
             try:
                 flag_value(name, value)
             except click.ClickException as error:
-                raise _Fault((*keys, name), f"{name}: {error.message}") from error
+                raise _RecipeError((*keys, name), f"{name}: {error.message}") from error
+    named: dict[tuple[str, ...], str | None]
     named = {("workloads", name, "dataset"): x.dataset for name, x in recipe.workloads.items()}
-    for place, file in (
-        named | {("quality", "text"): recipe.quality and recipe.quality.text}
-    ).items():
+    named[("quality", "text")] = recipe.quality.text if recipe.quality else None
+    for place, file in named.items():
         if file and not Path(file).is_file():
-            raise _Fault(place, f"there is no file {file}")
+            raise _RecipeError(place, f"there is no file {file}")
     return recipe
 
 
@@ -150,12 +147,12 @@ def _convert(content: Any, kind: type[T], keys: tuple[str, ...]) -> T:
         keys += tuple(re.findall(r"\.(\w+)", place))
         where = f"{'.'.join(keys)}: " * bool(keys)
         unknown = tuple(re.findall(r"unknown field `(.*)`", cause))
-        raise _Fault(keys + unknown, where + cause[0].lower() + cause[1:]) from error
+        raise _RecipeError(keys + unknown, where + cause[0].lower() + cause[1:]) from error
 
 
 def _line_of(keys: tuple[str, ...], path: Path) -> tuple[int, int]:
-    """How many of the keys the file has, and the line by which it first has them. tomllib keeps
-    no positions, so this reads ever longer starts of the file."""
+    """Returns how many of the nested keys the file has, and the line that completes them. tomllib
+    keeps no positions, so this parses ever longer prefixes of the file."""
     lines, best = read_user_text(path).split("\n"), (0, 1)
     for end in range(1, len(lines) + 1):
         with contextlib.suppress(tomllib.TOMLDecodeError):

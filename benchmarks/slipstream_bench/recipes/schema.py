@@ -1,4 +1,4 @@
-"""A recipe names all that a figure depends on: the model, the servers and their flags, the work."""
+"""The schema of a recipe: the model, the servers and their flags, and the work to measure."""
 
 import dataclasses
 import datetime
@@ -17,10 +17,11 @@ from slipstream_bench.load.workload import (
     Workload,
     check_sampling,
 )
+from slipstream_engine.contract import Sampling
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.config.flags import engine_flags, running_flags, source_flags, text_flags
 
-Flags = dict[str, Any]  # Of `slipstream serve`, with _ for -.
+Flags = dict[str, Any]  # Flags of `slipstream serve`, with _ for -.
 Counts = Annotated[tuple[Count, ...], Meta(min_length=1)]
 ProbeName = Literal[
     "loop_ms",
@@ -47,10 +48,10 @@ class _Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Server(_Table, frozen=True, kw_only=True):
     serve: Flags = {}
     peer: Literal["llama.cpp", "vllm"] | None = None
-    flags: str = ""  # A peer's.
+    flags: str = ""  # The peer's command-line flags.
     gguf: Literal["q8_0", "q4_0"] = "q8_0"  # For llama.cpp.
     environment: dict[str, str] = {}
-    waiting_ms: Positive | None = None  # Ours, over executors that only wait this long a step.
+    waiting_ms: Positive | None = None  # Serves from mock executors, whose steps take this long.
 
     def __post_init__(self) -> None:
         if self.flags and not self.peer:
@@ -73,8 +74,12 @@ class StepGrid(_Table, frozen=True, kw_only=True):
         check_sampling(self.temperature, self.top_p)
 
     @property
+    def sampling(self) -> Sampling:
+        return Sampling(temperature=self.temperature, top_p=self.top_p)
+
+    @property
     def sizes(self) -> list[tuple[int, int, int]]:
-        """Of each step: its sequences, the tokens of each, and their context."""
+        """For each step: its sequences, the new tokens of each, and their cached tokens."""
         decodes = [(n, 1, context) for context in self.context_lens for n in self.batch_sizes]
         prefills = [(1, n, x) for x in self.prefill_context_lens for n in self.prefill_lens]
         return list(dict.fromkeys(decodes + prefills))
@@ -104,18 +109,18 @@ class BackTest(_Table, frozen=True, kw_only=True):
 
 
 class Recipe(_Table, frozen=True, kw_only=True):
-    # These three are filled in as it is read.
+    # These three are filled in when the file is read.
     name: str = ""
     file: str = ""
-    digest: str = ""  # Of the keys that a measurement depends on.
+    digest: str = ""  # A hash of the keys that a measurement depends on.
     title: str = ""  # Recipes with the same title share a section of summary.md.
-    position: int = 100  # Sections come in the order of this, and then of their recipes' names.
+    position: int = 100  # Sections are sorted by this, and then by their recipes' names.
     about: str = ""
     plot: bool = True
     model: str
     hardware: str = "cpu"
     rounds: Count = 1
-    price: Positive | None = None  # Of a chip for an hour.
+    price: Positive | None = None  # The price of a chip-hour.
     serve: Flags = {}
     servers: Annotated[dict[str, Server], Meta(min_length=1)] = msgspec.field(
         default_factory=lambda: {"Slipstream": Server()}
@@ -123,7 +128,7 @@ class Recipe(_Table, frozen=True, kw_only=True):
     workloads: dict[str, Workload] = {}
     steps: StepGrid | None = None
     quality: Quality | None = None
-    probes: dict[ProbeName, Annotated[float, Meta(ge=0, le=1e12)]] = {}  # The most for each.
+    probes: dict[ProbeName, Annotated[float, Meta(ge=0, le=1e12)]] = {}  # Each one's upper target.
     published: Published | None = None
     back_test: BackTest | None = None
 
@@ -133,7 +138,7 @@ class Recipe(_Table, frozen=True, kw_only=True):
 
     @property
     def engines(self) -> dict[str, Flags]:
-        """By label, all the flags of each server that is our own engine."""
+        """The flags of each server that runs our real engine, by label."""
         own = {name: x for name, x in self.servers.items() if not (x.peer or x.waiting_ms)}
         return {name: self.flags_of(server) for name, server in own.items()}
 
@@ -169,7 +174,7 @@ def as_arguments(flags: Flags) -> list[str]:
 
 
 def as_words(flags: Flags) -> list[str]:
-    """As people write them, with a space before each value."""
+    """Like `as_arguments`, but with each value as a word of its own, for display."""
     return [word for argument in as_arguments(flags) for word in argument.split("=", 1)]
 
 

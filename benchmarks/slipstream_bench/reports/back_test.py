@@ -1,18 +1,18 @@
-"""Our figures for work that others have timed, beside theirs."""
+"""The back-test: our figures beside those that others measured for the same work."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from slipstream_bench.recipes.schema import BackTest, Recipe
-from slipstream_bench.reports.engine_tables import step_words
+from slipstream_bench.reports.engine_tables import step_text
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, number
-from slipstream_bench.reports.tpu_entries import tpu_entries
-from slipstream_bench.reports.words import dtype_words, workload_words
-from slipstream_bench.results.records import Result, StepResult
+from slipstream_bench.reports.tpu_tables import tpu_entries
+from slipstream_bench.reports.words import dtype_text, workload_text
+from slipstream_bench.results.records import Result, StepsResult, of_type
 
 
-class Check(NamedTuple):
-    kind: str  # Of our figure.
+class BackTestRow(NamedTuple):
+    kind: str  # Whether our figure is measured or projected.
     work: str
     unit: str
     theirs: float
@@ -20,18 +20,20 @@ class Check(NamedTuple):
     ratio: float  # Our time over theirs.
 
 
-def checks_of(recipe: Recipe, test: BackTest, results: Sequence[Result]) -> Iterator[Check]:
+def back_test_rows(
+    recipe: Recipe, test: BackTest, results: Sequence[Result]
+) -> Iterator[BackTestRow]:
     theirs = dict(zip(recipe.steps.sizes if recipe.steps else (), test.ms, strict=True))
-    for result in (x for x in results if isinstance(x, StepResult)):
+    for result in of_type(StepsResult, results):
         kind = PROJECTED if result.priced_by else MEASURED
         for step in result.steps:
             if ms := theirs.get(step.shape.sizes):
                 ours = step.median_ms
-                yield Check(kind, step_words(step.shape), "ms", ms, ours, ours / ms)
+                yield BackTestRow(kind, step_text(step.shape), "ms", ms, ours, ours / ms)
     for entry in tpu_entries([recipe], {recipe.name: results}):
         if (rate := test.tokens_per_second) and entry.comparable:
-            work, ours = workload_words(entry.workload), entry.tokens_per_second
-            yield Check(entry.kind, work, "tokens/s", rate, ours, rate / ours)
+            work, ours = workload_text(entry.workload), entry.tokens_per_second
+            yield BackTestRow(entry.kind, work, "tokens/s", rate, ours, rate / ours)
 
 
 def back_test_table(recipes: Sequence[Recipe], results: Mapping[str, Sequence[Result]]) -> Table:
@@ -40,7 +42,7 @@ def back_test_table(recipes: Sequence[Recipe], results: Mapping[str, Sequence[Re
         {
             "Model": recipe.model,
             "Device": recipe.hardware,
-            "dtype": dtype_words(*map(recipe.serve.get, ("quantization", "kv_cache_dtype"))),
+            "dtype": dtype_text(*map(recipe.serve.get, ("quantization", "kv_cache_dtype"))),
             "Work": check.work,
             "Published by": test.by,
             "Theirs, published": f"{number(check.theirs)} {check.unit}",
@@ -50,5 +52,5 @@ def back_test_table(recipes: Sequence[Recipe], results: Mapping[str, Sequence[Re
         }
         for recipe in recipes
         if (test := recipe.back_test)
-        for check in checks_of(recipe, test, results[recipe.name])
+        for check in back_test_rows(recipe, test, results[recipe.name])
     )

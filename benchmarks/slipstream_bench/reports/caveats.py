@@ -1,13 +1,10 @@
 """A result's doubts as text: their names in its row, and their sentences below the table."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from slipstream_bench.reports.tables import escape
 from slipstream_bench.results.doubts import doubts_of
-from slipstream_bench.results.records import Record
-
-R = TypeVar("R", bound=Record)
+from slipstream_bench.results.records import R, Record
 
 
 def doubt_names(results: Iterable[Record]) -> str:
@@ -15,7 +12,7 @@ def doubt_names(results: Iterable[Record]) -> str:
 
 
 def doubt_notes(results: Iterable[R], whose: Callable[[R], str] | None = None) -> list[str]:
-    """One paragraph, or none. By default a result goes by its label and its workload's name."""
+    """Returns one paragraph or none. `whose` names a result, by default by label and workload."""
     owners: dict[tuple[str, str], list[str]] = {}
     for result in results:
         for doubt in doubts_of(result).items():
@@ -28,7 +25,7 @@ def doubt_notes(results: Iterable[R], whose: Callable[[R], str] | None = None) -
 
 
 def _as_heading(name: str) -> str:
-    """A name such as int4 keeps its letters."""
+    """Capitalises the name, unless it starts with a term such as int4."""
     return name[:1].upper() + name[1:] if name.partition(" ")[0].isalpha() else name
 
 

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import msgspec
 
 from slipstream_bench.reports.caveats import doubt_names, doubt_notes
-from slipstream_bench.reports.tables import Table, escape, flattened, middle, number, ratio_text
-from slipstream_bench.reports.words import grouped, model_name, work_of, workload_words
-from slipstream_bench.results.doubts import unlike_work
+from slipstream_bench.reports.tables import Table, escape, flattened, median_of, number, ratio_text
+from slipstream_bench.reports.words import grouped, model_name, work_of, workload_text
+from slipstream_bench.results.doubts import why_not_comparable
 from slipstream_bench.results.ratios import ratio
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
 
-Sides = Mapping[str, Sequence[LoadResult]]  # The first is the baseline.
+Sides = Mapping[str, Sequence[LoadResult]]  # The first side is the baseline.
 
 _FIGURES = {
     "Output tokens/s": "output_throughput",
@@ -23,11 +23,11 @@ _SETTINGS = ("model_id", "chips", "server", "environment", "workload", "dataset_
 
 
 def comparison(sides: Sides, *, paired: bool) -> str:
-    """`paired` says that the runs took turns, in this order."""
+    """`paired` means that the sides' rounds were interleaved, so runs match by index."""
     first, *others = sides
-    unlike = {x: cause for x in others if (cause := unlike_work(sides[x], sides[first]))}
+    unlike = {x: cause for x in others if (cause := why_not_comparable(sides[x], sides[first]))}
     parts = [
-        f"{model_name(sides[first][0])}: {workload_words(sides[first][0].workload)}",
+        f"{model_name(sides[first][0])}: {workload_text(sides[first][0].workload)}",
         Table(_figure_rows(sides, unlike, paired)).markdown(aligned=True),
         *(escape(f"There is no ratio of {x} to {first}, since {y}.") for x, y in unlike.items()),
     ]
@@ -45,9 +45,9 @@ def comparison(sides: Sides, *, paired: bool) -> str:
 
 
 def comparable(sources: Sides) -> list[Sides]:
-    """Sorts stored runs, by the file or folder that they came from, into what can be compared."""
+    """Groups stored runs, which are keyed by their file or folder, into comparable sides."""
     labels = [{run.label for run in runs} for runs in sources.values()]
-    # Two results of one recipe: each server is held against its earlier self.
+    # With two results of one recipe, each server is compared with its own earlier runs.
     by_label = len(labels) > 1 and all(each == labels[0] for each in labels)
     named = [
         (source if by_label or len(own) == 1 else f"{source}: {run.label}", run)
@@ -80,28 +80,25 @@ def _figure_rows(
         for name, own in figures.items():
             against = "no ratio" * (name in unlike)
             if name != first and name not in unlike and all(own + figures[first]):
-                found = ratio(
-                    own,
-                    figures[first],
-                    paired=paired and len(own) == len(figures[first]),
-                    among=len(_FIGURES) * len(others),
-                )
-                better = (found.middle > 1) == (key == "output_throughput")
-                against = (
-                    ratio_text(found) + f", {'faster' if better else 'slower'}" * found.differs
-                )
+                is_paired = paired and len(own) == len(figures[first])
+                among = len(_FIGURES) * len(others)
+                found = ratio(own, figures[first], paired=is_paired, among=among)
+                against = ratio_text(found)
+                if found.differs:
+                    is_better = (found.value > 1) == (key == "output_throughput")
+                    against += ", faster" if is_better else ", slower"
             yield {
                 "Figure": title,
                 "Of": name,
                 "Runs": len(own),
-                "Median": number(middle(own)),
+                "Median": number(median_of(own)),
                 "Against the first (95%)": against,
                 "Doubts": doubt_names(sides[name]),
             }
 
 
 def _settings(run: LoadResult) -> dict[str, object]:
-    run = msgspec.structs.replace(run, workload=run.workload.settled())
+    run = msgspec.structs.replace(run, workload=run.workload.with_default_limits())
     return flattened({name: msgspec.to_builtins(getattr(run, name)) for name in _SETTINGS})
 
 

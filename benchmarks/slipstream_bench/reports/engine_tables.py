@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from slipstream_bench.reports.caveats import doubt_names
-from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, middle, number, spread
-from slipstream_bench.reports.words import model_name, sampling_words, workload_words
+from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, median_of, number, spread
+from slipstream_bench.reports.words import model_name, sampling_text, workload_text
 from slipstream_bench.results.doubts import fell_short
 from slipstream_bench.results.records import (
     HostCosts,
@@ -16,26 +16,26 @@ from slipstream_bench.results.records import (
     Projection,
     QualityResult,
     Step,
-    StepResult,
     StepShape,
+    StepsResult,
 )
 from slipstream_engine.sizes import format_bytes
 
 
-def step_table(results: Sequence[StepResult]) -> Table:
+def step_table(results: Sequence[StepsResult]) -> Table:
     return Table(_step_row(result, step) for result in results for step in result.steps)
 
 
-def _step_row(result: StepResult, step: Step) -> dict[str, object]:
+def _step_row(result: StepsResult, step: Step) -> dict[str, object]:
     sequences, tokens, context = step.shape.sizes
     roofline, limit = step.roofline
     extremes = f" ({number(step.min_ms)}-{number(step.max_ms)})" * ((result.repeats or 0) > 1)
     return {
         "Kind": PROJECTED if result.priced_by else MEASURED + ", partial" * result.partial,
         "Engine": result.label,
-        "Step": step_words(step.shape),
+        "Step": step_text(step.shape),
         "Context": context,
-        "Sampling": (result.temperature and sampling_words(result.temperature, result.top_p)) or "",
+        "Sampling": (result.temperature and sampling_text(result.temperature, result.top_p)) or "",
         "ms": number(step.median_ms) + extremes,
         "Tokens/s": number(1000 * sequences * tokens / step.median_ms),
         "Roofline, ms": f"{number(roofline)} ({limit})" if roofline else "",
@@ -44,11 +44,11 @@ def _step_row(result: StepResult, step: Step) -> dict[str, object]:
     }
 
 
-def step_words(shape: StepShape) -> str:
+def step_text(shape: StepShape) -> str:
     return f"decode of {shape.sequences}" if shape.tokens == 1 else f"prefill of {shape.tokens}"
 
 
-def peaks_words(peaks: Peaks) -> str:
+def peaks_text(peaks: Peaks) -> str:
     return (
         f"The roofline's peaks are {peaks.source}: {number(peaks.memory_bytes / 1e9)} GB/s, and "
         f"{number(peaks.float_operations / 1e9)} G float or {number(peaks.int8_operations / 1e9)} "
@@ -95,24 +95,24 @@ def _count(figure: float) -> str:
 
 
 def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] = ()) -> Table:
-    """Each beside the measured runs of its recipe, server and workload, if there are any."""
+    """Shows each projection beside any measured runs of its recipe, server and workload."""
 
     def row(x: Projection) -> dict[str, object]:
         key, speed = (x.recipe, x.label, x.workload_name), x.projected.output_throughput
         alike = [y for y in runs if x.recipe and (y.recipe, y.label, y.workload_name) == key]
-        measured = middle(run.output_throughput for run in alike)
+        measured = median_of(run.output_throughput for run in alike)
         uncapped, good = x.projected.replicas_output_throughput, x.projected.good_requests
         return {
             "Kind": PROJECTED,
             "Model": model_name(x),
             "Device": x.hardware,
             "Engine": x.label,
-            "Workload": workload_words(x.workload),
+            "Workload": workload_text(x.workload),
             "Output tokens/s": number(speed),
             "Per chip": number(speed / x.chips),
             **latency_cells(x.projected.latencies),
             "Within the limits": f"{good} of {x.completed}" * (good is not None),
-            "Cost of a million": cost_words(x.projected.cost_per_million_output_tokens),
+            "Cost of a million": cost_text(x.projected.cost_per_million_output_tokens),
             "Efficiencies halved": x.halved and number(x.halved.output_throughput),
             "Without the front end's cap": number(uncapped) * (uncapped > speed),
             "The measured median": number(measured),
@@ -124,7 +124,7 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
 
 
 def latency_cells(figures: Mapping[str, Any], tail: str = "p99") -> dict[str, str]:
-    """From figures under the names that a LoadResult gives them."""
+    """`figures` uses the field names of a LoadResult."""
     cells = {}
     for name, words in (("ttft", "First token"), ("tpot", "Per token")):
         median, slow = (figures.get(f"{kind}_{name}_ms") for kind in ("median", tail))
@@ -132,12 +132,12 @@ def latency_cells(figures: Mapping[str, Any], tail: str = "p99") -> dict[str, st
     return cells
 
 
-def cost_words(cost: float | None) -> str:
+def cost_text(cost: float | None) -> str:
     return "" if cost is None else f"{cost:#.3g}" if cost < 100 else number(cost)
 
 
 def time_table(results: Sequence[Projection]) -> Table:
-    """Where the mean replica's time goes."""
+    """Shows where the mean replica's time goes."""
     return Table(
         {
             "Kind": PROJECTED,
@@ -154,7 +154,7 @@ def time_table(results: Sequence[Projection]) -> Table:
     )
 
 
-def host_words(results: Sequence[Projection]) -> str:
+def host_text(results: Sequence[Projection]) -> str:
     def micro(seconds: Callable[[HostCosts], float], digits: int = 0) -> str:
         figures = sorted(1e6 * seconds(result.host) for result in results)
         return " to ".join(dict.fromkeys(f"{figures[end]:,.{digits}f}" for end in (0, -1)))

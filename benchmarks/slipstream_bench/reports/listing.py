@@ -1,7 +1,6 @@
 """Results of any kind, for the terminal or a spreadsheet."""
 
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import msgspec
 
@@ -19,52 +18,45 @@ from slipstream_bench.results.records import (
     QualityResult,
     Record,
     StageResult,
-    StepResult,
+    StepsResult,
+    of_type,
 )
-
-R = TypeVar("R", bound=Record)
 
 SPREADSHEET = starts_with("a spreadsheet of slipstream-bench", "kind,format_version,date,")
 
 
-def only(kind: type[R], results: Iterable[Record]) -> list[R]:
-    return [result for result in results if isinstance(result, kind)]
-
-
 def listing_of_files(files: Sequence[Sequence[Record]]) -> str:
-    """A file of `qualify` is one machine's account, so it shares no table with another."""
-    plain = [result for file in files if not only(StageResult, file) for result in file]
-    qualified = [qualification_listing(file) for file in files if only(StageResult, file)]
+    """Each file of `qualify` describes one machine, so it gets tables of its own."""
+    plain = [result for file in files if not of_type(StageResult, file) for result in file]
+    qualified = [qualification_listing(file) for file in files if of_type(StageResult, file)]
     return "\n\n".join(filter(None, [listing(plain), *qualified]))
 
 
 def listing(results: Sequence[Record]) -> str:
-    loads, steps, projections = (
-        only(LoadResult, results),
-        only(StepResult, results),
-        only(Projection, results),
-    )
+    loads = of_type(LoadResult, results)
+    steps = of_type(StepsResult, results)
+    projections = of_type(Projection, results)
     tables = [
         load_table(loads),
         engine_tables.step_table(steps),
-        engine_tables.quality_table(only(QualityResult, results)),
-        engine_tables.probe_table(only(ProbeResult, results)),
+        engine_tables.quality_table(of_type(QualityResult, results)),
+        engine_tables.probe_table(of_type(ProbeResult, results)),
         engine_tables.projection_table(projections, loads),
         engine_tables.time_table(projections),
     ]
-    notes = [engine_tables.peaks_words(x.peaks) for x in steps if x.peaks]
-    notes += [engine_tables.host_words(projections)] if projections else []
+    notes = [engine_tables.peaks_text(x.peaks) for x in steps if x.peaks]
+    notes += [engine_tables.host_text(projections)] if projections else []
     texts = [table.markdown(aligned=True) for table in tables if table.rows]
     return "\n\n".join([*texts, *doubt_notes(results), *dict.fromkeys(notes)])
 
 
 def spreadsheet(results: Sequence[Record]) -> str:
-    """A row for each result, or for each of its steps or checks."""
+    """Returns CSV with a row for each result, or for each of its steps or checks."""
     rows = []
     for result in results:
         whole = msgspec.to_builtins(result)
         whole["doubts"] = "; ".join(f"{name}: {x}" for name, x in doubts_of(result).items())
-        steps = whole.pop("steps") if isinstance(result, StepResult) else [{}]
+        steps = whole.pop("steps") if isinstance(result, StepsResult) else [{}]
         if isinstance(result, StageResult):
             steps = [{"check": check} for check in whole.pop("checks")] or steps
         rows += [flattened(whole | step) for step in steps]

@@ -10,13 +10,13 @@ from slipstream_bench.reports.tables import (
     Table,
     flattened,
     known,
-    middle,
+    median_of,
     number,
     ratio_text,
     spread,
 )
-from slipstream_bench.reports.words import grouped, model_name, work_of, workload_words
-from slipstream_bench.results.doubts import doubts_of, unlike_work
+from slipstream_bench.reports.words import grouped, model_name, work_of, workload_text
+from slipstream_bench.results.doubts import doubts_of, why_not_comparable
 from slipstream_bench.results.figures import total
 from slipstream_bench.results.ratios import ratio
 from slipstream_bench.results.records import LoadResult
@@ -31,13 +31,16 @@ _LATENCIES = {
 _KINDS = ("mean", "median", "p90", "p99")
 
 
-def describe(result: LoadResult) -> str:
+def describe(results: Sequence[LoadResult]) -> str:
+    """Formats the one result of `run`."""
+    (result,) = results
+
     def rate(tokens: float | None, per_chip: float | None) -> str:
         return (number(tokens) or known(None)) + f"   per chip {number(per_chip)}" * bool(per_chip)
 
     rows = {
         "Server": f"{result.label}, {result.model_id}, chips: {known(result.chips)}",
-        "Workload": workload_words(result.workload),
+        "Workload": workload_text(result.workload),
         "Requests": f"{result.completed} done, {result.failed} failed, {result.duration:.1f} s"
         + " (partial: it was interrupted)" * result.cut_short,
         "Tokens": f"in {known(result.total_input_tokens)}   "
@@ -64,24 +67,24 @@ def describe(result: LoadResult) -> str:
     return "\n".join(f"{name:<25}{value}" for name, value in lines)
 
 
-def load_table(results: Sequence[LoadResult], *, in_turns: bool = False) -> Table:
-    """A row for each model, workload and server, with the median of its runs. Servers that ran
-    `in_turns` are also held against the first."""
+def load_table(results: Sequence[LoadResult], *, interleaved: bool = False) -> Table:
+    """Has a row for each model, workload and server, with the median of its runs. Servers that ran
+    `interleaved` are also compared with the first."""
     works = grouped(
         results, lambda x: (x.recipe, x.model_id, work_of(x), x.dataset_sha256, x.cut_short)
     )
     none_cached = all(run.total_cached_tokens == 0 for run in results)
     hidden = {"Cached tokens": ""} if none_cached else {}
-    return Table(row | hidden for runs in works for row in _rows(runs, in_turns))
+    return Table(row | hidden for runs in works for row in _rows(runs, interleaved))
 
 
-def _rows(results: Sequence[LoadResult], in_turns: bool) -> Iterator[dict[str, object]]:
+def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str, object]]:
     servers = grouped(results, lambda x: (x.label, x.chips, repr(x.server), repr(x.environment)))
     baseline = [run.output_throughput for run in servers[0]]
     for runs in servers:
         first, speeds, against = runs[0], [run.output_throughput for run in runs], ""
-        if in_turns and runs is not servers[0]:
-            if cause := unlike_work(runs, servers[0]):
+        if interleaved and runs is not servers[0]:
+            if cause := why_not_comparable(runs, servers[0]):
                 against = f"no ratio: {cause}"
             else:
                 against = ratio_text(ratio(speeds, baseline, paired=len(speeds) == len(baseline)))
@@ -90,17 +93,17 @@ def _rows(results: Sequence[LoadResult], in_turns: bool) -> Iterator[dict[str, o
         yield {
             "Kind": MEASURED + ", partial" * any(run.partial for run in runs),
             "Model": model_name(first),
-            "Workload": workload_words(first.workload),
+            "Workload": workload_text(first.workload),
             "Server": first.label + _distinction(first, [each[0] for each in servers]),
             "Runs": len(runs),
             "Output tokens/s (range)": spread(speeds),
-            "Per chip": number(middle(run.output_throughput_per_chip for run in runs)),
+            "Per chip": number(median_of(run.output_throughput_per_chip for run in runs)),
             "Against the first (95%)": against,
-            "All tokens/s": number(middle(run.total_token_throughput for run in runs)),
-            "First token, ms": number(middle(run.median_ttft_ms for run in runs)),
-            "Per token, ms": number(middle(run.median_tpot_ms for run in runs)),
+            "All tokens/s": number(median_of(run.total_token_throughput for run in runs)),
+            "First token, ms": number(median_of(run.median_ttft_ms for run in runs)),
+            "Per token, ms": number(median_of(run.median_tpot_ms for run in runs)),
             "Peak memory": format_bytes(memory) if memory else "",
-            "Cost of a million": number(middle(x.cost_per_million_output_tokens for x in runs)),
+            "Cost of a million": number(median_of(x.cost_per_million_output_tokens for x in runs)),
             "Cached tokens": known(total(cached)),
             "Failed": sum(run.failed for run in runs) or "",
             "Doubts": doubt_names(runs),
@@ -108,7 +111,7 @@ def _rows(results: Sequence[LoadResult], in_turns: bool) -> Iterator[dict[str, o
 
 
 def _distinction(own: LoadResult, servers: Sequence[LoadResult]) -> str:
-    """The first setting that tells a server from others of its label."""
+    """Returns the first setting in which a server differs from others with the same label."""
 
     def settings(result: LoadResult) -> dict[str, object]:
         return flattened(result.server | {"client": msgspec.to_builtins(result.environment)})

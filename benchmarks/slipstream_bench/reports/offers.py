@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from slipstream_bench.recipes.schema import as_words
-from slipstream_bench.reports.engine_tables import cost_words
+from slipstream_bench.reports.engine_tables import cost_text
 from slipstream_bench.reports.tables import number
-from slipstream_bench.reports.words import sampling_words, shape_words
+from slipstream_bench.reports.words import sampling_text, shape_texts
 from slipstream_bench.sizing.candidates import sampling_of
 from slipstream_bench.sizing.demand import Demand
 from slipstream_bench.sizing.offers import Offer
-from slipstream_bench.sizing.quality import loss_words
+from slipstream_bench.sizing.quality import loss_text
 from slipstream_bench.sizing.search import Sizing
 from slipstream_engine.sizes import format_count
 
@@ -25,12 +25,12 @@ def offers_text(sizing: Sizing, prices: Mapping[str, float], assumed: bool) -> s
     unlimited = "no queue grows" if demand.is_rate else "all clients run at once"
     heading = {
         "Model": engine.public_name,
-        "Load": ", ".join([_load_words(demand.load, demand), *shape_words(load)])
+        "Load": ", ".join([_load_text(demand.load, demand), *shape_texts(load)])
         + f", with {demand.headroom:.0%} of headroom (see --headroom)",
-        "Sampling": sampling_words(*settings),
+        "Sampling": sampling_text(*settings),
         "Limits": f"{limits}, for 99% of requests" if limits else f"{unlimited}; see --goodput",
         "Price": "a chip for an hour costs "
-        + " and ".join(f"{cost_words(x)} on {name}" for name, x in prices.items())
+        + " and ".join(f"{cost_text(x)} on {name}" for name, x in prices.items())
         + " (assumed, in dollars; see --price)" * assumed,
     }
     parts = ["All of this is projected, and nothing was measured on a TPU.", _fields(heading, "")]
@@ -42,20 +42,20 @@ def _offer(rank: int, offer: Offer, demand: Demand) -> str:
     candidate, trial = offer.capacity.candidate, offer.capacity.nearest(offer.replica_load)
     if demand.is_rate:
         speed = demand.load * demand.output_per_chat
-    else:  # The trial had the headroom's clients too, so each of ours would be a little faster.
+    else:  # The trial included the headroom's clients, so this underestimates a little.
         speed = trial.output_throughput * demand.load / offer.replica_load
     headroom = max(0, offer.max_load / demand.load - 1)
     fields = {
         "Layout": f"{format_count(offer.replicas, 'replica')} of "
         + format_count(candidate.chips, "chip")
         + " on each" * (offer.hosts > 1),
-        "Cost": f"{offer.cost:,.2f} an hour, and {cost_words(offer.cost / 3600 * 1e6 / speed)} "
+        "Cost": f"{offer.cost:,.2f} an hour, and {cost_text(offer.cost / 3600 * 1e6 / speed)} "
         "for a million output tokens at this load",
         "Headroom": f"at least {headroom:,.0%}: it keeps the limits up to "
-        f"{_load_words(offer.max_load, demand)}",
+        f"{_load_text(offer.max_load, demand)}",
         "p99": "at most "
         + ", ".join(f"{_LATENCIES[x]} {number(ms)} ms" for x, ms in trial.p99_ms.items()),
-        "Quality": loss_words(*candidate.precision),
+        "Quality": loss_text(*candidate.precision),
         "Doubts": "; ".join(candidate.costs.unsupported_prices.values()),
     }
     words = ["slipstream", "serve", candidate.engine.model, *as_words(candidate.engine.flags)]
@@ -67,7 +67,7 @@ def _offer(rank: int, offer: Offer, demand: Demand) -> str:
 
 def _notes(sizing: Sizing) -> Iterator[str]:
     engine = sizing.offers[0].capacity.candidate.engine
-    yield "docs/projection.md says how far off a projection can be."
+    yield "docs/benchmarking.md says how far off a projection can be."
     if sizing.demand.workload.num_prefixes > 1:
         yield "Each replica is taken to see every prefix. `project` shows what routing can save."
     if not sizing.is_complete:
@@ -77,13 +77,13 @@ def _notes(sizing: Sizing) -> Iterator[str]:
     if any(offer.hosts > 1 for offer in sizing.offers):
         yield "Several hosts each run the command, behind a load balancer of yours."
     if any(offer.host.hosts > 1 for offer in sizing.offers):
-        yield "Each VM of a slice has its own RANK, as docs/multi-host.md describes."
+        yield "Each VM of a slice has its own RANK, as docs/deploy.md describes."
     if engine.checkpoint.format == "config":
         yield f"{engine.public_name} has no weights, so put your checkpoint's name in its place."
     yield from (f"Doubt: {doubt}." for doubt in sizing.demand.doubts.values())
 
 
-def _load_words(load: float, demand: Demand) -> str:
+def _load_text(load: float, demand: Demand) -> str:
     if not demand.is_rate:
         return format_count(int(load), "client")
     figure = f"{load:.3g}" if load < 100 else f"{load:,.0f}"

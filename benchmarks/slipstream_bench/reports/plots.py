@@ -10,10 +10,10 @@ import msgspec
 
 from slipstream_bench.common.outputs import Kind
 from slipstream_bench.reports.caveats import doubt_names
-from slipstream_bench.reports.tables import MEASURED, PROJECTED, middle
-from slipstream_bench.reports.tpu_entries import Entry
+from slipstream_bench.reports.tables import MEASURED, PROJECTED, median_of
+from slipstream_bench.reports.tpu_tables import TpuEntry
 from slipstream_bench.reports.words import grouped, model_name, work_of
-from slipstream_bench.results.records import LoadResult, Record, StepResult
+from slipstream_bench.results.records import LoadResult, Record, StepsResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,23 +27,22 @@ PLOT = Kind(_MAKER, lambda path: bool(_MARK.search(path.read_bytes())))
 
 
 def digest(results: Sequence[Record]) -> str:
-    """An SVG holds it, since the rest of its bytes vary with matplotlib's version."""
+    """`report --check` compares this digest, since an SVG's bytes vary by matplotlib version."""
     return hashlib.sha256(msgspec.json.encode(results)).hexdigest()[:16]
 
 
-def plot_sweep(results: Sequence[LoadResult], loads: Sequence[float], suffix: str) -> bytes:
+def plot_sweep(
+    load_of: Callable[[LoadResult], float], results: Sequence[LoadResult], suffix: str
+) -> bytes:
     def draw(panels: Sequence["Axes"]) -> None:
         speeds = [x.output_throughput for x in results]
         for axes, name in zip(panels, ("ttft", "tpot"), strict=True):
             for kind in ("p99", "median"):
                 times = [getattr(x, f"{kind}_{name}_ms") or float("nan") for x in results]
                 axes.plot(speeds, times, marker="o", label=kind)
-            for load, result, time in zip(loads, results, times, strict=True):
-                point, name_of_point = (
-                    (result.output_throughput, time),
-                    _starred(f"{load:g}", [result]),
-                )
-                axes.annotate(name_of_point, point, xytext=(4, -11), textcoords="offset points")
+            for result, speed, time in zip(results, speeds, times, strict=True):
+                label = _starred(f"{load_of(result):g}", [result])
+                axes.annotate(label, (speed, time), xytext=(4, -11), textcoords="offset points")
             if limit := results[0].workload.goodput.get("ttft" if name == "ttft" else "tpot"):
                 axes.axhline(limit, color="grey", linestyle=":", label="limit")
             words = "Time to first token" if name == "ttft" else "Time per token"
@@ -63,7 +62,7 @@ def plot_loads(results: Sequence[LoadResult], suffix: str) -> bytes:
             servers = grouped(work, lambda x: x.label)
             for place, runs in enumerate(servers):
                 speeds = [run.output_throughput for run in runs]
-                axes.barh(place, middle(speeds) or 0)
+                axes.barh(place, median_of(speeds) or 0)
                 axes.plot(speeds, [place] * len(speeds), "k|")
             axes.set_yticks(range(len(servers)), [_starred(x[0].label, x) for x in servers])
             axes.set(title=work[0].workload_name, xlabel="Output tokens/s, and each run")
@@ -72,7 +71,7 @@ def plot_loads(results: Sequence[LoadResult], suffix: str) -> bytes:
     return _drawn(draw, len(works), f"{model_name(results[0])}, {MEASURED}", results, suffix)
 
 
-def plot_steps(results: Sequence[StepResult], suffix: str) -> bytes:
+def plot_steps(results: Sequence[StepsResult], suffix: str) -> bytes:
     def draw(panels: Sequence["Axes"]) -> None:
         decodes, prefills = panels
         for result in results:
@@ -96,7 +95,7 @@ def plot_steps(results: Sequence[StepResult], suffix: str) -> bytes:
 
 
 def plot_published(
-    pairs: Sequence[tuple[Entry, Entry]], results: Sequence[Record], suffix: str
+    pairs: Sequence[tuple[TpuEntry, TpuEntry]], results: Sequence[Record], suffix: str
 ) -> bytes:
     """Each pair is a published row and ours."""
 
@@ -138,11 +137,11 @@ def _drawn(
     suffix: str,
     size: tuple[float, float] | None = None,  # In inches.
 ) -> bytes:
-    # Late, since it takes a while.
+    # These are imported late, since they are slow to import.
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    # The same results give the same bytes, and a $ in a label is no formula.
+    # With these settings, the same results give the same bytes, and a $ does not start a formula.
     with rc_context({"svg.hashsalt": "0", "svg.fonttype": "none", "text.parse_math": False}):
         figure = Figure(figsize=size or (4.5 * panels, 3.2), layout="constrained")
         figure.suptitle(title)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from slipstream_bench.reports.caveats import doubt_names, doubt_notes
-from slipstream_bench.reports.engine_tables import latency_cells, step_words
+from slipstream_bench.reports.engine_tables import latency_cells, step_text
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, escape, number
-from slipstream_bench.reports.words import dtype_words, machine_words, model_name, workload_words
+from slipstream_bench.reports.words import dtype_text, machine_text, model_name, workload_text
 from slipstream_bench.results.records import (
     FASTEST,
     Check,
@@ -17,7 +17,8 @@ from slipstream_bench.results.records import (
     Projection,
     Record,
     StageResult,
-    StepResult,
+    StepsResult,
+    of_type,
 )
 
 _ROUND_TRIP = (
@@ -27,31 +28,31 @@ _ROUND_TRIP = (
 
 
 def qualification_listing(results: Sequence[Record]) -> str:
-    """For a terminal, where the last lines are those that stay in sight."""
+    """Puts the verdicts last, since a terminal's last lines stay in sight."""
     checks = _check_table(results)
     parts = [checks.markdown()] if checks.rows else []
     return "\n\n".join([*parts, *_main_parts(results, aligned=True)])
 
 
 def qualification_parts(results: Sequence[Record]) -> Iterator[str]:
-    """The paragraphs and tables of its section in summary.md."""
+    """Yields the paragraphs and tables of a section of summary.md."""
     yield from _main_parts(results, aligned=False)
     if (checks := _check_table(results)).rows:
         yield f"<details><summary>Checks</summary>\n\n{checks.markdown()}\n\n</details>"
 
 
 def _main_parts(results: Sequence[Record], *, aligned: bool) -> Iterator[str]:
-    stages = [x for x in results if isinstance(x, StageResult)]
+    stages = of_type(StageResult, results)
     yield _opening(stages)
     yield _stage_table(stages).markdown()  # An error is too wide to align.
     figures = _step_table(results), _load_table(results)
     yield from (table.markdown(aligned=aligned) for table in figures if table.rows)
-    if any(isinstance(x, StepResult) and x.priced_by for x in results):
+    if any(isinstance(x, StepsResult) and x.priced_by for x in results):
         yield _ROUND_TRIP
     yield from doubt_notes(results)
 
 
-def check_words(check: Check) -> str:
+def check_text(check: Check) -> str:
     return f"{check.subject}: {_findings(check)}"
 
 
@@ -69,7 +70,7 @@ def _opening(stages: Sequence[StageResult]) -> str:
     versions = [f"{x} {y}" for x, y in place.packages.items() if x in ("jax", "libtpu")]
     return escape(
         f"Measured on {stages[0].date} at {place.commit or 'an unknown commit'}, "
-        f"with {' and '.join(versions) or 'unknown packages'}, on {machine_words(place.machine)}. "
+        f"with {' and '.join(versions) or 'unknown packages'}, on {machine_text(place.machine)}. "
         f"Stages: {', '.join(f'{count} {verdict}' for verdict, count in counts.items())}."
     )
 
@@ -78,7 +79,7 @@ def _stage_table(stages: Sequence[StageResult]) -> Table:
     def remarks(stage: StageResult) -> str:
         plain = ("passed", "note")
         telling = (x for x in stage.checks if x.verdict not in plain or x.subject == FASTEST)
-        return "; ".join(filter(None, [*map(check_words, telling), stage.cause]))
+        return "; ".join(filter(None, [*map(check_text, telling), stage.cause]))
 
     return Table(
         {
@@ -94,8 +95,7 @@ def _stage_table(stages: Sequence[StageResult]) -> Table:
 def _check_table(results: Sequence[Record]) -> Table:
     return Table(
         {"Stage": stage.label, "Check": x.subject, "Verdict": x.verdict, "Found": _findings(x)}
-        for stage in results
-        if isinstance(stage, StageResult)
+        for stage in of_type(StageResult, results)
         for x in stage.checks
     )
 
@@ -104,17 +104,17 @@ def _step_table(results: Sequence[Record]) -> Table:
     """A stage's prices follow its timings in the file."""
     rows = []
     for timed, after in itertools.pairwise([*results, None]):
-        if not isinstance(timed, StepResult) or timed.priced_by:
+        if not isinstance(timed, StepsResult) or timed.priced_by:
             continue
         prices = {}
-        if isinstance(after, StepResult) and after.priced_by and after.label == timed.label:
+        if isinstance(after, StepsResult) and after.priced_by and after.label == timed.label:
             prices = {step.shape: step.median_ms for step in after.steps}
         for step in timed.steps:
             price, (roofline, _) = prices.get(step.shape), step.roofline
             rows.append(
                 {
                     **_engine_cells(timed),
-                    "Step": step_words(step.shape),
+                    "Step": step_text(step.shape),
                     "Context": step.shape.context,
                     f"ms, {MEASURED}": number(step.median_ms),
                     f"ms, {PROJECTED}": number(price),
@@ -142,7 +142,7 @@ def _load_table(results: Sequence[Record]) -> Table:
                 "Kind": kind,
                 **_engine_cells(result),
                 "Replicas": result.server.get("replicas"),
-                "Workload": workload_words(result.workload),
+                "Workload": workload_text(result.workload),
                 "Output tokens/s": number(speed),
                 **latency_cells(latencies),
                 "Doubts": doubt_names([result]),
@@ -155,7 +155,7 @@ def _engine_cells(result: Record) -> dict[str, object]:
     facts = result.server
     return {
         "Model, with dummy weights": model_name(result),
-        "dtype": dtype_words(facts.get("quantization"), facts.get("kv_cache_dtype")),
+        "dtype": dtype_text(facts.get("quantization"), facts.get("kv_cache_dtype")),
         "Devices": f"{getattr(result, 'chips', '')} x {facts.get('device', '')}",
         "Kernels": facts.get("kernels"),
     }

@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slipstream_bench.common import outputs
-from slipstream_bench.common.outputs import Output
+from slipstream_bench.common.outputs import OutputFile
 from slipstream_bench.recipes.files import all_recipes
 from slipstream_bench.recipes.schema import Recipe
 from slipstream_bench.reports import engine_tables, plots
 from slipstream_bench.reports.back_test import back_test_table
 from slipstream_bench.reports.caveats import doubt_notes
-from slipstream_bench.reports.listing import only
 from slipstream_bench.reports.load_tables import load_table
 from slipstream_bench.reports.qualification import qualification_parts
 from slipstream_bench.reports.tables import escape
-from slipstream_bench.reports.tpu_entries import beside_published, tpu_entries
-from slipstream_bench.reports.tpu_tables import tpu_tables
-from slipstream_bench.reports.words import grouped, machine_words
+from slipstream_bench.reports.tpu_tables import beside_published, tpu_entries, tpu_tables
+from slipstream_bench.reports.words import grouped, machine_text
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import (
     LoadResult,
@@ -30,7 +28,8 @@ from slipstream_bench.results.records import (
     QualityResult,
     Result,
     StageResult,
-    StepResult,
+    StepsResult,
+    of_type,
 )
 from slipstream_engine.errors import SetupError
 
@@ -44,13 +43,14 @@ Compare only within a table, since machines differ and drift.
 | Kind of row | What it is |
 | --- | --- |
 | measured | A run of ours, on the machine that is named below its table |
-| *projected* | *Arithmetic by [stated rules](docs/projection.md), and no run on that device* |
+| *projected* | *Arithmetic by [stated rules](docs/benchmarking.md#projections), and no run on \
+that device* |
 | published | Another project's own figure, which we have not run |"""
 _PAGE = outputs.starts_with("a page that `report` wrote", _OPENING.partition(" from the")[0])
 
 
 class Folders(NamedTuple):
-    """Of a checkout, or of anything laid out like one."""
+    """The paths within a checkout, or within any folder that is laid out like one."""
 
     root: Path
 
@@ -68,13 +68,13 @@ class Folders(NamedTuple):
         return sorted(self.root.glob("benchmarks/results/qualify/*.json"))
 
     def results(self, recipe: Recipe, ending: str = "") -> Path:
-        """Those of a recipe from elsewhere go beside it, and never over those of a named one."""
+        """The results of a user's own recipe go beside it, so they never replace stored ones."""
         if (file := Path(recipe.file)).parent.resolve() != self.recipes.resolve():
             return file.with_name(f"{recipe.name}.result{ending}.json")
         return self.root / f"benchmarks/results/{recipe.name}{ending}.json"
 
     def plots(self, recipes: Sequence[Recipe]) -> dict[str, Path]:
-        """By title. Two titles may have the same letters, or none."""
+        """Returns each title's path. Titles that give the same file name are numbered."""
         paths: dict[str, Path] = {}
         for title in dict.fromkeys(recipe.title for recipe in recipes if recipe.title):
             name = "-".join(re.findall(r"[a-z0-9]+", title.lower())) or "plot"
@@ -83,10 +83,13 @@ class Folders(NamedTuple):
             paths[title] = next(path for path in choices if path not in paths.values())
         return paths
 
-    def pages(self) -> list[Output]:
-        """summary.md, and the plots that writing it may replace."""
+    def pages(self) -> list[OutputFile]:
+        """Returns summary.md, and the existing plots that writing it may replace."""
         paths = self.plots(all_recipes(self.recipes)).values()
-        return [Output(self.summary, _PAGE), *(Output(x, plots.PLOT) for x in paths if x.exists())]
+        return [
+            OutputFile(self.summary, _PAGE),
+            *(OutputFile(x, plots.PLOT) for x in paths if x.exists()),
+        ]
 
 
 class Summary:
@@ -108,9 +111,9 @@ class Summary:
         return drawn and text_of(self._folders.summary) == self.text
 
     def write(self) -> None:
-        contents = {Output(path, plots.PLOT): draw for path, (draw, _) in self.plots.items()}
+        contents = {OutputFile(path, plots.PLOT): draw for path, (draw, _) in self.plots.items()}
         outputs.make_folders(contents)
-        contents[Output(self._folders.summary, _PAGE)] = self.text.encode
+        contents[OutputFile(self._folders.summary, _PAGE)] = self.text.encode
         outputs.check(contents)
         outputs.save(contents)
 
@@ -148,33 +151,33 @@ class Summary:
         yield f'```sh\nmake {"peers " * has_peers}bench ARGS="{wanted}"\n```'
 
     def _tables(self, recipes: Sequence[Recipe], results: Sequence[Result]) -> Iterator[str]:
-        loads, projections = only(LoadResult, results), only(Projection, results)
-        steps = engine_tables.step_table(only(StepResult, results))
+        loads, projections = of_type(LoadResult, results), of_type(Projection, results)
+        steps = engine_tables.step_table(of_type(StepsResult, results))
         shown, folded = [], {}
         if any(recipe.back_test for recipe in recipes):
             shown.append(back_test_table(recipes, self._results))
         elif recipes[0].on_tpu:
             shown += [*tpu_tables(tpu_entries(recipes, self._results)), steps]
-            # Of a published row's workloads, one is enough to show that.
+            # For a recipe with a published row, only the first workload's breakdown is shown.
             others = {(x.name, y) for x in recipes if x.published for y in list(x.workloads)[1:]}
             main = [x for x in projections if (x.recipe, x.workload_name) not in others]
             folded["Where the time goes"] = engine_tables.time_table(main)
         else:
-            shown.append(load_table(loads, in_turns=True))
+            shown.append(load_table(loads, interleaved=True))
             shown.append(engine_tables.projection_table(projections, loads))
             if loads:
                 folded["The steps"] = steps
             else:
                 shown.append(steps)
-        shown.append(engine_tables.quality_table(only(QualityResult, results)))
-        shown.append(engine_tables.probe_table(only(ProbeResult, results)))
+        shown.append(engine_tables.quality_table(of_type(QualityResult, results)))
+        shown.append(engine_tables.probe_table(of_type(ProbeResult, results)))
         yield from (table.markdown() for table in shown if table.rows)
         for name, table in folded.items():
             if table.rows:
                 yield f"<details><summary>{name}</summary>\n\n{table.markdown()}\n\n</details>"
 
     def _pictures(self, recipes: Sequence[Recipe], results: Sequence[Result]) -> Iterator[str]:
-        loads, steps = only(LoadResult, results), only(StepResult, results)
+        loads, steps = of_type(LoadResult, results), of_type(StepsResult, results)
         path = self._plot_paths[recipes[0].title]
         pairs = beside_published(tpu_entries(recipes, self._results) if recipes[0].on_tpu else [])
         draw: Callable[[str], bytes]
@@ -192,9 +195,9 @@ class Summary:
 
 def _qualifications(folders: Folders) -> Iterator[str]:
     for path in folders.qualifications:
-        if not only(StageResult, results := read_results(path)):
+        if not of_type(StageResult, results := read_results(path)):
             raise SetupError(f"{path} is not a file of `slipstream-bench qualify`")
-        yield f"## What [`qualify`](docs/qualify.md) found: {escape(path.stem)}"
+        yield f"## What [`qualify`](docs/deploy.md#qualify-the-chips) found: {escape(path.stem)}"
         yield from qualification_parts(results)
 
 
@@ -212,19 +215,19 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
     def listed(words: Iterable[object]) -> str:
         return " and ".join(dict.fromkeys(map(str, words)))
 
-    for alike in grouped(results, lambda x: machine_words(x.environment.machine)):
+    for alike in grouped(results, lambda x: machine_text(x.environment.machine)):
         places = [result.environment for result in alike]
         yield escape(
             f"Made on {listed(x.date for x in alike)} at {listed(x.commit for x in places)}, "
             f"with JAX {listed(x.packages.get('jax') for x in places)}, "
-            f"on {machine_words(places[0].machine)}."
+            f"on {machine_text(places[0].machine)}."
         )
     for result in results:
         if version := result.server.get("version"):
             yield escape(f"The peer is {version}.")
-        if isinstance(result, StepResult | Projection) and result.priced_by:
+        if isinstance(result, StepsResult | Projection) and result.priced_by:
             yield escape(f"Steps are priced by {result.priced_by}.")
-        if isinstance(result, StepResult) and result.peaks:
-            yield engine_tables.peaks_words(result.peaks)
-    if projections := only(Projection, results):
-        yield engine_tables.host_words(projections)
+        if isinstance(result, StepsResult) and result.peaks:
+            yield engine_tables.peaks_text(result.peaks)
+    if projections := of_type(Projection, results):
+        yield engine_tables.host_text(projections)

@@ -9,7 +9,7 @@ from slipstream_bench.results.records import LoadResult
 
 
 def sweep_report(plan: Sweep, results: Sequence[LoadResult]) -> str:
-    """Of results in the order of their loads."""
+    """The results must be sorted by load."""
     parts = [
         _table(results).markdown(aligned=True),
         *doubt_notes(results, lambda x: f"at {plan.load_of(x):g}"),
@@ -50,13 +50,12 @@ def _verdict(plan: Sweep, results: Sequence[LoadResult]) -> str:
     sentences = []
     if passed:
         load = f"{plan.load_of(passed):g}"
+        if is_open:
+            finding = f"A {plan.over} of {load} keeps within the limits"
+        else:
+            finding = f"The highest {plan.over} within the limits is {load}"
         sentences.append(
-            (
-                f"A {plan.over} of {load} keeps within the limits"
-                if is_open
-                else f"The highest {plan.over} within the limits is {load}"
-            )
-            + f", at {number(passed.output_throughput)} output tokens/s and "
+            f"{finding}, at {number(passed.output_throughput)} output tokens/s and "
             f"{number(passed.request_throughput)} answers a second."
         )
     if failed and passed:

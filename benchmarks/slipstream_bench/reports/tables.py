@@ -1,4 +1,4 @@
-"""Tables and figures as text. Whatever goes in a cell comes out as text, and never as markup."""
+"""Formats tables and figures. Every cell is escaped, so that no text is read as markup."""
 
 import csv
 import io
@@ -11,13 +11,13 @@ from slipstream_bench.results.ratios import Ratio
 
 MEASURED, PROJECTED, PUBLISHED = "measured", "projected", "published"
 
-# Within a word, an underscore means nothing. A colon or a dot could start a link.
+# An underscore within a word is not markup. A colon or a dot could start a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]+")
 
 
 class Table:
-    """Rows are by column. A column that is empty in every row is left out."""
+    """Each row maps column names to cells. A column that is empty in every row is left out."""
 
     def __init__(self, rows: Iterable[Mapping[str, object]]) -> None:
         self.rows = [
@@ -30,7 +30,7 @@ class Table:
         lines = [list(map(escape, self.columns)), ["---"] * len(self.columns)]
         for row in self.rows:
             cells = [escape(row.get(name, "")) for name in self.columns]
-            # So that no eye takes a projection for a measurement.
+            # Projections are in italics, so that nobody mistakes one for a measurement.
             kinds = [row.get("Kind") or name.rpartition(", ")[2] for name in self.columns]
             lines.append(
                 [
@@ -79,7 +79,7 @@ def known(count: int | None) -> str:
     return "not known" if count is None else str(count)
 
 
-def middle(figures: Iterable[float | None]) -> float | None:
+def median_of(figures: Iterable[float | None]) -> float | None:
     known = [figure for figure in figures if figure is not None]
     return median(known) if known else None
 
@@ -91,8 +91,7 @@ def spread(figures: Sequence[float]) -> str:
 
 def ratio_text(found: Ratio) -> str:
     if found.interval is None:
-        return f"{found.middle:.2f} (one run)"
+        return f"{found.value:.2f} (one run)"
     low, high = found.interval
-    return f"{found.middle:.2f} ({low:.2f}-{high:.2f})" + ", no difference shown" * (
-        not found.differs
-    )
+    text = f"{found.value:.2f} ({low:.2f}-{high:.2f})"
+    return text if found.differs else f"{text}, no difference shown"

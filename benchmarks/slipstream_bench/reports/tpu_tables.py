@@ -1,30 +1,138 @@
-"""TPU throughput as tables: beside published rows, by the number of chips, and with latencies."""
+"""Tables of published, projected and measured throughput on a TPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
-from slipstream_bench.reports.engine_tables import cost_words, latency_cells
-from slipstream_bench.reports.tables import PUBLISHED, Table, number
-from slipstream_bench.reports.tpu_entries import Entry
-from slipstream_bench.reports.words import grouped, workload_words
+from slipstream_bench.load.workload import Workload
+from slipstream_bench.recipes.schema import Published, Recipe
+from slipstream_bench.reports.caveats import doubt_names
+from slipstream_bench.reports.engine_tables import cost_text, latency_cells
+from slipstream_bench.reports.tables import MEASURED, PROJECTED, PUBLISHED, Table, median_of, number
+from slipstream_bench.reports.words import dtype_text, grouped, workload_text
+from slipstream_bench.results.doubts import fell_short
+from slipstream_bench.results.records import LoadResult, Projection, Result, of_type
+from slipstream_engine.planning.hardware import find_hardware
+
+_LATENCIES = [f"{kind}_{name}_ms" for kind in ("median", "p90") for name in ("ttft", "tpot")]
+# Entries that agree in these fields form one series of the scaling table.
+_SERIES = ("model", "generation", "kind", "label", "workload_name", "dtype", "cache_length")
 
 
-def tpu_tables(entries: Sequence[Entry]) -> list[Table]:
-    """Each entry is in one of them at least."""
-    # More prompts than were published would make the ratio an unfair one.
-    rivals = [x for x in entries if x.recipe.published and not x.workload.per_chip]
-    alike = grouped(
-        (x for x in entries if x.kind != PUBLISHED and x.comparable),
-        lambda x: (
-            x.model,
-            x.generation,
-            x.kind,
-            x.label,
-            x.workload_name,
-            x.dtype,
-            x.cache_length,
-        ),
+class TpuEntry(NamedTuple):
+    recipe: Recipe
+    kind: str
+    label: str
+    workload_name: str
+    workload: Workload
+    date: str
+    model: str
+    dtype: str
+    cache_length: int | None
+    batch_size: int
+    chips: int
+    tokens_per_second: float
+    layout: str = ""
+    halved: float | None = None
+    uncapped: float | None = None  # The chips' throughput, where the front end is the bottleneck.
+    latencies: Mapping[str, float | None] = {}
+    cost: float | None = None  # The cost of a million output tokens.
+    doubts: str = ""
+    comparable: bool = True  # It did the work that was asked.
+
+    @property
+    def per_chip(self) -> float:
+        return self.tokens_per_second / self.chips
+
+    @property
+    def generation(self) -> str:
+        return find_hardware(self.recipe.hardware).generation
+
+    @property
+    def device(self) -> str:
+        return f"{self.generation}-{self.chips}"
+
+
+def tpu_entries(
+    recipes: Sequence[Recipe], results: Mapping[str, Sequence[Result]]
+) -> list[TpuEntry]:
+    entries = []
+    for recipe in recipes:
+        entries += [_published(recipe, recipe.published)] if recipe.published else []
+        entries += _ours(recipe, results[recipe.name])
+    return entries
+
+
+def beside_published(entries: Sequence[TpuEntry]) -> list[tuple[TpuEntry, TpuEntry]]:
+    """Pairs each published row with our first server's figure for the same work."""
+    alike = grouped(entries, lambda x: (x.recipe.name, x.workload_name))
+    return [(x[0], x[1]) for x in alike if x[0].kind == PUBLISHED and x[1:] and x[1].comparable]
+
+
+def _published(recipe: Recipe, row: Published) -> TpuEntry:
+    name, load = next(iter(recipe.workloads.items()))
+    return TpuEntry(
+        recipe=recipe,
+        kind=PUBLISHED,
+        label=row.by,
+        workload_name=name,
+        workload=load,
+        date=row.date.isoformat(),
+        model=recipe.model,
+        dtype=dtype_text(recipe.serve.get("quantization"), recipe.serve.get("kv_cache_dtype")),
+        cache_length=recipe.serve.get("max_model_len"),
+        batch_size=row.batch_size,
+        chips=find_hardware(recipe.hardware).chips,
+        tokens_per_second=row.tokens_per_second,
     )
-    series = [each for each in alike if _shows_scaling(each)]
+
+
+def _ours(recipe: Recipe, results: Sequence[Result]) -> Iterator[TpuEntry]:
+    ours = [x for x in results if isinstance(x, LoadResult | Projection)]
+    for alike in grouped(ours, lambda x: (x.label, x.workload_name)):
+        first, runs = alike[0], of_type(LoadResult, alike)
+        replicas, chips = first.server["replicas"], first.chips or first.server["chips"]
+        entry = TpuEntry(
+            recipe=recipe,
+            kind=MEASURED,
+            label=first.label,
+            workload_name=first.workload_name or "",
+            workload=first.workload,
+            date=first.date,
+            model=first.model_id,
+            dtype=dtype_text(first.server["quantization"], first.server["kv_cache_dtype"]),
+            cache_length=first.server["max_model_len"],
+            batch_size=replicas * first.server["max_sequences"],
+            chips=chips,
+            tokens_per_second=median_of(x.output_throughput for x in runs) or 0,
+            layout=f"{replicas} x {chips // replicas}",
+            latencies={key: median_of(getattr(x, key) for x in runs) for key in _LATENCIES},
+            cost=median_of(x.cost_per_million_output_tokens for x in runs),
+            doubts=doubt_names(alike),
+            comparable=not fell_short(runs),
+        )
+        yield _as_projected(entry, first) if isinstance(first, Projection) else entry
+
+
+def _as_projected(entry: TpuEntry, projection: Projection) -> TpuEntry:
+    outcome, halved = projection.projected, projection.halved
+    speed, uncapped = outcome.output_throughput, outcome.replicas_output_throughput
+    return entry._replace(
+        kind=PROJECTED,
+        tokens_per_second=speed,
+        halved=halved.output_throughput if halved else None,
+        uncapped=uncapped if uncapped > speed else None,
+        latencies=outcome.latencies,
+        cost=outcome.cost_per_million_output_tokens,
+    )
+
+
+def tpu_tables(entries: Sequence[TpuEntry]) -> list[Table]:
+    """Every entry appears in at least one of the tables."""
+    # Per-chip workloads have more prompts than the published one, so their ratio would be unfair.
+    rivals = [x for x in entries if x.recipe.published and not x.workload.per_chip]
+    ours = (x for x in entries if x.kind != PUBLISHED and x.comparable)
+    series = [each for each in grouped(ours, attrgetter(*_SERIES)) if _shows_scaling(each)]
     shown = [*rivals, *(x for each in series for x in each)]
     return [
         Table(_published_rows(rivals)),
@@ -33,8 +141,8 @@ def tpu_tables(entries: Sequence[Entry]) -> list[Table]:
     ]
 
 
-def _published_rows(entries: Sequence[Entry]) -> Iterator[dict[str, object]]:
-    """A server's row is of the published workload, and has a column for each other one."""
+def _published_rows(entries: Sequence[TpuEntry]) -> Iterator[dict[str, object]]:
+    """A server's row shows the published workload, and has a column for each other workload."""
     for x, *others in grouped(entries, lambda x: (x.recipe.name, x.kind, x.label)):
         rival = x.recipe.published if x.kind != PUBLISHED and x.comparable else None
         remarked = x.kind == PUBLISHED and x.recipe.published and x.recipe.published.remark
@@ -57,12 +165,12 @@ def _published_rows(entries: Sequence[Entry]) -> Iterator[dict[str, object]]:
         }
 
 
-def _shows_scaling(series: Sequence[Entry]) -> bool:
+def _shows_scaling(series: Sequence[TpuEntry]) -> bool:
     chips = {x.chips for x in series}
     return 1 in chips and 1 < len(chips) == len(series)
 
 
-def _scaling_row(series: Sequence[Entry]) -> dict[str, object]:
+def _scaling_row(series: Sequence[TpuEntry]) -> dict[str, object]:
     alone, *more = sorted(series, key=lambda x: x.chips)
     return {
         "Kind": alone.kind,
@@ -81,23 +189,23 @@ def _scaling_row(series: Sequence[Entry]) -> dict[str, object]:
     }
 
 
-def _serving_row(x: Entry) -> dict[str, object]:
+def _serving_row(x: TpuEntry) -> dict[str, object]:
     return {
         "Kind": x.kind,
         "Server": x.label + f", {x.dtype}" * (x.dtype not in x.label),
         "Model": x.model,
         "Device": x.device,
         "Replicas x shards": x.layout,
-        "Workload": workload_words(x.workload),
+        "Workload": workload_text(x.workload),
         "Tokens/s": _speed(x),
         "Per chip": number(x.per_chip),
         "Per chip, efficiencies halved": number(x.halved and x.halved / x.chips),
         **latency_cells(x.latencies, "p90"),
-        "Cost of a million": cost_words(x.cost),
+        "Cost of a million": cost_text(x.cost),
         "Without the front end's cap": number(x.uncapped),
         "Doubts": x.doubts,
     }
 
 
-def _speed(entry: Entry) -> str:
+def _speed(entry: TpuEntry) -> str:
     return number(entry.tokens_per_second) + " (capped)" * bool(entry.uncapped)

@@ -1,4 +1,4 @@
-"""Workloads, machines and settings in a few words."""
+"""Short descriptions of workloads, machines and settings."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """In order of first appearance."""
+    """The groups are in order of first appearance."""
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -22,33 +22,32 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def work_of(result: LoadResult | Projection) -> bytes:
-    """Equal for runs that differ only in what their prompts say."""
-    work = msgspec.structs.replace(result.workload.settled(), seed=0)
+    """Returns a key that is equal for runs that differ only in the seed of their prompts."""
+    work = msgspec.structs.replace(result.workload.with_default_limits(), seed=0)
     return msgspec.json.encode(work, order="sorted")
 
 
 def model_name(result: Record) -> str:
-    if result.server.get("platform") == "none":  # It only borrows a model's name.
-        return "no model, only waiting"
+    if result.server.get("platform") == "none":  # A mock executor only borrows a model's name.
+        return "none (mock executor)"
     return result.model_id.rpartition("/")[2]
 
 
-def workload_words(load: Workload) -> str:
+def workload_text(load: Workload) -> str:
     pace = [f"{load.request_rate:g} a second"] if load.request_rate else []
     if clients := load.max_concurrency:
         pace.append(f"{clients:,} client{'s' * (clients > 1)}")
     words = [
         f"{load.num_prompts:,} prompt{'s' * (load.num_prompts > 1)}",
         *(pace or ["all at once"]),
-        *shape_words(load),
+        *shape_texts(load),
         "chat" * (load.api == "chat"),
-        sampling_words(**load.sampling_settings)
-        * bool(load.temperature or load.repetition_penalty),
+        sampling_text(**load.sampling_settings) * bool(load.temperature or load.repetition_penalty),
     ]
     return "for each chip: " * load.per_chip + ", ".join(filter(None, words))
 
 
-def shape_words(load: Workload) -> list[str]:
+def shape_texts(load: Workload) -> list[str]:
     lengths = f"{load.input_len}/{load.output_len}" + f" {load.lengths}" * (load.lengths != "fixed")
     return [
         load.dataset or lengths,
@@ -57,7 +56,7 @@ def shape_words(load: Workload) -> list[str]:
     ]
 
 
-def sampling_words(
+def sampling_text(
     temperature: float, top_p: float, top_k: int = 0, repetition_penalty: float = 1
 ) -> str:
     words = [
@@ -69,7 +68,7 @@ def sampling_words(
     return ", ".join(filter(None, words))
 
 
-def machine_words(machine: MachineSpec) -> str:
+def machine_text(machine: MachineSpec) -> str:
     words = f"{machine.cores} cores of {machine.processor}"
     if machine.instructions:
         words += f" ({', '.join(machine.instructions)})"
@@ -78,8 +77,8 @@ def machine_words(machine: MachineSpec) -> str:
     return f"{machine.chips} x {machine.chip}, with {words}" if machine.chip else words
 
 
-def dtype_words(quantization: str | None, kv_cache_dtype: str | None) -> str:
-    """A recipe alone means that the cache is in 8 bits too, as in JetStream's tables."""
+def dtype_text(quantization: str | None, kv_cache_dtype: str | None) -> str:
+    """A bare name such as int8 means that the cache is in int8 too, as in JetStream's tables."""
     if quantization in (None, "none"):
         return "bf16" + ", int8 cache" * (kv_cache_dtype == "int8")
     return f"{quantization}" + " weights" * (kv_cache_dtype != "int8")

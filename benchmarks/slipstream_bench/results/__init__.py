@@ -1,1 +1,1 @@
-"""What a measurement finds, and the files that keep it."""
+"""The results of measurements, and the files that store them."""

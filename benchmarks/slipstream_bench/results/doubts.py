@@ -1,15 +1,12 @@
-"""Why a result's figures may mislead, and when two sets of runs did unlike work."""
+"""Why a result's figures may mislead, and when two sets of runs are not comparable."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import TypeVar
 
 import msgspec
 
-from slipstream_bench.results.records import LoadResult, Record, StepResult
-
-R = TypeVar("R", bound=Record)
+from slipstream_bench.results.records import LoadResult, R, Record, StepsResult
 
 BEATEN_ROOFLINE = "beaten roofline"
 BUSY_GENERATOR = "busy generator"
@@ -17,14 +14,14 @@ CACHED = "cached prompts"
 CUT_PROMPTS = "cut prompts"
 WRONG_LENGTHS = "wrong lengths"
 UNVERIFIED = "unverified prompt tokens"
-UNVERIFIED_WORDS = (
+UNVERIFIED_TEXT = (
     "the prompts' tokens are those that were sent, since the server does not count them. JetStream "
     "cuts a prompt to its max_prefill_length in silence, so figures of all tokens may be too high"
 )
 
-_BUSY_SHARE = 0.85  # Of a core.
-_LAG_SHARE = 0.25  # Of the time per token,
-LEAST_LAG_MS = 5  # and at least this, since a timer is only good to a millisecond or two.
+_BUSY_SHARE = 0.85  # The generator is busy if it uses more than this share of a core,
+_LAG_SHARE = 0.25  # or if its timers lag by more than this share of the time per token.
+LEAST_LAG_MS = 5  # A smaller lag is ignored, since a timer is only good to a millisecond or two.
 _CACHED_SHARE = 0.1
 _TEMPLATE_TOKENS = 32  # A chat template's opening is the same in every prompt, and may be cached.
 _OUTPUT_TOLERANCE = 0.01
@@ -35,10 +32,10 @@ _NOT_WORK = ("seed", "shape_seed", "goodput", "dataset", "tokenizer")
 
 
 def doubts_of(result: Record) -> dict[str, str]:
-    """Those that it has stored, and those that follow from its figures. So a result that is older
-    than a check is held to it too."""
+    """Returns the stored doubts, and those that follow from the figures. A result that is older
+    than a check is therefore checked too."""
     found = dict(_of_load(result) if isinstance(result, LoadResult) else ())
-    if isinstance(result, StepResult) and any(x.median_ms < x.roofline[0] for x in result.steps):
+    if isinstance(result, StepsResult) and any(x.median_ms < x.roofline[0] for x in result.steps):
         found[BEATEN_ROOFLINE] = (
             "a step beat its roofline, so the shares are too high: the peaks are too low, as when "
             "the machine is busy during the probe, or the weights fit the processor's cache"
@@ -49,7 +46,7 @@ def doubts_of(result: Record) -> dict[str, str]:
 
 
 def with_doubts(result: R, more: Mapping[str, str] = {}) -> R:
-    """With all of them stored, for whoever reads the file without us."""
+    """Stores all the doubts in the result, for other programs that read the file."""
     return msgspec.structs.replace(result, doubts={**doubts_of(result), **more})
 
 
@@ -67,16 +64,11 @@ def _of_load(run: LoadResult) -> Iterator[tuple[str, str]]:
         yield "partial", "the run was interrupted, so its rates are too low"
     if run.failed:
         kinds = f" ({', '.join(run.failures)})" * bool(run.failures)
-        yield (
-            "failed requests",
-            f"{run.failed} of {run.failed + run.completed} requests failed{kinds}",
-        )
+        sent = run.failed + run.completed
+        yield "failed requests", f"{run.failed} of {sent} requests failed{kinds}"
     if run.wrong_length:
-        yield (
-            WRONG_LENGTHS,
-            f"{run.wrong_length} answers were not as long as asked; "
-            "the server may not know ignore_eos",
-        )
+        cause = "the server may not know ignore_eos"
+        yield WRONG_LENGTHS, f"{run.wrong_length} answers were not as long as asked; {cause}"
     yield from cache_doubt(run, run.total_cached_tokens or 0).items()
     share, lag = run.generator_cpu_share or 0, run.generator_lag_ms or 0
     if share > _BUSY_SHARE or lag > max(LEAST_LAG_MS, _LAG_SHARE * (run.median_tpot_ms or 0)):
@@ -88,7 +80,7 @@ def _of_load(run: LoadResult) -> Iterator[tuple[str, str]]:
 
 
 def unfinished(runs: Sequence[LoadResult]) -> str | None:
-    """How they fell short of the work that was asked, if they did."""
+    """Returns why the runs did not finish their work, if they did not."""
     if any(run.failed for run in runs):
         return "requests failed"
     if any(run.cut_short for run in runs):
@@ -97,13 +89,13 @@ def unfinished(runs: Sequence[LoadResult]) -> str | None:
 
 
 def fell_short(runs: Sequence[LoadResult]) -> bool:
-    """Whether their speed is that of other work than the workload's."""
+    """Tells whether the runs did less work than the workload asks for."""
     spoiling = {CACHED, CUT_PROMPTS, WRONG_LENGTHS}
     return bool(unfinished(runs)) or any(spoiling & doubts_of(run).keys() for run in runs)
 
 
-def unlike_work(runs: Sequence[LoadResult], baseline: Sequence[LoadResult]) -> str | None:
-    """Why a ratio of their figures would mean nothing, if it would."""
+def why_not_comparable(runs: Sequence[LoadResult], baseline: Sequence[LoadResult]) -> str | None:
+    """Returns why a ratio of the runs' figures would be meaningless, if it would."""
     both = [*runs, *baseline]
     if cause := unfinished(both):
         return cause
@@ -128,7 +120,7 @@ def unlike_work(runs: Sequence[LoadResult], baseline: Sequence[LoadResult]) -> s
 
 
 def _work(run: LoadResult) -> bytes:
-    fields = msgspec.structs.asdict(run.workload.settled())
+    fields = msgspec.structs.asdict(run.workload.with_default_limits())
     asked = {name: value for name, value in fields.items() if name not in _NOT_WORK}
     if not run.workload.dataset:  # Random prompts have no answers of their own.
         del asked["own_output_lens"]

@@ -1,4 +1,4 @@
-"""From a run's answers to its figures."""
+"""Computes a run's figures from its answers."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from slipstream_bench.load.generator import Answer, Run, Target
+from slipstream_bench.load.generator import Answer, LoadRun, Target
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results import doubts
 from slipstream_bench.results.records import LoadResult, public_name, public_workload
 
-_LATE_SHARE = 0.1  # Of the time to first token.
+_LATE_SHARE = 0.1  # Sending may take this share of the time to first token without a doubt.
 
 
 def summarize(
-    run: Run, target: Target, workload: Workload, price_per_chip_hour: float | None = None
+    run: LoadRun, target: Target, workload: Workload, price_per_chip_hour: float | None = None
 ) -> LoadResult:
     """Failed requests add to the duration, and to nothing else."""
     answers = run.answers
@@ -24,6 +24,7 @@ def summarize(
     outputs = sum(answer.usage.output_tokens for answer in answers)
     tokens = None if inputs is None else inputs + outputs
     good = sum(_is_good(answer, workload) for answer in answers) if workload.goodput else None
+    streamed = [x for x in answers if x.usage.output_tokens > 1 and not _came_whole(x)]
 
     def rate(count: int) -> float:
         return count / run.duration if run.duration else 0.0
@@ -64,10 +65,7 @@ def summarize(
         cost_per_million_output_tokens=cost(outputs),
         cost_per_million_tokens=cost(tokens),
         **latency_figures("ttft", [answer.first_token for answer in answers]),
-        **latency_figures(
-            "tpot",
-            [_per_token(x) for x in answers if x.usage.output_tokens > 1 and not _came_whole(x)],
-        ),
+        **latency_figures("tpot", [_per_token(answer) for answer in streamed]),
         **latency_figures("itl", np.concatenate([[], *(answer.gaps for answer in answers)])),
         **latency_figures("e2el", [answer.last_token for answer in answers]),
         peak_memory_bytes=run.peak_memory_bytes,
@@ -87,19 +85,19 @@ def cost_of_a_million(
 
 
 def total(counts: Iterable[int | None]) -> int | None:
-    """Not known, unless every part is."""
+    """Returns None if any count is unknown."""
     listed = list(counts)
     return None if None in listed else sum(filter(None, listed))
 
 
-def _doubts(run: Run, result: LoadResult) -> Iterator[tuple[str, str]]:
-    """Those that the result's totals do not show."""
+def _doubts(run: LoadRun, result: LoadResult) -> Iterator[tuple[str, str]]:
+    """Yields the doubts that cannot be derived from the result's totals."""
     answers = run.answers
     yield from doubts.cache_doubt(result, sum(x.usage.cached_tokens or 0 for x in answers)).items()
     if result.total_input_tokens is None:
         yield doubts.UNVERIFIED, "the server does not count prompts, and may have cut long ones"
     elif any(not x.usage.prompt_tokens for x in answers):
-        yield doubts.UNVERIFIED, doubts.UNVERIFIED_WORDS
+        yield doubts.UNVERIFIED, doubts.UNVERIFIED_TEXT
     if cut := sum(0 < (x.usage.prompt_tokens or 0) < x.least_tokens for x in answers):
         yield doubts.CUT_PROMPTS, f"the server counted fewer tokens than were sent in {cut} prompts"
     if whole := sum(map(_came_whole, answers)):
@@ -118,7 +116,7 @@ def _came_whole(answer: Answer) -> bool:
 
 
 def _per_token(answer: Answer) -> float:
-    if _came_whole(answer):  # It cannot have been longer than this, so a limit may be held to it.
+    if _came_whole(answer):  # This is an upper bound, which is enough to check a goodput limit.
         return answer.last_token / (answer.usage.output_tokens - 1)
     return (answer.last_token - answer.first_token) / max(1, answer.usage.output_tokens - 1)
 

@@ -5,26 +5,24 @@ import json
 import logging
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from slipstream_bench.common.outputs import Kind
 from slipstream_bench.results.doubts import with_doubts
 from slipstream_bench.results.migrations import upgraded
-from slipstream_bench.results.records import FORMAT_VERSION, LoadResult, Record, Result
+from slipstream_bench.results.records import FORMAT_VERSION, LoadResult, R, Record, Result, of_type
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import read_text
 
 log = logging.getLogger(__name__)
 
-R = TypeVar("R", bound=Record)
-
 _START_BYTES = 1 << 16
 
 
 def collect(measuring: Generator[R, None, None], keep: Callable[[list[R]], None]) -> list[R]:
-    """Gives the results to `keep` however it ends, marked as partial if it ends early."""
+    """Always passes the results so far to `keep`. If measuring ends early, they are partial."""
     results: list[R] = []
     try:
         with contextlib.closing(measuring):
@@ -42,20 +40,22 @@ def collect(measuring: Generator[R, None, None], keep: Callable[[list[R]], None]
 
 def ended_well(results: Sequence[Record]) -> bool:
     """A run in which no answer was as long as asked has measured nothing of its workload."""
-    runs = [result for result in results if isinstance(result, LoadResult)]
+    runs = of_type(LoadResult, results)
     is_spoiled = any(run.failed or 0 < run.completed == run.wrong_length for run in runs)
     return not (is_spoiled or any(result.partial for result in results))
 
 
 def encoded(results: Sequence[Record]) -> bytes:
     lines = [msgspec.json.encode(with_doubts(result)) for result in results]
-    return (msgspec.json.format(lines[0]) if len(lines) == 1 else _as_list(lines)) + b"\n"
+    if len(lines) == 1:
+        return msgspec.json.format(lines[0]) + b"\n"
+    return b"[\n" + b",\n".join(lines) + b"\n]\n"
 
 
 def _holds_results(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(_START_BYTES)
-    # The start spares us from reading gigabytes of weights, only to refuse them.
+    # Look at the start first, so that we do not read gigabytes of weights only to refuse them.
     if b'"format_version"' in start or len(start) < _START_BYTES:
         with contextlib.suppress(SetupError, RecursionError, ValueError):
             read_results(path)
@@ -67,7 +67,7 @@ RESULTS = Kind("a result of slipstream-bench", _holds_results)
 
 
 def result_files(path: Path) -> list[Path]:
-    """The file itself, or those in a folder."""
+    """Returns the file itself, or the complete results in a folder."""
     if not path.is_dir():
         return [path]
     partial = set(path.glob("*.partial*.json"))
@@ -77,7 +77,7 @@ def result_files(path: Path) -> list[Path]:
 
 
 def read_results(path: Path) -> list[Result]:
-    """Of a file of any version, or of all in a folder."""
+    """Reads a file of any format version, or all the files in a folder."""
     if path.is_dir():
         return [result for file in result_files(path) for result in read_results(file)]
     try:
@@ -85,10 +85,6 @@ def read_results(path: Path) -> list[Result]:
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}") from error
     return [_result(each, path) for each in (content if isinstance(content, list) else [content])]
-
-
-def _as_list(lines: list[bytes]) -> bytes:
-    return b"[\n" + b",\n".join(lines) + b"\n]"
 
 
 def _result(content: Any, path: Path) -> Result:
@@ -101,7 +97,7 @@ def _result(content: Any, path: Path) -> Result:
         )
     try:
         if version > 1 and (missing := {"date", "environment"} - content.keys()):
-            raise KeyError(min(missing))  # Or today and this machine would be filled in.
+            raise KeyError(min(missing))  # Otherwise they would default to today and this machine.
         result: Result = msgspec.convert(upgraded(content), Result)
     except KeyError as error:
         raise SetupError(f"{path} is not a whole result: it has no {error}") from error

@@ -1,9 +1,9 @@
-"""Brings a result of an earlier format up to today's."""
+"""Upgrades a result of an earlier format version to the current one."""
 
 import re
 from typing import Any
 
-from slipstream_bench.results.doubts import UNVERIFIED, UNVERIFIED_WORDS
+from slipstream_bench.results.doubts import UNVERIFIED, UNVERIFIED_TEXT
 from slipstream_bench.results.records import FORMAT_VERSION
 
 Json = dict[str, Any]
@@ -40,5 +40,5 @@ def _from_second(old: Json) -> Json:
         if new["chips"] == 1 and not old.get("recipe"):  # A recipe's peer has one CPU.
             doubts["assumed chips"] = "its per-chip and cost figures may assume a single chip"
         if old["label"] == "jetstream":
-            doubts[UNVERIFIED] = UNVERIFIED_WORDS
+            doubts[UNVERIFIED] = UNVERIFIED_TEXT
     return {"doubts": doubts} | new

@@ -12,12 +12,12 @@ _SMALLEST_DIFFERENCE = 0.01
 
 
 class Ratio(NamedTuple):
-    middle: float
-    interval: tuple[float, float] | None  # One run says nothing of the noise.
+    value: float
+    interval: tuple[float, float] | None  # A single run has no interval.
 
     @property
     def differs(self) -> bool:
-        if self.interval is None or abs(self.middle - 1) < _SMALLEST_DIFFERENCE:
+        if self.interval is None or abs(self.value - 1) < _SMALLEST_DIFFERENCE:
             return False
         return not self.interval[0] <= 1 <= self.interval[1]
 
@@ -27,10 +27,10 @@ def ratio(
 ) -> Ratio:
     """The ratio of geometric means, with Student's interval on the logarithms.
 
-    Runs that took turns are `paired` by round, which cancels a machine's drift. Others get Welch's
+    Interleaved runs are `paired` by round, which cancels a machine's drift. Others get Welch's
     interval. Each of `among` intervals is widened so that all of them hold together.
     """
-    from scipy.special import stdtrit  # Late, since it takes a while.
+    from scipy.special import stdtrit  # Late, since it is slow to import.
 
     ours, theirs = np.log(figures), np.log(baseline)
     middle = float(ours.mean() - theirs.mean())

@@ -3,8 +3,9 @@
 import datetime
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -22,7 +23,7 @@ class Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
     format_version: int = FORMAT_VERSION
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
     recipe: str | None = None
-    recipe_digest: str | None = None  # Of what it said at the time.
+    recipe_digest: str | None = None  # The recipe's digest when the result was made.
     partial: bool = False  # The command that made it did not reach its end.
     label: str
     model_id: str
@@ -32,8 +33,15 @@ class Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
     environment: Environment = field(default_factory=this_environment)
 
 
+R = TypeVar("R", bound=Record)
+
+
+def of_type(kind: type[R], results: Iterable[Record]) -> list[R]:
+    return [result for result in results if isinstance(result, kind)]
+
+
 class _EngineRecord(Record, frozen=True, kw_only=True):
-    """Of our own engine, whose chips are always known."""
+    """A result of our own engine, whose number of chips is always known."""
 
     chips: int = 1
 
@@ -89,7 +97,7 @@ class LoadResult(Record, frozen=True, kw_only=True, tag="load"):
 
 
 class Peaks(Struct, frozen=True):
-    """Of one chip, for each second."""
+    """What one chip can read and compute in a second."""
 
     source: Literal["measured", "published", "given"]
     memory_bytes: float
@@ -99,8 +107,8 @@ class Peaks(Struct, frozen=True):
 
 class StepShape(Struct, frozen=True):
     sequences: int
-    tokens: int  # Of each. One is a decode.
-    context: int  # Tokens of each that are already in the cache.
+    tokens: int  # New tokens in each sequence. A decode has one.
+    context: int  # Tokens of each sequence that are already in the cache.
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -117,12 +125,12 @@ class Step(Struct, frozen=True, kw_only=True):
 
     @property
     def roofline(self) -> tuple[float, str]:
-        """Its milliseconds, or 0 without peaks, and the limit that sets them."""
+        """The bound in milliseconds, or 0 without peaks, and the resource that sets it."""
         return max((self.memory_ms or 0, "memory"), (self.compute_ms or 0, "arithmetic"))
 
 
-class StepResult(_EngineRecord, frozen=True, kw_only=True, tag="steps"):
-    priced_by: str | None = None  # With one, the steps were priced, and not timed.
+class StepsResult(_EngineRecord, frozen=True, kw_only=True, tag="steps"):
+    priced_by: str | None = None  # If this is set, the steps were priced and not timed.
     temperature: float
     top_p: float
     repeats: int | None = None
@@ -131,10 +139,10 @@ class StepResult(_EngineRecord, frozen=True, kw_only=True, tag="steps"):
 
 
 class HostCosts(Struct, frozen=True, kw_only=True):
-    """Measured, in seconds."""
+    """The host's measured overheads, in seconds."""
 
-    step: float  # A turn of a replica's loop,
-    step_per_sequence: float  # and what each running sequence adds.
+    step: float  # The fixed cost of a turn of a replica's loop.
+    step_per_sequence: float  # What each running sequence adds to a turn.
     dispatch: float = 0  # JAX's calls and uploads for a step, where its price leaves them out.
     front_end_per_request: float = 0
     front_end_per_token: float
@@ -167,7 +175,7 @@ class Projection(_EngineRecord, frozen=True, kw_only=True, tag="projection"):
     total_output_tokens: int
     steps: int
     preemptions: int
-    seconds: dict[str, float]  # Of the mean replica, by what it does. They add up to the run.
+    seconds: dict[str, float]  # The mean replica's time by activity, which adds up to the run.
 
 
 class QualityResult(_EngineRecord, frozen=True, kw_only=True, tag="quality"):
@@ -188,12 +196,12 @@ class ProbeResult(_EngineRecord, frozen=True, kw_only=True, tag="probe"):
     details: dict[str, float] = {}  # What the last value was made of.
 
 
-# "degraded" works, but only by a fallback or with a faulty program. "cut" is for want of time.
+# "degraded" works only by a fallback or with a faulty program. "cut" ran out of time.
 Verdict = Literal["passed", "degraded", "failed", "cut", "interrupted"]
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
-    """One thing that a stage of `qualify` found. A note decides nothing."""
+    """One finding of a stage of `qualify`. A note does not affect the stage's verdict."""
 
     subject: str
     verdict: Verdict | Literal["note"]
@@ -206,17 +214,17 @@ class StageResult(Record, frozen=True, kw_only=True, tag="stage"):
     """A stage of `qualify`. The steps and loads that it measured follow it, under its label."""
 
     verdict: Verdict
-    cause: str = ""  # Of an early end.
+    cause: str = ""  # Why the stage ended early.
     seconds: float = 0
     checks: tuple[Check, ...] = ()
     log: tuple[str, ...] = ()  # The last lines that its processes wrote.
 
 
-Result = LoadResult | StepResult | Projection | QualityResult | ProbeResult | StageResult
+Result = LoadResult | StepsResult | Projection | QualityResult | ProbeResult | StageResult
 
 
 def public_name(name: str) -> str:
-    """A hub's name as it is, and only the last part of a path."""
+    """Returns a hub's name unchanged, but only the last part of a path."""
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name
     return PurePath(name.replace("\\", "/")).name or "model" if is_path else name
 
@@ -240,7 +248,7 @@ def _public_value(name: str, value: str) -> str:
 
 def public_workload(workload: Workload) -> Workload:
     return msgspec.structs.replace(
-        workload.settled(),
+        workload.with_default_limits(),
         dataset=workload.dataset and PurePath(workload.dataset).name,
         tokenizer=workload.tokenizer and public_name(workload.tokenizer),
     )

@@ -1,4 +1,4 @@
-"""What the closed form says of a replica: the most that it could carry, and its least latencies."""
+"""Closed-form bounds on a replica: the highest load that it can carry, and its least latencies."""
 
 import bisect
 from collections.abc import Mapping
@@ -13,14 +13,14 @@ from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.steady_state import SteadyState
 
-_BUSIEST = 0.9  # Of the highest rate. Nearer to it, random arrivals build very long queues.
+_BUSIEST = 0.9  # At a higher utilisation, random arrivals build very long queues.
 
 
 class Bounds(NamedTuple):
     load: float  # Chats a second, or clients. It is 0 if a request alone breaks a limit.
     sequences: int  # How many run at once at that load.
     chats_per_second: float  # At that load.
-    alone_ms: Mapping[Latency, float]  # Of a slow request on an idle replica.
+    alone_ms: Mapping[Latency, float]  # The latencies of a slow request on an idle replica.
 
 
 def bounds_of(costs: CostModel, limits: Limits, demand: Demand, sampling: Sampling) -> Bounds:
@@ -54,6 +54,6 @@ def bounds_of(costs: CostModel, limits: Limits, demand: Demand, sampling: Sampli
 def worst_limit(
     latencies_ms: Mapping[Latency, float], limits: Mapping[Latency, float]
 ) -> tuple[float, Latency]:
-    """The highest ratio of a latency to its limit, and which that is."""
+    """Returns the highest ratio of a latency to its limit, and that latency's name."""
     ratios = [(latencies_ms.get(name, 0) / limit, name) for name, limit in limits.items()]
     return max(ratios) if ratios else (0, "ttft")

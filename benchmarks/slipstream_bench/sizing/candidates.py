@@ -1,4 +1,4 @@
-"""The kinds of replica that are worth simulating, each with what the closed form allows it."""
+"""The replica configurations that are worth simulating, each with its closed-form bounds."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from slipstream_bench.recipes.schema import Flags
 from slipstream_bench.sizing.bounds import Bounds, bounds_of
 from slipstream_bench.sizing.demand import Demand
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.cost_model import CostModel, total
@@ -22,15 +22,15 @@ _PRECISIONS: tuple[Flags, ...] = (
     *({"quantization": x, "kv_cache_dtype": "int8"} for x in ("int8", "w8a8", "int4")),
 )
 _FEW_SLOTS, _MOST_SLOTS = 64, 1024
-_WORTH_A_FLAG = 1.03  # More slots must carry so much more.
+_WORTH_A_FLAG = 1.03  # Doubling the slots must raise the load by this factor.
 _PREFILL_CHUNKS = (1024, 512, 256, 128)
-_CHUNK_SHARE = 0.7  # Of the limit on the time per token. The decodes need the rest.
+_CHUNK_SHARE = 0.7  # A chunk's share of the limit on the time per token. Decodes need the rest.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    engine: Engine  # With every flag that its server needs.
-    hosts: Sequence[Hardware]  # Those that such replicas fill, from the smallest.
+    engine: EngineSpec  # It has every flag that the server needs.
+    hosts: Sequence[Hardware]  # The hosts that such replicas fill, smallest first.
     limits: Limits
     costs: CostModel
     bounds: Bounds
@@ -45,8 +45,10 @@ class Candidate:
         return options.quantization, options.kv_cache_dtype
 
 
-def candidates(engine: Engine, hardware: Sequence[Hardware], demand: Demand) -> Iterator[Candidate]:
-    """The engine's own flags hold for all of them."""
+def candidates(
+    engine: EngineSpec, hardware: Sequence[Hardware], demand: Demand
+) -> Iterator[Candidate]:
+    """Every candidate keeps the flags that the user gave."""
     for size, hosts in _sizes(engine, hardware):
         for flags in precisions(engine):
             sized = engine.with_flags(**flags | {"tensor_parallel_size": size})
@@ -54,14 +56,16 @@ def candidates(engine: Engine, hardware: Sequence[Hardware], demand: Demand) -> 
                 yield found
 
 
-def precisions(engine: Engine) -> list[Flags]:
-    """The engine's flags with each precision that they and its checkpoint allow, largest first."""
+def precisions(engine: EngineSpec) -> list[Flags]:
+    """Returns the engine's flags with each precision that they allow, highest precision first."""
     stored = engine.checkpoint.quantization
     fixed = engine.flags | ({} if stored == "none" else {"quantization": stored})
     return list({tuple(sorted((x | fixed).items())): x | fixed for x in _PRECISIONS}.values())
 
 
-def _sizes(engine: Engine, hardware: Sequence[Hardware]) -> Iterator[tuple[int, list[Hardware]]]:
+def _sizes(
+    engine: EngineSpec, hardware: Sequence[Hardware]
+) -> Iterator[tuple[int, list[Hardware]]]:
     hosts: dict[tuple[str, int], list[Hardware]] = {}
     for host in sorted(hardware, key=lambda host: host.chips):
         for size in replica_sizes(engine.config, host):
@@ -70,7 +74,9 @@ def _sizes(engine: Engine, hardware: Sequence[Hardware]) -> Iterator[tuple[int, 
     return ((size, each) for (_, size), each in hosts.items())
 
 
-def _with_best_slots(engine: Engine, hosts: Sequence[Hardware], demand: Demand) -> Candidate | None:
+def _with_best_slots(
+    engine: EngineSpec, hosts: Sequence[Hardware], demand: Demand
+) -> Candidate | None:
     def with_slots(slots: int) -> Candidate | None:
         return _planned(engine.with_flags(max_num_seqs=slots), hosts, demand)
 
@@ -109,7 +115,7 @@ def with_shorter_prefills(candidate: Candidate, demand: Demand) -> Iterator[Cand
         )
 
 
-def _planned(engine: Engine, hosts: Sequence[Hardware], demand: Demand) -> Candidate | None:
+def _planned(engine: EngineSpec, hosts: Sequence[Hardware], demand: Demand) -> Candidate | None:
     config, options = engine.config, engine.options
     with contextlib.suppress(SetupError):
         size = engine.flags["tensor_parallel_size"]
@@ -120,5 +126,5 @@ def _planned(engine: Engine, hosts: Sequence[Hardware], demand: Demand) -> Candi
     return None
 
 
-def sampling_of(engine: Engine, demand: Demand) -> Sampling:
+def sampling_of(engine: EngineSpec, demand: Demand) -> Sampling:
     return dataclasses.replace(engine.default_sampling, **demand.workload.sampling_settings)

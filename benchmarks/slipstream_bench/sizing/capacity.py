@@ -1,7 +1,7 @@
-"""Narrows down the highest load that one replica carries, by running the real scheduler.
+"""Searches for the highest load that one replica carries, by running the real scheduler.
 
 Each replica is taken to get an equal, random share of the load. The router does better than that
-within a host, so the figures lean to caution.
+within a host, so the figures are conservative.
 """
 
 import math
@@ -20,10 +20,10 @@ from slipstream_bench.sizing.candidates import Candidate
 from slipstream_bench.sizing.demand import Demand
 from slipstream_server.config.options import default_front_ends
 
-_NEAR_ENOUGH = 1.05  # A load that failed, over one that passed.
-_IDLE_SEQUENCES = 0.02  # With so few under way on average, a lower rate changes nothing.
-_GROWING_QUEUE = 0.02  # Seconds of wait that each second adds.
-# A trial has so many chats for each one under way, unless that would take too long.
+_NEAR_ENOUGH = 1.05  # The search ends when a failed load is within this factor of a passed one.
+_IDLE_SEQUENCES = 0.02  # With this few running on average, a lower rate changes nothing.
+_GROWING_QUEUE = 0.02  # A queue counts as growing if each second adds this much wait.
+# A trial has this many chats for each one in flight, unless that would take too long.
 _CHATS_EACH, _LEAST_CHATS_EACH = 16, 4
 _CHATS, _LEAST_CHATS, _OUTPUT_TOKENS = 800, 100, 400_000
 
@@ -64,7 +64,7 @@ class Capacity:
         return any(trial.p99_ms.get(name, 0) > limit for trial in self.trials.values())
 
     def next_towards(self, needed: float) -> float | None:
-        """The load to try, until `needed` has passed or is no longer possible."""
+        """Returns the next load to try, until `needed` has passed or is no longer possible."""
         needed = max(needed, self._lowest)
         if needed in self.trials:
             return None
@@ -78,7 +78,7 @@ class Capacity:
         return self.possible if self._failed == math.inf else self._between()
 
     def nearest(self, load: float) -> Trial:
-        """The trial that stands for a proven load."""
+        """Returns the trial at the lowest load that is at least this one."""
         return self.trials[min(x for x in self.trials if x >= load)]
 
     def run(self, load: float, host: HostCosts) -> None:
@@ -113,15 +113,9 @@ class Capacity:
             demand.is_rate and _queue_grows(timings)
         )
         figures = latencies_of(timings)
-        self.trials[load] = Trial(
-            keeps_up and good >= ATTAINMENT * len(timings),
-            {
-                name: figures[key]
-                for name in get_args(Latency)
-                if (key := f"p99_{name}_ms") in figures
-            },
-            speed,
-        )
+        keys = {name: f"p99_{name}_ms" for name in get_args(Latency)}
+        p99_ms = {name: figures[key] for name, key in keys.items() if key in figures}
+        self.trials[load] = Trial(keeps_up and good >= ATTAINMENT * len(timings), p99_ms, speed)
 
     @property
     def _failed(self) -> float:
@@ -135,7 +129,7 @@ class Capacity:
 
 
 def _queue_grows(timings: Sequence[Timing]) -> bool:
-    """From the second quarter of the requests to the last."""
+    """Compares the waits of the second quarter of the requests with those of the last."""
     ordered, quarter = sorted(timings, key=lambda timing: timing.sent), len(timings) // 4
     early, late = ordered[quarter : 2 * quarter], ordered[-quarter:]
 

@@ -14,7 +14,7 @@ from slipstream_bench.load.workload import Workload
 from slipstream_bench.projection.project import prompts_in_ids
 from slipstream_engine.planning.steady_state import Lengths
 
-_SAMPLE = 300  # The closed form reads so many chats.
+_SAMPLE = 300  # The closed form reads this many chats.
 _MOST_CHATS, _MOST_TOKENS = 6000, 8_000_000  # These bound the time that making the chats takes.
 _WARM_UP_SECONDS = 1e5  # An idle replica costs the simulation nothing, so this can be ample.
 
@@ -25,7 +25,7 @@ class Demand:
     chats: list[Conversation]
     prefix_caching: bool
     doubts: dict[str, str]
-    headroom: float  # The share of the load by which an offer must be able to exceed it.
+    headroom: float  # The extra share of the load that an offer must also carry.
 
     @classmethod
     def of(
@@ -44,10 +44,8 @@ class Demand:
             return cls(workload, chats, prefix_caching, doubts, headroom)
 
         sample = with_chats(_SAMPLE)
-        tokens = (
-            sum(x.prompt + x.output - x.cached for x in sample.requests)
-            + _SAMPLE * workload.prefix_len
-        )
+        tokens = sum(x.prompt + x.output - x.cached for x in sample.requests)
+        tokens += _SAMPLE * workload.prefix_len
         count = min(_MOST_CHATS, _SAMPLE * _MOST_TOKENS // tokens)
         return with_chats(count) if count > _SAMPLE else sample
 
@@ -68,7 +66,7 @@ class Demand:
 
     @functools.cached_property
     def requests(self) -> list[Lengths]:
-        """Of a sample of the chats."""
+        """The lengths of the requests in a sample of the chats."""
         return [request for chat in self.chats[:_SAMPLE] for request in self._lengths(chat)]
 
     @property
@@ -97,12 +95,12 @@ class Demand:
         return [Conversation(0, list(system), (Turn([0], 1),)) for system in shared]
 
     def arrivals(self, count: int, load: float, seconds_per_chat: float) -> list[Conversation]:
-        """The first chats, at a Poisson rate. Clients start one by one, as real ones would."""
+        """Returns the first chats at a Poisson rate. Clients start one by one, as real ones do."""
         rng = random.Random(self.workload.shape_seed)
         rate = load if self.is_rate else load / seconds_per_chat
         count = min(count, len(self.chats))
         timed = count if self.is_rate else min(count, int(load))
-        # Drawn so, they come at exactly that rate on the whole, and no lucky draw passes a trial.
+        # Sorted uniform draws have exactly the mean rate, so no trial passes by a lucky draw.
         times = sorted(_WARM_UP_SECONDS + rng.uniform(0, timed / rate) for _ in range(timed))
         times += times[-1:] * (count - timed)
         return [chat._replace(due=due) for chat, due in zip(self.chats, times, strict=False)]

@@ -1,4 +1,4 @@
-"""From what a replica carries to a number of hosts, and the few such offers to show."""
+"""Turns a replica's capacity into a number of hosts, and chooses which such offers to show."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,7 +23,7 @@ class Offer(NamedTuple):
 
     @property
     def replicas(self) -> int:
-        """Of each host."""
+        """The number of replicas on each host."""
         return self.host.chips // self.capacity.candidate.chips
 
     @property
@@ -40,7 +40,7 @@ class Offer(NamedTuple):
 def offers_of(
     capacity: Capacity, each: float, demand: Demand, prices: Mapping[str, float]
 ) -> list[Offer]:
-    """For each kind of host, if a replica carries `each`."""
+    """Returns an offer for each kind of host, given that a replica carries the load `each`."""
     found = []
     for host in capacity.candidate.hosts if each else ():
         replicas = host.chips // capacity.candidate.chips
@@ -54,7 +54,7 @@ def offers_of(
 
 
 def without_needless(offers: Sequence[Offer]) -> list[Offer]:
-    """An offer is needless if an earlier loses no more, has no more hosts, and carries as much."""
+    """Drops an offer if an earlier one is no worse in quality, number of hosts and load."""
 
     def beats(other: Offer, offer: Offer) -> bool:
         return (
@@ -67,7 +67,7 @@ def without_needless(offers: Sequence[Offer]) -> list[Offer]:
 
 
 def shortlist(offers: Iterable[Offer]) -> list[Offer]:
-    """The cheapest few, and the cheapest that loses little, loses nothing, or is a single host.
+    """Keeps the cheapest few, and the cheapest with a small loss, with none, and on one host.
     A large loss of quality is offered only where it saves money."""
     ranked = sorted(offers, key=lambda x: (x.cost, x.loss, x.hosts, -x.max_load))
     fair = min((x.cost for x in ranked if x.loss < _SMALL_LOSS), default=math.inf)
@@ -76,10 +76,10 @@ def shortlist(offers: Iterable[Offer]) -> list[Offer]:
     for offer in ranked:
         first_of_kind.setdefault(offer.kind, offer)
     chosen = list(first_of_kind.values())[:_CHEAPEST]
-    wishes: tuple[Callable[[Offer], bool], ...] = (
+    criteria: tuple[Callable[[Offer], bool], ...] = (
         lambda x: x.loss < _SMALL_LOSS,
         lambda x: x.loss == 0,
         lambda x: x.hosts == 1,
     )
-    chosen += [found for wish in wishes if (found := next(filter(wish, ranked), None))]
+    chosen += [found for test in criteria if (found := next(filter(test, ranked), None))]
     return [offer for offer in ranked if offer in chosen]

@@ -11,7 +11,7 @@ def perplexity_rise(quantization: str, kv_cache_dtype: str) -> float:
     return WEIGHTS[quantization] + INT8_CACHE * (kv_cache_dtype == "int8")
 
 
-def loss_words(quantization: str, kv_cache_dtype: str) -> str:
+def loss_text(quantization: str, kv_cache_dtype: str) -> str:
     parts = [f"{quantization} weights"] * (quantization != "none")
     parts += ["an int8 cache"] * (kv_cache_dtype == "int8")
     if not parts:

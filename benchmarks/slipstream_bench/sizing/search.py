@@ -1,4 +1,4 @@
-"""Simulates whatever may still be cheapest, until the cheapest are proven.
+"""Simulates the candidates that may still be cheapest, until the cheapest are confirmed.
 
 The closed form gives each candidate the most that it could carry, so most are never simulated.
 """
@@ -25,14 +25,14 @@ from slipstream_bench.sizing.candidates import (
 from slipstream_bench.sizing.capacity import Capacity
 from slipstream_bench.sizing.demand import Demand
 from slipstream_bench.sizing.offers import Offer, offers_of, shortlist, without_needless
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.plan import keep_off_devices
 
 log = logging.getLogger(__name__)
 
-# After so many seconds we stop looking for cheaper offers, and then for more headroom.
+# The search for cheaper offers stops at the first, and the search for headroom at the second.
 _SEARCH_SECONDS, _ALL_SECONDS = 80, 95
 _LEAST_CONTEXT = 2048
 _possible, _proven = attrgetter("possible"), attrgetter("proven")
@@ -41,18 +41,18 @@ _possible, _proven = attrgetter("possible"), attrgetter("proven")
 class Sizing(NamedTuple):
     demand: Demand
     offers: list[Offer]
-    chosen_context: int | None  # Where it is shorter than the model's, and no flag asked for that.
+    chosen_context: int | None  # Set if the search chose a shorter context than the model's.
     is_complete: bool  # The search had time to rule out every cheaper offer.
 
 
 def find_offers(
-    engine: Engine,
+    engine: EngineSpec,
     hardware: Sequence[Hardware],
     workload: Workload,
     prices: Mapping[str, float],
     headroom: float,
 ) -> Sizing:
-    """`prices` are of a chip for an hour, by generation."""
+    """`prices` holds the price of a chip-hour for each generation."""
     start = time.monotonic()
     keep_off_devices()
     config, caching = engine.config, engine.flags.get("enable_prefix_caching", True)
@@ -68,7 +68,7 @@ def find_offers(
         return shortlist(x for y in capacities for x in offers_of(y, each(y), demand, prices))
 
     def run_one(jobs: Sequence[tuple[Capacity, float | None]]) -> bool:
-        """The least tried goes first, so that each has some answer if time runs out."""
+        """Runs the least-tried candidate first, so that each has an answer if time runs out."""
         for capacity, load in sorted(jobs, key=lambda job: len(job[0].trials)):
             if load:
                 had_stalled = capacity.broke("tpot")
@@ -94,8 +94,8 @@ def find_offers(
     return Sizing(demand, offers, context if context < room else None, is_complete)
 
 
-def _context(engine: Engine, demand: Demand) -> int:
-    """Without the flag it is only as long as the workload needs, which lets more layouts fit."""
+def _context(engine: EngineSpec, demand: Demand) -> int:
+    """Without --max-model-len, the context just fits the workload, which lets more layouts fit."""
     given, trained = engine.options.max_model_len, engine.config.max_positions
     if demand.longest > (given or trained):
         limit = f"--max-model-len {given}" if given else f"the model's {trained} positions"
@@ -104,7 +104,7 @@ def _context(engine: Engine, demand: Demand) -> int:
 
 
 def _host_costs(candidate: Candidate, found: Sequence[Candidate]) -> HostCosts:
-    """A measurement takes seconds, so all replicas of one size share that of the heaviest."""
+    """Measuring takes seconds, so all replicas of one size use the costs of the heaviest."""
     calls = [CallShape.of(x.costs.work, x.hosts[0]) for x in found if x.chips == candidate.chips]
     return host_costs(found[0].limits, max(calls))
 
@@ -122,8 +122,8 @@ def _name(candidate: Candidate) -> str:
     return f"a {candidate.costs.generation} replica with {shlex.join(as_words(shown))}"
 
 
-def _refuse_to_fit(engine: Engine, hardware: Sequence[Hardware]) -> NoReturn:
-    """Planning's own refusal names the cause, and what would fit."""
+def _refuse_to_fit(engine: EngineSpec, hardware: Sequence[Hardware]) -> NoReturn:
+    """Raises the planner's own error, which names the cause and what would fit."""
     largest = max(hardware, key=lambda host: host.chips * host.memory_bytes)
     names = ", ".join(host.name for host in hardware)
     try:

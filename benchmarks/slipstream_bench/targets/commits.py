@@ -21,14 +21,14 @@ def is_commit(name: str) -> bool:
 
 @contextlib.contextmanager
 def checked_out(name: str) -> Iterator[dict[str, str]]:
-    """Gives the variables under which Python imports that commit. The repository is left alone."""
+    """Yields variables that make Python import that commit, from a scratch clone."""
     root = Path(_git("rev-parse", "--show-toplevel"))
     with tempfile.TemporaryDirectory() as folder:
         if name != WORKING_TREE:
             _git("clone", "--quiet", "--shared", "--no-checkout", str(root), folder)
             _git("-C", folder, "checkout", "--quiet", "--detach", _resolve(name))
             root = Path(folder)
-        # Or the installed code would be measured under the commit's name.
+        # Without this check, the installed code would be measured under the commit's name.
         if not (root / "server/slipstream_server/__main__.py").exists():
             raise SetupError(f"{name} has no Slipstream server; run this in Slipstream's checkout")
         yield {"PYTHONPATH": os.pathsep.join(str(root / package) for package in _PACKAGES)}
@@ -38,9 +38,9 @@ def _resolve(name: str) -> str:
     return _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
 
 
-def _git(*words: str) -> str:
+def _git(*arguments: str) -> str:
     try:
-        done = subprocess.run(["git", *words], capture_output=True, text=True)
+        done = subprocess.run(["git", *arguments], capture_output=True, text=True)
     except OSError as error:
         raise SetupError(f"git cannot be run: {first_line(error)}") from error
     if done.returncode:

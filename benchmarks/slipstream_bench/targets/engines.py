@@ -1,15 +1,17 @@
-"""An engine by its model and flags, and what it would be on a TPU host."""
+"""An engine's model and flags, from which it can be loaded, served or planned for a TPU host."""
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 
 from slipstream_bench.load.workload import Workload
-from slipstream_bench.recipes.schema import Flags, options_from
+from slipstream_bench.recipes.schema import Flags, as_arguments, options_from
 from slipstream_bench.results.records import public_name
+from slipstream_bench.targets import servers
 from slipstream_engine.checkpoints.locate import Checkpoint, find_model, find_tokenizer
 from slipstream_engine.contract import EngineInfo, Limits, Sampling
 from slipstream_engine.errors import SetupError
@@ -19,20 +21,18 @@ from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.hardware import CHIPS, Hardware
 from slipstream_engine.planning.records import Layout
-from slipstream_server.service.generation_defaults import (
-    GenerationDefaults,
-    read_generation_defaults,
-)
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.service.model_text import defaults_of
 
 
 class Planned(NamedTuple):
     layout: Layout
-    info: EngineInfo  # Of one replica.
+    info: EngineInfo  # Describes one replica.
     costs: CostModel
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineSpec:
     label: str
     model: str
     flags: Flags
@@ -51,14 +51,9 @@ class Engine:
 
     @functools.cached_property
     def default_sampling(self) -> Sampling:
-        """What its server takes for the settings that a request leaves out."""
-        uses_file = self.flags.get("generation_config") != "none"
-        found = (
-            read_generation_defaults(self.checkpoint.generation)
-            if uses_file
-            else GenerationDefaults()
-        )
-        return found.sampling
+        """The settings that its server uses where a request leaves them out."""
+        options = ServerOptions(generation_config=self.flags.get("generation_config", "auto"))
+        return defaults_of(self.checkpoint, options).sampling
 
     def with_own_tokenizer(self, workload: Workload) -> Workload:
         """A data set is measured with the model's tokenizer, unless the workload names one."""
@@ -75,9 +70,12 @@ class Engine:
     def public_name(self) -> str:
         return public_name(self.model)
 
-    def with_flags(self, **flags: Any) -> "Engine":
-        """They must not change which files the model is, since those are not looked for again."""
-        other = Engine(self.label, self.model, self.flags | flags)
+    def launch(self, environment: Mapping[str, str] = {}, **flags: Any) -> servers.Launch:
+        return servers.slipstream(self.model, as_arguments(self.flags | flags), environment)
+
+    def with_flags(self, **flags: Any) -> "EngineSpec":
+        """The flags must not select other model files, since the checkpoint is reused."""
+        other = EngineSpec(self.label, self.model, self.flags | flags)
         vars(other).update(checkpoint=self.checkpoint)
         return other
 
@@ -87,7 +85,7 @@ class Engine:
         return layout_on(self.config, self.options, hardware)
 
     def planned_on(self, hardware: Hardware) -> Planned:
-        from slipstream_engine.planning.priced_layouts import cost_model_of  # Likewise.
+        from slipstream_engine.planning.priced_layouts import cost_model_of  # It imports JAX.
 
         options, layout = self.options, self.layout_on(hardware)
         dtype = options.dtype.replace("auto", "bfloat16")
@@ -108,5 +106,5 @@ class Engine:
 
 
 def facts_of(info: EngineInfo, limits: Limits, replicas: int = 1) -> dict[str, Any]:
-    """Under the names that a server gives them."""
+    """Returns the engine's settings under the names that a server reports them by."""
     return dataclasses.asdict(info) | dataclasses.asdict(limits) | {"replicas": replicas}

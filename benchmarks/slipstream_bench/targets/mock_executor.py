@@ -13,9 +13,9 @@ from slipstream_engine.sizes import ceil_div
 
 SLOTS = 16
 _CONTEXT = 2048
-# As on a chip, a step has a fixed cost, and this many tokens cost as much again.
+# As on a chip, a step has a fixed cost. This many tokens double it.
 _TOKENS_PER_FIXED_COST = 256
-_SHAPE = "llama-3-8b"  # For the front end, which wants a config.
+_SHAPE = "llama-3-8b"  # The front end needs some model's config.
 
 
 def limits_with(slots: int, context: int = _CONTEXT) -> Limits:
@@ -71,7 +71,7 @@ class MockStep:
 
 
 def main(kind: type[MockExecutor] = MockExecutor) -> None:
-    # Late, since each replica's process imports this module.
+    # These are imported late, since each replica's process imports this module.
     import click
 
     from slipstream_server.cli.command import run_command
@@ -81,7 +81,7 @@ def main(kind: type[MockExecutor] = MockExecutor) -> None:
     from slipstream_server.launch.replicas import Assignment
     from slipstream_server.telemetry.logs import start_logging
 
-    @click.command("waiting")
+    @click.command("mock_executor")
     @click.argument("replicas", type=int)
     @click.argument("step_seconds", type=float)
     @click.option("--slots", type=int, default=SLOTS)

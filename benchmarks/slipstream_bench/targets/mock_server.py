@@ -1,6 +1,6 @@
-"""A server whose timing is known, and which shares no code with the generator or with ours.
+"""A mock server with known timing, which shares no code with the generator or with our server.
 
-It writes its HTTP by hand, since any time that it takes would pass for the generator's error.
+It writes HTTP directly, since any time that it takes would be mistaken for the generator's error.
 Run it as `python -m slipstream_bench.targets.mock_server --port PORT`.
 """
 

@@ -16,19 +16,16 @@ _NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABL
 
 def launch_peer(server: Server, model: str, folder: Path) -> Launch:
     folder = folder.absolute()
-    launch = (
-        _vllm(model, folder) if server.peer == "vllm" else _llama_cpp(model, server.gguf, folder)
-    )
-    return Launch(
-        [*launch.words, "--host", "127.0.0.1", *shlex.split(server.flags)],
-        {**launch.environment, **_NO_TELEMETRY, **server.environment},
-        {
-            **launch.facts,
-            "flags": public_flags(server.flags),
-            "variables": public_settings(server.environment),
-        },
-        launch.credentials,
-        chips=1,  # Both are built for the CPU, which counts as one chip.
+    if server.peer == "vllm":
+        launch = _vllm(model, folder)
+    else:
+        launch = _llama_cpp(model, server.gguf, folder)
+    facts = {"flags": public_flags(server.flags), "variables": public_settings(server.environment)}
+    return launch._replace(
+        command=[*launch.command, "--host", "127.0.0.1", *shlex.split(server.flags)],
+        environment={**launch.environment, **_NO_TELEMETRY, **server.environment},
+        facts={**launch.facts, **facts},
+        chips=1,  # Both peers are built for the CPU, which counts as one chip.
     )
 
 
@@ -36,8 +33,8 @@ def _llama_cpp(model: str, gguf: str, folder: Path) -> Launch:
     program = _built(folder / "llama.cpp/llama-server")
     weights = _built(folder / f"llama.cpp/{Path(model).name}-{gguf}.gguf")
     version = _built(folder / "llama.cpp/version").read_text().strip()
-    words = [program, "--model", weights, "--alias", model, "--threads", host.usable_cores()]
-    return Launch(list(map(str, words)), facts={"version": f"llama.cpp {version}"})
+    command = [program, "--model", weights, "--alias", model, "--threads", host.usable_cores()]
+    return Launch(list(map(str, command)), facts={"version": f"llama.cpp {version}"})
 
 
 def _vllm(model: str, folder: Path) -> Launch:

@@ -1,4 +1,4 @@
-"""Servers on loopback, for as long as a measurement needs them."""
+"""Starts servers on loopback for a measurement, and stops them afterwards."""
 
 import contextlib
 import json
@@ -24,30 +24,30 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Launch(NamedTuple):
-    """How to start a server. It gets --port too."""
+    """How to start a server. `started` adds --port."""
 
-    words: Sequence[str]
+    command: Sequence[str]
     environment: Mapping[str, str] = {}
     facts: Mapping[str, Any] = {}
     credentials: Sequence[str] = ()  # The secret variables that it needs.
     chips: int | None = None  # For a server that does not report them.
 
     def with_grpc(self) -> tuple["Launch", str]:
-        """For one of ours: the same with a known gRPC port, and that address."""
+        """Gives a Slipstream server a free gRPC port. Returns the new launch, and that address."""
         port = free_port()
-        return self._replace(words=[*self.words, f"--grpc-port={port}"]), f"127.0.0.1:{port}"
+        return self._replace(command=[*self.command, f"--grpc-port={port}"]), f"127.0.0.1:{port}"
 
 
 def slipstream(model: str, arguments: Sequence[str], environment: Mapping[str, str] = {}) -> Launch:
     serve = [sys.executable, "-P", "-m", "slipstream_server", "serve", model]
-    words = [*serve, *arguments, "--grpc-port=0", "--shutdown-timeout=0"]
-    return Launch(words, environment, credentials=MODEL_CREDENTIALS)
+    command = [*serve, *arguments, "--grpc-port=0", "--shutdown-timeout=0"]
+    return Launch(command, environment, credentials=MODEL_CREDENTIALS)
 
 
-def waiting(replicas: int, step_ms: float, slots: int, *flags: str) -> Launch:
+def mock_executor(replicas: int, step_ms: float, slots: int, *flags: str) -> Launch:
     module = [sys.executable, "-P", "-m", "slipstream_bench.targets.mock_executor"]
-    words = [*module, str(replicas), str(step_ms / 1000), "--slots", str(slots), *flags]
-    return Launch(words, credentials=MODEL_CREDENTIALS)
+    command = [*module, str(replicas), str(step_ms / 1000), "--slots", str(slots), *flags]
+    return Launch(command, credentials=MODEL_CREDENTIALS)
 
 
 def free_port() -> int:
@@ -62,14 +62,14 @@ def started(
     timeout: float = Target.timeout,
     log_file: Path | None = None,
     *,
-    detached: bool = True,  # Or Ctrl-C would fail the requests that it interrupts.
+    detached: bool = True,  # Otherwise Ctrl-C would reach the server, and fail its requests.
 ) -> Iterator[Target]:
     port = free_port()
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
     with (
         log_file.open("ab") if log_file else tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(
-            [*launch.words, "--port", str(port)],
+            [*launch.command, "--port", str(port)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -100,18 +100,21 @@ def started(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
             process.kill()
-            with contextlib.suppress(ProcessLookupError):  # Only a detached one leads a group.
+            with contextlib.suppress(ProcessLookupError):  # Only a detached server leads a group.
                 os.killpg(process.pid, signal.SIGKILL)
 
 
 def fetch(url: str, body: Mapping[str, Any] | None = None) -> bytes:
-    """With a body, it is a POST of that as JSON."""
+    """Sends a GET, or a POST of the body as JSON."""
     data = json.dumps(body).encode() if body else None
-    request = urllib.request.Request(
-        url, data, {"Content-Type": "application/json"} if body else {}
-    )
-    with _DIRECT.open(request, timeout=60) as reply:
+    headers = {"Content-Type": "application/json"} if body else {}
+    with _DIRECT.open(urllib.request.Request(url, data, headers), timeout=60) as reply:
         return bytes(reply.read())
+
+
+def fetch_facts(url: str) -> Any:
+    """Returns the device and settings that a Slipstream server reports."""
+    return json.loads(fetch(f"{url}/v1/models"))["data"][0]["slipstream"]
 
 
 def _last_lines(log: str) -> str:

@@ -1,4 +1,4 @@
-"""Runs an engine in a process of its own: one that has opened a TPU keeps it until it ends."""
+"""Runs an engine in a subprocess, since a process that has opened a TPU holds it until it exits."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from typing import TypeVar
 import psutil
 
 from slipstream_bench.common.progress import show_progress
-from slipstream_bench.load.watch import family
+from slipstream_bench.load.watch import process_tree
 from slipstream_engine.errors import SetupError
 from slipstream_server.processes.spawn import ending
 
@@ -21,35 +21,35 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 _EXIT_SECONDS = 30  # A TPU's driver takes a while to unpin a process's memory.
 
 
-class OutOfTime(SetupError):
+class SubprocessTimeout(SetupError):
     pass
 
 
-def apart(
+def in_subprocess(
     produce: Callable[[], Iterator[T]], seconds: float = math.inf
 ) -> Generator[T, None, None]:
-    """However it ends, that process and all that it started are gone afterwards."""
+    """Yields what `produce` yields. Afterwards the subprocess and all its children are killed."""
     deadline = time.monotonic() + seconds
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe(duplex=False)
     process = context.Process(target=_send_all, args=(produce, far))
     process.start()
     far.close()
-    # They are noted while it lives, since a crash would leave no trace of whose they were.
+    # Record the children while the subprocess lives, since a crash would orphan them untraceably.
     started: set[psutil.Process] = set()
 
     def receive() -> T | SetupError | None:
         while (left := deadline - time.monotonic()) > 0:
-            has_sent = near.poll(min(left, _LOOK_SECONDS))
-            started.update(family(process.pid))
+            has_sent = near.poll(min(left, _POLL_SECONDS))
+            started.update(process_tree(process.pid))
             if has_sent:
                 item: T | SetupError | None = near.recv()
                 return item
-        raise OutOfTime(f"it did not end within {seconds:.0f} s")
+        raise SubprocessTimeout(f"it did not end within {seconds:.0f} s")
 
     try:
         while (item := receive()) is not None:
@@ -61,8 +61,8 @@ def apart(
         process.join(_EXIT_SECONDS)
         raise SetupError(f"the engine's process {ending(process.exitcode)}") from error
     finally:
-        _kill(started.union(family(process.pid) if process.is_alive() else ()))
-        process.join(_LOOK_SECONDS)
+        _kill(started.union(process_tree(process.pid) if process.is_alive() else ()))
+        process.join(_POLL_SECONDS)
         near.close()
 
 
@@ -78,7 +78,7 @@ def _send_all(produce: Callable[[], Iterator[object]], link: Connection) -> None
 
 
 def _kill(processes: Collection[psutil.Process]) -> None:
-    orphans = [x for each in processes if each.is_running() for x in family(each.pid)]
+    orphans = [x for each in processes if each.is_running() for x in process_tree(each.pid)]
     for process in (everyone := {*processes, *orphans}):
         with contextlib.suppress(psutil.Error):
             process.kill()
@@ -91,7 +91,7 @@ def _kill(processes: Collection[psutil.Process]) -> None:
 
 
 def _has_threads(process: psutil.Process) -> bool:
-    """A process shows as a zombie once its first thread ends, but its last closes the files."""
+    """A process is a zombie once its main thread ends, but holds its files until all have."""
     with contextlib.suppress(psutil.Error):
         is_zombie = process.status() == psutil.STATUS_ZOMBIE
         return process.is_running() and (not is_zombie or process.num_threads() > 1)

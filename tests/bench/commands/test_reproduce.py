@@ -2,9 +2,14 @@
 
 import pytest
 
-from slipstream_bench.reports.listing import only
 from slipstream_bench.results.files import read_results
-from slipstream_bench.results.records import LoadResult, Projection, QualityResult, StepResult
+from slipstream_bench.results.records import (
+    LoadResult,
+    Projection,
+    QualityResult,
+    StepsResult,
+    of_type,
+)
 from tests.bench.support import bench
 
 TINY = """
@@ -38,7 +43,7 @@ def test_a_tiny_recipe_becomes_results_a_summary_and_a_plot(tiny_folder, tmp_pat
     assert "left out 3 x 1 tokens" in bench("reproduce", "--root", tmp_path).stderr
     path = tmp_path / "benchmarks/results/tiny.json"
     steps, load, projection, quality = results = read_results(path)
-    assert list(map(type, results)) == [StepResult, LoadResult, Projection, QualityResult]
+    assert list(map(type, results)) == [StepsResult, LoadResult, Projection, QualityResult]
     assert {result.recipe for result in results} == {"tiny"} and "/" not in path.read_text()
     assert load.total_output_tokens == projection.total_output_tokens == 20
     assert len(steps.steps) == 3 and 0 < quality.mean_kl < 0.1
@@ -63,7 +68,7 @@ def test_a_recipe_that_fails_keeps_its_old_result_and_lets_the_others_run(tmp_pa
     assert "these recipes failed: a" in bench("reproduce", "--root", tmp_path, status=1).stderr
     assert (tmp_path / "benchmarks/results/a.json").read_text() == "[]"
     assert read_results(tmp_path / "benchmarks/results/a.partial.json")[0].partial
-    results = only(LoadResult, read_results(tmp_path / "benchmarks/results/b.json"))
+    results = of_type(LoadResult, read_results(tmp_path / "benchmarks/results/b.json"))
     assert [(x.chips, x.completed, x.wrong_length) for x in results] == [(1, 10, 0), (3, 30, 0)]
 
 

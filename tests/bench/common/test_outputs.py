@@ -274,8 +274,8 @@ def test_start_up_and_quality_show_what_they_had_before_an_error(monkeypatch, ca
         yield read_results(SAMPLE)[-1]
         raise SetupError("on fire")
 
-    monkeypatch.setattr(start_up, "measure", failing_after(*[start_up.Start(12.5, 1, 1)] * 2))
-    monkeypatch.setattr(quality, "_results", scored)
+    monkeypatch.setattr(start_up, "measure", failing_after(*[start_up.StartCost(12.5, 1, 1)] * 2))
+    monkeypatch.setattr(quality, "measure_quality", scored)
     for command, words in ((start_up._start_up, ["m"]), (quality._quality, ["m", __file__])):
         with pytest.raises(SetupError, match="on fire"):
             command.main(words, standalone_mode=False)

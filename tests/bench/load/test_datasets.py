@@ -39,6 +39,7 @@ def test_files_as_people_save_them(tmp_path, name, encoding, ending):
         ("a.jsonl", b'{"prompt": "a"}\n{"title": "b"}', "line 2: the record has none of prompt"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": 3}]', "line 3: prompt must be a string"),
         ("a.json", b'[\n{"prompt": "a"},\n', "line 3: the file ends before"),
+        ("a.json", b'[{"prompt": "a"}]\n{}', "line 2: .* more follows the array"),
         ("a.json", b'[{"messages": [{"role": "cat"}]}]', "line 1: message 1 is from 'cat'"),
         ("a.csv", b"title,n\na,1", "line 1: the header needs a column"),
         ("a.csv", b'prompt,max_tokens\n"a\nb",1\nc,-4', "line 4: max_tokens must be a whole"),

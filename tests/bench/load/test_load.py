@@ -6,23 +6,28 @@ A slow machine can only lengthen a time, so times have lower bounds alone.
 import asyncio
 import getpass
 import itertools
+import os
 import signal
 import socket
 import statistics
 import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 
-from slipstream_bench.load.client import RequestFailed, Served, Usage
-from slipstream_bench.load.generator import Answer, Run, Target
+from slipstream_bench.load import openai_client
+from slipstream_bench.load.client import RequestFailed, ServedModel, TokenCounts
+from slipstream_bench.load.generator import Answer, LoadRun, Target
 from slipstream_bench.load.prompts import make_prompts
+from slipstream_bench.load.watch import ResourceMonitor
 from slipstream_bench.measures.load import measure
 from slipstream_bench.measures.sweep import Sweep
 from slipstream_bench.results.doubts import doubts_of
 from slipstream_bench.results.figures import summarize
 from slipstream_bench.results.files import read_results
+from slipstream_server.launch import front_ends
 from tests.bench.support import (
     COMMAND,
     END,
@@ -33,6 +38,7 @@ from tests.bench.support import (
     jetstream,
     made_up,
     mock,
+    scripted,
     usage,
     workload,
 )
@@ -111,6 +117,24 @@ def test_a_broken_stream_is_a_failure_and_not_a_short_success(events, kind):
     assert (result.completed, result.total_output_tokens, result.failures) == (0, 0, {kind: 1})
 
 
+def test_an_event_may_be_long_and_one_beyond_the_readers_limit_is_a_failure(monkeypatch):
+    answer = scripted({"choices": [{"text": "a" * 2**21}]}, END, usage())
+    assert against(answer).completed == 1
+    monkeypatch.setattr(openai_client, "_BUFFER_BYTES", 2**16)
+    assert against(answer).failures == {"unreadable event": 1}
+
+
+@pytest.mark.parametrize("module", [front_ends.MODULE, "slipstream_server.front_ends.process"])
+def test_the_front_ends_of_this_and_of_older_commits_are_found(module):
+    spin = "import sys, time\ninput()\nwhile time.process_time() < 0.5: pass\nprint(flush=True)"
+    words = [sys.executable, "-c", f"{spin}\nsys.stdin.read()", module]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as child:
+        monitor = ResourceMonitor(os.getpid())
+        child.stdin.write(b"\n")
+        child.stdout.readline()
+        assert monitor.front_end_cpu_seconds > 0.2
+
+
 def test_an_arrival_is_timed_from_when_it_was_due():
     """All five are due at once and served one by one, so the last waits for the other four."""
 
@@ -133,7 +157,7 @@ def test_arrivals_are_poisson():
 
 def test_lognormal_lengths_have_their_means_and_limits_whatever_the_prompts_say():
     load = workload(num_prompts=2000, lengths="lognormal", input_len=110, output_len=305)
-    first, second = (make_prompts(each, None).chats for each in (load, load.fresh(1)))
+    first, second = (make_prompts(each, None).chats for each in (load, load.reseeded(1)))
     lengths = [
         [(len(x.turns[0].content), x.turns[0].output_len) for x in y] for y in (first, second)
     ]
@@ -160,10 +184,10 @@ def test_each_turn_of_a_chat_sends_the_history_and_its_shared_prefix():
 
 
 def test_the_arithmetic():
-    answers = [Answer(t, 3 * t, np.full(10, t / 5), Usage(10, 4, 11), 11) for t in (1, 2, 6)]
-    served = Served("/home/someone/model", "owner", {})
+    answers = [Answer(t, 3 * t, np.full(10, t / 5), TokenCounts(10, 4, 11), 11) for t in (1, 2, 6)]
+    served = ServedModel("/home/someone/model", "owner", {})
     failures = [RequestFailed("timeout", "of a.host")]
-    run = Run(served=served, chips=4, duration=3, answers=answers, failures=failures)
+    run = LoadRun(served=served, chips=4, duration=3, answers=answers, failures=failures)
     result = summarize(run, Target(url=""), workload(goodput={"ttft": 2000, "tpot": 300}), 1.2)
     assert (result.model_id, result.failures) == ("model", {"timeout": 1})
     assert (result.mean_ttft_ms, result.median_ttft_ms, result.median_tpot_ms) == (3000, 2000, 400)

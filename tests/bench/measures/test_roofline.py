@@ -2,10 +2,9 @@ import dataclasses
 
 import pytest
 
-from slipstream_bench.measures.steps.peaks import peaks_of
-from slipstream_bench.measures.steps.roofline import Roofline
+from slipstream_bench.measures.steps.roofline import Roofline, peaks_of
 from slipstream_bench.results.records import StepShape
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_bench.targets.mock_executor import MockExecutor
 from slipstream_engine.planning.hardware import find_hardware
 
@@ -14,7 +13,7 @@ from slipstream_engine.planning.hardware import find_hardware
     ("recipe", "width", "peak"), [("none", 2, 197e12), ("int8", 1, 197e12), ("w8a8", 1, 393e12)]
 )
 def test_gemma_2b_on_v5e_by_plain_arithmetic(recipe, width, peak):
-    engine = Engine("", "gemma-2b", {"quantization": recipe})
+    engine = EngineSpec("", "gemma-2b", {"quantization": recipe})
     memory = engine.layout_on(find_hardware("v5e-1")).memory
     sizes = {"weight_bytes": memory.weight_bytes, "cache_bytes": memory.cache_bytes}
     info = dataclasses.replace(

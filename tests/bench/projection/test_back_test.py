@@ -8,10 +8,10 @@ from slipstream_bench.projection import project
 from slipstream_bench.projection.dispatch import CallShape, dispatch_seconds
 from slipstream_bench.projection.simulation import Deployment, simulate
 from slipstream_bench.recipes.files import all_recipes, find_recipe
-from slipstream_bench.reports.back_test import checks_of
+from slipstream_bench.reports.back_test import back_test_rows
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import HostCosts
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.contract import Row, Sampling, Span, StepPlan
 from slipstream_engine.planning import cost_model
 from slipstream_engine.planning.hardware import CHIPS, find_hardware
@@ -25,11 +25,13 @@ NO_HOST = HostCosts(step=0, step_per_sequence=0, front_end_per_token=0)
 
 
 def ratios(recipe):
-    return [x.ratio for x in checks_of(recipe, recipe.back_test, list(projected(recipe)))]
+    return [x.ratio for x in back_test_rows(recipe, recipe.back_test, list(projected(recipe)))]
 
 
 def planned(model, hardware, **flags):
-    return Engine("", model, {"max_model_len": 2048} | flags).planned_on(find_hardware(hardware))
+    return EngineSpec("", model, {"max_model_len": 2048} | flags).planned_on(
+        find_hardware(hardware)
+    )
 
 
 @pytest.mark.parametrize("chips", [8, 16])

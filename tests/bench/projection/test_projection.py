@@ -7,7 +7,7 @@ from slipstream_bench.measures.steps.fitted import FittedPrices
 from slipstream_bench.measures.steps.shapes import plan_of
 from slipstream_bench.projection import project
 from slipstream_bench.projection.simulation import IDLE, WAITING, Deployment, simulate
-from slipstream_bench.results.records import HostCosts, Step, StepResult, StepShape
+from slipstream_bench.results.records import HostCosts, Step, StepShape, StepsResult
 from slipstream_bench.targets.mock_executor import limits_with
 from slipstream_engine.contract import Sampling
 from slipstream_engine.errors import SetupError
@@ -116,7 +116,7 @@ def test_fitted_prices_predict_steps_that_were_not_timed():
 
     shapes = [StepShape(n, 1, context) for n in (1, 2, 4, 16, 24) for context in (128, 1024)]
     shapes += [StepShape(1, n, context) for n in (64, 80, 512) for context in (0, 512)]
-    result = StepResult(
+    result = StepsResult(
         label="", model_id="", temperature=0, top_p=1, peaks=None, steps=tuple(map(timed, shapes))
     )
     prices = FittedPrices(result, LIMITS)

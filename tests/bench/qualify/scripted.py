@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from slipstream_bench.qualify.stage import Stage
+from slipstream_bench.qualify.stage import StageSpec
 from slipstream_bench.results.records import Check
 
 _HOLD = (
@@ -16,7 +16,7 @@ _HOLD = (
 
 
 def stage(run, limit=120, least=0):
-    return Stage("doctor", run.__name__, "/home/alice/model", run, limit, least)
+    return StageSpec("doctor", run.__name__, "/home/alice/model", run, limit, least)
 
 
 def _start_a_holder_of_the_chip():
@@ -25,7 +25,7 @@ def _start_a_holder_of_the_chip():
     subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True).stdout.readline()
 
 
-def crashes(turn):
+def crashes(context):
     _start_a_holder_of_the_chip()
     yield Check("before the crash", "passed", f"found {__file__}")
     while not os.path.exists(os.environ["CHIP"] + ".seen"):  # The test makes it.
@@ -36,23 +36,23 @@ def crashes(turn):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def raises(turn):
+def raises(context):
     with open(os.environ["CHIP"]) as chip:
         fcntl.flock(chip, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    yield Check("the chip is free after", "passed", turn.stages[0].label)
-    raise ValueError(f"cannot read {turn.folder}\nits second line")
+    yield Check("the chip is free after", "passed", context.stages[0].label)
+    raise ValueError(f"cannot read {context.folder}\nits second line")
 
 
-def passes(turn):
+def passes(context):
     yield Check("all", "passed")
 
 
-def hangs(turn):
+def hangs(context):
     time.sleep(300)
     yield
 
 
-def is_interrupted(turn):
+def is_interrupted(context):
     _start_a_holder_of_the_chip()
     yield Check("before Ctrl-C", "passed")
     time.sleep(300)

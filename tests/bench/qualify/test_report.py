@@ -6,10 +6,16 @@ import msgspec
 import pytest
 from markdown_it import MarkdownIt
 
-from slipstream_bench.reports.listing import only
 from slipstream_bench.reports.tables import flattened
 from slipstream_bench.results.files import read_results
-from slipstream_bench.results.records import COST_MODEL, Check, Projection, StageResult, StepResult
+from slipstream_bench.results.records import (
+    COST_MODEL,
+    Check,
+    Projection,
+    StageResult,
+    StepsResult,
+    of_type,
+)
 from tests.bench.support import ROOT, call, write_results
 
 SAMPLE = ROOT / "tests/samples/qualify-v3.json"
@@ -50,7 +56,7 @@ def test_projections_stand_beside_measurements_and_are_marked(summary_of):
     check, stage, timed, *load = read_results(SAMPLE)
     timed = replace(timed, steps=[replace(x, median_ms=30) for x in timed.steps])
     prices = [replace(x, median_ms=ms) for x, ms in zip(timed.steps[::-1], (10, 20), strict=False)]
-    projection = only(Projection, read_results(ROOT / "tests/samples/result-v2.json"))[0]
+    projection = of_type(Projection, read_results(ROOT / "tests/samples/result-v2.json"))[0]
     priced = replace(timed, priced_by=COST_MODEL, steps=prices)
     lines = summary_of([check, stage, timed, priced, *load, projection]).splitlines()
     assert any("| ms, measured | ms, projected | Measured over projected |" in x for x in lines)
@@ -71,7 +77,7 @@ def test_a_stranger_s_text_stays_text(summary_of):
         if isinstance(result, StageResult):
             checks = [Check(HOSTILE, "failed", HOSTILE, {HOSTILE: 1})]
             return replace(result, cause=HOSTILE, checks=checks)
-        if isinstance(result, StepResult):
+        if isinstance(result, StepsResult):
             return replace(result, steps=[replace(x, median_ms=0) for x in result.steps])
         return result
 

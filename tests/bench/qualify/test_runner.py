@@ -8,7 +8,7 @@ import pytest
 
 from slipstream_bench.commands import qualify as command
 from slipstream_bench.qualify import runner
-from slipstream_bench.qualify.runner import Run
+from slipstream_bench.qualify.runner import StageRunner
 from slipstream_bench.results.files import read_results
 from tests.bench.qualify import scripted
 from tests.bench.qualify.scripted import stage
@@ -38,7 +38,7 @@ def test_it_goes_on_after_a_crash_with_the_chip_free(chip, tmp_path, monkeypatch
         saved.append([x.verdict for x in read_results(file)])
         return ""
 
-    monkeypatch.setattr(runner, "check_words", on_each_check)
+    monkeypatch.setattr(runner, "check_text", on_each_check)
     stages = [stage(scripted.crashes), stage(scripted.raises)]
     assert "did not pass: crashes; raises" in qualify(monkeypatch, stages, file, fails=True)
     assert saved == [["interrupted"] * 2, ["failed", "interrupted"]]
@@ -53,9 +53,9 @@ def test_it_goes_on_after_a_crash_with_the_chip_free(chip, tmp_path, monkeypatch
 
 
 def test_a_stage_fails_at_its_own_limit_and_is_cut_at_the_budget():
-    (run := Run([stage(scripted.hangs, limit=0.1)], 100)).run()
+    (run := StageRunner([stage(scripted.hangs, limit=0.1)], 100)).run()
     assert [(x.verdict, x.cause[:21]) for x in run.results] == [("failed", "it did not end within")]
-    (run := Run([stage(scripted.hangs, least=1), stage(scripted.hangs)], 0.3)).run()
+    (run := StageRunner([stage(scripted.hangs, least=1), stage(scripted.hangs)], 0.3)).run()
     assert [x.verdict for x in run.results] == ["cut", "cut"]
     assert "not begun" in run.results[0].cause
 
@@ -82,7 +82,7 @@ def test_ctrl_c_keeps_what_was_found_and_frees_the_chip(chip, tmp_path, monkeypa
         os.kill(os.getpid(), signal.SIGINT)
         return ()
 
-    monkeypatch.setattr(runner, "check_words", interrupt_twice)
+    monkeypatch.setattr(runner, "check_text", interrupt_twice)
     stages = [stage(scripted.is_interrupted), stage(scripted.hangs)]
     qualify(monkeypatch, stages, tmp_path / "a.json", fails=True)
     first, second = json.loads((tmp_path / "a.json").read_text())
@@ -103,7 +103,7 @@ def test_ctrl_c_keeps_what_was_found_and_frees_the_chip(chip, tmp_path, monkeypa
 )
 def test_bad_input_is_refused_before_any_stage(tmp_path, monkeypatch, flags, cause):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "Run", None)
+    monkeypatch.setattr(command, "StageRunner", None)
     earlier = (Path(__file__).parents[2] / "samples/result-v3.json").read_text()
     Path("earlier.json").write_text(earlier)
     assert cause in call("qualify", "--device", "cpu", *flags, fails=True)

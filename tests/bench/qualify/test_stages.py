@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from slipstream_bench.measures.steps.priced import price_steps
+from slipstream_bench.measures.steps.timing import price_steps
 from slipstream_bench.qualify import transformers_peer
 from slipstream_bench.qualify.logprobs import agreement, stored_reference
 from slipstream_bench.qualify.plan import Host, stages_for
 from slipstream_bench.qualify.sizes import sizes_for
-from slipstream_bench.qualify.stage import Turn, start_checks
+from slipstream_bench.qualify.stage import StageContext, start_checks
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import StageResult
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from tests.bench.support import bench
 from tests.reference import from_transformers
 from tests.support import interpreted_tpu
@@ -82,7 +82,7 @@ def test_later_stages_leave_a_kernel_that_failed_twice(second, kernels):
             strict=False,
         )
     ]
-    engine = Turn(earlier, 0, Path()).on_working_kernels(Engine("", "gemma-2b", {}))
+    engine = StageContext(earlier, 0, Path()).on_working_kernels(EngineSpec("", "gemma-2b", {}))
     assert engine.options.tpu_kernels == kernels
 
 
@@ -95,10 +95,10 @@ def test_a_faulty_program_is_no_clean_start():
 @pytest.mark.skipif(not transformers_peer.is_installed(), reason="it needs torch and transformers")
 def test_transformers_decodes_the_same_shapes(tiny_folder):
     engine, grid = (
-        Engine("", str(tiny_folder), {"device": "cpu"}),
+        EngineSpec("", str(tiny_folder), {"device": "cpu"}),
         sizes_for("cpu", quick=True).grid,
     )
-    *_, timed, check = transformers_peer.decodes(engine, grid, Turn([], 0, Path()))
+    *_, timed, check = transformers_peer.decodes(engine, grid, StageContext([], 0, Path()))
     assert [x.shape.sizes for x in timed.steps] == [(1, 1, 128), (8, 1, 128)]
     assert timed.server["kernels"].startswith("transformers ") and check.verdict == "passed"
 

@@ -5,7 +5,7 @@ from slipstream_bench.qualify.attention import on_one_device
 from slipstream_bench.qualify.attention_timing import attention_seconds
 from slipstream_bench.qualify.sweep import search
 from slipstream_bench.results.records import FASTEST, Check, StepShape
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import KernelFault, SetupError
 from slipstream_engine.kernels.tpu import ops
 from tests.support import interpreted_tpu
@@ -94,7 +94,7 @@ def test_the_kernel_is_timed_with_the_settings_and_spans_that_are_asked(tiny_fol
 
     monkeypatch.setattr(attention, "attend", attend)
     flags = {"max_num_seqs": 2, "max_num_batched_tokens": 16, PAGES: 2}
-    setup = on_one_device(Engine("", str(tiny_folder), flags))
+    setup = on_one_device(EngineSpec("", str(tiny_folder), flags))
     shapes = {"decodes": StepShape(2, 1, 130), "chunk": StepShape(1, 16, 5)}
     assert attention_seconds(setup.model, setup.plan.limits, shapes).keys() == shapes.keys()
     assert set(seen) == {(2, 2, 130), (2, 1, 20)}

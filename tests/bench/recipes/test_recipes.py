@@ -3,7 +3,7 @@ import pytest
 from slipstream_bench.commands.reproduce import _launch, can_measure
 from slipstream_bench.recipes.files import all_recipes, read_recipe
 from slipstream_bench.recipes.schema import as_arguments
-from slipstream_bench.targets.engines import Engine
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.platform import host
@@ -52,7 +52,7 @@ def test_each_tpu_recipe_fits_and_uses_its_host(name):
     recipe = ON_TPU[name]
     hardware = find_hardware(recipe.hardware)
     for label, flags in recipe.engines.items():
-        layout = Engine(label, recipe.model, flags).layout_on(hardware)
+        layout = EngineSpec(label, recipe.model, flags).layout_on(hardware)
         assert layout.replicas * layout.tensor_parallel_size == hardware.chips
 
 
@@ -62,4 +62,4 @@ def test_a_tpu_host_measures_the_recipes_that_it_has_the_chips_for(monkeypatch):
     assert list(map(can_measure, recipes)) == [True, True, False]
     one, four = (_launch(x, x.servers["Slipstream"], None) for x in recipes[:2])
     assert (one.environment, four.environment) == ({"TPU_VISIBLE_CHIPS": "0"}, {})
-    assert "--device=tpu" in one.words
+    assert "--device=tpu" in one.command

@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from slipstream_bench.recipes.files import read_recipe
-from slipstream_bench.reports.listing import listing, only, spreadsheet
+from slipstream_bench.reports.listing import listing, spreadsheet
 from slipstream_bench.reports.summary import Folders, Summary
 from slipstream_bench.reports.tables import Table, flattened
 from slipstream_bench.results.files import read_results
@@ -17,7 +17,8 @@ from slipstream_bench.results.records import (
     LoadResult,
     Projection,
     QualityResult,
-    StepResult,
+    StepsResult,
+    of_type,
     public_flags,
     public_settings,
 )
@@ -71,7 +72,7 @@ def test_what_the_second_format_assumed_is_not_taken_as_known(tmp_path):
 
 def test_the_second_format_opens_whole():
     results = opened_whole("result-v2.json")
-    assert set(map(type, results)) == {LoadResult, StepResult, Projection, QualityResult}
+    assert set(map(type, results)) == {LoadResult, StepsResult, Projection, QualityResult}
     assert "Mean KL" in listing(results)
 
 
@@ -100,7 +101,7 @@ def test_users_text_stays_text_in_markdown():
 
 @pytest.mark.parametrize(("roofline_ms", "is_beaten"), [(9, False), (11, True)])
 def test_a_step_that_beats_its_roofline_is_pointed_out(roofline_ms, is_beaten):
-    (result,) = only(StepResult, read_results(SAMPLES / "result-v2.json"))
+    (result,) = of_type(StepsResult, read_results(SAMPLES / "result-v2.json"))
     times = {"median_ms": 10, "memory_ms": 1, "compute_ms": roofline_ms}
     steps = (msgspec.structs.replace(result.steps[0], **times),)
     text = listing([msgspec.structs.replace(result, steps=steps)])
@@ -128,7 +129,7 @@ def test_published_projected_and_measured_rows(tmp_path):
         (folders.recipes / f"x{chips}.toml").write_text(
             f'based_on = "{ROOT}/benchmarks/recipes/v5e-table-gemma-2b-x{chips}-bf16.toml"'
         )
-        result = only(kind, sample)[0]
+        result = of_type(kind, sample)[0]
         figures = {"output_throughput": speed}
         if kind is Projection:
             figures = {

@@ -99,7 +99,7 @@ def test_a_server_that_we_start_gets_only_the_secrets_that_it_needs(monkeypatch,
 
     def given_to(launch):
         script = "import json, os; print(json.dumps(list(os.environ)))"
-        launch = launch._replace(words=[sys.executable, "-c", script])
+        launch = launch._replace(command=[sys.executable, "-c", script])
         with pytest.raises(SetupError) as ended, servers.started(launch, "it"):
             pass
         names = json.loads(str(ended.value).partition(": ")[2])

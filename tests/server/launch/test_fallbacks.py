@@ -10,8 +10,8 @@ import pytest
 
 from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
-from slipstream_engine.platform.progress import Stage
 from slipstream_engine.options import SourceOptions
+from slipstream_engine.platform.progress import Stage
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.launch.fallbacks import start_replicas

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from slipstream_bench.measures.steps.shapes import plan_of
-from slipstream_bench.results.records import StepResult
+from slipstream_bench.results.records import StepsResult
 from slipstream_engine.contract import Limits, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
 
-# A matmul of few rows waits for memory and one of many for arithmetic, so its time bends.
+# A matmul of few rows is memory-bound and one of many is compute-bound, so the fit is piecewise.
 _BENDS = (0, 2, 4, 8, 16, 32, 64)
 _PARTS = ("each step", *("tokens",) * (len(_BENDS) + 1), "rows", "rows", "attention", "attention")
 
 
 class FittedPrices:
-    """A sum of costs that cannot be negative, with the least relative error over those steps."""
+    """Fits non-negative costs to the timed steps, minimising the relative error."""
 
-    def __init__(self, timed: StepResult, limits: Limits) -> None:
-        from scipy.optimize import nnls  # Late, since it takes a while.
+    def __init__(self, timed: StepsResult, limits: Limits) -> None:
+        from scipy.optimize import nnls  # Late, since it is slow to import.
 
         if {each.shape.tokens == 1 for each in timed.steps} != {True, False}:
             raise SetupError("a projection needs timed steps of both kinds, decodes and prefills")

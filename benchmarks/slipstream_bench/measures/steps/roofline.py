@@ -1,13 +1,48 @@
-"""The least time that a step could take: that of its reads, or that of its arithmetic."""
+"""The roofline: a lower bound on a step's time, from a device's peak bandwidth and arithmetic."""
 
+import logging
 import math
 import statistics
+import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from slipstream_bench.results.records import Peaks, Step, StepShape
 from slipstream_engine.contract import EngineInfo, Limits
+from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.models.config import OUTSIDE_LAYERS, ModelConfig
+from slipstream_engine.planning.hardware import CHIPS
+from slipstream_engine.platform import host
+
+log = logging.getLogger(__name__)
+
+_PROBE = Path(__file__).with_name("probe.cc")
+
+
+def peaks_of(info: EngineInfo, threads: int | None = None) -> Peaks | None:
+    """Returns a TPU's published peaks, or measures those of an x86 processor."""
+    for chip in CHIPS.values():
+        if chip.device_kind == info.device:
+            return Peaks("published", chip.bandwidth, chip.bf16_peak, chip.int8_peak)
+    cause = f"the peaks of {info.device} are not known"
+    if info.platform == "cpu" and "avx2" in host.processor_flags():
+        try:
+            return _probe(threads or host.usable_cores())
+        except (SetupError, subprocess.CalledProcessError, OSError) as error:
+            cause = f"the probe failed ({first_line(error)})"
+    log.warning("there is no roofline, since %s; give them with --peaks", cause)
+    return None
+
+
+def _probe(threads: int) -> Peaks:
+    with tempfile.TemporaryDirectory() as folder:
+        program = f"{folder}/probe"
+        flags = ["-std=c++17", "-O2", "-march=native", "-pthread", str(_PROBE), "-o", program]
+        subprocess.run([*host.find_compiler(), *flags], check=True, capture_output=True)
+        figures = subprocess.check_output([program, str(threads)]).split()
+    return Peaks("measured", *map(float, figures))
 
 
 def timed_step(
@@ -37,12 +72,12 @@ class Roofline:
         return timed_step(shape, seconds, *(self.bounds(shape, self.peaks) if self.peaks else ()))
 
     def bounds(self, shape: StepShape, peaks: Peaks) -> tuple[float, float]:
-        """Seconds to read each weight and each visible key and value once, and to multiply."""
+        """Returns the seconds to read the weights and the visible KV once, and to multiply."""
         config, info, end = self.config, self.info, shape.context + shape.tokens
         matrices = {name: math.prod(x) for name, x in config.tensors().items() if len(x) == 2}
         in_layers = sum(size for name, size in matrices.items() if name not in OUTSIDE_LAYERS)
         head = matrices["embedding"]
-        # An embedding that is not also the head is only looked up in.
+        # An embedding table that is not tied to the head is only indexed, so it is not counted.
         weights = info.weight_bytes * (in_layers + head) / sum(matrices.values())
         entry = info.cache_bytes / (self.limits.page_count * self.limits.page_size * config.layers)
         windows = [layer.window or end for layer in config.attention]

@@ -1,4 +1,4 @@
-"""The steps that a grid stands for, and a plan for each."""
+"""Turns a grid of sizes into step shapes, and a shape into a step plan."""
 
 import logging
 import random
@@ -13,23 +13,22 @@ log = logging.getLogger(__name__)
 
 
 def shapes_within(grid: StepGrid, limits: Limits) -> tuple[list[StepShape], dict[str, str]]:
-    """Those that fit, and a doubt if any does not."""
-    wanted, fitting = [StepShape(*sizes) for sizes in grid.sizes], []
-    for shape in wanted:
-        if flag := limit_passed(shape, limits):
-            log.warning("left out %d x %d tokens after %d: see %s", *shape.sizes, flag)
+    """Returns the shapes that fit the limits, and a doubt if any does not."""
+    fitting, skipped = [], []
+    for sizes in grid.sizes:
+        if flag := exceeded_limit(shape := StepShape(*sizes), limits):
+            skipped.append("{} x {} tokens after {}".format(*sizes))
+            log.warning("left out %s: see %s", skipped[-1], flag)
         else:
             fitting.append(shape)
     if not fitting:
         raise SetupError("none of the steps fits the engine's limits")
-    if not (left_out := [x.sizes for x in wanted if x not in fitting]):
-        return fitting, {}
-    listed = ", ".join("{} x {} tokens after {}".format(*sizes) for sizes in left_out)
-    return fitting, {"skipped steps": f"these do not fit the engine's limits: {listed}"}
+    doubt = f"these do not fit the engine's limits: {', '.join(skipped)}"
+    return fitting, {"skipped steps": doubt} if skipped else {}
 
 
 def plan_of(shape: StepShape, limits: Limits, sampling: Sampling) -> StepPlan:
-    """No two sequences share a page, or the processor's caches would hide the reads."""
+    """Gives each sequence its own pages. Otherwise the processor's caches would hide the reads."""
     rng, end = random.Random(0), shape.context + shape.tokens
     each = ceil_div(end, limits.page_size)
     spans = tuple(
@@ -45,12 +44,8 @@ def plan_of(shape: StepShape, limits: Limits, sampling: Sampling) -> StepPlan:
     return StepPlan(spans, tuple(rows))
 
 
-def sampling_of(grid: StepGrid) -> Sampling:
-    return Sampling(temperature=grid.temperature, top_p=grid.top_p)
-
-
-def limit_passed(shape: StepShape, limits: Limits) -> str | None:
-    """The flag of a limit that the step does not fit, if there is one."""
+def exceeded_limit(shape: StepShape, limits: Limits) -> str | None:
+    """Returns the flag of a limit that the step exceeds, if there is one."""
     end = shape.context + shape.tokens
     fits = {
         "--max-num-seqs": shape.sequences <= limits.max_sequences,

@@ -1,73 +1,83 @@
-"""Times single steps of the engine, with no server around it."""
+"""Times single steps of the engine without a server, or prices them for a TPU that is absent."""
 
 import dataclasses
 import functools
 import time
 from collections.abc import Generator, Iterator, Sequence
+from typing import Any
 
 from slipstream_bench.common.progress import progress_bar
-from slipstream_bench.measures.steps.peaks import peaks_of
-from slipstream_bench.measures.steps.roofline import Roofline
-from slipstream_bench.measures.steps.shapes import plan_of, sampling_of, shapes_within
+from slipstream_bench.measures.steps.roofline import Roofline, peaks_of
+from slipstream_bench.measures.steps.shapes import plan_of, shapes_within
 from slipstream_bench.recipes.schema import StepGrid
-from slipstream_bench.results.records import Peaks, StepResult
-from slipstream_bench.targets.engines import Engine, facts_of
-from slipstream_bench.targets.subprocess_runner import apart
+from slipstream_bench.results.records import COST_MODEL, Peaks, StepsResult
+from slipstream_bench.targets.engines import EngineSpec, facts_of
+from slipstream_bench.targets.subprocess_runner import in_subprocess
 from slipstream_engine.contract import Executor, Span, StepPlan
-from slipstream_engine.errors import SetupError
+from slipstream_engine.planning.hardware import Hardware
 from slipstream_server import worker
 
 
+def price_steps(engine: EngineSpec, grid: StepGrid, hardware: Hardware) -> StepsResult:
+    layout, info, costs = engine.planned_on(hardware)
+    limits = layout.memory.limits
+    roofline = Roofline(engine.config, info, limits, peaks_of(info))
+    shapes, doubts = shapes_within(grid, limits)
+    prices = ([sum(costs.step(plan_of(x, limits, grid.sampling)).values())] for x in shapes)
+    steps = tuple(map(roofline.step, shapes, prices))
+    doubts |= costs.unsupported_prices
+    return _result(engine, grid, roofline, steps=steps, doubts=doubts, priced_by=COST_MODEL)
+
+
 def time_steps(
-    engine: Engine, grid: StepGrid, peaks: Peaks | None = None
-) -> Generator[StepResult, None, None]:
-    """Gives one result. After an interrupt or an error, that holds the rounds that ended."""
-    latest = None
+    engine: EngineSpec, grid: StepGrid, peaks: Peaks | None = None
+) -> Generator[StepsResult, None, None]:
+    """Yields one result. After an interrupt or an error, it holds the rounds that finished."""
+    results = []
     try:
-        for latest in apart(functools.partial(timed_rounds, engine, grid, peaks)):  # noqa: B007
-            pass
-    except (KeyboardInterrupt, SetupError):
-        if latest:
-            yield latest
-        raise
-    if latest:
-        yield latest
+        for result in in_subprocess(functools.partial(timed_rounds, engine, grid, peaks)):
+            results.append(result)
+    finally:
+        yield from results[-1:]
 
 
-def timed_rounds(engine: Engine, grid: StepGrid, peaks: Peaks | None) -> Iterator[StepResult]:
-    """Each round times every shape once, so that a machine's drift falls on all alike."""
+def timed_rounds(engine: EngineSpec, grid: StepGrid, peaks: Peaks | None) -> Iterator[StepsResult]:
+    """Each round times every shape once, so that a machine's drift affects all shapes alike."""
     options = dataclasses.replace(engine.options, data_parallel_size=None)
     executor = worker.open_executor(engine.checkpoint, options)
     info, limits = executor.info, executor.limits
     shapes, doubts = shapes_within(grid, limits)
-    plans = [plan_of(shape, limits, sampling_of(grid)) for shape in shapes]
+    plans = [plan_of(shape, limits, grid.sampling) for shape in shapes]
     roofline = Roofline(engine.config, info, limits, peaks or peaks_of(info, options.cpu_threads))
     _fill_cache(executor, 1 + max(plan.spans[-1].pages[-1] for plan in plans))
-    times: list[Sequence[float]] = []  # By round, and then by shape.
+    times: list[Sequence[float]] = []  # [rounds, shapes]
     with progress_bar("Rounds of steps") as progress:
         for plan in plans:
             _seconds(executor, plan)
         for done in range(1, grid.repeats + 1):
             times.append([_seconds(executor, plan) for plan in plans])
             progress(done, grid.repeats)
-            yield StepResult(
-                label=engine.label,
-                model_id=engine.public_name,
-                doubts=doubts,
-                partial=done < grid.repeats,
-                chips=info.chips,
-                server=facts_of(info, limits),
-                temperature=grid.temperature,
-                top_p=grid.top_p,
-                repeats=done,
-                peaks=roofline.peaks,
-                steps=tuple(map(roofline.step, shapes, zip(*times, strict=True))),
-            )
+            steps = tuple(map(roofline.step, shapes, zip(*times, strict=True)))
+            extent = {"repeats": done, "partial": done < grid.repeats}
+            yield _result(engine, grid, roofline, steps=steps, doubts=doubts, **extent)
+
+
+def _result(engine: EngineSpec, grid: StepGrid, roofline: Roofline, **fields: Any) -> StepsResult:
+    return StepsResult(
+        label=engine.label,
+        model_id=engine.public_name,
+        chips=roofline.info.chips,
+        server=facts_of(roofline.info, roofline.limits),
+        temperature=grid.temperature,
+        top_p=grid.top_p,
+        peaks=roofline.peaks,
+        **fields,
+    )
 
 
 def _fill_cache(executor: Executor, pages: int) -> None:
-    """Memory that was never written is all one page of zeros to the processor, and reads too
-    fast. So one page is computed, and copied to the others."""
+    """The kernel maps unwritten memory to one page of zeros, which reads unrealistically fast.
+    This computes one KV page, and copies it to the others."""
     limits = executor.limits
     tokens = range(min(limits.page_size, limits.max_step_tokens, limits.max_model_len))
     span = Span(0, 0, tuple(token % limits.vocab_size for token in tokens), (0,))

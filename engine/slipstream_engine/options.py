@@ -1,76 +1,138 @@
-"""The engine's settings, as a user gives them. None leaves the choice to the engine."""
+"""The engine's options. None leaves the choice to the engine.
+
+A field is the whole declaration of an option: its annotation gives the type and the range, and the
+string below it is the help. The flag, its variable, the `LLM` argument and the entry in
+docs/reference.md (`make reference`) all follow from it.
+"""
 
 import contextlib
 import ipaddress
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
+
+@dataclass(frozen=True, kw_only=True)
+class Flag:
+    """Says how to read an option's text, where the type alone does not."""
+
+    min: float | None = None
+    max: float | None = None
+    min_open: bool = False
+    parse: Callable[[str], object] | None = None  # It raises ValueError for bad text.
+    metavar: str | None = None
+
+
+def parse_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)(?:i?B)?", text.strip(), re.IGNORECASE)
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 500M or 4G")
+    return int(float(match[1]) * 1024 ** " KMG".index(match[2].upper() or " "))
+
+
+Count = Annotated[int, Flag(min=1)]
+Bytes = Annotated[int, Flag(parse=parse_bytes, metavar="SIZE")]
 Device = Literal["auto", "tpu", "gpu", "cpu"]
 Dtype = Literal["auto", "bfloat16", "float32"]
 Quantization = Literal["none", "int8", "w8a8", "int4"]
 KvCacheDtype = Literal["auto", "int8"]
-LoadFormat = Literal["auto", "dummy"]
 RopeOrder = Literal["auto", "halves", "interleaved"]
-# "reference" is XLA alone. The rest are builds of the C++ kernels.
 CpuKernelVariant = Literal[
     "auto", "avx512-vnni", "avx512", "avx2", "portable", "vnni-emulated", "reference"
 ]
-# "auto" takes Pallas if it passes its check on the chip, and otherwise XLA.
-TpuKernels = Literal["auto", "pallas", "xla"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
-    """What a model's name leaves unsaid."""
+    """Where the model's files come from, beyond what its name says."""
 
     revision: str | None = None
-    hf_config_path: str | None = None
-    tokenizer: str | None = None
+    """The branch, tag or commit of a model on the hub."""
+    hf_config_path: Annotated[str, Flag(metavar="CONFIG")] | None = None
+    """The config for weights that have none: a preset, config.json, folder or hub name."""
+    tokenizer: Annotated[str, Flag(metavar="PATH")] | None = None
+    """A tokenizer's file, folder or hub name, to replace the model's."""
     skip_tokenizer_init: bool = False
+    """Use no tokenizer, so that prompts and answers are token ids."""
     rope_order: RopeOrder = "auto"
+    """How a MaxText checkpoint orders each head's RoPE dimensions."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class HostOptions:
     """This machine's place among those that one model is split over."""
 
-    nnodes: int = 1
-    node_rank: int = 0
-    master_addr: str = "127.0.0.1"
-    master_port: int = 29501
+    nnodes: Count = 1
+    """Hosts that one replica spans. Each runs the same command."""
+    node_rank: Annotated[int, Flag(min=0)] = 0
+    """This host's number. Host 0 takes the requests."""
+    master_addr: Annotated[str, Flag(metavar="HOST")] = "127.0.0.1"
+    """The address at which the other hosts reach host 0."""
+    master_port: Annotated[int, Flag(min=1, max=65534)] = 29501
+    """The hosts connect to this port and the next."""
 
     @property
     def is_on_one_machine(self) -> bool:
-        """No name is looked up, since a pod's resolves only some time after it starts."""
+        """No name is looked up, since a pod's name resolves only some time after it starts."""
         with contextlib.suppress(ValueError):
             return ipaddress.ip_address(self.master_addr).is_loopback
         return self.master_addr.lower() == "localhost"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions:
-    device: Device = "auto"
+class PlanOptions:
+    """What decides the layout, the memory and the programs. `slipstream plan` takes these too."""
+
     dtype: Dtype = "auto"
+    """The type of the weights and the KV cache. auto is bfloat16."""
     quantization: Quantization = "none"
+    """How to quantize weights that are not quantized yet."""
     kv_cache_dtype: KvCacheDtype = "auto"
-    load_format: LoadFormat = "auto"
-    tensor_parallel_size: int | None = None
-    data_parallel_size: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    max_prefill_beside_decodes: int | None = None
-    block_size: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    compile_cache: bool = True
-    cpu_kernels: CpuKernelVariant = "auto"
-    cpu_threads: int | None = None
-    tpu_kernels: TpuKernels = "auto"
+    """The type of the KV cache. auto is --dtype."""
+    load_format: Literal["auto", "dummy"] = "auto"
+    """Where weights come from. dummy makes random ones."""
+    tensor_parallel_size: Count | None = None
+    """Devices in each replica. By default, the fastest projected layout's on a TPU, else 1."""
+    data_parallel_size: Count | None = None
+    """The number of replicas. By default, as many as fill a TPU host, else 1."""
+    max_model_len: Count | None = None
+    """The longest prompt plus answer. By default, the model's context, shortened to fit memory."""
+    max_num_seqs: Count | None = None
+    """Sequences that each replica runs at once."""
+    max_num_batched_tokens: Count | None = None
+    """Tokens in one step."""
+    max_prefill_beside_decodes: Count | None = None
+    """Prompt tokens in a step that also decodes."""
+    block_size: Count | None = None
+    """Tokens in one page of the KV cache."""
+    kv_cache_memory_bytes: Bytes | None = None
+    """The size of the KV cache on each device, within its free memory."""
+    tpu_kernels: Literal["auto", "pallas", "xla"] = "auto"
+    """The TPU's attention kernel. auto takes pallas if it passes its self-check, else xla."""
     # These four tune the Pallas kernel. Only a chip can show which values are best.
-    tpu_kv_pages_per_block: int | None = None
-    tpu_queries_per_block: int | None = None
+    tpu_kv_pages_per_block: Count | None = None
+    """Pages that the Pallas kernel fetches at once. By default, 512 KiB, up to 1024 keys."""
+    tpu_queries_per_block: Count | None = None
+    """Queries in a block of the Pallas kernel, from 16 to 128. By default, set by head shape."""
     tpu_unroll: bool = False
+    """Unroll the Pallas kernel's loops over heads and copies."""
     tpu_bounds_checks: bool = True
+    """Have the chip check the Pallas kernel's copy bounds and semaphores."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(PlanOptions):
+    """Adds the options that matter only when the model really runs."""
+
+    device: Device = "auto"
+    """Where to compute. auto prefers a TPU, then a GPU."""
+    compile_cache: bool = True
+    """Keep compiled programs on disk, for later starts and other replicas."""
+    cpu_kernels: CpuKernelVariant = "auto"
+    """The build of the C++ CPU kernels. reference is plain XLA."""
+    cpu_threads: Count | None = None
+    """Threads of the CPU kernels. By default, one for each physical core."""
 
 
 class PlatformDefaults(NamedTuple):

@@ -19,8 +19,9 @@ from slipstream_bench.results.files import collect, read_results
 from slipstream_bench.results.records import Peaks, StepsResult, of_type
 from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
+from slipstream_engine.options import EngineOptions, PlanOptions, SourceOptions
 from slipstream_engine.planning.hardware import find_hardware
-from slipstream_server.config.flags import Decorator, device_flags, engine_flags, source_flags
+from slipstream_server.config.flags import Decorator, option_flags
 
 _GRID = msgspec.structs.asdict(StepGrid())
 
@@ -46,9 +47,7 @@ def _sizes(name: str, meaning: str, least: int = 1) -> Decorator:
     metavar="BYTES FLOAT INT8",
     help="What a chip can do in a second.  [default: a TPU's published ones, a CPU's by a probe]",
 )
-@source_flags
-@engine_flags
-@device_flags
+@option_flags(SourceOptions, EngineOptions)
 @flags.out_flag
 @flags.file_flag("--plot", "Plot the steps, as SVG, PNG or PDF.")
 def step(
@@ -89,8 +88,7 @@ def step(
 @flags.price_flag
 @flags.pace_flags
 @functools.partial(flags.workload_flags, with_tokenizer=False)
-@source_flags
-@engine_flags
+@option_flags(SourceOptions, PlanOptions)
 @flags.out_flag
 def project(
     model: str | None,

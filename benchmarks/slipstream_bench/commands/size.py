@@ -9,8 +9,9 @@ import click
 from slipstream_bench.commands import flags
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.targets.engines import EngineSpec
+from slipstream_engine.options import PlanOptions, SourceOptions
 from slipstream_engine.planning.hardware import CHIPS, HARDWARE, Hardware, find_hardware
-from slipstream_server.config.flags import engine_flags, source_flags
+from slipstream_server.config.flags import option_flags
 
 # Dollars per chip-hour. Real prices differ by region and contract.
 _ASSUMED_PRICES = {"v5e": 1.20, "v6e": 2.70}
@@ -55,8 +56,7 @@ def _hardware(_: click.Context, __: click.Parameter, given: Sequence[str]) -> li
 )
 @flags.pace_flags
 @functools.partial(flags.workload_flags, with_tokenizer=False)
-@source_flags
-@engine_flags
+@option_flags(SourceOptions, PlanOptions)
 def size(
     model: str, hardware: list[Hardware], price: Sequence[str], headroom: float, **given: Any
 ) -> None:

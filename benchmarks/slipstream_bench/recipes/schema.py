@@ -19,7 +19,8 @@ from slipstream_bench.load.workload import (
 )
 from slipstream_engine.contract import Sampling
 from slipstream_engine.options import EngineOptions, SourceOptions
-from slipstream_server.config.flags import engine_flags, running_flags, source_flags, text_flags
+from slipstream_server.config.flags import flags_by_name, llm_flags
+from slipstream_server.config.options import TrafficOptions
 
 Flags = dict[str, Any]  # Flags of `slipstream serve`, with _ for -.
 Counts = Annotated[tuple[Count, ...], Meta(min_length=1)]
@@ -146,16 +147,7 @@ class Recipe(_Table, frozen=True, kw_only=True):
         return {"device": "tpu" if self.on_tpu else self.hardware} | self.serve | server.serve
 
 
-@click.command()
-@source_flags
-@text_flags
-@engine_flags
-@running_flags
-def _serve() -> None:
-    """The flags that a recipe may give."""
-
-
-_FLAGS = {flag.name: flag for flag in _serve.params}
+_FLAGS = llm_flags() | flags_by_name(TrafficOptions)  # The flags that a recipe may give.
 
 
 def options_from(kind: type[Options], flags: Flags) -> Options:

@@ -75,7 +75,7 @@ def main(kind: type[MockExecutor] = MockExecutor) -> None:
     import click
 
     from slipstream_server.cli.command import run_command
-    from slipstream_server.config import flags
+    from slipstream_server.config.flags import option_flags
     from slipstream_server.config.options import ServerOptions
     from slipstream_server.launch import server
     from slipstream_server.launch.replicas import Assignment
@@ -87,13 +87,12 @@ def main(kind: type[MockExecutor] = MockExecutor) -> None:
     @click.option("--slots", type=int, default=SLOTS)
     @click.option("--context", type=int, default=_CONTEXT)
     @click.option("--model", default=_SHAPE, help="For its tokenizer and its template.")
-    @flags.flag_group(flags.address_flags, flags.text_flags, flags.running_flags)
-    @flags.flag_group(flags.cap_flags, flags.log_flags)
+    @option_flags(ServerOptions)
     def serve(
         replicas: int, step_seconds: float, slots: int, context: int, model: str, **given: Any
     ) -> None:
         executor = functools.partial(kind, step_seconds, slots, context)
-        options = flags.take(ServerOptions, given)
+        options = ServerOptions(**given)
         start_logging(options.log_format)
         server.serve(model, options, lambda _: [Assignment(open_executor=executor)] * replicas)
 

@@ -8,18 +8,20 @@ from typing import Any
 import click
 
 from slipstream_engine.errors import SetupError
+from slipstream_engine.models import folder
 from slipstream_engine.options import EngineOptions, Quantization, SourceOptions
 from slipstream_engine.sizes import format_bytes
 from slipstream_server import worker
-from slipstream_server.config.flags import convert_flags, source_flags
+from slipstream_server.config.flags import option_flags
+from slipstream_server.config.options import ServiceOptions
 
 
 @click.command(short_help="Write a model as one checkpoint, quantized or not.")
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
 @click.option("--out", required=True, metavar="DIR", help="A new folder, or a gs:// path.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier conversion at --out.")
-@convert_flags
-@source_flags
+@option_flags(EngineOptions, ServiceOptions, only=["quantization", "chat_template"])
+@option_flags(SourceOptions)
 def convert(
     model: str,
     out: str,
@@ -36,13 +38,14 @@ def convert(
     Example:
       slipstream convert HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8 --out smol-135m
     """
-    from slipstream_engine.models import folder  # Late, so that --help is quick.
+    # This is imported late, so that --help is quick.
     from slipstream_server.service.model_text import check_tokenizer, read_model
 
     if not out.strip():
         raise click.UsageError("--out is empty")
-    for number in (signal.SIGTERM, signal.SIGHUP):  # So that they tidy up, as Ctrl-C does.
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+    # These signals remove a half-written checkpoint as Ctrl-C does, unless nohup ignores them.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     found = read_model(model, SourceOptions(**flags), chat_template)
     options = found.checkpoint.settle(EngineOptions(quantization=quantization))
@@ -66,7 +69,7 @@ def convert(
             {"name": "tool_use", "template": tool_source},
         ]
         files["chat_template.json"] = json.dumps({"chat_template": named}).encode()
-        files.pop("chat_template.jinja", None)  # It would be read first, for both.
+        files.pop("chat_template.jinja", None)  # It would override both templates.
     elif source:
         files["chat_template.jinja"] = source.encode()
     size = worker.convert(found.checkpoint, options, files, out, overwrite=overwrite)

@@ -20,7 +20,9 @@ from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.sizes import format_bytes
 from slipstream_server import worker
-from slipstream_server.config.flags import take
+from slipstream_server.cli.serve import serve
+from slipstream_server.config.caps import flag_of
+from slipstream_server.config.flags import build_options
 
 if TYPE_CHECKING:
     from slipstream_engine.checkpoints.locate import Checkpoint
@@ -32,32 +34,28 @@ _BOOT_DISK_BYTES = 100 * 2**30
 # This is an estimate for the system, two releases of ours and the compiled programs.
 _OTHER_FILES_BYTES = 15 * 2**30
 # With no route to a bucket, its client would go on trying for many minutes.
-_PATIENCE_SECONDS = 90.0
+_TIMEOUT_SECONDS = 90.0
 
 
 class _Unknown(Exception):
-    """Why this machine cannot tell. The VM may do better."""
+    """A check that this machine cannot make, with the reason. It may still pass on the VM."""
 
 
-def preflight_command(serve: click.Command) -> click.Command:
-    """It is hidden, since it is only how tpu.sh reaches the parser and the planner."""
-
-    @click.command(hidden=True)
-    @click.option("--type", "vm_type", required=True, help="The VM's accelerator type.")
-    @click.option("--new-vm", is_flag=True, help="It has only its boot disk, and only HF_TOKEN.")
-    @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-    def preflight(vm_type: str, new_vm: bool, arguments: tuple[str, ...]) -> None:
-        """Check that a TPU VM could run `slipstream serve ARGUMENTS`."""
-        checked, unchecked = _check(_parse(serve, arguments), vm_type, new_vm=new_vm)
-        click.echo(f"Checked: {'; '.join(checked)}.", err=True)
-        if unchecked:
-            click.echo(f"Not checked: {' '.join('; '.join(unchecked).split())}.", err=True)
-
-    return preflight
+# The command is hidden, since it exists only for tpu.sh to reach the parser and the planner.
+@click.command(hidden=True)
+@click.option("--type", "vm_type", required=True, help="The VM's accelerator type.")
+@click.option("--new-vm", is_flag=True, help="The VM has only its boot disk, and only HF_TOKEN.")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def preflight(vm_type: str, new_vm: bool, arguments: tuple[str, ...]) -> None:
+    """Check that a TPU VM could run `slipstream serve ARGUMENTS`."""
+    checked, unchecked = _check(_parse(arguments), vm_type, new_vm=new_vm)
+    click.echo(f"Checked: {'; '.join(checked)}.", err=True)
+    if unchecked:
+        click.echo(f"Not checked: {' '.join('; '.join(unchecked).split())}.", err=True)
 
 
-def _parse(serve: click.Command, arguments: Sequence[str]) -> dict[str, Any]:
-    """As `serve` does, but without this machine's variables and files, which stay here."""
+def _parse(arguments: Sequence[str]) -> dict[str, Any]:
+    """Parses as `serve` does, but ignores this machine's variables and files, as the VM will."""
     parameters = list(map(copy.copy, serve.params))
     for parameter in parameters:
         parameter.envvar = None
@@ -69,8 +67,8 @@ def _parse(serve: click.Command, arguments: Sequence[str]) -> dict[str, Any]:
 
 def _check(flags: dict[str, Any], vm_type: str, *, new_vm: bool) -> tuple[list[str], list[str]]:
     """Gives what was checked, and what was not."""
-    model, source = flags["model"], take(SourceOptions, dict(flags))
-    options = EngineOptions(**{x.name: flags[x.name] for x in dataclasses.fields(EngineOptions)})
+    model, source = flags["model"], build_options(SourceOptions, flags)
+    options = build_options(EngineOptions, flags)
     if options.device == "gpu":
         raise SetupError(f"--device gpu: a {vm_type} has no GPU")
     if options.device == "cpu" and options.tpu_kernels == "pallas":
@@ -80,7 +78,7 @@ def _check(flags: dict[str, Any], vm_type: str, *, new_vm: bool) -> tuple[list[s
     if _is_path(source.tokenizer):
         named.append("tokenizer")
         source = dataclasses.replace(source, tokenizer=None, skip_tokenizer_init=True)
-    if paths := [f"--{name.replace('_', '-')}" for name in named if flags[name]]:
+    if paths := [flag_of(name) for name in named if flags[name]]:
         unchecked.append(f"{' and '.join(paths)}, which the VM will read")
     try:
         checkpoint = _find(model, source, options, new_vm=new_vm)
@@ -110,7 +108,7 @@ def _check_without_model(options: EngineOptions, vm_type: str) -> None:
 
 
 def _is_path(name: str | None) -> bool:
-    """Whatever this machine has under such a name is not what the VM has."""
+    """Whether the name is a local path, whose contents on the VM cannot be known from here."""
     if not name or name.startswith("gs://"):
         return False
     return name.startswith(("/", ".", "~")) or name.endswith((".json", ".model"))
@@ -119,7 +117,7 @@ def _is_path(name: str | None) -> bool:
 def _find(
     model: str, source: SourceOptions, options: EngineOptions, *, new_vm: bool
 ) -> "Checkpoint":
-    # Late, so that --help is quick.
+    # These are imported late, so that --help is quick.
     from huggingface_hub import errors
 
     from slipstream_engine.checkpoints.locate import find_model
@@ -128,16 +126,16 @@ def _find(
     if path := next(filter(_is_path, (model, source.hf_config_path)), None):
         raise _Unknown(f"{path} is on the VM")
     try:
-        checkpoint = _patiently(lambda: find_model(model, source))
+        checkpoint = _with_timeout(lambda: find_model(model, source))
     except SetupError as error:
         cause = error.__cause__
         if cause is None or isinstance(
             cause, errors.RevisionNotFoundError | errors.HFValidationError
         ):
             raise
-        if not isinstance(cause, errors.RepositoryNotFoundError):  # A gated one is among these.
+        if not isinstance(cause, errors.RepositoryNotFoundError):  # This includes gated models.
             raise _Unknown(f"this machine cannot read it ({error})") from error
-        if new_vm or os.environ.get("HF_TOKEN"):  # Then the VM would ask with no better token.
+        if new_vm or os.environ.get("HF_TOKEN"):  # The VM would have no better token.
             raise
         raise _Unknown("the hub does not show it here, though the VM may keep a token") from error
     if options.load_format != "dummy" and not checkpoint.skip_tokenizer_init:
@@ -149,7 +147,7 @@ def _check_chips(checkpoint: "Checkpoint", options: EngineOptions, vm_type: str)
     from slipstream_engine.models.families import read_config
 
     config, options = config_file(checkpoint.config), checkpoint.settle(options)
-    read_config(config)  # A model that is not supported is so on any hardware.
+    read_config(config)  # It refuses an unsupported model, whatever the hardware.
     if options.device == "cpu":
         raise _Unknown("--device cpu uses the VM's own memory")
     try:
@@ -213,8 +211,8 @@ def _size_on_hub(checkpoint: "Checkpoint", files: Sequence[str]) -> int:
         return sum(pool.map(size_of, files))
 
 
-def _patiently(read: Callable[[], Result]) -> Result:
-    """A thread that is given up on must not delay the exit, as a pool's would."""
+def _with_timeout(read: Callable[[], Result]) -> Result:
+    """Uses a daemon thread, because a pool's thread would delay the exit after a timeout."""
     outcome: Future[Result] = Future()
 
     def work() -> None:
@@ -225,6 +223,6 @@ def _patiently(read: Callable[[], Result]) -> Result:
 
     threading.Thread(target=work, daemon=True).start()
     try:
-        return outcome.result(_PATIENCE_SECONDS)
+        return outcome.result(_TIMEOUT_SECONDS)
     except TimeoutError as error:
-        raise _Unknown(f"no answer came in {_PATIENCE_SECONDS:.0f} s") from error
+        raise _Unknown(f"no answer came in {_TIMEOUT_SECONDS:.0f} s") from error

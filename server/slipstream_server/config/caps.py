@@ -1,33 +1,56 @@
-"""What one client may ask of the server. Each default is above real use."""
+"""The options that limit a client, and the error for a request that exceeds one."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from slipstream_engine.contract import MAX_LOGIT_BIASES
+from slipstream_engine.options import Bytes, Count, Flag
 from slipstream_server.errors import InvalidRequest
+
+_Timeout = Annotated[float, Flag(min=0, max=86_400, min_open=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Caps:
-    """Each is a flag of the same name."""
+    """Limits on what a client may ask. Each default is above what real use needs."""
 
-    max_request_bytes: int = 16 * 2**20
-    max_pending_bytes: int = 256 * 2**20
-    max_json_depth: int = 128
-    max_json_values: int = 2**20
-    max_schema_depth: int = 100
-    max_prompts: int = 1024
-    max_completions: int = 1024
-    max_request_tokens: int = 2**22
-    max_stop_strings: int = 64
-    max_logit_biases: int = MAX_LOGIT_BIASES
-    max_grammar_size: int = 2**20
-    grammar_timeout: float = 10
-    template_timeout: float = 5
-    max_connections: int = 10_000
-    receive_timeout: float = 30
-    send_timeout: float = 60
-    max_unread_tokens: int = 2**16
+    max_request_bytes: Bytes = 16 * 2**20
+    """The largest HTTP body or gRPC message."""
+    max_pending_bytes: Bytes = 256 * 2**20
+    """The total of requests and unstreamed replies above 64 KiB that a front end holds."""
+    # The upper bounds of these two are those of the JSON parsers in pydantic and llguidance.
+    max_json_depth: Annotated[int, Flag(min=8, max=200)] = 128
+    """Levels of nesting in a body or a tool call's arguments."""
+    max_schema_depth: Annotated[int, Flag(min=1, max=118)] = 100
+    """Levels of nesting in a JSON schema."""
+    max_json_values: Count = 2**20
+    """Values in a body, token ids included. A key counts 3 more, and an object 32."""
+    max_prompts: Count = 1024
+    """Prompts in a request."""
+    max_completions: Count = 1024
+    """A request's prompts times n."""
+    max_request_tokens: Count = 2**22
+    """Tokens and logprobs in a request's prompts times n, and separately in an unstreamed reply."""
+    max_stop_strings: Count = 64
+    """Stop strings in a request."""
+    max_logit_biases: Annotated[int, Flag(min=0, max=MAX_LOGIT_BIASES)] = MAX_LOGIT_BIASES
+    """Entries in a request's logit_bias."""
+    max_grammar_size: Count = 2**20
+    """Characters in a schema, regex or grammar. The limit shrinks beyond 32 completions."""
+    grammar_timeout: _Timeout = 10
+    """Seconds to compile a structured output's grammar."""
+    template_timeout: _Timeout = 5
+    """Seconds to apply the chat template."""
+    max_connections: Count = 10_000
+    """Open connections on each port of each front end."""
+    receive_timeout: _Timeout = 30
+    """Seconds for a client to send a request."""
+    send_timeout: _Timeout = 60
+    """Seconds that a client may read nothing of its reply."""
+    max_unread_tokens: Count = 2**16
+    """Tokens that a stream's client may fall behind."""
     trust_control_tokens: bool = False
+    """Let any text in a chat spell out control tokens, as transformers does."""
 
     def check(self, cap: str, count: int, what: str, param: str | None = None) -> None:
         if count > getattr(self, cap):
@@ -44,5 +67,5 @@ class Caps:
 DEFAULT_CAPS = Caps()
 
 
-def flag_of(cap: str) -> str:
-    return f"--{cap.replace('_', '-')}"
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"

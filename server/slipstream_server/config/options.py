@@ -1,45 +1,80 @@
-"""The server's settings, apart from the engine's."""
+"""The server's own options. Each is declared on its field, as in `slipstream_engine.options`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+import click
+
+from slipstream_engine.options import Flag
 from slipstream_server.config.caps import Caps
-from slipstream_server.telemetry.logs import LogFormat
+from slipstream_server.config.parsing import parse_hosts, parse_key, parse_origins
 
-GenerationConfig = Literal["auto", "none"]
+LogFormat = Literal["text", "json"]
+_Port = Annotated[int, Flag(min=0, max=65535)]
+_File = Annotated[str, Flag(parse=click.Path(exists=True, dir_okay=False, resolve_path=True))]
+_Folder = Annotated[str, Flag(parse=click.Path(file_okay=False, writable=True, resolve_path=True))]
+_Key = Annotated[str, Flag(parse=parse_key, metavar="KEY")]
+_Secret = Annotated[str, Flag(parse=parse_key, metavar="SECRET")]
 
-# Longer than a proxy keeps an idle connection (600 s at Google's load balancers). If we closed
-# first, the proxy could send a request into a closing connection.
+# This is longer than a proxy keeps an idle connection (600 s at Google's load balancers). If the
+# server closed first, the proxy could send a request into a closing connection.
 KEEP_ALIVE_SECONDS = 620
-EXIT_SECONDS = 10  # After its drain, before a front end counts as stuck.
+EXIT_SECONDS = 10  # A front end that has not exited this long after its drain counts as stuck.
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerOptions(Caps):
+class ApiOptions:
+    """Where the server listens, and who may call it."""
+
     host: str = "127.0.0.1"
-    port: int = 8000
-    grpc_port: int = 9000
-    api_server_count: int | None = None
+    """The address to listen on. Beyond loopback, an API key is required."""
+    port: _Port = 8000
+    """The HTTP port. 0 picks a free one."""
+    grpc_port: _Port = 9000
+    """The gRPC port. 0 picks a free one."""
+    api_server_count: Annotated[int, Flag(min=1, max=64)] | None = None
+    """Front-end processes that share the ports. By default, one for two chips, and 1 on CPU."""
     served_model_name: str | None = None
-    chat_template: str | None = None
-    generation_config: GenerationConfig = "auto"
-    api_key: str | None = field(default=None, repr=False)
+    """The name that clients ask for. By default, MODEL."""
+    api_key: _Key | None = field(default=None, repr=False)
+    """The key that clients must send. SLIPSTREAM_API_KEY keeps it off the command line."""
     no_api_key: bool = False
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
-    allowed_origins: tuple[str, ...] = ()
-    allowed_hosts: tuple[str, ...] = ()
-    max_queued_requests: int = 1024
-    enable_prefix_caching: bool = True
-    start_timeout: float = 900
-    step_timeout: float = 300
-    heartbeat_timeout: float = 30
-    max_restarts: int = 5
-    shutdown_timeout: float = 30
-    stats_interval: float = 10
+    """Listen beyond loopback with no key, open to all."""
+    ssl_certfile: _File | None = None
+    """A PEM certificate chain, for TLS on both ports."""
+    ssl_keyfile: _File | None = None
+    """The certificate's private key. By default, read from --ssl-certfile."""
+    allowed_origins: Annotated[tuple[str, ...], Flag(parse=parse_origins, metavar="ORIGINS")] = ()
+    """Comma-separated sites whose pages may call the server (CORS), or *."""
+    allowed_hosts: Annotated[tuple[str, ...], Flag(parse=parse_hosts, metavar="NAMES")] = ()
+    """Comma-separated names for the server besides localhost and its addresses, or *.
+    By default, any with an API key, else none."""
+    profile_dir: _Folder | None = None
+    """Add /start_profile and /stop_profile, which write JAX profiles to this folder."""
     log_format: LogFormat = "text"
+    """Log readable lines, or one JSON object to a line."""
     enable_log_requests: bool = True
-    profile_dir: str | None = None
+    """Log a line for each request."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceOptions:
+    """How requests are prepared and replicas supervised. The `LLM` class takes these too."""
+
+    chat_template: Annotated[str, Flag(metavar="FILE")] | None = None
+    """A Jinja file or text, to replace the model's chat template."""
+    generation_config: Literal["auto", "none"] = "auto"
+    """Whether requests take their defaults from generation_config.json."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV cache of prompts' common prefixes."""
+    start_timeout: Annotated[float, Flag(min=1)] = 900
+    """Seconds without progress before a start counts as hung. Opening the chips gets a third."""
+    step_timeout: Annotated[float, Flag(min=1)] = 300
+    """Seconds before a step counts as hung."""
+    heartbeat_timeout: Annotated[float, Flag(min=2)] = 30
+    """Seconds before a silent replica or front end counts as frozen."""
+    max_restarts: Annotated[int, Flag(min=0)] = 5
+    """Consecutive restarts of one process before the server gives up."""
 
     @property
     def opening_timeout(self) -> float:
@@ -48,10 +83,36 @@ class ServerOptions(Caps):
 
     @property
     def host_timeout(self) -> float:
-        """For another host's silence. No supervisor of ours sees that machine vanish."""
+        """How long another host may be silent. No local supervisor sees that machine vanish."""
         return self.heartbeat_timeout / 2
 
 
+@dataclass(frozen=True, kw_only=True)
+class TrafficOptions:
+    """How a server queues, drains and reports its traffic."""
+
+    max_queued_requests: Annotated[int, Flag(min=0)] = 1024
+    """Completions that may wait at each replica."""
+    shutdown_timeout: Annotated[float, Flag(min=0)] = 30
+    """Seconds to finish running requests after SIGTERM."""
+    stats_interval: Annotated[float, Flag(min=0.1)] = 10
+    """Seconds between the log's throughput lines."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Caps, TrafficOptions, ServiceOptions, ApiOptions):
+    """All that a front end is told."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceOptions:
+    """Kept out of `ServerOptions`, so that no front end is given the secret."""
+
+    slice_secret: _Secret | None = field(default=None, repr=False)
+    """The secret that hosts prove to one another. By default, the API key, or on loopback one
+    that this user's processes share. SLIPSTREAM_SLICE_SECRET keeps it off the command line."""
+
+
 def default_front_ends(chips: int) -> int:
-    """One for two chips, so that the front ends stay ahead of even a small model."""
+    """One front end for two chips stays ahead of even a small model."""
     return max(1, chips // 2)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from slipstream_engine.contract import Executor, StepResult
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.platform import progress
+from slipstream_server.config.options import LogFormat
 from slipstream_server.multihost import wire
 from slipstream_server.multihost.member import Member
 from slipstream_server.multihost.peer import Link
@@ -19,7 +20,7 @@ from slipstream_server.processes.channel import frame
 from slipstream_server.processes.outbox import Outbox
 from slipstream_server.processes.spawn import beats, become_child
 from slipstream_server.processes.stages import reporting_stages
-from slipstream_server.telemetry.logs import LogFormat, start_logging
+from slipstream_server.telemetry.logs import start_logging
 
 MODULE = "slipstream_server.multihost.follower"  # Where it runs, its own name is __main__.
 

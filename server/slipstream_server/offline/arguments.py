@@ -11,14 +11,12 @@ from pydantic import Field
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server.api.openai.requests import ChatBody, GenerationBody
-from slipstream_server.config import flags
 from slipstream_server.config.caps import DEFAULT_CAPS
+from slipstream_server.config.flags import llm_flags
 from slipstream_server.service.request_model import parse
 from slipstream_server.service.sampling_params import SamplingParams
 
 Checked = TypeVar("Checked", bound=SamplingParams)
-
-_ONLY_FOR_SERVERS = ("max_queued_requests", "shutdown_timeout", "stats_interval")
 
 
 class CommonSettings(SamplingParams):
@@ -30,23 +28,20 @@ class PromptSettings(CommonSettings):
     add_special_tokens: bool = True
 
 
-# Tools, and what goes to the template.
+# The chat route's own keys: the tools, and the arguments of the template.
 CHAT_KEYWORDS = {*ChatBody.model_fields} - {*GenerationBody.model_fields}
 CHAT_KEYWORDS -= {"messages", "logprobs", "top_logprobs"}
 
 
 def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Each has the name and the values of a flag of `slipstream serve`. None means absent."""
-    command = click.Command(None)
-    for group in (flags.source_flags, flags.text_flags, flags.engine_flags, flags.running_flags):
-        group(command)
-    kinds = {str(x.name): x.type for x in command.params if x.name not in _ONLY_FOR_SERVERS}
-    _check_names(given, kinds, "an option")
+    """Checks each option as `slipstream serve` checks the flag of that name. None means absent."""
+    flags = llm_flags()
+    _check_names(given, flags, "an option")
     checked = {}
     for name, value in given.items():
         try:
-            if value is not None:  # As text, or click would take 1.5 and True for 1.
-                checked[name] = kinds[name].convert(str(value), None, None)
+            if value is not None:  # Click gets text, or it would read 1.5 and True as 1.
+                checked[name] = flags[name].type.convert(str(value), None, None)
         except click.BadParameter as error:
             raise ValueError(f"{name}: {error.message}") from None
     return checked
@@ -60,7 +55,7 @@ def check_settings(
 
 
 def _as_json(value: Any) -> Any:
-    """Tuples and NumPy's values, as the lists and numbers that they stand for."""
+    """Converts tuples and NumPy's values to plain lists and numbers."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -99,7 +94,7 @@ def _listed(given: Any, name: str) -> list[Any]:
 
 
 def _is_list(given: Any) -> bool:
-    """Or anything else with items in an order, such as an array or a generator."""
+    """Anything with items in an order counts, such as an array or a generator."""
     return isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | set)
 
 

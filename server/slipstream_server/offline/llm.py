@@ -1,7 +1,6 @@
 """The server's engine and service, called from Python."""
 
 import contextlib
-import dataclasses
 import os
 import sys
 import weakref
@@ -10,6 +9,7 @@ from typing import Any, Self, cast
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_server.config.flags import build_options
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, ServiceError
 from slipstream_server.launch.placement import assign_replicas
@@ -35,19 +35,11 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         given = arguments.check_options(options)
-
-        def fields_of(kind: type) -> dict[str, Any]:
-            return {x.name: given[x.name] for x in dataclasses.fields(kind) if x.name in given}
-
-        engine = EngineOptions(**fields_of(EngineOptions))
-        # A batch holds back its own prompts, so the queue need refuse none. Its size is the
-        # caller's own business.
-        server = ServerOptions(
-            **fields_of(ServerOptions),
-            max_queued_requests=sys.maxsize,
-            max_request_tokens=sys.maxsize,
-        )
-        source = SourceOptions(**fields_of(SourceOptions))
+        source, engine = build_options(SourceOptions, given), build_options(EngineOptions, given)
+        # A batch holds back its own prompts, so the queue need refuse none, and the caller may
+        # make a batch of any size.
+        unlimited = {"max_queued_requests": sys.maxsize, "max_request_tokens": sys.maxsize}
+        server = build_options(ServerOptions, given | unlimited)
         self._restarts = restarts = Restarts(server.max_restarts)
         opener = open_service(
             os.fspath(model), server, lambda found: assign_replicas(found, engine), source, restarts

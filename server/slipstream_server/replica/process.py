@@ -14,6 +14,7 @@ from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.contract import Executor, Fallback
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_server import worker
+from slipstream_server.config.options import LogFormat
 from slipstream_server.errors import Overloaded
 from slipstream_server.multihost.leader import Leader
 from slipstream_server.multihost.member import Member
@@ -26,7 +27,7 @@ from slipstream_server.processes.spawn import beats, become_child
 from slipstream_server.processes.stages import reporting_stages
 from slipstream_server.replica import wire
 from slipstream_server.replica.listener import visitors
-from slipstream_server.telemetry.logs import LogFormat, start_logging
+from slipstream_server.telemetry.logs import start_logging
 from slipstream_server.text.grammars.lark import CHECKING_STACK_BYTES
 
 MODULE = "slipstream_server.replica.process"  # Where it runs, its own name is __main__.

@@ -1,27 +1,27 @@
-"""The log's two forms. A line that belongs to a request carries its id, and never its text."""
+"""Text and JSON logs. A line about a request carries the request's id, and never its text."""
 
 import contextvars
 import datetime
 import json
 import logging
 import traceback
-from typing import Literal
 
 from slipstream_engine.platform.progress import log_to_stderr
-
-LogFormat = Literal["text", "json"]
+from slipstream_server.config.options import LogFormat
 
 REQUEST_LOGGER = "slipstream_server.requests"
 request_id = contextvars.ContextVar[str | None]("request_id", default=None)
 
 
-def start_logging(form: LogFormat, level: int = logging.INFO, *, requests: bool = False) -> None:
+def start_logging(
+    log_format: LogFormat, level: int = logging.INFO, *, requests: bool = False
+) -> None:
     log_to_stderr(level)
     for handler in logging.getLogger().handlers:
-        handler.setFormatter(_Json() if form == "json" else _Text())
+        handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.captureWarnings(True)
     logging.getLogger(REQUEST_LOGGER).setLevel(logging.INFO if requests else logging.WARNING)
-    # It warns of each malformed request, so a stranger could fill the log.
+    # Uvicorn warns of each malformed request, so any client could fill the log.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
 
 

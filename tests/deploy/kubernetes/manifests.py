@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from slipstream_server.cli.main import serve
+from slipstream_server.cli.serve import serve
 from tests.deploy.kubernetes import dockerfile
 
 FOLDER = dockerfile.ROOT / "deploy/kubernetes"

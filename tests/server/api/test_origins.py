@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from slipstream_engine.errors import SetupError
 from slipstream_server.api.ports import hold_ports, reserve_ports
-from slipstream_server.config.flags import address_flags
+from slipstream_server.config.flags import option_flags
 from slipstream_server.config.options import ServerOptions
 from tests.support import live
 
@@ -112,7 +112,9 @@ def test_the_name_in_host_stays_allowed_in_the_front_ends(start, names):
     [("A.example., b", "('a.example', 'b')"), ("a:80", "no port"), ("http://a", "is neither")],
 )
 def test_the_spellings_of_allowed_hosts(given, said):
-    command = click.command()(address_flags(lambda **flags: print(flags["allowed_hosts"])))
+    command = click.command()(
+        option_flags(ServerOptions)(lambda **flags: print(flags["allowed_hosts"]))
+    )
     assert said in CliRunner().invoke(command, ["--allowed-hosts", given]).output
 
 

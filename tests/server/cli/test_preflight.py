@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import presets
-from slipstream_server.cli import main, preflight
+from slipstream_server.cli import preflight
 from tests.support import live
 from tests.support.bucket import serve_bucket
 from tests.support.folders import copy_of
@@ -24,7 +24,7 @@ DUMMY = ["--load-format", "dummy"]
 
 def check(vm_type, *arguments, new=True):
     words = ["--type", vm_type, *["--new-vm"] * new, "--", *map(str, arguments)]
-    command = preflight.preflight_command(main.serve)
+    command = preflight.preflight
     result = CliRunner().invoke(command, words, standalone_mode=False, catch_exceptions=False)
     checked, *unchecked = result.output.splitlines()
     assert len(unchecked) <= 1
@@ -162,7 +162,7 @@ def test_a_bucket_is_checked_if_this_machine_can_read_it(tmp_path):
         with socket.create_server(("127.0.0.1", 0)) as silent:
             env["TENSORSTORE_GCS_HTTP_URL"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
             script = "from slipstream_server.cli import main, preflight as p\n"
-            script += "p._PATIENCE_SECONDS = 1; main.main()"
+            script += "p._TIMEOUT_SECONDS = 1; main.main()"
             result = subprocess.run(
                 [sys.executable, "-c", script, *words, "gs://bucket/run"],
                 env=os.environ | env,

@@ -11,7 +11,8 @@ import pytest
 from click.testing import CliRunner
 
 from slipstream_server.api.openai.examples import EXAMPLES
-from slipstream_server.config.flags import address_flags
+from slipstream_server.config.flags import option_flags
+from slipstream_server.config.options import ApiOptions
 from tests.support.tiny_model import BOS, EOS, TEMPLATE
 
 HI = [{"role": "user", "content": "hi"}]
@@ -169,5 +170,7 @@ def test_cors_is_off_until_origins_are_named(start):
     ],
 )
 def test_the_spellings_of_allowed_origins(given, said):
-    command = click.command()(address_flags(lambda **flags: print(flags["allowed_origins"])))
+    command = click.command()(
+        option_flags(ApiOptions)(lambda **flags: print(flags["allowed_origins"]))
+    )
     assert said in CliRunner().invoke(command, ["--allowed-origins", given] if given else []).output

@@ -1,0 +1,85 @@
+"""The `slipstream serve` command."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
+from slipstream_server.config.flags import build_options, option_flags
+from slipstream_server.config.options import ServerOptions, SliceOptions
+from slipstream_server.telemetry.logs import start_logging
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("model", envvar="SLIPSTREAM_MODEL")
+@option_flags(SourceOptions, EngineOptions, ServerOptions, HostOptions, SliceOptions)
+@click.pass_obj
+def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **flags: Any) -> None:
+    """Serve MODEL over OpenAI HTTP and JetStream gRPC.
+
+    MODEL is a Hugging Face name or folder, or the folder or gs:// path of a MaxText checkpoint, a
+    Gemma release or what `convert` wrote. With --load-format dummy, it may also be a config.json
+    or a preset such as llama-3-8b.
+
+    Each flag can also come from a variable: --grpc-port is SLIPSTREAM_GRPC_PORT.
+
+    \b
+    Example:
+      slipstream serve HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
+    """
+    if flags["api_key"] is None and "SLIPSTREAM_API_KEY" in os.environ:
+        raise click.UsageError("SLIPSTREAM_API_KEY is empty. To serve without a key, unset it")
+    if slice_secret is None and "SLIPSTREAM_SLICE_SECRET" in os.environ:
+        raise click.UsageError("SLIPSTREAM_SLICE_SECRET is empty. Give it a value, or unset it")
+    for number in (signal.SIGINT, signal.SIGTERM):  # The server replaces these once it is ready.
+        signal.signal(number, _abandon_start_up)
+    hosts = build_options(HostOptions, flags)
+    if hosts.node_rank >= hosts.nnodes:
+        raise click.UsageError(
+            f"--node-rank counts from 0, so it must be below --nnodes {hosts.nnodes}"
+        )
+    # These are imported late, so that --help is quick.
+    from slipstream_engine.checkpoints.locate import Checkpoint, find_model
+    from slipstream_server.launch.follower import follow
+    from slipstream_server.launch.multihost import member_of_slice
+    from slipstream_server.launch.placement import assign_replicas
+    from slipstream_server.launch.replicas import Assignment
+    from slipstream_server.launch.server import serve as launch
+    from slipstream_server.service.model_text import check_tokenizer
+
+    server, source = build_options(ServerOptions, flags), build_options(SourceOptions, flags)
+    engine = build_options(EngineOptions, flags)
+    start_logging(server.log_format)
+    for variable, value in ignored.items():
+        log.warning("Ignoring %s=%s, which is not a port", variable, value)
+    secret = slice_secret or server.api_key
+
+    def assign(found: Checkpoint) -> list[Assignment]:
+        if hosts.nnodes == 1:
+            return assign_replicas(found, engine)
+        check_tokenizer(found, engine)
+        return [Assignment(open_executor=member_of_slice(found, engine, hosts, secret))]
+
+    try:
+        if hosts.node_rank:
+            return follow(member_of_slice(find_model(model, source), engine, hosts, secret), server)
+        launch(model, server, assign, source)
+    except SetupError as error:
+        if server.log_format != "json":
+            raise
+        log.error("%s", error)
+        sys.exit(1)
+
+
+def _abandon_start_up(number: int, frame: object) -> None:
+    """Exits at once. JAX's import and its gc callback would swallow a KeyboardInterrupt."""
+    if sys.stderr.isatty():
+        os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # A progress bar may have hidden the cursor.
+    os._exit(128 + number)

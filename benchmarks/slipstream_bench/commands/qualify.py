@@ -114,14 +114,14 @@ def _run_and_keep(run: StageRunner, file: OutputFile) -> list[Result]:
     def save_so_far() -> None:
         """Saves after each stage, since a notebook or a spot VM can end without warning."""
         try:
-            save()
+            if not is_stream:
+                save()
         except SetupError as error:
             log.warning("%s", error)
 
     try:
-        if not is_stream:
-            save_so_far()
-        run.run(None if is_stream else save_so_far)
+        save_so_far()
+        run.run(save_so_far)
     finally:
         try:  # A closed pipe must not lose the file, nor a full disk the figures.
             click.echo(qualification_listing(run.results), err=is_stream)

@@ -28,7 +28,8 @@ _SLOTS, _QUEUE, _REPLICAS = 16, 8, 2
 _CAPACITY = _REPLICAS * (_SLOTS + _QUEUE)
 _PAGE, _PAGES, _LONG_ANSWER = 16, 24, 36
 _SUBJECTS = ("The sea", "A clock", "My cat", "Rain", "Iron", "Music", "Bread", "Paris")
-_QUIET_SECONDS = 300
+_WAVES = 20  # Each wave has 1,000 requests.
+_METRIC_TIMEOUT_SECONDS = 300
 _MEMORY_SHARE = 0.05  # Growth up to this counts as flat.
 _SPARE_FILES = 8  # A front end opens its sockets to the sandboxes only as it needs them.
 
@@ -38,7 +39,7 @@ class _Footprint(NamedTuple):
     files: int
 
 
-def soak(engine: EngineSpec, requests: int = 20_000) -> tuple[float, dict[str, float]]:
+def soak(engine: EngineSpec) -> tuple[float, dict[str, float]]:
     """Returns the number of faults, and the counts behind it."""
     config = engine.config
     page_bytes = _PAGE * config.layers * config.kv_heads * config.head_size * 2 * 4
@@ -53,14 +54,14 @@ def soak(engine: EngineSpec, requests: int = 20_000) -> tuple[float, dict[str, f
         "max_model_len": 8 * _PAGE,
         "kv_cache_memory_bytes": _PAGES * page_bytes,
         "heartbeat_timeout": 5,
-        "max_restarts": requests // 1000,  # On a fast machine, the kills look like a crash loop.
+        "max_restarts": _WAVES,  # On a fast machine, the kills would look like a crash loop.
     }
     launch, address = engine.launch(**flags).with_grpc()
     with servers.started(launch, engine.label) as server:
-        return uvloop.run(_run(server, address, requests))
+        return uvloop.run(_run(server, address))
 
 
-async def _run(server: Target, address: str, requests: int) -> tuple[float, dict[str, float]]:
+async def _run(server: Target, address: str) -> tuple[float, dict[str, float]]:
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with (
         aiohttp.ClientSession(server.url, connector=connector) as session,
@@ -72,7 +73,7 @@ async def _run(server: Target, address: str, requests: int) -> tuple[float, dict
         questions += [await client.learn(f"Describe: {x}", True, 8) for x in _SUBJECTS[:2]]
         # Shorter prompts can overtake this long one while it waits for pages.
         questions.append(await client.learn(", ".join(_SUBJECTS * 4), False, 8))
-        return await _Soak(server, session, client, questions).run(requests)
+        return await _Soak(server, session, client, questions).run()
 
 
 @dataclasses.dataclass
@@ -85,11 +86,11 @@ class _Soak:
     events: Counter[str] = dataclasses.field(default_factory=Counter)
     rng: random.Random = dataclasses.field(default_factory=lambda: random.Random(0))
 
-    async def run(self, requests: int) -> tuple[float, dict[str, float]]:
-        """Sends waves of 1,000 requests, and compares memory after the second and the last."""
-        waves, before = requests // 1000, []
-        for wave in range(waves):
-            harm = {2: "kills", 5: "freezes"}.get(wave % 6) if wave < waves - 2 else None
+    async def run(self) -> tuple[float, dict[str, float]]:
+        """Compares memory and open files after the second wave and after the last."""
+        before = []
+        for wave in range(_WAVES):
+            harm = {2: "kills", 5: "freezes"}.get(wave % 6) if wave < _WAVES - 2 else None
             await self._wave(harm)
             log.info("After %d requests: %s", self.outcomes.total(), dict(self.outcomes))
             if wave == 1:
@@ -104,7 +105,7 @@ class _Soak:
             "memory grew": any(y.megabytes > (1 + _MEMORY_SHARE) * x.megabytes for x, y in pairs),
             "files leaked": any(y.files > x.files + _SPARE_FILES for x, y in pairs),
             "nothing was moved": not metrics["requests_moved_total"],
-            "few were answered": finished < requests / 5,
+            "few were answered": finished < 1000 * _WAVES / 5,
             "nothing was preempted": not self.events["preemptions"],
             "the server counts other endings": not 0 <= unseen <= self.outcomes["hung up"],
         }
@@ -164,7 +165,7 @@ class _Soak:
         return [_Footprint(each.memory_info().rss / 1e6, each.num_fds()) for each in lasting]
 
     async def _await_metric(self, name: str, value: int) -> None:
-        for _ in range(10 * _QUIET_SECONDS):
+        for _ in range(10 * _METRIC_TIMEOUT_SECONDS):
             if (await self._metrics())[name] == value:
                 return
             await asyncio.sleep(0.1)

@@ -38,7 +38,7 @@ def host_costs(limits: Limits, call: CallShape | None) -> HostCosts:
     """Without a `call`, the steps' prices must include JAX's dispatch."""
     few, many = (loop_seconds(limits, count) for count in (_FEW, _MANY))
     each = max(0, (many - few) / (_MANY - _FEW))
-    each_request, each_token = _http_seconds()
+    each_token, each_request = _http_seconds()
     return HostCosts(
         step=max(0, few - each * _FEW),
         step_per_sequence=each,
@@ -100,11 +100,10 @@ def loop_seconds(limits: Limits, sequences: int) -> float:
 
 
 @functools.cache
-def _http_seconds() -> tuple[float, float]:
-    """Returns the front end's CPU time for a request, and for a token."""
+def _http_seconds() -> list[float]:
+    """Returns the front end's CPU time for a token, and for a request."""
     log.info("Measuring the front end's CPU time")
-    each_token, each_request = _event_seconds([_LONG_ANSWERS, _ONE_TOKEN_ANSWERS], over_grpc=False)
-    return each_request, each_token
+    return _event_seconds([_LONG_ANSWERS, _ONE_TOKEN_ANSWERS], over_grpc=False)
 
 
 def event_seconds(*, over_grpc: bool = False) -> float:

@@ -44,7 +44,7 @@ class StageRunner:
     def results(self) -> list[Result]:
         return [result for found in self._found for result in found]
 
-    def run(self, after_each: Callable[[], None] | None = None) -> None:
+    def run(self, after_each: Callable[[], None] = lambda: None) -> None:
         deadline = time.monotonic() + self._seconds
         for index, stage in enumerate(self._stages):
             left, name = deadline - time.monotonic(), f"[{index + 1}/{len(self._stages)}]"
@@ -55,8 +55,7 @@ class StageRunner:
             else:
                 log.info("%s %s, for up to %.0f s", name, stage.label, min(left, stage.limit))
                 self._run_stage(index, min(left, stage.limit))
-            if after_each:
-                after_each()
+            after_each()
 
     def _run_stage(self, index: int, seconds: float) -> None:
         stage, start = self._stages[index], time.monotonic()
@@ -76,7 +75,8 @@ class StageRunner:
                             checks[found.subject] = found
                             log.info("    %s: %s", found.verdict, check_text(found))
                         else:
-                            measured[type(found), getattr(found, "priced_by", None)] = found
+                            kind = type(found), getattr(found, "priced_by", None)
+                            measured[kind] = msgspec.structs.replace(found, label=stage.label)
                 ending, cause = "passed", ""
             except SubprocessTimeout as error:
                 ending, cause = "failed", str(error)
@@ -95,10 +95,7 @@ class StageRunner:
                     checks=tuple(checks.values()),
                     log=_last_lines(context.log_file, verdict),
                 )
-                labelled = (
-                    msgspec.structs.replace(x, label=stage.label) for x in measured.values()
-                )
-                self._found[index] = [redacted_result(x) for x in (record, *labelled)]
+                self._found[index] = [redacted_result(x) for x in (record, *measured.values())]
         log.info("    %s in %.0f s%s", verdict.upper(), record.seconds, cause and f": {cause}")
 
 

@@ -88,7 +88,6 @@ def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str
                 against = f"no ratio: {cause}"
             else:
                 against = ratio_text(ratio(speeds, baseline, paired=len(speeds) == len(baseline)))
-        cached = [run.total_cached_tokens for run in runs]
         memory = max(run.peak_memory_bytes or 0 for run in runs)
         yield {
             "Kind": MEASURED + ", partial" * any(run.partial for run in runs),
@@ -104,7 +103,7 @@ def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str
             "Per token, ms": number(median_of(run.median_tpot_ms for run in runs)),
             "Peak memory": format_bytes(memory) if memory else "",
             "Cost of a million": number(median_of(x.cost_per_million_output_tokens for x in runs)),
-            "Cached tokens": known(total(cached)),
+            "Cached tokens": known(total(run.total_cached_tokens for run in runs)),
             "Failed": sum(run.failed for run in runs) or "",
             "Doubts": doubt_names(runs),
         }

@@ -37,7 +37,7 @@ def ratio(
     if min(len(ours), len(theirs)) < 2:
         return Ratio(math.exp(middle), None)
     samples = [ours - theirs] if paired else [ours, theirs]
-    variances = [float(each.var(ddof=1)) / len(each) for each in samples]  # Of the means.
+    variances = [float(each.var(ddof=1)) / len(each) for each in samples]  # Variances of the means.
     margin = 0.0
     if variance := sum(variances):
         shares = zip(variances, samples, strict=True)

@@ -1,4 +1,4 @@
-"""An executor that computes nothing and only waits, so that a run measures the host's path.
+"""A mock executor, which sleeps instead of computing, so that a run measures only the host.
 
 `python -m slipstream_bench.targets.mock_executor REPLICAS STEP_SECONDS` serves with it.
 """
@@ -101,6 +101,7 @@ def main(kind: type[MockExecutor] = MockExecutor) -> None:
 
 
 if __name__ == "__main__":
-    from slipstream_bench.targets import mock_executor  # Under a name that the replicas can import.
+    # The replicas unpickle the executor by its module's name, which must not be `__main__`.
+    from slipstream_bench.targets import mock_executor
 
     mock_executor.main()

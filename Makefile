@@ -36,7 +36,8 @@ fuzz: .venv/installed-dev
 	$(BIN)/pytest tests/fuzz/check_openapi.py -rP
 
 # The rest of the TPU's checks: every option in the interpreter, and the compiler at full size.
-check-tpu: .venv/installed-dev
+# It installs libtpu, which no other target asks for on a machine without chips.
+check-tpu: .venv/installed-tpu
 	$(BIN)/pytest --require-libtpu -m slow -rP --show-capture=stdout tests/tpu $(ARGS)
 
 # The part of that which needs no libtpu.
@@ -95,9 +96,10 @@ $(BIN)/uv:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(SETUP) .venv dev
-	@# Only an index that has no libtpu for this machine is let off. Any other failure is one.
-	@$(SETUP) .venv tpu 2>.venv/libtpu.log || { \
-		grep -qE 'libtpu was not found in the package|no wheels with a matching platform' .venv/libtpu.log \
-		|| { cat .venv/libtpu.log; exit 1; }; \
-		echo "Warning: the package index offers no libtpu here, so its tests will be skipped."; }
 	touch $@ .venv/installed
+
+.venv/installed-tpu: .venv/installed-dev
+	@$(SETUP) .venv tpu || { \
+		echo "libtpu could not be installed. 'make check-interpreter' runs what needs none." >&2; \
+		exit 1; }
+	touch $@

@@ -2,7 +2,7 @@
 
 gcloud, sudo, systemctl, journalctl and the check on the user's machine are stand-ins.
 All else is what a VM would run: the upload, the installer, and the unit's command, on CPU and as a
-user made for it. The installer adds the `tpu` extra if libtpu could be installed for these tests.
+user made for it. The installer adds the `tpu` extra only if libtpu is installed for these tests.
 The tests are steps of one story, and run in order.
 """
 

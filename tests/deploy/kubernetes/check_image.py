@@ -1,6 +1,6 @@
 """The Dockerfile's commands make a folder that serves as the CPU pod would.
 
-`make test-kubernetes` runs this, as root. The `tpu` extra is added if libtpu could be installed
+`make test-kubernetes` runs this, as root. The `tpu` extra is added only if libtpu is installed
 for these tests.
 """
 

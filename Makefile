@@ -28,7 +28,7 @@ test-newest: $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv/newest --upgrade \
 		--editable '.[dev]' transformers
 	.venv/newest/bin/python -c 'import jax, transformers; print("JAX", jax.__version__)'
-	.venv/newest/bin/pytest $(QUICK) $(ARGS)
+	.venv/newest/bin/pytest $(QUICK) --default-xla-flags $(ARGS)
 
 # Ten minutes for each parser of ours, and schemathesis against a server on loopback.
 fuzz: .venv/installed-dev
@@ -83,8 +83,10 @@ protos: .venv/installed-dev
 		--grpc_python_out=protos protos/slipstream_protos/jetstream.proto
 
 # Moves every pin to the newest version that pyproject.toml allows.
+# ml-dtypes 0.7.0 is passed over: importing it takes 0.7 s, in every process that loads JAX.
 pins: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --extra tpu --universal --upgrade \
+	echo 'ml-dtypes!=0.7.0' | $(BIN)/uv pip compile --quiet pyproject.toml --constraints - \
+		--extra dev --extra tpu --universal --upgrade \
 		--python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 
 $(BIN)/uv:

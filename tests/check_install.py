@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 UV = Path(sys.executable).with_name("uv")
 
 
+@pytest.mark.usefixtures("default_xla_flags")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_serves(source, tiny_folder, tmp_path):
     def run(*command):

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import signal
@@ -11,7 +12,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.platform import devices
 from slipstream_engine.startup.load import load_executor
-from tests.support import tiny_model
+from tests.support import tiny_model, xla_flags
 
 HAS_LIBTPU = bool(importlib.util.find_spec("libtpu"))
 
@@ -23,12 +24,15 @@ def pytest_addoption(parser):
     parser.addoption("--tpu", action="store_true", help="run tests/tpu on real chips")
     parser.addoption("--fuzz-seconds", type=float, help="for each parser, on a fresh seed")
     parser.addoption("--require-libtpu", action="store_true", help="fail if it is not installed")
+    parser.addoption("--default-xla-flags", action="store_true", help="compile as users do, slowly")
 
 
 def pytest_configure(config):
     """Before anything starts JAX."""
     # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # JAX's tracing makes many small objects, and at the default threshold it collects very often.
+    gc.set_threshold(50_000)
     if config.getoption("require_libtpu") and not HAS_LIBTPU:
         raise pytest.UsageError("these tests need libtpu: install the `tpu` extra")
     if config.getoption("tpu"):
@@ -41,6 +45,15 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", 8)
     # Each device's interpreter blocks a thread of JAX's pool, which has only one for each core.
     os.environ["PJRT_NPROC"] = "32"
+    # OpenBLAS's threads spin in every process that imports NumPy.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    is_xdist_worker = hasattr(config, "workerinput")  # A worker inherits the flags.
+    if not is_xdist_worker and not config.getoption("default_xla_flags"):
+        xla_flags.compile_quickly()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imported modules stay for good, so no collection needs to visit them.
 
 
 def pytest_runtest_setup(item):
@@ -51,8 +64,17 @@ def pytest_runtest_setup(item):
 def pytest_terminal_summary(terminalreporter):
     if skipped := [x for x in terminalreporter.stats.get("skipped", []) if "libtpu" in x.keywords]:
         terminalreporter.write_line(
-            f"NOT CHECKED, for want of libtpu: {len(skipped)} tests", red=True
+            f"NOT CHECKED: libtpu is not installed, so tests that need it were skipped "
+            f"({len(skipped)}). `make check-tpu` installs it.",
+            red=True,
         )
+
+
+@pytest.fixture
+def default_xla_flags():
+    """What the test compiles, in its own process or another, is what users would get."""
+    with xla_flags.defaults():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from slipstream_engine.options import EngineOptions
 from slipstream_engine.startup.load import load_executor
 from slipstream_protos import jetstream_pb2 as pb
 from tests.reference import from_transformers
-from tests.support import live
+from tests.support import live, xla_flags
 
 REFERENCE = from_transformers()
 MODEL, PROSE = REFERENCE["model"], REFERENCE["prose"]
@@ -19,7 +19,7 @@ MODEL, PROSE = REFERENCE["model"], REFERENCE["prose"]
 @pytest.fixture(scope="module")
 def server():
     small = ["--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 16]
-    with live.as_process(MODEL, "--dtype", "float32", *small) as client:
+    with xla_flags.defaults(), live.as_process(MODEL, "--dtype", "float32", *small) as client:
         yield client
 
 
@@ -58,6 +58,7 @@ def test_grpc_gives_the_same_answer(server):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("default_xla_flags")
 def test_int8_stays_close_to_float32():
     """A guard on the small model. The stated bounds, on the larger one, are in summary.md."""
     small = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 2}

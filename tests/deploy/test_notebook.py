@@ -37,7 +37,6 @@ def test_it_installs_qualifies_and_serves(tiny_folder, tmp_path, monkeypatch, ca
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # For uv.
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "WARNING: could not determine the workers")
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # It compiles sooner.
     names = {}
     try:
         run_cells(

@@ -23,7 +23,7 @@ from tests.tpu.test_attention import CASES
 
 ROOT = str(Path(__file__).parents[2])
 INT8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
-pytestmark = pytest.mark.libtpu
+pytestmark = [pytest.mark.libtpu, pytest.mark.usefixtures("default_xla_flags")]
 
 
 def published(model, hardware, dtype, batch, context=2048):

@@ -49,6 +49,7 @@ def test_each_maxtext_layout_holds_the_same_weights(tmp_path, layout, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("default_xla_flags")
 @pytest.mark.parametrize("layout", MAXTEXT_LAYOUTS, ids=str)
 def test_smollm2_in_each_maxtext_layout_scores_as_transformers(tmp_path, layout):
     reference, interleaved = from_transformers(), layout["optimizer_state"] != layout["nnx"]

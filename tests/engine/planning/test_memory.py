@@ -80,6 +80,7 @@ def test_settings_that_cannot_work_are_named(tiny_folder, options, message):
         planned(tiny_folder, GIB, **options)
 
 
+@pytest.mark.usefixtures("default_xla_flags")
 @pytest.mark.parametrize("cache", ["auto", "int8"])
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.slow)])
 def test_scratch_is_within_the_plan_and_the_cache_is_never_copied(tiny_folder, kernels, cache):

@@ -25,14 +25,6 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles():
-    """Each host compiles at each of its starts, which is most of these tests' time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0", prepend=" ")
-        yield
-
-
 @pytest.fixture
 def port():
     return live.free_port_pair()

@@ -10,7 +10,7 @@ QUICK := -m "not slow" $(SPREAD)
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
 .PHONY: serve test test-slow check-tpu check-interpreter test-tpu test-install test-deploy
-.PHONY: test-kubernetes test-newest fuzz bench peers lint protos pins
+.PHONY: test-kubernetes test-newest fuzz bench peers lint reference protos pins
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
@@ -77,6 +77,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck --external-sources .ci/run benchmarks/*.sh deploy/*.sh deploy/client/*.sh
+
+# Writes the page of flags and metrics from their declarations.
+reference: .venv/installed
+	$(BIN)/python -m slipstream_server.cli.reference >docs/reference.md
 
 protos: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc -I protos --python_out=protos --pyi_out=protos \

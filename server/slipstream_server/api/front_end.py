@@ -40,7 +40,7 @@ async def listening(service: Service, ports: Ports, options: ServerOptions) -> A
         serve_grpc(service, grpc_address, options, shared=ports.shared),
         serve_http(service, ports.http, options),
     ):
-        reporting = asyncio.create_task(service.throughput.run(options.stats_interval))
+        reporting = asyncio.create_task(service.monitor.run(options.stats_interval))
         try:
             yield
         finally:

@@ -50,11 +50,11 @@ async def _serve(
         service.fail_all(Unavailable("the server was shut down"))
 
     if not seat.restarts:
-        service.metrics.load_time.set(time.monotonic() - setting.started)
+        service.metrics.model_load_seconds.set(time.monotonic() - setting.started)
     try:
         async with listening(service, reserve_ports(options, shared=seat.of > 1), options):
             if not seat.restarts:
-                service.metrics.start_up_time.set(time.monotonic() - setting.started)
+                service.metrics.start_up_seconds.set(time.monotonic() - setting.started)
             gc.freeze()  # Or each full collection would walk all that start-up made.
             gc.set_threshold(_YOUNG_OBJECTS)
             writer.write(frame(control.Ready()))

@@ -8,7 +8,7 @@ from slipstream_server.errors import GenerationFailed, ServiceError, Unavailable
 from slipstream_server.orchestrator.messages import Request, Update
 from slipstream_server.routing.router import Router
 from slipstream_server.service.generation import Delta, FinishReason, Generation
-from slipstream_server.telemetry.metrics import Metrics
+from slipstream_server.telemetry.metrics import FrontEndMetrics
 from slipstream_server.text.grammars.lark import unenforceable
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer, StopStrings
 from slipstream_server.text.tokenizers.tokenizer import Tokenizer
@@ -71,7 +71,7 @@ class RequestState:
 
 
 class OutputProcessor:
-    def __init__(self, router: Router, metrics: Metrics) -> None:
+    def __init__(self, router: Router, metrics: FrontEndMetrics) -> None:
         self._router = router
         self._metrics = metrics
         self._states: dict[int, RequestState] = {}  # By request id.
@@ -117,7 +117,7 @@ class OutputProcessor:
                 for state in lost:
                     state.retry()
                 self._router.move([state.request for state in lost])
-                self._metrics.moves.inc(len(lost))
+                self._metrics.requests_moved.inc(len(lost))
 
     def abort(self, ids: Iterable[int], reason: str | None) -> None:
         for request_id in ids:
@@ -134,18 +134,18 @@ class OutputProcessor:
     def _count_start(self, state: RequestState, queued_seconds: float) -> None:
         self._metrics.prompt_tokens.inc(state.prompt_tokens)
         if state.prompt_tokens:  # Only a prompt's first choice counts it.
-            self._metrics.prompt_length.observe(state.prompt_tokens)
-        self._metrics.queue_time.observe(queued_seconds)
-        self._metrics.time_to_first_token.observe(state.first_token_at - state.queued_at)
+            self._metrics.prompt_length_tokens.observe(state.prompt_tokens)
+        self._metrics.queue_seconds.observe(queued_seconds)
+        self._metrics.time_to_first_token_seconds.observe(state.first_token_at - state.queued_at)
 
     def _finish(self, request_id: int, reason: str) -> None:
         state, now = self._states.pop(request_id), time.monotonic()
         self._metrics.requests.labels(reason).inc()
-        self._metrics.duration.observe(now - state.queued_at)
-        self._metrics.output_length.observe(state.generated_tokens)
+        self._metrics.request_duration_seconds.observe(now - state.queued_at)
+        self._metrics.output_length_tokens.observe(state.generated_tokens)
         if state.generated_tokens > 1:
             gaps = state.generated_tokens - 1
-            self._metrics.time_per_token.observe((now - state.first_token_at) / gaps)
+            self._metrics.time_per_output_token_seconds.observe((now - state.first_token_at) / gaps)
 
     def _fail(self, generation: Generation, error: ServiceError) -> None:
         self.abort(generation.ids, "error")

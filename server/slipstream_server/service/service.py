@@ -9,6 +9,7 @@ from slipstream_engine.contract import EngineInfo
 from slipstream_server.config.caps import DEFAULT_CAPS, Caps
 from slipstream_server.errors import InvalidRequest, Overloaded, ServiceError, Unavailable
 from slipstream_server.orchestrator.messages import Vocabulary
+from slipstream_server.routing.monitor import ReplicaMonitor
 from slipstream_server.routing.router import Router
 from slipstream_server.service import request_log
 from slipstream_server.service.generation import Generation
@@ -18,8 +19,7 @@ from slipstream_server.service.input_processor import InputProcessor
 from slipstream_server.service.output_processor import OutputProcessor, RequestState
 from slipstream_server.service.pending import Pending
 from slipstream_server.service.thread_pool import ThreadPool
-from slipstream_server.telemetry.metrics import Metrics
-from slipstream_server.telemetry.throughput import Throughput
+from slipstream_server.telemetry.exporter import Exporter
 from slipstream_server.text.grammars.grammar_check import GrammarCheck
 from slipstream_server.text.templates.chat_template import ChatTemplate
 from slipstream_server.text.templates.control_tokens import MarkerGuard
@@ -50,8 +50,13 @@ class Service:
         self.replica_count = len(router.replicas)
         self.front_end_count = router.seat.of
         self.profile = router.profile
-        self.throughput = Throughput(router.replicas)
-        self.metrics = Metrics(router, self.throughput, model_name)
+        self.monitor = ReplicaMonitor(router)
+        self.exporter = Exporter(
+            model_name, self.monitor.read, front_ends=router.seat.of, restarts=router.seat.restarts
+        )
+        self.metrics = self.exporter.metrics
+        pages = sum(replica.limits.page_count for replica in router.replicas)
+        self.metrics.kv_cache_info.labels(self.limits.page_size, pages).set(1)
         self.template = template
         self.marker_guard = functools.cache(functools.partial(MarkerGuard, tokenizer, template))
         self.threads = ThreadPool()
@@ -119,7 +124,7 @@ class Service:
         if problem := self.problem:
             raise Unavailable(problem)
         if self._router.balancer.is_full:
-            self.metrics.refusals.inc()
+            self.metrics.requests_refused.inc()
             raise Overloaded("the queue is full (--max-queued-requests); try again shortly")
 
     async def generate(
@@ -152,7 +157,7 @@ class Service:
         try:
             await self._router.submit(requests)
         except BaseException as error:  # A refusal, or the caller was cancelled.
-            self.metrics.refusals.inc(isinstance(error, Overloaded))
+            self.metrics.requests_refused.inc(isinstance(error, Overloaded))
             self._outputs.abort(ids, None if isinstance(error, ServiceError) else "abort")
             raise
         request_log.attach(generation)

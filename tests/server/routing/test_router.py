@@ -161,7 +161,7 @@ def test_the_routers_counts_fall_to_zero_when_every_client_hangs_up(start):
 
 
 def test_each_replicas_speed_shows_in_the_metrics_and_the_log(start, caplog):
-    caplog.set_level(logging.INFO, "slipstream_server.telemetry.throughput")
+    caplog.set_level(logging.INFO, "slipstream_server.routing.monitor")
     server = start(shape=SHAPE, replicas=2, step_seconds=0.01, stats_interval=0.2)
     options = {"model": "org/tiny", "max_tokens": 390, "stream": True}
     with server.openai.completions.create(prompt=[1], **options):

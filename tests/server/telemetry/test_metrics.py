@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Gauge
 from prometheus_client.parser import text_string_to_metric_families
 
 from slipstream_protos import jetstream_pb2 as pb
+from slipstream_server.cli.reference import reference_page
 from slipstream_server.telemetry.metric_aliases import WithAliases
 from tests.support.live import wait_until
 
@@ -137,3 +138,10 @@ def test_a_scraper_gets_a_models_name_and_never_its_path(
     assert series(server, "vllm:num_requests_running")[0].labels == {"model_name": label}
     assert (model in server.fetch("/metrics")[1]) == (model == label)
     assert server.post(COMPLETE, model=model, prompt="a", max_tokens=1)[1]["model"] == model
+
+
+def test_the_reference_names_all_that_a_scrape_has(server):
+    page = reference_page()
+    for family in text_string_to_metric_families(server.fetch("/metrics")[1]):
+        name = family.name.removeprefix("slipstream_") + "_total" * (family.type == "counter")
+        assert f"`{name}`" in page

@@ -104,7 +104,7 @@ def _add_facts(app: FastAPI, service: Service, description: Description) -> None
 
 def _add_open_routes(app: FastAPI, service: Service, options: ServerOptions) -> None:
     """These need no key, so they show no path, and nothing that says whose the machine is."""
-    collector = service.metrics.collector(is_named=bool(options.served_model_name))
+    collector = service.exporter.with_aliases(is_named=bool(options.served_model_name))
 
     @app.head("/livez", include_in_schema=False)
     @app.get("/livez", summary="Liveness: whether this front end answers")

@@ -19,7 +19,8 @@ from slipstream_bench.results.files import collect
 from slipstream_bench.targets import servers
 from slipstream_bench.targets.mock_server import FIRST_TOKEN_SECONDS, GAP_SECONDS
 from slipstream_engine.errors import SetupError
-from slipstream_server.cli.command import SETTINGS, allow_open_files, run_command
+from slipstream_server.cli.command import SETTINGS, run_command
+from slipstream_server.processes.spawn import allow_open_files
 
 _STREAMS, _WAVES, _TOKENS = 256, 8, 64
 _TOLERANCE = 0.05

@@ -71,16 +71,22 @@ class Row(NamedTuple):
     history: History | None = None
 
 
+# By index among a plan's rows, the tokens that it may draw: token t is bit t % 8 of byte t // 8.
+Masks = Mapping[int, bytes]
+
+
 class StepPlan(NamedTuple):
+    """Every action of a device is a field here, so other hosts need nothing but the plan."""
+
+    # The model runs over these, and writes their keys and values to the pages. With none, the rows
+    # are those of the plan before.
     spans: tuple[Span, ...]
     rows: tuple[Row, ...]
     page_copies: tuple[tuple[int, int], ...] = ()  # (from, to), once the spans are written
     # Under LongRoPE, the slots whose spans take the long factors. Their pages hold no other keys.
     long_slots: tuple[int, ...] = ()
-
-
-# By index among a plan's rows, the tokens that it may draw: token t is bit t % 8 of byte t // 8.
-Masks = Mapping[int, bytes]
+    sample: bool = True  # False leaves the rows to a later plan, which brings their masks.
+    masks: Masks | None = None
 
 
 class Logprobs(NamedTuple):
@@ -91,7 +97,7 @@ class Logprobs(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """One entry for each row of the plan."""
+    """One entry for each row that was sampled."""
 
     tokens: list[int]
     logprobs: list[Logprobs | None]
@@ -147,16 +153,11 @@ class PendingStep(Protocol):
 
 
 class Executor(Protocol):
-    """Runs steps in the order given. Neither call waits for the device."""
-
     @property
     def limits(self) -> Limits: ...
 
     @property
     def info(self) -> EngineInfo: ...
 
-    def forward(self, plan: StepPlan) -> None:
-        """Runs the model over the plan's spans, and writes their keys and values to the pages."""
-
-    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
-        """Turns the rows of the last `forward` into tokens."""
+    def execute(self, plan: StepPlan) -> PendingStep:
+        """Queues a step behind the earlier ones, and does not wait for the device."""

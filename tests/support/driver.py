@@ -5,7 +5,8 @@ import itertools
 from types import SimpleNamespace
 
 from slipstream_engine.contract import Sampling
-from slipstream_server.orchestrator.loop import Orchestrator, OrchestratorOptions
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.orchestrator.loop import Orchestrator
 from slipstream_server.orchestrator.messages import Request
 
 _ids = itertools.count()
@@ -54,13 +55,12 @@ def run(executor, *waves, prefix_caching=True, vocabulary=None, **tighter_limits
     """
     narrowed = SimpleNamespace(
         limits=dataclasses.replace(executor.limits, **tighter_limits),
-        forward=executor.forward,
-        sample=executor.sample,
+        execute=executor.execute,
     )
-    options = OrchestratorOptions(max_queued_requests=10_000, prefix_caching=prefix_caching)
+    options = ServerOptions(max_queued_requests=10_000, enable_prefix_caching=prefix_caching)
     orchestrator = Orchestrator(narrowed, options)
     if vocabulary:
-        orchestrator.learn(vocabulary)
+        orchestrator.set_vocabulary(vocabulary)
     answers, unsent, stats = {}, list(waves), []
 
     def advance():
@@ -71,10 +71,10 @@ def run(executor, *waves, prefix_caching=True, vocabulary=None, **tighter_limits
         answers.update({each.id: Answer() for each in unsent[0]})
         orchestrator.submit(unsent.pop(0))
 
-    def receive(report):
-        stats.append(report.stats)
+    def receive(updates, latest):
+        stats.append(latest)
         assert len(stats) < 100_000, "the requests do not end"
-        for update in report.updates:
+        for update in updates:
             answers[update.request_id].add(update)
         advance()
 

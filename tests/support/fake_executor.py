@@ -70,6 +70,11 @@ class FakeExecutor:
         self._cache = {}
         self._last_tokens = {}
 
+    def execute(self, plan):
+        if plan.spans:
+            self.forward(plan)
+        return self.sample(plan) if plan.sample else None
+
     def forward(self, plan):
         self._check(plan)
         self.plans.append(plan)
@@ -92,14 +97,14 @@ class FakeExecutor:
         """What stands for a token's key and value."""
         return token
 
-    def sample(self, plan, masks=None):
+    def sample(self, plan):
         tokens, logprobs = [], []
         for index, row in enumerate(plan.rows):
             context = self._contexts[row.token_index]
             assert row.position == len(context) - 1
             token = row.target
             if token is None:
-                token = allowed_token(self.next_token(context), (masks or {}).get(index))
+                token = allowed_token(self.next_token(context), (plan.masks or {}).get(index))
                 self._last_tokens[row.slot] = token
             tokens.append(token)
             asked, logprob = row.sampling.logprobs, hashed_logprob(context, token)

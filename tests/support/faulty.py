@@ -24,7 +24,7 @@ class FaultyExecutor(mock_executor.MockExecutor):
             raise SetupError("the chip has gone")
         super().__init__(*arguments)
 
-    def sample(self, plan, masks=None):
+    def execute(self, plan):
         firsts = {span.slot: span.tokens[0] for span in plan.spans if span.start == 0}
         if RAISES in firsts.values():
             raise RuntimeError("the chip halted")
@@ -33,7 +33,7 @@ class FaultyExecutor(mock_executor.MockExecutor):
         if CRASHES in firsts.values():
             os._exit(7)
         time.sleep(0.3 * _is_there(SLOW_FILE))
-        step = super().sample(plan, masks)
+        step = super().execute(plan)
         for index, row in enumerate(plan.rows):
             if firsts.get(row.slot) == NOT_FINITE:
                 step.tokens[index] = NO_TOKEN

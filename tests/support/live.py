@@ -26,12 +26,11 @@ from slipstream_protos import jetstream_pb2_grpc
 from slipstream_server.api.front_end import listening
 from slipstream_server.api.ports import address_of, reserve_ports
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.launch.replicas import queueing_of
-from slipstream_server.processes.channel import read_frames
-from slipstream_server.processes.control import decode_report
-from slipstream_server.replica.listener import new_door
-from slipstream_server.replica.process import Start, serve_replica
-from slipstream_server.routing.replica_client import Replica
+from slipstream_server.processes.channel import Channel
+from slipstream_server.processes.control import FromChild
+from slipstream_server.processes.listener import Listener
+from slipstream_server.replica.process import Replica, ReplicaArguments
+from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.routing.router import Router
 from slipstream_server.service.generation_defaults import read_generation_defaults
 from slipstream_server.service.service import Service
@@ -145,17 +144,13 @@ class Client:
 
 def replica_in_thread(stack, executor, options):
     """What a replica's process runs, where a test can reach the executor. None restarts it."""
-    door = stack.enter_context(new_door())
-    stack.callback(door.inside.shutdown, socket.SHUT_RDWR)  # Wakes the thread that waits there.
+    listener = stack.enter_context(contextlib.closing(Listener()))
+    stack.callback(listener.server_end.shutdown, socket.SHUT_RDWR)  # It wakes the waiting thread.
     near, far = socket.socketpair()
-    start = Start(
-        open_executor=lambda: executor,
-        queueing=queueing_of(options),
-        step_timeout=options.step_timeout,
-    )
-    threading.Thread(target=serve_replica, args=(start, far, door.inside), daemon=True).start()
-    ready = decode_report(next(read_frames(stack.enter_context(near))))
-    return Replica(door.outside, ready.engine)
+    replica = Replica(ReplicaArguments(open_executor=lambda: executor, options=options), far)
+    threading.Thread(target=replica.run, args=[listener.server_end], daemon=True).start()
+    ready = stack.enter_context(Channel(near, FromChild)).receive()
+    return ReplicaClient(listener.client_end, ready.engine)
 
 
 @contextlib.contextmanager
@@ -177,7 +172,7 @@ def in_thread(
         **options,
     )
     tokenizer, stack = load_tokenizer(folder), contextlib.ExitStack()
-    router = Router([replica_in_thread(stack, x, options) for x in executors], queueing_of(options))
+    router = Router([replica_in_thread(stack, x, options) for x in executors], options)
     specials, defaults = tokenizer.special_tokens, read_generation_defaults(folder)
     template = ChatTemplate(folder, specials, options.chat_template, options.template_timeout)
     service = Service(model, tokenizer, template, router, defaults, options)

@@ -7,7 +7,8 @@ import click
 from slipstream_bench.commands import compare, engine, load, qualify, size, summary
 from slipstream_bench.common.progress import show_progress
 from slipstream_bench.load.generator import stop_signals
-from slipstream_server.cli.command import SETTINGS, allow_open_files, run_command
+from slipstream_server.cli.command import SETTINGS, run_command
+from slipstream_server.processes.spawn import allow_open_files
 
 
 @click.group(

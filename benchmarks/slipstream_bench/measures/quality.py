@@ -63,7 +63,7 @@ def logprobs_of(executor: JaxExecutor, ids: list[int]) -> Iterator[NDArray[np.fl
         tokens = tuple(ids[start : start + step])
         rows = tuple(Row(index, 0, start + index, Sampling()) for index in range(len(tokens)))
         plan = StepPlan((Span(0, start, tokens, pages),), rows, long_slots=long_slots)
-        executor.forward(plan)
+        executor.execute(plan._replace(sample=False))
         logits = executor.logits(plan).astype(np.float64)
         logits -= logits.max(axis=1, keepdims=True)
         yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))

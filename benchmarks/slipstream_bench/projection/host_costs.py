@@ -13,12 +13,13 @@ from slipstream_bench.projection.dispatch import CallShape, dispatch_seconds
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.targets import servers
 from slipstream_bench.targets.mock_executor import MockExecutor, MockStep
-from slipstream_engine.contract import Limits, Masks, PendingStep, Sampling, StepPlan
+from slipstream_engine.contract import Limits, PendingStep, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.sizes import ceil_div
-from slipstream_server.orchestrator.loop import Orchestrator, OrchestratorOptions
-from slipstream_server.orchestrator.messages import Report, Request
-from slipstream_server.processes.channel import frame
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.orchestrator.loop import Orchestrator
+from slipstream_server.orchestrator.messages import Request, Stats, Update
+from slipstream_server.processes.channel import encode
 from slipstream_server.replica import wire
 
 log = logging.getLogger(__name__)
@@ -58,17 +59,15 @@ class _PackingExecutor:
 
         self.limits, self._batch = limits, batch
 
-    def forward(self, plan: StepPlan) -> None:
+    def execute(self, plan: StepPlan) -> PendingStep:
         self._batch.pack_forward(plan, self.limits, sum(len(span.tokens) for span in plan.spans))
-
-    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
         if plan.rows and not self._batch.needs_processors(plan):
             self._batch.pack_sample(plan, self.limits, len(plan.rows))
         return MockStep(0, [1] * len(plan.rows))
 
 
 def loop_seconds(limits: Limits, sequences: int) -> float:
-    """Returns the mean time of a turn of the real loop, including the encoding of its report."""
+    """Returns the mean time of a turn of the real loop, including the encoding of its outputs."""
     roomy = dataclasses.replace(
         limits,
         max_model_len=max(limits.max_model_len, _PROMPT + _ANSWER),
@@ -77,14 +76,13 @@ def loop_seconds(limits: Limits, sequences: int) -> float:
         max_step_tokens=sequences * _PROMPT,
         page_count=sequences * ceil_div(_PROMPT + _ANSWER, limits.page_size) + sequences,
     )
-    options = OrchestratorOptions(max_queued_requests=0, prefix_caching=True)
-    orchestrator, times = Orchestrator(_PackingExecutor(roomy), options), []
+    orchestrator, times = Orchestrator(_PackingExecutor(roomy), ServerOptions()), []
 
-    def send(report: Report) -> None:
-        frame(wire.Stepped(report))
-        if report.updates:
+    def send(updates: list[Update], stats: Stats) -> None:
+        encode(wire.Outputs(updates, stats))
+        if updates:
             times.append(time.perf_counter())
-        if not report.stats.running:
+        if not stats.running:
             orchestrator.stop()
 
     orchestrator.submit(

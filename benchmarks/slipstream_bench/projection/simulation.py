@@ -1,7 +1,4 @@
-"""The real router's choices and the real scheduler's plans, against a clock that only adds up.
-
-Each replica goes round as the orchestrator does: it submits step n + 1, and then commits step n.
-"""
+"""The real router's choices and the real scheduler's plans, against a clock that only adds up."""
 
 import dataclasses
 import heapq
@@ -14,10 +11,11 @@ from typing import NamedTuple
 from slipstream_bench.load.prompts import Conversation
 from slipstream_bench.load.workload import Latency, Workload
 from slipstream_bench.results.records import HostCosts
+from slipstream_bench.targets.mock_executor import MockExecutor
 from slipstream_engine.contract import Limits, Sampling, StepPlan, StepResult
 from slipstream_engine.errors import SetupError
+from slipstream_server.orchestrator.engine_core import EngineCore
 from slipstream_server.orchestrator.messages import Request, Update
-from slipstream_server.orchestrator.scheduler import Scheduler
 from slipstream_server.routing.balancer import Balancer
 
 WAITING, IDLE = "waiting for the host", "idle"
@@ -67,12 +65,42 @@ def simulate(
     return _Simulation(deployment, workload, chats, progress).run()
 
 
-@dataclass
+class _SimulatedExecutor:
+    """Prices each step. Submitting a step and waiting for one move the replica's clock on."""
+
+    info = MockExecutor.info
+
+    def __init__(self, deployment: Deployment, seconds: Counter[str]) -> None:
+        self.limits = deployment.limits
+        self.now = self._device_free_at = 0.0
+        self._deployment, self._seconds = deployment, seconds
+
+    def execute(self, plan: StepPlan) -> "_SimulatedStep":
+        host, idle_from = self._deployment.host, max(self.now, self._device_free_at)
+        self.now += host.step + host.dispatch + host.step_per_sequence * len(plan.spans)
+        parts = self._deployment.price(plan)
+        self._seconds.update(parts)
+        self._seconds.update({WAITING: max(0, self.now - idle_from)})
+        self._device_free_at = max(self.now, self._device_free_at) + sum(parts.values())
+        return _SimulatedStep(self, self._device_free_at, len(plan.rows))
+
+
+class _SimulatedStep(NamedTuple):
+    executor: _SimulatedExecutor
+    done_at: float
+    rows: int
+
+    def result(self) -> StepResult:
+        self.executor.now = max(self.executor.now, self.done_at)
+        return StepResult([_TOKEN] * self.rows, [None] * self.rows)
+
+
 class _Replica:
-    scheduler: Scheduler
-    inbox: list[Request] = field(default_factory=list)
-    awake: bool = False
-    device_free_at: float = 0
+    def __init__(self, deployment: Deployment, seconds: Counter[str]) -> None:
+        self.executor = _SimulatedExecutor(deployment, seconds)
+        self.core = EngineCore(self.executor, prefix_caching=deployment.prefix_caching)
+        self.inbox: list[Request] = []
+        self.awake = False
 
 
 class _Simulation:
@@ -92,10 +120,8 @@ class _Simulation:
         self._balancer = Balancer(
             deployment.replicas, limits, queue=len(chats), prefix_caching=caching
         )
-        self._replicas = [
-            _Replica(Scheduler(limits, salt=b"", prefix_caching=caching))
-            for _ in range(deployment.replicas)
-        ]
+        self._seconds: Counter[str] = Counter()
+        self._replicas = [_Replica(deployment, self._seconds) for _ in range(deployment.replicas)]
         self._free_clients = workload.max_concurrency or len(chats)
         self._has_rate = workload.request_rate is not None
         self._due: deque[Conversation] = deque()
@@ -108,7 +134,6 @@ class _Simulation:
         self._sent: dict[int, float] = {}
         self._first_token: dict[int, float] = {}
         self._timings: list[Timing] = []
-        self._seconds: Counter[str] = Counter()
 
     def run(self) -> Simulated:
         self._resume(self._arrivals(), 0)
@@ -116,7 +141,7 @@ class _Simulation:
             self._now, _, activity = heapq.heappop(self._agenda)
             if (then := next(activity, None)) is not None:
                 self._resume(activity, then)
-        stats = [replica.scheduler.stats() for replica in self._replicas]
+        stats = [replica.core.scheduler.stats() for replica in self._replicas]
         seconds = {part: total / len(stats) for part, total in self._seconds.items()}
         return Simulated(
             duration=self._last_answer,
@@ -167,26 +192,15 @@ class _Simulation:
             self._resume(self._serve(replica), self._now)
 
     def _serve(self, replica: _Replica) -> Iterator[float]:
-        scheduler, host = replica.scheduler, self._deployment.host
-        running: tuple[float, int] | None = None  # When it ends, and its rows.
+        scheduler = replica.core.scheduler
         while replica.inbox or not scheduler.is_idle:
             for request in replica.inbox:
                 scheduler.add(request)
             replica.inbox.clear()
-            now, submitted = self._now, None
-            if plan := scheduler.plan():
-                now += host.step + host.dispatch + host.step_per_sequence * len(plan.spans)
-                parts = self._deployment.price(plan)
-                self._seconds.update(parts)
-                waited = max(0, now - max(self._now, replica.device_free_at))
-                self._seconds.update({WAITING: waited})
-                replica.device_free_at = max(now, replica.device_free_at) + sum(parts.values())
-                submitted = replica.device_free_at, len(plan.rows)
-            yield max(now, running[0]) if running else now
-            if running:
-                rows = running[1]
-                self._deliver(scheduler.commit(StepResult([_TOKEN] * rows, [None] * rows)))
-            running = submitted
+            replica.executor.now = self._now
+            updates = replica.core.turn()
+            yield replica.executor.now
+            self._deliver(updates)
         replica.awake = False
 
     def _deliver(self, updates: list[Update]) -> None:

@@ -79,6 +79,5 @@ def _scores(executor: Executor, ids: tuple[int, ...]) -> Iterator[float]:
     for start, end in zip(starts, [*starts[1:], count], strict=True):
         rows = (Row(at - start, 0, at, sampling, ids[at + 1]) for at in range(start, end))
         plan = StepPlan((Span(0, start, ids[start:end], pages),), tuple(rows))
-        executor.forward(plan)
-        for each in executor.sample(plan).result().logprobs:
+        for each in executor.execute(plan).result().logprobs:
             yield each.chosen if each else math.nan

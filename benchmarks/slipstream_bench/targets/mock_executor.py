@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from slipstream_engine.contract import EngineInfo, Limits, Masks, PendingStep, StepPlan, StepResult
+from slipstream_engine.contract import EngineInfo, Limits, PendingStep, StepPlan, StepResult
 from slipstream_engine.sizes import ceil_div
 
 SLOTS = 16
@@ -50,12 +50,11 @@ class MockExecutor:
         self._step_seconds = step_seconds
         self._busy_until = 0.0
 
-    def forward(self, plan: StepPlan) -> None:
+    def execute(self, plan: StepPlan) -> PendingStep:
         tokens = sum(len(span.tokens) for span in plan.spans)
-        cost = self._step_seconds * (1 + tokens / _TOKENS_PER_FIXED_COST)
-        self._busy_until = max(self._busy_until, time.monotonic()) + cost
-
-    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
+        if tokens:
+            cost = self._step_seconds * (1 + tokens / _TOKENS_PER_FIXED_COST)
+            self._busy_until = max(self._busy_until, time.monotonic()) + cost
         return MockStep(self._busy_until, [row.position for row in plan.rows])
 
 

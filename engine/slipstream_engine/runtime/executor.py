@@ -59,11 +59,12 @@ class JaxExecutor:
         self._none_banned = {size: _zeros(programs.banned_type(model, size)) for size in steered}
         self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
 
-    def forward(self, plan: StepPlan) -> None:
-        self._forward(plan, sum(len(span.tokens) for span in plan.spans))
-
-    def sample(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
-        return self._sample(plan, masks, len(plan.rows))
+    def execute(self, plan: StepPlan) -> PendingStep:
+        if plan.spans:
+            self._forward(plan, sum(len(span.tokens) for span in plan.spans))
+        if not (plan.sample and plan.rows):
+            return _Pending(functools.partial(_no_rows, self._hidden))
+        return self._sample(plan, plan.masks, len(plan.rows))
 
     def warm_up(self) -> None:
         """Runs every program once, since one may get its memory only when it first runs.
@@ -110,8 +111,6 @@ class JaxExecutor:
             self._cache = copy(self._cache, np.array(pair, np.int32))
 
     def _sample(self, plan: StepPlan, masks: Masks | None, rows: int) -> PendingStep:
-        if not plan.rows:
-            return _Pending(functools.partial(_no_rows, self._hidden))
         steers = masks or batch.needs_processors(plan)
         size, program = self._smallest("steer" if steers else "sample", rows)
         packed = batch.pack_sample(plan, self.limits, size)

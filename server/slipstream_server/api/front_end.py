@@ -1,20 +1,32 @@
-"""One front end, from its links to the replicas to the end of its drain."""
+"""One front end, from its connections to the replicas to the end of its drain."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 
+from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_server.api.grpc.server import serve_grpc
 from slipstream_server.api.openai.server import serve_http
 from slipstream_server.api.ports import Ports, address_of, listen
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.launch.replicas import queueing_of
-from slipstream_server.routing.balancer import ALONE, Seat
-from slipstream_server.routing.replica_client import Replica
+from slipstream_server.routing.balancer import ONLY_FRONT_END, FrontEndRank
+from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.routing.router import Router
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.model_text import ModelText
 from slipstream_server.service.service import Service
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontEndArguments:
+    """What the supervisor passes to every front end."""
+
+    model: str
+    checkpoint: Checkpoint
+    defaults: GenerationDefaults
+    options: ServerOptions  # It has the ports that were reserved.
+    started: float
 
 
 def make_service(
@@ -22,10 +34,10 @@ def make_service(
     text: ModelText,
     defaults: GenerationDefaults,
     options: ServerOptions,
-    replicas: Sequence[Replica],
-    seat: Seat = ALONE,
+    replicas: Sequence[ReplicaClient],
+    front_end: FrontEndRank = ONLY_FRONT_END,
 ) -> Service:
-    router, name = Router(replicas, queueing_of(options), seat), options.served_model_name or model
+    router, name = Router(replicas, options, front_end), options.served_model_name or model
     return Service(name, text.tokenizer, text.template, router, defaults, options)
 
 

@@ -1,24 +1,23 @@
-"""A front end's process. It reads the tokenizer while the replicas load, and then takes orders."""
+"""A front end's process. It reads the tokenizer while the replicas load, and then serves."""
 
 import asyncio
 import gc
 import logging
-import socket
+import threading
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
 import uvloop
 
 from slipstream_engine.errors import SetupError
-from slipstream_server.api.front_end import listening, make_service
+from slipstream_server.api.front_end import FrontEndArguments, listening, make_service
 from slipstream_server.api.ports import reserve_ports
 from slipstream_server.errors import Unavailable
-from slipstream_server.launch.front_ends import Setting
 from slipstream_server.processes import control
-from slipstream_server.processes.channel import frame, take_frames
+from slipstream_server.processes.heartbeat import start_heartbeat
 from slipstream_server.processes.spawn import become_child
-from slipstream_server.routing.balancer import Seat
-from slipstream_server.routing.replica_client import Replica
+from slipstream_server.routing.balancer import FrontEndRank
+from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.service.model_text import ModelText, read_text_of
 from slipstream_server.telemetry.logs import start_logging
 
@@ -27,65 +26,57 @@ _YOUNG_OBJECTS = 20_000
 
 
 async def _serve(
-    setting: Setting,
-    seat: Seat,
+    arguments: FrontEndArguments,
+    front_end: FrontEndRank,
     text: ModelText,
-    supervisor: socket.socket,
-    doors: Sequence[socket.socket],
+    supervisor: control.SupervisorChannel,
+    replicas: Sequence[ReplicaClient],
 ) -> None:
-    reader, writer = await asyncio.open_unix_connection(sock=supervisor)
-    orders, options = _orders(reader), setting.options
-    if not isinstance(opening := await anext(orders, None), control.Open):
-        return
-    replicas = list(map(Replica, doors, opening.engines))  # A fallback leaves doors to spare.
-    service = make_service(setting.model, text, setting.defaults, options, replicas, seat)
+    options, loop = arguments.options, asyncio.get_running_loop()
+    service = make_service(arguments.model, text, arguments.defaults, options, replicas, front_end)
 
-    async def beat() -> None:  # From the event loop, so that it stops if that does.
-        while not writer.is_closing():
-            writer.write(frame(control.Beat()))
-            await asyncio.sleep(control.BEAT_SECONDS)
+    def loop_responds() -> bool:
+        """Blocks while the event loop does, so that the heartbeats stop too."""
+        responded = threading.Event()
+        loop.call_soon_threadsafe(responded.set)
+        return responded.wait()
 
-    async def cut_short() -> None:
-        await anext(orders, None)
-        service.fail_all(Unavailable("the server was shut down"))
-
-    if not seat.restarts:
-        service.metrics.model_load_seconds.set(time.monotonic() - setting.started)
+    if not front_end.restarts:
+        service.metrics.model_load_seconds.set(time.monotonic() - arguments.started)
     try:
-        async with listening(service, reserve_ports(options, shared=seat.of > 1), options):
-            if not seat.restarts:
-                service.metrics.start_up_seconds.set(time.monotonic() - setting.started)
-            gc.freeze()  # Or each full collection would walk all that start-up made.
+        async with listening(service, reserve_ports(options, shared=front_end.count > 1), options):
+            if not front_end.restarts:
+                service.metrics.start_up_seconds.set(time.monotonic() - arguments.started)
+            gc.freeze()  # Each full collection would otherwise walk all that start-up made.
             gc.set_threshold(_YOUNG_OBJECTS)
-            writer.write(frame(control.Ready()))
-            tasks = [asyncio.create_task(beat())]
-            await anext(orders, None)
-            tasks.append(asyncio.create_task(cut_short()))
+            supervisor.send(control.Ready())
+            start_heartbeat(supervisor, loop_responds)
+            await loop.run_in_executor(None, supervisor.receive)  # A first `Drain` ends the block.
+            second_drain = loop.run_in_executor(None, supervisor.receive)
+            second_drain.add_done_callback(
+                lambda _: service.fail_all(Unavailable("the server was shut down"))
+            )
     except SetupError as error:
-        writer.write(frame(control.Failed(str(error))))
-    writer.close()
-    await writer.wait_closed()
-
-
-async def _orders(reader: asyncio.StreamReader) -> AsyncIterator[control.Order]:
-    received = bytearray()
-    while chunk := await reader.read(2**16):
-        received += chunk
-        for body in take_frames(received):
-            yield control.decode_order(body)
+        supervisor.send(control.Failed(str(error)))
+    finally:
+        supervisor.close()  # This ends the thread that is waiting for a message.
 
 
 def main() -> None:
-    (setting, seat), (supervisor, *doors) = become_child()
-    options = setting.options
-    start_logging(options.log_format, logging.ERROR)  # The supervisor has read these, and said so.
+    (arguments, front_end), (connection, *listeners) = become_child()
+    options = arguments.options
+    supervisor = control.SupervisorChannel(connection, control.FromSupervisor)
+    start_logging(options.log_format, logging.ERROR)  # The supervisor has logged these warnings.
     try:
-        text = read_text_of(setting.checkpoint, options.chat_template, options)
+        text = read_text_of(arguments.checkpoint, options.chat_template, options)
     except SetupError as error:
-        return supervisor.sendall(frame(control.Failed(str(error))))
-    level = logging.INFO if seat.number == 0 else logging.WARNING
+        return supervisor.send(control.Failed(str(error)))
+    level = logging.INFO if front_end.rank == 0 else logging.WARNING
     start_logging(options.log_format, level, requests=options.enable_log_requests)
-    uvloop.run(_serve(setting, seat, text, supervisor, doors))
+    if isinstance(message := supervisor.receive(), control.OpenPorts):
+        # After a fallback to one replica, there are listeners to spare.
+        replicas = list(map(ReplicaClient, listeners, message.engines))
+        uvloop.run(_serve(arguments, front_end, text, supervisor, replicas))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """What our commands have in common: a mistake ends in one line, not a traceback."""
 
-import contextlib
-import resource
 import sys
 from typing import NoReturn
 
@@ -24,14 +22,6 @@ def run_command(command: click.Command) -> NoReturn:
         _fail(command, str(error), 1)
     except click.Abort:
         sys.exit(130)
-
-
-def allow_open_files() -> int:
-    """Raises the limit, often 1,024, as far as is allowed: each stream is a connection."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _fail(command: click.Command, message: str, status: int) -> NoReturn:

@@ -7,36 +7,29 @@ from collections.abc import Collection, Sequence
 from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.contract import PROGRAM_FAULT_WARNING, Fallback
 from slipstream_engine.errors import SetupError
-from slipstream_server.config.options import ServerOptions
-from slipstream_server.launch.replicas import Assignment, replica_roles
-from slipstream_server.processes.control import Engine
+from slipstream_server.launch.replicas import Assignment, replica_specs
+from slipstream_server.processes.control import LoadedEngine
 from slipstream_server.processes.supervisor import Child, Supervisor
-from slipstream_server.replica.listener import Door
 
 log = logging.getLogger(__name__)
 
 
 def start_replicas(
-    supervisor: Supervisor,
-    assignments: Sequence[Assignment],
-    doors: Sequence[Door],
-    options: ServerOptions,
-    identity: ModelIdentity,
-) -> list[Engine]:
-    """What each has loaded, once all are ready. If they become one, it has the first door."""
+    supervisor: Supervisor, assignments: Sequence[Assignment], identity: ModelIdentity
+) -> list[LoadedEngine]:
+    """Returns what each has loaded. After a fallback to one replica, it has the first listener."""
     taken: dict[Fallback, str] = {}
     while True:
-        roles = replica_roles(assignments, doors[: len(assignments)], options, identity, taken)
-        replicas = list(map(supervisor.add, roles))
+        specs = replica_specs(supervisor, assignments, identity, taken)
+        replicas = list(map(supervisor.add, specs))
         try:
             supervisor.await_ready(replicas)
             break
         except SetupError as error:
-            if (culprit := supervisor.culprit) not in replicas:
+            if not (child := supervisor.failed_at_start) or child not in replicas:
                 raise
-            assert culprit
-            failed = assignments[replicas.index(culprit)]
-            kind, warning, assignments = _next_fallback(assignments, failed, culprit, taken, error)
+            failed = assignments[replicas.index(child)]
+            kind, warning, assignments = _next_fallback(assignments, failed, child, taken, error)
         log.warning("%s", warning)
         taken[kind] = warning
         supervisor.remove(replicas)
@@ -48,14 +41,14 @@ def start_replicas(
 def _next_fallback(
     assignments: Sequence[Assignment],
     failed: Assignment,
-    culprit: Child,
+    child: Child,
     taken: Collection[Fallback],
     error: SetupError,
 ) -> tuple[Fallback, str, list[Assignment]]:
-    """What to give up, the warning, and the replicas to try next. Or else it raises the error."""
-    stage = culprit.stage
+    """Returns what to give up, the warning and the replicas to try next, or raises the error."""
+    stage = child.stage
     # An error in the check may mean a halted chip. A later one has had its fallbacks already.
-    in_a_kernel = stage.checks_kernels or (stage.runs_programs and not culprit.gave_a_cause)
+    in_a_kernel = stage.checks_kernels or (stage.runs_programs and not child.gave_a_cause)
     if in_a_kernel and failed.open_with_xla:
         warning = f"Starting again with XLA's attention, which is slower, since {error}"
         return "kernels", warning, list(map(_with_xla, assignments))
@@ -80,7 +73,7 @@ def _with_xla(assignment: Assignment) -> Assignment:
     )
 
 
-def _warn_for_other_replicas(engines: Sequence[Engine]) -> None:
+def _warn_for_other_replicas(engines: Sequence[LoadedEngine]) -> None:
     """Only the first replica has logged its own warnings."""
     said: set[str] = set()
     for index, engine in enumerate(engines):

@@ -1,4 +1,4 @@
-"""The front ends, as jobs for a supervisor. The kernel spreads connections over them."""
+"""How to start the front ends. They share the ports, and the kernel spreads clients over them."""
 
 import contextlib
 import fcntl
@@ -6,52 +6,41 @@ import functools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from slipstream_engine.checkpoints.locate import Checkpoint
-from slipstream_server.config.options import ServerOptions
-from slipstream_server.processes.supervisor import Child, Role
-from slipstream_server.replica.listener import Door
-from slipstream_server.routing.balancer import Seat
-from slipstream_server.service.generation_defaults import GenerationDefaults
+from slipstream_server.api.front_end import FrontEndArguments
+from slipstream_server.processes.listener import Listener
+from slipstream_server.processes.supervisor import Child, ChildSpec
+from slipstream_server.routing.balancer import FrontEndRank
 
 MODULE = "slipstream_server.api.process"
-_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # The client reads it as it is imported.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setting:
-    """What all front ends have in common."""
+def front_end_specs(
+    common: FrontEndArguments, listeners: Sequence[Listener], count: int, metrics: str | None
+) -> list[ChildSpec]:
+    """`metrics` is the folder in which several front ends add up their metrics."""
 
-    model: str
-    checkpoint: Checkpoint
-    defaults: GenerationDefaults
-    options: ServerOptions  # With the ports that were reserved.
-    started: float
+    def arguments(rank: int, child: Child) -> tuple[FrontEndArguments, FrontEndRank]:
+        return common, FrontEndRank(rank, count, child.restarts)
 
-
-@contextlib.contextmanager
-def front_end_roles(setting: Setting, doors: Sequence[Door], count: int) -> Iterator[list[Role]]:
-    def start(index: int, child: Child) -> tuple[Setting, Seat]:
-        return setting, Seat(index, count, child.restarts)
-
-    # Or gRPC would write a line of its own for each stranger's failed TLS handshake.
-    quiet = {"GRPC_VERBOSITY": os.environ.get("GRPC_VERBOSITY", "ERROR")}
-    with _metrics_folder() if count > 1 else contextlib.nullcontext() as folder:
-        yield [
-            Role(
-                name=f"front end {index}",
-                module=MODULE,
-                start=functools.partial(start, index),
-                sockets=[door.outside for door in doors],
-                environment=quiet | ({_METRICS_VARIABLE: folder} if folder else {}),
-            )
-            for index in range(count)
-        ]
+    # By default gRPC writes a line of its own for each stranger's failed TLS handshake.
+    environment = {"GRPC_VERBOSITY": os.environ.get("GRPC_VERBOSITY", "ERROR")}
+    if metrics:
+        environment["PROMETHEUS_MULTIPROC_DIR"] = metrics  # Its client reads this on import.
+    return [
+        ChildSpec(
+            name=f"front end {rank}",
+            module=MODULE,
+            arguments=functools.partial(arguments, rank),
+            sockets=[listener.client_end for listener in listeners],
+            environment=environment,
+        )
+        for rank in range(count)
+    ]
 
 
 @contextlib.contextmanager
-def _metrics_folder() -> Iterator[str]:
+def metrics_folder() -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="slipstream-metrics-") as folder:
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""The replicas, as jobs for a supervisor."""
+"""How to start the replicas."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -6,12 +6,9 @@ from dataclasses import dataclass, field
 
 from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.contract import Executor, Fallback
-from slipstream_server.config.options import ServerOptions
 from slipstream_server.multihost.member import Member
-from slipstream_server.orchestrator.loop import OrchestratorOptions
-from slipstream_server.processes.supervisor import Child, Role
-from slipstream_server.replica.listener import Door
-from slipstream_server.replica.process import MODULE, Start
+from slipstream_server.processes.supervisor import Child, ChildSpec, Supervisor
+from slipstream_server.replica.process import MODULE, ReplicaArguments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +16,9 @@ class Assignment:
     """What one replica is to serve, and where."""
 
     open_executor: Callable[[], Executor] | Member  # It is called in the replica's process.
-    environment: Mapping[str, str] = field(default_factory=dict)  # Added to ours.
+    environment: Mapping[str, str] = field(default_factory=dict)  # These are added to ours.
     cpus: frozenset[int] | None = None
-    chips: int = 0  # Zero on a CPU.
+    chips: int = 0  # It is zero on a CPU.
     # If this replica cannot open its chips, one takes the place of all, or the user gets advice.
     fallback: "Assignment | None" = None
     remedy: str = ""
@@ -29,47 +26,37 @@ class Assignment:
     open_with_xla: Callable[[], Executor] | None = None
 
 
-def queueing_of(options: ServerOptions) -> OrchestratorOptions:
-    return OrchestratorOptions(
-        max_queued_requests=options.max_queued_requests,
-        prefix_caching=options.enable_prefix_caching,
-    )
-
-
-def replica_roles(
+def replica_specs(
+    supervisor: Supervisor,
     assignments: Sequence[Assignment],
-    doors: Sequence[Door],
-    options: ServerOptions,
     identity: ModelIdentity,
     fallbacks: Mapping[Fallback, str],
-) -> list[Role]:
+) -> list[ChildSpec]:
     """`identity` is the very object in the checkpoint that the assignments open."""
+    options = supervisor.options
 
-    def start(index: int, child: Child) -> Start:
-        return Start(
+    def arguments(index: int, child: Child) -> ReplicaArguments:
+        return ReplicaArguments(
             open_executor=assignments[index].open_executor,
             identity=identity,
-            queueing=queueing_of(options),
-            step_timeout=options.step_timeout,
-            host_timeout=options.host_timeout,
+            options=options,
             cpus=assignments[index].cpus,
-            log_format=options.log_format,
             quiet=index > 0 and not child.restarts,
             fallbacks=dict(fallbacks),
             restarts=child.restarts,
-            context=child.engine.limits.max_model_len if child.engine else 0,
+            promised_context=child.engine.limits.max_model_len if child.engine else 0,
         )
 
     return [
-        Role(
+        ChildSpec(
             name=f"replica {index}",
             module=MODULE,
-            start=functools.partial(start, index),
-            sockets=[door.inside],
+            arguments=functools.partial(arguments, index),
+            sockets=[supervisor.listeners[index].server_end],
             environment=assignment.environment,
             identity=identity,
             start_timeout=options.start_timeout,
             opening_timeout=options.opening_timeout,
         )
-        for index, (assignment, door) in enumerate(zip(assignments, doors, strict=True))
+        for index, assignment in enumerate(assignments)
     ]

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import math
-import signal
 import time
 from collections.abc import Callable, Sequence
 
@@ -13,22 +11,23 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
 from slipstream_engine.platform import host
 from slipstream_engine.sizes import format_bytes
+from slipstream_server.api.front_end import FrontEndArguments
 from slipstream_server.api.ports import address_of, hold_ports, reserve_ports
 from slipstream_server.api.tls import tls_context
-from slipstream_server.cli.command import allow_open_files
-from slipstream_server.config.options import EXIT_SECONDS, ServerOptions, default_front_ends
+from slipstream_server.config.options import ServerOptions, default_front_ends
 from slipstream_server.launch.fallbacks import start_replicas
-from slipstream_server.launch.front_ends import Setting, front_end_roles
+from slipstream_server.launch.front_ends import front_end_specs, metrics_folder
 from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes import control
-from slipstream_server.processes.supervisor import Child, Supervisor
-from slipstream_server.replica.listener import new_door
+from slipstream_server.processes.shutdown import Shutdown
+from slipstream_server.processes.spawn import allow_open_files
+from slipstream_server.processes.supervisor import Supervisor
 from slipstream_server.service.model_text import defaults_of, read_model
 
 log = logging.getLogger(__name__)
 
 _FILES_OF_OUR_OWN = 64
-_FILES_A_CLIENT = 2.1  # One for each port, and some for the connections that are refused.
+_FILES_A_CLIENT = 2.1  # A client may use both ports, and refused connections take a few more.
 
 
 def serve(
@@ -50,73 +49,47 @@ def serve(
     # With no file left, a front end could not reach a replica.
     fitting = max(1, int((open_files - _FILES_OF_OUR_OWN) / _FILES_A_CLIENT))
     options = dataclasses.replace(options, max_connections=min(options.max_connections, fitting))
-    with contextlib.ExitStack() as stack:
-        options = stack.enter_context(hold_ports(ports, options, shared=count > 1))
-        doors = [stack.enter_context(new_door()) for _ in assignments]
-        setting = Setting(
+    with (
+        hold_ports(ports, options, shared=count > 1) as options,
+        metrics_folder() if count > 1 else contextlib.nullcontext() as folder,
+        Supervisor(options) as supervisor,
+    ):
+        arguments = FrontEndArguments(
             model=model, checkpoint=checkpoint, defaults=defaults, options=options, started=started
         )
-        roles = stack.enter_context(front_end_roles(setting, doors, count))
-        supervisor = stack.enter_context(
-            Supervisor(
-                max_restarts=options.max_restarts, heartbeat_timeout=options.heartbeat_timeout
-            )
-        )
-        front_ends = list(map(supervisor.add, roles))
-        engines = start_replicas(supervisor, assignments, doors, options, checkpoint.identity)
+        listeners = [supervisor.listeners[index] for index in range(len(assignments))]
+        front_ends = list(map(supervisor.add, front_end_specs(arguments, listeners, count, folder)))
+        engines = start_replicas(supervisor, assignments, checkpoint.identity)
         for front_end in front_ends:
-            front_end.greeting = control.Open(engines)
-            front_end.tell(front_end.greeting)
+            front_end.first_message = control.OpenPorts(engines)
+            front_end.send(front_end.first_message)
         supervisor.await_ready(front_ends)
-        supervisor.is_starting = False
-        shutdown = _Shutdown(supervisor, front_ends, options.shutdown_timeout)
+        shutdown = Shutdown(supervisor, front_ends)
         _warn_of_risks(engines, options, open_files)
         _describe(options.served_model_name or model, engines)
         several = f", with {count} front ends" * (count > 1)
         log.info("Ready in %.0f s%s: %s", time.monotonic() - started, several, addresses)
-        shutdown.supervise_until_done()
+        _run_until_stopped(supervisor, shutdown)
 
 
-class _Shutdown:
-    """A first signal, or a crash loop, starts the drain. Another signal cuts it short."""
-
-    def __init__(self, supervisor: Supervisor, front_ends: Sequence[Child], seconds: float) -> None:
-        self._supervisor = supervisor
-        self._front_ends = front_ends
-        self._seconds = seconds
-        self._deadline = math.inf
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._drain())
-
-    def supervise_until_done(self) -> None:
-        supervisor = self._supervisor
-        while not (supervisor.is_stopping or supervisor.failure):
-            supervisor.poll()
-        if not supervisor.is_stopping:
-            log.error("Shutting down, since %s", supervisor.failure)
-            self._drain()
-        log.info("Finishing running requests (up to %g s, or signal again)", self._seconds)
-        for front_end in self._front_ends:
-            if not front_end.ready_at:  # It is being replaced, and has no clients.
-                supervisor.kill(front_end)
-        while any(x.link for x in self._front_ends) and time.monotonic() < self._deadline:
-            supervisor.poll()
-        for stuck in (x for x in self._front_ends if x.link):
-            supervisor.kill(stuck)
-            how = f"{stuck.role.name} did not finish its shutdown, and was killed"
-            supervisor.failure = supervisor.failure or how
-        if supervisor.failure:
-            raise SetupError(supervisor.failure)  # So that a service manager starts it afresh.
-
-    def _drain(self) -> None:
-        draining = 0 if self._supervisor.is_stopping else self._seconds
-        self._deadline = min(self._deadline, time.monotonic() + draining + EXIT_SECONDS)
-        self._supervisor.is_stopping = True
-        for front_end in self._front_ends:
-            front_end.tell(control.Drain())
+def _run_until_stopped(supervisor: Supervisor, shutdown: Shutdown) -> None:
+    shutdown.supervise()
+    if not supervisor.is_stopping:
+        log.error("Shutting down, since %s", supervisor.failure)
+        shutdown.begin()
+    seconds = supervisor.options.shutdown_timeout
+    log.info("Finishing running requests (up to %g s, or signal again)", seconds)
+    stuck = shutdown.wait()
+    # A failure's exit status has a service manager start the server afresh.
+    if supervisor.failure:
+        raise SetupError(supervisor.failure)
+    if stuck:
+        raise SetupError(f"{stuck[0].spec.name} did not finish its shutdown, and was killed")
 
 
-def _warn_of_risks(engines: Sequence[control.Engine], options: ServerOptions, files: int) -> None:
+def _warn_of_risks(
+    engines: Sequence[control.LoadedEngine], options: ServerOptions, files: int
+) -> None:
     capacity = sum(x.limits.max_sequences + options.max_queued_requests for x in engines)
     if files < _FILES_A_CLIENT * capacity + _FILES_OF_OUR_OWN:
         log.warning(
@@ -127,8 +100,8 @@ def _warn_of_risks(engines: Sequence[control.Engine], options: ServerOptions, fi
         )
 
 
-def _describe(name: str, engines: Sequence[control.Engine]) -> None:
-    info, limits = control.whole_of(engines)
+def _describe(name: str, engines: Sequence[control.LoadedEngine]) -> None:
+    info, limits = control.combine_engines(engines)
     weights = info.dtype if info.quantization == "none" else info.quantization
     weights += " with random weights" * info.dummy_weights
     log.info("Model: %s in %s, with a context of %d", name, weights, limits.max_model_len)

@@ -1,24 +1,21 @@
-"""A follower's process: an executor that does as the first host says."""
+"""A follower's process, which runs each plan that the first host sends."""
 
 import logging
 import os
-import socket
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 
 from slipstream_engine.contract import Executor, StepResult
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.platform import progress
-from slipstream_server.config.options import LogFormat
 from slipstream_server.multihost import wire
 from slipstream_server.multihost.member import Member
-from slipstream_server.multihost.peer import Link
+from slipstream_server.multihost.peer import Peer
 from slipstream_server.multihost.rendezvous import join
 from slipstream_server.processes import control
-from slipstream_server.processes.channel import frame
-from slipstream_server.processes.outbox import Outbox
-from slipstream_server.processes.spawn import beats, become_child
+from slipstream_server.processes.channel import Channel, start_thread
+from slipstream_server.processes.heartbeat import Heartbeat, start_heartbeat
+from slipstream_server.processes.spawn import become_child
 from slipstream_server.processes.stages import reporting_stages
 from slipstream_server.telemetry.logs import start_logging
 
@@ -27,59 +24,50 @@ MODULE = "slipstream_server.multihost.follower"  # Where it runs, its own name i
 log = logging.getLogger(MODULE)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Start:
-    member: Member
-    patience: float  # With a silent first host.
-    log_format: LogFormat
-
-
 class _Follower:
-    def __init__(self, start: Start, supervisor: socket.socket) -> None:
-        self._start = start
+    def __init__(self, supervisor: control.SupervisorChannel) -> None:
         self._supervisor = supervisor
-        self._reports = Outbox(supervisor)
-        self._leader: Link | None = None
+        self._leader: Peer | None = None
         self._is_over = threading.Event()
 
-    def run(self) -> None:
+    def run(self, member: Member, host_timeout: float) -> None:
         try:
-            with reporting_stages(self._reports):
-                executor, leader = self._load()
+            with reporting_stages(self._supervisor):
+                executor, leader = self._load(member)
         except SetupError as error:
             self._fail(str(error))
         else:
-            leader.patience = self._start.patience
-            self._reports.send(frame(control.Ready()))
-            threading.Thread(target=self._beat, daemon=True).start()
+            leader.timeout = host_timeout
+            self._supervisor.send(control.Ready())
+            start_heartbeat(self._supervisor)
+            start_thread(self._exit_when_told)
             try:
                 self._follow(executor, leader)
             except Exception as error:
                 self._step_failed(error)
             else:
                 self._is_over.set()
-                return self._reports.send(frame(control.Finished()))
-        threading.Event().wait()  # To be killed. An exit would wait for the other hosts.
+                return self._supervisor.send(control.Finished())
+        threading.Event().wait()  # The supervisor kills it. An exit would wait for the other hosts.
 
-    def _load(self) -> tuple[Executor, Link]:
+    def _load(self, member: Member) -> tuple[Executor, Peer]:
         with progress.waiting_for("the other hosts to join"):
-            self._leader = leader = join(self._start.member)
-            # Only the supervisor hears of the others' progress, or it would echo for ever.
-            leader.watch(self._fail, lambda: self._reports.send(frame(control.Beat())))
+            self._leader = leader = join(member)
+            # Only the supervisor is told of the others' progress, or it would echo for ever.
+            leader.watch(self._fail, lambda: self._supervisor.send(Heartbeat()))
             leader.expect(wire.Load)
-        with progress.listening(lambda _: leader.send(frame(wire.Progress()))):
-            executor, facts = self._start.member.load()
-        leader.send(frame(wire.Loaded(dict(facts))))
+        with progress.listening(lambda _: leader.send(wire.Progress())):
+            executor, facts = member.load()
+        leader.send(wire.Loaded(dict(facts)))
         with progress.waiting_for("the other hosts to load"):
             leader.expect(wire.Serve)
         return executor, leader
 
-    def _follow(self, executor: Executor, leader: Link) -> None:
-        # Results are read only for their errors, and on the side, so that no step starts late.
+    def _follow(self, executor: Executor, leader: Peer) -> None:
+        # Results are read only for their errors, on another thread, so that no step starts late.
         with ThreadPoolExecutor(1) as checking:
-            while isinstance(word := leader.receive(), wire.Forward):
-                executor.forward(word.plan)
-                step = executor.sample(word.plan, leader.expect(wire.Sample).masks)
+            while isinstance(message := leader.receive(), wire.Execute):
+                step = executor.execute(message.plan)
                 checking.submit(step.result).add_done_callback(self._check)
 
     def _check(self, step: Future[StepResult]) -> None:
@@ -91,24 +79,24 @@ class _Follower:
             log.error("A step failed", exc_info=error)
             self._fail(f"a step failed: {first_line(error)}")
 
-    def _beat(self) -> None:
-        for _ in beats(self._supervisor):
-            self._reports.send(frame(control.Beat()))
+    def _exit_when_told(self) -> None:
+        """Host 0 needs this host for its drain, so only a second `Drain` or a hang-up ends it."""
+        self._supervisor.receive()
+        self._supervisor.receive()
         if not self._is_over.is_set():
-            # The first host sees the link close, as it does if the kernel ends this process first.
-            os._exit(0)
+            os._exit(0)  # Host 0 sees the connection close.
 
     def _fail(self, cause: str) -> None:
         self._is_over.set()
         if self._leader:
-            self._leader.send(frame(control.Failed(cause)))
-        self._reports.send(frame(control.Failed(cause)))
+            self._leader.send(control.Failed(cause))
+        self._supervisor.send(control.Failed(cause))
 
 
 def main() -> None:
-    start, (supervisor,) = become_child()
-    start_logging(start.log_format)
-    _Follower(start, supervisor).run()
+    (member, options), (supervisor,) = become_child()
+    start_logging(options.log_format)
+    _Follower(Channel(supervisor, control.FromSupervisor)).run(member, options.host_timeout)
 
 
 if __name__ == "__main__":

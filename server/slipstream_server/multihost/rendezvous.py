@@ -13,9 +13,8 @@ from slipstream_engine.errors import SetupError
 from slipstream_server.multihost import wire
 from slipstream_server.multihost.admission import GREETING_SECONDS, Admission
 from slipstream_server.multihost.member import JOIN_SECONDS, Member, difference
-from slipstream_server.multihost.peer import Link
+from slipstream_server.multihost.peer import Peer
 from slipstream_server.multihost.secret import REMEDY, WrongSecret, prove_as_follower
-from slipstream_server.processes.channel import frame
 from slipstream_server.processes.control import Failed
 
 log = logging.getLogger(__name__)
@@ -25,48 +24,48 @@ _LOG_EVERY_SECONDS = 30
 _STALE_NAME_SECONDS = 120  # A cluster's DNS keeps an old address for about 30 s in each cache.
 
 
-def gather(member: Member) -> list[Link]:
-    """On the first host. Its port is open only until all the others have come."""
+def gather(member: Member) -> list[Peer]:
+    """Runs on the first host, whose port is open only until all the others have come."""
     with _listener(member) as listener:
         return asyncio.run(_gather(member, Admission(listener, member.secret)))
 
 
-async def _gather(member: Member, admission: Admission) -> list[Link]:
-    links: dict[int, Link] = {}
+async def _gather(member: Member, admission: Admission) -> list[Peer]:
+    peers: dict[int, Peer] = {}
     wanted = set(range(1, member.hosts.nnodes))
 
     def missing() -> str:
-        ranks = sorted(wanted - links.keys())
+        ranks = sorted(wanted - peers.keys())
         return f"host{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} to join"
 
     tries, admitting = _tries(missing), asyncio.create_task(admission.run())
-    while links.keys() != wanted:
+    while peers.keys() != wanted:
         next(tries)
         try:
             async with asyncio.timeout(_TRY_SECONDS):
                 connection, greeting = await admission.arrivals.get()
         except TimeoutError:
             continue
-        link = Link(connection, rank := greeting.rank)
+        peer = Peer(connection, rank := greeting.rank)
         if refusal := difference(member.settings, greeting.settings, rank):
-            for each in (link, *links.values()):
-                each.send(frame(Failed(refusal)))
+            for each in (peer, *peers.values()):
+                each.send(Failed(refusal))
             raise SetupError(refusal)
-        if earlier := links.get(rank):  # It may have died, and this be its successor.
-            earlier.send(frame(Failed(f"another host has joined with --node-rank {rank}")))
+        if earlier := peers.get(rank):  # It may have died, and this be its successor.
+            earlier.send(Failed(f"another host has joined with --node-rank {rank}"))
         if rank in wanted:
-            links[rank] = link
+            peers[rank] = peer
     admitting.cancel()
-    return list(links.values())
+    return list(peers.values())
 
 
-def join(member: Member) -> Link:
-    """On each other host."""
+def join(member: Member) -> Peer:
+    """Runs on each other host."""
     place, cause = "host 0 at {}:{}".format(*member.address), ""
     tries = _tries(lambda: place + cause)
     while True:
         try:
-            link = Link(_connect(member), 0)
+            peer = Peer(_connect(member), 0)
             break
         except WrongSecret:
             raise SetupError(
@@ -77,8 +76,8 @@ def join(member: Member) -> Link:
             cause = f" ({getattr(error, 'strerror', None) or str(error) or 'it does not answer'})"
         next(tries)
         time.sleep(_TRY_SECONDS)
-    link.send(frame(wire.Join(member.hosts.node_rank, dict(member.settings))))
-    return link
+    peer.send(wire.Join(member.hosts.node_rank, dict(member.settings)))
+    return peer
 
 
 def _connect(member: Member) -> socket.socket:

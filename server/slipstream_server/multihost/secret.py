@@ -70,7 +70,7 @@ async def prove_as_follower(connection: socket.socket, secret: bytes) -> None:
 
 
 async def read_exactly(connection: socket.socket, count: int) -> bytes:
-    """A buffered stream would take what follows too, which is for the link to read."""
+    """A buffered stream would take what follows too, which the channel must read."""
     received = b""
     while len(received) < count:
         chunk = await asyncio.get_running_loop().sock_recv(connection, count - len(received))

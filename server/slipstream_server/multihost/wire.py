@@ -1,16 +1,13 @@
 """What crosses the connection between the first host and a follower."""
 
-from collections.abc import Callable
-
-import msgspec
-
 from slipstream_engine.contract import StepPlan
 from slipstream_server.processes.channel import Message
-from slipstream_server.processes.control import Beat, Failed
+from slipstream_server.processes.control import Failed
+from slipstream_server.processes.heartbeat import Heartbeat
 
 
 class Join(Message):
-    """A follower's first word after its proof. Keep its shape, so other versions can refuse it."""
+    """A follower sends it after its proof. Keep its shape, so that any version can refuse it."""
 
     rank: int
     settings: dict[str, str]
@@ -32,20 +29,12 @@ class Serve(Message):
     """All have loaded the same model."""
 
 
-class Forward(Message):
+class Execute(Message):
     plan: StepPlan
-
-
-class Sample(Message):
-    """The rows of the last `Forward`."""
-
-    masks: dict[int, bytes]
 
 
 class Stop(Message):
     """The server has drained."""
 
 
-Word = Join | Load | Progress | Loaded | Serve | Forward | Sample | Stop | Beat | Failed
-
-decode: Callable[[bytes], Word] = msgspec.msgpack.Decoder(Word).decode
+HostMessage = Join | Load | Progress | Loaded | Serve | Execute | Stop | Heartbeat | Failed

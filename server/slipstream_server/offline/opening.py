@@ -12,8 +12,7 @@ from slipstream_server.config.options import ServerOptions
 from slipstream_server.launch.fallbacks import start_replicas
 from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes.supervisor import Supervisor
-from slipstream_server.replica.listener import new_door
-from slipstream_server.routing.replica_client import Replica
+from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.service.model_text import defaults_of, read_model
 from slipstream_server.service.service import Service
 
@@ -38,15 +37,13 @@ def open_service(
     text = read_model(model, source, options.chat_template, options)
     defaults, assignments = defaults_of(text.checkpoint, options), assign(text.checkpoint)
     with contextlib.ExitStack() as stack:
-        doors = [stack.enter_context(new_door()) for _ in assignments]
-        supervisor = Supervisor(
-            max_restarts=restarts.limit, heartbeat_timeout=options.heartbeat_timeout
-        )
-        stack.enter_context(supervisor)
-        engines = start_replicas(supervisor, assignments, doors, options, text.checkpoint.identity)
-        supervisor.is_starting = False
+        supervisor = stack.enter_context(Supervisor(options))
+        engines = start_replicas(supervisor, assignments, text.checkpoint.identity)
         stack.enter_context(_watching(supervisor, restarts, stack.pop_all()))
-        replicas = [Replica(door.outside, x) for door, x in zip(doors, engines, strict=False)]
+        replicas = [
+            ReplicaClient(supervisor.listeners[index].client_end, engine)
+            for index, engine in enumerate(engines)
+        ]
         yield make_service(model, text, defaults, options, replicas)
 
 

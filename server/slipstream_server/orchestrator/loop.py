@@ -1,11 +1,6 @@
-"""The loop that feeds an executor: submit step n + 1, then commit step n.
-
-The device therefore never waits for the host to read a result or to plan. A grammar's mask
-needs the token of step n, so then the commit moves between `forward` and `sample` of step n + 1.
-"""
+"""Runs the engine core on one thread, and takes requests and aborts from any other."""
 
 import contextlib
-import os
 import queue
 import threading
 import time
@@ -13,27 +8,22 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from slipstream_engine.contract import Executor, PendingStep
+from slipstream_engine.contract import Executor
 from slipstream_engine.errors import first_line
+from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import Overloaded
-from slipstream_server.orchestrator.masks import GrammarCompiler, MaskMaker, Matchers
-from slipstream_server.orchestrator.messages import Report, Request, Update, Vocabulary
-from slipstream_server.orchestrator.scheduler import Scheduler
+from slipstream_server.orchestrator.engine_core import EngineCore
+from slipstream_server.orchestrator.masks import GrammarCompiler, Matchers
+from slipstream_server.orchestrator.messages import Request, Stats, Update, Vocabulary
 
-_COMPILES_AT_ONCE = 4  # So that one slow grammar does not hold up the quick ones.
-
-
-@dataclass(frozen=True, kw_only=True)
-class OrchestratorOptions:
-    max_queued_requests: int  # Beyond those that have a slot to run in.
-    prefix_caching: bool
+_COMPILE_THREADS = 4  # With several, one slow grammar does not hold up the quick ones.
 
 
 @dataclass(frozen=True)
 class _Arrival:
     requests: Sequence[Request]
     at: float
-    matchers: Future[Matchers] | None = None  # Done, well or badly.
+    matchers: Future[Matchers] | None = None  # It is done, and may hold an error.
 
 
 @dataclass(frozen=True)
@@ -42,28 +32,24 @@ class _Abort:
 
 
 class Orchestrator:
-    """`run` owns the scheduler and the executor. The other methods are for any other thread."""
+    """The thread in `run` owns the engine core. The other methods are for any other thread."""
 
-    def __init__(self, executor: Executor, options: OrchestratorOptions) -> None:
-        self.turn_began: float | None = None  # None while there is no work.
-        self._executor = executor
-        self._scheduler = Scheduler(
-            executor.limits, salt=os.urandom(32), prefix_caching=options.prefix_caching
-        )
+    def __init__(self, executor: Executor, options: ServerOptions) -> None:
+        self.turn_began: float | None = None  # It is None while there is no work.
+        self._core = EngineCore(executor, prefix_caching=options.enable_prefix_caching)
         self._capacity = executor.limits.max_sequences + options.max_queued_requests
         self._inbox: queue.SimpleQueue[_Arrival | _Abort | None] = queue.SimpleQueue()
-        # Counted apart from the scheduler, so that a refusal need not wait for a step to end.
+        # These are counted apart from the scheduler, so a refusal need not wait for a step to end.
         self._unfinished: set[int] = set()
         self._lock = threading.Lock()
-        self._masks = MaskMaker(executor.limits.vocab_size)
-        self._compiling = ThreadPoolExecutor(_COMPILES_AT_ONCE)
+        self._compiling = ThreadPoolExecutor(_COMPILE_THREADS)
         self._compiler: GrammarCompiler | None = None
-        self._learning = threading.Lock()
-        self._failed: list[Update] = []  # Of requests that never reached the scheduler.
+        self._compiler_lock = threading.Lock()
+        self._failed: list[Update] = []  # These requests never reached the scheduler.
 
-    def learn(self, vocabulary: Vocabulary) -> None:
-        """Must come before any request with a grammar."""
-        with self._learning:  # Each front end sends the same one.
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Must come before any request with a grammar. Each front end sends the same one."""
+        with self._compiler_lock:
             self._compiler = self._compiler or GrammarCompiler(vocabulary)
 
     def submit(self, requests: Sequence[Request], *, always: bool = False) -> None:
@@ -94,43 +80,27 @@ class Orchestrator:
         self._inbox.put(None)
         self._compiling.shutdown(wait=False, cancel_futures=True)
 
-    def run(self, send: Callable[[Report], None]) -> None:
+    def run(self, send: Callable[[list[Update], Stats], None]) -> None:
         """Serves until `stop`. An executor's error ends it, since the cache is then lost."""
-        running: PendingStep | None = None
-        while self._read_inbox(wait=self._scheduler.is_idle):
-            submitted, updates = None, []
+        while self._read_inbox(wait=self._core.scheduler.is_idle):
             self.turn_began = time.monotonic()
-            if plan := self._scheduler.plan(self.turn_began):
-                self._executor.forward(plan)
-                rows = self._scheduler.constrained_rows()
-                if running and any(row.request.grammar for row in rows):
-                    updates, running = self._commit(running), None
-                submitted = self._executor.sample(plan, self._masks.masks(rows))
-            if running:
-                updates = self._commit(running)
-            running, updates, self._failed = submitted, updates + self._failed, []
+            updates, self._failed = self._core.turn(self.turn_began) + self._failed, []
             with self._lock:
                 self._unfinished -= {update.request_id for update in updates if update.finish}
-            send(Report(updates, self._scheduler.stats()))
+            send(updates, self._core.scheduler.stats())
             self.turn_began = None
-        if running:
-            running.result()  # A process that exits under a running step may crash.
+        self._core.commit()  # A process that exits under a running step may crash.
 
     def _compile(self, requests: Sequence[Request]) -> Matchers:
         assert self._compiler
         return self._compiler.compile([each for each in requests if each.id in self._unfinished])
-
-    def _commit(self, step: PendingStep) -> list[Update]:
-        updates = self._scheduler.commit(step.result())
-        return list(map(self._masks.follow, updates)) if self._masks.matchers else updates
 
     def _read_inbox(self, *, wait: bool) -> bool:
         """Returns whether to go on."""
         with contextlib.suppress(queue.Empty):
             while (message := self._inbox.get(block=wait)) is not None:
                 if isinstance(message, _Abort):
-                    self._scheduler.abort(message.request_id)
-                    self._masks.matchers.pop(message.request_id, None)
+                    self._core.abort(message.request_id)
                 else:
                     self._add(message)
                 wait = False
@@ -145,6 +115,6 @@ class Orchestrator:
             if fault:
                 self._failed.append(Update(request.id, (), (), "error", None, first_line(fault)))
                 continue
-            self._scheduler.add(request, arrival.at)
+            self._core.scheduler.add(request, arrival.at)
             if request.grammar and arrival.matchers:
-                self._masks.matchers[request.id] = arrival.matchers.result()[request.id]
+                self._core.masks.matchers[request.id] = arrival.matchers.result()[request.id]

@@ -16,7 +16,7 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 class GrammarCompiler:
-    """For any thread. llguidance lets go of the GIL while it compiles."""
+    """Any thread may call it. llguidance releases the GIL while it compiles."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         stops = list(vocabulary.stop_ids)
@@ -50,7 +50,7 @@ class _Tokens(NamedTuple):
 
 
 class MaskMaker:
-    """For the orchestrator's own thread."""
+    """Only the thread that runs the engine core may call it."""
 
     def __init__(self, vocab_size: int) -> None:
         self.matchers: Matchers = {}
@@ -59,16 +59,18 @@ class MaskMaker:
         self._everything = b"\xff" * self._size
 
     def masks(self, rows: Iterable[ConstrainedRow]) -> Masks:
-        """A grammar must have followed every earlier token of its request."""
+        """A grammar must have been advanced by every earlier token of its request."""
         masks = {}
-        for index, request, too_short in rows:
-            matcher = self.matchers.get(request.id)
+        for row in rows:
+            matcher = self.matchers.get(row.request.id)
             mask = matcher.compute_bitmask()[: self._size] if matcher else self._everything
-            masks[index] = self._without(mask, request.stop_ids) if too_short else mask
+            if row.below_min_tokens:
+                mask = self._without(mask, row.request.stop_ids)
+            masks[row.row] = mask
         return masks
 
-    def follow(self, update: Update) -> Update:
-        """Moves a grammar on. If it has failed, the stop that it forced becomes an error."""
+    def advance(self, update: Update) -> Update:
+        """Feeds a token to its grammar. A failed grammar forces a stop, which becomes an error."""
         if (matcher := self.matchers.get(update.request_id)) is None:
             return update
         if not update.finish:
@@ -78,10 +80,10 @@ class MaskMaker:
         if not matcher.is_error():
             return update
         cause = matcher.get_error().splitlines()[0]
-        return update._replace(tokens=(), logprobs=(), finish="error", grammar_error=cause)
+        return Update(update.request_id, (), (), "error", update.prompt, cause)
 
     def _without(self, mask: bytes, tokens: Iterable[int]) -> bytes:
-        """Unless nothing else is left, as at the end of a grammar."""
+        """Bans the tokens, unless no other would be left, as at the end of a grammar."""
         rest = bytearray(mask)
         for token in tokens:
             if 0 <= token < self._vocab_size:

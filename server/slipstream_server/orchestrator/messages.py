@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from slipstream_engine.contract import Logprobs, Sampling
 
 # "error" means that the model's logits were not finite, or that the grammar failed.
@@ -37,7 +39,7 @@ class ConstrainedRow(NamedTuple):
 
     row: int
     request: Request
-    too_short: bool  # To stop.
+    below_min_tokens: bool
 
 
 class PromptReport(NamedTuple):
@@ -46,8 +48,8 @@ class PromptReport(NamedTuple):
     queued_seconds: float = 0.0  # From its arrival to its first step.
 
 
-class Update(NamedTuple):
-    """What one step added to a request."""
+class Update(msgspec.Struct, array_like=True, gc=False):
+    """What one step added to a request. Each token makes one, and a struct is quick to build."""
 
     request_id: int
     tokens: tuple[int, ...]
@@ -68,10 +70,3 @@ class Stats(NamedTuple):
     preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
-
-
-class Report(NamedTuple):
-    """The one message that a turn of the orchestrator's loop sends out."""
-
-    updates: list[Update]
-    stats: Stats

@@ -13,14 +13,13 @@ import itertools
 from collections import OrderedDict, deque
 
 from slipstream_engine.contract import Limits, Row, Span, StepPlan, StepResult
-from slipstream_engine.sizes import ceil_div
+from slipstream_server.orchestrator.kv_cache_manager import KVCacheManager
 from slipstream_server.orchestrator.messages import ConstrainedRow, Request, Stats, Update
-from slipstream_server.orchestrator.pages import PagePool
-from slipstream_server.orchestrator.sequence import Sequence
+from slipstream_server.orchestrator.sequence import NO_SLOT, Sequence
 
-_LONG_STEPS = 4  # A prompt that fills more steps than this is long,
-_SHORTER = 4  # and one that is this many times shorter may pass it,
-_LOOK_AHEAD = 256  # from so far back in the queue.
+_LONG_STEPS = 4  # A prompt is long if it fills more steps than this.
+_SHORTER = 4  # A prompt that is this many times shorter may overtake a long one.
+_LOOK_AHEAD = 256  # The search for such short prompts goes so far into the queue.
 
 
 class _Step:
@@ -33,24 +32,14 @@ class _Step:
         self.owners: list[Sequence] = []
         self.page_copies: list[tuple[int, int]] = []
         self.tokens = 0
-        self.filling: set[bytes] = set()  # The keys of the prompt pages that it completes.
-
-    def add(self, sequence: Sequence, count: int) -> None:
-        span, rows = sequence.advance(count, self.tokens)
-        self.spans.append(span)
-        self.rows += rows
-        self.owners += [sequence] * len(rows)
-        self.tokens += count
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, *, salt: bytes, prefix_caching: bool = True) -> None:
+    def __init__(self, limits: Limits, *, prefix_caching: bool = True) -> None:
         self._limits = limits
-        self._salt = salt
-        self._prefix_caching = prefix_caching
-        self._pool = PagePool(limits.page_count)
+        self._kv_cache = KVCacheManager(limits, prefix_caching=prefix_caching)
         self._free_slots = list(reversed(range(limits.max_sequences)))
-        # Both are by request id: those that run as they started, and those that wait in turn.
+        # Both are keyed by request id. The first is in order of starting, the second of arrival.
         self._running: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._uncommitted: deque[_Step] = deque()
@@ -65,7 +54,7 @@ class Scheduler:
         return Stats(
             running=len(self._running),
             waiting=len(self._waiting),
-            pages_in_use=self._pool.in_use,
+            pages_in_use=self._kv_cache.pool.in_use,
             steps=self._steps,
             prefill_tokens=self._prefill_tokens,
             output_tokens=self._output_tokens,
@@ -76,12 +65,11 @@ class Scheduler:
 
     def add(self, request: Request, now: float = 0) -> None:
         """Here and in `plan`, the time is only for reporting how long a request waited."""
-        self._waiting[request.id] = Sequence(request, self._limits, self._salt, now)
+        self._waiting[request.id] = Sequence(request, self._limits, now)
 
     def abort(self, request_id: int) -> None:
-        """Ends a request with no further update. One that has already ended is ignored."""
-        self._waiting.pop(request_id, None)
-        if sequence := self._running.pop(request_id, None):
+        """Ends a request with no further update. An id that has already ended is ignored."""
+        if sequence := self._running.pop(request_id, None) or self._waiting.pop(request_id, None):
             self._release(sequence)
 
     def plan(self, now: float = 0) -> StepPlan | None:
@@ -95,20 +83,19 @@ class Scheduler:
         self._prefill_tokens += step.tokens - decodes
         if not step.spans:
             return None
-        # Only now, so that no span reads a page which another writes in the same step.
-        page_size = self._limits.page_size
-        for sequence in self._running.values():
-            if sequence.computed // page_size > sequence.published:
-                self._publish(sequence)
+        self._kv_cache.end_step(self._running.values())
         self._uncommitted.append(step)
         self._steps += 1
         long_slots = [x.slot for x in self._running.values() if x.is_long] if long_rope else ()
         return StepPlan(
-            tuple(step.spans), tuple(step.rows), tuple(step.page_copies), tuple(long_slots)
+            spans=tuple(step.spans),
+            rows=tuple(step.rows),
+            page_copies=tuple(step.page_copies),
+            long_slots=tuple(long_slots),
         )
 
     def constrained_rows(self) -> list[ConstrainedRow]:
-        """Of the latest plan."""
+        """The rows of the latest plan that need a mask."""
         step, found = self._uncommitted[-1], []
         for index, sequence in enumerate(step.owners):
             request = sequence.request
@@ -122,7 +109,8 @@ class Scheduler:
         """Records the result of the oldest uncommitted plan."""
         step = self._uncommitted.popleft()
         updates = []
-        for sequence, row, token, logprobs in zip(step.owners, step.rows, *result, strict=True):
+        outcomes = zip(step.owners, step.rows, result.tokens, result.logprobs, strict=True)
+        for sequence, row, token, logprobs in outcomes:
             request_id = sequence.request.id
             if request_id not in self._running and request_id not in self._waiting:
                 continue  # It ended while this step ran.
@@ -134,13 +122,12 @@ class Scheduler:
         return updates
 
     def _add_decodes(self, step: _Step) -> None:
-        page_size, spans, rows, owners = self._limits.page_size, step.spans, step.rows, step.owners
+        spans, rows, owners = step.spans, step.rows, step.owners
         for sequence in list(self._running.values()):
-            # Growing may preempt, but only newer sequences, which are not in the step yet.
             if sequence.is_decoding() and (
-                sequence.computed < len(sequence.pages) * page_size or self._grow(sequence)
+                pages := self._kv_cache.append_token(sequence) or self._preempt_for(sequence)
             ):
-                span, row = sequence.decode(len(spans))
+                span, row = sequence.decode(len(spans), pages)
                 spans.append(span)
                 rows.append(row)
                 owners.append(sequence)
@@ -151,12 +138,12 @@ class Scheduler:
         end = limits.max_step_tokens
         if step.tokens:
             end = min(end, step.tokens + limits.max_prefill_beside_decodes)
-        # Whatever has no token on its way by now is still working through its prompt.
+        # A sequence with no token being sampled by now is still in its prefill.
         unfinished = [each for each in self._running.values() if not each.pending]
         if not unfinished and step.tokens < end and (first := self._admit(step)):
             unfinished.append(first)
-        passing = self._add_short_prompts(step, unfinished, end)
-        in_turn = (each for each in unfinished if each not in passing)
+        overtaking = self._add_short_prompts(step, unfinished, end)
+        in_turn = (each for each in unfinished if each not in overtaking)
         while step.tokens < end and len(step.rows) < limits.max_step_rows:
             sequence = next(in_turn, None) or self._admit(step)
             if sequence is None:
@@ -164,52 +151,54 @@ class Scheduler:
             self._add_chunk(step, sequence, end, limits.max_step_rows)
 
     def _add_short_prompts(self, step: _Step, started: list[Sequence], end: int) -> list[Sequence]:
-        """Adds those that pass a long prompt whose turn it is, and gives them."""
+        """If it is a long prompt's turn, adds the short ones that overtake it, and returns them."""
         long = started[0] if started else next(iter(self._waiting.values()), None)
         if long is None or len(long.tokens) <= _LONG_STEPS * (end - step.tokens):
             return []
         end, rows = (step.tokens + end) // 2, (len(step.rows) + self._limits.max_step_rows) // 2
-        short, passing = len(long.tokens) // _SHORTER, []
+        short, overtaking = len(long.tokens) // _SHORTER, []
         waiting = itertools.islice(self._waiting.values(), _LOOK_AHEAD * bool(self._free_slots))
         for sequence in [x for x in (*started, *waiting) if len(x.tokens) <= short]:
             if step.tokens >= end or len(step.rows) >= rows:
                 break
-            if sequence.pending:  # Such as a choice that another has brought along.
+            if sequence.pending:  # It was forked from another choice in this step.
                 continue
-            # One that waits for pages is passed only so often, or it might never get them. One
-            # that was preempted may have lost them to such, and is not passed at all.
-            may_pass = bool(started) or long.overtaken_by < len(long.tokens)
-            free = self._pool.free
-            if not (sequence.pages or (may_pass and self._admit(step, sequence))):
+            # Short prompts overtake a long one that waits for pages only so often, so that it
+            # cannot starve. They never overtake a preempted one, whose pages they may have taken.
+            may_overtake = bool(started) or long.overtaken_by < len(long.tokens)
+            free = self._kv_cache.pool.free
+            if sequence.slot == NO_SLOT and not (may_overtake and self._admit(step, sequence)):
                 break
             self._add_chunk(step, sequence, end, rows)
             if not started:
-                taken = max(1, free - self._pool.free) * self._limits.page_size
+                taken = max(1, free - self._kv_cache.pool.free) * self._limits.page_size
                 long.overtaken_by += taken + sequence.request.max_tokens
-            passing.append(sequence)
-        return passing
+            overtaking.append(sequence)
+        return overtaking
 
     def _add_chunk(self, step: _Step, sequence: Sequence, end: int, rows: int) -> None:
-        step.add(sequence, min(end - step.tokens, sequence.tokens_within(rows - len(step.rows))))
-        step.filling.update(map(sequence.key, self._unpublished(sequence)))
+        count = min(end - step.tokens, sequence.tokens_within(rows - len(step.rows)))
+        span, new_rows = sequence.advance(count, step.tokens, self._kv_cache.pages(sequence))
+        step.spans.append(span)
+        step.rows += new_rows
+        step.owners += [sequence] * len(new_rows)
+        step.tokens += count
+        self._kv_cache.mark_filling(sequence)
         if sequence.pending and not sequence.generated:
-            self._branch(step, sequence)
+            self._fork_choices(step, sequence)
 
-    def _branch(self, step: _Step, leader: Sequence) -> None:
-        """Starts the other choices of a prompt that the step has just completed, as far as there
-        is room. They share its full pages, and each gets a copy of the one that it will add to."""
-        full = leader.computed // self._limits.page_size
-        shared, unfinished = leader.pages[:full], leader.pages[full:]
-        for choice in map(self._waiting.get, itertools.count(leader.request.id + 1)):
+    def _fork_choices(self, step: _Step, parent: Sequence) -> None:
+        """Starts the other choices of a prompt that the step completes, as far as there is room."""
+        in_full_pages = parent.computed - parent.computed % self._limits.page_size
+        for choice in map(self._waiting.get, itertools.count(parent.request.id + 1)):
             has_room = self._free_slots and len(step.rows) < self._limits.max_step_rows
-            if not (has_room and choice and choice.is_choice_after(leader)):
+            if not (has_room and choice and choice.is_choice_after(parent)):
                 return
-            pages = self._pool.take(shared, len(unfinished), spare=len(self._running))
-            if pages is None:
+            if (copies := self._kv_cache.fork(parent, choice, spare=len(self._running))) is None:
                 return
-            self._start(choice, pages, full, step.now)
-            step.page_copies += zip(unfinished, pages[full:], strict=True)
-            step.rows.append(choice.branch(leader, step.tokens - 1))
+            self._start(choice, in_full_pages, step.now)
+            step.page_copies += copies
+            step.rows.append(choice.fork(parent, step.tokens - 1))
             step.owners.append(choice)
 
     def _admit(self, step: _Step, sequence: Sequence | None = None) -> Sequence | None:
@@ -220,41 +209,34 @@ class Scheduler:
             return None
         if sequence.has_crossed:
             sequence.choose_factors()
-        keys = sequence.reusable_keys() if self._prefix_caching else []
-        found = self._pool.find(keys)
-        # Prompts that arrive together often start alike. One step's wait computes that start once.
-        if len(found) < len(keys) and keys[len(found)] in step.filling:
-            return None
-        new = ceil_div(len(sequence.tokens), self._limits.page_size) - len(found)
         # Without a spare page for each running sequence, this one would soon be preempted.
-        pages = self._pool.take(found, new, spare=len(self._running))
-        if pages is None:
+        if (cached := self._kv_cache.allocate(sequence, spare=len(self._running))) is None:
             return None
         if sequence.cached_tokens is None:
             self._prefix_queries += len(sequence.tokens)
-            self._prefix_hits += len(found) * self._limits.page_size
-        self._start(sequence, pages, len(found), step.now)
+            self._prefix_hits += cached
+        self._start(sequence, cached, step.now)
         return sequence
 
-    def _start(self, sequence: Sequence, pages: tuple[int, ...], found: int, now: float) -> None:
-        sequence.start(self._free_slots.pop(), pages, found, now)
+    def _start(self, sequence: Sequence, computed: int, now: float) -> None:
+        sequence.start(self._free_slots.pop(), computed, now)
         self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Finds one more page, at the cost of the newest sequences, itself included."""
-        while sequence.pages:
-            if page := self._pool.take((), 1):
-                sequence.pages += page
-                return True
-            self._preempt_newest()
-        return False
+    def _preempt_for(self, sequence: Sequence) -> tuple[int, ...] | None:
+        """Preempts the newest sequences until this one gets a page, or is preempted itself.
 
-    def _preempt_newest(self) -> None:
-        self._requeue(next(reversed(self._running)))
-        self._preemptions += 1
+        The newer sequences are not in the step yet, since decodes are added oldest first.
+        """
+        while True:
+            self._requeue(next(reversed(self._running)))
+            self._preemptions += 1
+            if sequence.slot == NO_SLOT:
+                return None
+            if pages := self._kv_cache.append_token(sequence):
+                return pages
 
     def _requeue_crossed(self) -> None:
-        """None of these has a token on its way, since decoding stops at the threshold."""
+        """Requeues those past LongRoPE's threshold. Decoding stops there, so none is in flight."""
         for sequence in [each for each in reversed(self._running.values()) if each.has_crossed]:
             self._requeue(sequence.request.id)
 
@@ -267,17 +249,7 @@ class Scheduler:
         self._waiting.move_to_end(request_id, last=False)
 
     def _release(self, sequence: Sequence) -> None:
-        self._publish(sequence)
-        self._pool.release(sequence.pages)
-        self._free_slots.append(sequence.slot)
-        sequence.pages, sequence.computed = (), 0
-
-    def _publish(self, sequence: Sequence) -> None:
-        for page in self._unpublished(sequence):
-            self._pool.publish(sequence.pages[page], sequence.key(page))
-            sequence.published += 1
-
-    def _unpublished(self, sequence: Sequence) -> range:
-        """Which of its pages are full of known tokens, and not yet offered to the prefix cache."""
-        full = min(sequence.computed, len(sequence.tokens)) // self._limits.page_size
-        return range(sequence.published, full if self._prefix_caching else 0)
+        self._kv_cache.free(sequence)
+        if sequence.slot != NO_SLOT:
+            self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.computed = NO_SLOT, 0

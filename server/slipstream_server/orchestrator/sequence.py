@@ -2,43 +2,36 @@
 
 from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, History, Limits, Logprobs, Row, Span
 from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update
-from slipstream_server.orchestrator.pages import page_key, root_key
 
-# A named tuple's own constructor is written in Python, and takes twice as long as this. That
-# counts for the three that each decode makes.
-_new = tuple.__new__
+NO_SLOT = -1  # A sequence has a slot only while it runs.
 
 
 class Sequence:
     """`computed`, `scored` and `pending` count work from when it is planned. Steps run in order,
     so whatever a later plan does may rely on it."""
 
-    def __init__(self, request: Request, limits: Limits, salt: bytes, now: float) -> None:
+    def __init__(self, request: Request, limits: Limits, now: float) -> None:
         self.request = request
         self.tokens = list(request.prompt)
         self.pending = 0  # Tokens that are being sampled, and are not in `tokens` yet.
         self.computed = 0  # Tokens whose keys and values are in the pages.
         # Positions whose logits were used to score the next prompt token, or need not be.
         self.scored = 0 if request.score_prompt else len(request.prompt) - 1
-        self.slot = -1
-        self.pages: tuple[int, ...] = ()
-        self.published = 0  # How many of the pages were offered to the prefix cache.
+        self.slot = NO_SLOT
         self.cached_tokens: int | None = None  # What the prefix cache gave on first admission.
-        self.overtaken_by = 0  # Tokens that later ones may take, which started while it could not.
+        self.overtaken_by = 0  # The tokens of later requests that started while this one could not.
         self._prompt_length = len(request.prompt)
         self._final_length = len(request.prompt) + request.max_tokens
         self._arrived_at = now
         self._queued_seconds = 0.0
         self._sends_history = False
-        self._limits, self._page_size, self._salt = limits, limits.page_size, salt
+        self._limits = limits
         self._prompt_logprobs: list[Logprobs] = []
         self.choose_factors()
 
     def choose_factors(self) -> None:
         """Takes the RoPE factors that suit its present length. It must hold no pages."""
         self.is_long = self._limits.is_long(len(self.tokens))
-        # The root, and then a key for each full page.
-        self._keys = [root_key(self._salt, self.request.cache_salt, is_long=self.is_long)]
         # Decoding stops at this length: at the end, or where the short factors no longer apply.
         self._decodes_below = self._final_length
         if (threshold := self._limits.long_rope_above) and not self.is_long:
@@ -46,7 +39,7 @@ class Sequence:
 
     @property
     def has_crossed(self) -> bool:
-        """Whether it has grown past LongRoPE's threshold, so that all its keys are stale."""
+        """Whether it has grown past LongRoPE's threshold, so that its KV cache is stale."""
         return not self.is_long and self._limits.is_long(len(self.tokens))
 
     @property
@@ -65,10 +58,9 @@ class Sequence:
         known = len(self.tokens) + self.pending
         return self._prompt_length <= self.computed == known - 1 and known < self._decodes_below
 
-    def start(self, slot: int, pages: tuple[int, ...], found: int, now: float) -> None:
-        """Takes a slot and pages, of which the first `found` already hold its tokens."""
-        self.slot, self.pages = slot, pages
-        self.published, self.computed = found, found * self._page_size
+    def start(self, slot: int, computed: int, now: float) -> None:
+        """Takes a slot. Its pages already hold the first `computed` tokens."""
+        self.slot, self.computed = slot, computed
         self._sends_history = self.request.sampling.penalizes
         if self.cached_tokens is None:
             self.cached_tokens, self._queued_seconds = self.computed, now - self._arrived_at
@@ -80,32 +72,26 @@ class Sequence:
         same_group = gap == ours.id - theirs.id > 0 and ours.prompt == theirs.prompt
         return same_group and self.cached_tokens is None
 
-    def branch(self, leader: "Sequence", token_index: int) -> Row:
-        """Takes the prompt as computed, and draws from the logits of the leader's last token."""
-        self.computed, self.scored = leader.computed, leader.scored
-        self._prompt_logprobs = leader._prompt_logprobs
+    def fork(self, parent: "Sequence", token_index: int) -> Row:
+        """Takes the prompt as computed, and draws from the logits of the parent's last token."""
+        self.computed, self.scored = parent.computed, parent.scored
+        self._prompt_logprobs = parent._prompt_logprobs
         return self._draw(token_index)
 
-    def key(self, page: int) -> bytes:
-        while len(self._keys) <= page + 1:
-            start = (len(self._keys) - 1) * self._page_size
-            self._keys.append(
-                page_key(self._keys[-1], self.tokens[start : start + self._page_size])
-            )
-        return self._keys[page + 1]
-
-    def reusable_keys(self) -> list[bytes]:
-        """Of the pages that may come from the prefix cache: none whose logits are needed."""
-        scoring = self.scored < len(self.request.prompt) - 1
-        skippable = self.scored if scoring else len(self.tokens) - 1
-        return [self.key(page) for page in range(skippable // self._page_size)]
+    @property
+    def reusable_tokens(self) -> int:
+        """How many tokens may come from the prefix cache, which has no logits for them."""
+        is_scoring = self.scored < len(self.request.prompt) - 1
+        return self.scored if is_scoring else len(self.tokens) - 1
 
     def tokens_within(self, rows: int) -> int:
         """How many tokens can be computed next, given at least one row of logits."""
         unscored = len(self.request.prompt) - 1 - self.scored
         return self.uncomputed if unscored < rows else self.scored + rows - self.computed
 
-    def advance(self, count: int, token_index: int) -> tuple[Span, list[Row]]:
+    def advance(
+        self, count: int, token_index: int, pages: tuple[int, ...]
+    ) -> tuple[Span, list[Row]]:
         """Plans the next `count` tokens, the first of which is the step's `token_index`."""
         start, end = self.computed, self.computed + count
         ids = tuple(self.tokens[start:end]) or (LAST_SAMPLED,)
@@ -116,17 +102,14 @@ class Sequence:
         draws, self.computed = count == self.uncomputed, end
         if draws:
             rows.append(self._draw(offset + end - 1))
-        return Span(slot, start, ids, self.pages), rows
+        return Span(slot, start, ids, pages), rows
 
-    def decode(self, token_index: int) -> tuple[Span, Row]:
-        """`advance` by one, for a sequence that is decoding."""
-        at, slot = self.computed, self.slot
-        ids = (LAST_SAMPLED,) if self.pending else (self.tokens[at],)
-        span, self.computed = _new(Span, (slot, at, ids, self.pages)), at + 1
-        if self._sends_history:
-            return span, self._draw(token_index)
-        self.pending += 1
-        return span, _new(Row, (token_index, slot, at, self.request.sampling, None, None))
+    def decode(self, token_index: int, pages: tuple[int, ...]) -> tuple[Span, Row]:
+        """A quicker `advance` by one token, for a sequence that is decoding."""
+        ids = (LAST_SAMPLED,) if self.pending else (self.tokens[self.computed],)
+        span = Span(self.slot, self.computed, ids, pages)
+        self.computed += 1
+        return span, self._draw(token_index)
 
     def _draw(self, token_index: int) -> Row:
         request, history = self.request, None
@@ -158,4 +141,4 @@ class Sequence:
             finish = "stop"
         elif length + 1 == self._final_length:
             finish = "length"
-        return _new(Update, (request.id, (token,), reported, finish, prompt, None))
+        return Update(request.id, (token,), reported, finish, prompt)

@@ -1,26 +1,25 @@
-"""What a child and the supervisor say on the socket between them."""
+"""The messages between the supervisor and its children."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from slipstream_engine.contract import EngineInfo, Limits
 from slipstream_engine.platform.progress import Stage
-from slipstream_server.processes.channel import Message
+from slipstream_server.processes.channel import Channel, Message
+from slipstream_server.processes.heartbeat import Heartbeat
 
-BEAT_SECONDS = 0.5
 
-
-class Engine(msgspec.Struct, frozen=True):
+class LoadedEngine(msgspec.Struct, frozen=True):
     """What a replica has loaded."""
 
     limits: Limits
     info: EngineInfo
 
 
-def whole_of(engines: Sequence[Engine]) -> tuple[EngineInfo, Limits]:
-    """The replicas as one, and the limits of the smallest: each planned with what it found."""
+def combine_engines(engines: Sequence[LoadedEngine]) -> tuple[EngineInfo, Limits]:
+    """Describes the replicas as one. Their free memory may differ, so the smallest limits hold."""
     infos = [engine.info for engine in engines]
     first, count = infos[0], len(infos)
     info = dataclasses.replace(
@@ -43,37 +42,31 @@ class Starting(Message):
 
 
 class Ready(Message):
-    engine: Engine | None = None  # Only a replica has one.
+    engine: LoadedEngine | None = None  # Only a replica has one.
     weights: Mapping[str, int] | None = None  # The checksums of what it loaded, by file.
 
 
-class Beat(Message):
-    """Sent every `BEAT_SECONDS` once a child is ready. Before that, it tells of progress."""
-
-
 class Failed(Message):
-    """A child's last word."""
+    """A child's last message."""
 
     cause: str
     never_worked: bool = False  # Then the time that it was up is no sign of health.
 
 
 class Finished(Message):
-    """A follower's last word, when the server that it was part of has stopped."""
+    """A follower's last message, when the server that it was part of has stopped."""
 
 
-class Open(Message):
+class OpenPorts(Message):
     """To a front end: the replicas have loaded, so it may open the ports."""
 
-    engines: list[Engine]
+    engines: list[LoadedEngine]
 
 
 class Drain(Message):
-    """To a front end. A second one cuts the drain short."""
+    """The server is stopping. A second one cuts the drain short."""
 
 
-Report = Starting | Ready | Beat | Failed | Finished
-Order = Open | Drain
-
-decode_report: Callable[[bytes], Report] = msgspec.msgpack.Decoder(Report).decode
-decode_order: Callable[[bytes], Order] = msgspec.msgpack.Decoder(Order).decode
+FromChild = Starting | Ready | Heartbeat | Failed | Finished
+FromSupervisor = OpenPorts | Drain
+SupervisorChannel = Channel[FromSupervisor]  # This is a child's end.

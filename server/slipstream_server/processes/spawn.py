@@ -1,74 +1,84 @@
-"""The supervisor's child processes, which never outlive it."""
+"""Starts and ends the server's child processes."""
 
 import contextlib
 import ctypes
 import os
 import pickle
-import selectors
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-from slipstream_server.processes.control import BEAT_SECONDS
 
 _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 10
 
 
 def spawn(
-    module: str, start: object, links: Sequence[socket.socket], environment: Mapping[str, str]
-) -> subprocess.Popen[bytes]:
-    """Runs a module that calls `become_child`.
+    module: str,
+    arguments: object,
+    sockets: Sequence[socket.socket],
+    environment: Mapping[str, str],
+    *,
+    output: int | None = None,
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Runs a module that calls `become_child`, and returns its process and a connection to it.
 
-    `start` names code to run, so it is pickled. It goes by the child's standard input, which only
-    its parent can write, and never by a socket.
+    `arguments` may name code to run, so they are pickled. They go by the child's standard input,
+    which only its parent can write, and never by a socket.
     """
-    descriptors = [link.fileno() for link in links]
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, descriptors)],
-        stdin=subprocess.PIPE,
-        env={**os.environ, **environment},
-        pass_fds=descriptors,
-        start_new_session=True,  # Out of the reach of a terminal's Ctrl-C.
-    )
+    near, far = socket.socketpair()
+    with far:
+        descriptors = [each.fileno() for each in (far, *sockets)]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, descriptors)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **environment},
+            pass_fds=descriptors,
+            start_new_session=True,  # A terminal's Ctrl-C then does not reach it.
+        )
     assert process.stdin
-    with contextlib.suppress(BrokenPipeError), process.stdin:  # Its sockets will show its death.
-        process.stdin.write(pickle.dumps(start))
-    return process
+    with contextlib.suppress(BrokenPipeError), process.stdin:  # The connection will show its death.
+        process.stdin.write(pickle.dumps(arguments))
+    return process, near
 
 
-def become_child() -> tuple[Any, list[socket.socket]]:
-    """Gives the `start` and the sockets that `spawn` passed."""
-    supervisor, *descriptors = map(int, sys.argv[1:])
-    # The kernel then kills this process with its parent, even inside a step that never returns.
-    if sys.platform == "linux":
+def become_child(*, die_with_parent: bool = True) -> tuple[Any, list[socket.socket]]:
+    """Returns the arguments of `spawn`, and its sockets, after the connection to the parent.
+
+    With `die_with_parent`, the kernel kills this process when the thread that spawned it ends, even
+    inside a step that never returns.
+    """
+    parent, *descriptors = map(int, sys.argv[1:])
+    if die_with_parent and sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != supervisor:
+    if os.getppid() != parent:
         sys.exit(1)
     # A signal to the whole service must not cut short the drain, which the supervisor runs.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    links = [socket.socket(fileno=descriptor) for descriptor in descriptors]
-    for link in links:
-        link.set_inheritable(False)  # Or a compiler that we run would keep it open after our death.
-    return pickle.load(sys.stdin.buffer), links
+    sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+    for each in sockets:
+        each.set_inheritable(False)  # A compiler that we run must not keep it open after our death.
+    return pickle.load(sys.stdin.buffer), sockets
 
 
-def beats(supervisor: socket.socket) -> Iterator[None]:
-    """In a child: yields whenever a heartbeat is due, until the supervisor hangs up."""
-    with selectors.DefaultSelector() as hang_up:
-        hang_up.register(supervisor, selectors.EVENT_READ)
-        while not hang_up.select(BEAT_SECONDS):
-            yield
+def allow_open_files() -> int:
+    """Raises the limit, often 1,024, as far as is allowed, since each stream is a connection."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def end_all(processes: Sequence[subprocess.Popen[bytes]], patience: float) -> None:
+def end_all(processes: Sequence[subprocess.Popen[bytes]], timeout: float) -> None:
     """Kills those that have not ended in so many seconds."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     for process in processes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(max(0, deadline - time.monotonic()))

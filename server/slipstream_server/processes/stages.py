@@ -1,4 +1,4 @@
-"""In a child: tells the supervisor how its start is getting on.
+"""Tells the supervisor how a child's start-up is progressing.
 
 The supervisor does the timing, since a child that hangs may hold the GIL.
 """
@@ -11,17 +11,17 @@ import psutil
 
 from slipstream_engine.platform import progress
 from slipstream_server.processes import control
-from slipstream_server.processes.channel import frame
-from slipstream_server.processes.outbox import Outbox
+from slipstream_server.processes.channel import start_thread
+from slipstream_server.processes.heartbeat import HEARTBEAT_SECONDS
 
 _PROGRESS_BYTES = 16 * 2**20  # Far more than a library logs while it tries the same thing again.
 
 
 @contextlib.contextmanager
-def reporting_stages(supervisor: Outbox) -> Iterator[None]:
+def reporting_stages(supervisor: control.SupervisorChannel) -> Iterator[None]:
     is_over = threading.Event()
-    with progress.listening(lambda stage: supervisor.send(frame(control.Starting(stage)))):
-        threading.Thread(target=_watch_bytes, args=[is_over], daemon=True).start()
+    with progress.listening(lambda stage: supervisor.send(control.Starting(stage))):
+        start_thread(_watch_bytes, is_over)
         try:
             yield
         finally:
@@ -32,7 +32,7 @@ def _watch_bytes(is_over: threading.Event) -> None:
     """A download, or the reading of one large tensor, has no items to count. But it moves bytes."""
     process = psutil.Process()
     noted = _bytes_moved(process)
-    while not is_over.wait(control.BEAT_SECONDS):
+    while not is_over.wait(HEARTBEAT_SECONDS):
         if (moved := _bytes_moved(process)) < noted:  # Memory was freed.
             noted = moved
         elif moved - noted >= _PROGRESS_BYTES:

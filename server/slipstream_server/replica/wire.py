@@ -3,15 +3,13 @@
 Either side learns of the other's death by the end of the stream.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import msgspec
-
-from slipstream_server.orchestrator.messages import Report, Request, Vocabulary
+from slipstream_server.orchestrator.messages import Request, Stats, Update, Vocabulary
 from slipstream_server.processes.channel import Message
-from slipstream_server.processes.control import Engine, Failed
+from slipstream_server.processes.control import Failed, LoadedEngine
 
 # Each front end's process counts its request ids up from a multiple of this that no other has
 # had, so an id says where its updates go.
@@ -19,15 +17,15 @@ IDS_PER_FRONT_END = 2**40
 
 
 class Hello(Message):
-    """The first command. `Welcome` answers it."""
+    """A front end's first message. `Welcome` answers it."""
 
     first_request_id: int
     vocabulary: Vocabulary | None
 
 
-class _Particular(NamedTuple):
+class _Completion(NamedTuple):
     id: int
-    prompt: int  # Its index.
+    prompt: int  # This is an index into `prompts`.
     max_tokens: int
     seed: int
     choice: int
@@ -38,7 +36,7 @@ class Submit(Message):
 
     common: Request
     prompts: list[tuple[int, ...]]
-    particulars: list[_Particular]
+    completions: list[_Completion]
     moved: bool  # They were accepted once already, so a full queue does not refuse them.
 
     @classmethod
@@ -48,8 +46,8 @@ class Submit(Message):
             if not packed.prompts or each.prompt is not packed.prompts[-1]:
                 packed.prompts.append(each.prompt)
             at, drawn = len(packed.prompts) - 1, each.sampling
-            packed.particulars.append(
-                _Particular(each.id, at, each.max_tokens, drawn.seed, drawn.choice)
+            packed.completions.append(
+                _Completion(each.id, at, each.max_tokens, drawn.seed, drawn.choice)
             )
         return packed
 
@@ -62,7 +60,7 @@ class Submit(Message):
                 max_tokens=each.max_tokens,
                 sampling=replace(self.common.sampling, seed=each.seed, choice=each.choice),
             )
-            for each in self.particulars
+            for each in self.completions
         ]
 
 
@@ -70,10 +68,10 @@ class Abort(Message):
     request_id: int
 
 
-class Tell(Message):
-    """For the other front ends, which get it as `Placed`."""
+class PrefixRouted(Message):
+    """A front end has sent a prompt with these page keys. The replica tells the other ones."""
 
-    keys: list[int]
+    keys: list[bytes]
 
 
 class Profile(Message):
@@ -81,28 +79,22 @@ class Profile(Message):
 
 
 class Welcome(Message):
-    engine: Engine
+    engine: LoadedEngine
     restarts: int
 
 
-class Verdict(Message):
-    """One for each Submit or Profile, in order."""
+class Ack(Message):
+    """It answers each `Submit` and `Profile`, in order."""
 
     refusal: str | None = None
 
 
-class Stepped(Message):
-    report: Report
+class Outputs(Message):
+    """One for each turn of the replica's loop."""
+
+    updates: list[Update]
+    stats: Stats
 
 
-class Placed(Message):
-    """Another front end has sent this replica a prompt, with these keys for its pages."""
-
-    keys: list[int]
-
-
-Command = Hello | Submit | Abort | Tell | Profile
-Event = Welcome | Verdict | Stepped | Placed | Failed
-
-decode_event: Callable[[bytes], Event] = msgspec.msgpack.Decoder(Event).decode
-decode_command: Callable[[bytes], Command] = msgspec.msgpack.Decoder(Command).decode
+FromFrontEnd = Hello | Submit | Abort | PrefixRouted | Profile
+FromReplica = Welcome | Ack | Outputs | PrefixRouted | Failed

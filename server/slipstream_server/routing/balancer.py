@@ -1,42 +1,42 @@
-"""Chooses the replica for each prompt. Pure bookkeeping, like the scheduler.
+"""Chooses the replica for each prompt. It is pure bookkeeping, like the scheduler.
 
 Work is counted in tokens still to compute. Which replica holds which prefix is a guess, made from
 what each was sent and has said. A wrong guess costs time, and never changes an answer.
 """
 
-import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from slipstream_engine.contract import Limits
 from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.orchestrator.prefix_keys import page_keys, root_key
 
 # Chat clients allow the whole context and use little of it, so no answer counts for more.
 _LONGEST_ANSWER = 512
-# A replica that holds the prefix is "much busier" past this share of extra work,
+# A prompt goes to the replica that holds its prefix, unless that has this share more work,
 _BUSIER_SHARE = 0.5
 # plus long answers in this share of its slots, and the tokens that it saves. That part shrinks as
 # other prompts ask for the same prefix, since a popular one is worth having everywhere.
 _BUSIER_SLOTS = 0.25
 
 
-class Seat(NamedTuple):
+@dataclass(frozen=True)
+class FrontEndRank:
     """A front end's place among those that share the replicas."""
 
-    number: int = 0
-    of: int = 1
+    rank: int = 0
+    count: int = 1
     restarts: int = 0
 
 
-ALONE = Seat()
+ONLY_FRONT_END = FrontEndRank()
 
 
 @dataclass(slots=True)
 class _Page:
-    uses: int = 0  # Prompts whose match ended here, apart from those that went on from `rest`.
-    rest: tuple[int, ...] | None = None  # Of the last prompt that had this as its last full page.
+    uses: int = 0  # So many prompts' matches ended here, not counting a chat's own next turn.
+    rest: tuple[int, ...] | None = None  # These followed it, in the last prompt that ended there.
 
 
 class _Load:
@@ -44,20 +44,20 @@ class _Load:
         self.is_up = True
         self.sequences = 0
         self.work = 0
-        self.foreign = 0  # Of the sequences, those of other front ends.
+        self.foreign = 0  # So many of the sequences belong to other front ends.
         self.last_chosen = last_chosen
-        self.pages: OrderedDict[int, _Page] = OrderedDict()  # By key, least recent first.
+        self.pages: OrderedDict[bytes, _Page] = OrderedDict()  # The least recent is first.
 
-    def matching(self, keys: Sequence[int]) -> int:
+    def matching(self, keys: Sequence[bytes]) -> int:
         return next((index for index, key in enumerate(keys) if key not in self.pages), len(keys))
 
 
 @dataclass(slots=True)
-class _Ticket:
+class _Routed:
     replica: int
     request: Request
-    keys: Sequence[int]  # Of the prompt's full pages.
-    rest: list[int]  # Its other tokens, and the answer so far.
+    keys: Sequence[bytes]  # These are the keys of the prompt's full pages.
+    rest: list[int]  # These are its other tokens, and the answer so far.
     remaining: int
     work: int
     started: bool = False
@@ -65,15 +65,21 @@ class _Ticket:
 
 class Balancer:
     def __init__(
-        self, replicas: int, limits: Limits, *, queue: int, prefix_caching: bool, seat: Seat = ALONE
+        self,
+        replicas: int,
+        limits: Limits,
+        *,
+        queue: int,
+        prefix_caching: bool,
+        front_end: FrontEndRank = ONLY_FRONT_END,
     ) -> None:
         self.capacity = limits.max_sequences + queue  # Of each replica.
         self._limits = limits
         self._follows_prefixes = prefix_caching and replicas > 1
-        # Or in a burst all front ends would begin with the same replica.
-        first = seat.number * replicas // seat.of
+        # Each front end begins with another replica, so that a burst is spread.
+        first = front_end.rank * replicas // front_end.count
         self._loads = [_Load((index - first) % replicas - replicas) for index in range(replicas)]
-        self._tickets: dict[int, _Ticket] = {}
+        self._routed: dict[int, _Routed] = {}
         self._choices = 0
 
     def outstanding_work(self) -> list[int]:
@@ -85,9 +91,9 @@ class Balancer:
 
     def lose(self, replica: int) -> list[int]:
         """Forgets a replica's cache and its requests, whose ids this gives."""
-        lost = [id_ for id_, ticket in self._tickets.items() if ticket.replica == replica]
+        lost = [id_ for id_, routed in self._routed.items() if routed.replica == replica]
         for request_id in lost:
-            del self._tickets[request_id]
+            del self._routed[request_id]
         self._loads[replica] = _Load(self._loads[replica].last_chosen)
         self._loads[replica].is_up = False
         return lost
@@ -96,29 +102,28 @@ class Balancer:
         self._loads[replica].is_up = True
 
     def observe(self, replica: int, sequences: int) -> None:
-        """Takes what a replica holds beyond our own requests for other front ends', half done."""
+        """Counts a replica's sequences beyond our own as other front ends', and as half done."""
         load = self._loads[replica]
         change = max(-load.foreign, sequences - load.sequences)
         load.foreign += change
         load.sequences += change
         load.work += change * (_LONGEST_ANSWER // 2)
 
-    def keys_of(self, request_id: int) -> list[int]:
-        """Of its prompt's pages. Integers hash alike in every process, so others can use them."""
-        return list(self._tickets[request_id].keys)
+    def keys_of(self, request_id: int) -> list[bytes]:
+        """The keys of its prompt's pages, which are the same in every process."""
+        return list(self._routed[request_id].keys)
 
-    def hear_of(self, replica: int, keys: Sequence[int]) -> None:
-        """Of a prompt that another front end has placed."""
+    def note_prefix(self, replica: int, keys: Sequence[bytes]) -> None:
+        """Remembers a prompt that another front end has sent there."""
         self._remember(self._loads[replica], keys)
 
     def place(self, requests: Sequence[Request]) -> int:
-        """The replica for requests that share a prompt. One must be up."""
+        """Chooses the replica for requests that share a prompt. At least one must be up."""
         prompt, size = requests[0].prompt, self._limits.page_size
-        root = self._root(requests[0], len(prompt))
-        keys, rest = self._keys(root, prompt), prompt[len(prompt) // size * size :]
+        keys, rest = self._keys(requests[0], prompt), prompt[len(prompt) // size * size :]
         load = self._choose(keys, len(requests))
         replica, found = self._loads.index(load), load.matching(keys)
-        if keys and load.sequences + len(requests) <= self.capacity:  # Or it will be refused.
+        if keys and load.sequences + len(requests) <= self.capacity:  # It may be refused.
             if found:
                 self._count_use(load.pages[keys[found - 1]], prompt[found * size :])
             self._remember(load, keys)
@@ -127,7 +132,7 @@ class Balancer:
         uncached = len(prompt) - found * size
         for request in requests:
             work = uncached + min(request.max_tokens, _LONGEST_ANSWER)
-            self._tickets[request.id] = _Ticket(
+            self._routed[request.id] = _Routed(
                 replica, request, keys, list(rest), request.max_tokens, work
             )
             load.sequences += 1
@@ -136,31 +141,31 @@ class Balancer:
         return replica
 
     def record(self, updates: Iterable[Update]) -> None:
-        for request_id, tokens, _, finish, _, _ in updates:
-            if ticket := self._tickets.get(request_id):
-                ticket.rest += tokens
-                ticket.remaining = left = ticket.remaining - len(tokens)
+        for update in updates:
+            if routed := self._routed.get(update.request_id):
+                routed.rest += update.tokens
+                routed.remaining = left = routed.remaining - len(update.tokens)
                 work = left if left < _LONGEST_ANSWER else _LONGEST_ANSWER
-                self._loads[ticket.replica].work += work - ticket.work
-                ticket.work, ticket.started = work, True
-                if finish:
-                    self.end(request_id)
+                self._loads[routed.replica].work += work - routed.work
+                routed.work, routed.started = work, True
+                if update.finish:
+                    self.end(update.request_id)
 
     def end(self, request_id: int) -> int | None:
         """Forgets a request, and gives its replica unless it had already ended."""
-        if (ticket := self._tickets.pop(request_id, None)) is None:
+        if (routed := self._routed.pop(request_id, None)) is None:
             return None
-        load = self._loads[ticket.replica]
+        load = self._loads[routed.replica]
         load.sequences -= 1
-        load.work -= ticket.work
-        if ticket.started:  # A chat's next turn starts with the answer too.
-            keys = self._final_keys(ticket)
+        load.work -= routed.work
+        if routed.started:  # A chat's next turn starts with the answer too.
+            keys = self._final_keys(routed)
             self._remember(load, keys)
-            if len(keys) > len(ticket.keys):
+            if len(keys) > len(routed.keys):
                 load.pages[keys[-1]].rest = ()
-        return ticket.replica
+        return routed.replica
 
-    def _choose(self, keys: Sequence[int], count: int) -> _Load:
+    def _choose(self, keys: Sequence[bytes], count: int) -> _Load:
         slots = self._limits.max_sequences
         margin = max(2, _BUSIER_SLOTS * slots)
 
@@ -190,28 +195,23 @@ class Balancer:
         goes_on = earlier is not None and after != earlier and after[: len(earlier)] == earlier
         page.uses += not goes_on
 
-    def _root(self, request: Request, length: int) -> int:
-        """What the keys of a sequence of this length are chained to."""
-        return zlib.crc32(request.cache_salt.encode(), self._limits.is_long(length))
+    def _final_keys(self, routed: _Routed) -> list[bytes]:
+        """The keys of the prompt and the answer, whose last token was never computed."""
+        prompt, rest, size = routed.request.prompt, routed.rest[:-1], self._limits.page_size
+        in_pages = len(prompt) // size * size
+        # A sequence that crosses LongRoPE's threshold is computed again, under another root.
+        has_crossed = self._limits.is_long(in_pages + len(rest)) > self._limits.is_long(len(prompt))
+        if routed.keys and not has_crossed:
+            return [*routed.keys, *page_keys(routed.keys[-1], rest, size)]
+        return self._keys(routed.request, [*prompt[:in_pages], *rest])
 
-    def _final_keys(self, ticket: _Ticket) -> list[int]:
-        """Of the prompt and the answer, whose last token was never computed."""
-        request, rest, size = ticket.request, ticket.rest[:-1], self._limits.page_size
-        in_pages = len(request.prompt) // size * size
-        root = self._root(request, max(len(request.prompt), in_pages + len(rest)))
-        if root == self._root(request, len(request.prompt)):
-            return self._keys(root, rest, ticket.keys)
-        # It crossed LongRoPE's threshold, so the replica computed its prompt again.
-        return self._keys(root, [*request.prompt[:in_pages], *rest])
+    def _keys(self, request: Request, tokens: Sequence[int]) -> list[bytes]:
+        if not self._follows_prefixes:
+            return []
+        is_long = self._limits.is_long(max(len(request.prompt), len(tokens)))
+        return page_keys(root_key(request, is_long=is_long), tokens, self._limits.page_size)
 
-    def _keys(self, root: int, tokens: Sequence[int], earlier: Sequence[int] = ()) -> list[int]:
-        """Of all full pages, where `tokens` follow those with the `earlier` keys."""
-        size, keys = self._limits.page_size, [root, *earlier]
-        for end in range(size, len(tokens) + 1 if self._follows_prefixes else 0, size):
-            keys.append(hash((keys[-1], *tokens[end - size : end])))
-        return keys[1:]
-
-    def _remember(self, load: _Load, keys: Sequence[int]) -> None:
+    def _remember(self, load: _Load, keys: Sequence[bytes]) -> None:
         """Evicts as a replica does: the end of a prefix before its start."""
         for key in reversed(keys):
             load.pages[key] = load.pages.pop(key, _Page())

@@ -1,122 +1,109 @@
-"""A replica as a front end's event loop sees it, through one process after another."""
+"""A front end's connection to one replica. It connects again when the replica is restarted."""
 
 import asyncio
-import contextlib
+import logging
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from slipstream_server.orchestrator.messages import Request, Stats, Update
-from slipstream_server.processes.channel import frame, take_frames
-from slipstream_server.processes.control import Engine, Failed
+from slipstream_server.orchestrator.messages import Stats, Update
+from slipstream_server.processes.channel import encode, receive_async
+from slipstream_server.processes.control import Failed, LoadedEngine
+from slipstream_server.processes.listener import connect
 from slipstream_server.replica import wire
-from slipstream_server.replica.listener import knock
 
-_DIED = "its process has died, or froze and was killed"
+log = logging.getLogger(__name__)
+
 _RETRY_SECONDS = 0.5
 
 
-class Hearers(NamedTuple):
-    updates: Callable[[list[Update]], None]
-    placed: Callable[[list[int]], None]
-    up: Callable[[], None]
-    down: Callable[[str], None]  # With the cause.
+class Callbacks(NamedTuple):
+    on_updates: Callable[[list[Update]], None]
+    on_prefix_routed: Callable[[list[bytes]], None]
+    on_up: Callable[[], None]
+    on_down: Callable[[str], None]  # It is given the cause.
 
 
-class Replica(asyncio.Protocol):
-    def __init__(self, door: socket.socket, engine: Engine) -> None:
+class ReplicaClient:
+    def __init__(self, listener: socket.socket, engine: LoadedEngine) -> None:
         self.limits, self.info = engine.limits, engine.info
         self.stats = Stats()
         self.is_up = False
         self.restarts = 0
-        self._door = door
-        self._transport: asyncio.Transport | None = None
-        self._received = bytearray()
-        self._verdicts: deque[asyncio.Future[str | None]] = deque()
-        self._cause = _DIED
-        self._is_wanted = True
+        self._listener = listener
+        self._writer: asyncio.StreamWriter | None = None
+        self._acks: deque[asyncio.Future[str | None]] = deque()
+        self._is_stopped = False
 
-    def start(self, hello: bytes, hearers: Hearers) -> None:
-        self._hello, self._hearers = hello, hearers
+    def start(self, hello: wire.Hello, callbacks: Callbacks) -> None:
+        self._callbacks = callbacks
         self._loop = asyncio.get_running_loop()
-        self._knock()
+        self._task = self._loop.create_task(self._stay_connected(encode(hello)))
 
-    def submit(self, requests: Sequence[Request], *, moved: bool) -> asyncio.Future[str | None]:
-        """The future gives why they were refused, if they were. Abort them in that case.
+    def send(self, message: wire.FromFrontEnd) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(encode(message))
 
-        A replica that fails has refused nothing: its requests are lost, as `down` says.
+    def ask(self, message: wire.Submit | wire.Profile) -> asyncio.Future[str | None]:
+        """The future gives the reason if the replica refuses, and otherwise None.
+
+        A replica that fails has refused nothing. Its requests are lost, as `on_down` reports.
         """
-        return self._ask(wire.Submit.of(requests, moved=moved))
-
-    def profile(self, folder: str | None) -> asyncio.Future[str | None]:
-        return self._ask(wire.Profile(folder))
-
-    def tell_others(self, keys: list[int]) -> None:
-        self._send(wire.Tell(keys))
-
-    def abort(self, request_id: int) -> None:
-        self._send(wire.Abort(request_id))
+        assert self.is_up
+        self.send(message)
+        self._acks.append(ack := self._loop.create_future())
+        return ack
 
     def stop(self) -> None:
-        self._is_wanted, self._cause = False, "the server is shutting down"
-        if self._transport:
-            self._transport.abort()
+        self._is_stopped = True
+        if self._writer:
+            self._writer.transport.abort()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._transport, self._received, self._cause = transport, bytearray(), _DIED
-        transport.write(self._hello)
+    async def _stay_connected(self, hello: bytes) -> None:
+        while not self._is_stopped:
+            try:
+                reader, writer = await asyncio.open_unix_connection(sock=connect(self._listener))
+            except OSError:  # The process may be out of files for a moment.
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            self._writer, cause = writer, None
+            try:
+                writer.write(hello)
+                cause = await self._receive(reader)
+            except Exception:  # A new connection aborts the old requests, so no client hangs.
+                log.exception("A replica's message could not be handled")
+            finally:
+                writer.transport.abort()
+            self._disconnected(cause or "its process has died, or froze and was killed")
 
-    def data_received(self, data: bytes) -> None:
-        self._received += data
-        for body in take_frames(self._received):
-            match wire.decode_event(body):
-                case wire.Stepped(report):
-                    self.stats = report.stats
-                    self._hearers.updates(report.updates)
-                case wire.Verdict(refusal):
-                    self._settle(refusal)
-                case wire.Placed(keys):
-                    self._hearers.placed(keys)
+    async def _receive(self, reader: asyncio.StreamReader) -> str | None:
+        """Returns when the connection ends, with the cause if that is known."""
+        async for message in receive_async(reader.readexactly, wire.FromReplica):
+            match message:
+                case wire.Outputs(updates, stats):
+                    self.stats = stats
+                    self._callbacks.on_updates(updates)
+                case wire.Ack(refusal):
+                    self._acknowledge(refusal)
+                case wire.PrefixRouted(keys):
+                    self._callbacks.on_prefix_routed(keys)
                 case wire.Welcome(engine, restarts):
                     self.limits, self.info = engine.limits, engine.info
                     self.restarts, self.is_up = restarts, True
-                    self._hearers.up()
+                    self._callbacks.on_up()
                 case Failed(cause):
-                    assert self._transport
-                    self._cause = cause
-                    return self._transport.abort()
+                    return cause
+        return "the server is shutting down" if self._is_stopped else None
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        was_up, self.is_up, self._transport = self.is_up, False, None
+    def _disconnected(self, cause: str) -> None:
+        was_up, self.is_up = self.is_up, False
         self.stats = self.stats._replace(running=0, waiting=0, pages_in_use=0)
-        while self._verdicts:
-            self._settle(None)
+        while self._acks:
+            self._acknowledge(None)
         if was_up:
-            self._hearers.down(self._cause)
-        if self._is_wanted:
-            self._knock()
+            self._callbacks.on_down(cause)
 
-    def _knock(self) -> None:
-        async def connect() -> None:
-            while self._is_wanted:
-                with contextlib.suppress(OSError):  # Such as for want of files, which may pass.
-                    await self._loop.create_unix_connection(lambda: self, sock=knock(self._door))
-                    return
-                await asyncio.sleep(_RETRY_SECONDS)
-
-        self._connecting = self._loop.create_task(connect())
-
-    def _ask(self, command: wire.Command) -> asyncio.Future[str | None]:
-        assert self.is_up
-        self._send(command)
-        self._verdicts.append(verdict := self._loop.create_future())
-        return verdict
-
-    def _send(self, command: wire.Command) -> None:
-        if self._transport and not self._transport.is_closing():
-            self._transport.write(frame(command))
-
-    def _settle(self, refusal: str | None) -> None:
-        if not (verdict := self._verdicts.popleft()).cancelled():
-            verdict.set_result(refusal)
+    def _acknowledge(self, refusal: str | None) -> None:
+        if not (ack := self._acks.popleft()).cancelled():
+            ack.set_result(refusal)

@@ -1,4 +1,4 @@
-"""Several replicas, as one."""
+"""Sends each request to a replica, and reports the replicas' outputs and losses."""
 
 import asyncio
 import functools
@@ -6,37 +6,40 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from slipstream_engine.contract import EngineInfo, Limits
+from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, Overloaded
-from slipstream_server.orchestrator.loop import OrchestratorOptions
 from slipstream_server.orchestrator.messages import Request, Update, Vocabulary
-from slipstream_server.processes.channel import frame
-from slipstream_server.processes.control import Engine, whole_of
+from slipstream_server.processes.control import LoadedEngine, combine_engines
 from slipstream_server.replica import wire
-from slipstream_server.routing.balancer import ALONE, Balancer, Seat
-from slipstream_server.routing.replica_client import Hearers, Replica
+from slipstream_server.routing.balancer import ONLY_FRONT_END, Balancer, FrontEndRank
+from slipstream_server.routing.replica_client import Callbacks, ReplicaClient
 
 
 class Router:
     def __init__(
-        self, replicas: Sequence[Replica], queueing: OrchestratorOptions, seat: Seat = ALONE
+        self,
+        replicas: Sequence[ReplicaClient],
+        options: ServerOptions,
+        front_end: FrontEndRank = ONLY_FRONT_END,
     ) -> None:
-        self.seat = seat
-        self.first_request_id = (seat.restarts * seat.of + seat.number) * wire.IDS_PER_FRONT_END
+        self.front_end = front_end
+        block = front_end.restarts * front_end.count + front_end.rank
+        self.first_request_id = block * wire.IDS_PER_FRONT_END
         self.replicas = replicas
-        _, self.limits = self._whole()
+        _, self.limits = self._combined()
         self.balancer = Balancer(
             len(replicas),
             self.limits,
-            queue=queueing.max_queued_requests,
-            prefix_caching=queueing.prefix_caching,
-            seat=seat,
+            queue=options.max_queued_requests,
+            prefix_caching=options.enable_prefix_caching,
+            front_end=front_end,
         )
         self._last_loss = "they are starting"
 
     @property
     def info(self) -> EngineInfo:
-        """As of now, since a restarted replica may have taken other fallbacks."""
-        return self._whole()[0]
+        """It is computed each time, since a restarted replica may have taken other fallbacks."""
+        return self._combined()[0]
 
     @property
     def problem(self) -> str | None:
@@ -54,7 +57,7 @@ class Router:
     ) -> None:
         def receive(index: int, updates: list[Update]) -> None:
             self.balancer.record(updates)
-            if self.seat.of > 1:
+            if self.front_end.count > 1:
                 stats = self.replicas[index].stats
                 self.balancer.observe(index, stats.running + stats.waiting)
             on_updates(updates)
@@ -68,11 +71,11 @@ class Router:
             on_loss(self.balancer.lose(index), self._last_loss)
             on_change()
 
-        hello = frame(wire.Hello(self.first_request_id, vocabulary))
+        hello = wire.Hello(self.first_request_id, vocabulary)
         for index, replica in enumerate(self.replicas):
-            self.balancer.lose(index)  # Until it answers.
-            hearers = (receive, self.balancer.hear_of, up, down)
-            replica.start(hello, Hearers(*(functools.partial(each, index) for each in hearers)))
+            self.balancer.lose(index)  # It counts as down until it answers.
+            callbacks = (receive, self.balancer.note_prefix, up, down)
+            replica.start(hello, Callbacks(*(functools.partial(x, index) for x in callbacks)))
 
     async def submit(self, requests: Sequence[Request]) -> None:
         """Returns once all are queued, or raises why some were refused. Then abort them all."""
@@ -81,34 +84,34 @@ class Router:
                 f"the request asks for {len(requests)} completions, "
                 f"and the server holds at most {capacity} at once (--max-queued-requests)"
             )
-        for verdict in self._send(requests, moved=False):
-            if refusal := await verdict:
+        for ack in self._send(requests, moved=False):
+            if refusal := await ack:
                 raise Overloaded(refusal)
 
     def move(self, requests: Sequence[Request]) -> None:
-        """For lost completions of one client request. No queue refuses them."""
+        """Resubmits lost completions of one client request. A full queue does not refuse them."""
         self._send(requests, moved=True)
 
     async def profile(self, folder: str | None) -> None:
         """Starts a profile of each replica, or with None finishes them."""
-        verdicts = (
-            replica.profile(folder and f"{folder}/replica-{index}")
+        acks = (
+            replica.ask(wire.Profile(folder and f"{folder}/replica-{index}"))
             for index, replica in enumerate(self.replicas)
             if replica.is_up
         )
-        if refusal := next(filter(None, await asyncio.gather(*verdicts)), None):
+        if refusal := next(filter(None, await asyncio.gather(*acks)), None):
             raise InvalidRequest(refusal)
 
     def abort(self, request_id: int) -> None:
         if (index := self.balancer.end(request_id)) is not None:
-            self.replicas[index].abort(request_id)
+            self.replicas[index].send(wire.Abort(request_id))
 
     def stop(self) -> None:
         for replica in self.replicas:
             replica.stop()
 
-    def _whole(self) -> tuple[EngineInfo, Limits]:
-        return whole_of([Engine(x.limits, x.info) for x in self.replicas])
+    def _combined(self) -> tuple[EngineInfo, Limits]:
+        return combine_engines([LoadedEngine(x.limits, x.info) for x in self.replicas])
 
     def _send(
         self, requests: Sequence[Request], *, moved: bool
@@ -118,6 +121,6 @@ class Router:
             # Choices stay together, to share their prompt, as far as they can run together.
             while group := list(itertools.islice(same_prompt, self.limits.max_sequences)):
                 shares.setdefault(index := self.balancer.place(group), []).extend(group)
-                if self.seat.of > 1 and (keys := self.balancer.keys_of(group[0].id)):
-                    self.replicas[index].tell_others(keys)
-        return [self.replicas[at].submit(share, moved=moved) for at, share in shares.items()]
+                if self.front_end.count > 1 and (keys := self.balancer.keys_of(group[0].id)):
+                    self.replicas[index].send(wire.PrefixRouted(keys))
+        return [self.replicas[at].ask(wire.Submit.of(x, moved=moved)) for at, x in shares.items()]

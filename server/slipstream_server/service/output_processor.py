@@ -45,7 +45,7 @@ class RequestState:
         self._stops = StopStrings(options.stop)
 
     def receive(self, update: Update) -> FinishReason | None:
-        _, tokens, logprobs, ending, prompt, _ = update
+        tokens, ending, prompt = update.tokens, update.finish, update.prompt
         self.generated_tokens += len(tokens)
         if prompt:
             self.has_started, self.first_token_at = True, time.monotonic()
@@ -66,7 +66,7 @@ class RequestState:
         if ending or self._stops.found:
             text += self._stops.flush()
             finish = "length" if ending == "length" and not self._stops.found else "stop"
-        self.generation.put(Delta(self.index, text, tokens, logprobs, finish, prompt))
+        self.generation.put(Delta(self.index, text, tokens, update.logprobs, finish, prompt))
         return finish
 
 

@@ -48,7 +48,7 @@ class Service:
         self.caps = caps
         self.limits = router.limits
         self.replica_count = len(router.replicas)
-        self.front_end_count = router.seat.of
+        self.front_end_count = router.front_end.count
         self.profile = router.profile
         self.monitor = ReplicaMonitor(router)
         self.exporter = Exporter(
@@ -87,7 +87,7 @@ class Service:
         router.start(
             vocabulary, self._outputs.process, self._outputs.retry_lost, self._notify_change
         )
-        timeout = _LATER_WAIT_SECONDS if router.seat.restarts else _FIRST_WAIT_SECONDS
+        timeout = _LATER_WAIT_SECONDS if router.front_end.restarts else _FIRST_WAIT_SECONDS
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not all(replica.is_up for replica in router.replicas):

@@ -108,7 +108,7 @@ def real_logits():
     for start in range(0, 512, 16):
         span = Span(0, start, tuple(reference["prose"]["ids"][start : start + 16]), pages)
         plan = StepPlan((span,), tuple(Row(index, 0, 0, Sampling()) for index in range(16)))
-        executor.forward(plan)
+        executor.execute(plan._replace(sample=False))
         found.append(executor.logits(plan))
     return [np.concatenate(found)[first::2] for first in range(2)]
 

@@ -27,7 +27,7 @@ def last_logits(executor, ids):
     for start in range(0, len(ids), 8):
         span = Span(0, start, tuple(ids[start : start + 8]), pages)
         plan = StepPlan((span,), (Row(len(span.tokens) - 1, 0, 0, Sampling()),))
-        executor.forward(plan)
+        executor.execute(plan._replace(sample=False))
     return executor.logits(plan)[0].astype(np.float64)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from slipstream_protos import jetstream_pb2 as pb
-from slipstream_server.cli.command import allow_open_files
+from slipstream_server.processes.spawn import allow_open_files
 from tests.support import live, tiny_model
 
 SMALL = ["--max-num-batched-tokens", "2", "--quantization", "int8"]

@@ -1,6 +1,5 @@
 """Replicas that cannot open their chips, and what a server tells of its fallbacks."""
 
-import contextlib
 import functools
 import json
 import sys
@@ -17,7 +16,6 @@ from slipstream_server.config.options import ServerOptions
 from slipstream_server.launch.fallbacks import start_replicas
 from slipstream_server.offline.opening import Restarts, open_service
 from slipstream_server.processes.supervisor import Supervisor
-from slipstream_server.replica.listener import new_door
 from tests.support import interpreted_tpu, live, starts
 from tests.support.driver import request, run
 from tests.support.live import wait_until
@@ -34,10 +32,8 @@ def pair(stage, how, *, falls_back=True):
 
 
 def start(assignments):
-    with contextlib.ExitStack() as stack:
-        doors = [stack.enter_context(new_door()) for _ in assignments]
-        supervisor = stack.enter_context(Supervisor(max_restarts=5, heartbeat_timeout=30))
-        return start_replicas(supervisor, assignments, doors, ServerOptions(), ModelIdentity())
+    with Supervisor(ServerOptions()) as supervisor:
+        return start_replicas(supervisor, assignments, ModelIdentity())
 
 
 def described(server):

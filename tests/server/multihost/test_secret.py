@@ -12,7 +12,7 @@ from slipstream_engine.options import HostOptions
 from slipstream_server.multihost import admission, rendezvous, wire
 from slipstream_server.multihost.member import Member
 from slipstream_server.multihost.secret import find_secret
-from slipstream_server.processes.channel import frame
+from slipstream_server.processes.channel import encode
 from tests.support.live import free_port_pair, wait_until
 
 SECRET, SETTINGS = b"the secret of this slice", {"--flag": "a private value"}
@@ -58,10 +58,10 @@ def read(connection, count=-1):
 
 
 def assert_they_meet(first, follower):
-    """Host 0's link for rank 1 must lead to this follower, and to nobody else."""
+    """Host 0's peer for rank 1 must lead to this follower, and to nobody else."""
     theirs, ours = follower.result(30), first.result(30)[0]
     theirs.watch(print, print)
-    ours.send(frame(wire.Stop()))
+    ours.send(wire.Stop())
     assert in_background(theirs.receive).result(30) == wire.Stop()
 
 
@@ -83,7 +83,7 @@ def test_strangers_neither_end_host_0_nor_take_a_place(caplog):
     assert SECRET not in challenge + answer + proof
     follower = begin(port, 1, count=3)
     follower.result(30)
-    greetings = [frame(wire.Join(1, SETTINGS)), frame(wire.Join(2, {})), b"\xff" * 200]
+    greetings = [encode(wire.Join(1, SETTINGS)), encode(wire.Join(2, {})), b"\xff" * 200]
     for make in [
         *(lambda _, greeting=greeting: greeting.ljust(200) for greeting in greetings),
         lambda _: answer + greetings[0],  # A replay.
@@ -118,7 +118,7 @@ def test_a_stranger_cannot_pose_as_host_0(trick):
             victim.sendall(read(real, CHALLENGE) if trick == "relay" else challenge)
             real.sendall(answer := read(victim, CHALLENGE + PROOF))
             tricks = {"replay": proof, "reflection": answer[-PROOF:], "relay": read(real, PROOF)}
-            victim.sendall(tricks[trick] + frame(wire.Load()))
+            victim.sendall(tricks[trick] + encode(wire.Load()))
             with pytest.raises(SetupError, match="does not share this host's secret"):
                 joining.result(30)
             assert read(victim) == b""

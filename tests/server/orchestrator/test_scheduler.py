@@ -4,6 +4,7 @@ import random
 import pytest
 
 from slipstream_engine.contract import NO_TOKEN
+from slipstream_server.orchestrator.engine_core import EngineCore
 from slipstream_server.orchestrator.messages import Vocabulary
 from slipstream_server.orchestrator.scheduler import Scheduler
 from slipstream_server.text.grammars.lark import grammar_of
@@ -65,9 +66,9 @@ def simulate(seed, long_rope):
     shape = random_limits(rng)
     threshold = rng.randint(2, shape.max_model_len) if long_rope else None
     executor = LongRopeExecutor(dataclasses.replace(shape, long_rope_above=threshold))
-    scheduler = Scheduler(executor.limits, salt=b"salt", prefix_caching=rng.random() < 0.8)
-    answers, requests, aborted, history, running = {}, [], set(), [[]], None
-    groups = []
+    core = EngineCore(executor, prefix_caching=rng.random() < 0.8)
+    scheduler = core.scheduler
+    answers, requests, aborted, history, groups = {}, [], set(), [[]], []
 
     def add(asked):
         requests.append(asked)
@@ -75,16 +76,12 @@ def simulate(seed, long_rope):
         scheduler.add(asked)
 
     def turn():
-        nonlocal running
-        submitted = None
-        if plan := scheduler.plan():
-            executor.forward(plan)
-            submitted = executor.sample(plan)
-        assert submitted or running or scheduler.is_idle, "work waits, and nothing runs"
-        for update in scheduler.commit(running.result()) if running else ():
+        before = len(executor.plans), executor.results_read
+        for update in core.turn():
             assert update.request_id not in aborted
             answers[update.request_id].add(update)
-        running = submitted
+        has_worked = (len(executor.plans), executor.results_read) != before
+        assert has_worked or scheduler.is_idle, "work waits, and nothing runs"
 
     def finish():
         for _ in range(5000):
@@ -223,7 +220,7 @@ def test_logits_that_are_not_finite_end_that_request_alone():
 
 def turns_until_answered(shape, long, before=(), answer=3):
     """Of a long prompt, and of each short one in a flood that never lets up."""
-    executor, scheduler = FakeExecutor(shape), Scheduler(shape, salt=b"", prefix_caching=False)
+    executor, scheduler = FakeExecutor(shape), Scheduler(shape, prefix_caching=False)
     arrived, waits = {}, []
     for asked in (*before, long):
         scheduler.add(asked)
@@ -231,8 +228,7 @@ def turns_until_answered(shape, long, before=(), answer=3):
         while scheduler.stats().waiting < 4:
             scheduler.add(short := request([turn % 9] * 2, answer))
             arrived[short.id] = turn
-        executor.forward(plan := scheduler.plan())
-        for update in scheduler.commit(executor.sample(plan).result()):
+        for update in scheduler.commit(executor.execute(scheduler.plan()).result()):
             if update.request_id == long.id:
                 return turn + 1, waits
             if update.prompt and update.request_id in arrived:

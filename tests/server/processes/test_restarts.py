@@ -12,9 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.launch.replicas import Assignment, replica_roles
+from slipstream_server.launch.replicas import Assignment, replica_specs
 from slipstream_server.processes import supervisor
-from slipstream_server.replica.listener import new_door
 from tests.support import faulty, live
 from tests.support.live import children, wait_until
 
@@ -145,15 +144,9 @@ def test_a_restart_that_hangs_counts_as_a_failure(tmp_path, monkeypatch):
         open_executor=functools.partial(faulty.FaultyExecutor, 0, 1),
         environment={"PYTHONPATH": live.ROOT},
     )
-    with new_door() as door, supervisor.Supervisor(max_restarts=1, heartbeat_timeout=2) as watch:
-        watch.await_ready(
-            [
-                child := watch.add(
-                    *replica_roles([opener], [door], ServerOptions(), ModelIdentity(), {})
-                )
-            ]
-        )
-        watch.is_starting = False
+    with supervisor.Supervisor(ServerOptions(max_restarts=1, heartbeat_timeout=2)) as watch:
+        child = watch.add(*replica_specs(watch, [opener], ModelIdentity(), {}))
+        watch.await_ready([child])
         stuck.touch()
         child.process.kill()
         assert "did not come back" in wait_until(lambda: watch.poll() or watch.failure)

@@ -1,6 +1,5 @@
 """Starts that hang, and starts that are only slow, in real processes."""
 
-import contextlib
 import dataclasses
 import functools
 
@@ -10,27 +9,22 @@ from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import HostOptions
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.launch.follower import follow
-from slipstream_server.launch.replicas import replica_roles
-from slipstream_server.multihost import follower
+from slipstream_server.launch.follower import follow, follower_spec
+from slipstream_server.launch.replicas import replica_specs
 from slipstream_server.multihost.member import Member
-from slipstream_server.processes.supervisor import Role, Supervisor
-from slipstream_server.replica.listener import new_door
+from slipstream_server.processes.supervisor import Supervisor
 from tests.support import live, starts
 from tests.support.live import wait_until
 
 
 @pytest.fixture
 def supervised():
-    with contextlib.ExitStack() as stack:
+    def start(*openers):
+        assignments = list(map(starts.assignment, openers))
+        specs = replica_specs(supervisor, assignments, ModelIdentity(), {})
+        return supervisor, list(map(supervisor.add, specs))
 
-        def start(*openers):
-            doors = [stack.enter_context(new_door()) for _ in openers]
-            assignments = list(map(starts.assignment, openers))
-            roles = replica_roles(assignments, doors, ServerOptions(), ModelIdentity(), {})
-            return supervisor, list(map(supervisor.add, roles))
-
-        supervisor = stack.enter_context(Supervisor(max_restarts=0, heartbeat_timeout=30))
+    with Supervisor(ServerOptions(max_restarts=0)) as supervisor:
         yield start
 
 
@@ -44,15 +38,8 @@ def members(*loads):
 
 
 def add_follower(supervisor, member):
-    start = follower.Start(member=member, patience=30, log_format="text")
-    role = Role(
-        name="the follower",
-        module=follower.MODULE,
-        start=lambda _: start,
-        sockets=[],
-        environment={"PYTHONPATH": live.ROOT},
-    )
-    return supervisor.add(role)
+    spec = follower_spec(member, ServerOptions(heartbeat_timeout=60))
+    return supervisor.add(dataclasses.replace(spec, environment={"PYTHONPATH": live.ROOT}))
 
 
 def outlive_the_hung(supervisor, hung, alive):
@@ -63,10 +50,10 @@ def outlive_the_hung(supervisor, hung, alive):
         lambda: supervisor.poll() or all(x.stage.name.startswith(stages) for x in children), 120
     )
     for child in children:  # The hung one gets longer, so any other that is mistaken ends first.
-        child.role = dataclasses.replace(child.role, start_timeout=2.5 if child is hung else 2)
+        child.spec = dataclasses.replace(child.spec, start_timeout=2.5 if child is hung else 2)
         child.silent_seconds = 0
     wait_until(lambda: supervisor.poll() or supervisor.failure, 120)
-    assert all(child.link for child in alive), supervisor.failure
+    assert all(child.channel for child in alive), supervisor.failure
 
 
 HANG = functools.partial(starts.fail, starts.CHECKING, "hang")

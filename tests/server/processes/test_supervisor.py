@@ -1,6 +1,5 @@
 """Real replica processes, under the real command."""
 
-import contextlib
 import functools
 import os
 import signal
@@ -14,9 +13,8 @@ from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
 from slipstream_engine.platform import host
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.launch.replicas import Assignment, replica_roles
+from slipstream_server.launch.replicas import Assignment, replica_specs
 from slipstream_server.processes.supervisor import Supervisor
-from slipstream_server.replica.listener import new_door
 from slipstream_server.service.input_processor import _seed_for
 from tests.support import live
 from tests.support.driver import request, run
@@ -28,11 +26,9 @@ def waiting_server(replicas):
 
 
 def start(*assignments):
-    with contextlib.ExitStack() as stack:
-        doors = [stack.enter_context(new_door()) for _ in assignments]
-        supervisor = stack.enter_context(Supervisor(max_restarts=5, heartbeat_timeout=30))
-        roles = replica_roles(assignments, doors, ServerOptions(), ModelIdentity(), {})
-        supervisor.await_ready(list(map(supervisor.add, roles)))
+    with Supervisor(ServerOptions()) as supervisor:
+        specs = replica_specs(supervisor, assignments, ModelIdentity(), {})
+        supervisor.await_ready(list(map(supervisor.add, specs)))
 
 
 def stream(server, max_tokens):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from slipstream_server.orchestrator.messages import Update
-from slipstream_server.routing.balancer import Balancer, Seat
+from slipstream_server.routing.balancer import Balancer, FrontEndRank
 from tests.support.driver import request
 from tests.support.fake_executor import limits
 from tests.support.live import wait_until
@@ -176,7 +176,13 @@ def test_each_replicas_speed_shows_in_the_metrics_and_the_log(start, caplog):
 
 def test_front_ends_begin_apart_and_avoid_a_replica_that_another_has_filled():
     first, second = (
-        Balancer(2, limits(max_sequences=4), queue=1, prefix_caching=True, seat=Seat(number, 2))
+        Balancer(
+            2,
+            limits(max_sequences=4),
+            queue=1,
+            prefix_caching=True,
+            front_end=FrontEndRank(number, 2),
+        )
         for number in range(2)
     )
     assert [each.place([request([1], 9)]) for each in (first, second)] == [0, 1]

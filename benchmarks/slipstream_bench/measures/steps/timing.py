@@ -86,6 +86,5 @@ def _fill_cache(executor: Executor, pages: int) -> None:
 
 def _seconds(executor: Executor, plan: StepPlan) -> float:
     start = time.perf_counter()
-    executor.forward(plan)
-    executor.sample(plan).result()
+    executor.execute(plan).result()
     return time.perf_counter() - start

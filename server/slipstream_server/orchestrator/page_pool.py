@@ -1,23 +1,8 @@
-"""The pages of the KV cache: who holds them, and which hold a prefix that can be used again."""
+"""Counts who holds each page of the KV cache, and finds the pages that hold a given prefix."""
 
-import hashlib
 import itertools
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-
-
-def root_key(secret: bytes, cache_salt: str, *, is_long: bool) -> bytes:
-    """What comes before a sequence's first page. LongRoPE's two sets of factors make different
-    keys and values of the same tokens, so each has its own root."""
-    named = bytes([is_long]) + cache_salt.encode()
-    return hashlib.blake2b(named, digest_size=32, key=secret).digest()
-
-
-def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and all that came before. A collision would hand one user
-    another's cache, hence a cryptographic hash."""
-    return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=32).digest()
 
 
 class PagePool:
@@ -25,7 +10,7 @@ class PagePool:
 
     def __init__(self, count: int) -> None:
         self._holders = [0] * count
-        self._blank = list(reversed(range(count)))  # A stack, so that warm memory is used again.
+        self._blank = list(reversed(range(count)))  # It is a stack, so warm memory is reused.
         self._idle: OrderedDict[int, None] = OrderedDict()  # The longest idle comes first.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -53,14 +38,14 @@ class PagePool:
             self._holders[page] += 1
         return pages
 
-    def publish(self, page: int, key: bytes) -> None:
+    def cache(self, page: int, key: bytes) -> None:
         """Makes a full page findable, unless another with the same content already is."""
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
-        # The end goes idle first, and so is evicted first: it is useless without the start.
+        # A prefix's last page goes idle first, and so is evicted first, since it is useless alone.
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page] > 0:

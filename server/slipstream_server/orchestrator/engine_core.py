@@ -1,0 +1,46 @@
+"""One turn of the loop that feeds an executor: submit step n + 1, then commit step n.
+
+The device therefore never waits for the host to read a result or to plan. This module has no thread
+and no clock, so the orchestrator, the projector and the tests all run the same turn.
+"""
+
+from slipstream_engine.contract import Executor, PendingStep, StepPlan
+from slipstream_server.orchestrator.masks import MaskMaker
+from slipstream_server.orchestrator.messages import Update
+from slipstream_server.orchestrator.scheduler import Scheduler
+
+
+class EngineCore:
+    def __init__(self, executor: Executor, *, prefix_caching: bool = True) -> None:
+        self.scheduler = Scheduler(executor.limits, prefix_caching=prefix_caching)
+        self.masks = MaskMaker(executor.limits.vocab_size)
+        self._executor = executor
+        self._in_flight: PendingStep | None = None
+
+    def abort(self, request_id: int) -> None:
+        self.scheduler.abort(request_id)
+        self.masks.matchers.pop(request_id, None)
+
+    def turn(self, now: float = 0) -> list[Update]:
+        """Submits the next step if there is one, and returns the updates of the step before."""
+        if (plan := self.scheduler.plan(now)) is None:
+            return self.commit()
+        updates = []
+        if constrained := self.scheduler.constrained_rows():
+            # The host makes the masks while the device runs the forward pass.
+            self._executor.execute(plan._replace(sample=False))
+            if any(row.request.grammar for row in constrained):
+                updates = self.commit()  # A grammar's mask depends on the previous step's token.
+            plan = StepPlan(spans=(), rows=plan.rows, masks=self.masks.masks(constrained))
+        submitted = self._executor.execute(plan)
+        updates += self.commit()
+        self._in_flight = submitted
+        return updates
+
+    def commit(self) -> list[Update]:
+        """Waits for the step in flight, if there is one, and records its result."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return []
+        updates = self.scheduler.commit(step.result())
+        return list(map(self.masks.advance, updates)) if self.masks.matchers else updates

@@ -52,7 +52,10 @@ class Service:
         self.profile = router.profile
         self.monitor = ReplicaMonitor(router)
         self.exporter = Exporter(
-            model_name, self.monitor.read, front_ends=router.seat.of, restarts=router.seat.restarts
+            model_name,
+            self.monitor.read,
+            front_ends=router.front_end.count,
+            restarts=router.front_end.restarts,
         )
         self.metrics = self.exporter.metrics
         pages = sum(replica.limits.page_count for replica in router.replicas)

@@ -85,31 +85,31 @@ class PlanOptions:
     """What decides the layout, the memory and the programs. `slipstream plan` takes these too."""
 
     dtype: Dtype = "auto"
-    """The type of the weights and the KV cache. auto is bfloat16."""
+    """The type of the weights and the KV cache, where auto means bfloat16."""
     quantization: Quantization = "none"
-    """How to quantize weights that are not quantized yet."""
+    """How to quantize the weights as they load, unless they are quantized already."""
     kv_cache_dtype: KvCacheDtype = "auto"
-    """The type of the KV cache. auto is --dtype."""
+    """The type of the KV cache, where auto means --dtype."""
     load_format: Literal["auto", "dummy"] = "auto"
-    """Where weights come from. dummy makes random ones."""
+    """With dummy, the weights are random, so MODEL may be a config.json or a preset."""
     tensor_parallel_size: Count | None = None
-    """Devices in each replica. By default, the fastest projected layout's on a TPU, else 1."""
+    """Devices in each replica. By default, the fastest by projection on a TPU, else 1."""
     data_parallel_size: Count | None = None
     """The number of replicas. By default, as many as fill a TPU host, else 1."""
     max_model_len: Count | None = None
     """The longest prompt plus answer. By default, the model's context, shortened to fit memory."""
     max_num_seqs: Count | None = None
-    """Sequences that each replica runs at once."""
+    """The most sequences that each replica runs at once."""
     max_num_batched_tokens: Count | None = None
-    """Tokens in one step."""
+    """The most tokens in one step."""
     max_prefill_beside_decodes: Count | None = None
-    """Prompt tokens in a step that also decodes."""
+    """The most prompt tokens in a step that also decodes."""
     block_size: Count | None = None
     """Tokens in one page of the KV cache."""
     kv_cache_memory_bytes: Bytes | None = None
     """The size of the KV cache on each device, within its free memory."""
     tpu_kernels: Literal["auto", "pallas", "xla"] = "auto"
-    """The TPU's attention kernel. auto takes pallas if it passes its self-check, else xla."""
+    """The TPU's attention kernel. With auto, it is pallas unless that fails its self-check."""
     # These four tune the Pallas kernel. Only a chip can show which values are best.
     tpu_kv_pages_per_block: Count | None = None
     """Pages that the Pallas kernel fetches at once. By default, 512 KiB, up to 1024 keys."""
@@ -126,11 +126,11 @@ class EngineOptions(PlanOptions):
     """Adds the options that matter only when the model really runs."""
 
     device: Device = "auto"
-    """Where to compute. auto prefers a TPU, then a GPU."""
+    """Where to compute. With auto, a TPU is preferred, then a GPU."""
     compile_cache: bool = True
-    """Keep compiled programs on disk, for later starts and other replicas."""
+    """Keep compiled programs in ~/.cache/slipstream, for later starts and other replicas."""
     cpu_kernels: CpuKernelVariant = "auto"
-    """The build of the C++ CPU kernels. reference is plain XLA."""
+    """Which build of the C++ CPU kernels to use, or reference for plain XLA."""
     cpu_threads: Count | None = None
     """Threads of the CPU kernels. By default, one for each physical core."""
 

@@ -10,7 +10,7 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 @click.command(short_help="Check that this machine can serve.")
 def doctor() -> None:
-    """Check that this machine can serve, and say how to mend what is wrong.
+    """Check that this machine can serve, and say how to fix what is wrong.
 
     Run it as the user who will serve. It opens no chip and uses no network, so it is safe beside
     a running server. The exit status is 1 if a check fails.

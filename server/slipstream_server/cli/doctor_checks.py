@@ -29,7 +29,7 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class System:
-    """All that the checks read, so that a test can make one up."""
+    """Everything that the checks read from the machine, so that a test can fake it."""
 
     root: Path
     environ: Mapping[str, str]
@@ -127,12 +127,12 @@ def _holders(system: System, paths: list[str]) -> tuple[list[str], bool]:
                 with contextlib.suppress(FileNotFoundError):
                     opened.add(os.readlink(descriptor))
             if opened.intersection(paths):
-                # Its name only: a command line may hold a key.
+                # Show only the process's name, since its command line may hold a key.
                 name = (process / "comm").read_text(errors="replace").strip()
                 holders.append(f"{process.name} ({name})")
         except PermissionError:
             hidden = True
-        except OSError:  # It has just ended.
+        except OSError:  # The process has just ended.
             continue
     return holders, hidden
 
@@ -262,7 +262,7 @@ def _free_disk(system: System) -> Finding:
 
 
 def _hub_token(system: System) -> Finding:
-    """Reads it as the hub's client does. That client's own function may use the network."""
+    """Finds the token as the hub's client would. Its own function might use the network."""
     remedy = "Set HF_TOKEN, or run `hf auth login`."
     source, token = "HF_TOKEN", system.environ.get("HF_TOKEN", "").strip()
     if not token:

@@ -99,7 +99,7 @@ class PlanReport:
         ]
 
     def _sequences_that_fit(self) -> dict[int, int]:
-        """In one replica's cache, by their length."""
+        """How many sequences of each length fit in one replica's cache."""
         limits = self.layout.memory.limits
         lengths = (limits.max_model_len, min(limits.max_model_len, _SHORT_SEQUENCE))
         return {size: limits.page_count // ceil_div(size, limits.page_size) for size in lengths}

@@ -70,7 +70,7 @@ def advice(speeds: Sequence[LayoutSpeed], chosen: Layout) -> Iterator[str]:
 
 
 def _with_headroom(context: int) -> int:
-    """A context that the user sets is never cut, so it must leave room for a start's fallbacks."""
+    """Start-up never shortens an explicit --max-model-len, so leave memory for its fallbacks."""
     return min(context, max(2048, int(0.85 * context) // 1024 * 1024))
 
 

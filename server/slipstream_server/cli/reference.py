@@ -17,7 +17,7 @@ _PAGE = """# Reference
 
 These are the flags of `slipstream serve`, with defaults in parentheses. `--max-num-seqs` is also
 the variable `SLIPSTREAM_MAX_NUM_SEQS` and the `LLM` argument `max_num_seqs`. A switch has a `--no-`
-form, and a size may be written as `4G`.
+form, and a size may be written as `4G`. `slipstream serve --help` also shows each number's range.
 
 ### For `serve` and `LLM`
 
@@ -32,10 +32,15 @@ form, and a size may be written as `4G`.
 Each name starts with `slipstream_`. Its type and labels are in parentheses, and its aliases follow.
 A replica's or a lone front end's counters start from zero when it restarts.
 
-An alias describes the whole server: counts are summed over replicas, and shares, from 0 to 1, are
-averaged. Histograms keep Slipstream's buckets. JetStream's success count omits aborts and errors,
-and its `id` label is `$HOSTNAME` or a hash of the host's name. vLLM's aliases use vLLM's label
-names. Their `model_name` is `unnamed` for a path, unless you give `--served-model-name`.
+An alias describes the whole server, with no `engine` or `idx` label: counts are summed over
+replicas, and shares are averaged. Shares run from 0 to 1, whatever their names say. Histograms keep
+Slipstream's buckets, so a query that names a bucket's `le` may find nothing.
+
+vLLM's aliases use the labels `finished_reason`, `block_size` and `num_gpu_blocks`, and add
+`model_name`, which is `unnamed` for a path unless you give `--served-model-name`. There is no
+`vllm:inter_token_latency_seconds`, which would cost time on every token. JetStream's aliases have
+the label `id`, which is `$HOSTNAME` or a hash of the host's name. Its success count omits aborts
+and errors.
 
 {metrics}
 """

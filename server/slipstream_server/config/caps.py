@@ -17,40 +17,42 @@ class Caps:
     max_request_bytes: Bytes = 16 * 2**20
     """The largest HTTP body or gRPC message."""
     max_pending_bytes: Bytes = 256 * 2**20
-    """The total of requests and unstreamed replies above 64 KiB that a front end holds."""
+    """The most that a front end holds of requests and unstreamed replies above 64 KiB."""
     # The upper bounds of these two are those of the JSON parsers in pydantic and llguidance.
     max_json_depth: Annotated[int, Flag(min=8, max=200)] = 128
-    """Levels of nesting in a body or a tool call's arguments."""
+    """The deepest nesting in a body or a tool call's arguments."""
     max_schema_depth: Annotated[int, Flag(min=1, max=118)] = 100
-    """Levels of nesting in a JSON schema."""
+    """The deepest nesting in a JSON schema, including a tool's."""
     max_json_values: Count = 2**20
-    """Values in a body, token ids included. A key counts 3 more, and an object 32."""
+    """The most values in a body, token ids included. A key counts 3 more, and an object 32."""
     max_prompts: Count = 1024
-    """Prompts in a request."""
+    """The most prompts in a request."""
     max_completions: Count = 1024
-    """A request's prompts times n."""
+    """The most completions in a request, which is its prompts times n."""
     max_request_tokens: Count = 2**22
-    """Tokens and logprobs in a request's prompts times n, and separately in an unstreamed reply."""
+    """The most tokens in a request's prompts times n, and separately in an unstreamed reply.
+    Each alternative in logprobs counts as a token."""
     max_stop_strings: Count = 64
-    """Stop strings in a request."""
+    """The most stop strings in a request."""
     max_logit_biases: Annotated[int, Flag(min=0, max=MAX_LOGIT_BIASES)] = MAX_LOGIT_BIASES
-    """Entries in a request's logit_bias."""
+    """The most entries in a request's logit_bias."""
     max_grammar_size: Count = 2**20
-    """Characters in a schema, regex or grammar. The limit shrinks beyond 32 completions."""
+    """The most characters in a schema, regex or grammar. It shrinks beyond 32 completions."""
     grammar_timeout: _Timeout = 10
-    """Seconds to compile a structured output's grammar."""
+    """Seconds allowed to compile a structured output's grammar."""
     template_timeout: _Timeout = 5
-    """Seconds to apply the chat template."""
+    """Seconds allowed to apply the chat template."""
     max_connections: Count = 10_000
-    """Open connections on each port of each front end."""
+    """The most connections on each port of each front end, within the limit on open files."""
     receive_timeout: _Timeout = 30
-    """Seconds for a client to send a request."""
+    """Seconds allowed for a client to send a request."""
     send_timeout: _Timeout = 60
     """Seconds that a client may read nothing of its reply."""
     max_unread_tokens: Count = 2**16
-    """Tokens that a stream's client may fall behind."""
+    """The most tokens that a stream's client may fall behind."""
     trust_control_tokens: bool = False
-    """Let any text in a chat spell out control tokens, as transformers does."""
+    """Read a control token that any text of a chat spells out as that token, as transformers
+    does. A client can then forge turns."""
 
     def check(self, cap: str, count: int, what: str, param: str | None = None) -> None:
         if count > getattr(self, cap):

@@ -33,7 +33,7 @@ class ApiOptions:
     grpc_port: _Port = 9000
     """The gRPC port. 0 picks a free one."""
     api_server_count: Annotated[int, Flag(min=1, max=64)] | None = None
-    """Front-end processes that share the ports. By default, one for two chips, and 1 on CPU."""
+    """API server processes (front ends). By default, one for every two chips, and 1 on CPU."""
     served_model_name: str | None = None
     """The name that clients ask for. By default, MODEL."""
     api_key: _Key | None = field(default=None, repr=False)
@@ -92,7 +92,7 @@ class TrafficOptions:
     """How a server queues, drains and reports its traffic."""
 
     max_queued_requests: Annotated[int, Flag(min=0)] = 1024
-    """Completions that may wait at each replica."""
+    """The most completions that may wait at each replica. Further requests get 429."""
     shutdown_timeout: Annotated[float, Flag(min=0)] = 30
     """Seconds to finish running requests after SIGTERM."""
     stats_interval: Annotated[float, Flag(min=0.1)] = 10
@@ -101,7 +101,7 @@ class TrafficOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(Caps, TrafficOptions, ServiceOptions, ApiOptions):
-    """All that a front end is told."""
+    """Every option of the server itself, as opposed to the engine's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The code and the machine that a process runs on, with nothing that says whose they are."""
+"""Describes the code and the machine that a process runs on, without identifying their owner."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ import psutil
 from slipstream_engine.planning.hardware import MEMORY_BYTES
 from slipstream_engine.platform import host
 
-CHECKOUT = Path(__file__).parents[3]  # Unless this was installed from a wheel.
+CHECKOUT = Path(__file__).parents[3]  # It is no checkout if this was installed from a wheel.
 
 _PACKAGES = ("slipstream", "jax", "jaxlib", "libtpu", "numpy", "aiohttp", "grpcio", "uvicorn")
 _CODE = ("benchmarks/recipes", "benchmarks/slipstream_bench", "engine", "protos", "server")
@@ -33,7 +33,7 @@ class MachineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True):
-    commit: str | None = None  # With "-modified" after it, if the code has changed since.
+    commit: str | None = None  # It ends in "-modified" if the code has uncommitted changes.
     packages: dict[str, str] = {}
     machine: MachineSpec
 

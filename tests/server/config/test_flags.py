@@ -57,11 +57,12 @@ def test_a_new_engine_option_needs_only_its_field(tmp_path):
     subprocess.run([sys.executable, "-c", CHECKS], env=env, check=True)
 
 
-def test_a_field_without_help_is_named():
-    @dataclass
-    class Options:
-        depth: int = 1
+@dataclass
+class Options:
+    depth: int = 1
 
+
+def test_a_field_without_help_is_named():
     with pytest.raises(TypeError, match=r"Options\.depth needs a docstring"):
         flags_by_name(Options)
 

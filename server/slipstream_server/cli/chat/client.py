@@ -17,17 +17,17 @@ import msgspec
 
 from slipstream_server.cli.chat.text import printable
 
-_LISTING_SECONDS = 10  # An answer has no limit, since it may wait in the queue.
-_MISSHAPEN = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_LISTING_SECONDS = 10  # A chat request has no timeout, since it may wait in the queue.
+_MALFORMED_REPLY = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class ChatError(click.ClickException):
     def __init__(self, message: str, code: object = None) -> None:
-        super().__init__(printable(message, err=True))  # It may quote the server.
+        super().__init__(printable(message, err=True))  # The message may quote the server.
         self.code = code
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     reasoning: str
     content: str
     finish_reason: str | None
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *arguments: Any) -> None:
-        """The user named one server, and the key and the messages are for that one."""
+        """Follows none, because the key and the messages are only for the server the user named."""
 
 
 class Client:
@@ -44,11 +44,11 @@ class Client:
         self._key = (api_key or _key_in_environment(self.url)).lstrip("\ufeff").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise ChatError("the API key must be visible ASCII characters, with no spaces")
-        # A proxy from the environment would take this machine's names to mean itself.
+        # A proxy would take localhost to mean its own machine, so local requests bypass it.
         proxies = {} if _is_this_machine(self.url) else urllib.request.getproxies()
         scheme, authority, *_ = urllib.parse.urlsplit(self.url)
         is_proxied = scheme in proxies and not urllib.request.proxy_bypass(authority)
-        if self._key and is_proxied and scheme == "http":  # HTTPS passes through it unread.
+        if self._key and is_proxied and scheme == "http":  # A proxy cannot read HTTPS.
             raise ChatError(
                 "the proxy in http_proxy could read the API key; "
                 f"use an https address, or add {authority} to no_proxy"
@@ -61,8 +61,8 @@ class Client:
         with self._exchange("/v1/models", None, _LISTING_SECONDS) as response:
             return str(json.load(response)["data"][0]["id"])
 
-    def answer(self, body: dict[str, Any]) -> Generator[Piece, None, None]:
-        """Closing it hangs up, which makes the server stop."""
+    def answer(self, body: dict[str, Any]) -> Generator[Delta, None, None]:
+        """Closing the generator closes the connection, which aborts the request."""
         data = json.dumps(body | {"stream": True}).encode()
         with self._exchange("/v1/chat/completions", data, None) as response:
             for line in response:
@@ -74,7 +74,7 @@ class Client:
                 for choice in event["choices"]:
                     delta, finish = choice["delta"], choice.get("finish_reason")
                     reasoning, content = delta.get("reasoning_content"), delta.get("content")
-                    yield msgspec.convert((reasoning or "", content or "", finish), Piece)
+                    yield msgspec.convert((reasoning or "", content or "", finish), Delta)
                     if finish:
                         return
         raise ChatError("the answer was cut short: the server closed the connection")
@@ -101,7 +101,7 @@ class Client:
             ) from None
         except (OSError, http.client.IncompleteRead) as error:
             raise ChatError(f"the reply from {self.url} was cut short: {error}") from None
-        except (http.client.HTTPException, *_MISSHAPEN):
+        except (http.client.HTTPException, *_MALFORMED_REPLY):
             raise ChatError(f"{self.url} does not speak OpenAI's protocol; check --url") from None
 
     def _refusal(self, error: urllib.error.HTTPError) -> ChatError:
@@ -114,12 +114,12 @@ class Client:
         try:
             details = json.load(error)["error"]
             return ChatError(details["message"], details.get("code"))
-        except (OSError, http.client.HTTPException, *_MISSHAPEN):
+        except (OSError, http.client.HTTPException, *_MALFORMED_REPLY):
             return ChatError(f"{error.url} answered {error.code} {error.reason}")
 
 
 def _key_in_environment(url: str) -> str:
-    """It is the key of a server on this machine or at SLIPSTREAM_URL, and goes to no other."""
+    """SLIPSTREAM_API_KEY is sent only to a server on this machine or at SLIPSTREAM_URL."""
     is_meant = _is_this_machine(url)
     with contextlib.suppress(ChatError):
         is_meant = is_meant or url == _root_of(os.environ.get("SLIPSTREAM_URL", ""))

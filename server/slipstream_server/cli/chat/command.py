@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from slipstream_server.cli.chat.client import ChatError, Client
-from slipstream_server.cli.chat.text import fault_of, printable
+from slipstream_server.cli.chat.text import encoding_fault, printable
 from slipstream_server.config.options import ServerOptions
 
 _KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D ends."
@@ -41,7 +41,7 @@ def chat(
       slipstream chat "Summarize this." < notes.txt
     """
     for name, argument in (("MESSAGE", message), ("--system", system), ("--url", url)):
-        if fault := fault_of(argument or "", sys.getfilesystemencoding().upper()):
+        if fault := encoding_fault(argument or "", sys.getfilesystemencoding().upper()):
             raise click.UsageError(f"{name} {fault}")
     client = Client(url, api_key)
     model = client.model()
@@ -49,7 +49,7 @@ def chat(
     conversation = _Conversation(client, given | {"model": model}, system)
     if not sys.stdin.isatty():
         piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape").rstrip()
-        if fault := fault_of(piped, "UTF-8"):
+        if fault := encoding_fault(piped, "UTF-8"):
             raise ChatError(f"the piped input {fault}. Convert it with iconv")
         message = "\n\n".join(filter(None, (message, piped)))
     if message is None:
@@ -65,16 +65,16 @@ class _Conversation:
     def __init__(self, client: Client, settings: dict[str, Any], system: str | None) -> None:
         self.turns: list[dict[str, str]] = []
         self._client, self._settings = client, settings
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._system_messages = [{"role": "system", "content": system}] if system else []
 
     def say(self, text: str) -> None:
         """Prints the answer. A turn that fails leaves the history as it was."""
         asked = {"role": "user", "content": text}
         said: list[str] = []
         try:
-            finish = self._show([*self._opening, *self.turns, asked], said)
+            finish = self._show([*self._system_messages, *self.turns, asked], said)
         except KeyboardInterrupt:
-            if said:  # The user has read it, and may refer to it.
+            if said:  # The user has read the partial answer, and may refer to it.
                 self.turns += [asked, {"role": "assistant", "content": "".join(said)}]
             raise
         self.turns += [asked, {"role": "assistant", "content": "".join(said)}]
@@ -83,9 +83,9 @@ class _Conversation:
 
     def _show(self, messages: list[dict[str, str]], said: list[str]) -> str | None:
         finish, thinking = None, False
-        pieces = self._client.answer(self._settings | {"messages": messages})
+        deltas = self._client.answer(self._settings | {"messages": messages})
         try:
-            for reasoning, content, reason in pieces:
+            for reasoning, content, reason in deltas:
                 finish = reason
                 if reasoning:
                     thinking = True
@@ -97,7 +97,7 @@ class _Conversation:
                     said.append(content)
                     click.echo(printable(content), nl=False)
         finally:
-            pieces.close()
+            deltas.close()
             if said or thinking:
                 click.echo(err=thinking)
         return finish
@@ -116,7 +116,7 @@ def _converse(conversation: _Conversation) -> None:
                     _note("The conversation is forgotten.")
                 case word if word.startswith("/") and word[1:].isalpha():
                     _note(f"{word} is not a command. {_KEYS}")
-                case text if fault := fault_of(text, sys.stdin.encoding.upper()):
+                case text if fault := encoding_fault(text, sys.stdin.encoding.upper()):
                     _note(f"That line {fault}. It was not sent.")
                 case text:
                     conversation.say(text)

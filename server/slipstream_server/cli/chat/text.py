@@ -3,12 +3,12 @@
 import re
 import sys
 
-# With these a server could move the cursor, retitle the window or write to the clipboard.
+# These would let a server move the cursor, retitle the window or write to the clipboard.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def fault_of(text: str, encoding: str) -> str | None:
-    """For text that was decoded with `surrogateescape`, as Python decodes arguments."""
+def encoding_fault(text: str, encoding: str) -> str | None:
+    """Says what is wrong with text decoded with `surrogateescape`, as arguments are."""
     if text.startswith(("\udcff\udcfe", "\udcfe\udcff")) or re.search(r"[\0\x03-\x06]", text):
         # Without its byte-order mark, UTF-16 is often valid UTF-8 that is full of NULs, or of the
         # high bytes of Greek, Cyrillic, Hebrew or Arabic letters.
@@ -20,7 +20,7 @@ def fault_of(text: str, encoding: str) -> str | None:
 
 
 def printable(text: str, *, err: bool = False) -> str:
-    """Spells out control characters, even for a pipe, since that may end at a terminal too."""
+    """Spells out control characters, even for a pipe, which may also end at a terminal."""
     if (sys.stderr if err else sys.stdout).isatty():
-        text = text.replace("\r", "")  # There it would overwrite the line. A file keeps its CRLF.
+        text = text.replace("\r", "")  # A terminal would overwrite the line. Files keep CRLF.
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -17,7 +17,7 @@ import aiohttp
 import pytest
 
 from slipstream_bench.load import openai_client
-from slipstream_bench.load.client import ChatMessage, RequestFailed, Stream
+from slipstream_bench.load.client import LoadMessage, RequestFailed, Stream
 from slipstream_bench.load.workload import Workload
 from slipstream_server.cli.chat.client import ChatError, Client
 from slipstream_server.service.json_shape import shape_of
@@ -125,7 +125,7 @@ def as_the_load_generator_reads(parts):
         response = SimpleNamespace(status=200, content=content)
         session = SimpleNamespace(post=lambda *_, **__: contextlib.nullcontext(response))
         client = openai_client.OpenAiClient(session, "", Workload())
-        return await client.send([ChatMessage("user", "a")], 1, stream)
+        return await client.send([LoadMessage("user", "a")], 1, stream)
 
     stream = Stream()
     try:

@@ -12,7 +12,7 @@ KEY_VARIABLE = "SLIPSTREAM_BENCH_API_KEY"
 KEY_ADVICE = f"give this server's key with --api-key or {KEY_VARIABLE}"
 
 
-class ChatMessage(NamedTuple):
+class LoadMessage(NamedTuple):
     role: str
     content: Content
 
@@ -64,12 +64,12 @@ class LoadClient(Protocol):
         """Chooses the model that `send` asks for."""
 
     async def send(
-        self, messages: Sequence[ChatMessage], max_tokens: int, stream: Stream
+        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream
     ) -> TokenCounts:
         """Adds each chunk of tokens to the stream. A successful request adds at least one."""
 
 
-def joined(messages: Sequence[ChatMessage]) -> Content:
+def joined(messages: Sequence[LoadMessage]) -> Content:
     """Joins the messages into one prompt, for a protocol that has no chats."""
     contents = [message.content for message in messages]
     if isinstance(contents[0], str):

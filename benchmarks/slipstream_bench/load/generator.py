@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from slipstream_bench.load import grpc_client, openai_client
 from slipstream_bench.load.client import (
-    ChatMessage,
     LoadClient,
+    LoadMessage,
     RequestFailed,
     ServedModel,
     Stream,
@@ -161,9 +161,9 @@ class _Sender:
                     await asyncio.sleep(0)
 
     async def _converse(self, chat: Conversation, due: float) -> None:
-        messages = [ChatMessage("system", chat.system)] if chat.system else []
+        messages = [LoadMessage("system", chat.system)] if chat.system else []
         for index, turn in enumerate(chat.turns):
-            messages.append(ChatMessage("user", turn.content))
+            messages.append(LoadMessage("user", turn.content))
             stream = Stream()
             try:
                 usage = await _send(self.client, messages, turn.output_len, stream, self.timeout)
@@ -179,7 +179,7 @@ class _Sender:
             self.run.answers.append(
                 Answer(times[0], end, np.diff(times), usage, turn.output_len, sent, least)
             )
-            messages.append(ChatMessage("assistant", "".join(stream.texts)))
+            messages.append(LoadMessage("assistant", "".join(stream.texts)))
             due = self._ended()
 
     def _ended(self) -> float:
@@ -202,7 +202,7 @@ def _token_times(stream: Stream, tokens: int) -> NDArray[np.float64]:
 
 
 async def _send(
-    client: LoadClient, messages: list[ChatMessage], max_tokens: int, stream: Stream, timeout: float
+    client: LoadClient, messages: list[LoadMessage], max_tokens: int, stream: Stream, timeout: float
 ) -> TokenCounts:
     try:
         async with asyncio.timeout(timeout):
@@ -218,7 +218,7 @@ async def _try_once(
     """Sends one short request first, so that a fault that all would share is reported once."""
     length = min(_TRIAL_LENGTH, output_len)
     try:
-        return await _send(client, [ChatMessage("user", prompt)], length, Stream(), target.timeout)
+        return await _send(client, [LoadMessage("user", prompt)], length, Stream(), target.timeout)
     except RequestFailed as error:
         raise SetupError(f"a trial request to {target.url} failed: {error}") from error
 

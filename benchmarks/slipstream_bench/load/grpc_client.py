@@ -8,7 +8,7 @@ import grpc
 
 from slipstream_bench.load.client import (
     KEY_ADVICE,
-    ChatMessage,
+    LoadMessage,
     RequestFailed,
     ServedModel,
     Stream,
@@ -61,7 +61,7 @@ class GrpcClient:
         return ServedModel.from_entry(json.loads(reply.model_json))
 
     async def send(
-        self, messages: Sequence[ChatMessage], max_tokens: int, stream: Stream
+        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream
     ) -> TokenCounts:
         settings = self._workload.sampling_settings
         request = pb.DecodeRequest(max_tokens=max_tokens, ignore_eos=True, **settings)

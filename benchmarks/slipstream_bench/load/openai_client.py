@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from slipstream_bench.load.client import (
     KEY_ADVICE,
-    ChatMessage,
+    LoadMessage,
     RequestFailed,
     ServedModel,
     Stream,
@@ -116,7 +116,7 @@ class OpenAiClient:
         return served
 
     async def send(
-        self, messages: Sequence[ChatMessage], max_tokens: int, stream: Stream
+        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream
     ) -> TokenCounts:
         body = self._settings | {"max_tokens": max_tokens}
         if self._chats:

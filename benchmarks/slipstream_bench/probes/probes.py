@@ -17,7 +17,7 @@ import uvloop
 from huggingface_hub.constants import HF_HOME
 
 from slipstream_bench.load import grpc_client
-from slipstream_bench.load.client import ChatMessage, Stream
+from slipstream_bench.load.client import LoadMessage, Stream
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.measures.load import measure_in_full
@@ -99,11 +99,11 @@ def _longest_gap(engine: EngineSpec) -> float:
             prompt = random.Random(0).choices(range(engine.config.vocab_size), k=_LONG_PROMPT)
             stream = Stream()
             running = asyncio.create_task(
-                client.send([ChatMessage("user", prompt[-128:])], _LONG_PROMPT // 2, stream)
+                client.send([LoadMessage("user", prompt[-128:])], _LONG_PROMPT // 2, stream)
             )
             while len(stream.arrivals) <= _USUAL_GAPS and not running.done():
                 await asyncio.sleep(0.01)
-            await client.send([ChatMessage("user", prompt)], 1, Stream())
+            await client.send([LoadMessage("user", prompt)], 1, Stream())
             if running.done():
                 running.result()
                 raise SetupError("the stream ended before the long prompt did")

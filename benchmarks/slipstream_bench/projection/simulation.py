@@ -1,4 +1,4 @@
-"""The real router's choices and the real scheduler's plans, against a clock that only adds up."""
+"""A discrete-event simulation that runs the real router and scheduler on priced steps."""
 
 import dataclasses
 import heapq
@@ -19,7 +19,7 @@ from slipstream_server.orchestrator.messages import Request, Update
 from slipstream_server.routing.balancer import Balancer
 
 WAITING, IDLE = "waiting for the host", "idle"
-_TOKEN = 1  # Every answer says only this.
+_TOKEN = 1  # Every answer repeats this token.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Deployment:
 
 
 class Timing(NamedTuple):
-    """Of one request. Its latencies are in seconds, under the names of `--goodput`."""
+    """One request's latencies, in seconds, under the names that `--goodput` uses."""
 
     sent: float
     ttft: float
@@ -52,7 +52,7 @@ class Simulated(NamedTuple):
     output_tokens: int
     steps: int
     preemptions: int
-    seconds: dict[str, float]  # Of the mean replica.
+    seconds: dict[str, float]  # The mean replica's time, by activity.
 
 
 def simulate(
@@ -125,13 +125,13 @@ class _Simulation:
         self._free_clients = workload.max_concurrency or len(chats)
         self._has_rate = workload.request_rate is not None
         self._due: deque[Conversation] = deque()
-        self._open: dict[int, tuple[Request, Conversation]] = {}  # With the turns still to come.
-        # Each activity gives the times at which it goes on. Ties keep their order.
+        # For each request in flight: its chat's remaining turns, and when it was sent.
+        self._open: dict[int, tuple[Request, Conversation, float]] = {}
+        # An activity is a generator of the times at which it resumes. Ties keep their order.
         self._agenda: list[tuple[float, int, Iterator[float]]] = []
         self._numbers = itertools.count()
         self._now = self._last_answer = 0.0
         self._inputs = 0
-        self._sent: dict[int, float] = {}
         self._first_token: dict[int, float] = {}
         self._timings: list[Timing] = []
 
@@ -182,8 +182,7 @@ class _Simulation:
         request = Request(
             id=next(self._numbers), prompt=prompt, max_tokens=output_len, sampling=self._sampling
         )
-        self._open[request.id] = request, chat._replace(turns=chat.turns[1:])
-        self._sent[request.id] = sent
+        self._open[request.id] = request, chat._replace(turns=chat.turns[1:]), sent
         self._inputs += len(prompt)
         replica = self._replicas[self._balancer.place([request])]
         replica.inbox.append(request)
@@ -208,19 +207,17 @@ class _Simulation:
         for update in updates:
             self._first_token.setdefault(update.request_id, self._now)
             if update.finish:
-                request, chat = self._open.pop(update.request_id)
-                self._finish(request)
-                self._resume(self._go_on(request, chat), self._now)
+                self._finish(*self._open.pop(update.request_id))
 
-    def _finish(self, request: Request) -> None:
-        sent, first = self._sent.pop(request.id), self._first_token.pop(request.id)
-        gaps = request.max_tokens - 1
+    def _finish(self, request: Request, chat: Conversation, sent: float) -> None:
+        first, gaps = self._first_token.pop(request.id), request.max_tokens - 1
         per_token = (self._now - first) / gaps if gaps else None
         self._timings.append(Timing(sent, first - sent, per_token, self._now - sent))
         self._last_answer = self._now
         self._progress(len(self._timings), self._requests)
+        self._resume(self._next_turn(request, chat), self._now)
 
-    def _go_on(self, answered: Request, chat: Conversation) -> Iterator[float]:
+    def _next_turn(self, answered: Request, chat: Conversation) -> Iterator[float]:
         """A client's next request comes after the replica has begun to plan its next step."""
         yield self._now
         if chat.turns:

@@ -6,8 +6,8 @@ The imports are late, so that --help and a wrong flag do not wait for it.
 import gc
 import os
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from slipstream_engine.contract import Executor
 from slipstream_engine.models.config import ModelConfig
@@ -22,11 +22,15 @@ if TYPE_CHECKING:
 warnings.filterwarnings("ignore", "Transparent hugepages are not enabled")
 
 
-def open_executor(model: "Checkpoint", options: EngineOptions) -> Executor:
+def open_executor(
+    model: "Checkpoint",
+    options: EngineOptions,
+    select_programs: Callable[[list[Any]], list[Any]] = list,
+) -> Executor:
     from slipstream_engine.startup.load import load_executor
 
     model.identity.check()  # Before another config can cause some other error.
-    executor = load_executor(model, options)
+    executor = load_executor(model, options, select_programs=select_programs)
     gc.freeze()  # Or each full collection would walk all that start-up made, stalling every stream.
     return executor
 

@@ -138,15 +138,15 @@ def sample(logits, packed):
     return sampler.sample(logits, batch.unpack_sample(packed, len(logits)).options)
 
 
-def steer(logits, packed, counts, packed_steering, biases, banned):
+def sample_with_processors(logits, packed, counts, packed_processors, biases, banned):
     live_rows, _, options = batch.unpack_sample(packed, len(logits))
-    settings = batch.unpack_steering(packed_steering, biases, banned)
+    settings = batch.unpack_processors(packed_processors, biases, banned)
     return processors.sample(logits, options, settings, counts, live_rows, TILE_ROWS)[0]
 
 
 @functools.cache
 def program(function, shards):
-    """What a TPU's `sample` or `steer` does after the head, with its count."""
+    """What a TPU's `sample` or `sample_with_processors` does after the head, with its count."""
 
     def run(*arrays):
         (tokens, *_), total = counted(jax.make_jaxpr(function)(*arrays), *arrays)
@@ -168,12 +168,12 @@ def count(logits, samplings, counts=None, masks=None, shards=1, position=0):
     plan = StepPlan((), tuple(Row(0, slot, position, x) for slot, x in enumerate(samplings)))
     function, inputs = sample, [logits, batch.pack_sample(plan, bounds, bucket)]
     if masks or batch.needs_processors(plan):
-        function, biases = steer, batch.pack_biases(plan, bucket)
+        function, biases = sample_with_processors, batch.pack_biases(plan, bucket)
         no_biases = np.zeros(batch.packed_size(batch.bias_shapes(bucket)), np.int32)
         counts = np.zeros(logits.shape, np.uint16) if counts is None else counts
         inputs += [
             counts.reshape(bucket, -1, RUN),
-            batch.pack_steering(plan, masks, bounds, bucket),
+            batch.pack_processors(plan, masks, bounds, bucket),
             no_biases if biases is None else biases,
             batch.pack_banned(masks, (bucket, vocab // 32)),
         ]

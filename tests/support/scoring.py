@@ -1,7 +1,5 @@
 """A model's whole distributions, at the price of two small programs."""
 
-from unittest import mock
-
 import numpy as np
 
 from slipstream_bench.measures.quality import logprobs_of
@@ -18,8 +16,8 @@ def load(model, source=None, **options):
     small = {"device": "cpu", "dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": STEP}
     checkpoint = find_model(str(model), SourceOptions(**source or {}))
     only_forward = [programs.Program("forward", STEP)]
-    with mock.patch.object(programs, "start_up_programs", return_value=only_forward):
-        return load_executor(checkpoint, EngineOptions(**small | options))
+    options = EngineOptions(**small | options)
+    return load_executor(checkpoint, options, select_programs=lambda _: only_forward)
 
 
 def score(model, source=None, ids=IDS, **options):

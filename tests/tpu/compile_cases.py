@@ -12,7 +12,7 @@ from tests.tpu.test_attention import CASES
 def compile_case(model, case):
     batches, kernels = Batches(case), PallasKernels(np.dtype(case.dtype))
     arguments = (batches.pages(kernels), *batches.inputs(batches.steps[0]))
-    types = jax.tree.map(lambda x: model.whole(x.shape, x.dtype), arguments)
+    types = jax.tree.map(lambda x: model.replicated(x.shape, x.dtype), arguments)
     with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
         assert "tpu_custom_call" in batches.program(kernels).lower(*types).compile().as_text()
     return str(case)

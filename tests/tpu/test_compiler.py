@@ -16,7 +16,7 @@ from slipstream_engine.planning import compiler_process
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.planning.layout import choose_layout
-from slipstream_engine.planning.priced_layouts import layout_speeds
+from slipstream_engine.planning.plan import layout_speeds
 from slipstream_server.cli.plan_report import PlanReport
 from tests.support import live, tiny_model
 from tests.tpu.test_attention import CASES

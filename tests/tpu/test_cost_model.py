@@ -58,7 +58,8 @@ def test_it_prices_what_the_programs_hold(tmp_path, monkeypatch, preset, hardwar
     config = json.loads(presets()[preset].read_text()) | {"num_hidden_layers": 3}
     (tmp_path / "config.json").write_text(json.dumps(config))
     job = job_for(tmp_path / "config.json", hardware, options)
-    limits, costs = job.layout.memory.limits, cost_model_of(*job[:4])
+    limits = job.layout.memory.limits
+    costs = cost_model_of(job.config, job.options, job.hardware.generation, job.layout)
     model, work = model_for_a_tpu(job, monkeypatch), costs.work
     started = programs.start_up_programs(model, limits)
     tokens, rows = (

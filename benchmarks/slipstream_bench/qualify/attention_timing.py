@@ -43,8 +43,8 @@ def attention_seconds(
 
     width = (config.heads + 2 * sharding.kv_heads_per_shard(config, 1)) * config.head_size
     types = (
-        model.whole((tokens, width), model.dtype),
-        model.whole((batch.packed_size(batch.forward_shapes(limits, tokens)),), np.int32),
+        model.replicated((tokens, width), model.dtype),
+        model.replicated((batch.packed_size(batch.forward_shapes(limits, tokens)),), np.int32),
         programs.whole_table_type(model, limits),
     )
     cache = model.cache_types(limits.page_size, limits.page_count)[0]

@@ -1,22 +1,16 @@
 """Starts an engine with only the programs that a stage will call, since a TPU compiles slowly."""
 
-import contextlib
-from collections.abc import Collection, Iterator
-from unittest import mock
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from slipstream_engine.contract import Limits
+if TYPE_CHECKING:  # It imports JAX.
+    from slipstream_engine.runtime.programs import Program, ProgramFilter
 
 
-@contextlib.contextmanager
-def only_programs_for(tokens: Collection[int], rows: Collection[int]) -> Iterator[None]:
+def only_programs_for(tokens: Collection[int], rows: Collection[int]) -> "ProgramFilter":
     """Keeps the buckets that steps of these sizes use, if they have no logits processors."""
-    from slipstream_engine.runtime import programs  # Late, since it imports JAX.
-    from slipstream_engine.weights.model import Model
 
-    every = programs.start_up_programs
-
-    def needed(model: Model, limits: Limits) -> list[programs.Program]:
-        offered = every(model, limits)
+    def needed(offered: list["Program"]) -> list["Program"]:
         chosen = {
             next((x for x in offered if x.kind == kind and x.size >= count), None)
             for kind, counts in (("forward", tokens), ("sample", rows))
@@ -25,6 +19,4 @@ def only_programs_for(tokens: Collection[int], rows: Collection[int]) -> Iterato
         largest = {x.kind: x for x in offered}  # A start runs these to prove its memory plan.
         return [x for x in offered if x in chosen or x == largest[x.kind]]
 
-    # An executor that lacks programs cannot serve, so the engine has no setting for this.
-    with mock.patch.object(programs, "start_up_programs", needed):
-        yield
+    return needed

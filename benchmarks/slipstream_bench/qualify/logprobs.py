@@ -44,8 +44,8 @@ def logprobs(reference: Reference, flags: Flags, context: StageContext) -> Findi
         "tensor_parallel_size": 1,
     }
     engine = EngineSpec("", reference.model, flags | sizes)
-    with only_programs_for(tokens=(1, _CHUNK), rows=(_CHUNK,)):
-        executor = worker.open_executor(engine.checkpoint, engine.options)
+    programs = only_programs_for(tokens=(1, _CHUNK), rows=(_CHUNK,))
+    executor = worker.open_executor(engine.checkpoint, engine.options, programs)
     info = executor.info
     yield Check("engine", "note", f"{info.kernels} kernels on {info.device}, in {info.dtype}")
     yield from start_checks(facts_of(info, executor.limits))

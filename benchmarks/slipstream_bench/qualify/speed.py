@@ -15,9 +15,9 @@ def steps(
 ) -> Findings:
     engine = context.on_working_kernels(engine)
     tokens = {sequences * each for sequences, each, _ in grid.sizes}
-    with only_programs_for(tokens, rows={sequences for sequences, _, _ in grid.sizes}):
-        for timed in timed_rounds(engine, grid, None):
-            yield timed
+    programs = only_programs_for(tokens, rows={sequences for sequences, _, _ in grid.sizes})
+    for timed in timed_rounds(engine, grid, None, programs):
+        yield timed
     kernels = timed.server["kernels"]
     yield Check("steps", "passed", f"{len(timed.steps)} shapes on {kernels} kernels")
     yield from start_checks(timed.server)

@@ -13,8 +13,8 @@ from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.cost_model import CostModel, total
 from slipstream_engine.planning.hardware import Hardware
-from slipstream_engine.planning.priced_layouts import cost_model_of, replica_sizes
-from slipstream_engine.planning.sized_layout import layout_of_size
+from slipstream_engine.planning.layout import layout_of_size, replica_sizes
+from slipstream_engine.planning.priced_layouts import cost_model_of
 
 _PRECISIONS: tuple[Flags, ...] = (
     {},
@@ -68,7 +68,7 @@ def _sizes(
 ) -> Iterator[tuple[int, list[Hardware]]]:
     hosts: dict[tuple[str, int], list[Hardware]] = {}
     for host in sorted(hardware, key=lambda host: host.chips):
-        for size in replica_sizes(engine.config, host):
+        for size in replica_sizes(engine.config, host.machine):
             if engine.options.tensor_parallel_size in (None, size):
                 hosts.setdefault((host.generation, size), []).append(host)
     return ((size, each) for (_, size), each in hosts.items())
@@ -120,7 +120,10 @@ def _planned(engine: EngineSpec, hosts: Sequence[Hardware], demand: Demand) -> C
     with contextlib.suppress(SetupError):
         size = engine.flags["tensor_parallel_size"]
         layout = layout_of_size(config, options, hosts[0].machine, size)
-        costs, limits = cost_model_of(config, options, hosts[0], layout), layout.memory.limits
+        costs, limits = (
+            cost_model_of(config, options, hosts[0].generation, layout),
+            layout.memory.limits,
+        )
         bounds = bounds_of(costs, limits, demand, sampling_of(engine, demand))
         return Candidate(engine=engine, hosts=hosts, limits=limits, costs=costs, bounds=bounds)
     return None

@@ -12,7 +12,7 @@ import msgspec
 from slipstream_bench.load.prompts import Conversation, Turn
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.projection.project import prompts_in_ids
-from slipstream_engine.planning.steady_state import Lengths
+from slipstream_engine.planning.lengths import Lengths
 
 _SAMPLE = 300  # The closed form reads this many chats.
 _MOST_CHATS, _MOST_TOKENS = 6000, 8_000_000  # These bound the time that making the chats takes.

@@ -102,7 +102,9 @@ class EngineSpec:
             weight_bytes=memory.weight_bytes * chips,
             cache_bytes=memory.cache_bytes * chips,
         )
-        return Planned(layout, info, cost_model_of(self.config, options, hardware, layout))
+        return Planned(
+            layout, info, cost_model_of(self.config, options, hardware.generation, layout)
+        )
 
 
 def facts_of(info: EngineInfo, limits: Limits, replicas: int = 1) -> dict[str, Any]:

@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints import converted, gemma, huggingface, maxtext
 from slipstream_engine.checkpoints.dummy import read_dummy
-from slipstream_engine.checkpoints.finite import check_finite
 from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights, weight_locations
 from slipstream_engine.checkpoints.store import Store
 from slipstream_engine.checkpoints.tensors import Checksums, Named
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.options import EngineOptions
+from slipstream_engine.options import Dtype, EngineOptions
 from slipstream_engine.quantization import Tensor, quantize, recipe_for
 
 
@@ -32,13 +34,9 @@ def read_checkpoint(
                 tensor = quantize(values, recipe_for(name, values.shape, options.quantization))
             except ValueError as error:
                 raise SetupError(f"{checkpoint.name}: cannot quantize {name}: {error}") from error
-        try:
-            if not dummy:
-                check_finite(
-                    tensor.values if tensor.scales is None else tensor.scales, options.dtype
-                )
-        except ValueError as error:
-            raise SetupError(f"{checkpoint.name}: {name} {error}") from error
+        if not dummy:
+            floats = tensor.values if tensor.scales is None else tensor.scales
+            _check_finite(f"{checkpoint.name}: {name}", floats, options.dtype)
         del values  # Or it would stay in memory while the next is read.
         yield name, tensor
 
@@ -78,3 +76,25 @@ def _unquantized(
     if checkpoint.rope_order != "auto":
         raise SetupError(f"--rope-order is for MaxText checkpoints, and {where} is a Gemma release")
     return gemma.read_gemma(where, stored, config)
+
+
+def _check_finite(name: str, array: NDArray[Any], served_as: Dtype) -> None:
+    """Refuses weights that would make every logit NaN, also once rounded to bfloat16."""
+    peak = _largest_magnitude(array)
+    if not np.isfinite(peak):
+        raise SetupError(f"{name} holds NaN or infinity")
+    with np.errstate(over="ignore"):
+        if served_as != "float32" and not np.isfinite(peak.astype(ml_dtypes.bfloat16)):
+            raise SetupError(f"{name} holds {peak:g}, which is infinity in bfloat16")
+
+
+def _largest_magnitude(array: NDArray[Any]) -> Any:
+    """The largest magnitude in float32, or NaN.
+
+    Without its sign, a float's bits order it as they would an integer, with NaN above infinity.
+    NumPy finds the largest of integers many times as fast as of 16-bit floats, and with no copy.
+    """
+    signed, unsigned = (np.dtype(f"{kind}{array.itemsize}") for kind in "iu")
+    negative = int(array.view(unsigned).max()) & np.iinfo(signed).max
+    bits = max(int(array.view(signed).max()), negative)
+    return np.array(bits, signed).view(array.dtype).astype(np.float32)[()]

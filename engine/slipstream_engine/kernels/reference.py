@@ -30,13 +30,8 @@ class ReferenceKernels:
     dtype: np.dtype[Any]  # Of activations and the cache.
     int4_dtype: Any = field(default=jnp.int4, kw_only=True)  # What holds an int4 weight.
 
-    @property
-    def name(self) -> str:
-        return "reference"
-
-    @property
-    def min_rows(self) -> int:
-        return 1
+    name = "reference"
+    min_rows = 1
 
     def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
         array: Any = jax.ShapeDtypeStruct

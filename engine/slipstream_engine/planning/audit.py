@@ -9,7 +9,7 @@ from jax.stages import Compiled
 
 from slipstream_engine.planning.hlo import Instruction, Module
 from slipstream_engine.planning.records import CompiledProgram, MemoryPlan
-from slipstream_engine.runtime.programs import Program, smallest_and_largest
+from slipstream_engine.runtime.programs import WITH_PROCESSORS, Program, smallest_and_largest
 from slipstream_engine.sizes import format_bytes
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import Model
@@ -70,7 +70,10 @@ def _memory_faults(
         yield from _cache_copies(module, model, plan)
     if program.kind in ("forward", "copy") and memory.alias_size_in_bytes < plan.cache_bytes:
         yield "the cache is not updated in place"
-    if program.kind in ("steer", "recount") and memory.alias_size_in_bytes < plan.counts_bytes:
+    if (
+        program.kind in (WITH_PROCESSORS, "recount")
+        and memory.alias_size_in_bytes < plan.counts_bytes
+    ):
         yield "the counts are not updated in place"
     if memory.temp_size_in_bytes > plan.scratch_bytes:
         scratch = format_bytes(memory.temp_size_in_bytes)

@@ -13,12 +13,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from slipstream_engine.contract import Row, Sampling, StepPlan
 from slipstream_engine.kernels.reference_blocking import XlaBlocking
 from slipstream_engine.kernels.tpu.blocking import Blocking
-from slipstream_engine.planning.attention_cost import AttentionCost
+from slipstream_engine.planning.attention_cost import PallasAttentionCost, XlaAttentionCost
 from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.planning.prices import ATTENTION_OVERHEAD, Prices
 from slipstream_engine.planning.records import ChipWork
 from slipstream_engine.planning.sampler_work import sampler_work
-from slipstream_engine.planning.xla_attention_cost import XlaAttentionCost
 from slipstream_engine.sampling.sizes import RUN
 
 PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLING = (
@@ -33,7 +32,7 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
 Seconds = Mapping[str, float]  # By part.
 
 _SAMPLER_SUM_BYTES = RUN * 4  # One of the sampler's all-reduces carries at most this for a row.
-_STEERING = ("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_PROCESSOR_FIELDS = ("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 class CostModel:
@@ -116,16 +115,16 @@ class CostModel:
         heaviest steering of any. That errs towards slow.
         """
         heaviest = max(counts, key=lambda x: (len(x.logit_bias), x.penalizes))
-        steering = {name: getattr(heaviest, name) for name in _STEERING}
+        processors = {name: getattr(heaviest, name) for name in _PROCESSOR_FIELDS}
         work, prices = self.work, self._prices
-        buckets = work.steer_buckets if heaviest.needs_processors else work.sample_buckets
+        buckets = work.processor_buckets if heaviest.needs_processors else work.sample_buckets
         bucket = _bucket(buckets, sum(counts.values()))
         passes, all_reduces = greedy = sampler_work(
             Sampling(), bucket, bucket, work.vocab_size, work.chips
         )
         for sampling, count in counts.items():
-            steered = dataclasses.replace(sampling, **steering)
-            own = sampler_work(steered, count, bucket, work.vocab_size, work.chips)
+            processed = dataclasses.replace(sampling, **processors)
+            own = sampler_work(processed, count, bucket, work.vocab_size, work.chips)
             passes += own.passes - greedy.passes
             all_reduces += own.all_reduces - greedy.all_reduces
         return {
@@ -142,10 +141,10 @@ def total(costs: Iterable[Seconds]) -> float:
 
 def _attention_cost(
     work: ChipWork, blocking: Blocking | XlaBlocking, prices: Prices
-) -> AttentionCost | XlaAttentionCost:
+) -> PallasAttentionCost | XlaAttentionCost:
     if isinstance(blocking, XlaBlocking):
         return XlaAttentionCost(work, blocking, prices)
-    return AttentionCost(work, blocking, prices)
+    return PallasAttentionCost(work, blocking, prices)
 
 
 def _without_seed(sampling: Sampling) -> Sampling:

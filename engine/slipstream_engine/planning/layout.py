@@ -11,11 +11,11 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, needs_a_flag
-from slipstream_engine.planning.memory import DoesNotFit
+from slipstream_engine.planning.memory import DoesNotFit, plan_memory
 from slipstream_engine.planning.priced_layouts import speed_of
 from slipstream_engine.planning.records import Layout, MemoryPlan, TargetMachine
-from slipstream_engine.planning.sized_layout import layout_of_size
 from slipstream_engine.weights import sharding
+from slipstream_engine.weights.model import abstract_model
 
 # A replica of one chip with less cache than this is starved of it.
 # This is about forty sequences of an average chat's length.
@@ -74,6 +74,26 @@ def widest_split(config: ModelConfig, chips: int) -> int:
     return max(size for size in sharding.shard_counts(config) if chips % size == 0)
 
 
+def layout_of_size(
+    config: ModelConfig,
+    options: EngineOptions,
+    machine: TargetMachine,
+    size: int,
+    reason: str = "as --tensor-parallel-size asks",
+) -> Layout:
+    model = abstract_model(config, size, machine.platform, options)
+    memory = plan_memory(model, options, machine.free_bytes)
+    # A process cannot be pinned to a group of three.
+    replicas = options.data_parallel_size or (machine.chips // size if size in CHIP_BOUNDS else 1)
+    return Layout(replicas=replicas, tensor_parallel_size=size, reason=reason, memory=memory)
+
+
+def replica_sizes(config: ModelConfig, machine: TargetMachine) -> list[int]:
+    """The tensor-parallel sizes at which replicas can use all the chips."""
+    sizes = {*CHIP_BOUNDS, machine.chips} if machine.hosts == 1 else {machine.chips}
+    return [x for x in sharding.shard_counts(config) if x in sizes and machine.chips % x == 0]
+
+
 def _fastest(
     config: ModelConfig,
     options: EngineOptions,
@@ -83,10 +103,9 @@ def _fastest(
 ) -> Layout:
     """Of the layouts that hold as long a context as `safe`, and that need no flag."""
     context, fitting = safe.memory.limits.max_model_len, {safe.tensor_parallel_size: safe}
-    for size in sharding.shard_counts(config):
-        if machine.chips % size == 0 and (size in CHIP_BOUNDS or size == machine.chips):
-            with contextlib.suppress(SetupError):
-                fitting[size] = layout_of_size(config, options, machine, size)
+    for size in replica_sizes(config, machine):
+        with contextlib.suppress(SetupError):
+            fitting[size] = layout_of_size(config, options, machine, size)
     long_enough = [x for x in fitting.values() if x.memory.limits.max_model_len >= context]
     ranked = sorted(
         long_enough,

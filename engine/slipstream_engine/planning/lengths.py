@@ -1,8 +1,41 @@
 """The lengths of prompts and answers in chats, for plans and benchmarks alike."""
 
 import random
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Lengths(NamedTuple):
+    """Of one request, in tokens."""
+
+    prompt: int
+    output: int
+    cached: int = 0  # The prefix cache holds this much of the prompt,
+    shared: int = 0  # and other sequences hold this much of that in the same pages.
+
+
+class ChatLengths(NamedTuple):
+    """Lognormal, in tokens."""
+
+    input_len: int  # These two are means.
+    output_len: int
+    longest: int  # Of a prompt, and of an answer.
+
+
+# Layouts are compared on these, which are ShareGPT's with Llama-3's tokenizer.
+CHAT = ChatLengths(121, 233, 1024)
+_CHAT_REQUESTS = 400
+
+
+def chat_lengths(context: int) -> list[Lengths]:
+    """In a short context, a prompt and its answer are each cut to half of it."""
+    rng, half = random.Random(0), max(1, context // 2)
+    prompts, outputs = (
+        [min(x, half) for x in lognormal_lengths(_CHAT_REQUESTS, mean, CHAT.longest, rng)]
+        for mean in (CHAT.input_len, CHAT.output_len)
+    )
+    return list(map(Lengths, prompts, outputs))
 
 
 def lognormal_lengths(count: int, mean: int, longest: int, rng: random.Random) -> list[int]:

@@ -187,7 +187,7 @@ def _output_bytes(model: Model, limits: Limits) -> int:
     """The inputs and results of two steps, twice over for a device's padding."""
     inputs = batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens))
     results = limits.max_step_rows * (model.config.width + 2 * MAX_TOP_LOGPROBS + 16)
-    inputs += batch.packed_size(batch.steering_shapes(limits.max_step_rows))
+    inputs += batch.packed_size(batch.processor_shapes(limits.max_step_rows))
     # Two steps may each have their own of these, and an empty one of each bucket stays on the
     # device, which is three of the largest at most.
     optional = (

@@ -1,67 +1,29 @@
-"""Every layout of a model that fits a TPU host or slice, and its projected speed in chats."""
+"""Builds the cost model of a layout on a TPU, and projects the layout's speed on chats."""
 
-import contextlib
-import dataclasses
-import random
+from collections import Counter
 
-from jax.sharding import AbstractMesh
+import jax
 
-from slipstream_engine.contract import Sampling
-from slipstream_engine.errors import SetupError
+from slipstream_engine.contract import Limits, Sampling
+from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.models import decoder
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.planning.chip_work import chip_work
 from slipstream_engine.planning.cost_model import CostModel
-from slipstream_engine.planning.hardware import CHIP_BOUNDS, Hardware
-from slipstream_engine.planning.lengths import lognormal_lengths
-from slipstream_engine.planning.memory import DoesNotFit
-from slipstream_engine.planning.records import CHAT, Layout, LayoutSpeed
-from slipstream_engine.planning.sized_layout import layout_of_size
-from slipstream_engine.planning.steady_state import Lengths, SteadyState
-from slipstream_engine.platform.devices import AXIS
-from slipstream_engine.weights import sharding
-from slipstream_engine.weights.model import make_model
-
-_REQUESTS = 400
-
-
-def cost_model_of(
-    config: ModelConfig, options: EngineOptions, hardware: Hardware, layout: Layout
-) -> CostModel:
-    return _cost_model(config, options, hardware.generation, layout)
-
-
-def replica_sizes(config: ModelConfig, hardware: Hardware) -> list[int]:
-    """The tensor-parallel sizes at which replicas can use all the chips."""
-    sizes = {*CHIP_BOUNDS, hardware.chips} if hardware.hosts == 1 else {hardware.chips}
-    return [x for x in sharding.shard_counts(config) if x in sizes and x <= hardware.chips]
-
-
-def layout_speeds(
-    config: ModelConfig, options: EngineOptions, hardware: Hardware, chosen: Layout
-) -> tuple[LayoutSpeed, ...]:
-    """Of the chosen layout, and of each other that fits, if need be with a shorter context."""
-    context = min(2 * CHAT.longest, chosen.memory.limits.max_model_len)
-    free = dataclasses.replace(options, tensor_parallel_size=None, data_parallel_size=None)
-    layouts = {}
-    for size in replica_sizes(config, hardware):
-        with contextlib.suppress(SetupError):
-            layout = _shortened_to_fit(config, free, hardware, size)
-            if layout.memory.limits.max_model_len >= context:
-                layouts[size, layout.replicas] = layout
-    layouts[chosen.tensor_parallel_size, chosen.replicas] = chosen
-    return tuple(
-        speed_of(config, options, hardware.generation, layouts[key], context)
-        for key in sorted(layouts)
-    )
+from slipstream_engine.planning.lengths import chat_lengths
+from slipstream_engine.planning.memory import blocking_of
+from slipstream_engine.planning.records import ChipWork, Layout, LayoutSpeed, Matmul
+from slipstream_engine.planning.steady_state import SteadyState
+from slipstream_engine.runtime import batch, programs
+from slipstream_engine.weights.model import Model, abstract_model, device_bytes
 
 
 def speed_of(
     config: ModelConfig, options: EngineOptions, generation: str, layout: Layout, context: int
 ) -> LayoutSpeed:
     """In chats that fit `context`, which must be the same for layouts that are compared."""
-    costs, limits = _cost_model(config, options, generation, layout), layout.memory.limits
-    found = SteadyState(costs, limits, _chats(context), Sampling()).fastest()
+    costs, limits = cost_model_of(config, options, generation, layout), layout.memory.limits
+    found = SteadyState(costs, limits, chat_lengths(context), Sampling()).fastest()
     return LayoutSpeed(
         replicas=layout.replicas,
         tensor_parallel_size=layout.tensor_parallel_size,
@@ -73,31 +35,41 @@ def speed_of(
     )
 
 
-def _cost_model(
+def cost_model_of(
     config: ModelConfig, options: EngineOptions, generation: str, layout: Layout
 ) -> CostModel:
-    mesh = AbstractMesh((layout.tensor_parallel_size,), (AXIS,))
-    model = make_model(config, mesh, "tpu", options)
-    return CostModel(chip_work(model, layout.memory.limits), generation)
+    model = abstract_model(config, layout.tensor_parallel_size, "tpu", options)
+    return CostModel(_chip_work(model, layout.memory.limits), generation)
 
 
-def _shortened_to_fit(
-    config: ModelConfig, options: EngineOptions, hardware: Hardware, size: int
-) -> Layout:
-    try:
-        return layout_of_size(config, options, hardware.machine, size)
-    except DoesNotFit as error:
-        if not error.context:
-            raise
-        shorter = dataclasses.replace(options, max_model_len=error.context)
-        return layout_of_size(config, shorter, hardware.machine, size)
+def _chip_work(model: Model, limits: Limits) -> ChipWork:
+    """Lists what one chip computes, from the types that its programs are lowered with."""
+    config, weights = model.config, model.weight_types()
+    cache = model.cache_types(limits.page_size, 1)
+    matrices = [x for layer in weights.layers for x in layer if isinstance(x, Matrix)]
+    started = programs.start_up_programs(model, limits)
 
+    def sizes(kind: str) -> tuple[int, ...]:
+        return tuple(program.size for program in started if program.kind == kind)
 
-def _chats(context: int) -> list[Lengths]:
-    """In a short context, a prompt and its answer are each cut to half of it."""
-    rng, half = random.Random(0), max(1, context // 2)
-    prompts, outputs = (
-        [min(x, half) for x in lognormal_lengths(_REQUESTS, mean, CHAT.longest, rng)]
-        for mean in (CHAT.input_len, CHAT.output_len)
+    return ChipWork(
+        chips=model.mesh.size,
+        width=config.width,
+        vocab_size=config.vocab_size,
+        activation_bytes=model.dtype.itemsize,
+        matmuls=dict(Counter(map(_matmul, matrices))),
+        head=_matmul(decoder.head_of(weights).matrix),
+        all_reduces=2 * config.layers + 1,  # The embedding takes one, and each layer two.
+        windows=dict(Counter(layer.window for layer in config.attention)),
+        page_bytes=device_bytes(cache[0]),
+        blockings={tokens: blocking_of(model, limits, tokens) for tokens in sizes("forward")},
+        sample_buckets=sizes("sample"),
+        processor_buckets=sizes(programs.WITH_PROCESSORS),
+        weight_arrays=len(jax.tree.leaves(weights)),
+        cache_arrays=len(jax.tree.leaves(cache)),
+        upload_bytes=4 * batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens)),
     )
-    return list(map(Lengths, prompts, outputs))
+
+
+def _matmul(matrix: Matrix) -> Matmul:
+    return Matmul(matrix.outputs, matrix.inputs, device_bytes(matrix), matrix.recipe)

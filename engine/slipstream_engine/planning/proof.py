@@ -32,9 +32,11 @@ def compile_and_judge(job: Job) -> Proof:
     wanted = every
     if job.ends_only:
         ends = programs.smallest_and_largest(every)
-        # `steer` is slow to compile, and its largest bucket needs the most memory.
-        last_steer = [each for each in ends if each.kind == "steer"][-1]
-        wanted = list(dict.fromkeys(last_steer if x.kind == "steer" else x for x in ends))
+        # `sample_with_processors` is slow to compile, so take only its largest bucket.
+        largest = [each for each in ends if each.kind == programs.WITH_PROCESSORS][-1]
+        wanted = list(
+            dict.fromkeys(largest if x.kind == programs.WITH_PROCESSORS else x for x in ends)
+        )
     compiled = programs.compile_programs(model, plan.limits, wanted)
     found = {program: audit(model, plan, program, compiled[program]) for program in wanted}
 
@@ -52,7 +54,7 @@ def _judge(job: Job, found: tuple[CompiledProgram, ...], code: int, head_bytes: 
     plan = job.layout.memory
     forward, sample = (
         [each for each in found if each.kind in kinds]
-        for kinds in (["forward"], ["sample", "steer"])
+        for kinds in (["forward"], ["sample", programs.WITH_PROCESSORS])
     )
     # With the compiler's padding. It drops the arguments that `forward` does not read.
     arguments = max(each.argument_bytes for each in forward) + head_bytes + plan.counts_bytes

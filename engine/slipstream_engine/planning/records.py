@@ -50,18 +50,6 @@ class Layout:
         return f"{replicas} replica{'s' * (replicas > 1)} x tensor parallelism {size}"
 
 
-class ChatLengths(NamedTuple):
-    """Lognormal, in tokens."""
-
-    input_len: int  # These two are means.
-    output_len: int
-    longest: int  # Of a prompt, and of an answer.
-
-
-# Layouts are compared on these, which are ShareGPT's with Llama-3's tokenizer.
-CHAT = ChatLengths(121, 233, 1024)
-
-
 @dataclass(frozen=True, kw_only=True)
 class LayoutSpeed:
     """Projected for CHAT, of all replicas together, with as many sequences as they hold."""
@@ -97,7 +85,7 @@ class ChipWork:
     page_bytes: int  # In one layer.
     blockings: dict[int, Blocking | XlaBlocking]  # The attention's, for each bucket of `forward`.
     sample_buckets: tuple[int, ...]
-    steer_buckets: tuple[int, ...]
+    processor_buckets: tuple[int, ...]
     # The host hands these to the largest `forward`.
     weight_arrays: int
     cache_arrays: int

@@ -49,7 +49,7 @@ def sampler_work(
     The other rows are greedy, and these are taken to be spread over as many blocks as can be. Each
     of the `shards` reads as many runs for a top-k as one alone would, so that is more of its pass.
     """
-    step = _Step(sampling, rows, bucket, ceil_div(vocab_size, shards * RUN), shards)
+    step = _SamplerStep(sampling, rows, bucket, ceil_div(vocab_size, shards * RUN), shards)
     parts = [*step.greedy(), *step.logprobs()]
     top_k = sampling.top_k if sampling.top_k < vocab_size else 0
     if sampling.temperature and top_k != 1:
@@ -65,7 +65,7 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Step:
+class _SamplerStep:
     sampling: Sampling
     rows: int
     bucket: int
@@ -79,7 +79,9 @@ class _Step:
     def greedy(self) -> Iterator[_Part]:
         yield _Part(self.vocab + 3 * self.runs + 7 * RUN, 3)
         if self.sampling.needs_processors:
-            yield _Part(self._blocks() * self.vocab * self._steering + 3 * self.runs + 32 * RUN)
+            yield _Part(
+                self._blocks() * self.vocab * self._processor_cost + 3 * self.runs + 32 * RUN
+            )
 
     def logprobs(self) -> Iterator[_Part]:
         if (alternatives := self.sampling.logprobs) is not None:
@@ -99,10 +101,10 @@ class _Step:
             later = range(RUNS_AT_ONCE, k, RUNS_AT_ONCE)
             entering += [(k - done) // 2 for done in later]
         gathered = min(self.runs, RUNS_AT_ONCE) * RUN
-        steering = 2 + self._steering if self.sampling.needs_processors else 0
+        processors = 2 + self._processor_cost if self.sampling.needs_processors else 0
         for tokens in entering:
             merges = self._most_in_a_lane(tokens)
-            yield _Part((2 + steering) * gathered + _rounds(merges, gathered), 2 * (merges + 1))
+            yield _Part((2 + processors) * gathered + _rounds(merges, gathered), 2 * (merges + 1))
         yield _Part(SHORTLIST**2 / 8 + 8 * SHORTLIST)
 
     def rejection(self, k: int) -> Iterator[_Part]:
@@ -111,12 +113,12 @@ class _Step:
         Each draw is from the tokens above the last, so it multiplies the mass above by a uniform
         number. The rejections until that falls below a share s are Poisson, with mean -log(s).
         """
-        sampling, read = self.sampling, self.vocab * (1 + self._steering)
-        heat = min(sampling.temperature, 10) ** 3
-        mean = _MIN_P_REJECTIONS * math.sqrt(sampling.min_p) * heat
+        sampling, read = self.sampling, self.vocab * (1 + self._processor_cost)
+        temperature_factor = min(sampling.temperature, 10) ** 3
+        mean = _MIN_P_REJECTIONS * math.sqrt(sampling.min_p) * temperature_factor
         tests_rank = k > 0 and sampling.top_p == 1
         if tests_rank:
-            mean = max(mean, _TOP_K_REJECTIONS * heat)
+            mean = max(mean, _TOP_K_REJECTIONS * temperature_factor)
         elif k:
             yield _Part(_BISECTIONS * self._blocks() * read, _BISECTIONS)
         if sampling.top_p < 1:
@@ -125,13 +127,13 @@ class _Step:
         # Only a pass can show that top-k keeps a draw, and counting the rank takes a second one.
         yield _Part(self._blocks() * read + small, 5)
         tail = [*_poisson_tail(min(mean, math.log(self.vocab * self.shards)))]
-        for in_doubt in [1.0, *tail] if tests_rank else tail:
-            turn = 1 - (1 - in_doubt) ** self.rows
-            numbers = (1 + tests_rank) * self._blocks(in_doubt) * read + turn * small
+        for unresolved in [1.0, *tail] if tests_rank else tail:
+            turn = 1 - (1 - unresolved) ** self.rows
+            numbers = (1 + tests_rank) * self._blocks(unresolved) * read + turn * small
             yield _Part(numbers, turn * (5 + tests_rank))
 
     @property
-    def _steering(self) -> float:
+    def _processor_cost(self) -> float:
         """What steering adds to each logit that is read."""
         if turns := ceil_div(len(self.sampling.logit_bias), BIASES_AT_ONCE):
             return _COUNTS + 2 + 4 * turns  # The logits are copied, and each turn adds an array.

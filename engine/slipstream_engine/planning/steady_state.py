@@ -12,18 +12,10 @@ from typing import NamedTuple
 
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.planning.cost_model import CostModel, total
+from slipstream_engine.planning.lengths import Lengths
 from slipstream_engine.sizes import ceil_div
 
 _POSITIONS = 8  # An answer's attention is priced at so many of its positions.
-
-
-class Lengths(NamedTuple):
-    """Of one request, in tokens."""
-
-    prompt: int
-    output: int
-    cached: int = 0  # The prefix cache holds this much of the prompt,
-    shared: int = 0  # and other sequences hold this much of that in the same pages.
 
 
 class ReplicaSpeed(NamedTuple):

@@ -3,11 +3,8 @@
 import contextlib
 import fcntl
 import hashlib
-import itertools
 import logging
-import time
 from collections.abc import Iterator
-from typing import IO
 
 import jax
 
@@ -31,7 +28,7 @@ def configure(*, enabled: bool) -> None:
 
 
 @contextlib.contextmanager
-def first_come_compiles(programs: str) -> Iterator[None]:
+def compile_lock(programs: str) -> Iterator[None]:
     """Of the processes that want the same programs, one goes first, and then all the others.
 
     They find its work in the cache. Otherwise each would compile them all, and could read an entry
@@ -44,24 +41,10 @@ def first_come_compiles(programs: str) -> Iterator[None]:
             with contextlib.suppress(OSError):  # Without a lock, it only takes longer.
                 name = hashlib.sha256(programs.encode()).hexdigest()[:16]
                 lock = stack.enter_context((host.cache_folder("locks") / name).open("w+"))
-                if not _try_lock(lock, fcntl.LOCK_EX):
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
                     with waiting_for("another process to compile"):
-                        _wait_for_shared_lock(lock)
+                        log.info("Waiting for the programs that another process is compiling")
+                        fcntl.flock(lock, fcntl.LOCK_SH)
         yield
-
-
-def _wait_for_shared_lock(lock: IO[str]) -> None:
-    for attempt in itertools.count():
-        if _try_lock(lock, fcntl.LOCK_SH):
-            return
-        if attempt % 100 == 0:  # The process that compiles may be a silent one.
-            log.info("Waiting for the programs that another process is compiling")
-        time.sleep(0.2)
-
-
-def _try_lock(lock: IO[str], kind: int) -> bool:
-    try:
-        fcntl.flock(lock, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

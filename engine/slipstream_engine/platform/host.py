@@ -30,6 +30,7 @@ _TPU_PCI_DEVICES = {
     "0x0076": "7x",
 }
 _PCI = Path("/sys/bus/pci/devices")
+_CGROUP = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
 HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
@@ -109,27 +110,27 @@ def physical_cores() -> list[frozenset[int]]:
     return list(map(frozenset, cores.values()))
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def usable_cores() -> int:
     """Physical cores within this process's affinity and its container's quota.
 
     Kernel threads spin, so one too many costs far more than one too few.
     """
     cores = len(physical_cores()) or psutil.cpu_count(logical=False) or 1
-    quota, _, period = _read(cgroup / "cpu.max").partition(" ")
+    quota, _, period = _read(_CGROUP / "cpu.max").partition(" ")
     if quota.isdigit():
         cores = min(cores, max(1, math.floor(int(quota) / int(period))))
     return cores
 
 
-def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def available_memory() -> int:
     available = psutil.virtual_memory().available
-    limit = _read(cgroup / "memory.max")
+    limit = _read(_CGROUP / "memory.max")
     if limit.isdigit():
         available = min(available, int(limit) - psutil.Process().memory_info().rss)
     return available
 
 
-def give_back_freed_memory() -> None:
+def trim_heap() -> None:
     """glibc keeps what the compiler's threads have freed, which can be hundreds of megabytes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))

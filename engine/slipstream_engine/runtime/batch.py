@@ -1,7 +1,11 @@
-"""A step plan as padded arrays.
+"""Packs a step plan into padded arrays on the host, and unpacks them on the device.
 
-Each call's inputs cross to the device as one int32 array, since a transfer costs the same whatever
-its size. That array is new every step: on CPU the device may read it in place, later.
+Each program's inputs go to the device as one int32 array, because a small transfer costs the same
+whatever its size. Every step gets a new array, because a CPU device may read it in place later.
+
+To add a sampling parameter, give it a field in `contract.Sampling` and in `RowOptions`, a column in
+`_ROW_COLUMNS` and a value in `pack_sample`. The code in sampling/ then reads it from `options`. A
+parameter that edits logits goes through `pack_processors` and `ProcessorInputs` instead.
 """
 
 import itertools
@@ -16,10 +20,18 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine.contract import MAX_LOGIT_BIASES, History, Limits, Masks, StepPlan
+from slipstream_engine.contract import (
+    MAX_LOGIT_BIASES,
+    History,
+    Limits,
+    Masks,
+    Row,
+    Sampling,
+    StepPlan,
+)
 from slipstream_engine.kernels.interface import Spans
 from slipstream_engine.runtime import page_table
-from slipstream_engine.sampling.processors import MAX_COUNT, Steering
+from slipstream_engine.sampling.processors import MAX_COUNT, ProcessorInputs
 from slipstream_engine.sampling.records import RowOptions
 
 Array = TypeVar("Array", NDArray[np.int32], jax.Array)
@@ -29,8 +41,22 @@ Shapes = dict[str, tuple[int, ...]]
 _MIN_TEMPERATURE = 1e-5
 _MAX_TEMPERATURE = 1e30
 _MAX_REPETITION = 1e10  # Beyond this or its inverse, a logit could overflow.
-_ROW = struct.Struct("<6i3fQ")  # A row's part of each field of `sample_shapes`.
 _SEED_BITS = 2**64 - 1
+
+# The words of one row of `sample`'s input, named as in `RowOptions`: "i" is int32, "f" float32.
+_ROW_COLUMNS = {
+    "slot": "i",
+    "temperature": "f",
+    "top_k": "i",
+    "top_p": "f",
+    "log_min_p": "f",
+    "choice": "i",
+    "position": "i",
+    "target": "i",
+    "logprobs": "i",
+}
+_ROW = struct.Struct(f"<{''.join(_ROW_COLUMNS.values())}Q")  # The seed takes the last two words.
+_GREEDY = Sampling()
 
 
 class ForwardInputs(NamedTuple):
@@ -67,11 +93,11 @@ def pack_forward(
     plan: StepPlan, limits: Limits, tokens: int
 ) -> tuple[NDArray[np.int32], NDArray[np.int32] | None]:
     """The packed inputs, and a whole page table if the step's pages do not fit in them."""
-    shapes = forward_shapes(limits, tokens)
-    packed = np.zeros(packed_size(shapes), np.int32)
-    fields = _views(packed, shapes)
-    fields_in_turn: list[Any] = list(itertools.chain.from_iterable(plan.spans))
-    slots, first_positions, span_tokens, span_pages = (fields_in_turn[x::4] for x in range(4))
+    packed, fields = _new_packed(forward_shapes(limits, tokens))
+    slots = [span.slot for span in plan.spans]
+    first_positions = [span.start for span in plan.spans]
+    span_tokens = [span.tokens for span in plan.spans]
+    span_pages = [span.pages for span in plan.spans]
     lengths, page_counts = _ints(map(len, span_tokens)), _ints(map(len, span_pages))
     ends = np.cumsum(lengths)
     total = ends[-1]
@@ -101,81 +127,78 @@ def unpack_forward(
 
 
 def sample_shapes(rows: int) -> Shapes:
-    return {
-        "live": (1,),
-        "integers": (rows, 6),  # slot, top-k, choice, position, target, logprobs
-        "floats": (rows, 3),  # temperature, top-p, the log of min-p
-        "seeds": (rows, 2),  # the low and the high word
-    }
+    return {"live": (1,), "rows": (rows, _ROW.size // 4)}
 
 
 def pack_sample(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
+    padding = Row(token_index=0, slot=limits.max_sequences, position=0, sampling=_GREEDY)
     pack, words = _ROW.pack, []
-    for _, slot, position, sampling, target, _ in plan.rows:
+    no_slot, vocab_size = limits.max_sequences, limits.vocab_size
+    for row in (*plan.rows, padding):
+        sampling, target = row.sampling, row.target
         temperature, top_k, logprobs = sampling.temperature, sampling.top_k, sampling.logprobs
-        draws = temperature >= _MIN_TEMPERATURE and target is None and top_k != 1
+        if not (temperature >= _MIN_TEMPERATURE and target is None and top_k != 1):
+            temperature = 0.0
+        elif temperature > _MAX_TEMPERATURE:
+            temperature = _MAX_TEMPERATURE
         words.append(
-            pack(
-                slot if target is None else limits.max_sequences,
-                top_k if top_k < limits.vocab_size else 0,
-                sampling.choice,
-                position,
-                -1 if target is None else target,
-                -1 if logprobs is None else logprobs,
-                min(temperature, _MAX_TEMPERATURE) if draws else 0.0,
+            pack(  # In the order of _ROW_COLUMNS.
+                row.slot if target is None else no_slot,
+                temperature,
+                top_k if top_k < vocab_size else 0,
                 sampling.top_p,
                 math.log(sampling.min_p) if sampling.min_p else -math.inf,
+                sampling.choice,
+                row.position,
+                -1 if target is None else target,
+                -1 if logprobs is None else logprobs,
                 sampling.seed & _SEED_BITS,
             )
         )
-    shapes = sample_shapes(rows)
-    packed = np.zeros(packed_size(shapes), np.int32)
-    fields = _views(packed, shapes)
-    live = fields["live"][0] = len(words)
-    table = np.frombuffer(b"".join(words), "<i4").reshape(live, _ROW.size // 4)
-    fields["integers"][:live] = table[:, :6]
-    fields["integers"][live:] = (limits.max_sequences, 0, 0, 0, -1, -1)
-    fields["floats"][:live] = table[:, 6:9]
-    fields["seeds"][:live] = table[:, 9:]
+    packed, fields = _new_packed(sample_shapes(rows))
+    live = fields["live"][0] = len(plan.rows)
+    table = np.frombuffer(b"".join(words), "<i4").reshape(live + 1, -1)
+    fields["rows"][:live] = table[:live]
+    fields["rows"][live:] = table[live]
     return packed
 
 
 def unpack_sample(packed: jax.Array, rows: int) -> SampleInputs:
     fields = _views(packed, sample_shapes(rows))
-    slots, top_k, choice, position, target, logprobs = fields["integers"].T
-    temperature, top_p, log_min_p = fields["floats"].view(jnp.float32).T
-    seed = fields["seeds"].view(jnp.uint32)
-    options = RowOptions(
-        temperature, top_k, top_p, log_min_p, seed, choice, position, target, logprobs
-    )
-    return SampleInputs(fields["live"][0], slots, options)
+    columns = {
+        name: fields["rows"][:, index].view(np.dtype(code))
+        for index, (name, code) in enumerate(_ROW_COLUMNS.items())
+    }
+    slots, seed = columns.pop("slot"), fields["rows"][:, -2:].view(jnp.uint32)
+    return SampleInputs(fields["live"][0], slots, RowOptions(seed=seed, **columns))
 
 
 def needs_processors(plan: StepPlan) -> bool:
     return any(map(operator.attrgetter("sampling.needs_processors"), plan.rows))
 
 
-def steering_shapes(rows: int) -> Shapes:
+def processor_shapes(rows: int) -> Shapes:
     return {
-        "integers": (rows, 3),  # the slot that keeps count, the number of biases, whether masked
+        "counted_slots": (rows,),
+        "bias_counts": (rows,),
+        "masked": (rows,),
         "penalties": (rows, 3),  # presence, frequency, repetition
     }
 
 
-def pack_steering(plan: StepPlan, masks: Masks, limits: Limits, rows: int) -> NDArray[np.int32]:
-    shapes = steering_shapes(rows)
-    packed = np.zeros(packed_size(shapes), np.int32)
-    fields = _views(packed, shapes)
-    integers, penalties = fields["integers"], fields["penalties"].view(np.float32)
-    integers[:, 0], penalties[:, 2] = limits.max_sequences, 1
-    for index, (_, slot, _, sampling, target, _) in enumerate(plan.rows):
-        if sampling.penalizes and target is None:
-            integers[index, 0] = slot
+def pack_processors(plan: StepPlan, masks: Masks, limits: Limits, rows: int) -> NDArray[np.int32]:
+    packed, fields = _new_packed(processor_shapes(rows))
+    slots, penalties = fields["counted_slots"], fields["penalties"].view(np.float32)
+    slots[:], penalties[:, 2] = limits.max_sequences, 1
+    for index, row in enumerate(plan.rows):
+        sampling = row.sampling
+        if sampling.penalizes and row.target is None:
+            slots[index] = row.slot
             repetition = min(max(sampling.repetition_penalty, 1 / _MAX_REPETITION), _MAX_REPETITION)
             penalties[index] = sampling.presence_penalty, sampling.frequency_penalty, repetition
         if sampling.logit_bias:
-            integers[index, 1] = len(sampling.logit_bias)
-    integers[list(masks), 2] = True
+            fields["bias_counts"][index] = len(sampling.logit_bias)
+    fields["masked"][list(masks)] = True
     return packed
 
 
@@ -187,9 +210,7 @@ def pack_biases(plan: StepPlan, rows: int) -> NDArray[np.int32] | None:
     """None if no row has one. They are a hundred times the rest, so they travel apart."""
     if not any(map(operator.attrgetter("sampling.logit_bias"), plan.rows)):
         return None
-    shapes = bias_shapes(rows)
-    packed = np.zeros(packed_size(shapes), np.int32)
-    fields = _views(packed, shapes)
+    packed, fields = _new_packed(bias_shapes(rows))
     for index, row in enumerate(plan.rows):
         if count := len(row.sampling.logit_bias):
             tokens, biases = zip(*row.sampling.logit_bias, strict=True)
@@ -198,20 +219,21 @@ def pack_biases(plan: StepPlan, rows: int) -> NDArray[np.int32] | None:
     return packed
 
 
-def unpack_steering(packed: jax.Array, packed_biases: jax.Array, banned: jax.Array) -> Steering:
-    fields = _views(packed, steering_shapes(len(banned)))
-    slots, bias_counts, masked = fields["integers"].T
+def unpack_processors(
+    packed: jax.Array, packed_biases: jax.Array, banned: jax.Array
+) -> ProcessorInputs:
+    fields = _views(packed, processor_shapes(len(banned)))
     presence, frequency, repetition = fields["penalties"].view(jnp.float32).T
-    fields = _views(packed_biases, bias_shapes(len(banned)))
-    return Steering(
-        counted_slots=slots,
+    biases = _views(packed_biases, bias_shapes(len(banned)))
+    return ProcessorInputs(
+        counted_slots=fields["counted_slots"],
         presence=presence,
         frequency=frequency,
         repetition=repetition,
-        masked=masked != 0,
-        bias_counts=bias_counts,
-        bias_tokens=fields["tokens"],
-        biases=fields["biases"].view(jnp.float32),
+        masked=fields["masked"] != 0,
+        bias_counts=fields["bias_counts"],
+        bias_tokens=biases["tokens"],
+        biases=biases["biases"].view(jnp.float32),
         banned=banned,
     )
 
@@ -226,8 +248,8 @@ def pack_banned(masks: Masks, shape: tuple[int, ...]) -> NDArray[np.uint32]:
 
 def pack_counts(history: History, vocab: int) -> NDArray[np.uint16]:
     """[vocab], as `steering` reads them."""
-    said = np.bincount(np.array(history.output, np.intp), minlength=vocab)
-    counts = (2 * np.minimum(said, MAX_COUNT)).astype(np.uint16)
+    output_counts = np.bincount(np.array(history.output, np.intp), minlength=vocab)
+    counts = (2 * np.minimum(output_counts, MAX_COUNT)).astype(np.uint16)
     counts[list(history.prompt)] |= 1
     return counts
 
@@ -238,6 +260,12 @@ def packed_size(shapes: Shapes) -> int:
 
 def _ints(values: Iterable[int]) -> NDArray[np.int32]:
     return np.fromiter(values, np.int32)
+
+
+def _new_packed(shapes: Shapes) -> tuple[NDArray[np.int32], dict[str, NDArray[np.int32]]]:
+    """Returns an array of zeros, and a view into it for each field."""
+    packed = np.zeros(packed_size(shapes), np.int32)
+    return packed, _views(packed, shapes)
 
 
 def _views(packed: Array, shapes: Shapes) -> dict[str, Array]:

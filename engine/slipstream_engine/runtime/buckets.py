@@ -16,7 +16,7 @@ def row_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     return _with_extra(_TPU_ROWS if on_tpu else (), _powers(largest, smallest))
 
 
-def steer_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
+def processor_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
     """The sizes of `steer`. It is slow to compile, so it has few where padding costs little."""
     if on_tpu:
         return row_buckets(largest, smallest, on_tpu)

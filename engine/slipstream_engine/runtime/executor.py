@@ -1,7 +1,6 @@
 """Runs step plans on the devices, and owns the state that lives there."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +27,7 @@ from slipstream_engine.models import decoder
 from slipstream_engine.platform import compile_cache, host
 from slipstream_engine.platform.progress import enter_stage, note_progress
 from slipstream_engine.runtime import batch, programs
+from slipstream_engine.runtime.programs import WITH_PROCESSORS, Program, ProgramFilter
 from slipstream_engine.sampling.records import Sampled
 from slipstream_engine.weights.model import ArrayType, Model, device_bytes
 
@@ -40,30 +40,31 @@ class JaxExecutor:
         weights: decoder.Weights[Matrix, jax.Array],
         *,
         dummy: bool = False,
+        select_programs: ProgramFilter = list,
     ) -> None:
         self.limits = limits
         self.info = _describe(model, limits, dummy)
         self._model = model
         self._weights = weights
         self._head = decoder.head_of(weights)
-        wanted = programs.start_up_programs(model, limits)
-        with compile_cache.first_come_compiles(repr((model.config, limits, self.info))):
+        wanted = select_programs(programs.start_up_programs(model, limits))
+        with compile_cache.compile_lock(repr((model.config, limits, self.info))):
             self.programs = programs.compile_programs(model, limits, wanted)
             self._cache = programs.new_cache(model, limits)
         self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
         self._counts = _zeros(programs.counts_type(model, limits))
         # These stay on the device, so that a step sends none of them unless it has its own.
         self._empty_table = _zeros(programs.whole_table_type(model, limits))
-        steered = [size for kind, size in wanted if kind == "steer"]
-        self._no_biases = {size: _zeros(programs.biases_type(model, size)) for size in steered}
-        self._none_banned = {size: _zeros(programs.banned_type(model, size)) for size in steered}
-        self._hidden: jax.Array | None = None  # [max rows, width], from the last forward
+        sizes = [size for kind, size in wanted if kind == WITH_PROCESSORS]
+        self._no_biases = {size: _zeros(programs.biases_type(model, size)) for size in sizes}
+        self._none_banned = {size: _zeros(programs.banned_type(model, size)) for size in sizes}
+        self._hidden: Any = None  # [max rows, width], from the last forward
 
     def execute(self, plan: StepPlan) -> PendingStep:
         if plan.spans:
             self._forward(plan, sum(len(span.tokens) for span in plan.spans))
         if not (plan.sample and plan.rows):
-            return _Pending(functools.partial(_no_rows, self._hidden))
+            return _StepInFlight((), self._hidden)
         return self._sample(plan, plan.masks, len(plan.rows))
 
     def warm_up(self) -> None:
@@ -74,8 +75,8 @@ class JaxExecutor:
         """
         span, history = Span(0, 0, (0,), (0,)), History((0,), ())
         plain = StepPlan((span,), (Row(0, 0, 0, Sampling(logprobs=0)),))
-        steering = Sampling(presence_penalty=1, logit_bias=((0, 1),))
-        steered = StepPlan((span,), (Row(0, 0, 0, steering, history=history),))
+        penalized = Sampling(presence_penalty=1, logit_bias=((0, 1),))
+        processed = StepPlan((span,), (Row(0, 0, 0, penalized, history=history),))
         enter_stage("running each program once", "run_programs")
         for kind, size in self.programs:
             if kind in ("forward", "copy"):
@@ -83,16 +84,16 @@ class JaxExecutor:
                 jax.block_until_ready((self._hidden, self._cache))
             elif kind == "sample":
                 self._sample(plain, None, size).result()
-            elif kind == "steer":  # Its history runs `recount` too.
-                self._sample(steered, {0: b"\xff"}, size).result()
+            elif kind == WITH_PROCESSORS:  # Its history runs `recount` too.
+                self._sample(processed, {0: b"\xff"}, size).result()
             note_progress()
         if self._model.platform == "cpu":
             return
         # Serving has two steps in flight, and by now all the programs' code is on the device.
         in_flight = []
         for _ in range(2):
-            self._forward(steered, self.limits.max_step_tokens)
-            in_flight.append(self._sample(steered, {0: b"\xff"}, self.limits.max_step_rows))
+            self._forward(processed, self.limits.max_step_tokens)
+            in_flight.append(self._sample(processed, {0: b"\xff"}, self.limits.max_step_rows))
         for step in in_flight:
             step.result()
 
@@ -107,28 +108,28 @@ class JaxExecutor:
             self._empty_table if whole_table is None else whole_table,
         )
         for pair in plan.page_copies:
-            copy = self.programs[programs.Program("copy")]
+            copy = self.programs[Program("copy")]
             self._cache = copy(self._cache, np.array(pair, np.int32))
 
     def _sample(self, plan: StepPlan, masks: Masks | None, rows: int) -> PendingStep:
-        steers = masks or batch.needs_processors(plan)
-        size, program = self._smallest("steer" if steers else "sample", rows)
+        with_processors = masks or batch.needs_processors(plan)
+        size, program = self._smallest(WITH_PROCESSORS if with_processors else "sample", rows)
         packed = batch.pack_sample(plan, self.limits, size)
         arguments = (self._head, self._hidden, self._last_tokens, packed)
-        if steers:
+        if with_processors:
             self._recount(plan.rows)
             biases, banned = batch.pack_biases(plan, size), self._none_banned[size]
             sampled, self._last_tokens, self._counts = program(
                 *arguments,
                 self._counts,
-                batch.pack_steering(plan, masks or {}, self.limits, size),
+                batch.pack_processors(plan, masks or {}, self.limits, size),
                 self._no_biases[size] if biases is None else biases,
                 batch.pack_banned(masks, banned.shape) if masks else banned,
             )
         else:
             sampled, self._last_tokens = program(*arguments)
         sampled.tokens.copy_to_host_async()
-        return _Pending(functools.partial(_read_result, plan.rows, sampled))
+        return _StepInFlight(plan.rows, sampled)
 
     def logits(self, plan: StepPlan) -> NDArray[np.float32]:
         """[rows, vocab] of the last `forward`, for measuring. The first call compiles."""
@@ -136,7 +137,7 @@ class JaxExecutor:
         return padded[: len(plan.rows), : self.limits.vocab_size]
 
     def _recount(self, rows: tuple[Row, ...]) -> None:
-        recount = self.programs[programs.Program("recount")]
+        recount = self.programs[Program("recount")]
         for row in rows:
             if row.history:
                 own = batch.pack_counts(row.history, self._counts.size // self.limits.max_sequences)
@@ -156,11 +157,25 @@ class JaxExecutor:
 
 
 @dataclass(frozen=True)
-class _Pending:
-    wait: Callable[[], StepResult]
+class _StepInFlight:
+    rows: tuple[Row, ...]
+    output: Sampled | jax.Array  # The hidden states, for a step that samples nothing.
 
     def result(self) -> StepResult:
-        return self.wait()
+        rows, sampled = self.rows, self.output
+        if not isinstance(sampled, Sampled):
+            # Wait anyway, so that the host cannot queue a whole long prompt ahead of the device.
+            sampled.block_until_ready()
+            return StepResult([], [])
+        tokens = np.asarray(sampled.tokens)[: len(rows)].tolist()
+        logprobs: list[Logprobs | None] = [None] * len(rows)
+        if asking := [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]:
+            _, chosen, top_tokens, top_logprobs = jax.device_get(sampled)
+            for index in asking:
+                wanted = np.s_[index, : rows[index].sampling.logprobs]
+                top = zip(top_tokens[wanted].tolist(), top_logprobs[wanted].tolist(), strict=True)
+                logprobs[index] = Logprobs(float(chosen[index]), tuple(top))
+        return StepResult(tokens, logprobs)
 
 
 def _zeros(array: ArrayType) -> jax.Array:
@@ -169,24 +184,6 @@ def _zeros(array: ArrayType) -> jax.Array:
         array.shape, array.sharding, lambda _: np.zeros(shard, array.dtype)
     )
     return zeros
-
-
-def _no_rows(hidden: Any) -> StepResult:
-    # Still waits, or the host would queue a whole long prompt ahead of the device.
-    hidden.block_until_ready()
-    return StepResult([], [])
-
-
-def _read_result(rows: tuple[Row, ...], sampled: Sampled) -> StepResult:
-    tokens = np.asarray(sampled.tokens)[: len(rows)].tolist()
-    logprobs: list[Logprobs | None] = [None] * len(rows)
-    if asking := [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]:
-        _, chosen, top_tokens, top_logprobs = jax.device_get(sampled)
-        for index in asking:
-            wanted = np.s_[index, : rows[index].sampling.logprobs]
-            top = zip(top_tokens[wanted].tolist(), top_logprobs[wanted].tolist(), strict=True)
-            logprobs[index] = Logprobs(float(chosen[index]), tuple(top))
-    return StepResult(tokens, logprobs)
 
 
 def _describe(model: Model, limits: Limits, dummy: bool) -> EngineInfo:

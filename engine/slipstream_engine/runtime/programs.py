@@ -1,7 +1,8 @@
 """The device programs: `forward` for each token bucket, and `sample` for each row bucket.
 
-`steer` stands in for `sample` when a row has a bias, a penalty or a mask. `recount` starts a slot's
-counts for penalties, and `copy` gives a prompt's last page to another choice.
+`sample_with_processors` replaces `sample` when a row has a logit bias, a penalty or a token mask.
+`recount` sets a slot's token counts for penalties. `copy` copies a page, so that each of a
+request's `n` choices can extend the prompt's last page.
 
 Only the buckets' sizes are shapes. Context lengths and request options are data. The programs are
 lowered from types alone, and compiled ahead of time, so a step cannot cause a compile.
@@ -13,7 +14,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,16 +39,24 @@ from slipstream_engine.weights.model import ArrayType, Model
 
 Cache = tuple[Pages, ...]
 
-_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+_REPLICATED, _SHARDED = PartitionSpec(), PartitionSpec(AXIS)
 _MAX_COMPILES_AT_ONCE = 8  # Each takes host memory.
 # JAX has no class for it. A kernel that overruns the chip's small memories gets the same status.
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 _SMALL_MEMORIES = re.compile(r"vmem|smem|sflag", re.IGNORECASE)
 
 
+# The kind of `sample_with_processors`. It is a value in format 1 of `plan --json`, so it is fixed.
+WITH_PROCESSORS: Final = "steer"
+
+
 class Program(NamedTuple):
     kind: Literal["forward", "sample", "steer", "recount", "copy"]
     size: int = 1  # The bucket: tokens or rows.
+
+
+# Chooses among the start-up programs. A measurement that knows its step sizes compiles fewer.
+ProgramFilter = Callable[[list[Program]], list[Program]]
 
 
 def start_up_programs(model: Model, limits: Limits) -> list[Program]:
@@ -56,7 +65,10 @@ def start_up_programs(model: Model, limits: Limits) -> list[Program]:
     return [
         *(Program("forward", size) for size in buckets.token_buckets(tokens, smallest, on_tpu)),
         *(Program("sample", size) for size in buckets.row_buckets(rows, smallest, on_tpu)),
-        *(Program("steer", size) for size in buckets.steer_buckets(rows, smallest, on_tpu)),
+        *(
+            Program(WITH_PROCESSORS, size)
+            for size in buckets.processor_buckets(rows, smallest, on_tpu)
+        ),
         Program("recount"),
         Program("copy"),
     ]
@@ -66,6 +78,17 @@ def smallest_and_largest(every: Iterable[Program]) -> list[Program]:
     """The first and the last bucket of each kind, of programs in start-up's order."""
     kinds = [list(alike) for _, alike in itertools.groupby(every, lambda each: each.kind)]
     return list(dict.fromkeys(kind[end] for kind in kinds for end in (0, -1)))
+
+
+def lower_program(model: Model, limits: Limits, program: Program) -> Lowered:
+    if program.kind in ("recount", "copy"):
+        return (lower_copy if program.kind == "copy" else lower_recount)(model, limits)
+    by_kind = {
+        "forward": lower_forward,
+        "sample": lower_sample,
+        WITH_PROCESSORS: lower_sample_with_processors,
+    }
+    return by_kind[program.kind](model, limits, program.size)
 
 
 def compile_programs(
@@ -112,26 +135,19 @@ def as_program_errors(model: Model, *, running: bool) -> Iterator[None]:
         raise KernelFault(f"{subject} {failure} ({cause})", running) from error
 
 
-def lower_program(model: Model, limits: Limits, program: Program) -> Lowered:
-    if program.kind in ("recount", "copy"):
-        return (lower_copy if program.kind == "copy" else lower_recount)(model, limits)
-    by_kind = {"forward": lower_forward, "sample": lower_sample, "steer": lower_steer}
-    return by_kind[program.kind](model, limits, program.size)
-
-
 def last_tokens_type(model: Model, limits: Limits) -> ArrayType:
     """Each slot's last sampled token, which stays on the device for the next step."""
-    return model.whole((limits.max_sequences,), np.int32)
+    return model.replicated((limits.max_sequences,), np.int32)
 
 
 def whole_table_type(model: Model, limits: Limits) -> ArrayType:
-    return model.whole(page_table.whole_shape(limits), np.int32)
+    return model.replicated(page_table.whole_shape(limits), np.int32)
 
 
 def counts_type(model: Model, limits: Limits) -> ArrayType:
     """What each slot's penalties count, as `steering` lays it out."""
     runs = sharding.vocab_per_shard(model.config, model.mesh.size) // sharding.VOCAB_UNIT
-    return model.split((limits.max_sequences, runs, sharding.VOCAB_UNIT), np.uint16)
+    return model.sharded((limits.max_sequences, runs, sharding.VOCAB_UNIT), np.uint16)
 
 
 def biases_type(model: Model, rows: int) -> ArrayType:
@@ -150,7 +166,7 @@ def new_cache(model: Model, limits: Limits) -> Cache:
     def part(array: ArrayType) -> jax.Array:
         return model.kernels.allocate(array.sharding.shard_shape(array.shape), array.dtype)
 
-    allocate = lower(model, lambda: jax.tree.map(part, layers[0]), (), _SPLIT).compile()
+    allocate = lower(model, lambda: jax.tree.map(part, layers[0]), (), _SHARDED).compile()
     return tuple(allocate() for _ in layers)
 
 
@@ -177,7 +193,7 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
         _packed_type(model, batch.forward_shapes(limits, tokens)),
         whole_table_type(model, limits),
     )
-    return lower(model, forward, arguments, (_WHOLE, _SPLIT), donate=(1,))
+    return lower(model, forward, arguments, (_REPLICATED, _SHARDED), donate=(1,))
 
 
 def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
@@ -194,26 +210,26 @@ def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
         last_tokens_type(model, limits),
         _packed_type(model, batch.sample_shapes(rows)),
     )
-    return lower(model, sample, arguments, _WHOLE)
+    return lower(model, sample, arguments, _REPLICATED)
 
 
-def lower_steer(model: Model, limits: Limits, rows: int) -> Lowered:
+def lower_sample_with_processors(model: Model, limits: Limits, rows: int) -> Lowered:
     # A CPU can read one row alone, so a lone request need not pay for steering seven of padding.
     block_rows = 1 if model.platform == "cpu" else TILE_ROWS
 
-    def steer(
+    def sample_with_processors(
         head: decoder.Head,
         hidden: jax.Array,
         last_tokens: jax.Array,
         packed: jax.Array,
         counts: jax.Array,
-        packed_steering: jax.Array,
+        packed_processors: jax.Array,
         packed_biases: jax.Array,
         banned: jax.Array,
     ) -> tuple[Sampled, jax.Array, jax.Array]:
         live_rows, slots, options = batch.unpack_sample(packed, rows)
         logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
-        settings = batch.unpack_steering(packed_steering, packed_biases, banned)
+        settings = batch.unpack_processors(packed_processors, packed_biases, banned)
         sampled, counts = processors.sample(
             logits, options, settings, counts, live_rows, block_rows
         )
@@ -224,20 +240,22 @@ def lower_steer(model: Model, limits: Limits, rows: int) -> Lowered:
         last_tokens_type(model, limits),
         _packed_type(model, batch.sample_shapes(rows)),
         counts_type(model, limits),
-        _packed_type(model, batch.steering_shapes(rows)),
+        _packed_type(model, batch.processor_shapes(rows)),
         biases_type(model, rows),
         banned_type(model, rows),
     )
-    return lower(model, steer, arguments, (_WHOLE, _WHOLE, _SPLIT), donate=(4,))
+    return lower(
+        model, sample_with_processors, arguments, (_REPLICATED, _REPLICATED, _SHARDED), donate=(4,)
+    )
 
 
 def lower_recount(model: Model, limits: Limits) -> Lowered:
     def recount(counts: jax.Array, slot: jax.Array, own: jax.Array) -> Any:
         return lax.dynamic_update_index_in_dim(counts, own.reshape(counts.shape[1:]), slot, 0)
 
-    own = model.split((sharding.vocab_per_shard(model.config, model.mesh.size),), np.uint16)
-    arguments = (counts_type(model, limits), model.whole((), np.int32), own)
-    return lower(model, recount, arguments, _SPLIT, donate=(0,))
+    own = model.sharded((sharding.vocab_per_shard(model.config, model.mesh.size),), np.uint16)
+    arguments = (counts_type(model, limits), model.replicated((), np.int32), own)
+    return lower(model, recount, arguments, _SHARDED, donate=(0,))
 
 
 def lower_copy(model: Model, limits: Limits) -> Lowered:
@@ -250,7 +268,7 @@ def lower_copy(model: Model, limits: Limits) -> Lowered:
         return copied
 
     cache = model.cache_types(limits.page_size, limits.page_count)
-    return lower(model, copy, (cache, model.whole((2,), np.int32)), _SPLIT, donate=(0,))
+    return lower(model, copy, (cache, model.replicated((2,), np.int32)), _SHARDED, donate=(0,))
 
 
 def lower_logits(model: Model, limits: Limits) -> Lowered:
@@ -263,12 +281,12 @@ def lower_logits(model: Model, limits: Limits) -> Lowered:
 
 
 def _head_and_hidden_types(model: Model, limits: Limits) -> tuple[decoder.Head, ArrayType]:
-    hidden = model.whole((limits.max_step_rows, model.config.width), np.float32)
+    hidden = model.replicated((limits.max_step_rows, model.config.width), np.float32)
     return decoder.head_of(model.weight_types()), hidden
 
 
 def _packed_type(model: Model, shapes: batch.Shapes) -> ArrayType:
-    return model.whole((batch.packed_size(shapes),), np.int32)
+    return model.replicated((batch.packed_size(shapes),), np.int32)
 
 
 def lower(

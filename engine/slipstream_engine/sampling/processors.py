@@ -26,7 +26,7 @@ from slipstream_engine.sampling.sizes import BIASES_AT_ONCE, RUN
 MAX_COUNT = 2**15 - 1
 
 
-class Steering(NamedTuple):
+class ProcessorInputs(NamedTuple):
     counted_slots: jax.Array  # [rows] past the last slot, for a row without penalties
     presence: jax.Array  # [rows]
     frequency: jax.Array  # [rows]
@@ -41,20 +41,20 @@ class Steering(NamedTuple):
 def sample(
     raw: jax.Array,  # [rows, vocab / shards]
     options: RowOptions,
-    steering: Steering,
+    inputs: ProcessorInputs,
     counts: jax.Array,
     live_rows: jax.Array,
     block_rows: int,
 ) -> tuple[Sampled, jax.Array]:
     """The tokens, and the counts with them added."""
-    steered = _SteeredLogits(raw, steering, counts, live_rows, block_rows=block_rows)
-    sampled = sampler.sample(raw, options, steered)
-    return sampled, _count(counts, steering.counted_slots, sampled.tokens)
+    processed = _ProcessedLogits(raw, inputs, counts, live_rows, block_rows=block_rows)
+    sampled = sampler.sample(raw, options, processed)
+    return sampled, _count(counts, inputs.counted_slots, sampled.tokens)
 
 
 @dataclass(frozen=True)
-class _SteeredLogits(Logits):
-    steering: Steering
+class _ProcessedLogits(Logits):
+    inputs: ProcessorInputs
     counts: jax.Array
     live_rows: jax.Array  # []
 
@@ -64,18 +64,18 @@ class _SteeredLogits(Logits):
         return self.reduce_blocks(live, lambda block, _: run_maxima(block), None, zeros)
 
     def gather(self, runs: jax.Array) -> jax.Array:
-        steering, read = self.steering, super().gather
+        inputs, read = self.inputs, super().gather
 
         def penalized(logits: jax.Array) -> jax.Array:
             # A row without penalties reads some slot's counts, which its neutral settings ignore.
-            counts = self.counts.at[steering.counted_slots[:, None], runs].get(mode="clip")
-            return _penalized(logits, steering, counts)
+            counts = self.counts.at[inputs.counted_slots[:, None], runs].get(mode="clip")
+            return _penalized(logits, inputs, counts)
 
         def edited() -> jax.Array:
-            banned = _words_of_runs(steering.banned, runs)
-            return _masked(penalized(_biased(read(runs), steering, self._first_run + runs)), banned)
+            banned = _words_of_runs(inputs.banned, runs)
+            return _masked(penalized(_biased(read(runs), inputs, self._first_run + runs)), banned)
 
-        edits = (steering.masked | (steering.bias_counts > 0)).any()
+        edits = (inputs.masked | (inputs.bias_counts > 0)).any()
         found: jax.Array = lax.cond(edits, edited, lambda: penalized(read(runs)))
         return found
 
@@ -83,22 +83,22 @@ class _SteeredLogits(Logits):
         self, own: Callable[[Any], Any], reduce: Callable[[jax.Array], jax.Array]
     ) -> jax.Array:
         def penalized(logits: jax.Array) -> jax.Array:
-            steering = own(self.steering)
-            counts = self.counts.at[steering.counted_slots].get(mode="clip")
-            return _penalized(logits, steering, counts.reshape(logits.shape))
+            inputs = own(self.inputs)
+            counts = self.counts.at[inputs.counted_slots].get(mode="clip")
+            return _penalized(logits, inputs, counts.reshape(logits.shape))
 
         def edited() -> jax.Array:
-            steering, runs = own(self.steering), self._first_run + jnp.arange(self.runs)[None]
-            return _masked(penalized(_biased(own(self.raw), steering, runs)), steering.banned)
+            inputs, runs = own(self.inputs), self._first_run + jnp.arange(self.runs)[None]
+            return _masked(penalized(_biased(own(self.raw), inputs, runs)), inputs.banned)
 
         # Each branch holds the reduction, or it would have to write out the block as its result.
         branches = (
             lambda: reduce(own(self.raw)),
             lambda: reduce(penalized(own(self.raw))),
-            lambda: reduce(_masked(own(self.raw), own(self.steering.banned))),
+            lambda: reduce(_masked(own(self.raw), own(self.inputs.banned))),
             lambda: reduce(edited()),
         )
-        asked = own(self.steering)
+        asked = own(self.inputs)
         penalizes = (asked.counted_slots < len(self.counts)).any()
         branch = jnp.where(asked.bias_counts.any(), 3, penalizes + 2 * asked.masked.any())
         found: jax.Array = lax.switch(branch, branches)
@@ -122,7 +122,7 @@ def _words_of_runs(banned: jax.Array, runs: jax.Array) -> jax.Array:
     return jnp.stack([jnp.where(offsets == x, found, 0).max(-1) for x in range(words)], -1)
 
 
-def _biased(logits: jax.Array, steering: Steering, runs: jax.Array) -> jax.Array:
+def _biased(logits: jax.Array, inputs: ProcessorInputs, runs: jax.Array) -> jax.Array:
     """The logits of these runs, [rows or 1, n], with the biases added.
 
     They are added by a product of one-hot matrices, since a TPU scatters one element at a time.
@@ -131,27 +131,29 @@ def _biased(logits: jax.Array, steering: Steering, runs: jax.Array) -> jax.Array
     def add(index: jax.Array, logits: jax.Array) -> jax.Array:
         tokens, biases = (
             lax.dynamic_slice_in_dim(x, index * BIASES_AT_ONCE, BIASES_AT_ONCE, 1)[:, :, None]
-            for x in (steering.bias_tokens, steering.biases)
+            for x in (inputs.bias_tokens, inputs.biases)
         )  # [rows, entries, 1]
         in_run = (tokens // RUN == runs[:, None]).astype(jnp.float32)
         in_lane = jnp.where(tokens % RUN == jnp.arange(RUN), biases, 0)
         dense = jnp.einsum("ber,bel->brl", in_run, in_lane, precision=lax.Precision.HIGHEST)
         return logits + dense.reshape(logits.shape)
 
-    turns = -(-steering.bias_counts.max() // BIASES_AT_ONCE)
+    turns = -(-inputs.bias_counts.max() // BIASES_AT_ONCE)
     biased: jax.Array = lax.fori_loop(0, turns, add, logits)
     return biased
 
 
-def _penalized(logits: jax.Array, steering: Steering, counts: jax.Array) -> jax.Array:
+def _penalized(logits: jax.Array, inputs: ProcessorInputs, counts: jax.Array) -> jax.Array:
     """The logits and their counts have the same shape, with a row at each first index."""
     presence, frequency, repetition = (
         jnp.expand_dims(x, range(1, logits.ndim))
-        for x in (steering.presence, steering.frequency, steering.repetition)
+        for x in (inputs.presence, inputs.frequency, inputs.repetition)
     )
-    said = (counts >> 1).astype(jnp.float32)
+    output_counts = (counts >> 1).astype(jnp.float32)
     repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
-    return jnp.where(counts > 0, repeated, logits) - (frequency * said + presence * (said > 0))
+    return jnp.where(counts > 0, repeated, logits) - (
+        frequency * output_counts + presence * (output_counts > 0)
+    )
 
 
 def _masked(logits: jax.Array, banned: jax.Array) -> jax.Array:

@@ -21,12 +21,12 @@ from slipstream_engine.sampling.records import RowOptions, Sampled
 from slipstream_engine.sampling.sizes import RUN, SHORTLIST
 
 
-def sample(raw: jax.Array, options: RowOptions, steered: Logits | None = None) -> Sampled:
+def sample(raw: jax.Array, options: RowOptions, processed: Logits | None = None) -> Sampled:
     """From this shard's logits, [rows, vocab / shards] in float32.
 
-    Tokens come from `steered`, if given, and logprobs always from `raw`.
+    Tokens come from `processed`, if given, and logprobs always from `raw`.
     """
-    logits = steered or Logits(raw)
+    logits = processed or Logits(raw)
     maxima = logits.maxima()  # [rows, runs]
     peak, run = best_run(maxima)
     greedy = run * RUN + logits.read_run(run).logit.argmax(axis=1)
@@ -52,7 +52,9 @@ def sample(raw: jax.Array, options: RowOptions, steered: Logits | None = None) -
     tokens = jnp.where(usable, tokens, NO_TOKEN)
     sampled: Sampled = lax.cond(
         (options.logprobs >= 0).any(),
-        lambda: logprobs.report(Logits(raw), None if steered else maxima, tokens, options.logprobs),
+        lambda: logprobs.report(
+            Logits(raw), None if processed else maxima, tokens, options.logprobs
+        ),
         lambda: logprobs.none(tokens),
     )
     return sampled

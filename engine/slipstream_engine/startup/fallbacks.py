@@ -35,6 +35,7 @@ class Setup:
     plan: MemoryPlan
     options: EngineOptions
     free_bytes: int  # Of each device, before the weights.
+    select_programs: programs.ProgramFilter = list
     fallbacks: dict[Fallback, str] = field(default_factory=dict)
     shrinks: int = 0
 
@@ -45,7 +46,9 @@ def without_refused_options(setup: Setup) -> Setup:
     for name, value in model.compiler_options.items():
         trial = dataclasses.replace(model, compiler_options={name: value})
         try:
-            programs.lower(trial, abs, (model.whole((1,), np.int32),), PartitionSpec()).compile()
+            programs.lower(
+                trial, abs, (model.replicated((1,), np.int32),), PartitionSpec()
+            ).compile()
         except jax.errors.JaxRuntimeError as error:
             refusals.append(f"{name} ({first_line(error)})")
         else:
@@ -53,14 +56,14 @@ def without_refused_options(setup: Setup) -> Setup:
     if not refusals:
         return setup
     setup = dataclasses.replace(setup, model=dataclasses.replace(model, compiler_options=kept))
-    return _noted(
+    return _with_warning(
         setup,
         "compiler_options",
         f"Compiling without {' and '.join(refusals)}. Programs may be slower or larger.",
     )
 
 
-def after(setup: Setup, error: ProgramError) -> Setup:
+def next_setup(setup: Setup, error: ProgramError) -> Setup:
     """The next setup to try. If there is none, it raises the error with its remedy."""
     return _shrunk(setup, error) if isinstance(error, OutOfMemory) else _with_xla(setup, error)
 
@@ -78,7 +81,7 @@ def _with_xla(setup: Setup, error: ProgramError) -> Setup:
     model = dataclasses.replace(model, kernels=select_kernels("tpu", model.dtype, options))
     changed = dataclasses.replace(setup, model=model, options=options)
     changed = _replanned(changed, error, setup.plan.cache_bytes if setup.shrinks else None)
-    return _noted(
+    return _with_warning(
         changed,
         "kernels",
         f"Serving with XLA's attention, which is slower, since {error}."
@@ -99,7 +102,7 @@ def _shrunk(setup: Setup, error: OutOfMemory) -> Setup:
     kept = int(max(0, cache_bytes - unplanned) * _SHARES_KEPT[setup.shrinks])
     _check_hosts_agree(error, f"--kv-cache-memory-bytes {kept}")
     changed = _replanned(dataclasses.replace(setup, shrinks=setup.shrinks + 1), error, kept)
-    return _noted(
+    return _with_warning(
         changed,
         "cache_size",
         f"The cache shrinks from {format_bytes(cache_bytes)} to "
@@ -128,6 +131,6 @@ def _shorter_context(before: Setup, now: Setup) -> str:
     return f" The context is now {context} tokens." * (context < before.plan.limits.max_model_len)
 
 
-def _noted(setup: Setup, kind: Fallback, warning: str) -> Setup:
+def _with_warning(setup: Setup, kind: Fallback, warning: str) -> Setup:
     log.warning("%s", warning)
     return dataclasses.replace(setup, fallbacks=setup.fallbacks | {kind: warning})

@@ -35,7 +35,10 @@ log = logging.getLogger(__name__)
 
 
 def load_executor(
-    source: str | Checkpoint, options: EngineOptions, hosts: HostOptions = HostOptions()
+    source: str | Checkpoint,
+    options: EngineOptions,
+    hosts: HostOptions = HostOptions(),
+    select_programs: programs.ProgramFilter = list,
 ) -> JaxExecutor:
     """Loads a model, by its name or as `find_model` found it, and runs every program once."""
     checkpoint = find_model(source) if isinstance(source, str) else source
@@ -56,7 +59,7 @@ def load_executor(
     if size < len(found):
         log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
     model = make_model(config, devices.mesh_of(found[:size]), platform, options)
-    setup = _checked(Setup(model, layout.memory, options, machine.free_bytes))
+    setup = _checked(Setup(model, layout.memory, options, machine.free_bytes, select_programs))
     enter_stage("loading the weights")
     weights = load_weights(setup.model, read_checkpoint(checkpoint, config, options))
     while True:
@@ -64,10 +67,10 @@ def load_executor(
             executor = _warmed_up(setup, weights)
             break
         except ProgramError as error:
-            setup = fallbacks.after(setup, error)
+            setup = fallbacks.next_setup(setup, error)
         gc.collect()  # The next try needs the memory that this one's arrays and programs held.
         setup = _checked(setup)
-    host.give_back_freed_memory()
+    host.trim_heap()
     return executor
 
 
@@ -81,21 +84,27 @@ def _checked(setup: Setup) -> Setup:
     """The first setup whose attention is right. The tests vouch for a CPU's."""
     if setup.model.platform == "cpu":
         return setup
-    with compile_cache.first_come_compiles(repr((setup.model.config, setup.options))):
+    with compile_cache.compile_lock(repr((setup.model.config, setup.options))):
         enter_stage("trying the compiler's options")
         setup = fallbacks.without_refused_options(setup)
         while True:
             try:
-                check_attention(setup.model, setup.plan.limits)
+                check_attention(setup.model, setup.plan.limits, setup.select_programs)
                 return setup
             except ProgramError as error:
-                setup = fallbacks.after(setup, error)
+                setup = fallbacks.next_setup(setup, error)
 
 
 def _warmed_up(setup: Setup, weights: decoder.Weights[Matrix, jax.Array]) -> JaxExecutor:
     with programs.as_program_errors(setup.model, running=True):
         dummy = setup.options.load_format == "dummy"
-        executor = JaxExecutor(setup.model, setup.plan.limits, weights, dummy=dummy)
+        executor = JaxExecutor(
+            setup.model,
+            setup.plan.limits,
+            weights,
+            dummy=dummy,
+            select_programs=setup.select_programs,
+        )
     try:
         with programs.as_program_errors(setup.model, running=True):
             devices.wait_for_hosts()

@@ -47,12 +47,12 @@ class _Piece(NamedTuple):
     length: int
 
 
-class _Step(NamedTuple):
+class _CheckStep(NamedTuple):
     bucket: int
     pieces: list[_Piece]
 
 
-class _Tokens(NamedTuple):
+class _TokenInputs(NamedTuple):
     """Of all the sequences laid end to end, or of one step."""
 
     qkv: Any  # [tokens, (heads + 2 * kv_heads) * head_size]
@@ -60,12 +60,15 @@ class _Tokens(NamedTuple):
     positions: Any  # [tokens]
 
 
-def check_attention(model: Model, limits: Limits) -> float:
+def check_attention(
+    model: Model, limits: Limits, select_programs: programs.ProgramFilter = list
+) -> float:
     """Returns the largest relative error, or raises `KernelFault`."""
     windows = dict.fromkeys(layer.window for layer in model.config.attention)
     windows = dict.fromkeys(window and min(window, _MAX_WINDOW) for window in windows)
     scorings = [Scoring(window=window, soft_cap=model.config.score_cap) for window in windows]
-    sizes = [x.size for x in programs.start_up_programs(model, limits) if x.kind == "forward"]
+    wanted = select_programs(programs.start_up_programs(model, limits))
+    sizes = [x.size for x in wanted if x.kind == "forward"]
     # The Pallas kernel has another tile at each of these, and so other code.
     buckets = [size for size in sizes if size in (sizes[0], 32, 64, sizes[-1])]
     longest = min(limits.max_model_len, _LONG_CONTEXT + max(window or 0 for window in windows))
@@ -89,11 +92,11 @@ def check_attention(model: Model, limits: Limits) -> float:
             for step in steps:
                 found, pages = compiled[scoring, step.bucket](pages, *check.inputs(step, expected))
                 errors.append(np.asarray(found)[: sum(piece.length for piece in step.pieces)])
-        largest = max(largest, _judge(model, scoring, steps, errors))
+        largest = max(largest, _check_errors(model, scoring, steps, errors))
     return largest
 
 
-def _steps(longest: int, buckets: Sequence[int], limits: Limits) -> Iterator[_Step]:
+def _steps(longest: int, buckets: Sequence[int], limits: Limits) -> Iterator[_CheckStep]:
     """Prompts fill the cache. Then each bucket gets a step as serving has them: two long decodes,
     one on each side of a page's edge, a chunk across that edge, and many short decodes."""
     page, rng = limits.page_size, random.Random(0)
@@ -114,29 +117,29 @@ def _steps(longest: int, buckets: Sequence[int], limits: Limits) -> Iterator[_St
         # They make one step, unless there are few slots or the bucket is tiny.
         each = min(limits.max_sequences, bucket - max(bucket // 4 - 1, 0))
         for start in range(0, len(pieces), each):
-            yield _Step(bucket, pieces[start : start + each])
+            yield _CheckStep(bucket, pieces[start : start + each])
 
 
 def _prompt_steps(
     prompts: Sequence[int], buckets: Sequence[int], limits: Limits
-) -> Iterator[_Step]:
+) -> Iterator[_CheckStep]:
     """The buckets take turns, and so do the prompts."""
-    waiting = deque(_Piece(index, 0, length) for index, length in enumerate(prompts) if length)
+    unfinished = deque(_Piece(index, 0, length) for index, length in enumerate(prompts) if length)
     for turn, bucket in enumerate(itertools.cycle(buckets)):
-        if not waiting:
+        if not unfinished:
             return
         room, pieces = max(1, bucket - turn % 3), []  # Two steps of three have padding.
-        for _ in range(min(len(waiting), limits.max_sequences)):
+        for _ in range(min(len(unfinished), limits.max_sequences)):
             if not room:
                 break
-            sequence, first, left = waiting.popleft()
+            sequence, first, left = unfinished.popleft()
             # A chunk leaves room for others, so that spans begin and end inside tiles.
-            length = min(left, ceil_div(3 * room, 4) if waiting else room)
+            length = min(left, ceil_div(3 * room, 4) if unfinished else room)
             pieces.append(_Piece(sequence, first, length))
             room -= length
             if length < left:
-                waiting.append(_Piece(sequence, first + length, left - length))
-        yield _Step(bucket, pieces)
+                unfinished.append(_Piece(sequence, first + length, left - length))
+        yield _CheckStep(bucket, pieces)
 
 
 class _Check:
@@ -156,16 +159,18 @@ class _Check:
         shape = (sum(lengths), self._heads + 2 * self._kv_heads, config.head_size)
         heads = rng.standard_normal(shape, np.float32)
         heads[:, : self._heads] *= _SCORE_SPREAD
-        embedding, row = model.weight_types().embedding, model.whole((1,), np.int32)
+        embedding, row = model.weight_types().embedding, model.replicated((1,), np.int32)
         activations = jax.eval_shape(model.kernels.lookup, embedding, row).dtype
         angles = rng.uniform(0, 2 * np.pi, (len(heads), config.head_size // 2)).astype(np.float32)
-        self.tokens = _Tokens(
+        self.tokens = _TokenInputs(
             heads.reshape(len(heads), -1).astype(activations),
             Rotation(*np.stack([np.cos(angles), np.sin(angles)])),
             np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
         )
 
-    def inputs(self, step: _Step, expected: NDArray[np.float32]) -> tuple[_Tokens, Spans, Any]:
+    def inputs(
+        self, step: _CheckStep, expected: NDArray[np.float32]
+    ) -> tuple[_TokenInputs, Spans, Any]:
         limits, index = self._limits, np.zeros(step.bucket, np.intp)
         spans = min(step.bucket, limits.max_sequences)
         table = np.zeros((spans, page_table.whole_shape(limits)[1]), np.int32)
@@ -185,12 +190,12 @@ class _Check:
         model, out_specs = self._model, (PartitionSpec(), PartitionSpec(AXIS))
         cache = model.cache_types(self._limits.page_size, self._page_count)[0]
 
-        def begin(tokens: _Tokens) -> tuple[jax.Array, Pages]:
+        def begin(tokens: _TokenInputs) -> tuple[jax.Array, Pages]:
             expected = _dense_attention(tokens, self._heads, self._kv_heads, scoring)
             return expected, jax.tree.map(_unwritten, cache)
 
         def step(
-            pages: Pages, tokens: _Tokens, spans: Spans, expected: jax.Array
+            pages: Pages, tokens: _TokenInputs, spans: Spans, expected: jax.Array
         ) -> tuple[jax.Array, Pages]:
             mixed, pages = model.kernels.attend(tokens.qkv, tokens.rotation, pages, spans, scoring)
             squares = jnp.square(mixed.reshape(expected.shape) - expected).mean(axis=2)
@@ -198,16 +203,18 @@ class _Check:
             return lax.pmax(jnp.where(jnp.isnan(errors), jnp.inf, errors), AXIS), pages
 
         def types(arrays: Any) -> Any:
-            return jax.tree.map(lambda array: model.whole(array.shape, array.dtype), arrays)
+            return jax.tree.map(lambda array: model.replicated(array.shape, array.dtype), arrays)
 
         if bucket is None:
             return programs.lower(model, begin, (types(self.tokens),), out_specs)
         nothing = np.zeros((1, self._heads, model.config.head_size), np.float32)
-        arguments = (cache, *types(self.inputs(_Step(bucket, []), nothing)))
+        arguments = (cache, *types(self.inputs(_CheckStep(bucket, []), nothing)))
         return programs.lower(model, step, arguments, out_specs, donate=(0,))
 
 
-def _dense_attention(tokens: _Tokens, heads: int, kv_heads: int, scoring: Scoring) -> jax.Array:
+def _dense_attention(
+    tokens: _TokenInputs, heads: int, kv_heads: int, scoring: Scoring
+) -> jax.Array:
     """[tokens, heads, head_size] in float32, with no pages and none of any kernel's code."""
     qkv, (cos, sin), positions = tokens
     qkv, index = qkv.reshape(len(qkv), heads + 2 * kv_heads, -1), jnp.arange(len(qkv))
@@ -241,8 +248,11 @@ def _unwritten(array: Any) -> jax.Array:
     return jnp.full(array.sharding.shard_shape(array.shape), fill, array.dtype)
 
 
-def _judge(
-    model: Model, scoring: Scoring, steps: Sequence[_Step], errors: Sequence[NDArray[np.float32]]
+def _check_errors(
+    model: Model,
+    scoring: Scoring,
+    steps: Sequence[_CheckStep],
+    errors: Sequence[NDArray[np.float32]],
 ) -> float:
     """Each step has its errors, [tokens, heads]."""
     every = np.concatenate(errors)

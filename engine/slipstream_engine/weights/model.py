@@ -49,12 +49,12 @@ class Model:
         assert isinstance(self.mesh, Mesh)
         return self.mesh.devices.flat[0]
 
-    def whole(self, shape: tuple[int, ...], dtype: Any) -> ArrayType:
+    def replicated(self, shape: tuple[int, ...], dtype: Any) -> ArrayType:
         return jax.ShapeDtypeStruct(
             shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec())
         )
 
-    def split(self, shard_shape: tuple[int, ...], dtype: Any) -> ArrayType:
+    def sharded(self, shard_shape: tuple[int, ...], dtype: Any) -> ArrayType:
         shape = (self.mesh.size * shard_shape[0], *shard_shape[1:])
         return jax.ShapeDtypeStruct(
             shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec(AXIS))
@@ -63,10 +63,10 @@ class Model:
     def weight_type(self, source: sharding.Source) -> Matrix | ArrayType:
         shape, recipe = source.shard_shape(self.quantization), source.recipe(self.quantization)
         if len(shape) == 1:
-            return self.split(shape, np.float32)
+            return self.sharded(shape, np.float32)
         outputs, inputs = shape
         values, scales = jax.tree.map(
-            lambda array: self.split(array.shape, array.dtype),
+            lambda array: self.sharded(array.shape, array.dtype),
             self.kernels.packed_types(outputs, inputs, recipe),
         )
         return Matrix(values=values, scales=scales, recipe=recipe, outputs=outputs, inputs=inputs)
@@ -81,7 +81,7 @@ class Model:
         page = self.kernels.page_type(
             kv_heads, self.config.head_size, page_size, int8=self.kv_cache_dtype == "int8"
         )
-        layer = jax.tree.map(lambda part: self.split((page_count, *part.shape), part.dtype), page)
+        layer = jax.tree.map(lambda part: self.sharded((page_count, *part.shape), part.dtype), page)
         return (layer,) * self.config.layers
 
 
@@ -99,6 +99,13 @@ def make_model(
         kv_cache_dtype=options.kv_cache_dtype,
         compiler_options=TPU_COMPILER_OPTIONS if platform == "tpu" else {},
     )
+
+
+def abstract_model(
+    config: ModelConfig, shards: int, platform: str, options: EngineOptions
+) -> Model:
+    """A model on a mesh that has no devices, for planning."""
+    return make_model(config, AbstractMesh((shards,), (AXIS,)), platform, options)
 
 
 def device_bytes(types: Any) -> int:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from slipstream_engine.planning.hardware import needs_a_flag
-from slipstream_engine.planning.records import CHAT, Layout, LayoutSpeed
+from slipstream_engine.planning.lengths import CHAT
+from slipstream_engine.planning.records import Layout, LayoutSpeed
 
 _FASTER, _MUCH_FASTER = 1.05, 1.25
 _FOUR_CHIPS = " Pinning four chips of eight may fail, so it is never the default."

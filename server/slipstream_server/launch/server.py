@@ -42,7 +42,7 @@ def serve(
     ports = reserve_ports(options)
     addresses = f"HTTP on {scheme}://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
     checkpoint = read_model(model, source, options.chat_template).checkpoint
-    host.give_back_freed_memory()  # The tokenizer was read only for its faults.
+    host.trim_heap()  # The tokenizer was read only for its faults.
     defaults, assignments = defaults_of(checkpoint, options), assign(checkpoint)
     count = options.api_server_count or default_front_ends(sum(x.chips for x in assignments))
     open_files = allow_open_files()

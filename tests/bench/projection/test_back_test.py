@@ -15,9 +15,10 @@ from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.contract import Row, Sampling, Span, StepPlan
 from slipstream_engine.planning import cost_model
 from slipstream_engine.planning.hardware import CHIPS, find_hardware
+from slipstream_engine.planning.lengths import Lengths
 from slipstream_engine.planning.prices import Prices
 from slipstream_engine.planning.records import Matmul
-from slipstream_engine.planning.steady_state import Lengths, SteadyState
+from slipstream_engine.planning.steady_state import SteadyState
 from tests.bench.support import ROOT, call, workload
 
 V5E = Prices(CHIPS["v5e"])

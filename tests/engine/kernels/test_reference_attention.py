@@ -8,8 +8,8 @@ import pytest
 from slipstream_engine.kernels import reference_attention
 from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
 from slipstream_engine.kernels.reference_blocking import choose_xla_blocking
+from slipstream_engine.planning.attention_cost import XlaAttentionCost
 from slipstream_engine.planning.records import ChipWork
-from slipstream_engine.planning.xla_attention_cost import XlaAttentionCost
 
 TOKENS, SPANS, WIDTH, PAGE, HEAD = 256, 32, 1024, 128, 8
 

@@ -96,7 +96,9 @@ def test_scratch_is_within_the_plan_and_the_cache_is_never_copied(tiny_folder, k
     assert large.temp_size_in_bytes == small.temp_size_in_bytes <= plan.scratch_bytes
     assert small.alias_size_in_bytes == plan.cache_bytes
     assert memory(programs.lower_sample, 64).temp_size_in_bytes <= plan.scratch_bytes
-    steer = memory(programs.lower_steer, 64, max_sequences=50_000)
-    assert steer.temp_size_in_bytes < min(plan.scratch_bytes, steer.alias_size_in_bytes / 10)
+    processors = memory(programs.lower_sample_with_processors, 64, max_sequences=50_000)
+    assert processors.temp_size_in_bytes < min(
+        plan.scratch_bytes, processors.alias_size_in_bytes / 10
+    )
     copy = programs.lower_copy(tiny, plan.limits).compile().memory_analysis()
     assert copy.temp_size_in_bytes < copy.alias_size_in_bytes / 10

@@ -20,7 +20,7 @@ GEMMA3 = Sampling(temperature=1, top_k=64, top_p=0.95)
 LLAMA3 = Sampling(temperature=0.6, top_p=0.9)
 QWEN_VOCAB, GEMMA_VOCAB = 151_936, 262_144
 
-# Every quick test steers, since `steer` holds all of the sampler and so one program serves them.
+# Every quick test uses a logits processor, so that one program, with the whole sampler, serves all.
 ROWS, VOCAB = 32, 24_576
 # As in a real vocabulary, the low ids are the more likely.
 ZIPF = np.float32(np.random.default_rng(0).normal(-np.log1p(range(VOCAB)), 3, (ROWS, VOCAB)))
@@ -72,29 +72,29 @@ def test_a_penalty_costs_a_pass_over_its_own_block_and_no_all_reduce():
 
 
 @pytest.mark.parametrize("cuts", [{"top_k": 1}, {"top_k": 3}, {"top_p": 0.05}], ids=str)
-def test_blocks_of_a_tpus_height_are_steered_as_plain_arithmetic_would(cuts):
-    """A CPU steers row by row, so this is the only test of blocks whose rows differ."""
+def test_blocks_of_a_tpus_height_are_processed_as_plain_arithmetic_would(cuts):
+    """A CPU goes row by row, so this is the only test of blocks whose rows differ."""
     logits, said = ZIPF.copy(), np.zeros(ZIPF.shape, np.uint16)
     order = np.argsort(-logits)
     np.put_along_axis(said, order[:, :5], 2, axis=1)  # Each row has said its first five tokens.
-    samplings, masks, steered = seeded(Sampling(temperature=1, **cuts), ROWS), {}, logits.copy()
+    samplings, masks, processed = seeded(Sampling(temperature=1, **cuts), ROWS), {}, logits.copy()
     # The blocks have nothing, a penalty, masks, and all three.
     for row in (9, 25, 26):
         samplings[row] = dataclasses.replace(samplings[row], presence_penalty=30)
-        steered[row, order[row, :5]] -= 30
+        processed[row, order[row, :5]] -= 30
     for row in (26, 27):
         samplings[row] = dataclasses.replace(samplings[row], logit_bias=((20_000, 60.0),))
-        steered[row, 20_000] += 60
+        processed[row, 20_000] += 60
     for row in (17, 18, 25):
         allowed = np.arange(VOCAB) >= 1000
         masks[row] = np.packbits(allowed, bitorder="little").tobytes()
-        steered[row, ~allowed] = -np.inf
+        processed[row, ~allowed] = -np.inf
     logits[18, 3] = np.nan  # A mask does not hide that the model failed.
 
     tokens = count(logits, samplings, said, masks)[0]
     assert tokens[18] == NO_TOKEN
     for row in set(range(ROWS)) - {18}:
-        assert distribution(steered[row], **cuts)[tokens[row]] > 0, row
+        assert distribution(processed[row], **cuts)[tokens[row]] > 0, row
 
 
 @pytest.fixture(scope="module")

@@ -13,16 +13,16 @@ def test_one_compiles_first_and_the_others_then_go_together(caplog):
     together, entered = threading.Barrier(2, timeout=30), []
 
     def follow():
-        with compile_cache.first_come_compiles("the same"):
+        with compile_cache.compile_lock("the same"):
             entered.append(together.wait())
 
     followers = [threading.Thread(target=follow) for _ in range(2)]
-    with compile_cache.first_come_compiles("the same"):
+    with compile_cache.compile_lock("the same"):
         for thread in followers:
             thread.start()
         wait_until(lambda: caplog.text.count("Waiting") >= 2)
         assert progress.current_stage().is_a_wait  # So no supervisor takes it for a hang.
-        with compile_cache.first_come_compiles("others"):
+        with compile_cache.compile_lock("others"):
             assert entered == []
     for thread in followers:
         thread.join()

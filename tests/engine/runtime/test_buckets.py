@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from slipstream_engine.runtime.buckets import row_buckets, steer_buckets, token_buckets
+from slipstream_engine.runtime.buckets import processor_buckets, row_buckets, token_buckets
 
 
 @pytest.mark.parametrize("buckets", [token_buckets, row_buckets])
@@ -15,7 +15,7 @@ def test_buckets_rise_to_the_limit_and_a_tpus_fill_whole_registers(buckets, larg
 
 
 def test_a_penalty_does_not_pad_a_tpus_step_any_further():
-    assert steer_buckets(256, 16, True) == row_buckets(256, 16, True)
+    assert processor_buckets(256, 16, True) == row_buckets(256, 16, True)
 
 
 def test_padding_is_a_small_part_of_a_tpus_batch_of_decodes():

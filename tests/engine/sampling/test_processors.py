@@ -48,7 +48,7 @@ def plain_answer(executor, asked):
     return output
 
 
-def steered_requests():
+def processed_requests():
     # The bias keeps answers among a few tokens, some of them the prompt's, so penalties decide.
     few = tuple((token, 9.0) for token in (5, 900, 17, 640, 1000))
     rng = random.Random(0)
@@ -67,10 +67,10 @@ def steered_requests():
 
 @pytest.mark.parametrize("shards", [1, 2])
 def test_answers_match_plain_arithmetic_in_reused_slots_and_after_preemption(tiny_executor, shards):
-    expected = [plain_answer(tiny_executor(), each) for each in steered_requests()]
+    expected = [plain_answer(tiny_executor(), each) for each in processed_requests()]
     assert len(set(map(tuple, expected))) == len(expected) and len(expected[6]) == 6
     executor = tiny_executor(**{"tensor_parallel_size": shards} if shards > 1 else {})
-    answers, _ = run(executor, steered_requests(), steered_requests()[::-1])
+    answers, _ = run(executor, processed_requests(), processed_requests()[::-1])
     assert [answer.tokens for answer in answers] == expected + expected[::-1]
 
     longer = [request([x] * 3 + LOOP[:9], 30, frequency_penalty=-1) for x in range(3)]
@@ -79,7 +79,7 @@ def test_answers_match_plain_arithmetic_in_reused_slots_and_after_preemption(tin
     assert [x.tokens for x in answers] == [plain_answer(tiny_executor(), x) for x in longer]
 
 
-def test_logprobs_ignore_all_steering(tiny_executor):
+def test_logprobs_ignore_all_logits_processors(tiny_executor):
     asked = request(LOOP, 4, logit_bias=((7, 100),), repetition_penalty=3, logprobs=20, top_k=1)
     (answer,), _ = run(tiny_executor(), [asked])
     assert answer.tokens == [7] * 4
@@ -106,7 +106,7 @@ def every_feature():
         *choices(request(LOOP * 2, 9, min_p=0.1, presence_penalty=1, **hot), 3),
         request(LOOP, 9, top_k=9, top_p=0.8, **hot),
         request(range(30), 2, score_prompt=True, logprobs=20, repetition_penalty=2),
-        *steered_requests(),
+        *processed_requests(),
     ]
 
 

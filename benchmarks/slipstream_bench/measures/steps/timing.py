@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from slipstream_bench.common.progress import progress_bar
@@ -41,10 +41,15 @@ def time_steps(
         yield from results[-1:]
 
 
-def timed_rounds(engine: EngineSpec, grid: StepGrid, peaks: Peaks | None) -> Iterator[StepsResult]:
+def timed_rounds(
+    engine: EngineSpec,
+    grid: StepGrid,
+    peaks: Peaks | None,
+    select_programs: Callable[[list[Any]], list[Any]] = list,
+) -> Iterator[StepsResult]:
     """Each round times every shape once, so that a machine's drift affects all shapes alike."""
     options = dataclasses.replace(engine.options, data_parallel_size=None)
-    executor = worker.open_executor(engine.checkpoint, options)
+    executor = worker.open_executor(engine.checkpoint, options, select_programs)
     info, limits = executor.info, executor.limits
     shapes, doubts = shapes_within(grid, limits)
     plans = [plan_of(shape, limits, grid.sampling) for shape in shapes]

@@ -50,9 +50,7 @@ class CpuKernels:
     layout: PackingLayout
     dtype: np.dtype[Any]  # Of the cache, and of weights that are not quantized.
 
-    @property
-    def min_rows(self) -> int:
-        return 1
+    min_rows = 1
 
     def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
         array: Any = jax.ShapeDtypeStruct

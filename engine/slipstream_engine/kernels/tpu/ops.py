@@ -24,13 +24,8 @@ _MAX_PAGE_BYTES = 8 * 2**20  # The kernel holds four.
 class XlaKernels(ReferenceKernels):
     """The reference, with a TPU's buckets."""
 
-    @property
-    def name(self) -> str:
-        return "xla"
-
-    @property
-    def min_rows(self) -> int:
-        return blocking.MIN_TILE
+    name = "xla"
+    min_rows = blocking.MIN_TILE
 
 
 @dataclass(frozen=True)
@@ -40,9 +35,7 @@ class PallasKernels(XlaKernels):
     interpret: Any = False  # Or Pallas's InterpretParams, to run on a CPU.
     tuning: blocking.Tuning = field(default=blocking.Tuning(), kw_only=True)
 
-    @property
-    def name(self) -> str:
-        return "pallas"
+    name = "pallas"
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         smallest = blocking.LANES if int8 else _MIN_PAGE  # A page's scales lie along the lanes.

@@ -29,16 +29,16 @@ def open_executor(
 ) -> Executor:
     from slipstream_engine.startup.load import load_executor
 
-    model.identity.check()  # Before another config can cause some other error.
+    model.identity.check()  # A changed config could otherwise cause some other error first.
     executor = load_executor(model, options, select_programs=select_programs)
-    gc.freeze()  # Or each full collection would walk all that start-up made, stalling every stream.
+    gc.freeze()  # Each full collection would otherwise walk all that start-up made.
     return executor
 
 
 def open_part(
     model: "Checkpoint", options: EngineOptions, hosts: HostOptions
 ) -> tuple[Executor, Mapping[str, str]]:
-    """One host's executor, and what the other hosts' must equal."""
+    """Returns this host's executor, and the facts that must be the same on the other hosts."""
     from slipstream_engine.startup.load import load_executor
 
     with open(os.devnull, "w") as nowhere:  # The CPU's collectives announce each connection.
@@ -64,7 +64,7 @@ def profile(folder: str | None) -> None:
 
 
 def lay_out(config: ModelConfig, options: EngineOptions, machine: TargetMachine) -> Layout:
-    """From shapes alone, so no back end starts."""
+    """It works from shapes alone, so no JAX back end starts."""
     from slipstream_engine.planning.layout import choose_layout
 
     return choose_layout(config, options, machine)

@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -50,11 +51,12 @@ def wait_until(condition, seconds=30):
 
 
 def free_port_pair():
-    """The first of two free ports."""
+    """The first of two free ports. They are below those that the kernel gives out for port 0."""
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as first, contextlib.suppress(OSError):
-            socket.create_server(("127.0.0.1", first.getsockname()[1] + 1)).close()
-            return first.getsockname()[1]
+        port = 20_000 + 2 * secrets.randbelow(6000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            socket.create_server(("127.0.0.1", port + 1)).close()
+            return port
 
 
 def are_gone(processes):

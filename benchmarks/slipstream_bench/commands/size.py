@@ -81,7 +81,6 @@ def size(
     engine = EngineSpec("Slipstream", model, flags.given_only(own))
     workload = _workload(engine, given)
     # These are imported late, since they import JAX.
-    # These come late, since they import JAX.
     from slipstream_bench.reports.offers import offers_text
     from slipstream_bench.sizing.search import find_offers
 

@@ -1,4 +1,4 @@
-"""This host's part of a model that spans several."""
+"""Lays a model out over several hosts, and describes this host's part."""
 
 import dataclasses
 import functools
@@ -20,13 +20,13 @@ from slipstream_server.telemetry.environment import this_environment
 
 log = logging.getLogger(__name__)
 
-_EACH_HOST_S_OWN = ("compile_cache", "cpu_threads")
+_MAY_DIFFER = ("compile_cache", "cpu_threads")
 
 
 def member_of_slice(
     model: Checkpoint, options: EngineOptions, hosts: HostOptions, secret: str | None = None
 ) -> Member:
-    """Finds what faults it can before any host waits for another."""
+    """Checks all that it can now, so that a fault shows before any host waits for another."""
     shared = find_secret(secret, hosts)
     config, options = read_config(model.config), model.settle(options)
     platform, count = host.choose_platform(options.device), hosts.nnodes
@@ -53,7 +53,7 @@ def member_of_slice(
         **{
             f"--{name.replace('_', '-')}": "the default" if value is None else value
             for name, value in dataclasses.asdict(options).items()
-            if name not in _EACH_HOST_S_OWN
+            if name not in _MAY_DIFFER
         },
         "--device": platform,
     }

@@ -19,7 +19,7 @@ _FIRST_PORT, _FIRST_METRICS_PORT = 8476, 8431  # These are libtpu's defaults.
 
 
 def visible_chips() -> list[TpuChip]:
-    """All of them, unless the user's environment names some. Those keep the user's order."""
+    """Returns all the chips, or those in TPU_VISIBLE_CHIPS, in the order given there."""
     chips = {chip.number: chip for chip in host.tpu_chips()}
     if not (named := os.environ.get("TPU_VISIBLE_CHIPS", "").strip()):
         return list(chips.values())
@@ -32,7 +32,7 @@ def visible_chips() -> list[TpuChip]:
 
 
 def environments(groups: Sequence[Sequence[TpuChip]]) -> list[dict[str, str]]:
-    """For a process on each group. The groups have one size."""
+    """Returns the variables that pin a process to each group. The groups have one size."""
     if (size := len(groups[0])) == host.tpu_chip_count() or size not in CHIP_BOUNDS:
         if len(groups) > 1:
             raise SetupError(f"several replicas can have 1, 2 or 4 chips each, not {size}")
@@ -62,7 +62,7 @@ def warn_of_replaced_bounds(environment: Mapping[str, str]) -> None:
 
 
 def cpus_near(chips: Sequence[TpuChip]) -> frozenset[int] | None:
-    """Those of the chips' NUMA nodes that we may use. None leaves the process free to use any."""
+    """Returns the usable CPUs of the chips' NUMA nodes, or None to leave the process unpinned."""
     if not all(chip.cpus for chip in chips):
         return None
     allowed = os.sched_getaffinity(0)
@@ -72,7 +72,7 @@ def cpus_near(chips: Sequence[TpuChip]) -> frozenset[int] | None:
 
 
 def _bounds(size: int) -> str:
-    """The user's, if they are for so many chips. A machine may come with those of all its chips."""
+    """Keeps the environment's bounds only if they fit, since a VM may set those of all chips."""
     sides = [side.strip() for side in os.environ.get(BOUNDS, "").split(",")]
     fits = all(map(str.isdecimal, sides)) and math.prod(map(int, sides)) == size
     return os.environ[BOUNDS] if fits else CHIP_BOUNDS[size]

@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import logging
 import os
+from collections.abc import Callable
 
 from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
+from slipstream_engine.contract import Executor
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.families import read_config
@@ -44,35 +46,27 @@ def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignmen
             raise SetupError(f"--data-parallel-size knows v5e and v6e, and this is a {generation}")
     log.info("Layout: %s", Layout.shape(replicas, size))
     if replicas == 1:  # It has the machine to itself, so it can plan for itself.
-        opener = functools.partial(worker.open_executor, model, options)
-        return [Assignment(open_executor=opener, chips=0 if platform == "cpu" else size)]
+        chips = 0 if platform == "cpu" else size
+        return [Assignment(open_executor=_opener(model, options), chips=chips)]
     options = dataclasses.replace(options, data_parallel_size=1, tensor_parallel_size=size)
     if platform == "cpu":
-        places = _cpu_places(config, options, replicas)
+        assignments = _cpu_assignments(model, config, options, replicas)
     else:
-        places = [_Place(options, environment) for environment in _gpu_environments(replicas, size)]
+        assignments = [
+            Assignment(open_executor=_opener(model, options), environment=environment, chips=size)
+            for environment in _gpu_environments(replicas, size)
+        ]
     _fetch_once(model, options)
-    return [
-        Assignment(
-            open_executor=functools.partial(worker.open_executor, model, place.options),
-            environment=place.environment,
-            cpus=place.cpus,
-            chips=0 if platform == "cpu" else size,
-        )
-        for place in places
-    ]
+    return assignments
+
+
+def _opener(model: Checkpoint, options: EngineOptions) -> Callable[[], Executor]:
+    return functools.partial(worker.open_executor, model, options)
 
 
 def _fetch_once(model: Checkpoint, options: EngineOptions) -> None:
     if options.load_format != "dummy":
         fetch_weights(model)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    options: EngineOptions
-    environment: dict[str, str]
-    cpus: frozenset[int] | None = None
 
 
 def _tpu_assignments(
@@ -87,12 +81,10 @@ def _tpu_assignments(
 
     def on(groups: list[list[host.TpuChip]], size: int) -> list[Assignment]:
         own = dataclasses.replace(options, data_parallel_size=1, tensor_parallel_size=size)
-        with_xla = functools.partial(
-            worker.open_executor, model, dataclasses.replace(own, tpu_kernels="xla")
-        )
+        with_xla = _opener(model, dataclasses.replace(own, tpu_kernels="xla"))
         return [
             Assignment(
-                open_executor=functools.partial(worker.open_executor, model, own),
+                open_executor=_opener(model, own),
                 open_with_xla=with_xla if options.tpu_kernels == "auto" else None,
                 environment=environment,
                 cpus=pinning.cpus_near(group),
@@ -126,8 +118,10 @@ def _gpu_environments(replicas: int, size: int) -> list[dict[str, str]]:
     return [{"CUDA_VISIBLE_DEVICES": ",".join(group)} for group in groups]
 
 
-def _cpu_places(config: ModelConfig, options: EngineOptions, replicas: int) -> list[_Place]:
-    # Planned here, or each would count the same free memory as its own.
+def _cpu_assignments(
+    model: Checkpoint, config: ModelConfig, options: EngineOptions, replicas: int
+) -> list[Assignment]:
+    # The memory is planned here, or each replica would count the same free memory as its own.
     size = options.tensor_parallel_size or 1
     share = TargetMachine("cpu", size, host.available_memory() // (replicas * size))
     try:
@@ -146,4 +140,5 @@ def _cpu_places(config: ModelConfig, options: EngineOptions, replicas: int) -> l
     # Under a container's quota, more cores are allowed than can be kept busy.
     width = len(cores) // replicas
     groups = (cores[index * width : (index + 1) * width] for index in range(replicas))
-    return [_Place(options, {}, frozenset().union(*group) or None) for group in groups]
+    opener = _opener(model, options)
+    return [Assignment(open_executor=opener, cpus=frozenset().union(*x) or None) for x in groups]

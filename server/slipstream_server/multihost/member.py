@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from slipstream_engine.contract import Executor
 from slipstream_engine.options import HostOptions
 
-# By a name that a user would know, what must be the same on every host.
+# These must be the same on every host. Each key is a name that a user would know.
 Facts = Mapping[str, str]
 
 JOIN_SECONDS = 1800  # A cluster may have to make a machine, and pull an image to it.
@@ -22,12 +22,12 @@ class Member:
 
     @property
     def address(self) -> tuple[str, int]:
-        """Of the first host's plans. JAX's coordinator has the port before."""
+        """Host 0 sends its plans from here. JAX's coordinator has the port before it."""
         return self.hosts.master_addr, self.hosts.master_port + 1
 
 
 def difference(ours: Facts, theirs: Facts, rank: int) -> str | None:
-    """Hosts that differ would give wrong tokens, or wait for one another for ever."""
+    """Names the first difference. Hosts that differ would give wrong tokens, or hang."""
     for name, value in ours.items():
         if (other := theirs.get(name)) != value:
             return f"the hosts differ in {name}: host 0 has {value}, and host {rank} has {other}"

@@ -5,13 +5,13 @@ class ServiceError(Exception):
     """The message is for the client, and names the cause."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(_quotable(message, 1000))
+        super().__init__(_printable(message, 1000))
 
 
 class InvalidRequest(ServiceError):
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param = param and _quotable(param, 200)
+        self.param = param and _printable(param, 200)
         self.code = code
 
 
@@ -43,7 +43,7 @@ class GenerationFailed(ServiceError):
     """The request was accepted, and could not be finished."""
 
 
-def _quotable(text: str, length: int) -> str:
-    """It may quote a request, of any length and with lone surrogates."""
+def _printable(text: str, length: int) -> str:
+    """Shortens and escapes a text, since it may quote a huge request or a lone surrogate."""
     cut = text if len(text) <= length else f"{text[: length // 2]} ... {text[-length // 2 :]}"
     return cut.encode(errors="backslashreplace").decode()

@@ -24,7 +24,7 @@ from slipstream_server.service.json_shape import shape_of
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer, StopStrings
 from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
 from tests.server.text.tokenizers.test_sentencepiece import LLAMA, load
-from tests.server.text.tools.test_answer_reader import CALLS, NO_CALLS, read
+from tests.server.text.tools.test_output_parser import CALLS, NO_CALLS, read
 from tests.support import tiny_model
 
 
@@ -109,7 +109,7 @@ def test_tool_calls(cases):
         call_format, text, *_ = rng.choice(CALLS + [x for x in NO_CALLS if len(x[1]) < 999])
         opening = rng.choice(["", "<think>\nhm\n</think>\n\n", "hm </think>"])
         text = damaged(rng, opening + text, [*marks, json.dumps(any_json(rng))])
-        shape = {"thinking": rng.choice(["never", "optional", "open"])}
+        shape = {"reasoning": rng.choice(["never", "optional", "open"])}
         whole = read([text], call_format, **shape)
         assert read(split(rng, text), call_format, **shape) == whole, text
         assert all(name in ("f", "get.it") for name, _ in whole[2]), text

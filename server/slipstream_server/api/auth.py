@@ -1,4 +1,4 @@
-"""The API key, which both front ends take as a bearer token."""
+"""The API key, which both HTTP and gRPC take as a bearer token."""
 
 import hashlib
 import hmac
@@ -30,7 +30,7 @@ def check_key(key: str | None, authorization: bytes) -> None:
     scheme, _, given = authorization.strip().partition(b" ")
     if scheme.lower() != b"bearer":
         raise Unauthenticated("this server needs its API key, as `Authorization: Bearer KEY`")
-    # As digests, so that the time does not tell the key's length either.
+    # Compare digests, so that the timing does not reveal the key's length either.
     if not hmac.compare_digest(
         *(hashlib.sha256(x).digest() for x in (given.strip(), key.encode()))
     ):

@@ -1,4 +1,4 @@
-"""The server's account of itself, which a benchmark stores beside its figures."""
+"""The server's description of itself, which a benchmark stores beside its figures."""
 
 import dataclasses
 import re

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_server.api.grpc.server import serve_grpc
-from slipstream_server.api.openai.server import serve_http
+from slipstream_server.api.guards.http_server import serve_http
+from slipstream_server.api.openai.app import create_app
 from slipstream_server.api.ports import Ports, address_of, listen
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.routing.balancer import ONLY_FRONT_END, FrontEndRank
@@ -50,7 +51,7 @@ async def listening(service: Service, ports: Ports, options: ServerOptions) -> A
     listen(ports.http, "--port")
     async with (
         serve_grpc(service, grpc_address, options, shared=ports.shared),
-        serve_http(service, ports.http, options),
+        serve_http(create_app(service, options), ports.http, options),
     ):
         reporting = asyncio.create_task(service.monitor.run(options.stats_interval))
         try:

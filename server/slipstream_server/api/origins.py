@@ -15,7 +15,7 @@ _AUTHORITY = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[^:]+?)\.?)(?::\d*
 
 
 def allowed_names(options: ServerOptions) -> tuple[str, ...]:
-    """A page lacks the key, so a server with one answers to any name that a proxy gives it."""
+    """A hostile page lacks the API key, so a server with a key accepts any Host by default."""
     if options.api_key and not options.allowed_hosts:
         return ("*",)
     return (*options.allowed_hosts, "localhost", options.host.lower().removesuffix("."))

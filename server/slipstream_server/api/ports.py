@@ -1,4 +1,4 @@
-"""The server's two ports, from before the model loads."""
+"""Reserves the HTTP and gRPC ports before the model loads."""
 
 import contextlib
 import dataclasses
@@ -37,7 +37,7 @@ def reserve_ports(options: ServerOptions, *, shared: bool = False) -> Ports:
 def hold_ports(ports: Ports, options: ServerOptions, *, shared: bool) -> Iterator[ServerOptions]:
     """Within the block, front ends can reserve the ports with the options that this gives.
 
-    If they share them, another server cannot join, since it first asks without sharing.
+    Another server cannot join shared ports, since it first binds them without SO_REUSEPORT.
     """
     (host, http, *_), (_, grpc, *_) = ports.http.getsockname(), ports.grpc.getsockname()
     # The address takes the place of a name in --host, which clients may still use.
@@ -52,7 +52,7 @@ def hold_ports(ports: Ports, options: ServerOptions, *, shared: bool) -> Iterato
                 with bound:
                     listen(bound, flag)  # Fails if another server has taken it meanwhile.
                 claim = stack.enter_context(_bind(options, port, flag, shared=True))
-                # Now it keeps others out though it never listens, and so is sent no connections.
+                # This socket now keeps other servers out. It never listens, so it gets no clients.
                 claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
         yield options
 

@@ -2,17 +2,10 @@
 
 import ssl
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from slipstream_engine.errors import SetupError
 from slipstream_server.config.options import ServerOptions
-
-
-class Identity(NamedTuple):
-    """In PEM."""
-
-    key: bytes
-    chain: bytes
 
 
 def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
@@ -22,7 +15,7 @@ def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
         return None
     key_file = options.ssl_keyfile or options.ssl_certfile
 
-    def no_password() -> NoReturn:  # Or OpenSSL would ask the terminal.
+    def no_password() -> NoReturn:  # Without this, OpenSSL would prompt on the terminal.
         raise SetupError(f"the key in {key_file} is encrypted; give one without a password")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -38,8 +31,10 @@ def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
     return context
 
 
-def read_identity(options: ServerOptions) -> Identity | None:
+def read_key_and_chain(options: ServerOptions) -> tuple[bytes, bytes] | None:
+    """Both in PEM, as gRPC takes them."""
     if not (tls_context(options) and options.ssl_certfile):
         return None
     files = (options.ssl_keyfile or options.ssl_certfile, options.ssl_certfile)
-    return Identity(*(Path(file).read_bytes().removeprefix(b"\xef\xbb\xbf") for file in files))
+    key, chain = (Path(file).read_bytes().removeprefix(b"\xef\xbb\xbf") for file in files)
+    return key, chain

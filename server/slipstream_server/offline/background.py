@@ -22,13 +22,13 @@ class BackgroundService:
         self._loop = uvloop.new_event_loop()
         self._closing = asyncio.Event()
         self._closed = False
-        self._lock = threading.Lock()  # So that no work reaches a loop that will not run it.
-        # A daemon, or the interpreter would wait for it before the exit handler that ends it.
+        self._lock = threading.Lock()  # Keeps work from reaching a loop that has stopped.
+        # The interpreter joins non-daemon threads before it runs the exit handler that ends ours.
         self._thread = threading.Thread(target=self._run, name="slipstream", daemon=True)
         self._thread.start()
         try:
-            # Replicas die with the thread that spawns them. The main thread lasts, and there
-            # Ctrl-C can interrupt the loading. Any other may end, so ours stands in for it.
+            # Replicas die with the thread that spawns them. Spawn them on the main thread if we
+            # are on it, so that Ctrl-C can interrupt loading. Any other may end, so use our own.
             on_main = threading.current_thread() is threading.main_thread()
             opened = self._replicas.enter_context(opener) if on_main else None
 
@@ -53,7 +53,7 @@ class BackgroundService:
             if not self._closed and self._thread.is_alive():
                 self._loop.call_soon_threadsafe(self._closing.set)
             self._closed = True
-        if threading.current_thread() is not self._thread:  # The collector runs on any thread.
+        if threading.current_thread() is not self._thread:  # A finalizer may run on it.
             self._thread.join()
 
     def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:

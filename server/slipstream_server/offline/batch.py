@@ -1,4 +1,4 @@
-"""Any number of prompts through the service: all are checked, and then they run a few at a time."""
+"""Runs any number of prompts through the service. All are checked before the first one runs."""
 
 import asyncio
 import contextlib
@@ -15,20 +15,20 @@ from slipstream_server.service.chat import prepare_chat
 from slipstream_server.service.generation_options import GenerationOptions, generation_options
 from slipstream_server.service.request_model import parse
 from slipstream_server.service.service import Service
-from slipstream_server.text.tools.answer_reader import AnswerReader
-from slipstream_server.text.tools.answer_shape import AnswerShape
+from slipstream_server.text.tools.output_parser import OutputParser
+from slipstream_server.text.tools.output_spec import OutputSpec
 
 log = logging.getLogger(__name__)
 
 _LOG_EVERY = 100
-_POLL_SECONDS = 0.05  # The supervisor gives up on a thread of its own, and tells no event loop.
+_POLL_SECONDS = 0.05  # The supervisor runs on its own thread, and notifies no event loop.
 
 
 class _Job(NamedTuple):
     name: str
     prompt: list[int]
     options: GenerationOptions
-    new_reader: Callable[[], AnswerReader] = lambda: AnswerReader(AnswerShape())
+    new_parser: Callable[[], OutputParser] = lambda: OutputParser(OutputSpec())
 
 
 class Batch:
@@ -48,7 +48,7 @@ class Batch:
             settings, service.defaults, settings.grammar(), settings.logprobs
         )
         for index, prompt in enumerate(prompts):
-            with _naming(name := f"prompt {index}"):
+            with _errors_named(name := f"prompt {index}"):
                 if isinstance(prompt, str):
                     special = settings.add_special_tokens
                     prompt = await service.inputs.encode(prompt, add_special_tokens=special)
@@ -65,25 +65,25 @@ class Batch:
     ) -> None:
         jobs = []
         for index, messages in enumerate(conversations):
-            with _naming(name := f"conversation {index}"):
+            with _errors_named(name := f"conversation {index}"):
                 chat = parse(ChatBody, {**chat_keywords, "messages": messages}).chat()
                 ready = await prepare_chat(service, chat, settings, settings.logprobs)
                 service.inputs.max_tokens_for(ready.prompt, ready.options)
-            jobs.append(_Job(name, ready.prompt, ready.options, ready.new_reader))
+            jobs.append(_Job(name, ready.prompt, ready.options, ready.new_parser))
         await self._run(service, jobs)
 
     async def _run(self, service: Service, jobs: Sequence[_Job]) -> None:
-        waiting, choices = iter(enumerate(jobs)), self._choices
+        queue, choices = iter(enumerate(jobs)), self._choices
 
         async def work() -> None:
-            for index, job in waiting:
+            for index, job in queue:
                 answers = await self._answer_through_restarts(service, job)
                 self.results[index * choices : (index + 1) * choices] = answers
                 self._finished += 1
                 if self._finished % _LOG_EVERY == 0:
                     log.info("Answered %d of %d", self._finished, len(jobs))
 
-        # Twice what can run, so that a slot never waits for this loop.
+        # Submit twice as many as can run, so that a free slot never waits for this loop.
         room = 2 * service.replica_count * service.limits.max_sequences
         try:
             async with asyncio.TaskGroup() as group:
@@ -93,7 +93,7 @@ class Batch:
             raise failures.exceptions[0] from None
 
     async def _answer_through_restarts(self, service: Service, job: _Job) -> list[Result]:
-        """A prompt's tries are limited too, since it may be what brings the replicas down."""
+        """Retries are limited, since this prompt may be what brings the replicas down."""
         for _ in range(self._restarts.limit):
             await self._await_a_replica(service)
             with contextlib.suppress(Unavailable):
@@ -110,15 +110,15 @@ class Batch:
 
 async def _answer(service: Service, job: _Job) -> list[Result]:
     with (
-        _naming(job.name),
+        _errors_named(job.name),
         contextlib.closing(await service.generate([job.prompt], job.options)) as generation,
     ):
         answers = await generation.whole()
-    return [result_of(answer, job.new_reader(), len(job.prompt)) for answer in answers]
+    return [result_of(answer, job.new_parser(), len(job.prompt)) for answer in answers]
 
 
 @contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _errors_named(name: str) -> Iterator[None]:
     try:
         yield
     except ServiceError as error:

@@ -103,7 +103,7 @@ class LLM:
 
 @contextlib.contextmanager
 def _builtin_errors() -> Iterator[None]:
-    """Ours are not public, so a caller could not catch them."""
+    """Converts our error classes, which are not public and so could not be caught by name."""
     try:
         yield
     except InvalidRequest as error:

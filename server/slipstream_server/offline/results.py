@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from slipstream_server.api.openai.replies import message_json
 from slipstream_server.service.generation import Delta
-from slipstream_server.text.tools.answer_reader import AnswerReader
-from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Reasoning
+from slipstream_server.text.tools.output_parser import OutputParser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class ToolCall:
 @dataclass(frozen=True, kw_only=True)
 class Usage:
     prompt_tokens: int
-    cached_tokens: int  # Those of the prompt that were not computed again.
+    cached_tokens: int  # Prompt tokens that came from the prefix cache.
     completion_tokens: int
 
 
@@ -26,7 +26,7 @@ class Usage:
 class Result:
     """One answer to one prompt."""
 
-    text: str  # Without the reasoning, the calls or what stopped it.
+    text: str  # Without the reasoning, the tool calls or the stop string.
     token_ids: list[int]  # All that were generated.
     finish_reason: Literal["stop", "length", "tool_calls"]
     logprobs: list[float]  # One for each token, or none if they were not asked for.
@@ -46,28 +46,18 @@ class Result:
         return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 
-def result_of(answer: Delta, reader: AnswerReader, prompt_tokens: int) -> Result:
-    """From a choice's joined deltas."""
+def result_of(answer: Delta, parser: OutputParser, prompt_tokens: int) -> Result:
+    """`answer` is all of one choice's deltas, joined."""
     assert answer.finish_reason and answer.prompt
-    pieces = reader.add(answer.text, final=True)
-    fragments = [piece for piece in pieces if isinstance(piece, CallArguments)]
-    calls = [
-        ToolCall(
-            id=start.id,
-            name=start.name,
-            arguments="".join(each.text for each in fragments if each.index == start.index),
-        )
-        for start in pieces
-        if isinstance(start, CallStart)
-    ]
+    message = message_json(parser.add(answer.text, final=True), stream=False)
     return Result(
-        text="".join(piece.text for piece in pieces if isinstance(piece, Content)),
+        text=message.get("content", ""),
         token_ids=list(answer.tokens),
-        finish_reason=reader.finish_reason(answer.finish_reason),
+        finish_reason=parser.finish_reason(answer.finish_reason),
         logprobs=[entry.chosen for entry in answer.logprobs],
         top_logprobs=[dict(entry.top) for entry in answer.logprobs],
-        reasoning="".join(piece.text for piece in pieces if isinstance(piece, Reasoning)),
-        tool_calls=calls,
+        reasoning=message.get("reasoning_content", ""),
+        tool_calls=[ToolCall(id=x["id"], **x["function"]) for x in message.get("tool_calls", ())],
         usage=Usage(
             prompt_tokens=prompt_tokens,
             cached_tokens=answer.prompt.cached_tokens,

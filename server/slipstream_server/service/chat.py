@@ -10,7 +10,7 @@ from slipstream_server.service.json_shape import check_shapes
 from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.service import Service
 from slipstream_server.service.unknown_keys import note_ignored
-from slipstream_server.text.templates.chat_template import Message
+from slipstream_server.text.templates.chat_template import MessageDict
 from slipstream_server.text.templates.control_tokens import MarkerGuard
 from slipstream_server.text.templates.tool_prompt import (
     arguments_in,
@@ -18,16 +18,16 @@ from slipstream_server.text.templates.tool_prompt import (
     normalize,
     uses_tools,
 )
-from slipstream_server.text.tokenizers.tokenizer import Tokenizer
-from slipstream_server.text.tools.answer_grammar import answer_grammar
-from slipstream_server.text.tools.answer_reader import AnswerReader
-from slipstream_server.text.tools.answer_shape import AnswerShape, thinking_after
-from slipstream_server.text.tools.types import Named, Tool, ToolChoice, callable_tools
+from slipstream_server.text.tokenizers.base import Tokenizer
+from slipstream_server.text.tools.chat_grammar import chat_grammar
+from slipstream_server.text.tools.output_parser import OutputParser
+from slipstream_server.text.tools.output_spec import OutputSpec, reasoning_mode
+from slipstream_server.text.tools.types import NamedTool, Tool, ToolChoice, callable_tools
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Message]  # In OpenAI's shape, with content as a string or null.
+    messages: Sequence[MessageDict]  # In OpenAI's spec, with content as a string or null.
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -41,33 +41,33 @@ class Chat:
 class PreparedChat:
     prompt: list[int]
     options: GenerationOptions
-    new_reader: Callable[[], AnswerReader]  # Each choice needs its own.
+    new_parser: Callable[[], OutputParser]  # Each choice needs its own.
 
 
 async def prepare_chat(
     service: Service, chat: Chat, params: SamplingParams, logprobs: int | None = None
 ) -> PreparedChat:
-    text, shape, guard = await service.template_threads.run(_render, service, chat, params)
+    text, spec, guard = await service.template_threads.run(_render, service, chat, params)
     prompt = await service.inputs.encode(text, add_special_tokens=False)
     if guard:
         guard.check(text, prompt)
     if chat.add_special_tokens:
         prompt = await service.inputs.encode(text, add_special_tokens=True)
-    special_ids = _special_ids(service.tokenizer, shape.markers)
-    grammar = await service.threads.run(answer_grammar, shape, special_ids)
+    special_ids = _special_ids(service.tokenizer, spec.markers)
+    grammar = await service.threads.run(chat_grammar, spec, special_ids)
     options = generation_options(params, service.defaults, grammar, logprobs)
     options = replace(
         options,
         starts_text=not chat.continue_final_message,
         kept_special_ids=frozenset(special_ids.values()),
-        stop=() if shape.must_call else options.stop,  # A stop string would cut a call short.
+        stop=() if spec.must_call else options.stop,  # A stop string would cut a call short.
     )
-    return PreparedChat(prompt, options, lambda: AnswerReader(shape))
+    return PreparedChat(prompt, options, lambda: OutputParser(spec))
 
 
 def _render(
     service: Service, chat: Chat, params: SamplingParams
-) -> tuple[str, AnswerShape, MarkerGuard | None]:
+) -> tuple[str, OutputSpec, MarkerGuard | None]:
     if not chat.messages:
         raise InvalidRequest("a chat needs at least one message", param="messages")
     check_shapes(arguments_in(chat.messages), service.caps, "messages")
@@ -91,19 +91,19 @@ def _render(
     for name in (name for name in variables if name not in (source or "")):
         note_ignored("the chat template's variable", name)
     continued = fitted.messages[-1]["content"] if chat.continue_final_message else None
-    shape = AnswerShape(
-        thinking=thinking_after(text, source or "", continued),
+    spec = OutputSpec(
+        reasoning=reasoning_mode(text, source or "", continued),
         call_format=fitted.call_format,
         tools=tools,
         must_call=chat.tool_choice not in ("auto", "none"),
-        parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, Named),
+        parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool),
         constraint=params.constraint(),
     )
-    return text, shape, guard
+    return text, spec, guard
 
 
 def _special_ids(tokenizer: Tokenizer, markers: Sequence[str]) -> dict[str, int]:
-    """The markers that this tokenizer would leave out of an answer's text."""
+    """The markers that this tokenizer would leave out of the output's text, with their ids."""
     return {
         marker: token
         for marker in markers

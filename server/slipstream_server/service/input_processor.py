@@ -13,7 +13,7 @@ from slipstream_server.errors import InvalidRequest
 from slipstream_server.orchestrator.messages import Request
 from slipstream_server.service.generation_options import GenerationOptions
 from slipstream_server.service.thread_pool import ThreadPool
-from slipstream_server.text.tokenizers.tokenizer import Tokenizer
+from slipstream_server.text.tokenizers.base import Tokenizer
 
 _USUAL_TOKEN, _SLICE = 6, 2**16  # In characters.
 

@@ -15,20 +15,20 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _STEP_OF = np.zeros(256, np.int8)  # [bytes] what each adds to the depth
 _STEP_OF[list(b"[{")], _STEP_OF[list(b"]}")] = 1, -1
 _AT_ONCE = 2**18
-# What these cost on top, in values. A key is hashed, and an object may become a pydantic model.
+# Extra costs, counted in values, since a key is hashed and an object may become a pydantic model.
 KEY_COST, OBJECT_COST = 3, 32
 _COST_OF = np.zeros(256, np.int8)  # [bytes]
 _COST_OF[list(b",[:{")] = 1, 1, KEY_COST, 1 + OBJECT_COST
 _VALUE_BYTES = 64
 
 
-class Shape(NamedTuple):
+class JsonShape(NamedTuple):
     depth: int
     values: int  # Inside the outermost, with the costs above. An empty container holds one.
 
 
-def shape_of(text: bytes) -> Shape:
-    """For a text that is not JSON, it is right as far as a parser would get."""
+def shape_of(text: bytes) -> JsonShape:
+    """For a text that is not JSON, the result covers as much as a parser would read."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)  # [marks]
     depth = deepest = values = 0
@@ -41,11 +41,11 @@ def shape_of(text: bytes) -> Shape:
         deepest = max(deepest, depth + int(np.cumsum(steps, dtype=np.int32).max(initial=0)))
         depth += int(steps.sum(dtype=np.int32))
         values += int(_COST_OF[outside].sum(dtype=np.int32))
-    return Shape(deepest, values)
+    return JsonShape(deepest, values)
 
 
 def check_shapes(texts: Sequence[bytes], caps: Caps, param: str | None = None) -> None:
-    """Their values count together. Texts that are too small to pass a limit are not read."""
+    """The texts' values count together. A text that is too small to exceed a limit is not read."""
     may_be_many = sum(len(x) + OBJECT_COST * x.count(b"{") for x in texts) > caps.max_json_values
     values = 0
     for text in texts:

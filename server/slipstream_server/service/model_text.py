@@ -1,4 +1,4 @@
-"""Reads all of a model but its weights, so that whatever is wrong with that shows at once."""
+"""Reads a model's config, tokenizer and template, so that errors show before the weights load."""
 
 import dataclasses
 import logging
@@ -22,8 +22,9 @@ from slipstream_server.service.generation_defaults import (
     read_generation_defaults,
 )
 from slipstream_server.text.templates.chat_template import ChatTemplate, find_template_source
+from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.special_tokens import Configs
-from slipstream_server.text.tokenizers.tokenizer import NoTokenizer, Tokenizer, load_tokenizer
+from slipstream_server.text.tokenizers.tokenizer import NoTokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def read_model(
     name: str, options: SourceOptions, chat_template: str | None, caps: Caps = DEFAULT_CAPS
 ) -> ModelText:
     checkpoint = find_model(name, options)
-    read_config(checkpoint.config)  # An unsupported model is the first thing to hear about.
+    read_config(checkpoint.config)  # Report an unsupported model before anything else.
     if chat_template is not None and os.path.isfile(file := os.path.expanduser(chat_template)):
         checkpoint.identity.add([os.path.abspath(file)])
     text = read_text_of(checkpoint, chat_template, caps)
@@ -72,7 +73,7 @@ def check_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> None:
         if not file:
             log.info("There is no tokenizer, so prompts must be token ids, and answers show ids")
     elif checkpoint.format == "config":
-        fetch_weights(checkpoint)  # It has none, and that is the first thing to hear about.
+        fetch_weights(checkpoint)  # Raises, since missing weights are the error to report first.
     elif not file:
         raise SetupError(
             f"{checkpoint.name} has no {' or '.join(TOKENIZERS)}: name one with --tokenizer, or "

@@ -10,8 +10,8 @@ from slipstream_server.routing.router import Router
 from slipstream_server.service.generation import Delta, FinishReason, Generation
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 from slipstream_server.text.grammars.lark import unenforceable
+from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer, StopStrings
-from slipstream_server.text.tokenizers.tokenizer import Tokenizer
 
 
 class RequestState:

@@ -1,4 +1,4 @@
-"""The requests that a front end is reading, serving or answering, and the memory of large ones."""
+"""Counts the requests that a front end has in progress, and limits the memory of large ones."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,8 @@ from slipstream_server.errors import Overloaded
 from slipstream_server.service.thread_pool import LARGE_BYTES
 
 
-class Pending:
-    """Lives on one event loop. Small requests always pass, so large ones cannot shut them out."""
+class PendingRequests:
+    """For one event loop. Small requests are never refused, so large ones cannot shut them out."""
 
     def __init__(self, max_bytes: int) -> None:
         self.none_left = asyncio.Event()
@@ -18,8 +18,8 @@ class Pending:
         self._bytes = self._count = 0
 
     @contextlib.contextmanager
-    def holding(self) -> Iterator[Callable[[int], None]]:
-        """For one request. Gives a function to call with the bytes that it holds by now."""
+    def track(self) -> Iterator[Callable[[int], None]]:
+        """Tracks one request. Call the yielded function with the bytes that it holds so far."""
         held = 0
 
         def hold(size: int) -> None:

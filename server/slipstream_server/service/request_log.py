@@ -1,4 +1,4 @@
-"""One line for each request, as it ends."""
+"""Logs one line for each request, as it ends."""
 
 import contextlib
 import contextvars
@@ -15,39 +15,42 @@ from slipstream_server.telemetry import logs
 
 log = logging.getLogger(logs.REQUEST_LOGGER)
 
-_SANE_ID = re.compile(r"[!-~]{1,128}")
+_VALID_ID = re.compile(r"[!-~]{1,128}")
 
 
 @dataclass
-class Entry:
+class LogEntry:
     id: str
-    route: str  # One of ours, and never what the client wrote.
+    route: str  # One of the server's routes, and never text from the client.
     status: int | str | None = None  # None if the client left before one was sent.
     generation: Generation | None = None
-    cause: str | None = None  # Of a refusal.
+    cause: str | None = None  # Why the request was refused.
 
-    def note(self, error: ServiceError) -> None:
-        """For the error that ends the request. The message of a client's own may quote it."""
+    def record_error(self, error: ServiceError) -> None:
+        """Records the final error. A client's error may quote the request, so log only its code."""
         self.cause = self.cause or (error.code if isinstance(error, InvalidRequest) else str(error))
         if self.generation and not self.generation.is_done:
             self.generation.fail(error)
 
 
-_current = contextvars.ContextVar[Entry | None]("entry", default=None)
+_current = contextvars.ContextVar[LogEntry | None]("entry", default=None)
 
 
 @contextlib.contextmanager
-def logged(given_id: str, route: str, *, quiet: bool) -> Iterator[Entry]:
-    """`quiet` is for probes, which would drown the rest."""
-    entry = Entry(given_id if _SANE_ID.fullmatch(given_id) else f"req_{uuid.uuid4().hex}", route)
-    start, ours, theirs = time.monotonic(), _current.set(entry), logs.request_id.set(entry.id)
+def logged(given_id: str, route: str, *, quiet: bool) -> Iterator[LogEntry]:
+    """`quiet` is for probes, whose lines would flood the log."""
+    entry = LogEntry(
+        given_id if _VALID_ID.fullmatch(given_id) else f"req_{uuid.uuid4().hex}", route
+    )
+    start = time.monotonic()
+    entry_token, id_token = _current.set(entry), logs.request_id.set(entry.id)
     try:
         yield entry
     finally:
         if not quiet:
             _write(entry, time.monotonic() - start)
-        _current.reset(ours)
-        logs.request_id.reset(theirs)
+        _current.reset(entry_token)
+        logs.request_id.reset(id_token)
 
 
 def attach(generation: Generation) -> None:
@@ -56,18 +59,18 @@ def attach(generation: Generation) -> None:
 
 
 def as_service_error(error: Exception) -> ServiceError:
-    """For the end of a request. Logs an error that we did not foresee."""
+    """Records the error that ends a request. An unexpected one is logged without its message."""
     if isinstance(error, ServiceError):
-        # Their frames hold the request, in cycles that only a full collection would free.
+        # Their tracebacks hold the request in cycles that only a full collection would free.
         error.__cause__ = error.__context__ = None
         if entry := _current.get():
-            entry.note(error)
+            entry.record_error(error)
         return error.with_traceback(None)
     log.error("A request met a fault in the server: %s", logs.without_message(error))
     return GenerationFailed(f"the server met a fault of its own ({type(error).__name__})")
 
 
-def _write(entry: Entry, seconds: float) -> None:
+def _write(entry: LogEntry, seconds: float) -> None:
     generation = entry.generation
     is_our_fault = generation and isinstance(generation.error, GenerationFailed | Unavailable)
     has_failed = is_our_fault or entry.status in (500, 503, "INTERNAL", "UNAVAILABLE")

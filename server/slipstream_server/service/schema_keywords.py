@@ -1,4 +1,4 @@
-"""Refuses a format's schema that does not say what its author meant.
+"""Refuses a structured output's schema that does not say what its author meant.
 
 JSON Schema ignores a keyword that it does not know, so a misspelt one would enforce nothing.
 """
@@ -52,14 +52,14 @@ def check_keywords(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _schemas_in(schema: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    waiting: list[Any] = [schema]
-    while waiting:
-        if isinstance(each := waiting.pop(), list):
-            waiting += each
+    stack: list[Any] = [schema]
+    while stack:
+        if isinstance(each := stack.pop(), list):
+            stack += each
         elif isinstance(each, Mapping):
             yield each
             for key, value in each.items():
                 if key in _SCHEMAS:
-                    waiting.append(value)
+                    stack.append(value)
                 elif key in _SCHEMAS_BY_NAME and isinstance(value, Mapping):
-                    waiting += value.values()
+                    stack += value.values()

@@ -17,13 +17,14 @@ from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.generation_options import GenerationOptions
 from slipstream_server.service.input_processor import InputProcessor
 from slipstream_server.service.output_processor import OutputProcessor, RequestState
-from slipstream_server.service.pending import Pending
+from slipstream_server.service.pending import PendingRequests
 from slipstream_server.service.thread_pool import ThreadPool
 from slipstream_server.telemetry.exporter import Exporter
-from slipstream_server.text.grammars.grammar_check import GrammarCheck
+from slipstream_server.text.grammars.validator import GrammarValidator
 from slipstream_server.text.templates.chat_template import ChatTemplate
 from slipstream_server.text.templates.control_tokens import MarkerGuard
-from slipstream_server.text.tokenizers.tokenizer import NoTokenizer, Tokenizer
+from slipstream_server.text.tokenizers.base import Tokenizer
+from slipstream_server.text.tokenizers.tokenizer import NoTokenizer
 
 # How long a front end waits for its replicas to answer. A restarted front end waits only
 # briefly, because a replica may be restarting too.
@@ -68,12 +69,12 @@ class Service:
             caps.template_timeout,
             "too many chats are waiting for the template (--template-timeout)",
         )
-        self.pending = Pending(caps.max_pending_bytes)
+        self.pending = PendingRequests(caps.max_pending_bytes)
         self.inputs = InputProcessor(tokenizer, self.limits, caps, self.threads)
         self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
         self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)
         self._router = router
-        self._grammar_check = GrammarCheck(caps)
+        self._grammar_validator = GrammarValidator(caps)
         self._outputs = OutputProcessor(router, self.metrics)
         self.fail_all = self._outputs.fail_all
         self._next_id = router.first_request_id
@@ -106,7 +107,7 @@ class Service:
         except TimeoutError:
             self.fail_all(Unavailable("the server shut down before the request finished"))
         self._router.stop()
-        self._grammar_check.close()
+        self._grammar_validator.close()
         self.template.close()
 
     @property
@@ -142,7 +143,7 @@ class Service:
                     "structured output needs a model with a tokenizer and a stop token"
                 )
             self.check_room()
-            await self._grammar_check(grammar, count)
+            await self._grammar_validator.check(grammar, count)
         if problem := self.problem:
             raise Unavailable(problem)
         ids = range(self._next_id, self._next_id + count)

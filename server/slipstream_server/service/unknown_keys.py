@@ -1,7 +1,7 @@
-"""What becomes of a key that a request has and we do not read.
+"""Handles the keys of a request that the server has no field for.
 
-A key that asks for another answer is refused by name, because ignoring it would give the client
-something that it did not ask for. Any other is ignored, and logged once.
+A key that would change the output is refused by name, because ignoring it would give the client
+something that it did not ask for. Any other key is ignored, and logged once.
 """
 
 import functools
@@ -18,7 +18,7 @@ _SHORTEST_TYPO = 4  # One letter's difference from a shorter name says nothing.
 _NO_TYPOS = frozenset(
     ("context", "feed", "mode", "models", "need", "next", "note", "speed", "step", "test", "used")
 )
-_LOGGABLE = re.compile(r"[A-Za-z_][\w.-]{0,39}", re.ASCII)  # Any other key may be a user's text.
+_LOGGABLE = re.compile(r"[A-Za-z_][\w.-]{0,39}", re.ASCII)  # Others may be a user's text.
 _MOST_LOGGED = 256
 _logged: set[str] = set()
 
@@ -28,11 +28,11 @@ class UnsupportedKey(NamedTuple):
 
     neutral: tuple[Any, ...] = (False, *_EMPTY)  # The values that ask for nothing. 0 is false.
     advice: str = ""
-    ours: str = ""  # The key that we have for it. A request may give both, with one value.
+    equivalent: str = ""  # Our key for the same thing. A request may give both, with one value.
 
 
-def use_instead(ours: str, *neutral: Any) -> UnsupportedKey:
-    return UnsupportedKey((*neutral, *_EMPTY), f"use {ours}", ours)
+def use_instead(key: str, *neutral: Any) -> UnsupportedKey:
+    return UnsupportedKey((*neutral, *_EMPTY), f"use {key}", key)
 
 
 class UnsupportedKeyError(ValueError):
@@ -48,7 +48,7 @@ def check_keys(
     *,
     closed: bool = False,
 ) -> None:
-    """`data` has no nulls. In a `closed` object, such as a format, no key can be ignored."""
+    """`data` has no nulls. In a `closed` object, such as response_format, no key can be ignored."""
     for given, value in data.items():
         if given in known:
             continue
@@ -61,9 +61,9 @@ def check_keys(
             entry = UnsupportedKey((), f"the keys here are {', '.join(sorted(known))}")
         if entry is None:
             note_ignored("the key", key)
-        elif value not in entry.neutral and value != data.get(entry.ours):
+        elif value not in entry.neutral and value != data.get(entry.equivalent):
             # This route may lack our own key too.
-            is_useful = entry.ours in known or not entry.ours
+            is_useful = entry.equivalent in known or not entry.equivalent
             raise UnsupportedKeyError(key, entry.advice if is_useful else "")
 
 

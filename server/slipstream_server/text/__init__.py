@@ -1,1 +1,1 @@
-"""Text to ids, and ids to text."""
+"""Tokenizers, chat templates, grammars and tool calls: all that lies between text and token ids."""

@@ -1,7 +1,5 @@
 """gRPC's standard health service, which probes and load balancers call without a key."""
 
-from typing import Any, TypeAlias
-
 import grpc
 from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped]
     HealthCheckRequest,
@@ -10,9 +8,8 @@ from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped]
     HealthListResponse,
 )
 
+from slipstream_server.api.guards.grpc_server import Context
 from slipstream_server.service.service import Service
-
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 SERVICES = ("jetstream_proto.Orchestrator", "grpc.health.v1.Health")
 _KNOWN = ("", *SERVICES)  # The empty name means the whole server.
@@ -37,11 +34,11 @@ class Health:
 
     async def Watch(self, request: HealthCheckRequest, context: Context) -> None:
         """Ends as the drain begins, since an open call would hold up shutdown."""
-        said = None
+        sent = None
         while True:
             is_last, status = self._service.is_draining, self._status(request.service)
-            if status != said:
-                await context.write(HealthCheckResponse(status=(said := status)))
+            if status != sent:
+                await context.write(HealthCheckResponse(status=(sent := status)))
             elif is_last:
                 return
             else:

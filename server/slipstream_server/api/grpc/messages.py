@@ -1,4 +1,4 @@
-"""Between Decode's messages and the service's plain data."""
+"""Converts between Decode's protobuf messages and the service's plain data."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
@@ -18,7 +18,7 @@ from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.thread_pool import ThreadPool
 
 _MANY_DELTAS = 256
-_NO_SETTINGS = ("text_content", "token_content", "has_bos", "metadata")
+_NOT_PARAMS = ("text_content", "token_content", "has_bos", "metadata")
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
@@ -43,10 +43,10 @@ def read_options(
 
 
 def _plain(value: Any, caps: Caps) -> Any:
-    """As JSON would have it. Unset fields are left out, and so are zeros in JetStream's."""
+    """Converts to JSON's types. Unset fields are left out, as are zeros in JetStream's fields."""
     if isinstance(value, Message):
         fields = ((x.name, content) for x, content in value.ListFields())
-        return {name: _plain(x, caps) for name, x in fields if name not in _NO_SETTINGS}
+        return {name: _plain(x, caps) for name, x in fields if name not in _NOT_PARAMS}
     if isinstance(value, str | int | float):
         return value
     caps.check("max_json_values", len(value), "values in one field")
@@ -81,7 +81,7 @@ async def responses(
         return response
 
     async for deltas in generation:
-        # Either could hold up the other streams.
+        # Encoding many deltas, or a prompt's logprobs, would block the event loop.
         if len(deltas) > _MANY_DELTAS or (scores_prompt and any(x.prompt for x in deltas)):
             yield await threads.run(respond, deltas)
         else:

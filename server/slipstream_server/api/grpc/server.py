@@ -14,18 +14,17 @@ from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
 from slipstream_server.api.description import Description
-from slipstream_server.api.grpc.gate import Gate
-from slipstream_server.api.grpc.health import SERVICES, Context, Health
+from slipstream_server.api.grpc.health import SERVICES, Health
 from slipstream_server.api.grpc.messages import read_options, responses
-from slipstream_server.api.grpc.reflection import add_reflection
-from slipstream_server.api.tls import read_identity
-from slipstream_server.config.options import KEEP_ALIVE_SECONDS, ServerOptions
+from slipstream_server.api.guards.grpc_reflection import add_reflection
+from slipstream_server.api.guards.grpc_server import Context, create_server
+from slipstream_server.api.tls import read_key_and_chain
+from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, NotReading
 from slipstream_server.service.service import Service
 from slipstream_server.service.thread_pool import request_size
 
 _LAST_WRITES_SECONDS = 2
-_LARGEST_OPTION = 2**31 - 1
 
 
 class _Orchestrator:
@@ -36,7 +35,7 @@ class _Orchestrator:
     async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
         service = self._service
         service.check_room()
-        with service.pending.holding() as hold:
+        with service.pending.track() as hold:
             hold(request_size.get())
             options = await service.threads.run(
                 read_options, request, service.defaults, service.caps
@@ -77,28 +76,28 @@ class _Orchestrator:
 
 
 async def _write_all(
-    context: Context, messages: AsyncIterator[pb.DecodeResponse], patience: float
+    context: Context, messages: AsyncIterator[pb.DecodeResponse], timeout: float
 ) -> None:
-    """One timer serves all the writes, since one for each would show in a token's cost."""
-    loop, due = asyncio.get_running_loop(), math.inf
+    """Raises if a write takes `timeout`. All writes share one timer, to keep tokens cheap."""
+    loop, deadline = asyncio.get_running_loop(), math.inf
     timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer
-        if (left := due - time.monotonic()) > 0:
-            timer = loop.call_later(min(left, patience), check)
+        if (left := deadline - time.monotonic()) > 0:
+            timer = loop.call_later(min(left, timeout), check)
         else:
             limit.reschedule(loop.time())
 
-    timer = loop.call_later(patience, check)
+    timer = loop.call_later(timeout, check)
     try:
         async with asyncio.timeout(None) as limit:
             async for message in messages:
-                due = time.monotonic() + patience
+                deadline = time.monotonic() + timeout
                 await context.write(message)
-                due = math.inf
+                deadline = math.inf
     except TimeoutError:
-        raise NotReading.for_seconds(patience) from None
+        raise NotReading.for_seconds(timeout) from None
     finally:
         timer.cancel()
 
@@ -107,23 +106,13 @@ async def _write_all(
 async def serve_grpc(
     service: Service, address: str, options: ServerOptions, *, shared: bool
 ) -> AsyncIterator[None]:
-    settings = {
-        "grpc.so_reuseport": int(shared),  # By default a second server would share it in silence.
-        "grpc.max_receive_message_length": options.max_request_bytes,
-        "grpc.max_allowed_incoming_connections": options.max_connections,
-        "grpc.server_handshake_timeout_ms": 1000 * options.receive_timeout,
-        "grpc.max_connection_idle_ms": 1000 * KEEP_ALIVE_SECONDS,
-    }
-    server = grpc.aio.server(
-        interceptors=[Gate(options)],
-        options=[(name, int(min(x, _LARGEST_OPTION))) for name, x in settings.items()],
-    )
+    server = create_server(options, shared=shared)
     pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, options), server)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
     add_reflection(server, SERVICES)
     try:
-        if identity := read_identity(options):
-            server.add_secure_port(address, grpc.ssl_server_credentials([identity]))
+        if key_and_chain := read_key_and_chain(options):
+            server.add_secure_port(address, grpc.ssl_server_credentials([key_and_chain]))
         else:
             server.add_insecure_port(address)
     except RuntimeError as error:

@@ -1,1 +1,4 @@
-"""All code that reaches into uvicorn or grpcio to bound what a client can hold."""
+"""All code that relies on the insides of uvicorn or grpcio, mostly to bound what a client can hold.
+
+tests/server/api/guards lists what it relies on, and fails when an upgrade changes any of that.
+"""

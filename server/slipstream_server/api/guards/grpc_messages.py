@@ -1,7 +1,7 @@
 """Keeps gRPC messages that are still arriving from filling the front end's memory.
 
-The library gathers a message out of our sight, and tells its size only at the end. So they cannot
-be counted as HTTP's bodies are, and the process's own growth stands in for their size.
+grpcio buffers a message in native code, and reports its size only once it is complete. So these
+messages cannot be counted as HTTP bodies are, and the process's growth stands in for their size.
 """
 
 import asyncio
@@ -13,29 +13,29 @@ import psutil
 from slipstream_server.config.caps import Caps
 from slipstream_server.errors import Overloaded, TimedOut
 
-_LOOK_SECONDS = 0.1
-# Counted in looks and not by the clock, so that a busy event loop makes no message slow.
-_SLOW_LOOKS = 5
+_CHECK_SECONDS = 0.1
+# A message is slow after this many checks. By the clock, a busy event loop would make all slow.
+_SLOW_CHECKS = 5
 
 
-class Arrivals:
+class IncomingMessages:
     def __init__(self, caps: Caps) -> None:
         self._seconds = caps.receive_timeout
         self._process = psutil.Process()
-        self._most_bytes = self._process.memory_info().rss + caps.max_pending_bytes
-        self._looks: dict[asyncio.Timeout, int] = {}  # That each message has been there for.
+        self._max_bytes = self._process.memory_info().rss + caps.max_pending_bytes
+        self._ages: dict[asyncio.Timeout, int] = {}  # In checks, by each message's timeout.
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def awaiting_one(self) -> AsyncIterator[None]:
+    async def receiving(self) -> AsyncIterator[None]:
         limit = asyncio.timeout(self._seconds)
         try:
             async with limit:
-                self._looks[limit] = 0
-                self._look_soon()
+                self._ages[limit] = 0
+                self._schedule_check()
                 yield
         except TimeoutError:
-            if limit not in self._looks:
+            if limit not in self._ages:
                 raise Overloaded(
                     "the request was still arriving when the server ran short of memory "
                     "(--max-pending-bytes); try again shortly"
@@ -43,17 +43,17 @@ class Arrivals:
             late = f"the request did not arrive in {self._seconds:g} seconds (--receive-timeout)"
             raise TimedOut(late) from None
         finally:
-            self._looks.pop(limit, None)
+            self._ages.pop(limit, None)
 
-    def _look_soon(self) -> None:
-        if self._looks and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look)
+    def _schedule_check(self) -> None:
+        if self._ages and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
 
-    def _look(self) -> None:
-        self._timer, self._looks = None, {x: count + 1 for x, count in self._looks.items()}
-        slow = [x for x, count in self._looks.items() if count > _SLOW_LOOKS and not x.expired()]
-        if slow[1:] and self._process.memory_info().rss > self._most_bytes:
+    def _check(self) -> None:
+        self._timer, self._ages = None, {x: count + 1 for x, count in self._ages.items()}
+        slow = [x for x, count in self._ages.items() if count > _SLOW_CHECKS and not x.expired()]
+        if slow[1:] and self._process.memory_info().rss > self._max_bytes:
             for limit in slow[1:]:  # The oldest may finish, as a lone large body always may.
-                del self._looks[limit]
+                del self._ages[limit]
                 limit.reschedule(0)
-        self._look_soon()
+        self._schedule_check()

@@ -1,7 +1,7 @@
 """An HTTP connection that cannot hold the server's memory, time or files without bound.
 
-uvicorn limits none of these: a header's size, the time to send a request, requests sent ahead of
-their turn, and the time that a reply may lie unread.
+uvicorn limits none of these: a header's size, the time to send a request, pipelined requests, and
+the time that a reply may lie unread.
 """
 
 import asyncio
@@ -16,50 +16,54 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from slipstream_server.api.openai.middleware import ENTRY, IS_SURPLUS
-from slipstream_server.api.openai.sending import error_json
+from slipstream_server.api.json_responses import error_json
 from slipstream_server.config.caps import Caps
 from slipstream_server.errors import NotReading
-from slipstream_server.service.request_log import Entry
+from slipstream_server.service.request_log import LogEntry
+
+# Keys in a request's ASGI scope.
+IS_SURPLUS = "slipstream.is_surplus"  # Present if the connection is over the limit.
+ENTRY = "slipstream.entry"  # The request's `LogEntry`.
 
 _MAX_HEAD_BYTES = 64 * 2**10
 _LARGE_HEAD = f"the request's headers are larger than {_MAX_HEAD_BYTES} bytes"
 _SWEEP_SECONDS = 0.25
-_IDLE_HEAD_SECONDS = 1  # A connection that has owed its headers for so long may lose its place.
-# Connections past the limit get this long, to be told so or to ask for the server's health.
+_IDLE_HEAD_SECONDS = 1  # A connection whose headers take longer counts as idle.
+# At the limit, a new connection replaces the one that has been idle longest. If none is idle, the
+# server accepts up to 10% more, for this long each, to refuse them clearly or to answer a probe.
 _SURPLUS_SECONDS = 2
 _FEWEST_SURPLUS = 16
 
 
-class Connections:
+class ConnectionPool:
     def __init__(self, caps: Caps) -> None:
         self.caps = caps
-        self.seated: set[Connection] = set()
+        self.admitted: set[Connection] = set()
         self.surplus: set[Connection] = set()
         self.idle: OrderedDict[Connection, float] = OrderedDict()  # Since when, earliest first.
 
     def protocol(self) -> type["Connection"]:
-        return type("Connection", (Connection,), {"all": self})
+        return type("Connection", (Connection,), {"pool": self})
 
     async def sweep(self) -> None:
-        """One pass over all is cheaper than timers for each request."""
+        """Checks all the timeouts in one pass, which costs less than timers for each request."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             now = time.monotonic()
-            for connection in [*self.seated, *self.surplus]:
+            for connection in [*self.admitted, *self.surplus]:
                 connection.check(now)
 
-    def seat(self, connection: "Connection") -> bool:
-        if len(self.seated) >= self.caps.max_connections and self.idle:
+    def admit(self, connection: "Connection") -> bool:
+        if len(self.admitted) >= self.caps.max_connections and self.idle:
             oldest = next(iter(self.idle))
             self.remove(oldest)
             oldest.transport.abort()
-        has_room = len(self.seated) < self.caps.max_connections
-        (self.seated if has_room else self.surplus).add(connection)
+        has_room = len(self.admitted) < self.caps.max_connections
+        (self.admitted if has_room else self.surplus).add(connection)
         return has_room
 
     def remove(self, connection: "Connection") -> None:
-        self.seated.discard(connection)
+        self.admitted.discard(connection)
         self.surplus.discard(connection)
         self.idle.pop(connection, None)
 
@@ -69,28 +73,28 @@ class _Stop(Exception):
 
 
 class Connection(HttpToolsProtocol):
-    all: Connections
+    pool: ConnectionPool
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._patience = self.all.caps.receive_timeout
-        self._due = math.inf  # For the request that is arriving.
-        self._is_mid_request = True  # A new connection owes one.
+        self._timeout = self.pool.caps.receive_timeout
+        self._deadline = math.inf  # For the request that is arriving.
+        self._is_mid_request = True  # A new connection must send a request in time.
         self._head_bytes = 0
         self._plain_head = b""  # Of a request that offered an upgrade, without the offer.
-        self._is_deaf = self._is_last_request = False
+        self._ignores_input = self._is_last_request = False
         self._unsent, self._last_sent_at = 0, time.monotonic()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if not self.all.seat(self):
-            self._patience, self.app = _SURPLUS_SECONDS, self._as_surplus
-            if len(self.all.surplus) > max(_FEWEST_SURPLUS, self.all.caps.max_connections // 10):
+        if not self.pool.admit(self):
+            self._timeout, self.app = _SURPLUS_SECONDS, self._as_surplus
+            if len(self.pool.surplus) > max(_FEWEST_SURPLUS, self.pool.caps.max_connections // 10):
                 transport.abort()
-        self._due = time.monotonic() + self._patience
+        self._deadline = time.monotonic() + self._timeout
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.all.remove(self)
+        self.pool.remove(self)
         super().connection_lost(exc)
 
     def check(self, now: float) -> None:
@@ -98,36 +102,38 @@ class Connection(HttpToolsProtocol):
         if not unsent or unsent < self._unsent:
             self._last_sent_at = now
         self._unsent = unsent
-        is_arriving = self._is_mid_request and now < self._due - self._patience + _IDLE_HEAD_SECONDS
-        if now - self._last_sent_at > (seconds := self.all.caps.send_timeout):
+        is_arriving = (
+            self._is_mid_request and now < self._deadline - self._timeout + _IDLE_HEAD_SECONDS
+        )
+        if now - self._last_sent_at > (seconds := self.pool.caps.send_timeout):
             if entry := self._entry:
-                entry.note(NotReading.for_seconds(seconds))
+                entry.record_error(NotReading.for_seconds(seconds))
             self.transport.abort()
-        elif now > self._due:
-            late = f"the request did not arrive in {self._patience:g} seconds (--receive-timeout)"
+        elif now > self._deadline:
+            late = f"the request did not arrive in {self._timeout:g} seconds (--receive-timeout)"
             self._refuse(408, late)
-        elif self in self.all.seated and not (unsent or self._is_answering or is_arriving):
-            idle_since = self.all.idle.setdefault(self, now)
-            if now - idle_since > self.timeout_keep_alive:  # A stray line stops uvicorn's timer.
+        elif self in self.pool.admitted and not (unsent or self._is_answering or is_arriving):
+            idle_since = self.pool.idle.setdefault(self, now)
+            if now - idle_since > self.timeout_keep_alive:  # A blank line stops uvicorn's timer.
                 self.transport.close()
 
     def data_received(self, data: bytes) -> None:
-        if self._is_deaf:
+        if self._ignores_input:
             return
-        self.all.idle.pop(self, None)
-        self._due = min(self._due, time.monotonic() + self._patience)
+        self.pool.idle.pop(self, None)
+        self._deadline = min(self._deadline, time.monotonic() + self._timeout)
         self._head_bytes += len(data)
         super().data_received(b"")  # Stops uvicorn's timer for idle connections.
         self._parse(data)
-        if self._head_bytes > _MAX_HEAD_BYTES and not self._is_deaf:
+        if self._head_bytes > _MAX_HEAD_BYTES and not self._ignores_input:
             self._refuse(431, _LARGE_HEAD)
         elif not self._is_mid_request:  # Blank lines may follow a request.
-            self._due = math.inf
+            self._deadline = math.inf
 
     def on_message_begin(self) -> None:
         if self._is_answering:
-            # HTTP lets a server close instead, and the client then sends the rest again.
-            self._is_deaf, self._due, self.cycle.keep_alive = True, math.inf, False
+            # A pipelined request. HTTP lets a server close instead, and the client then resends it.
+            self._ignores_input, self._deadline, self.cycle.keep_alive = True, math.inf, False
             raise _Stop
         self._is_mid_request = True
         super().on_message_begin()
@@ -144,7 +150,7 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         # Closing under a body that is still arriving would reset the connection, and the client
         # would never see why it was refused.
-        self._is_last_request = not self.cycle.keep_alive or self in self.all.surplus
+        self._is_last_request = not self.cycle.keep_alive or self in self.pool.surplus
         self.cycle.keep_alive = True
 
     def on_body(self, body: bytes) -> None:
@@ -169,12 +175,12 @@ class Connection(HttpToolsProtocol):
                 self._plain_head = b""
                 self._parse(head + data[offer.args[0] :])
         except httptools.HttpParserError:
-            if not self._is_deaf:
+            if not self._ignores_input:
                 self._refuse(400, "the request is not valid HTTP/1.1")
 
     @property
-    def _entry(self) -> Entry | None:
-        """Of the latest request, if it has reached the app."""
+    def _entry(self) -> LogEntry | None:
+        """The log entry of the latest request, if that has reached the app."""
         scope: dict[str, Any] = dict(self.cycle.scope) if self._is_answering else {}
         return scope.get(ENTRY)
 
@@ -183,7 +189,7 @@ class Connection(HttpToolsProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _refuse(self, status: int, message: str) -> None:
-        self._is_deaf, self._due = True, math.inf
+        self._ignores_input, self._deadline = True, math.inf
         is_answered = self.cycle is not None and self.cycle.scope is self.scope
         if not (self.transport.is_closing() or (is_answered and self.cycle.response_started)):
             body, named = msgspec.json.encode(error_json(message, status)), ""
@@ -195,7 +201,7 @@ class Connection(HttpToolsProtocol):
             )
             self.transport.write(head.encode() + body)
         if self.cycle is not None:
-            self.cycle.disconnected = True  # So that the app writes nothing after this.
+            self.cycle.disconnected = True  # uvicorn then drops whatever the app writes.
         self.transport.close()
 
     async def _as_surplus(self, scope: Scope, receive: Receive, send: Send) -> None:

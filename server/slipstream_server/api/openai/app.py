@@ -12,12 +12,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from slipstream_server.api.description import Description
+from slipstream_server.api.json_responses import error_json, error_response, json_response
 from slipstream_server.api.openai import completions, openapi, responses, tokens
 from slipstream_server.api.openai.docs_page import docs_page
 from slipstream_server.api.openai.middleware import HOLD, add_middleware, has_key
 from slipstream_server.api.openai.requests import ChatBody, CompletionBody
 from slipstream_server.api.openai.responses_body import ResponsesBody
-from slipstream_server.api.openai.sending import error_json, error_response, json_response
 from slipstream_server.config.caps import Caps
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
@@ -37,7 +37,7 @@ _POSTS: dict[str, tuple[type[RequestModel], Handler, str]] = {
     "/detokenize": (tokens.DetokenizeBody, tokens.detokenize, "Token ids as text"),
 }
 # Routes of OpenAI's and vLLM's that we lack, by how their paths start.
-_LACKING = {
+_UNSUPPORTED_ROUTES = {
     ("/v1/embeddings", "/pooling"): "embeddings are not supported",
     ("/v1/audio", "/v1/realtime"): "audio is not supported",
     ("/v1/images", "/v1/videos"): "images and video are not supported",
@@ -56,7 +56,7 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
     _add_error_handlers(app)
     for path, (kind, handler, summary) in _POSTS.items():
         app.post(path, summary=summary)(_endpoint(service, kind, handler, path.startswith("/v1/")))
-    _add_facts(app, service, Description(service, options))
+    _add_info_routes(app, service, Description(service, options))
     _add_open_routes(app, service, options)
     if options.profile_dir:
         _add_profiling(app, service, options.profile_dir)
@@ -83,7 +83,7 @@ def _endpoint(
     return post
 
 
-def _add_facts(app: FastAPI, service: Service, description: Description) -> None:
+def _add_info_routes(app: FastAPI, service: Service, description: Description) -> None:
     @app.get("/tokenizer_info", summary="The special tokens and the chat template")
     async def tokenizer_info() -> Response:
         return tokens.tokenizer_info(service)
@@ -103,7 +103,7 @@ def _add_facts(app: FastAPI, service: Service, description: Description) -> None
 
 
 def _add_open_routes(app: FastAPI, service: Service, options: ServerOptions) -> None:
-    """These need no key, so they show no path, and nothing that says whose the machine is."""
+    """These routes need no key, so they must reveal no file path and nothing about the owner."""
     collector = service.exporter.with_aliases(is_named=bool(options.served_model_name))
 
     @app.head("/livez", include_in_schema=False)
@@ -161,13 +161,15 @@ def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         path, status = request.scope["path"][:200], error.status_code
-        lacking = next((why for starts, why in _LACKING.items() if path.startswith(starts)), None)
+        lacking = next(
+            (why for starts, why in _UNSUPPORTED_ROUTES.items() if path.startswith(starts)), None
+        )
         message = f"{request.method} {path}: {lacking or error.detail}"
         content = error_json(message, status, code=lacking and "unsupported")
         return json_response(content, status, error.headers)
 
     @app.exception_handler(ClientDisconnect)
-    async def hung_up_while_sending(request: Request, error: ClientDisconnect) -> Response:
+    async def disconnected_while_sending(request: Request, error: ClientDisconnect) -> Response:
         return Response(status_code=400)
 
     @app.exception_handler(Exception)
@@ -176,7 +178,7 @@ def _add_error_handlers(app: FastAPI) -> None:
 
 
 async def _read_body(request: Request, caps: Caps, hold: Callable[[int], None]) -> bytes:
-    """Whatever the Content-Type says, since `curl -d` calls everything a form."""
+    """Ignores the Content-Type, since `curl -d` calls everything a form."""
     if (promised := request.headers.get("content-length", "").lstrip("0")).isdecimal():
         caps.check("max_request_bytes", int(promised), "bytes")
     chunks, size = [], 0

@@ -1,6 +1,6 @@
-"""What every HTTP request passes through.
+"""The middleware that every HTTP request passes through.
 
-All plain ASGI, since Starlette's middleware base class would hide a hang-up.
+It is all plain ASGI, since Starlette's middleware base class would hide a client's disconnect.
 """
 
 import asyncio
@@ -13,26 +13,26 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slipstream_server.api.auth import check_key
-from slipstream_server.api.openai.sending import BARE_SEND, error_response
+from slipstream_server.api.guards.http_connection import ENTRY, IS_SURPLUS
+from slipstream_server.api.json_responses import error_response
+from slipstream_server.api.openai.sending import BARE_SEND
 from slipstream_server.api.origins import check_site
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, Overloaded, Unauthenticated, Unavailable
-from slipstream_server.service.pending import Pending
+from slipstream_server.service.pending import PendingRequests
 from slipstream_server.service.request_log import as_service_error, logged
 from slipstream_server.service.thread_pool import LARGE_BYTES
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
-IS_SURPLUS = "slipstream.is_surplus"  # In the scope, if the connection is one too many.
-ENTRY = "slipstream.entry"  # In the scope: the request's entry in the log.
-HOLD = "slipstream.hold"  # In the scope: what `Pending.holding` gave.
+HOLD = "slipstream.hold"  # The scope's key for the function that `PendingRequests.track` yields.
 # A browser can only ask its user for a password. It would then add that to any site's requests,
 # so the routes that do work never take the key in this form.
 _PAGES = ("/docs", "/openapi.json")
 
 
-def add_middleware(app: ASGIApp, options: ServerOptions, pending: Pending) -> ASGIApp:
+def add_middleware(app: ASGIApp, options: ServerOptions, pending: PendingRequests) -> ASGIApp:
     """Wraps the app from outside, so that even its reply to a crash gets these headers."""
-    app = _Gate(_Held(app, pending), options)
+    app = _CheckKey(_TrackPending(app, pending), options)
     if options.allowed_origins:  # Before the key is checked, since a preflight never has one.
         app = CORSMiddleware(
             app,
@@ -41,11 +41,11 @@ def add_middleware(app: ASGIApp, options: ServerOptions, pending: Pending) -> AS
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Retry-After"],
         )
-    return _Logged(_Sites(app, options))
+    return _LogRequest(_CheckSite(app, options))
 
 
 def has_key(scope: Scope, options: ServerOptions) -> bool:
-    """For a route that needs no key, and tells more to a client that could use the others."""
+    """Lets a route that needs no key give more detail to a client that has the key."""
     try:
         check_key(options.api_key, _header(scope, b"authorization"))
     except Unauthenticated:
@@ -54,7 +54,7 @@ def has_key(scope: Scope, options: ServerOptions) -> bool:
 
 
 @dataclass
-class _Sites:
+class _CheckSite:
     app: ASGIApp
     options: ServerOptions
 
@@ -68,7 +68,7 @@ class _Sites:
 
 
 @dataclass
-class _Gate:
+class _CheckKey:
     app: ASGIApp
     options: ServerOptions
 
@@ -91,11 +91,11 @@ class _Gate:
 
 
 @dataclass
-class _Held:
+class _TrackPending:
     """Counts a request as pending until its reply has gone out."""
 
     app: ASGIApp
-    pending: Pending
+    pending: PendingRequests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in OPEN_PATHS:
@@ -112,7 +112,8 @@ class _Held:
                     await error_response(as_service_error(error))(scope, receive, send)
             if is_refused:
                 return
-            # In parts, or it would all pass into a buffer that neither we nor TLS can see into.
+            # Send a large body in parts. All at once, it would vanish into TLS's buffer, where the
+            # send timeout cannot see whether the client is reading.
             body, at = message.get("body", b""), 0
             while len(body) - at > LARGE_BYTES:
                 await send(
@@ -120,12 +121,12 @@ class _Held:
                 )
             await send({**message, "body": body[at:]} if at else message)
 
-        with self.pending.holding() as scope[HOLD]:
+        with self.pending.track() as scope[HOLD]:
             await self.app(scope, receive, send_held)
 
 
 @dataclass
-class _Logged:
+class _LogRequest:
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -145,7 +146,9 @@ class _Logged:
                 with contextlib.suppress(Exception):
                     await self.app(scope, receive, send_with_id)
             except asyncio.CancelledError:  # At the end of a drain. uvicorn would answer 500.
-                entry.note(error := Unavailable("the server shut down before the request finished"))
+                entry.record_error(
+                    error := Unavailable("the server shut down before the request finished")
+                )
                 if not entry.status:
                     await error_response(error)(scope, receive, send_with_id)
             finally:

@@ -1,16 +1,17 @@
-"""Deltas in OpenAI's JSON, for completions and for chat."""
+"""Formats deltas as OpenAI's JSON, for completions and for chat."""
 
+import abc
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from slipstream_engine.contract import Logprobs
 from slipstream_server.service.generation import Delta, TokenUsage
+from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
-from slipstream_server.text.tokenizers.tokenizer import Tokenizer
-from slipstream_server.text.tools.answer_reader import AnswerReader
+from slipstream_server.text.tools.output_parser import OutputParser
 from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Piece, Reasoning
 
 Json = dict[str, Any]
@@ -19,21 +20,24 @@ Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0
 
 
-class Format(Protocol):
-    """One reply's format. A whole reply is rendered as one delta for each choice."""
+class Formatter(abc.ABC):
+    """Formats one reply. A reply that is not streamed has one delta for each choice."""
 
-    @property
-    def envelope(self) -> Json:
-        """The keys that the reply, or each chunk of it, starts with."""
+    def __init__(self, id_prefix: str, kind: str, model: str) -> None:
+        identifier, created = f"{id_prefix}-{uuid.uuid4().hex}", int(time.time())
+        # The keys that the reply, or each chunk of it, starts with.
+        self.envelope = {"id": identifier, "object": kind, "created": created, "model": model}
 
+    @abc.abstractmethod
     def choice(self, delta: Delta) -> Json:
-        """Empty if there is nothing to send yet."""
+        """The delta as an item of `choices`. It is empty if there is nothing to send yet."""
 
     def echoed_tokens(self, delta: Delta) -> int:
-        """How much of the prompt `choice` would go through."""
+        """How many prompt tokens `choice` would have to format."""
+        return 0
 
 
-class CompletionFormat:
+class CompletionFormatter(Formatter):
     def __init__(
         self,
         model: str,
@@ -43,7 +47,7 @@ class CompletionFormat:
         echo: bool,
         logprobs: bool,
     ) -> None:
-        self.envelope = _envelope("cmpl", "text_completion", model)
+        super().__init__("cmpl", "text_completion", model)
         self._tokenizer = tokenizer
         self._prompts = prompts
         self._echo = echo
@@ -104,29 +108,31 @@ class CompletionFormat:
         return top
 
 
-class ChatFormat:
+class ChatFormatter(Formatter):
     def __init__(
         self,
         model: str,
         tokenizer: Tokenizer,
-        new_reader: Callable[[], AnswerReader],
+        new_parser: Callable[[], OutputParser],
         *,
         stream: bool,
         logprobs: bool,
     ) -> None:
         kind = "chat.completion.chunk" if stream else "chat.completion"
-        self.envelope = _envelope("chatcmpl", kind, model)
+        super().__init__("chatcmpl", kind, model)
         self._tokenizer = tokenizer
-        self._readers: dict[int, AnswerReader] = defaultdict(new_reader)
+        self._parsers: dict[int, OutputParser] = defaultdict(new_parser)
         self._stream = stream
         self._logprobs = logprobs
 
     def choice(self, delta: Delta) -> Json:
-        reader, finish = self._readers[delta.choice], delta.finish_reason
-        # The role goes with the first token. Sent earlier, benchmarks would time it as one.
+        parser, finish = self._parsers[delta.choice], delta.finish_reason
+        # The role goes with the first token. Benchmarks would time an earlier chunk as a token.
         message: Json = {"role": "assistant"} if delta.prompt else {}
-        message |= self._message(reader.add(delta.text, final=finish is not None))
-        if finish and not reader.call_count:
+        message |= message_json(
+            parser.add(delta.text, final=finish is not None), stream=self._stream
+        )
+        if finish and not parser.call_count:
             message.setdefault("content", "")
         if not self._stream:
             message = {"role": "assistant", "content": None, "refusal": None} | message
@@ -144,29 +150,8 @@ class ChatFormat:
             "index": delta.choice,
             "delta" if self._stream else "message": message,
             "logprobs": logprobs,
-            "finish_reason": finish and reader.finish_reason(finish),
+            "finish_reason": finish and parser.finish_reason(finish),
         }
-
-    def echoed_tokens(self, delta: Delta) -> int:
-        return 0
-
-    def _message(self, pieces: list[Piece]) -> Json:
-        message: Json = {}
-        calls: dict[int, Json] = {}  # Clients expect a call once in a chunk.
-        for piece in pieces:
-            match piece:
-                case Reasoning(text):
-                    message["reasoning_content"] = message.get("reasoning_content", "") + text
-                case Content(text):
-                    message["content"] = message.get("content", "") + text
-                case CallStart(index, identifier, name):
-                    function = {"name": name, "arguments": ""}
-                    calls[index] = {"id": identifier, "type": "function", "function": function}
-                case CallArguments(index, text):
-                    call = calls.setdefault(index, {"function": {"arguments": ""}})
-                    call["function"]["arguments"] += text
-        listed = [{"index": at} | call if self._stream else call for at, call in calls.items()]
-        return message | {"tool_calls": listed} if listed else message
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {
@@ -174,6 +159,26 @@ class ChatFormat:
             "logprob": _finite(logprob),
             "bytes": list(self._tokenizer.token_bytes(token)),
         }
+
+
+def message_json(pieces: list[Piece], *, stream: bool) -> Json:
+    """Parsed output as the keys of a chat message, or of a streamed delta of one."""
+    message: Json = {}
+    calls: dict[int, Json] = {}  # Clients expect each call at most once in a chunk.
+    for piece in pieces:
+        match piece:
+            case Reasoning(text):
+                message["reasoning_content"] = message.get("reasoning_content", "") + text
+            case Content(text):
+                message["content"] = message.get("content", "") + text
+            case CallStart(index, identifier, name):
+                function = {"name": name, "arguments": ""}
+                calls[index] = {"id": identifier, "type": "function", "function": function}
+            case CallArguments(index, text):
+                call = calls.setdefault(index, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+    listed = [{"index": at} | call if stream else call for at, call in calls.items()]
+    return message | {"tool_calls": listed} if listed else message
 
 
 def usage_json(usage: TokenUsage) -> Json:
@@ -185,13 +190,8 @@ def usage_json(usage: TokenUsage) -> Json:
     }
 
 
-def _envelope(prefix: str, kind: str, model: str) -> Json:
-    identifier = f"{prefix}-{uuid.uuid4().hex}"
-    return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
-
-
 def _token_text(tokenizer: Tokenizer, token: int) -> str:
-    """Parts of characters are spelled as bytes, which keeps them apart as keys."""
+    """A partial character is written as its bytes, so that different tokens stay different keys."""
     raw = tokenizer.token_bytes(token)
     try:
         return raw.decode()

@@ -1,4 +1,4 @@
-"""The bodies that clients send."""
+"""The request bodies of /v1/completions and /v1/chat/completions."""
 
 import dataclasses
 import uuid
@@ -23,7 +23,7 @@ from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.structured_output import check_schema
 from slipstream_server.service.unknown_keys import check_keys
-from slipstream_server.text.tools.types import Named, Tool
+from slipstream_server.text.tools.types import NamedTool, Tool
 
 
 def check_type(data: Any, *supported: str) -> Any:
@@ -33,12 +33,8 @@ def check_type(data: Any, *supported: str) -> Any:
     return data
 
 
-def _only_functions(data: Any) -> Any:
-    return check_type(data, "function")
-
-
-def word_or_function(choice: Any, function: type[RequestModel]) -> Any:
-    """For `tool_choice`. A union's error would speak of its first member, whichever was meant."""
+def parse_tool_choice(choice: Any, function: type[RequestModel]) -> Any:
+    """Pydantic's own error for a union would describe its first member, whichever was meant."""
     if isinstance(choice, dict):
         return function.model_validate(choice)
     if choice not in ("auto", "none", "required"):
@@ -47,8 +43,8 @@ def word_or_function(choice: Any, function: type[RequestModel]) -> Any:
 
 
 def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return (thinking if effort else {}) | given
+    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return (variables if effort else {}) | given
 
 
 def _join_parts(content: Any) -> Any:
@@ -92,7 +88,7 @@ class GenerationBody(SamplingParams):
 
     @model_validator(mode="before")
     @classmethod
-    def _other_names_of_a_user(cls, data: Any) -> Any:
+    def _collect_user_names(cls, data: Any) -> Any:
         """Other APIs' ways to keep users' prefixes apart become part of `user`."""
         if not isinstance(data, dict):
             return data
@@ -100,7 +96,7 @@ class GenerationBody(SamplingParams):
         names = [rest.pop(key, None) for key in unsupported_keys.CACHE_NAMES]
         metadata = data.get("metadata")  # Anthropic's API names the user there.
         names.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
-        if rest.pop("cache_prompt", True) is False:  # llama.cpp's way to share with nobody.
+        if rest.pop("cache_prompt", True) is False:  # llama.cpp's way to share no prefix.
             rest["cache_salt"] = uuid.uuid4().hex
         if any(name not in (None, "") for name in names):
             rest["user"] = [data.get("user"), *names]
@@ -129,7 +125,7 @@ class CompletionBody(GenerationBody):
 
     @field_validator("logprobs", mode="before")
     @classmethod
-    def _as_chat_spells_it(cls, logprobs: Any) -> Any:
+    def _accept_a_bool(cls, logprobs: Any) -> Any:
         return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
     def options(self, defaults: GenerationDefaults) -> GenerationOptions:
@@ -151,15 +147,21 @@ class Function(RequestModel):
     strict: bool | None = None
 
 
-class FunctionTool(RequestModel):
-    """Also a `tool_choice` that names one."""
+class OfTypeFunction(RequestModel):
+    type: Literal["function"] = "function"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_type(cls, data: Any) -> Any:
+        return check_type(data, "function")
+
+
+class FunctionTool(OfTypeFunction):
+    """A tool, or a `tool_choice` that names one."""
 
     unsupported_keys = unsupported_keys.BESIDE_A_FUNCTION
 
-    type: Literal["function"] = "function"
     function: Function
-
-    _check_type = model_validator(mode="before")(_only_functions)
 
 
 class FunctionCall(RequestModel):
@@ -169,14 +171,11 @@ class FunctionCall(RequestModel):
     arguments: str | dict[str, Any] = ""
 
 
-class ToolCall(RequestModel):
+class MessageToolCall(OfTypeFunction):
     unsupported_keys = unsupported_keys.BESIDE_A_FUNCTION
 
     id: str = ""
-    type: Literal["function"] = "function"
     function: FunctionCall
-
-    _check_type = model_validator(mode="before")(_only_functions)
 
 
 class ChatMessage(RequestModel):
@@ -188,12 +187,12 @@ class ChatMessage(RequestModel):
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[MessageToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _other_spellings(cls, data: Any) -> Any:
+    def _accept_other_apis(cls, data: Any) -> Any:
         if not isinstance(data, dict) or data.keys().isdisjoint(("refusal", "thinking", "parts")):
             return data
         data = dict(data)
@@ -234,8 +233,8 @@ class ChatBody(GenerationBody):
 
     @field_validator("tool_choice", mode="before")
     @classmethod
-    def _word_or_function(cls, choice: Any) -> Any:
-        return word_or_function(choice, FunctionTool)
+    def _parse_tool_choice(cls, choice: Any) -> Any:
+        return parse_tool_choice(choice, FunctionTool)
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -253,7 +252,7 @@ class ChatBody(GenerationBody):
         return Chat(
             messages=[message.model_dump() for message in self.messages],
             tools=[Tool(**dict(tool.function)) for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else Named(choice.function.name),
+            tool_choice=choice if isinstance(choice, str) else NamedTool(choice.function.name),
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=template_variables(self.reasoning_effort, self.chat_template_kwargs),
             add_generation_prompt=self.add_generation_prompt is not False,

@@ -9,14 +9,14 @@ from starlette.responses import Response
 
 from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.responses_body import ResponsesBody
-from slipstream_server.api.openai.responses_output import Output, Status
-from slipstream_server.api.openai.sending import WatchedResponse, data_event
+from slipstream_server.api.openai.responses_output import OutputItems, Status
+from slipstream_server.api.openai.sending import AbortingResponse, data_event
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import prepare_chat
 from slipstream_server.service.generation import Delta, Generation, cooperatively
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.service import Service
-from slipstream_server.text.tools.answer_reader import AnswerReader
+from slipstream_server.text.tools.output_parser import OutputParser
 from slipstream_server.text.tools.types import Content, Reasoning
 
 
@@ -33,19 +33,19 @@ async def respond(service: Service, body: ResponsesBody) -> Response:
         "top_p": sampling.top_p,
         **body.echo(),
     }
-    reader = prepared.new_reader()
+    parser = prepared.new_parser()
     generation = await service.generate([prepared.prompt], prepared.options)
-    return _Reply(generation, reader, envelope, streamed=body.stream)
+    return _ResponsesReply(generation, parser, envelope, streamed=body.stream)
 
 
-class _Reply(WatchedResponse):
+class _ResponsesReply(AbortingResponse):
     def __init__(
-        self, generation: Generation, reader: AnswerReader, envelope: Json, *, streamed: bool
+        self, generation: Generation, parser: OutputParser, envelope: Json, *, streamed: bool
     ) -> None:
         super().__init__(generation, streamed=streamed)
-        self._reader = reader
+        self._parser = parser
         self._envelope = envelope
-        self._output = Output()
+        self._output = OutputItems()
         self._status: Status = "in_progress"
         self._tokens = self._reasoning_tokens = 0
 
@@ -79,16 +79,16 @@ class _Reply(WatchedResponse):
             yield announce(self._status, self._response())
 
     def _read(self, delta: Delta) -> list[Json]:
-        pieces = self._reader.add(delta.text, final=delta.finish_reason is not None)
+        pieces = self._parser.add(delta.text, final=delta.finish_reason is not None)
         self._tokens += len(delta.tokens)
         if any(isinstance(piece, Reasoning) for piece in pieces):
-            self._reasoning_tokens = self._tokens  # Thinking only ever comes first.
+            self._reasoning_tokens = self._tokens  # Reasoning only ever comes first.
         events = [event for piece in pieces for event in self._output.add(piece)]
         if delta.finish_reason:
             self._status = "incomplete" if delta.finish_reason == "length" else "completed"
             if self._status == "completed" and not self._output.items():
                 events += self._output.add(Content(""))  # Clients read the first item unchecked.
-            events += self._output.close("incomplete" if self._reader.call_is_cut else self._status)
+            events += self._output.close("incomplete" if self._parser.call_is_cut else self._status)
         return events
 
     def _response(self) -> Json:

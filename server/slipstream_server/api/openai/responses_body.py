@@ -10,16 +10,17 @@ from slipstream_server.api.openai.requests import (
     MAX_TOOLS,
     Function,
     GenerationBody,
+    OfTypeFunction,
     Text,
     check_type,
+    parse_tool_choice,
     template_variables,
-    word_or_function,
 )
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import Chat
 from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.structured_output import ResponseFormat, TypedFormat
-from slipstream_server.text.tools.types import Named, Tool
+from slipstream_server.text.tools.types import NamedTool, Tool
 
 _MAX_ITEMS = 10_000
 _KEYS_OF_ITEM = {
@@ -57,15 +58,8 @@ class InputItem(RequestModel):
         return self
 
 
-class FlatFunction(Function):
+class FlatFunction(Function, OfTypeFunction):
     """A function tool, or a `tool_choice` that names one."""
-
-    type: Literal["function"] = "function"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_type(cls, data: Any) -> Any:
-        return check_type(data, "function")
 
 
 class TextFormat(TypedFormat):
@@ -115,19 +109,19 @@ class ResponsesBody(GenerationBody):
 
     @field_validator("tool_choice", mode="before")
     @classmethod
-    def _word_or_function(cls, choice: Any) -> Any:
-        return word_or_function(choice, FlatFunction)
+    def _parse_tool_choice(cls, choice: Any) -> Any:
+        return parse_tool_choice(choice, FlatFunction)
 
     @field_validator("include")
     @classmethod
     def _no_logprobs(cls, include: list[str]) -> list[str]:
-        """The other values ask for more of items that we never make."""
+        """The other values ask for details of items that this server never produces."""
         if (logprobs := "message.output_text.logprobs") in include:
             raise ValueError(f"{logprobs} is not supported: /v1/chat/completions has logprobs")
         return include
 
     @model_validator(mode="after")
-    def _take_the_format(self) -> Self:
+    def _use_text_format(self) -> Self:
         if (asked := self.text.format).type != "text":
             if self.response_format.type != "text":
                 raise ValueError(
@@ -144,7 +138,7 @@ class ResponsesBody(GenerationBody):
         return Chat(
             messages=self._messages(),
             tools=[Tool(**tool.model_dump(exclude={"type"})) for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else Named(choice.name),
+            tool_choice=choice if isinstance(choice, str) else NamedTool(choice.name),
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=template_variables(self.reasoning.effort, self.chat_template_kwargs),
         )
@@ -185,8 +179,8 @@ class ResponsesBody(GenerationBody):
                 case "message":
                     role = "system" if item.role == "developer" else item.role
                     extend(turn(role), "content", item.content)
-                case "reasoning" if thought := item.content or item.summary:
-                    extend(turn("assistant"), "reasoning_content", thought)
+                case "reasoning" if reasoning := item.content or item.summary:
+                    extend(turn("assistant"), "reasoning_content", reasoning)
                 case "function_call":
                     function = {"name": item.name, "arguments": item.arguments}
                     call = {"id": item.call_id, "type": "function", "function": function}

@@ -1,4 +1,4 @@
-"""An answer's pieces as the Responses API's output items, and the events that build them."""
+"""Parsed output as the Responses API's output items, and the events that build them."""
 
 import uuid
 from collections.abc import Iterator
@@ -73,8 +73,8 @@ class _Item:
         return {"type": f"response.{kind}", **place, **part, **keys}
 
 
-class Output:
-    """Each method gives the events that tell a client of the change."""
+class OutputItems:
+    """Each method returns the events that tell a client of the change."""
 
     def __init__(self) -> None:
         self._closed: list[Json] = []

@@ -1,24 +1,17 @@
-"""Sends a generation over HTTP, whole or as server-sent events, and aborts it on a hang-up."""
+"""Sends a generation over HTTP, whole or as server-sent events, and aborts it on a disconnect."""
 
 import abc
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from slipstream_server.api.openai.replies import Format, Json, usage_json
-from slipstream_server.api.openai.requests import StreamOptions
-from slipstream_server.errors import (
-    InvalidRequest,
-    NotReading,
-    Overloaded,
-    ServiceError,
-    Unauthenticated,
-    Unavailable,
-)
+from slipstream_server.api.json_responses import error_response, json_response
+from slipstream_server.api.openai.replies import Formatter, Json, usage_json
+from slipstream_server.api.openai.requests import GenerationBody
+from slipstream_server.errors import ServiceError
 from slipstream_server.service.generation import Delta, Generation
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.thread_pool import ThreadPool, request_size
@@ -28,48 +21,17 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would hold tokens back.
 ]
-# In the scope: the server's own `send`. Five layers wrap it, and none looks at a part of a body.
+# The scope's key for uvicorn's own `send`. Streamed events use it to bypass the middleware.
 BARE_SEND = "slipstream.bare_send"
 _LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # Of tokens and their alternatives.
-_STATUS_OF_CODE = {
-    "host_not_allowed": 403,
-    "origin_not_allowed": 403,
-    "model_not_found": 404,
-    "request_too_large": 413,
-}
 
 
-def json_response(
-    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
+class AbortingResponse(Response, abc.ABC):
+    """Aborts its generation as soon as the client disconnects.
 
-
-def error_json(
-    message: str, status: int, param: str | None = None, code: str | None = None
-) -> Json:
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error"
-    kind = "server_error" if status >= 500 else kind
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def error_response(error: ServiceError) -> Response:
-    if isinstance(error, InvalidRequest):
-        status = _STATUS_OF_CODE.get(error.code or "", 400)
-        return json_response(error_json(str(error), status, error.param, error.code), status)
-    if isinstance(error, Unauthenticated):
-        content = error_json(str(error), 401, code="invalid_api_key")
-        return json_response(content, 401, {"WWW-Authenticate": "Bearer"})
-    if isinstance(error, Overloaded | NotReading):
-        return json_response(error_json(str(error), 429), 429, {"Retry-After": "1"})
-    if isinstance(error, Unavailable):
-        return json_response(error_json(str(error), 503), 503, {"Retry-After": "5"})
-    return json_response(error_json(str(error), 500), 500)
-
-
-class WatchedResponse(Response, abc.ABC):
-    """Starlette notices a hang-up only when it next writes, which may be never for a request that
-    is queued or not streamed. So this listens for one from the start."""
+    Starlette notices a disconnect only when it next writes, which may be never for a request that
+    is queued or not streamed.
+    """
 
     def __init__(self, generation: Generation, *, streamed: bool) -> None:
         super().__init__()
@@ -91,14 +53,14 @@ class WatchedResponse(Response, abc.ABC):
             else self._send_whole(scope, receive, send)
         )
         # The body has been read, so the next message can only be the disconnect.
-        hang_up = asyncio.ensure_future(receive())
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
                 answer.result()
         finally:
             answer.cancel()
-            hang_up.cancel()
+            disconnect.cancel()
             self._generation.close()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -116,43 +78,43 @@ class WatchedResponse(Response, abc.ABC):
         await send({"type": "http.response.body"})
 
 
-class GenerationResponse(WatchedResponse):
+class GenerationResponse(AbortingResponse):
     """A reply made of choices, as completions and chat have them."""
 
     def __init__(
         self,
         generation: Generation,
-        reply: Format,
-        stream: StreamOptions | None,
+        formatter: Formatter,
+        body: GenerationBody,
         threads: ThreadPool,
     ) -> None:
-        super().__init__(generation, streamed=stream is not None)
-        self._reply = reply
+        super().__init__(generation, streamed=body.stream)
+        self._formatter = formatter
         self._threads = threads
-        self._options = stream or StreamOptions()
+        self._options = body.stream_options
 
     async def _whole(self) -> Json:
         answers = await self._generation.whole()
 
         def encode() -> list[msgspec.Raw]:  # One at a time, which takes far less memory.
-            return [msgspec.Raw(msgspec.json.encode(self._reply.choice(x))) for x in answers]
+            return [msgspec.Raw(msgspec.json.encode(self._formatter.choice(x))) for x in answers]
 
         choices = await self._threads.run(encode) if self._is_large(answers) else encode()
-        return self._reply.envelope | {
+        return self._formatter.envelope | {
             "choices": choices,
             "usage": usage_json(self._generation.usage),
         }
 
     def _is_large(self, deltas: list[Delta]) -> bool:
-        """Whether rendering them would hold up the other streams."""
+        """Whether encoding the deltas on the event loop would delay the other streams."""
         each = self._generation.options.entries_per_token
-        entries = each * sum(len(x.tokens) + self._reply.echoed_tokens(x) for x in deltas)
+        entries = each * sum(len(x.tokens) + self._formatter.echoed_tokens(x) for x in deltas)
         if entries > _LARGE_ENTRIES:
             request_size.set(entries * _ENTRY_BYTES)
         return entries > _LARGE_ENTRIES
 
     async def _events(self) -> AsyncIterator[bytes]:
-        envelope, usage, options = self._reply.envelope, self._generation.usage, self._options
+        envelope, usage, options = self._formatter.envelope, self._generation.usage, self._options
         # All of a chunk but its choice is the same each time.
         before = b'data: %s,"choices":[' % msgspec.json.encode(envelope).removesuffix(b"}")
         after = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
@@ -175,7 +137,7 @@ class GenerationResponse(WatchedResponse):
             chunks = []
             for delta in deltas:
                 says_something = delta.text or delta.logprobs or delta.finish_reason
-                if (says_something or delta.prompt) and (choice := self._reply.choice(delta)):
+                if (says_something or delta.prompt) and (choice := self._formatter.choice(delta)):
                     chunks.append(chunk(choice))
             return b"".join(chunks)
 

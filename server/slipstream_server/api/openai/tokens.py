@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
+from slipstream_server.api.json_responses import json_response
 from slipstream_server.api.openai.requests import ChatBody
-from slipstream_server.api.openai.sending import json_response
 from slipstream_server.api.openai.unsupported_keys import IN_A_BODY
 from slipstream_server.service.chat import prepare_chat
 from slipstream_server.service.request_model import RequestModel, parse
@@ -14,7 +14,8 @@ from slipstream_server.service.service import Service
 from slipstream_server.service.unknown_keys import UnsupportedKey, check_keys
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
 
-# A text may outgrow the context, since clients tokenize one to cut it. More would take gigabytes.
+# Clients tokenize a text in order to truncate it, so it may exceed the context up to this length.
+# A longer one could take gigabytes.
 _ANY_CONTEXT_CHARACTERS = 2**20
 
 
@@ -47,7 +48,7 @@ class DetokenizeBody(RequestModel):
 
 async def tokenize(service: Service, body: TokenizeBody) -> Response:
     tokenizer, special = service.tokenizer, body.add_special_tokens
-    if body.prompt is None:  # Read as a chat request is, so that the two cannot differ.
+    if body.prompt is None:  # Parse it as a chat request, so that the two routes agree.
         keys = {"messages": body.messages, **(body.model_extra or {})}
         keys["add_special_tokens"] = special and "add_special_tokens" in body.model_fields_set
         chat = await service.threads.run(parse, ChatBody, keys, service.caps)

@@ -1,4 +1,4 @@
-"""Keys that ask for another answer in well-known APIs, or on only some of our routes.
+"""Keys that change the output in well-known APIs, or on only some of our routes.
 
 They are those of OpenAI, vLLM, SGLang, TGI, transformers, llama.cpp, Ollama, Anthropic, Gemini,
 Mistral, Cohere and OpenRouter. A route that has one of them as a field does not look it up here.
@@ -30,7 +30,7 @@ _MEDIA = _each(
 _NOT_STORED = _advise("nothing is stored, so send the whole history")
 _VERBOSITY = {"verbosity": UnsupportedKey(("medium",), "say in the prompt how long to answer")}
 
-_OTHER_SPELLINGS = {
+_OTHER_NAMES = {
     **_each(
         "max_gen_len max_gen_toks max_length max_new_tokens max_output_tokens max_tokens_to_sample",
         use_instead("max_tokens"),
@@ -120,7 +120,7 @@ _FEATURES = {
     "allowed_token_ids": _ANY_VALUE,
     "repeat_last_n": _unless(-1),
     "top_n_sigma": _unless(-1, 0),
-    # Formats.
+    # Structured output.
     **_each("ebnf grammar guided_grammar guided_whitespace_pattern structural_tag"),
     # What a reply holds.
     **_each(
@@ -151,7 +151,7 @@ _FEATURES = {
     "moderation": UnsupportedKey((), "there is no moderation model"),
 }
 
-IN_A_BODY = _OTHER_SPELLINGS | _INPUTS | _FEATURES
+IN_A_BODY = _OTHER_NAMES | _INPUTS | _FEATURES
 
 IN_A_MESSAGE = {
     **_MEDIA,

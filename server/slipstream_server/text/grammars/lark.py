@@ -1,6 +1,6 @@
-"""Constraints on an answer, in the Lark dialect that llguidance compiles.
+"""Grammars for structured output, in the Lark dialect that llguidance compiles.
 
-An expression can stand in a larger one, which is how tool calls and thinking are put around it.
+An expression can be nested in a larger one, which is how a chat adds reasoning and tool calls.
 """
 
 import json
@@ -15,7 +15,7 @@ import llguidance
 from slipstream_server.errors import InvalidRequest
 
 _JSON = "%json "
-# A model that likes spaces gets one, or one line break and an indent, and must then go on.
+# Allow one space, or one line break and an indent, so that a model cannot pad JSON for ever.
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
 # With one of these, an object may need keys beyond its `properties`.
 _OPENING_KEYWORDS = frozenset(
@@ -47,14 +47,14 @@ _SOURCE_LINE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 
 def json_expression(schema: Mapping[str, Any]) -> str:
     _check_size(schema)
-    # Left open, a record lets a small model invent keys without end.
+    # If additional properties stayed allowed, a small model could invent keys without end.
     if _is_plain_record(schema):
         schema = {**schema, "additionalProperties": False}
     return _JSON + json.dumps({**schema, "x-guidance": _JSON_STYLE})
 
 
 def may_have_keys(expression: str, *keys: str) -> bool:
-    """Whether it is a JSON schema that does not rule out an object with all of these."""
+    """Whether the expression is a JSON schema that may allow an object with all these keys."""
     if not expression.startswith(_JSON):
         return False
     schema = json.loads(expression.removeprefix(_JSON))
@@ -66,7 +66,7 @@ def may_have_keys(expression: str, *keys: str) -> bool:
 
 
 def _is_plain_record(schema: Mapping[str, Any]) -> bool:
-    """Whether it lists its keys, and nothing in it could ask for others."""
+    """Whether the schema lists its keys, and nothing in it could require other keys."""
     keys, required = schema.get("properties"), schema.get("required", [])
     if not (keys and isinstance(keys, dict) and isinstance(required, list)):
         return False
@@ -78,7 +78,8 @@ def _check_size(schema: Mapping[str, Any]) -> None:
     keys = (each.get("properties") for each, _ in objects)
     if sum(len(each) for each in keys if isinstance(each, dict)) > _MAX_PROPERTIES:
         raise unenforceable(f"the schema has more than {_MAX_PROPERTIES} properties")
-    # A path follows each target once. Under several bases, one spelling can name several.
+    # A chain of references visits each target once, so equal ones count once. With several $id
+    # bases, however, equal references can name different targets.
     depths = [(str(each["$ref"]), depth) for each, depth in objects if "$ref" in each]
     if sum("$id" in each for each, _ in objects) < 2:
         depths = list(dict(depths).items())
@@ -87,7 +88,7 @@ def _check_size(schema: Mapping[str, Any]) -> None:
 
 
 def _objects_in(schema: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], int]]:
-    """Each with its depth, the deepest last."""
+    """Every object in the schema with its depth, the deepest last."""
     level: list[Any] = [schema]
     for depth in range(1, MAX_NESTING):
         objects = [each for each in level if isinstance(each, Mapping)]
@@ -99,7 +100,7 @@ def _objects_in(schema: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], 
 
 
 def regex_expression(pattern: str) -> str:
-    """The whole answer must match. As in JSON Schema, \\d and \\w are ASCII."""
+    """The whole output must match. As in JSON Schema, \\d and \\w are ASCII."""
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
         raise unenforceable("the regex ends with a lone backslash")
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
@@ -112,13 +113,13 @@ def choice_expression(choices: Sequence[str]) -> str:
 
 
 def grammar_of(start: str, *rules: str) -> str:
-    """`start` is the answer's expression, and `rules` are the lines that define its names."""
+    """`start` is the output's expression, and `rules` are the lines that define its names."""
     # The replica has no tokenizer to spell fixed text with, so the model chooses the tokens.
     return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules, ""])
 
 
-def find_fault(grammar: str) -> str | None:
-    """For a `Sandbox`, since it may take any time and overflow its stack."""
+def find_error(grammar: str) -> str | None:
+    """Run this in a `Sandbox`, since compiling may take any time and overflow its stack."""
     threading.stack_size(CHECKING_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         validating = thread.submit(llguidance.LLMatcher.validate_grammar_with_warnings, grammar)
@@ -131,5 +132,5 @@ def find_fault(grammar: str) -> str | None:
 
 def unenforceable(reason: str) -> InvalidRequest:
     reason = next((ours for theirs, ours in _REASONS.items() if theirs in reason), reason)
-    message = f"the answer's format cannot be enforced: {reason[:500]}"
+    message = f"the structured output cannot be enforced: {reason[:500]}"
     return InvalidRequest(message, code="invalid_format")

@@ -1,5 +1,6 @@
 """A model's chat template: where it is kept, and how a chat is fitted to it."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -16,10 +17,14 @@ from slipstream_server.errors import InvalidRequest
 from slipstream_server.processes.sandbox import Overrun, Sandbox
 from slipstream_server.text.templates import jinja_dialect
 
-Message = Mapping[str, Any]
+MessageDict = Mapping[str, Any]
 
 _OWN_VARIABLES = frozenset(["add_generation_prompt", "continue_final_message", "messages", "tools"])
-_MARK = "7c1f9e52d04b"  # Text to find again in a prompt.
+_MARK = "7c1f9e52d04b"  # An unlikely text, which shows where a message ended up in a prompt.
+
+
+class TemplateRefused(InvalidRequest):
+    """The template cannot render this chat. Unlike after a timeout, another form may be tried."""
 
 
 class ChatTemplate:
@@ -33,7 +38,7 @@ class ChatTemplate:
         self._sandbox = Sandbox(jinja_dialect.render, seconds, "--template-timeout")
         self.close = self._sandbox.close
         self._constants = {**special_tokens, "documents": None}
-        self._reserved = _OWN_VARIABLES.union(special_tokens)  # Those tokens may end its turns.
+        self._reserved = _OWN_VARIABLES.union(special_tokens)  # These may end a turn.
         self.source = find_template_source(folder, override)
         # Some models have a second template, for chats with tools.
         self.tool_source = find_template_source(folder, override, "tool_use")
@@ -48,7 +53,7 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[MessageDict],
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
         *,
@@ -79,30 +84,38 @@ class ChatTemplate:
         # A template that trims a message's end has shown the model no trailing space.
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _render_with_system(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
+    def probe(
+        self, messages: Sequence[MessageDict], tools: Sequence[MessageDict], **options: Any
+    ) -> str:
+        """Renders a trial chat. The text is empty if the template refuses it."""
+        try:
+            return self.render(messages, tools, **options)
+        except TemplateRefused:
+            return ""
+
+    def _render_with_system(
+        self, messages: Sequence[MessageDict], variables: dict[str, Any]
+    ) -> str:
         if any(message["role"] == "system" for message in messages):
-            try:
+            with contextlib.suppress(TemplateRefused):
                 if not self._drops_system:
                     return self._render(messages, variables)
-            except TemplateStopped:
-                raise
-            except InvalidRequest:
-                pass
             messages = _fold_system(messages)
         return self._render(messages, variables)
 
     @functools.cached_property
     def _drops_system(self) -> bool:
-        """Most templates without the role refuse it, but some skip it without a word."""
+        """Most templates without a system role refuse such a message, but some silently skip it."""
         probe = [{"role": role, "content": role + _MARK} for role in ("system", "user")]
-        prompt = self._render(probe, {"tools": None}, or_else="")
+        try:
+            prompt = self._render(probe, {"tools": None})
+        except TemplateRefused:
+            return False
         return f"user{_MARK}" in prompt and f"system{_MARK}" not in prompt
 
-    def _render(
-        self, messages: Sequence[Message], variables: dict[str, Any], or_else: str | None = None
-    ) -> str:
+    def _render(self, messages: Sequence[MessageDict], variables: dict[str, Any]) -> str:
         if not (source := self.tool_source if variables["tools"] else self.source):
-            raise InvalidRequest(
+            raise TemplateRefused(
                 "this model has no chat template; "
                 "use /v1/completions, or start the server with --chat-template"
             )
@@ -111,27 +124,25 @@ class ChatTemplate:
                 source, {**self._constants, **variables, "messages": messages}
             )
         except Overrun as error:
-            raise TemplateStopped(f"the model's chat template {error}", param="messages") from None
-        except (TypeError, ValueError, RecursionError) as error:  # Only a Python caller can.
-            raise InvalidRequest(f"a chat may hold only what JSON can: {error}") from None
-        if fault is not None and or_else is None:
+            raise InvalidRequest(f"the model's chat template {error}", param="messages") from None
+        except (TypeError, ValueError, RecursionError) as error:  # From a Python caller's values.
+            raise TemplateRefused(f"a chat may hold only what JSON can: {error}") from None
+        if fault is not None:
             fault = fault.replace(jinja_dialect.LABEL, "")
-            raise InvalidRequest(
+            raise TemplateRefused(
                 f"the model's chat template refused these messages: {fault}", param="messages"
             )
-        return str(text if fault is None else or_else)
+        return str(text)
 
 
-class TemplateStopped(InvalidRequest):
-    """Says nothing of what the template supports, so no other form of the chat is tried."""
-
-
-def _fold_system(messages: Sequence[Message]) -> list[Message]:
-    """Each system message becomes part of the user's turn beside it, or else a turn of its own."""
-    folded: list[Message] = []
-    for asks, group in itertools.groupby(messages, lambda each: each["role"] in ("system", "user")):
+def _fold_system(messages: Sequence[MessageDict]) -> list[MessageDict]:
+    """Merges each system message into the user turn beside it, or else makes it a user turn."""
+    folded: list[MessageDict] = []
+    for is_input, group in itertools.groupby(
+        messages, lambda each: each["role"] in ("system", "user")
+    ):
         turns = list(group)
-        if asks and any(turn["role"] == "system" for turn in turns):
+        if is_input and any(turn["role"] == "system" for turn in turns):
             turns = [{"role": "user", "content": "\n\n".join(turn["content"] for turn in turns)}]
         folded += turns
     return folded

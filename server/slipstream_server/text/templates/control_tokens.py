@@ -1,9 +1,9 @@
-"""Only the template makes turns: a marker that a client's text spells out stays text.
+"""Prevents forged chat turns: a control marker that a client's text spells out stays plain text.
 
-A template may trim, edit and join the texts that it is given, so a marker can come about after
-them. Therefore a label goes after each bracket in a client's text, and lasts through the template.
-In the prompt, a marker with a label inside it is the client's, and gets a mark that keeps it text.
-The other labels are removed, so a chat without such a marker is as transformers renders it.
+A template may trim, edit and join its inputs, so harmless texts can combine into a marker. We
+therefore put a label after each bracket in a client's text, and the label survives the template.
+In the prompt, a marker with a label inside it came from the client, and gets a mark that keeps it
+text. The other labels are removed, so any other chat renders exactly as it does in transformers.
 
 With ^ for the label and ~ for the mark:
 
@@ -19,15 +19,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.text.templates.chat_template import ChatTemplate, Message
+from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
 from slipstream_server.text.templates.jinja_dialect import LABEL
 from slipstream_server.text.templates.template_markers import TAG, find_markers, is_inside_an_answer
+from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.special_tokens import PLAIN_MARK
-from slipstream_server.text.tokenizers.tokenizer import Tokenizer
 from slipstream_server.text.tools.types import Tool
 
-# A marker that is plain text, or that a tokenizer makes even of plain text, needs a mark that
-# stays. The tokenizer drops `PLAIN_MARK`.
+# The tokenizer drops `PLAIN_MARK`. So this character, which stays, breaks up a marker that is plain
+# text, or that the tokenizer would still merge into its token.
 _ZERO_WIDTH_SPACE = "\u200b"
 _BRACKETS = "<["
 _MAX_BRACKETS = 2**20  # In one chat. Each costs a label, and no context holds so many.
@@ -35,9 +35,9 @@ _NOTHING = "(?!)"
 
 
 class MarkerGuard:
-    """Label all that goes into the template, and give what comes out to `finish`.
+    """Pass the template's inputs through `label`, and its output through `finish`.
 
-    Making one runs the template a few times, so keep it.
+    Building a guard renders the template several times, so cache it.
     """
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, *, with_tools: bool) -> None:
@@ -50,13 +50,13 @@ class MarkerGuard:
         ends = {text for text, token in ids.items() if token in tokenizer.stop_ids}
         turns = found.turns | ends
 
-        # Each place guards all that the one before does. The first two let `<think>` be a token.
+        # Each set of guarded markers includes the one before. The first two leave out `<think>`.
         in_system = turns | {text for text in special if not is_inside_an_answer(text)}
         in_answer = in_system | found.results
         in_call = in_answer | found.calls
         in_user = in_call | tokens
         markers = in_user | found.tools
-        # A template may look for its own tags in a text, and must still find those that it may.
+        # A template may look for its own tags in a text, and must still find the unguarded ones.
         known = markers | set(TAG.findall(source))
         self._system, self._answer, self._call, self._user, self._tool = (
             _Labeller(guarded, known, turns)
@@ -67,16 +67,16 @@ class MarkerGuard:
             marked = text[0] + PLAIN_MARK + text[1:]
             return ids[text] not in tokenizer.encode(marked, add_special_tokens=False)
 
-        apart = set(filter(stays_text, markers & ids.keys()))
+        splittable = set(filter(stays_text, markers & ids.keys()))
         self._finders = {
-            PLAIN_MARK: _labelled_starts(apart, turns),
-            _ZERO_WIDTH_SPACE: _labelled_starts(markers - apart, turns),
+            PLAIN_MARK: _labelled_starts(splittable, turns),
+            _ZERO_WIDTH_SPACE: _labelled_starts(markers - splittable, turns),
         }
         self._turn_ids = {text: ids[text] for text in turns if text in ids}
 
     def label(
-        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
-    ) -> tuple[list[Message], list[Tool], dict[str, Any]]:
+        self, messages: Sequence[MessageDict], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> tuple[list[MessageDict], list[Tool], dict[str, Any]]:
         """Calls' arguments must have been parsed, since JSON can spell a marker in escapes."""
         brackets = 0
 
@@ -113,7 +113,7 @@ class MarkerGuard:
             raise InvalidRequest("a chat may hold only what JSON can: it is too deep") from None
 
     def finish(self, prompt: str) -> str:
-        # A client's own mark would hide a spelling from us, and then be dropped.
+        # A PLAIN_MARK from the client would hide a marker from us, and the tokenizer would drop it.
         prompt = prompt.replace(PLAIN_MARK, "\ufffd")
         if LABEL in prompt:
             for mark, finder in self._finders.items():
@@ -131,7 +131,7 @@ class MarkerGuard:
 
 
 class _Labeller:
-    """Labels a text wherever one of the `guarded` markers could come of it."""
+    """Labels a text wherever one of the `guarded` markers could be formed from it."""
 
     def __init__(self, guarded: Set[str], known: Set[str], turns: Set[str]) -> None:
         self.brackets = [x for x in _BRACKETS if any(text[0] == x for text in guarded)]

@@ -19,12 +19,12 @@ _MAX_CHARACTERS = 2**25  # Of a prompt. No context comes near it.
 
 
 def check_syntax(source: str) -> None:
-    """Raises Jinja's error. Unlike compiling, this works out no constant, so it runs no code."""
+    """Raises Jinja's error. Unlike compiling, parsing folds no constants, so it runs no code."""
     _environment().parse(source)
 
 
 def render(source: str, variables: dict[str, Any]) -> tuple[str | None, str | None]:
-    """The text, or else why there is none."""
+    """Returns the text and None, or else None and the reason for the failure."""
     try:
         text = _compiled(source).render(variables)
     except MemoryError:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from slipstream_server.errors import InvalidRequest
-from slipstream_server.text.templates.chat_template import ChatTemplate, Message, TemplateStopped
-from slipstream_server.text.tools.answer_shape import CALL, END_CALL, CallFormat, call_format_of
+from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
+from slipstream_server.text.tools.output_spec import CALL, END_CALL, ToolCallFormat, call_format_of
 from slipstream_server.text.tools.types import Tool
 
 _INSTRUCTIONS = """\
@@ -24,43 +23,53 @@ To call one, write this and then wait for the result:
 {{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>"""
 
+# A trial chat with a call and its result, whose texts can be found again in the rendered prompt.
+PROBED_TOOL, PROBED_USER = "probed_tool", "probed_user"
+PROBED_CALL, PROBED_RESULT = "probed_call", "probed_result"
+_CALL = {"id": "123456789", "type": "function", "function": {"name": PROBED_CALL, "arguments": {}}}
+PROBED_HISTORY: list[MessageDict] = [
+    {"role": "user", "content": PROBED_USER},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": PROBED_RESULT, "tool_call_id": _CALL["id"]},
+]
+
 
 class ToolPrompt(NamedTuple):
-    messages: list[Message]
+    messages: list[MessageDict]
     tools: list[dict[str, Any]]  # For the template, unless the messages describe them.
-    call_format: CallFormat
+    call_format: ToolCallFormat
 
 
 class _Support(NamedTuple):
-    call_format: CallFormat = CallFormat.HERMES
+    call_format: ToolCallFormat = ToolCallFormat.HERMES
     lists_tools: bool = False
     shows_history: bool = False
 
 
-def arguments_in(messages: Sequence[Message]) -> list[bytes]:
-    """The JSON texts that `normalize` would parse. To a body's limits, they were only strings."""
+def arguments_in(messages: Sequence[MessageDict]) -> list[bytes]:
+    """The JSON texts that `normalize` would parse. The body's limits saw them only as strings."""
     calls = (call for message in messages for call in message.get("tool_calls") or ())
     found = (call["function"].get("arguments") for call in calls)
     return [each.encode(errors="replace") for each in found if isinstance(each, str)]
 
 
-def uses_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
+def uses_tools(messages: Sequence[MessageDict], tools: Sequence[Tool]) -> bool:
     return bool(tools) or any(each["role"] == "tool" or "tool_calls" in each for each in messages)
 
 
 def fit_tools(
-    template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Tool]
+    template: ChatTemplate, messages: Sequence[MessageDict], tools: Sequence[Tool]
 ) -> ToolPrompt:
-    """The messages are those of `normalize`."""
+    """The messages must have been through `normalize`."""
     fitted, described = list(messages), [tool.for_template() for tool in tools]
     if not uses_tools(messages, tools):
-        return ToolPrompt(fitted, [], CallFormat.HERMES)
+        return ToolPrompt(fitted, [], ToolCallFormat.HERMES)
     support = _support(template, with_tools=bool(tools))
     if not support.shows_history:
         fitted = list(_as_plain_turns(fitted))
-    elif support.call_format is CallFormat.LLAMA:
-        fitted = list(_one_call_a_turn(fitted))
-    elif support.call_format is not CallFormat.HERMES:
+    elif support.call_format is ToolCallFormat.LLAMA:
+        fitted = list(_one_call_per_turn(fitted))
+    elif support.call_format is not ToolCallFormat.HERMES:
         fitted = list(map(_with_short_ids, fitted))
     if tools and not support.lists_tools:
         lines = "\n".join(_json(tool["function"]) for tool in described)
@@ -72,38 +81,22 @@ def fit_tools(
 
 @functools.lru_cache(maxsize=16)
 def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
-    """A source can mention a format and still ignore tools, so this tries the template out."""
+    """A source can mention a format and still ignore tools, so this probes the template."""
     call_format = call_format_of((template.tool_source if with_tools else template.source) or "")
     if call_format is None:
         return _Support()
-    tools = [Tool("probed_tool").for_template()] if with_tools else []
-
-    def shows(messages: list[Message], *texts: str) -> bool:
-        try:
-            return all(map(template.render(messages, tools).__contains__, texts))
-        except TemplateStopped:
-            raise
-        except InvalidRequest:
-            return False
-
-    question = {"role": "user", "content": "?"}
-    function = {"name": "probed_call", "arguments": {}}
-    call = {"id": "123456789", "type": "function", "function": function}
-    history: list[Message] = [
-        question,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "probed_result", "tool_call_id": call["id"]},
-    ]
-    lists_tools = not with_tools or shows([question], "probed_tool")
-    shows_history = shows(history, "probed_call", "probed_result")
-    # Our own words teach the Hermes format, so they can fill a gap only in a template of that one.
-    if call_format is CallFormat.HERMES or (lists_tools and shows_history):
+    tools = [Tool(PROBED_TOOL).for_template()] if with_tools else []
+    lists_tools = not with_tools or PROBED_TOOL in template.probe(PROBED_HISTORY[:1], tools)
+    history = template.probe(PROBED_HISTORY, tools)
+    shows_history = PROBED_CALL in history and PROBED_RESULT in history
+    # Our own instructions teach the Hermes format, so they can complete only a Hermes template.
+    if call_format is ToolCallFormat.HERMES or (lists_tools and shows_history):
         return _Support(call_format, lists_tools, shows_history)
     return _Support()
 
 
-def normalize(message: Message) -> Message:
-    """Templates print a null, test for keys and not values, and expect arguments as a mapping."""
+def normalize(message: MessageDict) -> MessageDict:
+    """Drops nulls, which a template would print or take for values, and parses calls' arguments."""
     normal = {key: value for key, value in message.items() if value is not None}
     if calls := normal.pop("tool_calls", None):
         normal["tool_calls"] = [call | {"function": _parsed(call["function"])} for call in calls]
@@ -111,7 +104,7 @@ def normalize(message: Message) -> Message:
     return normal | {"role": role, "content": normal.get("content", "")}
 
 
-def _parsed(function: Message) -> Message:
+def _parsed(function: MessageDict) -> MessageDict:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):  # It may have been cut short.
@@ -119,46 +112,48 @@ def _parsed(function: Message) -> Message:
     return {"name": function["name"], "arguments": arguments}
 
 
-def _as_plain_turns(messages: Sequence[Message]) -> Iterator[Message]:
-    """Results join the user's turn beside them, since many templates insist on taking turns."""
-    for asks, group in itertools.groupby(messages, lambda each: each["role"] in ("tool", "user")):
+def _as_plain_turns(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:
+    """Merges results into the adjacent user turn, since many templates need alternating roles."""
+    for is_input, group in itertools.groupby(
+        messages, lambda each: each["role"] in ("tool", "user")
+    ):
         turns = list(group)
-        if asks and any(turn["role"] == "tool" for turn in turns):
-            yield {"role": "user", "content": "\n".join(map(_spelled, turns))}
+        if is_input and any(turn["role"] == "tool" for turn in turns):
+            yield {"role": "user", "content": "\n".join(map(_as_text, turns))}
         else:
             for turn in turns:
                 rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-                yield rest | {"content": _spelled(turn)}
+                yield rest | {"content": _as_text(turn)}
 
 
-def _spelled(message: Message) -> str:
+def _as_text(message: MessageDict) -> str:
     if message["role"] == "tool":
         return f"<tool_response>\n{message['content']}\n</tool_response>"
     calls = (f"{CALL}\n{_json(c['function'])}\n{END_CALL}" for c in message.get("tool_calls", ()))
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
-def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+def _one_call_per_turn(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:
     """Llama 3's templates refuse parallel calls, and show no ids to pair the results by."""
-    waiting: dict[object, list[Message]] = {}  # Calls by id, each to go just before its result.
+    unanswered: dict[object, list[MessageDict]] = {}  # By id. Each call goes before its result.
     for message in messages:
         if message["role"] != "tool":
-            yield from itertools.chain.from_iterable(waiting.values())
-            waiting = {}
-        elif waiting:
+            yield from itertools.chain.from_iterable(unanswered.values())
+            unanswered = {}
+        elif unanswered:
             answered = message.get("tool_call_id")
-            answered = answered if answered in waiting else next(iter(waiting))
-            yield waiting[answered].pop(0)
-            if not waiting[answered]:
-                del waiting[answered]
+            answered = answered if answered in unanswered else next(iter(unanswered))
+            yield unanswered[answered].pop(0)
+            if not unanswered[answered]:
+                del unanswered[answered]
         for call in (calls := message.get("tool_calls", ())):
-            waiting.setdefault(call.get("id"), []).append({**message, "tool_calls": [call]})
+            unanswered.setdefault(call.get("id"), []).append({**message, "tool_calls": [call]})
         if not calls:
             yield message
-    yield from itertools.chain.from_iterable(waiting.values())
+    yield from itertools.chain.from_iterable(unanswered.values())
 
 
-def _with_short_ids(message: Message) -> Message:
+def _with_short_ids(message: MessageDict) -> MessageDict:
     """Mistral's templates refuse any id but one of nine letters and digits."""
 
     def short(given: str = "") -> str:

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from slipstream_server.text.tokenizers.tokenizer import Tokenizer
+from slipstream_server.text.tokenizers.base import Tokenizer
 
 
 def _replace_each_byte(error: UnicodeError) -> tuple[str, int]:
@@ -57,8 +57,8 @@ class StopStrings:
         self.found = False
         self._stops = stops
         self._held = ""
-        # Where in the held text each could still start. That only moves on, so no place is tried
-        # again for every token, however long the stop strings are.
+        # Where in the held text each stop string could still start. These only move forward, so no
+        # position is tried again for every token, however long the stop strings are.
         self._starts = [0] * len(stops)
 
     def add(self, text: str) -> str:

@@ -8,6 +8,7 @@ import tokenizers
 
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.models.folder import read_text
+from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.special_tokens import (
     PLAIN_MARK,
     AddedToken,
@@ -21,9 +22,7 @@ from slipstream_server.text.tokenizers.special_tokens import (
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class JsonTokenizer:
-    replaces_each_byte = False
-
+class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path, configs: Configs) -> None:
         source = read_text(path)
         try:
@@ -41,8 +40,6 @@ class JsonTokenizer:
         self._add_tokens_of(path)
 
         self.special_tokens = named_tokens(path.parent) or self._named_by_configs(configs)
-        self.bos_id = next(iter(self._ids_for("bos", configs)), None)
-        self.stop_ids = frozenset(self._ids_for("eos", configs))
         vocabulary = self._backend.get_vocab()
         self.longest_token = max(map(len, vocabulary))
 
@@ -53,30 +50,21 @@ class JsonTokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self.added_spellings = {token: added.content for token, added in self._added.items()}
         self.token_count = 1 + max(set(vocabulary.values()) - self._added.keys(), default=-1)
-        self._special_ids = {token for token, added in self._added.items() if added.special}
-        self._bytes: dict[int, bytes] = {}
+        super().__init__(configs, {token for token, x in self._added.items() if x.special})
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_text: str = self._backend.decode(self._anchor)
-        # Some put a space before a text, and take it off again when decoding.
+        # Some tokenizers put a space before a text, and take it off again when decoding.
         self._pads_with_space = b"".join(map(self.token_bytes, self._anchor)) == b" a" and (
             self._anchor_text == "a"
         )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike encode(), the batch call lets go of the GIL.
+        # Unlike encode(), the batch call releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         if add_special_tokens and ids[:2] == [self.bos_id] * 2:
-            return ids[1:]  # The text had spelled out its own.
+            return ids[1:]  # The text already began with a BOS.
         return ids
-
-    def is_special(self, token: int) -> bool:
-        return token in self._special_ids
-
-    def token_bytes(self, token: int) -> bytes:
-        if token not in self._bytes:
-            self._bytes[token] = self._find_bytes(token)
-        return self._bytes[token]
 
     def opening_bytes(self, token: int) -> bytes | None:
         if not (piece := self.token_bytes(token)):
@@ -88,7 +76,9 @@ class JsonTokenizer:
         backend, folder = self._backend, path.parent
         own = {x.content: x for x in backend.get_added_tokens_decoder().values()}
         listed = {
-            token: x for token, x in added_tokens(folder).items() if _is_news(x, own.get(x.content))
+            token: x
+            for token, x in added_tokens(folder).items()
+            if _changes_tokenizer(x, own.get(x.content))
         }
         for spelling in special_spellings(folder) - {*own, *(x.content for x in listed.values())}:
             if (named := backend.token_to_id(spelling)) is not None:
@@ -121,13 +111,12 @@ class JsonTokenizer:
         text: str = self._backend.decode([*self._anchor, token])
         return text.removeprefix(self._anchor_text).encode()
 
-    def _ids_for(self, role: str, configs: Configs) -> list[int]:
-        """The tokenizer's own token for a role, then those of the configs."""
-        own = self._backend.token_to_id(self.special_tokens.get(f"{role}_token", ""))
-        return ([] if own is None else [own]) + ids_in_configs(configs, role)
+    def _id_of(self, spelling: str) -> int | None:
+        token: int | None = self._backend.token_to_id(spelling)
+        return token
 
     def _named_by_configs(self, configs: Configs) -> dict[str, str]:
-        """The file itself gives no token a role, and a template would print nothing for one."""
+        """tokenizer.json gives no token a role, and templates print an unset one as empty."""
         return {
             f"{role}_token": piece
             for role in ("bos", "eos")
@@ -136,7 +125,7 @@ class JsonTokenizer:
         }
 
 
-def _is_news(added: AddedToken, own: tokenizers.AddedToken | None) -> bool:
+def _changes_tokenizer(added: AddedToken, own: tokenizers.AddedToken | None) -> bool:
     if own is None:
         return True
     # The older added_tokens.json gives only spellings, which say nothing against a token's flags.

@@ -11,12 +11,12 @@ from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.models.folder import read_json
+from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.special_tokens import (
     PLAIN_MARK,
     AddedToken,
     Configs,
     added_tokens,
-    ids_in_configs,
     named_tokens,
     special_spellings,
 )
@@ -29,7 +29,7 @@ _SPACE = "▁"
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
-class SentencePieceTokenizer:
+class SentencePieceTokenizer(Tokenizer):
     replaces_each_byte = True
 
     def __init__(self, path: Path, configs: Configs) -> None:
@@ -49,24 +49,21 @@ class SentencePieceTokenizer:
 
         self._pieces: list[str] = [entry.piece for entry in proto.pieces]
         self._added = self._find_added(path.parent)
+        self._mark_special(path.parent)
         self._splitter = TokenSplitter(self._added)
         own = enumerate(proto.pieces)
         self.added_spellings = {token: x.piece for token, x in own if x.type == x.USER_DEFINED}
         self.added_spellings |= {token: added.content for token, added in self._added.items()}
         self.token_count = 1 + max(set(range(len(self._pieces))) - self._added.keys(), default=-1)
-        self._special_ids = {token for token, added in self._added.items() if added.special}
-        self._bytes: dict[int, bytes] = {}
 
         self.special_tokens = self._own_roles() | named_tokens(path.parent)
-        self.bos_id = next(iter(self._ids_for("bos", configs)), None)
-        eos_ids = self._ids_for("eos", configs)
-        self.stop_ids = frozenset(eos_ids)
+        super().__init__(configs, {token for token, x in self._added.items() if x.special})
         self.longest_token = max(
             map(len, [*self._pieces, *(added.content for added in self._added.values())])
         )
         adds_bos = settings.get("add_bos_token") is not False
         self._before = [self.bos_id] if adds_bos and self.bos_id is not None else []
-        self._after = eos_ids[:1] if settings.get("add_eos_token") else []
+        self._after = self._ids_for("eos", configs)[:1] if settings.get("add_eos_token") else []
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         ids: list[int] = []
@@ -80,16 +77,8 @@ class SentencePieceTokenizer:
                 ids += self._after_token.encode(part.replace(PLAIN_MARK, ""))
         if not add_special_tokens:
             return ids
-        before = [] if ids[:1] == self._before else self._before  # The text spelled out its own.
+        before = [] if ids[:1] == self._before else self._before  # The text may have a BOS.
         return before + ids + self._after
-
-    def is_special(self, token: int) -> bool:
-        return token in self._special_ids
-
-    def token_bytes(self, token: int) -> bytes:
-        if token not in self._bytes:
-            self._bytes[token] = self._find_bytes(token)
-        return self._bytes[token]
 
     def opening_bytes(self, token: int) -> bytes | None:
         piece = self.token_bytes(token)
@@ -122,25 +111,27 @@ class SentencePieceTokenizer:
         }
         for token, added in added_tokens(folder).items():
             found[token] = dataclasses.replace(added, special=added.special or token in found)
+        return found
+
+    def _mark_special(self, folder: Path) -> None:
         unknown = []
         for spelling in sorted(special_spellings(folder)):
-            if (named := self._id_of(spelling, found)) is None:
+            if (named := self._id_of(spelling)) is None:
                 unknown.append(spelling)
             else:
-                added = found.get(named, AddedToken(spelling))
-                found[named] = dataclasses.replace(added, special=True)
+                added = self._added.get(named, AddedToken(spelling))
+                self._added[named] = dataclasses.replace(added, special=True)
         if unknown:
             log.warning(
                 "%s gives no id to these special tokens, so they are read as plain text: %s",
                 folder,
                 ", ".join(unknown),
             )
-        return found
 
-    def _id_of(self, spelling: str, added: dict[int, AddedToken]) -> int | None:
+    def _id_of(self, spelling: str) -> int | None:
         token: int = self._library.piece_to_id(spelling)
         own = token if self._pieces[token] == spelling else None  # Else it is the unknown piece.
-        return next((token for token in added if added[token].content == spelling), own)
+        return next((token for token, x in self._added.items() if x.content == spelling), own)
 
     def _own_roles(self) -> dict[str, str]:
         ids = {
@@ -150,11 +141,6 @@ class SentencePieceTokenizer:
             "unk_token": self._library.unk_id(),
         }
         return {role: self._pieces[token] for role, token in ids.items() if token >= 0}
-
-    def _ids_for(self, role: str, configs: Configs) -> list[int]:
-        """The tokenizer's own token for a role, then those of the configs."""
-        own = self._id_of(self.special_tokens.get(f"{role}_token", ""), self._added)
-        return ([] if own is None else [own]) + ids_in_configs(configs, role)
 
 
 def _read_model(path: Path) -> Any:

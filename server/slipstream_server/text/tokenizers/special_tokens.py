@@ -20,9 +20,9 @@ class AddedToken:
     """A token that is found in a text by its spelling, before the rest is tokenized."""
 
     content: str
-    special: bool = False  # Left out of an answer's text.
-    lstrip: bool = False  # It swallows the whitespace before it,
-    rstrip: bool = False  # or after it.
+    special: bool = False  # Left out of the output's text.
+    lstrip: bool = False  # It absorbs the whitespace before it.
+    rstrip: bool = False  # It absorbs the whitespace after it.
     single_word: bool = False  # Not found inside a word.
 
 
@@ -54,7 +54,7 @@ def named_tokens(folder: Path) -> dict[str, str]:
 
 
 def special_spellings(folder: Path) -> set[str]:
-    """Those with a role, and those that are only listed."""
+    """The special tokens that have a role, and those that are only listed."""
     spellings: set[str | None] = set(named_tokens(folder).values())
     for name in _NAMING_FILES:
         settings = read_json(folder / name, optional=True)

@@ -1,39 +1,18 @@
-"""What the service asks of a tokenizer, and which kind a path holds."""
+"""Loads the kind of tokenizer that a path holds."""
 
 import logging
 import sys
 from pathlib import Path
-from typing import Protocol
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import GENERATION, config_file, read_json, tokenizer_file
 from slipstream_server.errors import InvalidRequest
+from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.json_tokenizer import JsonTokenizer
 from slipstream_server.text.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
-from slipstream_server.text.tokenizers.special_tokens import Configs, ids_in_configs
+from slipstream_server.text.tokenizers.special_tokens import Configs
 
 log = logging.getLogger(__name__)
-
-
-class Tokenizer(Protocol):
-    special_tokens: dict[str, str]  # Such as {"bos_token": "<s>"}.
-    added_spellings: dict[int, str]  # Of the tokens that are found in a text before the rest.
-    bos_id: int | None
-    stop_ids: frozenset[int]
-    longest_token: int  # In characters.
-    token_count: int  # One more than the highest id that is not an added token's.
-    # A broken character decodes to a U+FFFD for each byte, and a special token breaks one.
-    replaces_each_byte: bool
-
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
-
-    def is_special(self, token: int) -> bool: ...
-
-    def token_bytes(self, token: int) -> bytes:
-        """What a token adds in the middle of a text, which may be part of a character."""
-
-    def opening_bytes(self, token: int) -> bytes | None:
-        """What it adds at the start of a text. None if the next token is at the start too."""
 
 
 def load_tokenizer(
@@ -73,18 +52,16 @@ def load_tokenizer(
     return tokenizer
 
 
-class NoTokenizer:
+class NoTokenizer(Tokenizer):
     """Takes no text, and spells each token as its id."""
 
-    replaces_each_byte = False
     token_count = 0
 
     def __init__(self, configs: Configs) -> None:
-        self.special_tokens: dict[str, str] = {}
-        self.added_spellings: dict[int, str] = {}
-        self.bos_id = next(iter(ids_in_configs(configs, "bos")), None)
-        self.stop_ids = frozenset(ids_in_configs(configs, "eos"))
-        self.longest_token = sys.maxsize  # So that a text is refused for the right reason.
+        self.special_tokens = {}
+        self.added_spellings = {}
+        super().__init__(configs, special_ids=set())
+        self.longest_token = sys.maxsize  # No text is then refused as too long before `encode`.
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise InvalidRequest(
@@ -93,11 +70,5 @@ class NoTokenizer:
             param="prompt",
         )
 
-    def is_special(self, token: int) -> bool:
-        return False
-
-    def token_bytes(self, token: int) -> bytes:
+    def _find_bytes(self, token: int) -> bytes:
         return b" %d" % token
-
-    def opening_bytes(self, token: int) -> bytes | None:
-        return self.token_bytes(token)

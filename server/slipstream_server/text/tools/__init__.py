@@ -1,1 +1,1 @@
-"""Tool calls and reasoning: their grammar, and their parser."""
+"""The grammar and the parser for tool calls and reasoning."""

@@ -17,8 +17,8 @@ SPACE = re.compile(r"\s*")
 
 class Cursor:
     def __init__(self) -> None:
-        self.text = ""  # What has not been taken,
-        self.at = 0  # and how much of that has been read.
+        self.text = ""  # The text that has not been taken yet.
+        self.at = 0  # How much of that text has been read.
         self.final = False
 
     def take(self) -> str:
@@ -52,8 +52,8 @@ class Cursor:
                 self.at += 1
         return True
 
-    def pour(self, sink: Sink, marker: str = "") -> Step[bool]:
-        """Passes text on, up to the whitespace before a marker. False if the text ended first."""
+    def stream_until(self, sink: Sink, marker: str = "") -> Step[bool]:
+        """Streams text up to the whitespace before a marker. False if the text ended first."""
         while True:
             end = self.text.find(marker) if marker else -1
             if not marker or (end < 0 and self.final):
@@ -88,12 +88,12 @@ class Cursor:
         """Like `accept`, and also reads as much of the word as the text ends with."""
         if (yield from self.accept(word)):
             return True
-        # That has waited until the text either differed from the word or ended.
+        # `accept` has waited until the text either differed from the word or ended.
         if cut := word.startswith(self.text[self.at :].lstrip()):
             self.at = len(self.text)
         return cut
 
     def _undecided(self, marker: str) -> int:
-        """Where the ending begins that may yet grow into the marker."""
+        """The start of the longest suffix that could still grow into the marker."""
         starts = range(max(0, len(self.text) - len(marker)), len(self.text) + 1)
         return next(at for at in starts if marker.startswith(self.text[at:]))

@@ -1,4 +1,4 @@
-"""The tools that a request offers, and the pieces that an answer is read into."""
+"""The tools that a request offers, and the pieces that the output is parsed into."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from slipstream_server.errors import InvalidRequest
 
-# Wider than OpenAI's rule, for MCP's names. No format needs any of these escaped.
+# Wider than OpenAI's rule, for MCP's names. No tool call format needs any of these escaped.
 NAME = re.compile(r"[\w.:/-]*")
 
 
@@ -16,25 +16,25 @@ class Tool:
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # A JSON schema. None takes no arguments.
-    strict: bool | None = None  # Holds even a call of the model's own choosing to the schema.
+    strict: bool | None = None  # Enforce the schema even when tool_choice is auto.
 
     def for_template(self) -> dict[str, Any]:
-        """With every key, since templates join them without looking."""
+        """Includes every key, since templates use them without checking that they exist."""
         parameters = self.parameters or {"type": "object", "properties": {}}
         function = {"name": self.name, "description": self.description or ""}
         return {"type": "function", "function": function | {"parameters": parameters}}
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedTool:
     name: str
 
 
-ToolChoice = Literal["auto", "none", "required"] | Named
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
-    """Those that the answer may call, after checking them all."""
+    """Checks all the tools, and returns those that the model may call."""
     by_name: dict[str, Tool] = {}
     for tool in tools:
         problem = None
@@ -47,7 +47,7 @@ def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
         if problem:
             raise InvalidRequest(f"the tool {tool.name[:256]!r} {problem}", param="tools")
         by_name[tool.name] = tool
-    if isinstance(choice, Named):
+    if isinstance(choice, NamedTool):
         if choice.name not in by_name:
             raise InvalidRequest(
                 f"tool_choice names {choice.name[:256]!r}, which is not among the tools",

@@ -5,7 +5,7 @@ import pytest
 
 from slipstream_server.text.templates.chat_template import ChatTemplate
 from slipstream_server.text.templates.tool_prompt import fit_tools, normalize
-from slipstream_server.text.tools.answer_shape import CallFormat
+from slipstream_server.text.tools.output_spec import ToolCallFormat
 from slipstream_server.text.tools.types import Tool
 from tests.support import tool_templates
 
@@ -26,7 +26,7 @@ HISTORY = [
 
 @pytest.fixture
 def prompt(tmp_path):
-    def prompt(source, messages, tools=TOOLS, call_format=CallFormat.HERMES):
+    def prompt(source, messages, tools=TOOLS, call_format=ToolCallFormat.HERMES):
         template = ChatTemplate(tmp_path, {}, source)
         fitted = fit_tools(template, list(map(normalize, messages)), tools)
         assert fitted.call_format is call_format
@@ -52,17 +52,17 @@ def test_arguments_that_are_not_json_stay_text(prompt, arguments):
 
 def test_llama_gets_each_parallel_call_just_before_its_result(prompt):
     messages = [*HISTORY, {"role": "assistant", "content": "ok", "tool_calls": []}]
-    assert prompt(tool_templates.LLAMA, messages, call_format=CallFormat.LLAMA) == (
+    assert prompt(tool_templates.LLAMA, messages, call_format=ToolCallFormat.LLAMA) == (
         '[tools]f[user]hi[assistant]{"name": "g", "parameters": {}}[ipython]of g'
         '[assistant]{"name": "f", "parameters": {"a": 1}}[ipython]of f[assistant]ok[assistant]'
     )
-    unanswered = prompt(tool_templates.LLAMA, [*HISTORY[:2], HI], call_format=CallFormat.LLAMA)
+    unanswered = prompt(tool_templates.LLAMA, [*HISTORY[:2], HI], call_format=ToolCallFormat.LLAMA)
     assert re.findall(r'"name": "(.)"|\[user\]', unanswered) == ["", "f", "g", ""]
 
 
 @pytest.mark.parametrize("family", ["MISTRAL", "MISTRAL_LIST"])
 def test_mistral_gets_short_ids_that_still_pair_up(prompt, family):
-    text = prompt(getattr(tool_templates, family), HISTORY, call_format=CallFormat[family])
+    text = prompt(getattr(tool_templates, family), HISTORY, call_format=ToolCallFormat[family])
     of_f, of_g, for_g, for_f = re.findall(r"\b[a-zA-Z0-9]{9}(?=\"}|\[ARGS|of)", text)
     assert of_f == for_f != of_g == for_g == "abcDEF123"
 
@@ -95,4 +95,4 @@ def test_the_template_named_tool_use_is_for_chats_with_tools(prompt, tmp_path):
     assert prompt(None, HISTORY, ()) == prompt(tool_templates.PLAIN, HISTORY, ())
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(tool_templates.LLAMA)
-    assert prompt(None, [HI], call_format=CallFormat.LLAMA) == "[tools]f[user]hi[assistant]"
+    assert prompt(None, [HI], call_format=ToolCallFormat.LLAMA) == "[tools]f[user]hi[assistant]"

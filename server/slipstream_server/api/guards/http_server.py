@@ -1,4 +1,4 @@
-"""uvicorn, as one part of a process that decides for itself when to start and stop."""
+"""Runs uvicorn inside a process that handles its own signals, and decides when to stop."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,16 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from slipstream_server.api.guards.http_connection import Connections
-from slipstream_server.api.openai.app import create_app
+from slipstream_server.api.guards.http_connection import ConnectionPool
 from slipstream_server.api.tls import tls_context
 from slipstream_server.config.options import KEEP_ALIVE_SECONDS, ServerOptions
-from slipstream_server.service.service import Service
 
 _LAST_WRITES_SECONDS = 2
 
 
-class _Server(uvicorn.Server):
+class _ServerWithoutSignals(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -24,11 +23,11 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serve_http(
-    service: Service, bound: socket.socket, options: ServerOptions
+    app: ASGIApp, bound: socket.socket, options: ServerOptions
 ) -> AsyncIterator[None]:
-    connections, tls = Connections(options), tls_context(options)
+    connections, tls = ConnectionPool(options), tls_context(options)
     config = uvicorn.Config(
-        create_app(service, options),
+        app,
         http=connections.protocol(),
         ssl_context_factory=(lambda *_: tls) if tls else None,
         ws="none",
@@ -38,7 +37,7 @@ async def serve_http(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
     )
-    server = _Server(config)
+    server = _ServerWithoutSignals(config)
     serving = asyncio.create_task(server.serve([bound]))
     while not (server.started or serving.done()):
         await asyncio.sleep(0.01)

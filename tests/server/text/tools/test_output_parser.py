@@ -3,22 +3,22 @@ import random
 
 import pytest
 
-from slipstream_server.text.tools.answer_reader import AnswerReader
-from slipstream_server.text.tools.answer_shape import AnswerShape, CallFormat
+from slipstream_server.text.tools.output_parser import OutputParser
+from slipstream_server.text.tools.output_spec import OutputSpec, ToolCallFormat
 from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Reasoning, Tool
 
-HERMES, LLAMA, MISTRAL_LIST, MISTRAL = CallFormat
+HERMES, LLAMA, MISTRAL_LIST, MISTRAL = ToolCallFormat
 TOOLS = [Tool("f"), Tool("get.it")]
 TRICKY = r'{"a": "}</tool_call>\"\\", "b": [{}]}'
 F = '{"name": "f", "arguments": {}}'
 CALL_F = f"<tool_call>\n{F}\n</tool_call>"
 
 
-def read(parts, call_format=HERMES, **shape):
-    """The thinking, the content, and each call's name and arguments."""
-    reader = AnswerReader(AnswerShape(call_format=call_format, **{"tools": TOOLS} | shape))
-    pieces = [piece for part in parts for piece in reader.add(part, final=False)]
-    pieces += reader.add("", final=True)
+def read(parts, call_format=HERMES, **spec):
+    """The reasoning, the content, and each call's name and arguments."""
+    parser = OutputParser(OutputSpec(call_format=call_format, **{"tools": TOOLS} | spec))
+    pieces = [piece for part in parts for piece in parser.add(part, final=False)]
+    pieces += parser.add("", final=True)
     calls = []
     for piece in pieces:
         if isinstance(piece, CallStart):
@@ -97,19 +97,19 @@ def test_a_marker_is_content_without_tools_and_inside_an_answer_of_a_set_format(
 
 
 def test_thinking():
-    assert read(f"<think>\n{CALL_F}\n</think>\n\n a", thinking="optional") == (CALL_F, " a", [])
-    assert read(f"so\n</think>\n\n{CALL_F}", thinking="open") == ("so", "", [("f", "{}")])
-    assert read("<think>cut </thi", thinking="optional") == ("cut </thi", "", [])
-    assert read(" a <think>b", thinking="optional") == ("", " a <think>b", [])
+    assert read(f"<think>\n{CALL_F}\n</think>\n\n a", reasoning="optional") == (CALL_F, " a", [])
+    assert read(f"so\n</think>\n\n{CALL_F}", reasoning="open") == ("so", "", [("f", "{}")])
+    assert read("<think>cut </thi", reasoning="optional") == ("cut </thi", "", [])
+    assert read(" a <think>b", reasoning="optional") == ("", " a <think>b", [])
     assert read("<think>a</think>") == ("", "<think>a</think>", [])
 
 
 def test_text_is_held_only_while_it_may_be_markup():
-    reader = AnswerReader(AnswerShape(thinking="optional", tools=TOOLS))
+    parser = OutputParser(OutputSpec(reasoning="optional", tools=TOOLS))
     parts = ["<th", "ink>a ", "b</think>c <", "d <tool_call>", '{"name": "f", "arguments": {"', "x"]
-    said = [[getattr(p, "text", "f") for p in reader.add(part, final=False)] for part in parts]
+    said = [[getattr(p, "text", "f") for p in parser.add(part, final=False)] for part in parts]
     assert said == [[], ["a"], [" b", "c"], [" <d"], ["f", '{"'], ["x"]]
-    llama = AnswerReader(AnswerShape(call_format=LLAMA, tools=TOOLS))
+    llama = OutputParser(OutputSpec(call_format=LLAMA, tools=TOOLS))
     assert llama.add('{"age', final=False) == [Content('{"age')]
 
 
@@ -123,10 +123,10 @@ def test_any_split_of_any_damaged_answer_reads_the_same_and_keeps_its_text():
             added = rng.choice(["", "§", " ", '"', "}", "\\", "<tool_call>", "[TOOL_CALLS]"])
             text = text[:at] + added + text[at + rng.choice([0, 0, 1, 5, 1000]) :]
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randrange(20))), len(text)]
-        shape = {"thinking": rng.choice(["never", "optional", "optional", "open"])}
-        whole = read([text], call_format, **shape)
+        spec = {"reasoning": rng.choice(["never", "optional", "optional", "open"])}
+        whole = read([text], call_format, **spec)
         parts = [text[start:end] for start, end in itertools.pairwise(cuts)]
-        assert read(parts, call_format, **shape) == whole == read(text, call_format, **shape), text
+        assert read(parts, call_format, **spec) == whole == read(text, call_format, **spec), text
         if '"type"' not in text:  # The value of that key is markup.
             assert repr(whole).count("§") == text.count("§"), text
         with_calls += bool(whole[2])

@@ -1,4 +1,4 @@
-"""The grammar of a whole chat answer: thinking, and then calls or content."""
+"""The grammar of a chat's whole output: reasoning, and then tool calls or content."""
 
 import json
 import re
@@ -10,15 +10,15 @@ from slipstream_server.text.grammars.lark import (
     may_have_keys,
     unenforceable,
 )
-from slipstream_server.text.tools.answer_reader import CALL_KEYS
-from slipstream_server.text.tools.answer_shape import (
+from slipstream_server.text.tools.output_parser import CALL_KEYS
+from slipstream_server.text.tools.output_spec import (
     ARGS,
     CALL_ID,
     END_CALL,
     END_THINK,
     THINK,
-    AnswerShape,
-    CallFormat,
+    OutputSpec,
+    ToolCallFormat,
 )
 from slipstream_server.text.tools.types import Tool
 
@@ -27,45 +27,45 @@ _GAP = r"/[ \n]/?"
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
-def answer_grammar(shape: AnswerShape, special_ids: Mapping[str, int]) -> str | None:
-    """`special_ids` has the markers that are special tokens. None if any answer will do."""
-    limits_calls = shape.must_call or not shape.parallel or any(t.strict for t in shape.tools)
-    if not (shape.constraint or (shape.tools and limits_calls)):
+def chat_grammar(spec: OutputSpec, special_ids: Mapping[str, int]) -> str | None:
+    """`special_ids` has the markers that are special tokens. None allows any output."""
+    limits_calls = spec.must_call or not spec.parallel or any(t.strict for t in spec.tools)
+    if not (spec.constraint or (spec.tools and limits_calls)):
         return None
-    return _Builder(shape, special_ids).grammar()
+    return _Builder(spec, special_ids).grammar()
 
 
 class _Builder:
     """llguidance's lexer takes the longest match and never goes back, unless a rule is lazy."""
 
-    def __init__(self, shape: AnswerShape, special_ids: Mapping[str, int]) -> None:
-        self._shape = shape
+    def __init__(self, spec: OutputSpec, special_ids: Mapping[str, int]) -> None:
+        self._spec = spec
         self._special_ids = special_ids
         self._rules: list[str] = []
 
     def grammar(self) -> str:
-        start = self._rule(self._answer())
-        if self._shape.thinking != "never":
-            thought = rf"{self._text_through(END_THINK)} /\n\n?/?"
-            if self._shape.thinking == "optional":
+        start = self._rule(self._after_reasoning())
+        if self._spec.reasoning != "never":
+            reasoning = rf"{self._text_through(END_THINK)} /\n\n?/?"
+            if self._spec.reasoning == "optional":
                 opening = self._marker(THINK)
                 if THINK not in self._special_ids:
-                    opening = self._rule(opening, "[lazy]")  # Or free text would run over it.
-                thought = f"({opening} {thought})?"
-            start = f"{thought} {start}"
+                    opening = self._rule(opening, "[lazy]")  # Or free text would consume it.
+                reasoning = f"({opening} {reasoning})?"
+            start = f"{reasoning} {start}"
         return grammar_of(start, *self._rules)
 
-    def _answer(self) -> str:
-        shape, opener = self._shape, self._shape.call_format.opener
-        if not shape.tools:
-            return shape.constraint or ""
+    def _after_reasoning(self) -> str:
+        spec, opener = self._spec, self._spec.call_format.opener
+        if not spec.tools:
+            return spec.constraint or ""
         calls = self._rule(self._calls())
-        if shape.must_call:
+        if spec.must_call:
             return f"{self._marker(opener)} {calls}"
-        if shape.constraint:
-            if not opener and any(tool.strict for tool in shape.tools):
-                _refuse_a_format_like_a_call(shape.constraint)
-            return f"{self._marker(opener)} {calls} | {self._rule(shape.constraint)}"
+        if spec.constraint:
+            if not opener and any(tool.strict for tool in spec.tools):
+                _refuse_schema_like_a_call(spec.constraint)
+            return f"{self._marker(opener)} {calls} | {self._rule(spec.constraint)}"
         if opener:
             return f"{self._text_through(opener)} {calls} | {self._text_without(opener)}"
         like_a_call = rf'\s*\{{\s*"({"|".join(CALL_KEYS)})"{_ANY}'
@@ -73,41 +73,41 @@ class _Builder:
 
     def _calls(self) -> str:
         """What follows the first opening marker."""
-        call_format, opener = self._shape.call_format, self._marker(self._shape.call_format.opener)
-        call = self._rule(" | ".join(map(self._call, self._shape.tools)))
+        call_format, opener = self._spec.call_format, self._marker(self._spec.call_format.opener)
+        call = self._rule(" | ".join(map(self._call, self._spec.tools)))
         before, between, after = "", opener, ""
-        if call_format is CallFormat.HERMES:
+        if call_format is ToolCallFormat.HERMES:
             call, between = f"{_GAP} {call} {_GAP} {self._marker(END_CALL)}", f"{_GAP} {opener}"
-        elif call_format is CallFormat.LLAMA:
+        elif call_format is ToolCallFormat.LLAMA:
             between = '";" " "'
-        elif call_format is CallFormat.MISTRAL_LIST:
+        elif call_format is ToolCallFormat.MISTRAL_LIST:
             before, between, after = f'{_GAP} "["', '"," " "', '"]"'
-        more = f"({between} {call})*" if self._shape.parallel else ""
+        more = f"({between} {call})*" if self._spec.parallel else ""
         return f"{before} {call} {more} {after}"
 
     def _call(self, tool: Tool) -> str:
-        shape, schema = self._shape, tool.parameters or _NO_ARGUMENTS
+        spec, schema = self._spec, tool.parameters or _NO_ARGUMENTS
         if schema.get("properties") == {} and schema.keys() <= {"properties", "required", "type"}:
             schema = {**schema, **_NO_ARGUMENTS}
-        held = schema if tool.strict or shape.must_call else {}
-        arguments = self._rule(json_expression({**held, "type": "object"}))
-        if shape.call_format is CallFormat.MISTRAL:
+        enforced = schema if tool.strict or spec.must_call else {}
+        arguments = self._rule(json_expression({**enforced, "type": "object"}))
+        if spec.call_format is ToolCallFormat.MISTRAL:
             own_id = f"({self._marker(CALL_ID)} /[a-zA-Z0-9]{{9}}/)?"
             # Only the models that were taught to write an id have a token for it.
             own_id = own_id if CALL_ID in self._special_ids else ""
             return f"{_literal(tool.name)} {own_id} {self._marker(ARGS)} {arguments}"
-        key = "parameters" if shape.call_format is CallFormat.LLAMA else "arguments"
+        key = "parameters" if spec.call_format is ToolCallFormat.LLAMA else "arguments"
         head = ["{", '"name"', ":", " ", f'"{tool.name}"', ",", " ", f'"{key}"', ":", " "]
-        # A bare call starts as other answers may. It stays in the race with a JSON answer by
-        # being cut where JSON is cut, and with free text by not being cut at all.
+        # A call without a marker starts as content may, and the lexer must keep both possible. So
+        # split it into JSON's lexemes if the content is JSON, and otherwise make it one lexeme.
         start = " ".join(map(_literal, head))
-        if not shape.constraint:
-            breaks = r"/\n\n?/?" if shape.call_format is CallFormat.LLAMA else ""
+        if not spec.constraint:
+            breaks = r"/\n\n?/?" if spec.call_format is ToolCallFormat.LLAMA else ""
             start = self._terminal(f"{breaks} {start}")
-        elif shape.call_format is CallFormat.LLAMA:
-            # A JSON answer that starts with "name" too takes this space as its own whitespace.
+        elif spec.call_format is ToolCallFormat.LLAMA:
+            # JSON content that starts with "name" too takes this space as its own whitespace.
             start = start.replace('":" " "', '":" " "?', 1)
-        own_id = r'/, "id": "[a-zA-Z0-9]{9}"/?' * (shape.call_format is CallFormat.MISTRAL_LIST)
+        own_id = r'/, "id": "[a-zA-Z0-9]{9}"/?' * (spec.call_format is ToolCallFormat.MISTRAL_LIST)
         return f'{start} {arguments} {own_id} "}}"'
 
     def _text_through(self, marker: str) -> str:
@@ -116,7 +116,7 @@ class _Builder:
         return self._rule(f"/{_ANY}/ {_literal(marker)}", "[lazy]")
 
     def _text_without(self, marker: str) -> str:
-        # The reader could not tell a special token from the same letters in plain ones.
+        # The parser cannot tell a special token from the same letters written in plain tokens.
         return self._text_unlike(_ANY + re.escape(marker).replace("/", r"\/") + _ANY)
 
     def _text_unlike(self, pattern: str) -> str:
@@ -138,11 +138,11 @@ class _Builder:
         return name
 
 
-def _refuse_a_format_like_a_call(constraint: str) -> None:
-    """Without a marker, an answer in the format could be read as a call that no schema held."""
+def _refuse_schema_like_a_call(constraint: str) -> None:
+    """Without a marker, structured output could parse as a call that breaks its tool's schema."""
     if any(may_have_keys(constraint, "name", key) for key in ("arguments", "parameters")):
         raise unenforceable(
-            "this model writes a call as bare JSON, and the format allows such an object, so "
+            "this model writes a call as bare JSON, and the schema allows such an object, so "
             "strict tools cannot be held to their schemas. Give a schema that lists other keys"
         )
 

@@ -1,7 +1,7 @@
-"""Reads an answer into thinking, content and calls, as it arrives.
+"""Parses a chat's output into reasoning, content and tool calls as it arrives.
 
-Only markup and the whitespace around it are dropped. What fails to be a call is content, unless
-the answer must be calls.
+Only markup and the whitespace around it are dropped. Text that fails to parse as a tool call is
+content, unless the request requires calls.
 """
 
 import json
@@ -11,16 +11,16 @@ from typing import Literal
 
 import msgspec
 
-from slipstream_server.text.tools.answer_shape import (
+from slipstream_server.text.tools.cursor import SPACE, Cursor, Step
+from slipstream_server.text.tools.output_spec import (
     ARGS,
     CALL_ID,
     END_CALL,
     END_THINK,
     THINK,
-    AnswerShape,
-    CallFormat,
+    OutputSpec,
+    ToolCallFormat,
 )
-from slipstream_server.text.tools.cursor import SPACE, Cursor, Step
 from slipstream_server.text.tools.types import (
     NAME,
     CallArguments,
@@ -30,85 +30,85 @@ from slipstream_server.text.tools.types import (
     Reasoning,
 )
 
-CALL_KEYS = ("name", "arguments", "parameters", "type", "id")  # Of a call that is a JSON object.
+CALL_KEYS = ("name", "arguments", "parameters", "type", "id")  # The keys of a call in JSON.
 _LINE_BREAKS = re.compile(r"\n*")
 _SPARE_BRACES = re.compile(r"[\s}]*")
 
 
-class AnswerReader:
-    def __init__(self, shape: AnswerShape) -> None:
+class OutputParser:
+    def __init__(self, spec: OutputSpec) -> None:
         self.call_count = 0
         self.call_is_cut = False  # The last call's arguments have not ended.
-        self._shape = shape
-        self._names = {tool.name for tool in shape.tools}
+        self._spec = spec
+        self._names = {tool.name for tool in spec.tools}
         self._cursor = Cursor()
         self._pieces: list[Piece] = []
-        self._parser = self._answer()
+        self._steps = self._parse()
 
     def add(self, text: str, *, final: bool) -> list[Piece]:
-        """What the text has settled. No piece is empty."""
+        """Returns the pieces that the text so far has decided. No piece is empty."""
         self._cursor.text += text
         self._cursor.final = final
-        next(self._parser, None)
+        next(self._steps, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 
     def finish_reason(
         self, reason: Literal["stop", "length"]
     ) -> Literal["stop", "length", "tool_calls"]:
-        """An agent runs the calls when told "tool_calls", so a broken one must not get it."""
+        """Agents run the calls on "tool_calls", so an incomplete call must not report that."""
         whole = self.call_count and not self.call_is_cut
         return "tool_calls" if reason == "stop" and whole else reason
 
-    def _answer(self) -> Step[None]:
-        cursor, shape = self._cursor, self._shape
-        if shape.thinking == "open" or (
-            shape.thinking == "optional" and (yield from cursor.accept(THINK))
+    def _parse(self) -> Step[None]:
+        cursor, spec = self._cursor, self._spec
+        if spec.reasoning == "open" or (
+            spec.reasoning == "optional" and (yield from cursor.accept(THINK))
         ):
             yield from self._drop_line_breaks()
-            yield from cursor.pour(self._think, END_THINK)
+            yield from cursor.stream_until(self._add_reasoning, END_THINK)
             yield from cursor.accept(END_THINK)
             yield from self._drop_line_breaks()
-        if shape.tools:
+        if spec.tools:
             while (yield from self._calls()):
                 pass
-            # Without a marker, or inside an answer of a set format, nothing later is a call.
-            opener = "" if shape.constraint else shape.call_format.opener
-            while (yield from cursor.pour(self._say, opener)):
+            # A call can follow content only if it has a marker and the output is not structured.
+            opener = "" if spec.constraint else spec.call_format.opener
+            while (yield from cursor.stream_until(self._add_content, opener)):
                 while (yield from self._calls()):
                     pass
-        yield from cursor.pour(self._say)
+        yield from cursor.stream_until(self._add_content)
 
     def _drop_line_breaks(self) -> Step[None]:
         yield from self._cursor.run(_LINE_BREAKS)
         self._cursor.take()
 
     def _calls(self) -> Step[bool]:
-        """What one opening marker starts. If that is no call, what was read of it is content."""
-        cursor, call_format = self._cursor, self._shape.call_format
-        if call_format is CallFormat.LLAMA:
+        """Parses the calls after one opening marker. If there is none, the text read is content."""
+        cursor, call_format = self._cursor, self._spec.call_format
+        if call_format is ToolCallFormat.LLAMA:
             if self.call_count:
                 yield from cursor.accept(";")
             called = yield from self._json_call()
         elif not (yield from cursor.accept(call_format.opener)):
             called = False
-        elif call_format is CallFormat.HERMES:
+        elif call_format is ToolCallFormat.HERMES:
             if called := (yield from self._json_call()):
                 end = cursor.at
                 yield from cursor.run(_SPARE_BRACES)
                 if not (yield from cursor.accept_cut(END_CALL)):
                     cursor.at = end
-        elif (yield from cursor.accept("[")):  # Mistral's models are read in both their forms.
+        elif (yield from cursor.accept("[")):  # Accept both of Mistral's forms.
             called = yield from self._call_list()
         else:
             called = yield from self._bare_call()
         read = cursor.take()
         if not called:
-            self._say(read)
+            self._add_content(read)
             return False
         yield from cursor.run(SPACE)
         if not (yield from cursor.peek()):
-            cursor.take()  # Whitespace alone is no content.
+            cursor.take()  # Whitespace alone is not content.
         cursor.at = 0
         return True
 
@@ -140,8 +140,8 @@ class AnswerReader:
                 ):
                     yield from self._close_json_call()
                     return True
-        if self._shape.constraint and not self._shape.call_format.opener:
-            return False  # An answer in the format may have a "name" too.
+        if self._spec.constraint and not self._spec.call_format.opener:
+            return False  # Structured output may have a "name" too.
         for key in CALL_KEYS:
             cursor.at = start
             if (yield from cursor.accept("{", f'"{key}"')):
@@ -169,7 +169,7 @@ class AnswerReader:
         return True
 
     def _whole_call(self) -> Step[bool]:
-        """One with no arguments, with them before its name, or with them as a string."""
+        """Buffers a call whose arguments are missing, come before its name, or are a string."""
         cursor = self._cursor
         yield from cursor.run(SPACE)
         start = cursor.at
@@ -198,10 +198,10 @@ class AnswerReader:
         if text:
             self._pieces.append(CallArguments(self.call_count - 1, text))
 
-    def _think(self, text: str) -> None:
+    def _add_reasoning(self, text: str) -> None:
         if text:
             self._pieces.append(Reasoning(text))
 
-    def _say(self, text: str) -> None:
-        if text and not self._shape.must_call:  # Then it is the start of a call, cut short.
+    def _add_content(self, text: str) -> None:
+        if text and not self._spec.must_call:  # Otherwise the text is a truncated call.
             self._pieces.append(Content(text))

@@ -1,4 +1,4 @@
-"""What every gRPC call passes through: the key, the time to send it, its status and the log."""
+"""A gRPC server with limits, whose interceptor checks the key, sets the status and logs calls."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from slipstream_server.api.auth import check_key
-from slipstream_server.api.grpc.health import Context
-from slipstream_server.api.guards.grpc_messages import Arrivals
-from slipstream_server.config.options import ServerOptions
+from slipstream_server.api.guards.grpc_messages import IncomingMessages
+from slipstream_server.config.options import KEEP_ALIVE_SECONDS, ServerOptions
 from slipstream_server.errors import (
     InvalidRequest,
     NotReading,
@@ -25,6 +24,7 @@ from slipstream_server.errors import (
 from slipstream_server.service.request_log import as_service_error, logged
 from slipstream_server.service.thread_pool import request_size
 
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _OPEN = ("/grpc.health.v1.Health/", "/jetstream_proto.Orchestrator/HealthCheck")
@@ -39,19 +39,34 @@ _STATUS = {
     Unavailable: grpc.StatusCode.UNAVAILABLE,
 }
 _STATUS_SECONDS = 1  # A status waits behind whatever the client has not read.
+_LARGEST_OPTION = 2**31 - 1
 
 
-class Gate(grpc.aio.ServerInterceptor):
+def create_server(options: ServerOptions, *, shared: bool) -> grpc.aio.Server:
+    settings = {
+        "grpc.so_reuseport": int(shared),  # By default, servers silently share a port.
+        "grpc.max_receive_message_length": options.max_request_bytes,
+        "grpc.max_allowed_incoming_connections": options.max_connections,
+        "grpc.server_handshake_timeout_ms": 1000 * options.receive_timeout,
+        "grpc.max_connection_idle_ms": 1000 * KEEP_ALIVE_SECONDS,
+    }
+    return grpc.aio.server(
+        interceptors=[_Interceptor(options)],
+        options=[(name, int(min(x, _LARGEST_OPTION))) for name, x in settings.items()],
+    )
+
+
+class _Interceptor(grpc.aio.ServerInterceptor):
     """Serves every method as one that streams both ways, which is the same on the wire.
 
-    The library would otherwise wait for a request without limit, read it before the key is
-    checked, and call a malformed one a fault of the server's.
+    grpcio would otherwise wait for a request without limit, read it before the key is
+    checked, and report a malformed request as an internal error.
     """
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
-        self._arrivals = Arrivals(options)
-        self._open = Counter[str]()  # By method, so that one which needs no key shuts out no other.
+        self._incoming = IncomingMessages(options)
+        self._open = Counter[str]()  # By method, so keyless calls cannot shut out the others.
 
     async def intercept_service(
         self,
@@ -84,7 +99,7 @@ class Gate(grpc.aio.ServerInterceptor):
                 entry.status = status.name
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_STATUS_SECONDS):
-                        await context.abort(status, _short(str(error)))
+                        await context.abort(status, _truncated(str(error)))
             finally:
                 self._open[method] -= 1
 
@@ -95,7 +110,7 @@ class Gate(grpc.aio.ServerInterceptor):
             raise Overloaded(f"{limit} calls are open, which is the limit (--max-connections)")
 
     async def _call(self, method: str, handler: Any, context: Context) -> None:
-        if handler.request_streaming:  # Only reflection is such.
+        if handler.request_streaming:  # Only reflection streams its requests.
 
             async def requests() -> Any:
                 while (request := await self._read(method, handler, context)) is not None:
@@ -104,7 +119,7 @@ class Gate(grpc.aio.ServerInterceptor):
             async for response in handler.stream_stream(requests(), context):
                 await context.write(response)
         elif (request := await self._read(method, handler, context)) is None:
-            # The library itself answers a message that is too large, and shows us none.
+            # grpcio itself refuses a message that is too large, and then shows us no message.
             raise InvalidRequest("the call has no request", code="request_missing_or_too_large")
         elif handler.response_streaming:
             await handler.unary_stream(request, context)
@@ -112,7 +127,7 @@ class Gate(grpc.aio.ServerInterceptor):
             await context.write(await handler.unary_unary(request, context))
 
     async def _read(self, method: str, handler: Any, context: Context) -> Any:
-        async with self._arrivals.awaiting_one():
+        async with self._incoming.receiving():
             raw = await context.read()
         if not isinstance(raw, bytes):
             return None
@@ -125,6 +140,6 @@ class Gate(grpc.aio.ServerInterceptor):
             raise InvalidRequest(f"the request is not a valid message: {error}") from None
 
 
-def _short(details: str) -> str:
-    """Escaped, it must fit the 8 KB of metadata that clients take."""
+def _truncated(details: str) -> str:
+    """Once escaped, the details must fit the 8 KB of metadata that clients accept."""
     return details.encode()[:2000].decode(errors="ignore")

@@ -1,4 +1,4 @@
-"""How a model marks its thinking and its calls, which the grammar and the reader must agree on."""
+"""How a model marks its reasoning and its tool calls. The grammar and the parser share this."""
 
 import enum
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ CALL, END_CALL = "<tool_call>", "</tool_call>"
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 # "open" is for a prompt that has written the opening tag itself.
-Thinking = Literal["never", "optional", "open"]
+ReasoningMode = Literal["never", "optional", "open"]
 
 
-class CallFormat(enum.Enum):
+class ToolCallFormat(enum.Enum):
     """Each value is the markers that the format uses, its opening one first."""
 
     HERMES = (CALL, END_CALL)  # <tool_call>{"name": "f", "arguments": {}}</tool_call>
@@ -33,32 +33,32 @@ class CallFormat(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerShape:
-    thinking: Thinking = "never"
-    call_format: CallFormat = CallFormat.HERMES
-    tools: Sequence[Tool] = ()  # Those that may be called.
+class OutputSpec:
+    reasoning: ReasoningMode = "never"
+    call_format: ToolCallFormat = ToolCallFormat.HERMES
+    tools: Sequence[Tool] = ()  # The tools that the model may call.
     must_call: bool = False
     parallel: bool = True
-    constraint: str | None = None  # The grammar expression for an answer that is not a call.
+    constraint: str | None = None  # The grammar expression for output that is not a call.
 
     @property
     def markers(self) -> tuple[str, ...]:
-        thinking = () if self.thinking == "never" else (THINK, END_THINK)
-        return thinking + (self.call_format.markers if self.tools else ())
+        reasoning = () if self.reasoning == "never" else (THINK, END_THINK)
+        return reasoning + (self.call_format.markers if self.tools else ())
 
 
-def call_format_of(source: str) -> CallFormat | None:
-    """From a template's source. None if it teaches the model none that we read."""
+def call_format_of(source: str) -> ToolCallFormat | None:
+    """Detects the format from a template's source. None if it is not one that we can parse."""
     if CALLS in source:
-        return CallFormat.MISTRAL if ARGS in source else CallFormat.MISTRAL_LIST
+        return ToolCallFormat.MISTRAL if ARGS in source else ToolCallFormat.MISTRAL_LIST
     if CALL in source:
         # Some models put XML between the same tags.
-        return None if "<function=" in source or "<arg_key>" in source else CallFormat.HERMES
-    return CallFormat.LLAMA if "ipython" in source and '"parameters"' in source else None
+        return None if "<function=" in source or "<arg_key>" in source else ToolCallFormat.HERMES
+    return ToolCallFormat.LLAMA if "ipython" in source and '"parameters"' in source else None
 
 
-def thinking_after(prompt: str, source: str, continued: str | None) -> Thinking:
-    """`continued` is the content of the message that the answer goes on with, if it does."""
+def reasoning_mode(prompt: str, source: str, continued: str | None) -> ReasoningMode:
+    """`continued` is the content of the message that the output continues, if there is one."""
     if THINK not in source and END_THINK not in source:
         return "never"
     if continued:

@@ -1,12 +1,14 @@
 """What a scheduler and an executor say to each other. Plain data, and no JAX.
 
-The records that are made once per sequence per step are named tuples, which cost a third of a
-frozen dataclass to build.
+The records that are made for each sequence at each step are msgspec structs, which are several
+times quicker to build than a named tuple. They hold no cycles, so the garbage collector skips them.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
+
+import msgspec
 
 # As an input: the token last sampled for the span's slot, which the host has not seen yet.
 LAST_SAMPLED = -1
@@ -45,7 +47,7 @@ class Sampling:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-class Span(NamedTuple):
+class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Consecutive tokens of one sequence. A decode is a span of one, a prefill a longer one."""
 
     slot: int
@@ -59,7 +61,7 @@ class History(NamedTuple):
     output: tuple[int, ...]
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A token of the step whose logits are needed."""
 
     token_index: int  # Among the tokens of all spans, laid end to end.

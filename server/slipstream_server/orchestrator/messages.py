@@ -59,13 +59,15 @@ class Update(msgspec.Struct, array_like=True, gc=False):
     grammar_error: str | None = None
 
 
-class Stats(NamedTuple):
+class Stats(msgspec.Struct, array_like=True):
+    """The scheduler's figures. They reach the metrics through routing/monitor.py."""
+
     running: int = 0
     waiting: int = 0
     pages_in_use: int = 0
     # The rest count up from the start.
     steps: int = 0
-    prefill_tokens: int = 0  # Computed, so not those from the prefix cache.
+    prefill_tokens: int = 0  # Tokens from the prefix cache are not counted.
     output_tokens: int = 0
     preemptions: int = 0
     prefix_query_tokens: int = 0

@@ -12,6 +12,8 @@ the threshold gives up its pages, as if preempted, and is computed again with th
 import itertools
 from collections import OrderedDict, deque
 
+import msgspec
+
 from slipstream_engine.contract import Limits, Row, Span, StepPlan, StepResult
 from slipstream_server.orchestrator.kv_cache_manager import KVCacheManager
 from slipstream_server.orchestrator.messages import ConstrainedRow, Request, Stats, Update
@@ -43,24 +45,18 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._uncommitted: deque[_Step] = deque()
-        self._steps = self._preemptions = self._prefix_queries = self._prefix_hits = 0
-        self._prefill_tokens = self._output_tokens = 0
+        self._counters = Stats()
 
     @property
     def is_idle(self) -> bool:
         return not (self._running or self._waiting or self._uncommitted)
 
     def stats(self) -> Stats:
-        return Stats(
+        return msgspec.structs.replace(
+            self._counters,
             running=len(self._running),
             waiting=len(self._waiting),
             pages_in_use=self._kv_cache.pool.in_use,
-            steps=self._steps,
-            prefill_tokens=self._prefill_tokens,
-            output_tokens=self._output_tokens,
-            preemptions=self._preemptions,
-            prefix_query_tokens=self._prefix_queries,
-            prefix_hit_tokens=self._prefix_hits,
         )
 
     def add(self, request: Request, now: float = 0) -> None:
@@ -80,12 +76,12 @@ class Scheduler:
         self._add_decodes(step)
         decodes = step.tokens
         self._add_prefills(step)
-        self._prefill_tokens += step.tokens - decodes
+        self._counters.prefill_tokens += step.tokens - decodes
         if not step.spans:
             return None
         self._kv_cache.end_step(self._running.values())
         self._uncommitted.append(step)
-        self._steps += 1
+        self._counters.steps += 1
         long_slots = [x.slot for x in self._running.values() if x.is_long] if long_rope else ()
         return StepPlan(
             spans=tuple(step.spans),
@@ -116,7 +112,7 @@ class Scheduler:
                 continue  # It ended while this step ran.
             if update := sequence.record(row, token, logprobs):
                 updates.append(update)
-                self._output_tokens += len(update.tokens)
+                self._counters.output_tokens += len(update.tokens)
                 if update.finish:
                     self.abort(request_id)
         return updates
@@ -213,8 +209,8 @@ class Scheduler:
         if (cached := self._kv_cache.allocate(sequence, spare=len(self._running))) is None:
             return None
         if sequence.cached_tokens is None:
-            self._prefix_queries += len(sequence.tokens)
-            self._prefix_hits += cached
+            self._counters.prefix_query_tokens += len(sequence.tokens)
+            self._counters.prefix_hit_tokens += cached
         self._start(sequence, cached, step.now)
         return sequence
 
@@ -229,7 +225,7 @@ class Scheduler:
         """
         while True:
             self._requeue(next(reversed(self._running)))
-            self._preemptions += 1
+            self._counters.preemptions += 1
             if sequence.slot == NO_SLOT:
                 return None
             if pages := self._kv_cache.append_token(sequence):

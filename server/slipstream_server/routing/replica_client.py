@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
+
 from slipstream_server.orchestrator.messages import Stats, Update
 from slipstream_server.processes.channel import encode, receive_async
 from slipstream_server.processes.control import Failed, LoadedEngine
@@ -98,7 +100,7 @@ class ReplicaClient:
 
     def _disconnected(self, cause: str) -> None:
         was_up, self.is_up = self.is_up, False
-        self.stats = self.stats._replace(running=0, waiting=0, pages_in_use=0)
+        self.stats = msgspec.structs.replace(self.stats, running=0, waiting=0, pages_in_use=0)
         while self._acks:
             self._acknowledge(None)
         if was_up:

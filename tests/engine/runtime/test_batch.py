@@ -2,6 +2,7 @@ import collections
 import dataclasses
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import pytest
 
@@ -41,9 +42,10 @@ class LargerSampling(Sampling):
 
 
 def with_a_new_field(record, index, **changes):
-    fields = list(record._fields)
+    values = record._asdict() if isinstance(record, tuple) else msgspec.structs.asdict(record)
+    fields = list(values)
     fields.insert(index, "added")
-    return collections.namedtuple("Larger", fields)(added=99, **record._asdict() | changes)
+    return collections.namedtuple("Larger", fields)(added=99, **values | changes)
 
 
 def larger(sampling):

@@ -22,7 +22,7 @@ class Description:
         self._environment = msgspec.to_builtins(this_environment())
 
     def of_model(self) -> dict[str, Any]:
-        """In the form of an entry of OpenAI's list of models. A replica's restart can change it."""
+        """An entry of OpenAI's list of models. Not cached, since a restart can change it."""
         service, info = self._service, self._service.info
         return {
             "id": service.model_name,

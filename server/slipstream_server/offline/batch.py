@@ -32,7 +32,7 @@ class _Job(NamedTuple):
 
 
 class Batch:
-    """One call's work. It keeps what has finished, so that an error need not lose that."""
+    """One call's prompts. It keeps finished results, so that an error does not lose them."""
 
     def __init__(self, restarts: Restarts, size: int, choices: int) -> None:
         self._restarts = restarts

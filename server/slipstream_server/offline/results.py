@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from slipstream_server.api.openai.replies import message_json
-from slipstream_server.service.generation import Delta
+from slipstream_server.service.generation import TokenDelta
 from slipstream_server.text.tools.output_parser import OutputParser
 
 
@@ -46,7 +46,7 @@ class Result:
         return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 
-def result_of(answer: Delta, parser: OutputParser, prompt_tokens: int) -> Result:
+def result_of(answer: TokenDelta, parser: OutputParser, prompt_tokens: int) -> Result:
     """`answer` is all of one choice's deltas, joined."""
     assert answer.finish_reason and answer.prompt
     message = message_json(parser.add(answer.text, final=True), stream=False)

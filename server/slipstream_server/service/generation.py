@@ -16,7 +16,7 @@ FinishReason = Literal["stop", "length"]
 _DELTAS_AT_ONCE = 512
 
 
-class Delta(NamedTuple):
+class TokenDelta(NamedTuple):
     """What one step added to one choice."""
 
     choice: int  # Counted across prompts: each prompt's choices come together.
@@ -27,7 +27,7 @@ class Delta(NamedTuple):
     prompt: PromptReport | None  # Only in a choice's first delta.
 
 
-def _join_deltas(deltas: Sequence[Delta]) -> Delta:
+def _join_deltas(deltas: Sequence[TokenDelta]) -> TokenDelta:
     """Consecutive deltas of one choice, as one."""
     return deltas[0]._replace(
         text="".join(delta.text for delta in deltas),
@@ -37,7 +37,7 @@ def _join_deltas(deltas: Sequence[Delta]) -> Delta:
     )
 
 
-async def cooperatively(deltas: Sequence[Delta]) -> AsyncIterator[Delta]:
+async def cooperatively(deltas: Sequence[TokenDelta]) -> AsyncIterator[TokenDelta]:
     """Iterates over the deltas, and now and then lets other streams use the event loop."""
     for count, delta in enumerate(deltas, 1):
         yield delta
@@ -68,7 +68,7 @@ class Generation:
         caps: Caps,
         close: Callable[[], None],
     ) -> None:
-        self.ids = ids  # Of the replica's requests, one for each choice.
+        self.ids = ids  # The ids of the replica's requests, one for each choice.
         self.options = options
         self.usage = TokenUsage(prompt_tokens)
         self.close = close
@@ -76,7 +76,7 @@ class Generation:
         self.is_being_read = False  # Some of it may have reached the client.
         self._caps = caps
         self._unfinished = len(ids)
-        self._deltas: list[Delta] = []
+        self._deltas: list[TokenDelta] = []
         self._max_deltas = caps.max_unread_tokens
         self._is_streamed = True
         self._is_writing = False  # If so, a backlog is the client's fault and not the server's.
@@ -86,7 +86,7 @@ class Generation:
     def is_done(self) -> bool:
         return not (self._unfinished or self._deltas)
 
-    def put(self, delta: Delta) -> None:
+    def put(self, delta: TokenDelta) -> None:
         self.usage.completion_tokens += len(delta.tokens)
         self._unfinished -= delta.finish_reason is not None
         self._deltas.append(delta)
@@ -119,7 +119,7 @@ class Generation:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+    async def __aiter__(self) -> AsyncIterator[list[TokenDelta]]:
         loop = asyncio.get_running_loop()  # Once, since each call asks the system for the pid.
         while self._deltas or self._unfinished or self.error:
             if self._deltas:
@@ -145,10 +145,10 @@ class Generation:
         if self.error:
             raise self.error
 
-    async def whole(self) -> list[Delta]:
+    async def whole(self) -> list[TokenDelta]:
         """Waits for the end, and returns each choice as one delta."""
         await self.finished()
-        by_choice: list[list[Delta]] = [[] for _ in self.ids]
+        by_choice: list[list[TokenDelta]] = [[] for _ in self.ids]
         async for deltas in self:
             async for delta in cooperatively(deltas):
                 by_choice[delta.choice].append(delta)

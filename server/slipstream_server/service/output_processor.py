@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from slipstream_server.errors import GenerationFailed, ServiceError, Unavailable
 from slipstream_server.orchestrator.messages import Request, Update
 from slipstream_server.routing.router import Router
-from slipstream_server.service.generation import Delta, FinishReason, Generation
+from slipstream_server.service.generation import FinishReason, Generation, TokenDelta
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 from slipstream_server.text.grammars.lark import unenforceable
 from slipstream_server.text.tokenizers.base import Tokenizer
@@ -66,7 +66,7 @@ class RequestState:
         if ending or self._stops.found:
             text += self._stops.flush()
             finish = "length" if ending == "length" and not self._stops.found else "stop"
-        self.generation.put(Delta(self.index, text, tokens, update.logprobs, finish, prompt))
+        self.generation.put(TokenDelta(self.index, text, tokens, update.logprobs, finish, prompt))
         return finish
 
 
@@ -96,9 +96,7 @@ class OutputProcessor:
             if overflow := state.generation.error:
                 self._fail(state.generation, overflow)
             elif finish:
-                if (
-                    not update.finish
-                ):  # A stop string ended it, and the replica is still running it.
+                if not update.finish:  # The replica cannot see a stop string.
                     self._router.abort(update.request_id)
                 self._finish(update.request_id, finish)
 

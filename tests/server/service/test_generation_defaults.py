@@ -133,6 +133,14 @@ def test_the_models_limits_on_the_length_hold_where_a_request_has_none(tmp_path)
             assert ask(server, "/v1/chat/completions", **body)[-1] == length
 
 
+def test_each_prompt_of_a_request_gets_the_models_min_new_tokens(tmp_path):
+    with serving(tmp_path, min_new_tokens=5, eos_token_id=tiny_model.EOS) as server:
+        server.executor.next_token = lambda _: tiny_model.EOS
+        # The context has room for 2 tokens after the first prompt.
+        reply = server.post("/v1/completions", prompt=[[1] * 62, [2] * 4])[1]
+        assert reply["usage"]["completion_tokens"] == 2 + 6
+
+
 @pytest.mark.parametrize(
     ("key", "values"),
     [

@@ -10,7 +10,7 @@ from slipstream_engine.contract import MAX_TOP_LOGPROBS, Logprobs, Sampling
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.caps import Caps
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.service.generation import Delta, Generation
+from slipstream_server.service.generation import Generation, TokenDelta
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.generation_options import GenerationOptions, generation_options
 from slipstream_server.service.request_model import parse
@@ -58,7 +58,7 @@ async def responses(
 ) -> AsyncIterator[pb.DecodeResponse]:
     unfinished, scores_prompt = len(generation.ids), generation.options.base_request.score_prompt
 
-    def respond(deltas: list[Delta]) -> pb.DecodeResponse:
+    def respond(deltas: list[TokenDelta]) -> pb.DecodeResponse:
         nonlocal unfinished
         response = pb.DecodeResponse()
         samples = [response.stream_content.samples.add() for _ in generation.ids]

@@ -78,10 +78,10 @@ class Connection(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._timeout = self.pool.caps.receive_timeout
-        self._deadline = math.inf  # For the request that is arriving.
+        self._deadline = math.inf  # When the current request must have arrived.
         self._is_mid_request = True  # A new connection must send a request in time.
         self._head_bytes = 0
-        self._plain_head = b""  # Of a request that offered an upgrade, without the offer.
+        self._plain_head = b""  # A request's head, rewritten without its Upgrade header.
         self._ignores_input = self._is_last_request = False
         self._unsent, self._last_sent_at = 0, time.monotonic()
 

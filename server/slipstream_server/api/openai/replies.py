@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from slipstream_engine.contract import Logprobs
-from slipstream_server.service.generation import Delta, TokenUsage
+from slipstream_server.service.generation import TokenDelta, TokenUsage
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
 from slipstream_server.text.tools.output_parser import OutputParser
@@ -29,10 +29,10 @@ class Formatter(abc.ABC):
         self.envelope = {"id": identifier, "object": kind, "created": created, "model": model}
 
     @abc.abstractmethod
-    def choice(self, delta: Delta) -> Json:
+    def choice(self, delta: TokenDelta) -> Json:
         """The delta as an item of `choices`. It is empty if there is nothing to send yet."""
 
-    def echoed_tokens(self, delta: Delta) -> int:
+    def echoed_tokens(self, delta: TokenDelta) -> int:
         """How many prompt tokens `choice` would have to format."""
         return 0
 
@@ -56,7 +56,7 @@ class CompletionFormatter(Formatter):
         self._lengths = [0] * len(prompts)
         self._measures = [Detokenizer(tokenizer, starts_text=False) for _ in prompts]
 
-    def choice(self, delta: Delta) -> Json:
+    def choice(self, delta: TokenDelta) -> Json:
         text = delta.text
         scored: list[tuple[int, Logprobs | None]] = []
         offsets: list[int] = []
@@ -85,7 +85,7 @@ class CompletionFormatter(Formatter):
             "finish_reason": delta.finish_reason,
         }
 
-    def echoed_tokens(self, delta: Delta) -> int:
+    def echoed_tokens(self, delta: TokenDelta) -> int:
         return len(self._prompts[delta.choice][1]) if self._echo and delta.prompt else 0
 
     def _decode_prompt(self, ids: Sequence[int], given: str | None) -> tuple[str, list[int]]:
@@ -125,7 +125,7 @@ class ChatFormatter(Formatter):
         self._stream = stream
         self._logprobs = logprobs
 
-    def choice(self, delta: Delta) -> Json:
+    def choice(self, delta: TokenDelta) -> Json:
         parser, finish = self._parsers[delta.choice], delta.finish_reason
         # The role goes with the first token. Benchmarks would time an earlier chunk as a token.
         message: Json = {"role": "assistant"} if delta.prompt else {}

@@ -59,11 +59,11 @@ def _join_parts(content: Any) -> Any:
             check_keys(given, _KEYS_OF_A_PART, unsupported_keys.IN_A_PART)
         return text
 
-    # As in vLLM. With nothing between, two parts could run into one word or one number.
+    # Join with line breaks, as vLLM does, so that two parts cannot run into one word or number.
     return "\n".join(map(text_of, content)) if isinstance(content, list) else content
 
 
-Text = Annotated[str, BeforeValidator(_join_parts)]  # Or a list of parts.
+Text = Annotated[str, BeforeValidator(_join_parts)]  # Also accepts a list of parts.
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
 _KEYS_OF_A_PART = frozenset(["annotations", "logprobs", "refusal", "text", "type"])
 _MAX_MESSAGES = 10_000

@@ -13,7 +13,7 @@ from slipstream_server.api.openai.responses_output import OutputItems, Status
 from slipstream_server.api.openai.sending import AbortingResponse, data_event
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import prepare_chat
-from slipstream_server.service.generation import Delta, Generation, cooperatively
+from slipstream_server.service.generation import Generation, TokenDelta, cooperatively
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.service import Service
 from slipstream_server.text.tools.output_parser import OutputParser
@@ -78,7 +78,7 @@ class _ResponsesReply(AbortingResponse):
         else:
             yield announce(self._status, self._response())
 
-    def _read(self, delta: Delta) -> list[Json]:
+    def _read(self, delta: TokenDelta) -> list[Json]:
         pieces = self._parser.add(delta.text, final=delta.finish_reason is not None)
         self._tokens += len(delta.tokens)
         if any(isinstance(piece, Reasoning) for piece in pieces):

@@ -32,7 +32,7 @@ _KEYS_OF_ITEM = {
 
 
 class InputItem(RequestModel):
-    """Its type says which keys it needs. A reply's `output` can be sent back as it is."""
+    """An item's type decides its required keys. A reply's `output` is valid input as it is."""
 
     unsupported_keys = unsupported_keys.IN_A_MESSAGE
 

@@ -12,18 +12,18 @@ from slipstream_server.api.json_responses import error_response, json_response
 from slipstream_server.api.openai.replies import Formatter, Json, usage_json
 from slipstream_server.api.openai.requests import GenerationBody
 from slipstream_server.errors import ServiceError
-from slipstream_server.service.generation import Delta, Generation
+from slipstream_server.service.generation import Generation, TokenDelta
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.thread_pool import ThreadPool, request_size
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx would hold tokens back.
+    (b"x-accel-buffering", b"no"),  # Tells nginx not to buffer the stream.
 ]
 # The scope's key for uvicorn's own `send`. Streamed events use it to bypass the middleware.
 BARE_SEND = "slipstream.bare_send"
-_LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # Of tokens and their alternatives.
+_LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # An entry is a token, or one of its top logprobs.
 
 
 class AbortingResponse(Response, abc.ABC):
@@ -105,7 +105,7 @@ class GenerationResponse(AbortingResponse):
             "usage": usage_json(self._generation.usage),
         }
 
-    def _is_large(self, deltas: list[Delta]) -> bool:
+    def _is_large(self, deltas: list[TokenDelta]) -> bool:
         """Whether encoding the deltas on the event loop would delay the other streams."""
         each = self._generation.options.entries_per_token
         entries = each * sum(len(x.tokens) + self._formatter.echoed_tokens(x) for x in deltas)
@@ -133,7 +133,7 @@ class GenerationResponse(AbortingResponse):
                 return data_event(envelope | {"choices": [choice], "usage": usage_json(usage)})
             return before + msgspec.json.encode(choice) + after
 
-        def encode(deltas: list[Delta]) -> bytes:
+        def encode(deltas: list[TokenDelta]) -> bytes:
             chunks = []
             for delta in deltas:
                 says_something = delta.text or delta.logprobs or delta.finish_reason

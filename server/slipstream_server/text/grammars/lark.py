@@ -31,11 +31,11 @@ _OPENING_KEYWORDS = frozenset(
         "patternProperties",
     ]
 )
-_MAX_PROPERTIES = 5000  # As OpenAI allows. The time to compile grows with the square.
+_MAX_PROPERTIES = 5000  # OpenAI's limit. The time to compile grows quadratically.
 # llguidance follows references by recursion, and a few thousand levels overflow a thread's stack.
 _MAX_REFERENCE_DEPTH = 1500
 CHECKING_STACK_BYTES = 8 * 2**20
-MAX_NESTING = 120  # Its JSON parser stops at 128.
+MAX_NESTING = 120  # llguidance's JSON parser stops at 128.
 # llguidance's limits, in a client's terms.
 _REASONS = {
     "Current row has": "too many keys or alternatives are possible at one place",
@@ -107,7 +107,7 @@ def regex_expression(pattern: str) -> str:
 
 
 def choice_expression(choices: Sequence[str]) -> str:
-    """As one regex, since the parser holds no more than 2,000 alternatives."""
+    """Builds one regex, since llguidance's parser holds no more than 2,000 alternatives."""
     escaped = (re.sub(r"\W", lambda x: rf"\x{{{ord(x[0]):x}}}", choice) for choice in choices)
     return f"/({'|'.join(escaped)})/"
 

@@ -15,7 +15,7 @@ from slipstream_engine.errors import first_line
 # `control_tokens` puts this in a client's text, to find that text again in the prompt. No language
 # has this pair. Both are printable and have no case, so Jinja's filters leave them as they are.
 LABEL = "\u2e4c\ua4c6"
-_MAX_CHARACTERS = 2**25  # Of a prompt. No context comes near it.
+_MAX_CHARACTERS = 2**25  # The limit on a prompt, which is far above any model's context.
 
 
 def check_syntax(source: str) -> None:

@@ -78,11 +78,8 @@ def find_markers(
     for history in (x for x in histories if PROBED_RESULT in x):
         # Qwen's results are wrapped inside a user's turn. Others have a turn of their own.
         opener = finder.findall(history.partition(PROBED_USER)[0])[-1:]
-        before = (
-            history.partition(PROBED_RESULT)[0]
-            .rpartition(PROBED_CALL)[2]
-            .rpartition(PROBED_USER)[2]
-        )
+        up_to_result = history.partition(PROBED_RESULT)[0]
+        before = up_to_result.rpartition(PROBED_CALL)[2].rpartition(PROBED_USER)[2]
         if not (opener and opener[0] in before):
             turns.update(finder.findall(before)[-1:])
     return TemplateMarkers(

@@ -107,7 +107,7 @@ def normalize(message: MessageDict) -> MessageDict:
 def _parsed(function: MessageDict) -> MessageDict:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, RecursionError):  # It may have been cut short.
+        with contextlib.suppress(ValueError, RecursionError):  # The JSON may be truncated.
             arguments = msgspec.json.decode(arguments)
     return {"name": function["name"], "arguments": arguments}
 

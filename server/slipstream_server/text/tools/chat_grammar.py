@@ -50,7 +50,8 @@ class _Builder:
             if self._spec.reasoning == "optional":
                 opening = self._marker(THINK)
                 if THINK not in self._special_ids:
-                    opening = self._rule(opening, "[lazy]")  # Or free text would consume it.
+                    # Without a lazy rule, free text would be the longer match.
+                    opening = self._rule(opening, "[lazy]")
                 reasoning = f"({opening} {reasoning})?"
             start = f"{reasoning} {start}"
         return grammar_of(start, *self._rules)

@@ -1,4 +1,4 @@
-"""The error that a user can mend."""
+"""Errors in the setup, which a user can fix."""
 
 
 class SetupError(Exception):
@@ -9,11 +9,11 @@ class SetupError(Exception):
 
 
 class ProgramError(SetupError):
-    """A device's program has failed at start-up, and another setup might work."""
+    """A device program failed at start-up, and a fallback might work."""
 
     def __init__(self, message: str, while_running: bool = False) -> None:
         super().__init__(message)
-        # Every host gets the same verdict of a compiler or a check. This kind may strike only one.
+        # Compile errors and failed checks are the same on every host. A run-time error may not be.
         self.while_running = while_running
 
 

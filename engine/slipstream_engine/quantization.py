@@ -1,4 +1,4 @@
-"""The recipes that round weights, on the host. None of them needs calibration data."""
+"""Quantizes weights on the host. No recipe needs calibration data."""
 
 import functools
 from collections.abc import Callable
@@ -14,16 +14,16 @@ from slipstream_engine.platform import host
 from slipstream_engine.sizes import round_up
 
 GROUP = 32  # The inputs that share a scale, in int4.
-# w8a8 turns each block of 64 inputs by this, in both the weights and the activations. The product
-# stays the same, and an outlier is spread over its block, so that one scale can serve a token.
+# w8a8 rotates each block of 64 inputs by this matrix, in both the weights and the activations. The
+# product stays the same, and outliers spread over the block, so one scale can serve a token.
 HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6) / np.float32(8)
-# A matrix's inputs are filled up with zeros to a multiple of this.
+# A matrix's inputs are padded with zeros to a multiple of this.
 INPUT_UNITS: dict[Quantization, int] = {"none": 1, "int8": 1, "w8a8": len(HADAMARD), "int4": GROUP}
 
-_PEAK_LEVELS = np.array([-8, -7.5, -7, -8.5], np.float32)  # What int4 tries.
+_PEAK_LEVELS = np.array([-8, -7.5, -7, -8.5], np.float32)  # Tried for a group's largest weight.
 # Small enough that the float32 copies stay in the processor's cache.
 _ELEMENTS_AT_ONCE = 1 << 17
-_MAX_THREADS = 8  # More would only wait for the GIL.
+_MAX_THREADS = 8  # More threads would only wait for the GIL.
 
 _Rounded = tuple[NDArray[Any], NDArray[Any]]  # Levels and scales.
 
@@ -40,7 +40,7 @@ class Tensor(NamedTuple):
 def recipe_for(name: str, shape: tuple[int, ...], quantization: Quantization) -> Quantization:
     if len(shape) == 1:
         return "none"
-    # Errors in these two reach the logits undamped.
+    # The embedding and the head stay in int8, because their errors reach the logits directly.
     return "int8" if quantization == "int4" and name in ("embedding", "head") else quantization
 
 
@@ -74,7 +74,7 @@ def _int8(rows: NDArray[np.float32]) -> _Rounded:
 
 
 def _w8a8(rows: NDArray[np.float32]) -> _Rounded:
-    # As a stack of small products, since BLAS would start threads of its own for a large one.
+    # Multiply as a stack of small products, because BLAS would start threads for a large one.
     return _int8((rows.reshape(len(rows), -1, len(HADAMARD)) @ HADAMARD).reshape(rows.shape))
 
 
@@ -108,7 +108,7 @@ def _int4(rows: NDArray[np.float32]) -> _Rounded:
 
 
 def _nonzero(divisors: NDArray[np.float32]) -> NDArray[np.float32]:
-    """So that zeros stay zeros."""
+    """Replaces zero divisors by one, so that an all-zero group quantizes to zeros."""
     return np.where(divisors == 0, np.float32(1), divisors)
 
 

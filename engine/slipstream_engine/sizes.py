@@ -1,4 +1,4 @@
-"""Arithmetic on sizes."""
+"""Rounds and formats sizes."""
 
 
 def ceil_div(count: int, unit: int) -> int:

@@ -30,7 +30,7 @@ def copy_of(name, folder, edit=None, drop=(), **config_changes):
 
 def tensors_of(model, source=None, **options):
     checkpoint = find_model(str(model), SourceOptions(**source or {}))
-    options = checkpoint.settle(EngineOptions(**options))
+    options = checkpoint.resolve(EngineOptions(**options))
     return dict(read_checkpoint(checkpoint, read_config(checkpoint.config), options))
 
 

@@ -19,7 +19,7 @@ def compile_case(model, case):
 
 
 if __name__ == "__main__":
-    proof.compile_and_judge = lambda job: [
+    proof.compile_and_audit = lambda job: [
         compile_case(proof.describe_model(job), x) for x in CASES
     ]
     proof.main()

@@ -47,7 +47,7 @@ class EngineSpec:
 
     @functools.cached_property
     def options(self) -> EngineOptions:
-        return self.checkpoint.settle(options_from(EngineOptions, self.flags))
+        return self.checkpoint.resolve(options_from(EngineOptions, self.flags))
 
     @functools.cached_property
     def default_sampling(self) -> Sampling:

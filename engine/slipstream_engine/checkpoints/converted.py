@@ -1,5 +1,6 @@
-"""Our own format, which `slipstream convert` writes. docs/checkpoints.md specifies it."""
+"""Slipstream's own format, which `slipstream convert` writes. docs/models.md specifies it."""
 
+import codecs
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
@@ -8,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints.store import Store
-from slipstream_engine.checkpoints.tensors import Named, Use, checksum, read_tensors
+from slipstream_engine.checkpoints.tensors import Expected, NamedArray, checksum, read_tensors
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig, Shape
 from slipstream_engine.options import Quantization
 from slipstream_engine.quantization import GROUP, INPUT_UNITS, Tensor, recipe_for
 from slipstream_engine.sizes import round_up
 
-MANIFEST = "slipstream.json"  # Written last, so only a whole checkpoint has it.
+MANIFEST = "slipstream.json"  # Written last, so only a complete checkpoint has it.
 # While a conversion in a bucket is being replaced, this folder in it holds the old one.
 PREVIOUS = "slipstream.previous"
 FORMAT_VERSION = 1
@@ -28,7 +29,8 @@ class _Version(msgspec.Struct):
 class Manifest(_Version, kw_only=True):
     quantization: Quantization
     parts: Annotated[int, msgspec.Meta(gt=0)]
-    crc32: dict[str, int]  # By path in the tree. Orbax checks its metadata, and not the arrays.
+    # The CRC-32 of each array, by its path. Orbax itself checks only its metadata.
+    crc32: dict[str, int]
     files: dict[str, int] | None = None  # The CRC-32 of each small file.
 
 
@@ -39,11 +41,10 @@ def part_folder(index: int) -> str:
 def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:
     if (content := store.read(name)) is None:
         return None
-    path, content = f"{store.location}/{name}", content.removeprefix(b"\xef\xbb\xbf")
+    path, content = f"{store.location}/{name}", content.removeprefix(codecs.BOM_UTF8)
     try:
-        if (
-            version := msgspec.json.decode(content, type=_Version).format_version
-        ) != FORMAT_VERSION:
+        version = msgspec.json.decode(content, type=_Version).format_version
+        if version != FORMAT_VERSION:
             raise SetupError(
                 f"{path} has format version {version}, and this Slipstream reads up to "
                 f"{FORMAT_VERSION}; upgrade it"
@@ -54,7 +55,7 @@ def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:
 
 
 def stored_arrays(name: str, tensor: Tensor) -> dict[str, NDArray[Any]]:
-    """What a tensor is stored as, by path in the tree."""
+    """The arrays that store a tensor, by their paths in the Orbax tree."""
     recipe, values, scales = tensor
     if scales is None:
         return {name: values}
@@ -73,7 +74,7 @@ def read_converted(location: str, config: ModelConfig) -> Iterator[tuple[str, Te
         if not (arrays := part.arrays()):
             raise SetupError(f"{part.location} is missing or empty; copy the checkpoint again")
         stored += arrays
-    uses: dict[str, Use] = {}
+    uses: dict[str, Expected] = {}
     recipes = {}
     for name, shape in config.tensors().items():
         recipes[name] = recipe_for(name, shape, manifest.quantization)
@@ -81,7 +82,9 @@ def read_converted(location: str, config: ModelConfig) -> Iterator[tuple[str, Te
     return _joined(_verified(read_tensors(location, stored, uses), manifest, location), recipes)
 
 
-def _verified(arrays: Iterable[Named], manifest: Manifest, location: str) -> Iterator[Named]:
+def _verified(
+    arrays: Iterable[NamedArray], manifest: Manifest, location: str
+) -> Iterator[NamedArray]:
     for path, array in arrays:
         if checksum(array) != manifest.crc32.get(path):
             raise SetupError(
@@ -90,13 +93,13 @@ def _verified(arrays: Iterable[Named], manifest: Manifest, location: str) -> Ite
         yield path, array
 
 
-def _uses(name: str, shape: Shape, recipe: Quantization) -> dict[str, Use]:
+def _uses(name: str, shape: Shape, recipe: Quantization) -> dict[str, Expected]:
     if recipe == "none":
-        return {name: Use(shape, lambda array: [(name, array)])}
+        return {name: Expected(shape, lambda array: [(name, array)])}
 
-    def use(leaf: str, shape: Shape, dtype: str) -> dict[str, Use]:
+    def use(leaf: str, shape: Shape, dtype: str) -> dict[str, Expected]:
         path = f"{name}/{leaf}"
-        return {path: Use(shape, lambda array: [(path, array)], (dtype,))}
+        return {path: Expected(shape, lambda array: [(path, array)], (dtype,))}
 
     outputs, inputs = shape[0], round_up(shape[1], INPUT_UNITS[recipe])
     if recipe == "int4":
@@ -106,18 +109,18 @@ def _uses(name: str, shape: Shape, recipe: Quantization) -> dict[str, Use]:
 
 
 def _joined(
-    arrays: Iterable[Named], recipes: dict[str, Quantization]
+    arrays: Iterable[NamedArray], recipes: dict[str, Quantization]
 ) -> Iterator[tuple[str, Tensor]]:
     """The inverse of `stored_arrays`."""
-    waiting = {}
+    incomplete = {}
     for path, array in arrays:
         if path in recipes:
             yield path, Tensor("none", array)
             continue
-        waiting[path], name = array, path.rpartition("/")[0]
-        if {f"{name}/values", f"{name}/scales"} <= waiting.keys():
-            values = waiting.pop(f"{name}/values")
+        incomplete[path], name = array, path.rpartition("/")[0]
+        if {f"{name}/values", f"{name}/scales"} <= incomplete.keys():
+            values = incomplete.pop(f"{name}/values")
             if recipes[name] == "int4":
                 nibbles = np.stack([values & 15, values >> 4], axis=-1).reshape(len(values), -1)
                 values = nibbles.view(np.int8) - np.int8(8)
-            yield name, Tensor(recipes[name], values, waiting.pop(f"{name}/scales"))
+            yield name, Tensor(recipes[name], values, incomplete.pop(f"{name}/scales"))

@@ -1,4 +1,4 @@
-"""Where a conversion goes: what it may replace, and how it takes that place."""
+"""Checks what a conversion may overwrite, and replaces it atomically."""
 
 import contextlib
 import glob
@@ -32,9 +32,9 @@ _FROM_ORBAX = re.compile(
 
 @contextlib.contextmanager
 def staging(out: str, inputs: Iterable[str], *, overwrite: bool) -> Iterator[Path]:
-    """Gives an empty folder to write in, which becomes `out` if the block ends well.
+    """Yields an empty folder to write in, which becomes `out` if the block succeeds.
 
-    All that can be wrong with `out` is found before the block starts.
+    Every problem with `out` is reported before the block starts.
     """
     if "://" in out and not in_bucket(out):
         raise SetupError(f"--out must be a folder or a gs:// path, and {out} is neither")
@@ -46,13 +46,12 @@ def staging(out: str, inputs: Iterable[str], *, overwrite: bool) -> Iterator[Pat
             )
     with (_into_bucket if in_bucket(out) else _into_folder)(out, overwrite) as folder:
         yield folder
-        _keep_what_may_be_edited(
-            out if in_bucket(out) else os.path.realpath(Path(out).expanduser()), folder
-        )
+        target = out if in_bucket(out) else os.path.realpath(Path(out).expanduser())
+        _back_up_small_files(target, folder)
 
 
-def _keep_what_may_be_edited(out: str, new: Path) -> None:
-    """A manifest without `files` cannot show which small files are as `convert` wrote them."""
+def _back_up_small_files(out: str, new: Path) -> None:
+    """Backs up the small files of a manifest that has no checksums to show if they were edited."""
     old, manifest = Store(out), read_manifest(Store(out))
     if manifest is None or manifest.files is not None:
         return
@@ -66,25 +65,23 @@ def _keep_what_may_be_edited(out: str, new: Path) -> None:
 
 
 def _is_within(inner: str, outer: str) -> bool:
-    """Or the same, however the two are spelt."""
+    """Whether `inner` is `outer` or lies inside it, however the two paths are spelt."""
     if in_bucket(inner) or in_bucket(outer):
         inner, outer = (unquote(x).rstrip("/") + "/" for x in (inner, outer))
         return inner.startswith(outer)
-    path, outer = Path(os.path.realpath(os.path.expanduser(inner))), os.path.expanduser(outer)
-    # Equal paths would miss a bind mount, and a file system that ignores case.
-    there = (x for x in (path, *path.parents) if os.path.exists(x))
-    return os.path.exists(outer := os.path.realpath(outer)) and any(
-        x.samefile(outer) for x in there
-    )
+    inner, outer = (os.path.realpath(os.path.expanduser(x)) for x in (inner, outer))
+    # Comparing the strings would miss bind mounts and case-insensitive file systems.
+    ancestors = (x for x in (Path(inner), *Path(inner).parents) if os.path.exists(x))
+    return os.path.exists(outer) and any(x.samefile(outer) for x in ancestors)
 
 
 def _check_replaceable(out: str, store: Store, names: Sequence[str], overwrite: bool) -> None:
-    """So that a slip in --out cannot cost anything but an earlier conversion."""
+    """Refuses to overwrite anything but an earlier conversion, in case --out is mistyped."""
     if not (names := [name for name in names if name != _PROBE]):
         return
     manifests: list[Manifest] = []
     for name in set(_MANIFESTS).intersection(names):
-        with contextlib.suppress(SetupError):  # Then it is another program's, or a later version's.
+        with contextlib.suppress(SetupError):  # Another program, or a later version, wrote it.
             manifests += filter(None, [read_manifest(store, name)])
     if not manifests:
         raise SetupError(
@@ -111,7 +108,7 @@ def _wrote(manifest: Manifest, store: Store, path: str) -> bool:
 
 @contextlib.contextmanager
 def _into_folder(out: str, overwrite: bool) -> Iterator[Path]:
-    """Gives a folder beside `out`, which takes its place at the end."""
+    """Yields a folder beside `out`, and renames it to `out` at the end."""
     target = Path(out).expanduser().resolve()
 
     def check() -> None:
@@ -134,7 +131,7 @@ def _into_folder(out: str, overwrite: bool) -> Iterator[Path]:
         new, old = Path(work, "new"), Path(work, "old")
         new.mkdir()
         yield new
-        check()  # It may have been minutes.
+        check()  # The folder may have changed during the conversion.
         try:
             if target.exists():
                 _copy_modes(target, new)
@@ -146,7 +143,7 @@ def _into_folder(out: str, overwrite: bool) -> Iterator[Path]:
 
 
 def _names_in(folder: Path, above: str = "") -> Iterator[str]:
-    """At any depth. A link and an empty folder get names that no conversion has."""
+    """Lists files recursively. Links and empty folders get names that no conversion has."""
     for path in folder.iterdir():
         name = above + path.name
         if path.is_symlink():
@@ -160,7 +157,7 @@ def _names_in(folder: Path, above: str = "") -> Iterator[str]:
 
 
 def _copy_modes(old: Path, new: Path) -> None:
-    """Orbax names its data files at random, so what has no namesake follows the manifest."""
+    """Copies permissions. A new file, such as Orbax's randomly named data, takes the manifest's."""
     for path in (*new.rglob("*"), new):
         for like in (old / path.relative_to(new), old if path.is_dir() else old / MANIFEST):
             if like.exists():
@@ -170,15 +167,15 @@ def _copy_modes(old: Path, new: Path) -> None:
 
 @contextlib.contextmanager
 def _into_bucket(out: str, overwrite: bool) -> Iterator[Path]:
-    """Gives a local folder, which is uploaded at the end.
+    """Yields a local folder, which is uploaded at the end.
 
     A bucket cannot rename a folder. So the old conversion is first copied to `PREVIOUS`, which is
     read for as long as `out` has no manifest, and the new manifest comes last.
     """
     store = Store(out)
-    store.read(MANIFEST)  # Fails now, if access is denied.
+    store.read(MANIFEST)  # Fail early if access is denied.
     _check_replaceable(out, store, store.names(), overwrite)
-    store.write(_PROBE, b"")  # Or if the bucket is missing or read-only.
+    store.write(_PROBE, b"")  # Fail early if the bucket is missing or read-only.
     store.delete(_PROBE)
 
     def delete(*, previous: bool) -> None:
@@ -203,5 +200,5 @@ def _into_bucket(out: str, overwrite: bool) -> Iterator[Path]:
 
 
 def _manifests_last(names: Iterable[str]) -> list[str]:
-    """A manifest says that a copy is whole, and it vouches for the files that are left of one."""
+    """Manifests go last, because they mark a copy as complete and identify leftover files."""
     return sorted(names, key=lambda name: (name in _MANIFESTS, name))

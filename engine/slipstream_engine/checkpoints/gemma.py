@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints.tensors import (
-    Named,
-    Stored,
-    Use,
+    Expected,
+    NamedArray,
+    StoredArray,
     read_tensors,
     vocab_rows,
     without,
@@ -34,15 +34,17 @@ _NORMS = {
 
 class _Kernel(NamedTuple):
     roles: tuple[str, ...]  # Several are stacked along a first axis.
-    shape: Shape  # Of one.
+    shape: Shape  # Of one role's array.
     plain: Callable[[NDArray[Any]], NDArray[Any]]
 
 
-def is_gemma(stored: Sequence[Stored]) -> bool:
+def is_gemma(stored: Sequence[StoredArray]) -> bool:
     return any(array.name.endswith(_EMBEDDING) for array in stored)
 
 
-def read_gemma(where: str, stored: Sequence[Stored], config: ModelConfig) -> Iterator[Named]:
+def read_gemma(
+    where: str, stored: Sequence[StoredArray], config: ModelConfig
+) -> Iterator[NamedArray]:
     if not config.family.startswith("gemma"):
         raise SetupError(f"{where} is a Gemma release, and the config is for {config.family}")
     if not config.tied_head or "query_bias" in config.tensor_names:
@@ -50,13 +52,13 @@ def read_gemma(where: str, stored: Sequence[Stored], config: ModelConfig) -> Ite
     stored = [array._replace(name=_short_name(array.name)) for array in stored]
     stored = without(without(stored, _VISION, "the vision model"), _TRAINING, "training state")
 
-    def unpack(kernel: _Kernel, layer: int, array: NDArray[Any]) -> Iterator[Named]:
+    def unpack(kernel: _Kernel, layer: int, array: NDArray[Any]) -> Iterator[NamedArray]:
         for role, one in zip(kernel.roles, array.reshape(-1, *kernel.shape), strict=True):
             yield plain_name(role, layer), kernel.plain(one)
 
-    def use(kernel: _Kernel, layer: int = 0) -> Use:
+    def use(kernel: _Kernel, layer: int = 0) -> Expected:
         stack = (len(kernel.roles),) if kernel.roles[1:] else ()
-        return Use((*stack, *kernel.shape), functools.partial(unpack, kernel, layer))
+        return Expected((*stack, *kernel.shape), functools.partial(unpack, kernel, layer))
 
     rows = vocab_rows(config, stored, _EMBEDDING)
     if any(x.name == _EMBEDDING and x.shape[:1] == (rows - _IMAGE_TOKENS,) for x in stored):
@@ -72,7 +74,7 @@ def read_gemma(where: str, stored: Sequence[Stored], config: ModelConfig) -> Ite
 
 
 def _short_name(name: str) -> str:
-    """The same for a release, and for what Google's library saves after fine-tuning."""
+    """Strips the prefixes that differ between a release and a fine-tuned checkpoint."""
     return name.removeprefix("params/").removeprefix("transformer/").removesuffix("/w")
 
 
@@ -81,13 +83,13 @@ def _norm(config: ModelConfig, role: str) -> _Kernel:
     return _Kernel((role,), config.shape_of(role), lambda x: x.astype(np.float32) + offset)
 
 
-def _layer_kernels(config: ModelConfig, stored: Sequence[Stored]) -> dict[str, _Kernel]:
+def _layer_kernels(config: ModelConfig, stored: Sequence[StoredArray]) -> dict[str, _Kernel]:
     width, mlp_width, head = config.width, config.mlp_width, config.head_size
 
     def heads(count: int, *roles: str) -> _Kernel:
         return _Kernel(roles, (count, width, head), lambda x: x.swapaxes(1, 2).reshape(-1, width))
 
-    def inward(role: str, *shape: int) -> _Kernel:
+    def projection(role: str, *shape: int) -> _Kernel:
         return _Kernel((role,), shape, lambda x: x.reshape(-1, width).T)
 
     kernels = {
@@ -103,9 +105,9 @@ def _layer_kernels(config: ModelConfig, stored: Sequence[Stored]) -> dict[str, _
     # Gemma 1 and the smallest Gemma 2 have the inputs first. No Gemma's MLP is square.
     inputs_first = any(array.shape == (2, width, mlp_width) for array in stored)
     return kernels | {
-        "attn/attn_vec_einsum": inward("attention_out", config.heads, head, width),
+        "attn/attn_vec_einsum": projection("attention_out", config.heads, head, width),
         "mlp/gating_einsum": _Kernel(("gate", "up"), (width, mlp_width), np.transpose)
         if inputs_first
         else _Kernel(("gate", "up"), (mlp_width, width), np.asarray),
-        "mlp/linear": inward("down", mlp_width, width),
+        "mlp/linear": projection("down", mlp_width, width),
     }

@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub, or finds in its cache, only the files that are named."""
+"""Downloads named files from the Hugging Face hub, or finds them in its cache."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ from slipstream_engine.models.folder import MORE_TEMPLATES, presets
 
 
 def download(model: str, names: Sequence[str], revision: str | None) -> Path:
-    """The snapshot's folder, which is named for its commit. Files that it lacks are left out."""
+    """Returns the snapshot's folder, which is named for its commit. Missing files are skipped."""
     if "chat_template.jinja" in names:
         names = [*names, *MORE_TEMPLATES]
     # Progress bars are for a terminal, and would litter a log.
@@ -44,7 +44,7 @@ def _snapshot(model: str, names: list[str], revision: str | None) -> str:
     try:
         return huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=names)
     except hub_errors.LocalEntryNotFoundError as error:
-        # A mirror's record of a branch may be ahead of its files, and name a commit that it lacks.
+        # A mirror may list a branch's newest commit before it has that commit's files.
         cause = error.__cause__
         is_404 = isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code == 404
         if not (is_404 and (commit := _commit_of_files(model, names, revision))):
@@ -53,7 +53,7 @@ def _snapshot(model: str, names: list[str], revision: str | None) -> str:
 
 
 def _commit_of_files(model: str, names: list[str], revision: str | None) -> str | None:
-    """The one that transformers would load, since it asks for files by name."""
+    """The commit that transformers would load, since it requests each file by name."""
     for name in names:
         with contextlib.suppress(hub_errors.EntryNotFoundError):
             file = huggingface_hub.hf_hub_download(model, name, revision=revision)

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 
 from slipstream_engine.checkpoints.tensors import (
     Checksums,
-    Named,
-    Stored,
-    Use,
+    Expected,
+    NamedArray,
+    StoredArray,
     read_tensors,
     without,
     without_tied_head,
@@ -42,8 +42,8 @@ def weight_files(folder: Path) -> list[str]:
 
 def read_huggingface(
     folder: Path, config: ModelConfig, checksums: Checksums | None = None
-) -> Iterator[Named]:
-    stored = checksums.taken_of(_stored_arrays(folder)) if checksums else _stored_arrays(folder)
+) -> Iterator[NamedArray]:
+    stored = checksums.wrap(_stored_arrays(folder)) if checksums else _stored_arrays(folder)
     stored = without(stored, _VISION, "the vision model")
     # Older versions of transformers saved RoPE's frequencies, which the config gives.
     stored = [
@@ -55,7 +55,8 @@ def read_huggingface(
         head = names.pop("head")
         if head in present:  # A tied pair may be saved under either name.
             names["embedding"] = head
-    held: dict[str, dict[str, None]] = defaultdict(dict)  # The plain names in each stored tensor.
+    # The plain names that each stored tensor holds.
+    held: dict[str, dict[str, None]] = defaultdict(dict)
     for layer in range(config.layers):
         for role, name in names.items():
             held[name.format(layer=layer)][plain_name(role, layer)] = None
@@ -64,22 +65,22 @@ def read_huggingface(
     return without_tied_head(config, str(folder), tensors) if "head" in names else tensors
 
 
-def _use(config: ModelConfig, names: Sequence[str]) -> Use:
+def _use(config: ModelConfig, names: Sequence[str]) -> Expected:
     shapes = [config.shape_of(role_of(name)) for name in names]
     ends = np.cumsum([shape[0] for shape in shapes]).tolist()
 
-    def unpack(stacked: NDArray[Any]) -> Iterator[Named]:
+    def unpack(stacked: NDArray[Any]) -> Iterator[NamedArray]:
         for name, array in zip(names, np.split(stacked, ends[:-1]), strict=True):
             if name.endswith("_norm"):
                 array = array.astype(np.float32) + config.norm_gain_offset
             yield name, _paired(config, array) if role_of(name) in ("query", "key") else array
 
-    return Use((ends[-1], *shapes[0][1:]), unpack)
+    return Expected((ends[-1], *shapes[0][1:]), unpack)
 
 
 def _paired(config: ModelConfig, matrix: NDArray[Any]) -> NDArray[Any]:
-    """The kernels turn element i of a head with element i + head_size / 2. Where only the start
-    of a head turns, this moves its second half there. Scores do not depend on the order."""
+    """Reorders each head for partial RoPE. The kernels pair element i with i + head_size / 2, so
+    the second half of the rotated elements moves there. Scores do not depend on the order."""
     pairs, half = len(config.attention[0].rope.frequencies), config.head_size // 2
     if pairs == half:
         return matrix
@@ -95,7 +96,7 @@ def _text_name(name: str) -> str:
 
 
 def _index(folder: Path) -> dict[str, str]:
-    """Which file holds each tensor. It is empty for a model in one file."""
+    """Maps each tensor to its file. The map is empty for a model in one file."""
     path = folder / INDEX
     if not path.exists():
         return {}
@@ -108,8 +109,8 @@ def _index(folder: Path) -> dict[str, str]:
     return file_of
 
 
-def _stored_arrays(folder: Path) -> list[Stored]:
-    """In file order, which a mounted bucket serves many times as fast as any other."""
+def _stored_arrays(folder: Path) -> list[StoredArray]:
+    """Lists arrays in file order, because a mounted bucket is far faster at sequential reads."""
     file_of, stored = _index(folder), []
     for path in (folder / name for name in weight_files(folder)):
         file = _open(path)
@@ -118,13 +119,13 @@ def _stored_arrays(folder: Path) -> list[Stored]:
                 header = file.get_slice(name)
                 dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
                 read = functools.partial(_read, file, path, name)
-                stored.append(Stored(name, str(path), tuple(header.get_shape()), dtype, read))
+                stored.append(StoredArray(name, str(path), tuple(header.get_shape()), dtype, read))
     return stored
 
 
 def _open(path: Path) -> Any:
     try:
-        # One read a tensor. A mapped file would be read a page at a time, and count as resident.
+        # Read each tensor in one call. A mapped file is read page by page, and counts as resident.
         return safe_open(path, framework="numpy", backend="pread")
     except (SafetensorError, OSError) as error:
         raise SetupError(

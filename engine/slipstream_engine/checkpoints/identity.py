@@ -1,4 +1,4 @@
-"""One model for a server's life: what its files held when they were first read.
+"""Detects a change to a model's files while a server runs, so that a restart loads the same model.
 
 The small files are checksummed when the model is found. The weights are too large to read twice,
 so they are checksummed as they are loaded, and the supervisor passes the first load's checksums
@@ -20,13 +20,13 @@ _ADVICE = "A server keeps the model that it began with: put that back, or start 
 
 @dataclass
 class ModelIdentity:
-    # The CRC-32 of each small file, by path. None stands for a file that must stay absent.
+    # The CRC-32 of each small file, by path. None means that the file must stay absent.
     files: dict[str, int | None] = field(default_factory=dict)
-    # By a safetensors file or an Orbax folder, a checksum of its arrays. Empty until a load ends.
+    # A checksum of the arrays in each safetensors file or Orbax folder. Empty until a load ends.
     weights: dict[str, int] = field(default_factory=dict)
 
     def add(self, paths: Iterable[str | Path]) -> None:
-        """Call it before the files are read."""
+        """Records the checksums of these files. Call this before reading them."""
         for path in map(str, paths):
             if path not in self.files:
                 self.files[path] = _checksum(path)
@@ -39,12 +39,12 @@ class ModelIdentity:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """For a block that reads the small files."""
+        """Checks the small files before and after a block that reads them."""
         self.check()
         try:
             yield
         except SetupError:
-            self.check()  # A change is then the likely cause.
+            self.check()  # A changed file is the likelier cause, so report that instead.
             raise
         self.check()
 
@@ -58,10 +58,10 @@ class ModelIdentity:
 
     @contextlib.contextmanager
     def loading(self, weight_files: Iterable[str]) -> Iterator[None]:
-        """For a block that reads the weights, which are in these files and folders.
+        """Guards a block that reads the weights from these files and folders.
 
-        A first load has no checksums to go by, and could take half of each of two models. So
-        nothing may write to the files while it lasts.
+        The first load has no checksums to compare with, and could mix two versions of a model. So
+        it fails if anything writes to the files meanwhile.
         """
         watched = [] if self.weights else list(weight_files)
         with self.unchanged():
@@ -85,7 +85,7 @@ def _checksum(path: str) -> int | None:
 
 
 def _versions(locations: Iterable[str]) -> dict[str, object]:
-    """For each file at or below these, something that any write to it changes."""
+    """For each file at or below these locations, a value that any write to it changes."""
     found: dict[str, object] = {}
     for location in locations:
         if in_bucket(location):
@@ -94,9 +94,9 @@ def _versions(locations: Iterable[str]) -> dict[str, object]:
         # The other files at the top of an Orbax folder are the user's, and may be a growing log.
         top = Path(location)
         for path in (top, *(top / name for name in ORBAX_FILES), *top.glob("*/**/*")):
-            with contextlib.suppress(OSError):  # The reader names what is missing.
+            with contextlib.suppress(OSError):  # The checkpoint's reader reports missing files.
                 if path.is_file():
-                    # A copy can keep the time of modification, but not that of the last change.
+                    # A copy can preserve mtime, but not ctime.
                     stat = path.stat()
                     found[str(path)] = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
     return found

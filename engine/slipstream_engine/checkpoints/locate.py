@@ -1,4 +1,4 @@
-"""From the name that a user gives to where the config, the tokenizer and the weights are."""
+"""Resolves a model's name to the locations of its config, tokenizer and weights."""
 
 import dataclasses
 import hashlib
@@ -42,18 +42,18 @@ class Checkpoint:
     format: Format  # "config" has no weights.
     weights: str  # A folder, or for Orbax and our own format perhaps a gs:// one.
     config: Path  # A folder with config.json, or that file alone.
-    tokenizer: Path  # A folder or a file, or just `config` where there is none.
-    generation: Path  # The folder with generation_config.json, or just `config` likewise.
+    tokenizer: Path  # A folder or a file. Equals `config` if there is no tokenizer.
+    generation: Path  # The folder with generation_config.json, or else `config`.
     on_hub: bool = False
     quantization: Quantization = "none"  # As stored.
     rope_order: RopeOrder = "auto"
     skip_tokenizer_init: bool = False
-    token_count: int = 0  # The tokenizer's, without its added tokens, once it has been read.
+    token_count: int = 0  # The tokenizer's size without added tokens, once it is known.
     given: tuple[str, ...] = ()  # The folders and files that the user named for its parts.
     identity: ModelIdentity = field(default_factory=ModelIdentity, compare=False, repr=False)
 
-    def settle(self, options: EngineOptions) -> EngineOptions:
-        """Weights that were stored quantized bring their own recipe."""
+    def resolve(self, options: EngineOptions) -> EngineOptions:
+        """Returns the options with the checkpoint's quantization, if it was stored quantized."""
         if self.quantization == "none":
             return options
         if options.quantization not in ("none", self.quantization):
@@ -66,8 +66,7 @@ class Checkpoint:
 
 
 def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoint:
-    """Fetches only small files, so that a model that cannot be served is refused before
-    gigabytes are downloaded."""
+    """Fetches only small files, so that an unusable model is refused before a large download."""
     if options.skip_tokenizer_init and options.tokenizer:
         raise SetupError(
             f"--skip-tokenizer-init asks for no tokenizer, and --tokenizer for "
@@ -110,7 +109,8 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
     folders = (found.config, config, tokenizer)
     generation = next((folder for folder in folders if (folder / GENERATION).is_file()), config)
     found.identity.add([config_file(config), generation / GENERATION, *text_files(tokenizer)])
-    found.identity.add(x for x in text_files(config) if x.name not in TOKENIZERS)  # For a template.
+    # For the chat template.
+    found.identity.add(x for x in text_files(config) if x.name not in TOKENIZERS)
     if found.format == "huggingface":
         found.identity.add([Path(found.weights, huggingface.INDEX)])
     named = filter(None, (name, options.hf_config_path, options.tokenizer))
@@ -128,7 +128,7 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
 
 
 def weight_locations(checkpoint: Checkpoint) -> list[str]:
-    """The files, or for Orbax the folder."""
+    """The weight files, or for Orbax their folder."""
     if checkpoint.format == "huggingface":
         folder = Path(checkpoint.weights)
         return [str(folder / name) for name in huggingface.weight_files(folder)]
@@ -198,7 +198,7 @@ def _in_store(name: str, location: str) -> Checkpoint | None:
                 found,
                 weights=whole,
                 quantization=manifest.quantization,
-                # One that was stored with no tokenizer is for token ids, unless it is given one.
+                # A checkpoint stored without a tokenizer serves token ids, unless given one.
                 skip_tokenizer_init=set(manifest.files or ()).isdisjoint(TOKENIZERS),
                 identity=identity,
             )
@@ -211,7 +211,7 @@ def _in_store(name: str, location: str) -> Checkpoint | None:
 
 
 def _tokenizer_above(name: str) -> Path | None:
-    """Google's releases have theirs beside the checkpoint's folder."""
+    """Google's releases keep the tokenizer beside the checkpoint's folder."""
     above = os.path.dirname(name.rstrip("/") if in_bucket(name) else str(_local_path(name)))
     if above != "gs:/" and tokenizer_file(folder := _small_files(above)):
         return folder
@@ -255,7 +255,7 @@ def _from_hub(name: str, revision: str | None, files: tuple[str, ...], *, tokeni
 
 
 def _small_files(location: str, names: tuple[str, ...] = (*CONFIG_FILES, *_TEXT_FILES)) -> Path:
-    """A local folder that has them. Copies from a bucket are kept under their content's hash."""
+    """Returns a local folder with these files. Copies from a bucket are cached by content hash."""
     if not in_bucket(location):
         return Path(location)
     store = Store(location)
@@ -269,12 +269,12 @@ def _small_files(location: str, names: tuple[str, ...] = (*CONFIG_FILES, *_TEXT_
             f"cannot keep the files of {location} ({error}); set XDG_CACHE_HOME"
         ) from error
     for name, content in files.items():
-        Store(str(folder)).write(name, content)  # Whole or not at all.
+        Store(str(folder)).write(name, content)  # The write is atomic.
     return folder
 
 
 def _refuse_a_folder_of_checkpoints(name: str, folder: Path) -> None:
-    """Such as a MaxText run, or all that a Gemma download holds."""
+    """Names a checkpoint to pass instead of its parent, such as a MaxText run's folder."""
     inside = (*folder.glob("*/_METADATA"), *folder.glob("*/items"), *folder.glob("*/*/items"))
     if found := [path.parent for path in inside]:
         latest = max(found, key=lambda path: (len(path.name), path.name))

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints.rope_order import in_halves, sampled_layers
 from slipstream_engine.checkpoints.tensors import (
-    Named,
-    Stored,
-    Use,
+    Expected,
+    NamedArray,
+    StoredArray,
     read_tensors,
     vocab_rows,
     without,
@@ -28,13 +28,13 @@ _ROOTS = ("params/params/", "params/", "model/", "base/")
 _TRAINING = ("step", "opt_state/", "optimizer/", "nnx_aux/", "reference_model/")
 
 
-def is_maxtext(stored: Sequence[Stored]) -> bool:
+def is_maxtext(stored: Sequence[StoredArray]) -> bool:
     return any(_EMBEDDING in array.name for array in stored)
 
 
 def read_maxtext(
-    where: str, stored: Sequence[Stored], config: ModelConfig, rope_order: RopeOrder
-) -> Iterator[Named]:
+    where: str, stored: Sequence[StoredArray], config: ModelConfig, rope_order: RopeOrder
+) -> Iterator[NamedArray]:
     _check(where, stored, config)
     stored = [
         array._replace(name=_short_name(array.name))
@@ -43,39 +43,39 @@ def read_maxtext(
     ]
     gemma, rows = config.family == "gemma", vocab_rows(config, stored, _EMBEDDING)
 
-    def embedding(array: NDArray[Any]) -> Iterator[Named]:
+    def embedding(array: NDArray[Any]) -> Iterator[NamedArray]:
         array = array[: config.vocab_size]
         yield "embedding", array.astype(np.float32) / config.embedding_scale if gemma else array
 
-    def of_layers(role: str, index: int | None, array: NDArray[Any]) -> Iterator[Named]:
+    def of_layers(role: str, index: int | None, array: NDArray[Any]) -> Iterator[NamedArray]:
         layers = enumerate(array.swapaxes(0, 1)) if index is None else [(index, array)]
         for layer, kernel in layers:
             yield plain_name(role, layer), _plain(config, role, kernel)
 
     uses = {
-        _EMBEDDING: Use((rows, config.width), embedding),
-        "decoder/decoder_norm/scale": Use((config.width,), lambda x: [("final_norm", x)]),
+        _EMBEDDING: Expected((rows, config.width), embedding),
+        "decoder/decoder_norm/scale": Expected((config.width,), lambda x: [("final_norm", x)]),
     }
-    # Without a head of its own, a setting of the run decides whether the logits are scaled. The
-    # tree does not show it, so that is taken only from Gemma.
+    # With a tied head, a training setting decides whether the logits are scaled. The checkpoint
+    # does not record that setting, so only Gemma, where it is known, may lack a head.
     if not gemma:
-        uses["decoder/logits_dense/kernel"] = Use(
+        uses["decoder/logits_dense/kernel"] = Expected(
             (config.width, rows), lambda x: [("head", x.T[: config.vocab_size])]
         )
     scanned = not any(array.name.startswith("decoder/layers_0/") for array in stored)
-    first = set()  # These show RoPE's order, which must be known before any of them is passed on.
+    first = set()  # Read first, because RoPE's order is detected from them before any is yielded.
     for role, (path, shape) in _layer_arrays(config).items():
         for index in [None] if scanned else range(config.layers):
             name = f"decoder/layers{'' if scanned else f'_{index}'}/{path}"
             whole = (shape[0], config.layers, *shape[1:]) if scanned else shape
-            uses[name] = Use(whole, functools.partial(of_layers, role, index))
+            uses[name] = Expected(whole, functools.partial(of_layers, role, index))
             if role in ("query", "key") and (scanned or index in sampled_layers(config)):
                 first.add(name)
     tensors = read_tensors(where, stored, uses, first)
     return without_tied_head(config, where, in_halves(where, config, rope_order, tensors))
 
 
-def _check(where: str, stored: Sequence[Stored], config: ModelConfig) -> None:
+def _check(where: str, stored: Sequence[StoredArray], config: ModelConfig) -> None:
     if config.family not in _FAMILIES:
         raise SetupError(
             f"{where} is a MaxText checkpoint, which can be read for {', '.join(_FAMILIES)} "
@@ -94,7 +94,7 @@ def _check(where: str, stored: Sequence[Stored], config: ModelConfig) -> None:
 
 
 def _short_name(name: str) -> str:
-    """The same for a weight, whichever version of MaxText saved it."""
+    """Normalizes a weight's name across the versions of MaxText."""
     root = next((root for root in _ROOTS if name.startswith(root)), "")
     parts = name.removeprefix(root).removesuffix("/value").split("/")
     if parts[:2] == ["decoder", "layers"] and "".join(parts[2:3]).isdecimal():
@@ -103,7 +103,7 @@ def _short_name(name: str) -> str:
 
 
 def _layer_arrays(config: ModelConfig) -> dict[str, tuple[str, Shape]]:
-    """By role, the path and the shape. Scanning adds the layers as a second axis."""
+    """Each role's path and shape. A scanned checkpoint adds the layers as a second axis."""
     width, head = config.width, config.head_size
     norms = ("pre_self_attention_layer_norm", "post_self_attention_layer_norm")
     if config.family == "gemma":

@@ -1,4 +1,4 @@
-"""Any checkpoint as a stream of plain tensors, in the recipe that is wanted."""
+"""Reads any checkpoint as a stream of plain tensors, quantized as the options ask."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,7 @@ from slipstream_engine.checkpoints import converted, gemma, huggingface, maxtext
 from slipstream_engine.checkpoints.dummy import read_dummy
 from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights, weight_locations
 from slipstream_engine.checkpoints.store import Store
-from slipstream_engine.checkpoints.tensors import Checksums, Named
+from slipstream_engine.checkpoints.tensors import Checksums, NamedArray
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import Dtype, EngineOptions
@@ -37,7 +37,7 @@ def read_checkpoint(
         if not dummy:
             floats = tensor.values if tensor.scales is None else tensor.scales
             _check_finite(f"{checkpoint.name}: {name}", floats, options.dtype)
-        del values  # Or it would stay in memory while the next is read.
+        del values  # Free the unquantized array before the next one is read.
         yield name, tensor
 
 
@@ -63,11 +63,11 @@ def _as_stored(
 
 def _unquantized(
     checkpoint: Checkpoint, config: ModelConfig, checksums: Checksums
-) -> Iterator[Named]:
+) -> Iterator[NamedArray]:
     where = checkpoint.weights
     if checkpoint.format == "huggingface":
         return huggingface.read_huggingface(Path(where), config, checksums)
-    stored = checksums.taken_of(Store(where).arrays())
+    stored = checksums.wrap(Store(where).arrays())
     if maxtext.is_maxtext(stored):
         return maxtext.read_maxtext(where, stored, config, checkpoint.rope_order)
     if not gemma.is_gemma(stored):
@@ -91,8 +91,8 @@ def _check_finite(name: str, array: NDArray[Any], served_as: Dtype) -> None:
 def _largest_magnitude(array: NDArray[Any]) -> Any:
     """The largest magnitude in float32, or NaN.
 
-    Without its sign, a float's bits order it as they would an integer, with NaN above infinity.
-    NumPy finds the largest of integers many times as fast as of 16-bit floats, and with no copy.
+    Without the sign bit, floats sort like their bits as integers, with NaN above infinity. NumPy
+    finds the maximum of integers far faster than that of 16-bit floats, and makes no copy.
     """
     signed, unsigned = (np.dtype(f"{kind}{array.itemsize}") for kind in "iu")
     negative = int(array.view(unsigned).max()) & np.iinfo(signed).max

@@ -1,4 +1,4 @@
-"""Finds from trained weights which elements of a head RoPE turns together.
+"""Detects from trained weights which elements of a head RoPE rotates as a pair.
 
 MaxText's converters write either order, and a tree does not record which.
 """
@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine.checkpoints.tensors import Named
+from slipstream_engine.checkpoints.tensors import NamedArray
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig, plain_name, role_of
 from slipstream_engine.options import RopeOrder
 
 log = logging.getLogger(__name__)
 
-_LAYERS = 8  # The first ones, which are held in memory until the order is known.
-_SURE = 6  # Standard deviations. Chance gives as many once in a billion.
+_LAYERS = 8  # The first layers, which are held in memory until the order is known.
+_MIN_Z_SCORE = 6  # Standard deviations. Chance reaches this once in a billion.
 
 
 def sampled_layers(config: ModelConfig) -> range:
@@ -27,15 +27,15 @@ def sampled_layers(config: ModelConfig) -> range:
 
 
 def in_halves(
-    where: str, config: ModelConfig, given: RopeOrder, tensors: Iterator[Named]
-) -> Iterator[Named]:
-    """The tensors in our order. The queries and keys of `sampled_layers` should come first."""
+    where: str, config: ModelConfig, given: RopeOrder, tensors: Iterator[NamedArray]
+) -> Iterator[NamedArray]:
+    """Yields the tensors in "halves" order. Queries and keys of `sampled_layers` come first."""
     pairs = [(plain_name("query", x), plain_name("key", x)) for x in sampled_layers(config)]
     held: dict[str, NDArray[Any]] = {}
     while not all(name in held for pair in pairs for name in pair):
         held.update([next(tensors)])
     votes = np.concatenate([_votes(config, held[query], held[key]) for query, key in pairs], axis=1)
-    order = _settle(where, config, given, _order_of(votes))
+    order = _choose_order(where, config, given, _order_of(votes))
     released = ((name, held.pop(name)) for name in list(held))
     for name, array in itertools.chain(released, tensors):
         if order == "interleaved" and role_of(name) in ("query", "key"):
@@ -45,7 +45,7 @@ def in_halves(
 
 
 def _votes(config: ModelConfig, query: NDArray[Any], key: NDArray[Any]) -> NDArray[np.int8]:
-    """[2, votes] of 1, 0 or -1, for halves and for interleaved. A wrong order's sum to about zero.
+    """Returns [2, votes] of 1, 0 or -1, for halves and interleaved. A wrong order sums to about 0.
 
     A head that prefers some distance has learnt keys that are its queries, turned within each
     pair. That makes q[a]·k[b] - q[b]·k[a] large for the rows a and b of a pair. Each vote compares
@@ -70,12 +70,12 @@ def _votes(config: ModelConfig, query: NDArray[Any], key: NDArray[Any]) -> NDArr
 
 def _order_of(votes: NDArray[np.int8]) -> RopeOrder | None:
     halves, interleaved = votes.sum(axis=1) / np.sqrt(max(votes.shape[1], 1))
-    if halves >= max(_SURE, 2 * interleaved):
+    if halves >= max(_MIN_Z_SCORE, 2 * interleaved):
         return "halves"
-    return "interleaved" if interleaved >= max(_SURE, 2 * halves) else None
+    return "interleaved" if interleaved >= max(_MIN_Z_SCORE, 2 * halves) else None
 
 
-def _settle(
+def _choose_order(
     where: str, config: ModelConfig, given: RopeOrder, found: RopeOrder | None
 ) -> RopeOrder:
     if found and given not in ("auto", found):

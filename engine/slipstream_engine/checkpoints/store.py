@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from slipstream_engine.checkpoints.tensors import Stored
+from slipstream_engine.checkpoints.tensors import StoredArray
 from slipstream_engine.errors import SetupError
 
 ORBAX_FILES = ("_METADATA", "manifest.ocdbt")  # A checkpoint has either, or both.
@@ -23,7 +23,7 @@ def in_bucket(location: str) -> bool:
 
 class Store:
     def __init__(self, location: str) -> None:
-        import tensorstore  # Late: most models never need it.
+        import tensorstore  # Imported late, because most models never need it.
 
         self.location = location.rstrip("/")
         self._library: Any = tensorstore
@@ -47,12 +47,12 @@ class Store:
             self._files.write(name, None).result()
 
     def names(self) -> list[str]:
-        """At any depth. A bucket that denies access seems empty, so `read` something first."""
+        """Lists files recursively. A bucket that denies access seems empty, so `read` first."""
         with self._errors("list"):
             return sorted(key.decode() for key in self._files.list().result())
 
     def generations(self) -> dict[str, bytes]:
-        """By name, what every write to a file changes."""
+        """Each file's generation, which every write to the file changes."""
         names = self.names()
         with self._errors("list"):
             asked = {name: self._files.read(name, byte_range=slice(0, 0)) for name in names}
@@ -61,8 +61,8 @@ class Store:
     def is_orbax(self) -> bool:
         return any(self.read(name) is not None for name in ORBAX_FILES)
 
-    def arrays(self) -> list[Stored]:
-        """Those of the Orbax checkpoint here, each named by its path in the tree.
+    def arrays(self) -> list[StoredArray]:
+        """Lists the arrays of the Orbax checkpoint here, each named by its path in the tree.
 
         Orbax's own reader would go through the whole tree's metadata again for every array.
         """
@@ -70,7 +70,7 @@ class Store:
             base = self._files
             if self.read("manifest.ocdbt") is not None:
                 base = self._library.KvStore.open({"driver": "ocdbt", "base": self._spec}).result()
-            # Older versions of Orbax left out chunks of zeros. With any other, a gap is damage.
+            # Older versions of Orbax omitted chunks of zeros. Otherwise a missing chunk is damage.
             metadata = json.loads(self.read("_METADATA") or "{}")
             if not isinstance(metadata, dict):
                 raise ValueError("_METADATA is not a JSON object")
@@ -85,7 +85,7 @@ class Store:
                     opening[name] = self._library.open(spec, kvstore=base / f"{name}/", read=True)
             opened = {name: future.result() for name, future in opening.items()}
         return [
-            Stored(
+            StoredArray(
                 name=name.replace(".", "/"),
                 file=self.location,
                 shape=tuple(array.shape),

@@ -1,4 +1,4 @@
-"""What every format's reader shares: hold the stored arrays against the config, then read them."""
+"""Shared by every format's reader: checks the stored arrays against the config, then reads them."""
 
 import functools
 import hashlib
@@ -17,13 +17,13 @@ from slipstream_engine.platform.progress import with_progress
 
 log = logging.getLogger(__name__)
 
-Named = tuple[str, NDArray[Any]]  # A plain name, and its array.
+NamedArray = tuple[str, NDArray[Any]]  # A plain name, and its array.
 
 _FLOATS = ("bfloat16", "float16", "float32")
 _VOCAB_PADDING = 128  # Google's Gemma 1 and 2 have 256,128 rows for their 256,000 tokens.
 
 
-class Stored(NamedTuple):
+class StoredArray(NamedTuple):
     """An array in a checkpoint, not yet read."""
 
     name: str
@@ -33,11 +33,11 @@ class Stored(NamedTuple):
     read: Callable[[], NDArray[Any]]
 
 
-class Use(NamedTuple):
-    """What a stored array must be, and the plain tensors that it holds."""
+class Expected(NamedTuple):
+    """The shape and dtypes that a stored array must have, and how to unpack it to plain tensors."""
 
     shape: Shape
-    unpack: Callable[[NDArray[Any]], Iterable[Named]]
+    unpack: Callable[[NDArray[Any]], Iterable[NamedArray]]
     dtypes: tuple[str, ...] = _FLOATS
 
 
@@ -46,13 +46,13 @@ def checksum(array: NDArray[Any]) -> int:
 
 
 class Checksums:
-    """Of arrays as they are read. Each is taken on a thread, while the array is being packed."""
+    """Checksums arrays as they are read, on a thread that overlaps with their packing."""
 
     def __init__(self, thread: ThreadPoolExecutor) -> None:
         self._thread = thread
-        self._taken: list[tuple[Stored, Future[int]]] = []
+        self._taken: list[tuple[StoredArray, Future[int]]] = []
 
-    def taken_of(self, stored: Iterable[Stored]) -> list[Stored]:
+    def wrap(self, stored: Iterable[StoredArray]) -> list[StoredArray]:
         return [array._replace(read=functools.partial(self._read, array)) for array in stored]
 
     def by_file(self) -> dict[str, int]:
@@ -62,20 +62,23 @@ class Checksums:
             found[array.file] = zlib.crc32(line.encode(), found.get(array.file, 0))
         return found
 
-    def _read(self, array: Stored) -> NDArray[Any]:
+    def _read(self, array: StoredArray) -> NDArray[Any]:
         if self._taken:
-            self._taken[-1][1].result()  # Or arrays could pile up in memory.
+            self._taken[-1][1].result()  # Wait, so that arrays cannot pile up in memory.
         content = array.read()
         self._taken.append((array, self._thread.submit(checksum, content)))
         return content
 
 
 def read_tensors(
-    where: str, stored: Sequence[Stored], uses: Mapping[str, Use], first: Container[str] = ()
-) -> Iterator[Named]:
-    """Those named in `first`, and then the rest in the order of `stored`.
+    where: str,
+    stored: Sequence[StoredArray],
+    uses: Mapping[str, Expected],
+    first: Container[str] = (),
+) -> Iterator[NamedArray]:
+    """Reads the arrays named in `first`, and then the rest in the order of `stored`.
 
-    All that can be wrong with a header is found before any reading.
+    Every name, shape and dtype is checked before any array is read.
     """
     for array in stored:
         use = uses.get(array.name)
@@ -97,20 +100,21 @@ def read_tensors(
             f"{extra[0].file} holds {_first_of([array.name for array in extra])}, "
             "for which the config has no place"
         )
-    for array in with_progress(
-        sorted(stored, key=lambda x: x.name not in first), "Loading weights"
-    ):
+    in_order = sorted(stored, key=lambda array: array.name not in first)
+    for array in with_progress(in_order, "Loading weights"):
         yield from uses[array.name].unpack(array.read())
 
 
-def without(stored: Sequence[Stored], prefixes: tuple[str, ...], what: str) -> list[Stored]:
+def without(
+    stored: Sequence[StoredArray], prefixes: tuple[str, ...], what: str
+) -> list[StoredArray]:
     """Leaves out, with a notice, arrays that play no part in generating text."""
     if count := sum(array.name.startswith(prefixes) for array in stored):
         log.info("Leaving out %d arrays of %s", count, what)
     return [array for array in stored if not array.name.startswith(prefixes)]
 
 
-def vocab_rows(config: ModelConfig, stored: Sequence[Stored], embedding: str) -> int:
+def vocab_rows(config: ModelConfig, stored: Sequence[StoredArray], embedding: str) -> int:
     """How many rows to expect of an embedding that may be padded."""
     padded = config.vocab_size + _VOCAB_PADDING
     if not any(array.name == embedding and array.shape[:1] == (padded,) for array in stored):
@@ -119,8 +123,10 @@ def vocab_rows(config: ModelConfig, stored: Sequence[Stored], embedding: str) ->
     return padded
 
 
-def without_tied_head(config: ModelConfig, where: str, tensors: Iterable[Named]) -> Iterator[Named]:
-    """For a checkpoint that stores a head. If the config ties it, it must be the embedding."""
+def without_tied_head(
+    config: ModelConfig, where: str, tensors: Iterable[NamedArray]
+) -> Iterator[NamedArray]:
+    """Drops a stored head that the config ties, after checking that it equals the embedding."""
     digests = set()
     for name, array in tensors:
         if config.tied_head and name in ("embedding", "head"):

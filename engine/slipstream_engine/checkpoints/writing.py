@@ -1,4 +1,4 @@
-"""Writes a converted checkpoint, whole or not at all."""
+"""Writes a converted checkpoint atomically."""
 
 import logging
 import zlib
@@ -35,23 +35,22 @@ def write_converted(
     *,
     overwrite: bool,
 ) -> int:
-    """Gives the bytes of weights that it wrote."""
-    jax.config.update("jax_platforms", "cpu")  # Orbax starts JAX, which must take no chip.
-    options = checkpoint.settle(options)
+    """Returns the size of the written weights in bytes."""
+    jax.config.update("jax_platforms", "cpu")  # Orbax starts JAX, which must not claim a chip.
+    options = checkpoint.resolve(options)
     tensors = read_checkpoint(checkpoint, read_config(checkpoint.config), options)
     sizes: list[int] = []
     checksums: dict[str, int] = {}
     try:
         with staging(out, _inputs(checkpoint), overwrite=overwrite) as folder:
             for arrays in _parts(tensors):
-                # On a thread, so that Ctrl-C waits for Orbax's writers before their folder goes.
+                # Save on a thread, so that Ctrl-C waits for Orbax before the folder is deleted.
+                part = folder / converted.part_folder(len(sizes))
                 with ThreadPoolExecutor(1) as thread:
-                    thread.submit(
-                        _save, folder / converted.part_folder(len(sizes)), arrays
-                    ).result()
+                    thread.submit(_save, part, arrays).result()
                 checksums |= {path: checksum(array) for path, array in arrays.items()}
                 sizes.append(sum(array.nbytes for array in arrays.values()))
-            store = Store(str(folder))  # Its writes reach the disk before the old files go.
+            store = Store(str(folder))  # It syncs its writes before the old files are deleted.
             for name, content in small_files.items():
                 store.write(name, content)
             manifest = converted.Manifest(
@@ -69,7 +68,7 @@ def write_converted(
 
 
 def _inputs(checkpoint: Checkpoint) -> list[str]:
-    """The files count as well as their folders, since each may be a link that leads elsewhere."""
+    """All that the conversion reads. Files are listed too, because each may be a symlink."""
     files = [path for path, crc in checkpoint.identity.files.items() if crc is not None]
     return [*checkpoint.given, checkpoint.weights, *weight_locations(checkpoint), *files]
 
@@ -85,7 +84,7 @@ def _parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, NDArray[
 
 
 def _save(folder: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    import orbax.checkpoint as orbax  # Late: it takes seconds, and a refusal should not.
+    import orbax.checkpoint as orbax  # Imported late, so that a refusal does not wait for it.
 
     logging.getLogger("absl").setLevel(logging.ERROR)
     tree: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""What the decoder asks of a device. Every shape here is that of one shard."""
+"""The kernels that the decoder needs from a device. Every shape here is that of one shard."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -21,7 +21,7 @@ class Matrix:
     scales: jax.Array | None
     recipe: Quantization = field(metadata={"static": True})
     outputs: int = field(metadata={"static": True})
-    inputs: int = field(metadata={"static": True})  # Filled up to whole groups.
+    inputs: int = field(metadata={"static": True})  # Padded to whole quantization groups.
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,19 @@ def rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
 
 
 @dataclass(frozen=True)
-class Gate:
+class GatedActivation:
     """activation(the first half of a row) * its second half."""
 
     activation: Literal["silu", "gelu_tanh"]
 
 
-# What happens to a matmul's input first. It is part of the call so that a kernel can do it in the
-# pass that rounds the row.
-Prologue = RmsNorm | Gate | None
+# An operation on a matmul's input. It is part of the call so that a kernel can fuse it with the
+# quantization of the activations.
+Prologue = RmsNorm | GatedActivation | None
 
 
 class Rotation(NamedTuple):
-    """RoPE in Hugging Face's order: element i of a head turns with element i + head_size / 2."""
+    """RoPE in Hugging Face's order: element i of a head pairs with element i + head_size / 2."""
 
     cos: jax.Array  # [tokens, head_size / 2]
     sin: jax.Array  # [tokens, head_size / 2]
@@ -65,7 +65,7 @@ class Spans(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """One layer's cache, with a page at each first index. Kernels choose the other axes."""
+    """One layer's KV cache. The first axis is the page, and the kernels choose the others."""
 
     entries: Any  # Keys and values.
     scales: Any  # For int8 entries, a float32 for each token's key and value in each head; or None.
@@ -92,7 +92,7 @@ class Kernels(Protocol):
 
     @property
     def min_rows(self) -> int:
-        """Fewer rows than this take as long, so they need no program of their own."""
+        """The smallest bucket worth compiling, because fewer rows take as long."""
 
     def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
         """The types of the arrays that `pack` gives."""
@@ -104,7 +104,7 @@ class Kernels(Protocol):
         """The type of one page of one layer's cache."""
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
-        """Memory for pages. It may hold anything, NaN included."""
+        """Allocates memory for pages. It is uninitialized, and may hold NaN."""
 
     def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
         """Rows [tokens] of an embedding, as activations [tokens, inputs]. It is never int4."""

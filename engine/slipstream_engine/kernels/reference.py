@@ -1,5 +1,4 @@
-"""Every kernel in plain XLA: what the others are tested against, and the path on a GPU or
-on a TPU whose Pallas kernel fails."""
+"""Every kernel in plain XLA: the reference for tests, the GPU's path, and a TPU's fallback."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from slipstream_engine.kernels import reference_attention
 from slipstream_engine.kernels.interface import (
-    Gate,
+    GatedActivation,
     Matrix,
     Pages,
     Prologue,
@@ -28,7 +27,7 @@ from slipstream_engine.quantization import GROUP, HADAMARD, Tensor
 @dataclass(frozen=True)
 class ReferenceKernels:
     dtype: np.dtype[Any]  # Of activations and the cache.
-    int4_dtype: Any = field(default=jnp.int4, kw_only=True)  # What holds an int4 weight.
+    int4_dtype: Any = field(default=jnp.int4, kw_only=True)  # The dtype that stores an int4 weight.
 
     name = "reference"
     min_rows = 1
@@ -99,13 +98,13 @@ def rotate(x: jax.Array) -> jax.Array:
     # Two blocks at once fill a TPU's lanes.
     rotation = np.kron(np.eye(1 if x.shape[1] % (2 * len(HADAMARD)) else 2), HADAMARD)
     blocks = x.reshape(len(x), -1, len(rotation))
-    turned = reference_attention.multiply("rbi,ij->rbj", blocks, jnp.asarray(rotation, x.dtype))
-    return turned.astype(x.dtype).reshape(x.shape)
+    rotated = reference_attention.multiply("rbi,ij->rbj", blocks, jnp.asarray(rotation, x.dtype))
+    return rotated.astype(x.dtype).reshape(x.shape)
 
 
 def _multiply(x: jax.Array, matrix: Matrix) -> jax.Array:
-    # The same numbers, but for one float32 row XLA on CPU widens the weights as it reads
-    # them. Otherwise it writes a widened copy first, which takes many times as long.
+    # For a single float32 row, XLA on CPU widens the weights as it reads them. With any other
+    # operands it first writes a widened copy, which is many times slower. The result is the same.
     operands = jnp.float32 if len(x) == 1 else x.dtype
     product = reference_attention.multiply(
         "ri,oi->ro", x.astype(operands), matrix.values.astype(operands)
@@ -132,7 +131,7 @@ def _apply(prologue: Prologue, x: jax.Array) -> jax.Array:
     match prologue:
         case RmsNorm(gain, epsilon):
             return rms_norm(x, gain, epsilon)
-        case Gate(activation):
+        case GatedActivation(activation):
             gate, up = jnp.split(x, 2, axis=-1)
             if activation == "gelu_tanh":
                 return jax.nn.gelu(gate, approximate=True) * up

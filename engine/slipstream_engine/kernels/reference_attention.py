@@ -1,8 +1,8 @@
 """Ragged paged attention in plain XLA.
 
-The blocks of keys that the decodes can see are laid end to end, and each turn of one loop takes a
-fixed number of them. Another loop takes the longer spans, a tile of queries and a block at a time.
-So the work follows the contexts in use, and the scratch memory does not depend on them.
+The blocks of keys that the decodes can see are concatenated, and each iteration of one loop takes a
+fixed number of them. Another loop takes the longer spans, one tile of queries and one block at a
+time. So the work grows with the contexts in use, while the scratch memory stays fixed.
 """
 
 from typing import NamedTuple
@@ -15,19 +15,19 @@ from jax import lax
 from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
 from slipstream_engine.kernels.reference_blocking import XlaBlocking, choose_xla_blocking
 
-_LOWEST = np.finfo(np.float32).min  # It is finite, so that two of them have a difference.
+_LOWEST = np.finfo(np.float32).min  # Finite, because -inf minus -inf would be NaN.
 
 
 class _Sums(NamedTuple):
-    """A softmax over some of the keys, in float32. The leading axes are those of the queries."""
+    """The state of an online softmax, in float32. The leading axes are those of the queries."""
 
     peak: jax.Array  # [..., 1] the highest score
-    total: jax.Array  # [..., 1] of the weights, relative to the peak's
-    mixed: jax.Array  # [..., head] the values, summed with those weights
+    total: jax.Array  # [..., 1] the sum of exp(score - maximum)
+    output: jax.Array  # [..., head] the values, summed with the same weights
 
 
 def multiply(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    """Every product of the model, summed in float32."""
+    """An einsum that accumulates in float32. Every matmul of the model uses it."""
     # Accelerators multiply float32 at the precision of bfloat16 unless told otherwise.
     precision = "highest" if left.dtype == jnp.float32 else "default"
     return jnp.einsum(
@@ -55,18 +55,18 @@ def attend(
     rotation = Rotation(rotation.cos[:, None], rotation.sin[:, None])
     pages = _write(pages, jnp.hstack([rotate(keys, rotation), values]), spans)
     queries = rotate(queries, rotation).reshape(tokens, kv_heads, -1, head_size)
-    mixed = _attend_decodes(queries, pages, spans, scoring, blocking)
+    output = _attend_decodes(queries, pages, spans, scoring, blocking)
     if tokens > 1:
-        mixed = _attend_chunks(queries, pages, spans, scoring, blocking, mixed)
-    return mixed.reshape(tokens, -1), pages
+        output = _attend_chunks(queries, pages, spans, scoring, blocking, output)
+    return output.reshape(tokens, -1), pages
 
 
 def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
     """Applies RoPE to [..., head]."""
     low, high = jnp.split(heads, 2, axis=-1)
     cos, sin = rotation
-    turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-    return turned.astype(heads.dtype)
+    rotated = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    return rotated.astype(heads.dtype)
 
 
 def quantize_heads(heads: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -77,7 +77,7 @@ def quantize_heads(heads: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _write(pages: Pages, heads: jax.Array, spans: Spans) -> Pages:
-    """Stores [tokens, 2 * kv_heads, head]. Padding is aimed past the end, and lost."""
+    """Stores [tokens, 2 * kv_heads, head]. Padding gets an out-of-range page, and is dropped."""
     page_count, page_size = pages.entries.shape[:2]
     token = jnp.arange(len(heads))
     span = jnp.sum(token[:, None] >= spans.starts[1:-1], axis=1)  # [tokens]
@@ -102,18 +102,18 @@ def _attend_decodes(
     scoring: Scoring,
     blocking: XlaBlocking,
 ) -> jax.Array:
-    """Like the queries, with the spans of one token filled in and zeros elsewhere."""
+    """Attends for the spans of one token. Returns the queries' shape, with zeros elsewhere."""
     size, each = blocking.decode_block, blocking.decode_blocks
     first, lengths = spans.starts[:-1], jnp.diff(spans.starts)  # [spans]
     is_decode = lengths == 1
     visible = jnp.where(is_decode, spans.positions[first] + 1, 0)
     oldest = _oldest(visible, scoring) // size
-    # A longer span gets one empty block, so that a turn's blocks are of consecutive spans.
+    # A longer span gets one empty block, so that each iteration covers consecutive spans.
     counts = jnp.where(is_decode, -(-visible // size) - oldest, lengths > 0)
     ends = jnp.cumsum(counts)
 
-    def add_turn(turn: jax.Array, sums: _Sums) -> _Sums:
-        index = turn * each + jnp.arange(each)
+    def add_blocks(iteration: jax.Array, sums: _Sums) -> _Sums:
+        index = iteration * each + jnp.arange(each)
         span = jnp.sum(index[:, None] >= ends[:-1], axis=1)  # [each]
         block = oldest[span] + index - (ends - counts)[span]
         own = _attend_blocks(
@@ -129,11 +129,12 @@ def _attend_decodes(
         pairs = zip(sums, after, strict=True)
         return _Sums(*(lax.dynamic_update_slice_in_dim(*pair, span[0], 0) for pair in pairs))
 
-    turns = -(-jnp.where(is_decode, ends, 0).max() // each)
-    sums = lax.fori_loop(0, turns, add_turn, _no_sums((len(first) + each, 1, *queries.shape[1:])))
-    mixed = _result(sums)[: len(first), 0].astype(queries.dtype)
+    iterations = -(-jnp.where(is_decode, ends, 0).max() // each)
+    empty = _no_sums((len(first) + each, 1, *queries.shape[1:]))
+    sums = lax.fori_loop(0, iterations, add_blocks, empty)
+    output = _result(sums)[: len(first), 0].astype(queries.dtype)
     target = jnp.where(is_decode, first, len(queries))
-    return jnp.zeros_like(queries).at[target].set(mixed, mode="drop")
+    return jnp.zeros_like(queries).at[target].set(output, mode="drop")
 
 
 def _attend_chunks(
@@ -142,14 +143,14 @@ def _attend_chunks(
     spans: Spans,
     scoring: Scoring,
     blocking: XlaBlocking,
-    mixed: jax.Array,  # Like the queries.
+    output: jax.Array,  # The decodes' results, in the shape of the queries.
 ) -> jax.Array:
-    """Fills in the spans of more than one token."""
+    """Adds the results for the spans of more than one token."""
     size, lengths = blocking.chunk_block, jnp.diff(spans.starts)  # [spans]
     tiles = jnp.where(lengths > 1, -(-lengths // blocking.tile), 0)
     tile_ends = jnp.cumsum(tiles)
 
-    def attend_tile(tile: jax.Array, mixed: jax.Array) -> jax.Array:
+    def attend_tile(tile: jax.Array, output: jax.Array) -> jax.Array:
         span = jnp.sum(tile >= tile_ends)
         first = spans.starts[span] + (tile - tile_ends[span] + tiles[span]) * blocking.tile
         token = first + jnp.arange(blocking.tile)
@@ -165,10 +166,10 @@ def _attend_chunks(
         blocks = (_oldest(visible[0], scoring) // size, -(-visible.max() // size))
         out = _result(lax.fori_loop(*blocks, add_block, _no_sums(own.shape)))[0]
         target = jnp.where(inside, token, len(queries))
-        return mixed.at[target].set(out.astype(mixed.dtype), mode="drop")
+        return output.at[target].set(out.astype(output.dtype), mode="drop")
 
-    mixed = lax.fori_loop(0, tile_ends[-1], attend_tile, mixed)
-    return mixed
+    output = lax.fori_loop(0, tile_ends[-1], attend_tile, output)
+    return output
 
 
 def _oldest(visible: jax.Array, scoring: Scoring) -> jax.Array:
@@ -211,8 +212,8 @@ def _attend_blocks(
     scores = jnp.where(seen, scores, -jnp.inf)
     peak = jnp.maximum(scores.max(axis=-1, keepdims=True), _LOWEST)
     weights = jnp.exp(scores - peak)
-    mixed = multiply("nqkgs,nskd->nqkgd", (weights * value_scales).astype(queries.dtype), values)
-    return _Sums(peak, weights.sum(axis=-1, keepdims=True), mixed)
+    output = multiply("nqkgs,nskd->nqkgd", (weights * value_scales).astype(queries.dtype), values)
+    return _Sums(peak, weights.sum(axis=-1, keepdims=True), output)
 
 
 def _no_sums(shape: tuple[int, ...]) -> _Sums:
@@ -223,7 +224,7 @@ def _no_sums(shape: tuple[int, ...]) -> _Sums:
 def _joined(one: _Sums, other: _Sums) -> _Sums:
     peak = jnp.maximum(one.peak, other.peak)
     a, b = jnp.exp(one.peak - peak), jnp.exp(other.peak - peak)
-    return _Sums(peak, a * one.total + b * other.total, a * one.mixed + b * other.mixed)
+    return _Sums(peak, a * one.total + b * other.total, a * one.output + b * other.output)
 
 
 def _by_span(blocks: _Sums, span: jax.Array) -> _Sums:
@@ -232,10 +233,10 @@ def _by_span(blocks: _Sums, span: jax.Array) -> _Sums:
     is_own = (span == jnp.arange(len(span))[:, None])[..., None, None, None, None]
     peak = jnp.where(is_own, blocks.peak, _LOWEST).max(axis=1)
     weight = jnp.exp(blocks.peak - peak.at[span].get(mode="clip"))
-    total, mixed = (jnp.where(is_own, weight * x, 0).sum(axis=1) for x in blocks[1:])
-    return _Sums(peak, total, mixed)
+    total, output = (jnp.where(is_own, weight * x, 0).sum(axis=1) for x in blocks[1:])
+    return _Sums(peak, total, output)
 
 
 def _result(sums: _Sums) -> jax.Array:
     # A query that sees anything has a total of at least 1, the weight of its peak.
-    return sums.mixed / jnp.maximum(sums.total, 1)
+    return sums.output / jnp.maximum(sums.total, 1)

@@ -1,12 +1,12 @@
-"""How the XLA attention cuts up a step, which bounds its memory and sets its price."""
+"""The block sizes of the XLA attention, which bound its memory and determine its cost."""
 
 from dataclasses import dataclass
 
 _QUERY_TILE = 128
-# A decode wastes the rest of its last block, so its blocks are small and many go at once.
+# A decode wastes the rest of its last block, so its blocks are small and are batched.
 _DECODE_KEYS, _CHUNK_KEYS = 128, 512
 _MIN_DECODE_BLOCKS, _MAX_DECODE_BLOCKS = 8, 64
-_MAX_GATHERED = 8 * 2**20  # Elements of the cache in one turn, unless one block has more.
+_MAX_GATHERED = 8 * 2**20  # Cache elements per iteration, unless one block has more.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +17,12 @@ class XlaBlocking:
     page: int  # Keys in a page,
     decode_block: int  # in a block of a decode's context,
     chunk_block: int  # and in a block of a longer span's.
-    decode_blocks: int  # One turn takes so many, of whichever sequences come next.
-    tile: int  # A longer span's queries in one turn.
+    decode_blocks: int  # Decode blocks per iteration, from consecutive sequences.
+    tile: int  # A longer span's queries per iteration.
 
     @property
     def scratch_bytes(self) -> int:
-        """An upper estimate for one turn, with every array in float32 and none fused away."""
+        """An upper estimate for one iteration, with every array in float32 and nothing fused."""
         entry, query = 2 * self.kv_heads * self.head_size, self.heads * self.head_size
         keys = self.decode_blocks * self.decode_block
         decodes = 2 * keys * (entry + 2 * self.heads) + self.decode_blocks**2 * query

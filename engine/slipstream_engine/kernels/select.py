@@ -40,7 +40,8 @@ def select_kernels(platform: str, dtype: np.dtype[Any], options: EngineOptions) 
 
 
 def _tpu_kernels(dtype: np.dtype[Any], options: EngineOptions) -> Kernels:
-    from slipstream_engine.kernels.tpu import ops  # Late: Pallas is slow to import.
+    # Imported late, because Pallas is slow to import.
+    from slipstream_engine.kernels.tpu import ops
 
     if options.tpu_kernels == "xla":
         return ops.XlaKernels(dtype)

@@ -1,4 +1,4 @@
-"""The shape of a decoder, in words that belong to no checkpoint format."""
+"""A decoder's configuration, independent of any checkpoint format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from typing import Literal
 Activation = Literal["silu", "gelu_tanh"]
 Shape = tuple[int, ...]
 
-# Every other tensor is a layer's.
+# Every other tensor belongs to a layer.
 OUTSIDE_LAYERS = ("embedding", "final_norm", "head")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
     scaling: str  # As config.json names it.
-    frequencies: tuple[float, ...]  # [pairs that turn]; a head's other pairs stand still
+    frequencies: tuple[float, ...]  # [rotated pairs]; a head's other pairs are not rotated
     amplitude: float = 1.0  # Of cos and sin.
     # LongRoPE's second set, for a sequence of more than `long_above` tokens.
     long_frequencies: tuple[float, ...] = ()
@@ -40,7 +40,7 @@ class ModelConfig:
     head_size: int
     attention: tuple[Attention, ...]  # By layer.
     max_positions: int
-    # The key that `max_positions` was cut for, since the decoder cannot honour it any further.
+    # The config.json key that limits `max_positions`, because the decoder does not implement it.
     limited_by: str | None = None
     activation: Activation
     norm_epsilon: float
@@ -48,9 +48,9 @@ class ModelConfig:
     # From a tensor's role to its Hugging Face name, with {layer} to fill in. The model has the
     # biases and norms that are named here. Roles that share a name are stacked, in this order.
     tensor_names: Mapping[str, str]
-    norm_gain_offset: float = 0.0  # Gemma stores each gain less one.
+    norm_gain_offset: float = 0.0  # Gemma stores each gain minus one.
     embedding_scale: float = 1.0
-    score_scale: float = 1.0  # Beside the usual 1 / sqrt(head_size).
+    score_scale: float = 1.0  # Multiplies the usual 1 / sqrt(head_size).
     score_cap: float | None = None  # A score becomes cap * tanh(score / cap),
     logit_cap: float | None = None  # and so does a logit.
 
@@ -84,7 +84,7 @@ class ModelConfig:
         }[role]
 
     def tensors(self) -> dict[str, Shape]:
-        """All that the decoder needs, by plain name."""
+        """The shape of every tensor that the decoder needs, by plain name."""
         return {
             plain_name(role, layer): self.shape_of(role)
             for layer in range(self.layers)
@@ -94,7 +94,7 @@ class ModelConfig:
 
 
 def plain_name(role: str, layer: int = 0) -> str:
-    """What every format's reader calls a tensor, and what a converted checkpoint stores."""
+    """A tensor's format-independent name, which readers yield and converted checkpoints store."""
     return role if role in OUTSIDE_LAYERS else f"layers/{layer}/{role}"
 
 

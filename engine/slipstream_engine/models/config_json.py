@@ -29,7 +29,7 @@ class _DualChunks(msgspec.Struct):
 
 
 class Keys(msgspec.Struct, kw_only=True):
-    """With transformers' defaults for Llama. A family brings its own where they differ."""
+    """The defaults are transformers' for Llama. Other families pass theirs to `read_keys`."""
 
     model_type: str
     vocab_size: _Size
@@ -73,7 +73,8 @@ def read_keys(content: Json, **defaults: Any) -> Keys:
 def build_config(
     keys: Keys,
     tensor_names: Mapping[str, str],
-    slides: Callable[[int], bool] | None = None,  # By layer, unless layer_types says.
+    # Whether a layer has a window, unless layer_types is given.
+    slides: Callable[[int], bool] | None = None,
 ) -> ModelConfig:
     if keys.hidden_act not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
@@ -87,9 +88,9 @@ def build_config(
     ropes = {kind: _rope(keys, kind, head_size) for kind in kinds}
     if len({rope.long_above for rope, _ in ropes.values()} - {None}) > 1:
         raise ValueError("LongRoPE needs one original_max_position_embeddings for all layers")
-    trained = max(reach for _, reach in ropes.values())
-    reaches = {None: trained} | _plain_reaches(keys, has_windows=slides is not None)
-    limited_by = min(reaches, key=reaches.__getitem__)
+    trained = max(length for _, length in ropes.values())
+    lengths = {None: trained} | _exact_lengths(keys, has_windows=slides is not None)
+    limited_by = min(lengths, key=lengths.__getitem__)
     return ModelConfig(
         family=keys.model_type,
         vocab_size=keys.vocab_size,
@@ -102,7 +103,7 @@ def build_config(
             Attention(rope=ropes[kind][0], window=keys.sliding_window if kind == _SLIDING else None)
             for kind in kinds
         ),
-        max_positions=reaches[limited_by],
+        max_positions=lengths[limited_by],
         limited_by=limited_by,
         activation=_ACTIVATIONS[keys.hidden_act],
         norm_epsilon=keys.rms_norm_eps,
@@ -111,23 +112,23 @@ def build_config(
     )
 
 
-def _plain_reaches(keys: Keys, *, has_windows: bool) -> dict[str | None, int]:
-    """By key, kinds of attention that the family lacks, and the length up to which each equals
-    plain attention. Within that length the model can be served exactly."""
-    reaches: dict[str | None, int] = {}
+def _exact_lengths(keys: Keys, *, has_windows: bool) -> dict[str | None, int]:
+    """For each key that asks for unimplemented attention, the length up to which that attention
+    equals plain attention. Within that length the model can be served exactly."""
+    lengths: dict[str | None, int] = {}
     if dual := keys.dual_chunk_attention_config:
         first_chunk = dual.chunk_size - dual.local_size
         if first_chunk <= 0:
             raise ValueError("dual_chunk_attention_config needs a chunk_size above its local_size")
         unscaled = dual.original_max_position_embeddings or first_chunk
-        reaches["dual_chunk_attention_config"] = min(first_chunk, unscaled)
+        lengths["dual_chunk_attention_config"] = min(first_chunk, unscaled)
     if keys.attention_chunk_size:
-        reaches["attention_chunk_size"] = keys.attention_chunk_size
+        lengths["attention_chunk_size"] = keys.attention_chunk_size
     types = keys.layer_types
     wants_window = _SLIDING in types if types else keys.use_sliding_window is not False
     if keys.sliding_window and wants_window and not has_windows:
-        reaches["sliding_window"] = keys.sliding_window
-    return reaches
+        lengths["sliding_window"] = keys.sliding_window
+    return lengths
 
 
 def _layer_types(keys: Keys, slides: Callable[[int], bool] | None) -> list[str]:
@@ -154,15 +155,15 @@ def _rope(keys: Keys, kind: str, head_size: int) -> tuple[Rope, int]:
         # Where a config has both, someone added rope_scaling by hand, and it wins.
         theta = newer.get("rope_theta") or keys.rope_theta
         settings = {"rope_theta": theta} | (keys.rope_scaling or newer)
-    turning = newer.get("partial_rotary_factor") or keys.partial_rotary_factor
-    settings.setdefault("partial_rotary_factor", turning)
+    rotary_factor = newer.get("partial_rotary_factor") or keys.partial_rotary_factor
+    settings.setdefault("partial_rotary_factor", rotary_factor)
     if keys.original_max_position_embeddings:
         settings["original_max_position_embeddings"] = keys.original_max_position_embeddings
     return read_rope(settings, head_size, keys.max_position_embeddings)
 
 
 def _beside_layer_types(parameters: Json) -> list[str]:
-    """Settings that no layer would get. A base or the default type there asks for no scaling."""
+    """The settings that no layer would get. rope_theta and the default type are harmless there."""
     return [
         key
         for key, value in parameters.items()

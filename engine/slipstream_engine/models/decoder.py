@@ -1,7 +1,7 @@
 """The decoder, as one shard computes it inside `shard_map`.
 
-Heads, the MLP's width and the vocabulary are split over the shards. The residual stream is whole
-on each, which takes two all-reduces a layer.
+Heads, the MLP's width and the vocabulary are sharded. The residual stream is replicated, which
+takes two all-reduces a layer.
 """
 
 import functools
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from slipstream_engine.kernels.interface import (
-    Gate,
+    GatedActivation,
     Kernels,
     Matrix,
     Pages,
@@ -31,7 +31,7 @@ V = TypeVar("V")
 
 
 class Layer(NamedTuple, Generic[M, V]):
-    """None stands for what a family lacks."""
+    """A field is None if the model's family lacks that weight."""
 
     attention_norm: V  # [width]
     qkv: M  # width -> (heads + 2 * kv_heads) * head_size
@@ -53,7 +53,7 @@ class Weights(NamedTuple, Generic[M, V]):
     embedding: M  # width -> vocab
     layers: tuple[Layer[M, V], ...]
     final_norm: V  # [width]
-    head: M | None  # width -> vocab, or None where the embedding serves
+    head: M | None  # width -> vocab, or None if it is tied to the embedding
 
 
 class Head(NamedTuple):
@@ -71,17 +71,19 @@ def hidden_states(
     config: ModelConfig,
     kernels: Kernels,
     weights: Weights[Matrix, jax.Array],
-    cache: tuple[Pages, ...],  # By layer
+    cache: tuple[Pages, ...],  # One entry for each layer.
     tokens: jax.Array,  # [tokens]
     spans: Spans,
-    is_long: jax.Array | None,  # [tokens] under LongRoPE, which take the long factors
+    is_long: jax.Array | None,  # [tokens] whether each token takes LongRoPE's long factors
 ) -> tuple[jax.Array, tuple[Pages, ...]]:
     """The residual stream after the last layer, [tokens, width], and the updated cache."""
     ropes = dict.fromkeys(attention.rope for attention in config.attention)
     rotations = {rope: rotation_at(config, rope, spans.positions, is_long) for rope in ropes}
     live, epsilon = spans.starts[-1], config.norm_epsilon
 
-    def inward(x: jax.Array, matrix: Matrix, gate: Gate | None = None) -> jax.Array:
+    def row_parallel(
+        x: jax.Array, matrix: Matrix, gate: GatedActivation | None = None
+    ) -> jax.Array:
         aligned = _align(x, matrix, halves=2 if gate else 1)
         return _all_reduce(kernels.linear(aligned, matrix, live, gate))
 
@@ -93,12 +95,14 @@ def hidden_states(
         qkv = kernels.linear(x, layer.qkv, live, RmsNorm(layer.attention_norm, epsilon))
         qkv = _normed_heads(config, layer, _biased(qkv, layer.qkv_bias))
         scoring = Scoring(window=attention.window, soft_cap=config.score_cap)
-        mixed, pages = kernels.attend(qkv, rotations[attention.rope], pages, spans, scoring)
-        out = _biased(inward(mixed, layer.attention_out), layer.attention_out_bias)
+        attended, pages = kernels.attend(qkv, rotations[attention.rope], pages, spans, scoring)
+        out = _biased(row_parallel(attended, layer.attention_out), layer.attention_out_bias)
         x += _normed(out, layer.attention_out_norm, epsilon)
 
         wide = kernels.linear(x, layer.gate_up, live, RmsNorm(layer.mlp_norm, epsilon))
-        out = inward(_biased(wide, layer.gate_up_bias), layer.down, Gate(config.activation))
+        out = row_parallel(
+            _biased(wide, layer.gate_up_bias), layer.down, GatedActivation(config.activation)
+        )
         x += _normed(_biased(out, layer.down_bias), layer.mlp_out_norm, epsilon)
         return x, pages
 

@@ -28,8 +28,8 @@ def read_config(model: Path) -> ModelConfig:
     try:
         refuse_other_classes(content)
         config = FAMILIES[family](content)
-        turning = {2 * len(layer.rope.frequencies) for layer in config.attention}
-        if family != "phi3" and turning != {config.head_size}:
+        rotary_dims = {2 * len(layer.rope.frequencies) for layer in config.attention}
+        if family != "phi3" and rotary_dims != {config.head_size}:
             raise ValueError("partial_rotary_factor is supported only for phi3")
         for key in ("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"):
             if content.get(key) and not family.startswith("gemma"):
@@ -98,7 +98,7 @@ def _phi3(content: Json) -> ModelConfig:
         original_max_position_embeddings=4096,
     )
     for rope in filter(None, (keys.rope_scaling, keys.rope_parameters)):
-        if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # Its first releases' names.
+        if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # Phi-3's early names for it.
             rope["rope_type"] = "longrope"
     qkv, gate_up = "self_attn.qkv_proj", "mlp.gate_up_proj"
     fused = _in_layer("weight", query=qkv, key=qkv, value=qkv, gate=gate_up, up=gate_up)

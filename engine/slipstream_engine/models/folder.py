@@ -1,4 +1,4 @@
-"""A model's small files."""
+"""Finds and reads a model's config, tokenizer and template files."""
 
 import json
 from pathlib import Path
@@ -32,7 +32,7 @@ def config_file(model: Path) -> Path:
 
 
 def tokenizer_file(path: Path) -> Path | None:
-    """The one in a folder, or `path` itself unless it is a model's config."""
+    """The tokenizer file in a folder, or `path` itself unless it is a model's config."""
     if not path.is_file():
         return next((path / name for name in TOKENIZERS if (path / name).is_file()), None)
     if path.suffix == ".json" and path.name not in TOKENIZERS:
@@ -47,13 +47,13 @@ def text_files(path: Path) -> list[Path]:
     if not path.is_dir() and not file:
         return []
     candidates = [folder / name for name in TOKENIZERS] if path.is_dir() else [path]
-    # One that would lose to the tokenizer in use may come and go, as in the hub's cache.
+    # A tokenizer file of lower priority is ignored, since the hub's cache may gain one later.
     candidates = candidates[: candidates.index(file) + 1] if file else candidates
     return candidates + [folder / name for name in (*BESIDE_TOKENIZER, *MORE_TEMPLATES)]
 
 
 def read_text(path: Path) -> str:
-    """Without a byte-order mark, and with plain line feeds."""
+    """Reads UTF-8, dropping a byte-order mark and converting CRLF to line feeds."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -13,19 +13,19 @@ def rotation_at(
     config: ModelConfig,
     rope: Rope,
     positions: jax.Array,  # [tokens]
-    is_long: jax.Array | None,  # [tokens] under LongRoPE, which take the long factors
+    is_long: jax.Array | None,  # [tokens] whether each token takes LongRoPE's long factors
 ) -> Rotation:
-    pairs, turning = config.head_size // 2, len(rope.frequencies)
+    pairs, rotated = config.head_size // 2, len(rope.frequencies)
 
     def padded(frequencies: tuple[float, ...]) -> NDArray[np.float32]:
-        return np.pad(np.array(frequencies, np.float32), (0, pairs - turning))  # [pairs]
+        return np.pad(np.array(frequencies, np.float32), (0, pairs - rotated))  # [pairs]
 
     frequencies: NDArray[np.float32] | jax.Array = padded(rope.frequencies)
     if rope.long_frequencies:
         assert is_long is not None
         frequencies = jnp.where(is_long[:, None], padded(rope.long_frequencies), frequencies)
-    # Queries and keys both get this, so it scales the scores at no cost to any kernel.
+    # Both queries and keys are multiplied by this, which scales the scores at no extra cost.
     amplitudes = np.full(pairs, config.score_scale**0.5, np.float32)
-    amplitudes[:turning] *= rope.amplitude
+    amplitudes[:rotated] *= rope.amplitude
     angles = positions[:, None].astype(jnp.float32) * frequencies  # [tokens, pairs]
     return Rotation(jnp.cos(angles) * amplitudes, jnp.sin(angles) * amplitudes)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 LARGEST = float(np.finfo(np.float32).max)  # A bound also refuses NaN, which JSON files do hold.
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=LARGEST)]
 _Finite = Annotated[float, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
-_Frequencies = NDArray[np.float64]  # [pairs that turn]
+_Frequencies = NDArray[np.float64]  # [rotated pairs]
 
 
 # An unknown key here would almost surely change the output.
@@ -33,7 +33,7 @@ class _Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     mscale: _Finite = 0.0
     mscale_all_dim: _Finite = 0.0
     truncate: bool = True
-    finetuned: bool = False  # A remark, in YaRN's first releases.
+    finetuned: bool = False  # Early YaRN configs have this key, which changes nothing.
     short_factor: list[_Positive] | None = None
     long_factor: list[_Positive] | None = None
 
@@ -48,7 +48,7 @@ _READ_BY = {
 
 
 def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tuple[Rope, int]:
-    """Also gives the number of positions that it reaches."""
+    """Returns the RoPE, and the number of positions that it supports."""
     given = {key: value for key, value in given.items() if value is not None}
     defaults = {
         "rope_type": given.pop("type", "default"),
@@ -68,13 +68,13 @@ def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tupl
     for key, readers in _READ_BY.items():
         if key in given and kind not in readers:
             raise ValueError(f"the RoPE settings have {key}, which rope_type {kind!r} does not use")
-    turning = int(head_size * settings.partial_rotary_factor)
-    if turning % 2 or head_size % 2 or not turning:
-        raise ValueError(f"RoPE turns pairs, so a head cannot have {turning} elements")
+    rotary_dim = int(head_size * settings.partial_rotary_factor)
+    if rotary_dim % 2 or head_size % 2 or not rotary_dim:
+        raise ValueError(f"RoPE turns pairs, so a head cannot have {rotary_dim} elements")
     original = settings.original_max_position_embeddings
     if kind in ("yarn", "longrope") and settings.factor is None:
         settings.factor = max_positions / original
-    plain = settings.rope_theta ** -(np.arange(0, turning, 2) / turning)
+    plain = settings.rope_theta ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
     rope = _SCALINGS[kind](settings, plain)
     if kind == "yarn":  # Qwen's users turn it on, and leave max_position_embeddings as it was.
         max_positions = max(max_positions, int(original * _needed(settings.factor, "factor")))
@@ -86,7 +86,7 @@ def _unscaled(settings: _Settings, frequencies: _Frequencies) -> Rope:
 
 
 def _stretched(settings: _Settings, plain: _Frequencies, share: _Frequencies | float) -> Rope:
-    """Blends each frequency with its stretched self, which gets the given share."""
+    """Blends each frequency with its interpolated value, which gets the given share."""
     return _unscaled(settings, plain * (1 - share + share / _needed(settings.factor, "factor")))
 
 
@@ -105,11 +105,11 @@ def _llama3(settings: _Settings, plain: _Frequencies) -> Rope:
 
 def _yarn(settings: _Settings, plain: _Frequencies) -> Rope:
     def pair_that_makes(turns: float) -> float:
-        """Over the original context."""
+        """The index of the pair that rotates this many times over the original context."""
         wavelength = settings.original_max_position_embeddings / turns
         return len(plain) * math.log(wavelength / (2 * math.pi), settings.rope_theta)
 
-    def warmth(weight: float) -> float:
+    def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(1, _needed(settings.factor, "factor")))
 
     first, last = pair_that_makes(settings.beta_fast), pair_that_makes(settings.beta_slow)
@@ -120,7 +120,7 @@ def _yarn(settings: _Settings, plain: _Frequencies) -> Rope:
     both = settings.mscale and settings.mscale_all_dim
     if not both and (settings.mscale not in (0, 1) or settings.mscale_all_dim):
         raise ValueError("YaRN's mscale and mscale_all_dim are supported only together")
-    usual = warmth(settings.mscale) / warmth(settings.mscale_all_dim) if both else warmth(1)
+    usual = gain(settings.mscale) / gain(settings.mscale_all_dim) if both else gain(1)
     rope = _stretched(settings, plain, share)
     return dataclasses.replace(rope, amplitude=settings.attention_factor or usual)
 

@@ -1,4 +1,4 @@
-"""What a config.json can ask for that the decoder does not do, refused by name.
+"""Refuses, by name, the features of a config.json that the decoder does not implement.
 
 Configs hold many keys that change no output, so an unknown one cannot be refused. These are the
 keys that transformers, vLLM, MLX or a related family would act on.
@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-# Each key, and its value that changes nothing. Null and an empty list or object never do.
+# Each key, with the value that leaves it off. Null and an empty list or object are off too.
 _NEUTRAL: dict[str, object] = {
     "use_bidirectional_attention": False,
     "per_layer_config": None,
@@ -58,7 +58,7 @@ def refuse_unsupported(content: dict[str, Any]) -> None:
 
 
 def refuse_other_classes(content: dict[str, Any]) -> None:
-    """A classifier, an embedder or a model with code of its own keeps its base's model_type."""
+    """Refuses classifiers, embedders and remote code, which share their base's model_type."""
     code = msgspec.convert(content, _Code)
     # Trainers save a model under the name of their wrapper, such as FSDPLlamaForCausalLM.
     if code.architectures and not any(x.lower().endswith(_CLASSES) for x in code.architectures):

@@ -1,1 +1,1 @@
-"""What fits where, worked out from a config alone, and proved with the TPU compiler."""
+"""Plans memory, layout and speed from a config alone, and checks plans with the TPU compiler."""

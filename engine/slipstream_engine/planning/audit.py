@@ -1,4 +1,4 @@
-"""Looks in a program that the TPU compiler made for what would make it slow or too large."""
+"""Inspects a compiled TPU program for faults that would make it slow or too large."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -44,11 +44,11 @@ def audit(model: Model, plan: MemoryPlan, program: Program, compiled: Compiled) 
 def at_start_up(
     model: Model, plan: MemoryPlan, compiled: Mapping[Program, Compiled]
 ) -> tuple[str, ...]:
-    """The faults of memory in each kind's smallest and largest bucket. Each is named once."""
+    """Finds memory faults in each kind's smallest and largest bucket, and names each once."""
     found: dict[str, Program] = {}
     for program in smallest_and_largest(compiled):
         if (memory := compiled[program].memory_analysis()) is None:
-            continue  # JAX documents that a runtime may have none to give.
+            continue  # JAX documents that a runtime may return no analysis.
         text = compiled[program].as_text() if program.kind == "forward" else ""
         for fault in _memory_faults(Module(text or ""), memory, model, plan, program):
             found.setdefault(fault, program)
@@ -56,7 +56,7 @@ def at_start_up(
 
 
 def unplanned_bytes(plan: MemoryPlan, compiled: Mapping[Program, Compiled]) -> int:
-    """The code and scratch beyond the plan's, as when layers do not share their code."""
+    """The bytes of code and scratch beyond the plan, as when layers do not share their code."""
     found = [memory for each in compiled.values() if (memory := each.memory_analysis())]
     code = sum(memory.generated_code_size_in_bytes for memory in found)
     scratch = max((memory.temp_size_in_bytes for memory in found), default=0)
@@ -103,7 +103,7 @@ def _cache_copies(module: Module, model: Model, plan: MemoryPlan) -> Iterator[st
 
 
 def _widened_weights(module: Module) -> Iterator[str]:
-    """A quantized matrix may move, but stays as narrow until it is inside a matmul or a lookup."""
+    """Finds quantized weights that are widened outside a matmul or an embedding lookup."""
     weights: set[str] = set()
     for each in module.entry:
         # A copy that runs in the background also returns a scalar, to wait on.

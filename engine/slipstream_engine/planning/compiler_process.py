@@ -1,4 +1,4 @@
-"""Runs the TPU compiler in a process of its own, the only one that loads libtpu without chips."""
+"""Runs the TPU compiler in a subprocess, so that no other process loads libtpu without chips."""
 
 import fcntl
 import importlib.metadata
@@ -23,8 +23,8 @@ from slipstream_engine.platform.progress import log_to_stderr
 
 log = logging.getLogger(__name__)
 
-# A made-up machine, which must never reach a process that serves. Without the first variable,
-# libtpu would ask a cloud's metadata server what machine this is.
+# These variables describe a fake machine, so they must never reach a serving process. Without the
+# first, libtpu would query a cloud's metadata server.
 _ENVIRONMENT = {
     "TPU_SKIP_MDS_QUERY": "1",
     "JAX_PLATFORMS": "cpu",
@@ -64,7 +64,7 @@ def ask(program: str, job: Job) -> Any:
         tempfile.TemporaryDirectory() as folder,
         (host.cache_folder("tpu") / "lock").open("w") as lock,
     ):
-        # libtpu refuses a second process, so a second compile waits for its turn.
+        # libtpu refuses to load in a second process, so a second compile waits for the lock.
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

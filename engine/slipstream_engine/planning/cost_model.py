@@ -1,7 +1,7 @@
-"""Prices a step on a TPU from its plan, with no compiler and no JAX. A price is no measurement.
+"""Estimates a step's time on a TPU from its plan, without JAX. Nothing here is measured.
 
-A step runs the smallest bucket of `forward` that holds its tokens, and then the smallest of
-`sample` or `steer` that holds its rows, as the executor does.
+As in the executor, a step runs the smallest `forward` bucket that holds its tokens, and then the
+smallest sampling bucket that holds its rows.
 """
 
 import bisect
@@ -29,14 +29,14 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
     "logits",
     "sampling",
 )
-Seconds = Mapping[str, float]  # By part.
+Seconds = Mapping[str, float]  # Keyed by the names in PARTS.
 
 _SAMPLER_SUM_BYTES = RUN * 4  # One of the sampler's all-reduces carries at most this for a row.
 _PROCESSOR_FIELDS = ("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 class CostModel:
-    """For one replica. `efficiency` multiplies every assumed share of a peak speed."""
+    """Prices one replica's steps. `efficiency` multiplies every assumed share of a peak speed."""
 
     def __init__(self, work: ChipWork, generation: str, efficiency: float = 1.0) -> None:
         self.work, self.generation = work, generation
@@ -52,7 +52,7 @@ class CostModel:
 
     @property
     def unsupported_prices(self) -> dict[str, str]:
-        """The prices of this replica that no timing stands behind, each under a short name."""
+        """The prices of this replica that no published timing supports, by short name."""
         recipes = {matmul.recipe for matmul in self.work.matmuls}
         blocking = self.work.blockings[self._token_buckets[0]]
         found = {
@@ -83,13 +83,13 @@ class CostModel:
         return parts
 
     def attention(self, spans: Sequence[tuple[int, int]], tokens: int) -> Seconds:
-        """Of spans, each a first position and a length, in a step of so many tokens."""
+        """Prices spans, each a first position and a length, in a step of `tokens` tokens."""
         cost = self._attention[_bucket(self._token_buckets, tokens)]
         overhead = ATTENTION_OVERHEAD * len(spans) * self.work.layers
         return {ATTENTION: cost.of_spans(spans), OVERHEAD: overhead}
 
     def _forward(self, tokens: int) -> Seconds:
-        """All of `forward` that does not depend on the spans."""
+        """Prices the part of `forward` that does not depend on the spans."""
         work, prices, bucket = self.work, self._prices, _bucket(self._token_buckets, tokens)
         summed = bucket * work.width * work.activation_bytes
         return {
@@ -111,8 +111,8 @@ class CostModel:
     def _of_kinds(self, counts: Mapping[Sampling, int]) -> Seconds:
         """All rows share a greedy step's work, and each kind of row adds what it needs beyond.
 
-        Part of the sampler steers the whole bucket, so each kind is priced as if it had the
-        heaviest steering of any. That errs towards slow.
+        Part of the sampler applies the logits processors to the whole bucket, so every kind of row
+        is priced with the costliest processors of any row. That overestimates the time.
         """
         heaviest = max(counts, key=lambda x: (len(x.logit_bias), x.penalizes))
         processors = {name: getattr(heaviest, name) for name in _PROCESSOR_FIELDS}

@@ -8,7 +8,7 @@ from slipstream_engine.planning.records import TargetMachine
 
 @dataclass(frozen=True, kw_only=True)
 class Chip:
-    """How fast one chip is on paper."""
+    """One chip's peak speeds, from its specification."""
 
     device_kind: str  # As JAX names it.
     bandwidth: float  # Bytes a second, of HBM.
@@ -39,7 +39,7 @@ CHIPS = {
 class Hardware:
     generation: str
     chips: int
-    memory_bytes: int  # Of each chip's HBM, less what the runtime keeps for itself.
+    memory_bytes: int  # Each chip's HBM, minus what the runtime reserves.
 
     @property
     def name(self) -> str:
@@ -59,8 +59,8 @@ class Hardware:
         return TargetMachine("tpu", self.chips, self.memory_bytes, self.hosts, self.generation)
 
 
-# The groups of a host's chips that a process can be pinned to, and their shapes. Four of eight are
-# a line, as vLLM's TPU back end has it. JAX's launcher has a square, and says that it fails on v5e.
+# The sizes and shapes of the groups of chips that a process can be pinned to. Four of eight form a
+# line, as in vLLM's TPU back end. JAX's launcher uses a square, but says that it fails on v5e.
 CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "1,4,1"}
 _TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8"}
 
@@ -77,7 +77,7 @@ HARDWARE = tuple(
 
 
 def needs_a_flag(replicas: int, size: int) -> bool:
-    """Sources disagree on how to pin four chips of eight, so that is never done unasked."""
+    """Sources disagree on how to pin four chips of eight, so that layout needs an explicit flag."""
     return replicas > 1 and size == 4
 
 

@@ -17,11 +17,10 @@ from slipstream_engine.planning.records import Layout, MemoryPlan, TargetMachine
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import abstract_model
 
-# A replica of one chip with less cache than this is starved of it.
-# This is about forty sequences of an average chat's length.
-_ROOMY_CACHE_TOKENS = 16_384
+# A one-chip replica should have at least this much cache, about forty chats of average length.
+_MIN_CACHE_TOKENS = 16_384
 
-# Each frees memory. None stands for the default.
+# The settings that reduce memory, with the value to try. None means the default.
 _SAVINGS: dict[str, Any] = {
     "quantization": "int8",
     "kv_cache_dtype": "int8",
@@ -40,7 +39,7 @@ def choose_layout(
     options: EngineOptions,
     machine: TargetMachine,
     alternatives: Mapping[str, TargetMachine]
-    | None = None,  # To suggest, by the flag that names each.
+    | None = None,  # Larger machines to suggest, keyed by their flag.
 ) -> Layout:
     try:
         safe = _choose(config, options, machine)
@@ -51,11 +50,11 @@ def choose_layout(
         remedies = list(map(_as_flags, found))
         for flag, other in (alternatives or {}).items():
             changes = next(_remedies(config, options, other), None)
-            # A larger machine is no remedy if it needs what would be enough on this one.
+            # Suggest a larger machine only if it needs fewer changes than this one does.
             if changes is not None and not any(each.keys() <= changes.keys() for each in found):
                 remedies.append(f"{flag} {_as_flags(changes)}".strip())
                 break
-        if not found:  # Last, since it costs far more quality than the others.
+        if not found:  # int4 is the last resort, because it costs far more quality than the others.
             int4 = _remedies(config, dataclasses.replace(options, quantization="int4"), machine)
             remedies += [_as_flags({"quantization": "int4"} | changes) for changes in int4]
         if not remedies:
@@ -70,7 +69,7 @@ def choose_layout(
 
 
 def widest_split(config: ModelConfig, chips: int) -> int:
-    """The most of so many chips that one replica can use."""
+    """The largest tensor-parallel size of this model that divides `chips`."""
     return max(size for size in sharding.shard_counts(config) if chips % size == 0)
 
 
@@ -101,7 +100,7 @@ def _fastest(
     generation: str,
     safe: Layout,
 ) -> Layout:
-    """Of the layouts that hold as long a context as `safe`, and that need no flag."""
+    """The fastest layout that holds as long a context as `safe`, and needs no explicit flag."""
     context, fitting = safe.memory.limits.max_model_len, {safe.tensor_parallel_size: safe}
     for size in replica_sizes(config, machine):
         with contextlib.suppress(SetupError):
@@ -124,7 +123,7 @@ def _fastest(
 
 
 def _choose(config: ModelConfig, options: EngineOptions, machine: TargetMachine) -> Layout:
-    """By memory alone, with no prices. This settles what fits, and the context that is served."""
+    """Chooses by memory alone. This decides whether the model fits, and the context length."""
     layout = functools.partial(layout_of_size, config, options, machine)
     _check_sizes(config, options, machine)
     if machine.hosts > 1:
@@ -140,7 +139,7 @@ def _choose(config: ModelConfig, options: EngineOptions, machine: TargetMachine)
     except DoesNotFit:
         return layout(widest, "the model does not fit one chip")
     context = options.max_model_len or config.max_positions
-    if options.kv_cache_memory_bytes or _is_roomy(alone.memory, context):
+    if options.kv_cache_memory_bytes or _has_enough_cache(alone.memory, context):
         return alone
     return layout(widest, "one chip would leave too little room for the cache")
 
@@ -157,7 +156,7 @@ def _check_sizes(config: ModelConfig, options: EngineOptions, machine: TargetMac
 
 
 def check_chip_counts(options: EngineOptions, machine: TargetMachine) -> None:
-    """Refuses the sizes that the machine has for no model."""
+    """Refuses parallel sizes that this machine cannot provide for any model."""
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
     if machine.hosts > 1:
         return _check_slice(options, machine)
@@ -183,16 +182,16 @@ def _check_slice(options: EngineOptions, machine: TargetMachine) -> None:
         raise SetupError(f"--tensor-parallel-size {size} must cover {devices}, or be left out")
 
 
-def _is_roomy(memory: MemoryPlan, context: int) -> bool:
+def _has_enough_cache(memory: MemoryPlan, context: int) -> bool:
     limits = memory.limits
-    wanted = min(_ROOMY_CACHE_TOKENS, limits.max_sequences * limits.max_model_len)
+    wanted = min(_MIN_CACHE_TOKENS, limits.max_sequences * limits.max_model_len)
     return limits.max_model_len == context and limits.page_count * limits.page_size >= wanted
 
 
 def _remedies(
     config: ModelConfig, options: EngineOptions, machine: TargetMachine
 ) -> Iterator[dict[str, Any]]:
-    """Each smallest set of changes that fits."""
+    """Yields each minimal set of changed settings with which the model fits."""
     unused = [name for name, value in _SAVINGS.items() if getattr(options, name) != value]
     if options.dtype == "auto":
         unused.remove("dtype")

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Lengths(NamedTuple):
-    """Of one request, in tokens."""
+    """The lengths of one request, in tokens."""
 
     prompt: int
     output: int
@@ -16,11 +16,11 @@ class Lengths(NamedTuple):
 
 
 class ChatLengths(NamedTuple):
-    """Lognormal, in tokens."""
+    """A lognormal distribution of lengths, in tokens."""
 
     input_len: int  # These two are means.
     output_len: int
-    longest: int  # Of a prompt, and of an answer.
+    longest: int  # The limit for a prompt, and for an answer.
 
 
 # Layouts are compared on these, which are ShareGPT's with Llama-3's tokenizer.
@@ -29,7 +29,7 @@ _CHAT_REQUESTS = 400
 
 
 def chat_lengths(context: int) -> list[Lengths]:
-    """In a short context, a prompt and its answer are each cut to half of it."""
+    """Draws requests from CHAT, and cuts each prompt and each answer to half the context."""
     rng, half = random.Random(0), max(1, context // 2)
     prompts, outputs = (
         [min(x, half) for x in lognormal_lengths(_CHAT_REQUESTS, mean, CHAT.longest, rng)]
@@ -39,7 +39,7 @@ def chat_lengths(context: int) -> list[Lengths]:
 
 
 def lognormal_lengths(count: int, mean: int, longest: int, rng: random.Random) -> list[int]:
-    """With sigma 1, and scaled so that these very draws have that mean once they are clipped."""
+    """Draws lengths with sigma 1, scaled so that this sample has exactly that mean once clipped."""
     draws = np.array([rng.lognormvariate(0, 1) for _ in range(count)])  # [count]
     low, high = 0.0, longest / draws.min()
     for _ in range(60):

@@ -17,11 +17,11 @@ from slipstream_engine.weights.model import Model, device_bytes
 
 # The share of free memory to plan with. The rest is for fragmentation and, off a TPU, for code.
 _USABLE_SHARE = {"cpu": 0.9, "gpu": 0.95, "tpu": 0.99}
-# Scoring a prompt takes a row for each token, so a step has this many however few the slots.
+# Scoring a prompt takes a row for each token, so a step has at least this many rows.
 _MIN_ROWS = 64
-# A context that memory would cut below this is of little use, so it has to be asked for.
+# A context shorter than this is of little use, so it needs an explicit --max-model-len.
 _MIN_CONTEXT = 2048
-# Set above all that `make check-tpu` meets. Layers share their code, so depth adds little.
+# These exceed every size that `make check-tpu` sees. Layers share code, so depth adds little.
 _TPU_PROGRAM_BYTES = 12 * 2**20
 _TPU_SPARE_SCRATCH = 96 * 2**20
 
@@ -31,7 +31,7 @@ class DoesNotFit(SetupError):
 
     def __init__(self, message: str, context: int | None = None) -> None:
         super().__init__(message)
-        self.context = context  # A shorter one that would fit.
+        self.context = context  # A shorter context length that would fit.
 
 
 def plan_memory(
@@ -79,7 +79,7 @@ def plan_memory(
     max_model_len = min(limits.max_model_len, page_count * limits.page_size)
     notice = None
     if model.config.limited_by and not options.max_model_len:
-        notice = f"The context is limited to {max_model_len} tokens: {_no_further(model.config)}."
+        notice = f"The context is limited to {max_model_len} tokens: {_limit_reason(model.config)}."
     if max_model_len < limits.max_model_len:
         shortfall = (
             f"a sequence of {limits.max_model_len} tokens needs a cache of "
@@ -98,12 +98,12 @@ def plan_memory(
 
 
 def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefaults) -> Limits:
-    """The limits before memory has its say, with no pages yet."""
+    """The limits that the options ask for, before memory is considered. page_count is still 0."""
     trained = model.config.max_positions
     if options.max_model_len and options.max_model_len > trained:
         raise SetupError(
             f"--max-model-len {options.max_model_len} is more than the model's {trained} positions"
-            + (f": {_no_further(model.config)}" if model.config.limited_by else "")
+            + (f": {_limit_reason(model.config)}" if model.config.limited_by else "")
         )
     tokens, sequences = step_sizes(options, model.platform)
     beside = options.max_prefill_beside_decodes or defaults.max_prefill_beside_decodes or tokens
@@ -138,12 +138,12 @@ def step_sizes(options: EngineOptions, platform: str) -> tuple[int, int]:
     return tokens, sequences
 
 
-def _no_further(config: ModelConfig) -> str:
+def _limit_reason(config: ModelConfig) -> str:
     return f"its config has {config.limited_by}, which is not supported beyond that length"
 
 
 def _scratch_bytes(model: Model, limits: Limits) -> int:
-    """An upper estimate of what the hungriest program needs beside its arguments."""
+    """An upper estimate of the most temporary memory that any program needs."""
     config, shards = model.config, model.mesh.size
     vocab = sharding.vocab_per_shard(config, shards)
     query_width = config.heads * config.head_size // shards
@@ -163,11 +163,11 @@ def _scratch_bytes(model: Model, limits: Limits) -> int:
 
 
 def blocking_of(model: Model, limits: Limits, tokens: int) -> Blocking | XlaBlocking:
-    """How attention cuts up a bucket. XLA's way is an upper bound for the C++ kernels' memory."""
+    """Attention's block sizes for a bucket. XLA's also bound the memory of the C++ kernels."""
     config, shards = model.config, model.mesh.size
     heads, kv_heads = config.heads // shards, sharding.kv_heads_per_shard(config, shards)
     if model.kernels.name == "pallas":
-        from slipstream_engine.kernels.tpu.ops import PallasKernels  # Late: it is slow to import.
+        from slipstream_engine.kernels.tpu.ops import PallasKernels  # Imported late, as it is slow.
 
         assert isinstance(model.kernels, PallasKernels)
         qkv_shape = (tokens, (heads + 2 * kv_heads) * config.head_size)
@@ -184,12 +184,12 @@ def _code_bytes(model: Model, limits: Limits) -> int:
 
 
 def _output_bytes(model: Model, limits: Limits) -> int:
-    """The inputs and results of two steps, twice over for a device's padding."""
+    """The inputs and results of two steps in flight, doubled to allow for the device's padding."""
     inputs = batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens))
     results = limits.max_step_rows * (model.config.width + 2 * MAX_TOP_LOGPROBS + 16)
     inputs += batch.packed_size(batch.processor_shapes(limits.max_step_rows))
-    # Two steps may each have their own of these, and an empty one of each bucket stays on the
-    # device, which is three of the largest at most.
+    # Two steps in flight may each have these. An empty one for each bucket also stays on the
+    # device, and those add up to at most three times the largest.
     optional = (
         programs.banned_type(model, limits.max_step_rows),
         programs.biases_type(model, limits.max_step_rows),

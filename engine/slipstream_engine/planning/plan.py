@@ -31,14 +31,14 @@ def plan_for_hardware(
 ) -> Plan:
     keep_off_devices()
     checkpoint = find_model(model, source)
-    config, options = read_config(checkpoint.config), checkpoint.settle(options)
+    config, options = read_config(checkpoint.config), checkpoint.resolve(options)
     layout = layout_on(config, options, hardware)
     proof = prove(Job(config, options, hardware, layout)) if compiled else None
     return Plan(layout, proof, layout_speeds(config, options, hardware, layout))
 
 
 def layout_on(config: ModelConfig, options: EngineOptions, hardware: Hardware) -> Layout:
-    """The one that `serve` would choose. If none fits, the error suggests larger hardware too."""
+    """The layout that `serve` would choose. If none fits, the error suggests larger hardware."""
     keep_off_devices()
     larger = {
         f"--hardware {host.name}": host.machine
@@ -60,7 +60,7 @@ def check_options(options: EngineOptions, hardware: Hardware) -> None:
 def layout_speeds(
     config: ModelConfig, options: EngineOptions, hardware: Hardware, chosen: Layout
 ) -> tuple[LayoutSpeed, ...]:
-    """Of the chosen layout, and of each other that fits, if need be with a shorter context."""
+    """Projects the chosen layout and every other that fits, if need be with a shorter context."""
     context = min(2 * CHAT.longest, chosen.memory.limits.max_model_len)
     free = dataclasses.replace(options, tensor_parallel_size=None, data_parallel_size=None)
     layouts = {}

@@ -21,7 +21,7 @@ from slipstream_engine.weights.model import Model, abstract_model, device_bytes
 def speed_of(
     config: ModelConfig, options: EngineOptions, generation: str, layout: Layout, context: int
 ) -> LayoutSpeed:
-    """In chats that fit `context`, which must be the same for layouts that are compared."""
+    """Projects the speed on chats that fit `context`. Compare layouts only at the same context."""
     costs, limits = cost_model_of(config, options, generation, layout), layout.memory.limits
     found = SteadyState(costs, limits, chat_lengths(context), Sampling()).fastest()
     return LayoutSpeed(

@@ -1,7 +1,7 @@
 """What each kind of work costs on a TPU, in seconds.
 
 The shares of peak speed are assumptions that agree with timings which others have published, as
-docs/projection.md sets out. Only a measurement on a TPU may replace one.
+docs/benchmarking.md sets out. Only a measurement on a TPU may replace one.
 """
 
 from dataclasses import dataclass
@@ -9,21 +9,25 @@ from dataclasses import dataclass
 from slipstream_engine.planning.hardware import Chip
 from slipstream_engine.planning.records import Matmul
 
+# The matmul shares also agree with the compiler's four estimates for a step of Gemma 2B. Norms and
+# activations have no price of their own, because the compiler fuses them with the matmuls.
 MATMUL_BANDWIDTH_SHARE, MATMUL_PEAK_SHARE = 0.85, 0.75
 ATTENTION_BANDWIDTH_SHARE, ATTENTION_PEAK_SHARE = 0.6, 0.5
 LOGITS_BANDWIDTH_SHARE = 0.4
 LINK_SHARE = 0.8
 
-ATTENTION_TURN = 0.5e-6  # A turn of the kernel's loop takes at least this long.
+# The least time of one iteration of the kernel's loop. This is the cost of one grid step in JAX's
+# Pallas guide.
+ATTENTION_ITERATION = 0.5e-6
 ATTENTION_OVERHEAD = 1e-6  # Each sequence pays this in each layer.
 ALL_REDUCE_LATENCY = 5e-6
-# No timing is behind these two. A turn of XLA's attention is about twenty operations, one after
-# another, and each is given a microsecond. A scatter is given a turn of a loop for each row.
-XLA_LOOP_TURN = 20e-6
-XLA_SCATTERED_ROW = ATTENTION_TURN
+# No timing supports these two. An iteration of XLA's attention is about twenty operations in
+# sequence, at an assumed microsecond each. A scatter is assumed to take one iteration per row.
+XLA_ITERATION = 20e-6
+XLA_SCATTERED_ROW = ATTENTION_ITERATION
 
-# The compiler estimated Gemma 2B's MLP at 512 tokens as 9% slower in w8a8 than in int8. Moving so
-# many bytes for each input of a matmul would take the time that makes our prices differ as much.
+# The compiler estimated Gemma 2B's MLP at 512 tokens as 9% slower in w8a8 than in int8. This many
+# bytes moved for each matmul input reproduce that difference in our prices.
 _ROTATION_BYTES = 30.3
 _FLOAT32_PASSES = 6  # The matrix unit builds a float32 product from six of bfloat16.
 
@@ -52,18 +56,18 @@ class Prices:
             return self.matmul(as_int8, rows) - self.matmul(matmul, rows)
         return 0.0
 
-    def attention(self, moved_bytes: float, operations: float = 0, turns: int = 0) -> float:
+    def attention(self, moved_bytes: float, operations: float = 0, iterations: int = 0) -> float:
         return max(
             self._moving(moved_bytes, ATTENTION_BANDWIDTH_SHARE),
             operations / (self._float_peak * ATTENTION_PEAK_SHARE * self.efficiency),
-            turns * ATTENTION_TURN,
+            iterations * ATTENTION_ITERATION,
         )
 
     def logits_pass(self, logits: int) -> float:
         return self._moving(4 * logits, LOGITS_BANDWIDTH_SHARE)
 
     def all_reduce(self, size: int, chips: int) -> float:
-        """Of `size` bytes on each chip. Nothing overlaps it."""
+        """The time to all-reduce `size` bytes on each chip. No other work overlaps it."""
         if chips == 1:
             return 0.0
         sent = 2 * (chips - 1) / chips * size

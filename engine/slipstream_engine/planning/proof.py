@@ -1,5 +1,5 @@
-"""The compiler's process: compiles what `serve` would, for chips that are not there, and holds the
-result against the plan. compiler_process.py starts it, with the environment that it needs."""
+"""The compiler's subprocess: compiles what `serve` would, without chips, and checks the result
+against the plan. compiler_process.py starts it, with the environment that it needs."""
 
 from jax.experimental import topologies
 
@@ -15,7 +15,7 @@ from slipstream_engine.weights.model import Model, device_bytes, make_model
 
 def describe_model(job: Job) -> Model:
     size = job.layout.tensor_parallel_size
-    shape = job.hardware.topology if job.hardware.chips > 1 else "2x2"  # It knows no smaller one.
+    shape = job.hardware.topology if job.hardware.chips > 1 else "2x2"  # libtpu's smallest shape.
     try:
         chips = topologies.get_topology_desc(f"{job.hardware.generation}:{shape}", "tpu").devices
     except RuntimeError as error:
@@ -26,7 +26,7 @@ def describe_model(job: Job) -> Model:
     return make_model(job.config, devices.mesh_of(chips[:size]), "tpu", job.options)
 
 
-def compile_and_judge(job: Job) -> Proof:
+def compile_and_audit(job: Job) -> Proof:
     model, plan = describe_model(job), job.layout.memory
     every = programs.start_up_programs(model, plan.limits)
     wanted = every
@@ -41,22 +41,22 @@ def compile_and_judge(job: Job) -> Proof:
     found = {program: audit(model, plan, program, compiled[program]) for program in wanted}
 
     def code_bytes(program: programs.Program) -> int:
-        """One that was not compiled counts as the largest of its kind."""
+        """A program that was not compiled counts as the largest of its kind."""
         alike = [each for each in wanted if each.kind == program.kind]
         return max(found[each].code_bytes for each in ([program] if program in found else alike))
 
     weights = model.weight_types()
     head_bytes = device_bytes((weights.final_norm, weights.head))
-    return _judge(job, tuple(found.values()), sum(map(code_bytes, every)), head_bytes)
+    return _summarize(job, tuple(found.values()), sum(map(code_bytes, every)), head_bytes)
 
 
-def _judge(job: Job, found: tuple[CompiledProgram, ...], code: int, head_bytes: int) -> Proof:
+def _summarize(job: Job, found: tuple[CompiledProgram, ...], code: int, head_bytes: int) -> Proof:
     plan = job.layout.memory
     forward, sample = (
         [each for each in found if each.kind in kinds]
         for kinds in (["forward"], ["sample", programs.WITH_PROCESSORS])
     )
-    # With the compiler's padding. It drops the arguments that `forward` does not read.
+    # These sizes include padding. The compiler drops arguments that `forward` does not read.
     arguments = max(each.argument_bytes for each in forward) + head_bytes + plan.counts_bytes
     outputs = 2 * sum(max(each.output_bytes for each in kind) for kind in (forward, sample))
     total = arguments + code + max(each.scratch_bytes for each in found) + outputs
@@ -69,7 +69,7 @@ def _judge(job: Job, found: tuple[CompiledProgram, ...], code: int, head_bytes: 
 
 
 def main() -> None:
-    answer_with(compile_and_judge)
+    answer_with(compile_and_audit)
 
 
 if __name__ == "__main__":

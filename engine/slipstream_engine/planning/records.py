@@ -1,4 +1,4 @@
-"""What planning finds. Plain data, and no JAX. Bytes are always those of one device."""
+"""The results of planning, as plain data without JAX. Bytes are always those of one device."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,10 +12,10 @@ from slipstream_engine.options import Quantization
 @dataclass(frozen=True)
 class TargetMachine:
     platform: str
-    chips: int  # Of all its hosts.
-    free_bytes: int  # On each.
+    chips: int  # The total over all hosts.
+    free_bytes: int  # On each chip.
     hosts: int = 1
-    generation: str | None = None  # Of a TPU that the cost model can price.
+    generation: str | None = None  # Set only for a TPU that the cost model can price.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,8 @@ class MemoryPlan:
     limits: Limits
     weight_bytes: int
     cache_bytes: int
-    counts_bytes: int  # What each slot's penalties count.
-    scratch_bytes: int  # For the hungriest program.
+    counts_bytes: int  # Each slot's token counts, for penalties.
+    scratch_bytes: int  # For the program that needs the most.
     code_bytes: int  # For all programs.
     output_bytes: int  # For the inputs and results of the two steps that are in flight.
     notice: str | None  # Why the context is shorter than the model's, if it is.
@@ -52,7 +52,7 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutSpeed:
-    """Projected for CHAT, of all replicas together, with as many sequences as they hold."""
+    """The projected speed of all replicas together on `lengths.CHAT`, at their largest batch."""
 
     replicas: int
     tensor_parallel_size: int
@@ -60,7 +60,7 @@ class LayoutSpeed:
     sequences: int
     output_throughput: float
     step_ms: float
-    doubts: dict[str, str]  # The prices that no timing stands behind.
+    doubts: dict[str, str]  # The prices that no published timing supports.
 
 
 class Matmul(NamedTuple):
@@ -83,10 +83,10 @@ class ChipWork:
     all_reduces: int  # In `forward`. Each sums [tokens, width].
     windows: dict[int | None, int]  # How many layers have each sliding window.
     page_bytes: int  # In one layer.
-    blockings: dict[int, Blocking | XlaBlocking]  # The attention's, for each bucket of `forward`.
+    blockings: dict[int, Blocking | XlaBlocking]  # Attention's, for each `forward` bucket.
     sample_buckets: tuple[int, ...]
     processor_buckets: tuple[int, ...]
-    # The host hands these to the largest `forward`.
+    # What the host passes to the largest `forward`.
     weight_arrays: int
     cache_arrays: int
     upload_bytes: int
@@ -98,7 +98,7 @@ class ChipWork:
 
 @dataclass(frozen=True, kw_only=True)
 class CompiledProgram:
-    """The TPU compiler's account of one program."""
+    """What the TPU compiler reports about one program."""
 
     kind: str
     size: int
@@ -116,10 +116,10 @@ class Proof:
     programs: tuple[CompiledProgram, ...]
     # Weights, cache, counts, all code, the largest scratch and two steps' outputs.
     total_bytes: int
-    faults: tuple[str, ...]  # Those of the programs too. Empty means that the plan holds.
+    faults: tuple[str, ...]  # Includes the programs' faults. Empty if the plan holds.
 
 
 class Plan(NamedTuple):
     layout: Layout
     proof: Proof | None
-    speeds: tuple[LayoutSpeed, ...]  # Of that layout, and of the others that fit.
+    speeds: tuple[LayoutSpeed, ...]  # For that layout, and for the others that fit.

@@ -1,8 +1,8 @@
 """How much work the sampler is expected to do in a step on a TPU, by the options of its rows.
 
-This follows the code in `sampling/`, and a test holds it against a count of what that code does. It
-includes the work on small arrays, and it expects none of them to stay in vector memory. Sizes are
-in float32 numbers that are read or written for one row.
+This follows the code in `sampling/`, and a test compares it with a count of what that code does. It
+includes the work on small arrays, and assumes that none stays in vector memory. Sizes are in
+float32 numbers that are read or written for one row.
 """
 
 import itertools
@@ -28,7 +28,7 @@ _COUNTS = 1.5
 _NEGLIGIBLE = 1e-4
 
 # These four were fitted to SmolLM2's logits on prose, which are flatter than a large model's.
-_SETTLED_SHARE = 0.93  # Of the draws that top-p keeps, those that need no pass to show it.
+_SETTLED_SHARE = 0.93  # The share of draws within top-p that need no extra pass to confirm.
 _MIN_P_REJECTIONS = 3  # At temperature 1, for each unit of the square root of min-p.
 _TOP_K_REJECTIONS = 0.35  # At temperature 1, for a k beyond the shortlist.
 _BISECTIONS = 26  # Of at most 32.
@@ -46,8 +46,8 @@ def sampler_work(
 ) -> SamplerWork:
     """The work of a step in which `rows` rows, of a bucket of that size, have these options.
 
-    The other rows are greedy, and these are taken to be spread over as many blocks as can be. Each
-    of the `shards` reads as many runs for a top-k as one alone would, so that is more of its pass.
+    The other rows are greedy, and these rows are assumed to be spread over as many blocks as
+    possible. For top-k, each shard reads as many runs as an unsharded model, so a larger share.
     """
     step = _SamplerStep(sampling, rows, bucket, ceil_div(vocab_size, shards * RUN), shards)
     parts = [*step.greedy(), *step.logprobs()]
@@ -85,13 +85,13 @@ class _SamplerStep:
 
     def logprobs(self) -> Iterator[_Part]:
         if (alternatives := self.sampling.logprobs) is not None:
-            # After steering, the raw logits' maxima are not known yet.
+            # With logits processors, the raw logits' maxima take a pass of their own.
             passes = 2 if self.sampling.needs_processors else 1
             yield _Part(passes * (self._blocks() * self.vocab + 3 * self.runs) + 4 * RUN, 3)
             yield _Part(alternatives * (4 * self.runs + 8 * RUN), 3 * alternatives)
 
     def shortlist(self, k: int) -> Iterator[_Part]:
-        """It works on the whole bucket, for as many rounds as its unluckiest row needs."""
+        """Top-k works on the whole bucket, for as many rounds as its slowest row needs."""
         entering = [k]
         if self.runs > RUNS_AT_ONCE:
             padded = round_up(self.runs, RUN)
@@ -108,7 +108,7 @@ class _SamplerStep:
         yield _Part(SHORTLIST**2 / 8 + 8 * SHORTLIST)
 
     def rejection(self, k: int) -> Iterator[_Part]:
-        """Its turns follow the unluckiest row, and each reads the blocks that are still in doubt.
+        """Rejection sampling loops until the last row is done, and reads only unresolved blocks.
 
         Each draw is from the tokens above the last, so it multiplies the mass above by a uniform
         number. The rejections until that falls below a share s are Poisson, with mean -log(s).
@@ -128,15 +128,15 @@ class _SamplerStep:
         yield _Part(self._blocks() * read + small, 5)
         tail = [*_poisson_tail(min(mean, math.log(self.vocab * self.shards)))]
         for unresolved in [1.0, *tail] if tests_rank else tail:
-            turn = 1 - (1 - unresolved) ** self.rows
-            numbers = (1 + tests_rank) * self._blocks(unresolved) * read + turn * small
-            yield _Part(numbers, turn * (5 + tests_rank))
+            chance = 1 - (1 - unresolved) ** self.rows
+            numbers = (1 + tests_rank) * self._blocks(unresolved) * read + chance * small
+            yield _Part(numbers, chance * (5 + tests_rank))
 
     @property
     def _processor_cost(self) -> float:
-        """What steering adds to each logit that is read."""
-        if turns := ceil_div(len(self.sampling.logit_bias), BIASES_AT_ONCE):
-            return _COUNTS + 2 + 4 * turns  # The logits are copied, and each turn adds an array.
+        """The extra numbers that logits processors move for each logit that is read."""
+        if iterations := ceil_div(len(self.sampling.logit_bias), BIASES_AT_ONCE):
+            return _COUNTS + 2 + 4 * iterations  # A copy of the logits, and an array per iteration.
         return _COUNTS * self.sampling.penalizes
 
     def _blocks(self, chance: float = 1) -> float:
@@ -146,7 +146,7 @@ class _SamplerStep:
         return holding / blocks * (1 - math.pow(1 - chance, self.rows / holding))
 
     def _most_in_a_lane(self, tokens: int) -> float:
-        """The expected most in any lane of any row, if so many fall into each row's at random."""
+        """The expected count in the fullest lane, if each row's `tokens` fall at random."""
         lanes = RUN * self.rows
         tail = _poisson_tail(tokens / RUN, _NEGLIGIBLE / lanes)
         return min(tokens, sum(1 - (1 - chance) ** lanes for chance in tail))

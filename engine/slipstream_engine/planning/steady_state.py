@@ -15,13 +15,13 @@ from slipstream_engine.planning.cost_model import CostModel, total
 from slipstream_engine.planning.lengths import Lengths
 from slipstream_engine.sizes import ceil_div
 
-_POSITIONS = 8  # An answer's attention is priced at so many of its positions.
+_POSITIONS = 8  # An answer's attention is priced at this many of its positions.
 
 
 class ReplicaSpeed(NamedTuple):
-    """Of one replica."""
+    """The speed of one replica in the steady state."""
 
-    sequences: float  # How many decode in the mean step.
+    sequences: float  # The mean number of decodes in a step.
     step_seconds: float
     requests_per_second: float
 
@@ -41,7 +41,7 @@ class SteadyState:
 
     @property
     def most_sequences(self) -> int:
-        """As many as the slots or the cache hold. A long answer holds its pages for longer."""
+        """How many sequences the slots and the cache hold. Long answers hold pages for longer."""
         limits = self._limits
         held = sum(
             x.output
@@ -57,7 +57,7 @@ class SteadyState:
         return self.at(self.most_sequences)
 
     def at(self, sequences: int) -> ReplicaSpeed:
-        """With so many requests under way at all times."""
+        """The speed with this many requests in flight at all times."""
         costs, limits = self._costs, self._limits
         prompts = [x.prompt - x.cached for x in self._requests]
         steps = max(
@@ -78,7 +78,7 @@ class SteadyState:
         return ReplicaSpeed(self._outputs / steps, seconds / steps, len(prompts) / seconds)
 
     def alone(self, request: Lengths) -> tuple[float, float]:
-        """The seconds to its first token, and for each other, on a replica with nothing else."""
+        """A request's time to first token and time per output token, on an idle replica."""
         costs, budget = self._costs, self._limits.max_step_tokens
         sample = costs.sample(self._sampling, 1)
         chunks = [
@@ -101,7 +101,7 @@ class SteadyState:
 
 
 def _positions(request: Lengths) -> list[int]:
-    """Spread evenly over the answer."""
+    """Positions spread evenly over the answer."""
     shares = ((index + 0.5) / _POSITIONS for index in range(_POSITIONS))
     return [request.prompt + int(share * request.output) for share in shares]
 

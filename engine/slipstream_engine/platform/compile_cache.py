@@ -29,16 +29,16 @@ def configure(*, enabled: bool) -> None:
 
 @contextlib.contextmanager
 def compile_lock(programs: str) -> Iterator[None]:
-    """Of the processes that want the same programs, one goes first, and then all the others.
+    """Lets one process compile these programs, while others that need them wait.
 
-    They find its work in the cache. Otherwise each would compile them all, and could read an entry
-    that another has half written. The hosts of one replica must start together, so none waits.
+    The others then load them from the cache. Without the lock, each would compile them all, and
+    could read a half-written entry. The hosts of one replica must start together, so they skip it.
     """
     settings = jax.config.values
     is_kept = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
     with contextlib.ExitStack() as stack:
         if is_kept and not jax.distributed.is_initialized():
-            with contextlib.suppress(OSError):  # Without a lock, it only takes longer.
+            with contextlib.suppress(OSError):  # Without the lock, start-up is only slower.
                 name = hashlib.sha256(programs.encode()).hexdigest()[:16]
                 lock = stack.enter_context((host.cache_folder("locks") / name).open("w+"))
                 try:

@@ -31,7 +31,7 @@ _REMEDIES = {
 
 
 def open_devices(device: Device, cpu_devices: int, hosts: HostOptions = HostOptions()) -> list[Any]:
-    """Every chip of the hosts, or their CPUs as so many devices in all."""
+    """Returns every chip of the hosts, or on CPU `cpu_devices` devices in total."""
     platform = host.choose_platform(device)
     # Naming the platform makes its failure an error, where JAX would fall back to the CPU.
     # It also keeps an installed libtpu from loading on a machine without chips.
@@ -47,7 +47,7 @@ def open_devices(device: Device, cpu_devices: int, hosts: HostOptions = HostOpti
             _join(hosts)
         found = jax.devices(backend)
     except (RuntimeError, AssertionError) as error:
-        # JAX's advice here is to let it fall back.
+        # Drop JAX's advice, which is to allow a fallback to the CPU.
         cause = first_line(error).partition(" (set JAX_PLATFORMS")[0]
         remedy = next((f"; {text}" for sign, text in _REMEDIES.items() if sign in str(error)), "")
         raise SetupError(f"cannot open the {platform.upper()}: {cause}{remedy}") from error
@@ -57,13 +57,13 @@ def open_devices(device: Device, cpu_devices: int, hosts: HostOptions = HostOpti
 def _join(hosts: HostOptions) -> None:
     name = f"[{hosts.master_addr}]" if ":" in hosts.master_addr else hosts.master_addr
     address = f"{name}:{hosts.master_port}"
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)  # It would intercept SIGTERM.
     jax.distributed.initialize(
         address,
         hosts.nnodes,
         hosts.node_rank,
-        cluster_detection_method="deactivate",  # Or it would ask a cloud's metadata server.
-        coordinator_bind_address=address,  # Or it would listen on every interface.
+        cluster_detection_method="deactivate",  # Detection would query a cloud's metadata server.
+        coordinator_bind_address=address,  # The default listens on every interface.
         shutdown_timeout_seconds=5,
     )
     if hosts.is_on_one_machine:
@@ -73,8 +73,8 @@ def _join(hosts: HostOptions) -> None:
 
 
 def _cpu_client(address: str) -> Any:
-    """JAX has no setting for where the CPU's collectives listen, and would take the address of the
-    machine's name. So this reaches inside it, and a test of two hosts shows if that has moved."""
+    """Binds the CPU's collectives to `address`. JAX has no setting for that, and would use the
+    machine's name, so this uses private API. A test with two hosts fails if that API moves."""
     from jax._src import distributed, xla_bridge
     from jaxlib import _jax
 
@@ -84,8 +84,8 @@ def _cpu_client(address: str) -> Any:
 
 
 def wait_for_hosts() -> None:
-    """One host may load or compile for far longer than a collective would wait for it. JAX's
-    public barrier is itself a collective, so this reaches inside for its coordinator's."""
+    """Waits for all hosts, which may take far longer than a collective's timeout. JAX's public
+    barrier is itself a collective, so this uses the coordinator's private one."""
     from jax._src import distributed
 
     if client := distributed.global_state.client:
@@ -96,13 +96,13 @@ def wait_for_hosts() -> None:
 
 def mesh_of(devices: Sequence[Any]) -> Mesh:
     """On a TPU, neighbours along the axis are neighbours on a ring of links."""
-    if len(devices).bit_count() != 1:  # Such a part of a host is no rectangle, which JAX refuses.
+    if len(devices).bit_count() != 1:  # JAX refuses a subset that is not a rectangle.
         return Mesh(np.array(devices), (AXIS,))
     return Mesh(mesh_utils.create_device_mesh((len(devices),), devices), (AXIS,))
 
 
 def check_links(chips: Sequence[Any], count: int) -> None:
-    """Has a replica's chips add up their numbers, which takes every link that a step uses."""
+    """Runs an all-reduce over a replica's chips, which tests every link that a step uses."""
     if len(chips) < count:
         raise SetupError(f"a replica needs {count} chips, and this one has opened {len(chips)}")
     if count == 1:

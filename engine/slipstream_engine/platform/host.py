@@ -20,7 +20,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import Device
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-# We build for v5e, but no chip should be passed over in silence.
+# Slipstream targets v5e, but detects every generation so that no chip is silently ignored.
 _TPU_PCI_DEVICES = {
     "0x0027": "v3",
     "0x005e": "v4",
@@ -39,11 +39,11 @@ TURN_ON_HUGE_PAGES = f"echo always | sudo tee {HUGE_PAGES}"
 
 class TpuChip(NamedTuple):
     number: int  # As TPU_VISIBLE_CHIPS names it.
-    cpus: frozenset[int]  # Those of its NUMA node. Empty if the machine does not say.
+    cpus: frozenset[int]  # The CPUs of its NUMA node. Empty if unknown.
 
 
 def tpu_generations(pci: Path | None = None) -> list[str]:
-    """One for each chip."""
+    """The generation of each chip."""
     return list(_tpu_devices(pci).values())
 
 
@@ -52,7 +52,7 @@ def tpu_chip_count(pci: Path | None = None) -> int:
 
 
 def tpu_chips() -> list[TpuChip]:
-    """In the order of the bus, where neighbours are wired to one another.
+    """The chips in PCI order, in which neighbours are wired to one another.
 
     libtpu numbers chips by their nodes in /dev/vfio, which the kernel hands out in any order.
     """
@@ -66,8 +66,8 @@ def tpu_chips() -> list[TpuChip]:
 
 
 def lacks_huge_pages(setting: Path | None = None) -> bool:
-    """JAX says that v5e and later start and stop much faster with them. A sandbox hides the
-    setting, and then there is nothing to mend."""
+    """Whether transparent huge pages are off. JAX says that v5e and later start and stop much
+    faster with them. A sandbox hides the setting, which then counts as on."""
     found = _read(setting or Path(HUGE_PAGES))
     return bool(found) and "[always]" not in found
 
@@ -131,7 +131,7 @@ def available_memory() -> int:
 
 
 def trim_heap() -> None:
-    """glibc keeps what the compiler's threads have freed, which can be hundreds of megabytes."""
+    """Returns freed memory to the system. After compiling, glibc can hold hundreds of megabytes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
 
@@ -143,7 +143,7 @@ def cache_folder(name: str) -> Path:
     processor = " ".join([platform.machine(), processor_name(), *sorted(processor_flags())])
     folder = root / hashlib.sha256(processor.encode()).hexdigest()[:12] / name
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Whoever can write here chooses the code that we run.
+    # Anyone who can write here could make this process run their code.
     if (found := root.stat()).st_uid != os.geteuid():
         raise PermissionError(f"{root} belongs to another user")
     if found.st_mode & 0o077:

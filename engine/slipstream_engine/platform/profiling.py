@@ -11,7 +11,8 @@ def start_profile(folder: str) -> None:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # Tracing each Python call would slow the loop that it shows.
     try:
-        Path(folder).mkdir(parents=True, exist_ok=True)  # Or that would fail only at the end.
+        # A bad folder should fail now, not at the end.
+        Path(folder).mkdir(parents=True, exist_ok=True)
         jax.profiler.start_trace(folder, profiler_options=options)
     except (RuntimeError, OSError) as error:
         raise SetupError(f"cannot start a profile: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""Progress through the slow parts of start-up, for the user and for whoever times it."""
+"""Reports progress through the slow stages of start-up, to the user and to the supervisor."""
 
 import contextlib
 import logging
@@ -78,7 +78,7 @@ def current_stage() -> Stage:
 
 
 def note_progress() -> None:
-    """Says that the stage is still getting somewhere. Any thread may call it."""
+    """Reports that the current stage is making progress. Any thread may call this."""
     with _lock:
         for listener in tuple(_listeners):
             listener(_stage)
@@ -86,7 +86,7 @@ def note_progress() -> None:
 
 @contextlib.contextmanager
 def listening(listener: Callable[[Stage], None]) -> Iterator[None]:
-    """Within the block, it hears of each new stage and each sign of progress."""
+    """Within the block, calls `listener` for each new stage and each report of progress."""
     _listeners.append(listener)
     try:
         yield

@@ -40,7 +40,7 @@ Shapes = dict[str, tuple[int, ...]]
 # Below this, dividing by the temperature could overflow, and the answer is greedy's anyway.
 _MIN_TEMPERATURE = 1e-5
 _MAX_TEMPERATURE = 1e30
-_MAX_REPETITION = 1e10  # Beyond this or its inverse, a logit could overflow.
+_MAX_REPETITION = 1e10  # Beyond this penalty or its inverse, a logit could overflow.
 _SEED_BITS = 2**64 - 1
 
 # The words of one row of `sample`'s input, named as in `RowOptions`: "i" is int32, "f" float32.
@@ -64,12 +64,12 @@ class ForwardInputs(NamedTuple):
     slots: jax.Array  # [tokens] the slot of each token's sequence
     spans: Spans
     row_tokens: jax.Array  # [max rows] which tokens' hidden states to keep
-    is_long: jax.Array | None  # [tokens] under LongRoPE, which take the long factors
+    is_long: jax.Array | None  # [tokens] whether each token takes LongRoPE's long factors
 
 
 class SampleInputs(NamedTuple):
     live_rows: jax.Array  # []
-    slots: jax.Array  # [rows] where to keep each token; past the last slot, nowhere
+    slots: jax.Array  # [rows] the slot that keeps each token; out of range to keep none
     options: RowOptions
 
 
@@ -207,7 +207,7 @@ def bias_shapes(rows: int) -> Shapes:
 
 
 def pack_biases(plan: StepPlan, rows: int) -> NDArray[np.int32] | None:
-    """None if no row has one. They are a hundred times the rest, so they travel apart."""
+    """Returns None if no row has a logit bias. Biases are large, so they are sent separately."""
     if not any(map(operator.attrgetter("sampling.logit_bias"), plan.rows)):
         return None
     packed, fields = _new_packed(bias_shapes(rows))
@@ -247,7 +247,7 @@ def pack_banned(masks: Masks, shape: tuple[int, ...]) -> NDArray[np.uint32]:
 
 
 def pack_counts(history: History, vocab: int) -> NDArray[np.uint16]:
-    """[vocab], as `steering` reads them."""
+    """A sequence's token counts, [vocab], in the encoding that sampling/processors.py describes."""
     output_counts = np.bincount(np.array(history.output, np.intp), minlength=vocab)
     counts = (2 * np.minimum(output_counts, MAX_COUNT)).astype(np.uint16)
     counts[list(history.prompt)] |= 1

@@ -1,7 +1,7 @@
 """The sizes that a step is padded to. Each size is a program, and each program is compiled once."""
 
-# A TPU's matmuls pay for their padding from about a hundred rows on, where they no longer wait for
-# their weights. The sizes lie closest where a batch of decodes does, which most steps are.
+# From about a hundred rows on, a TPU's matmuls are compute-bound, so padding costs time. The
+# buckets are densest at the sizes of decode batches, because most steps are those.
 _TPU_TOKENS = (*range(96, 256, 16), *range(256, 512, 64), 768, 1536, 3072, 6144)
 _TPU_ROWS = (96, 192, 384, 768)
 
@@ -17,7 +17,7 @@ def row_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
 
 
 def processor_buckets(largest: int, smallest: int, on_tpu: bool) -> tuple[int, ...]:
-    """The sizes of `steer`. It is slow to compile, so it has few where padding costs little."""
+    """The sizes of `sample_with_processors`. It compiles slowly, so only a TPU gets many."""
     if on_tpu:
         return row_buckets(largest, smallest, on_tpu)
     return _powers(largest, smallest, first_power=3, step=3)

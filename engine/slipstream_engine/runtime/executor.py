@@ -53,7 +53,8 @@ class JaxExecutor:
             self._cache = programs.new_cache(model, limits)
         self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
         self._counts = _zeros(programs.counts_type(model, limits))
-        # These stay on the device, so that a step sends none of them unless it has its own.
+        # These empty inputs stay on the device, so a step that does not need them transfers
+        # nothing.
         self._empty_table = _zeros(programs.whole_table_type(model, limits))
         sizes = [size for kind, size in wanted if kind == WITH_PROCESSORS]
         self._no_biases = {size: _zeros(programs.biases_type(model, size)) for size in sizes}
@@ -68,10 +69,10 @@ class JaxExecutor:
         return self._sample(plan, plan.masks, len(plan.rows))
 
     def warm_up(self) -> None:
-        """Runs every program once, since one may get its memory only when it first runs.
+        """Runs every program once, because a program may allocate its memory only on first use.
 
-        One token is padded to each bucket. What it leaves in the first page and slot is written
-        again before any sequence reads it.
+        Each bucket runs one token and padding. That writes to the first page and slot, which are
+        overwritten before any sequence reads them.
         """
         span, history = Span(0, 0, (0,), (0,)), History((0,), ())
         plain = StepPlan((span,), (Row(0, 0, 0, Sampling(logprobs=0)),))
@@ -84,12 +85,12 @@ class JaxExecutor:
                 jax.block_until_ready((self._hidden, self._cache))
             elif kind == "sample":
                 self._sample(plain, None, size).result()
-            elif kind == WITH_PROCESSORS:  # Its history runs `recount` too.
+            elif kind == WITH_PROCESSORS:  # The row's history also runs `recount`.
                 self._sample(processed, {0: b"\xff"}, size).result()
             note_progress()
         if self._model.platform == "cpu":
             return
-        # Serving has two steps in flight, and by now all the programs' code is on the device.
+        # Reach peak memory as serving does: two steps in flight, with all programs loaded.
         in_flight = []
         for _ in range(2):
             self._forward(processed, self.limits.max_step_tokens)
@@ -132,7 +133,7 @@ class JaxExecutor:
         return _StepInFlight(plan.rows, sampled)
 
     def logits(self, plan: StepPlan) -> NDArray[np.float32]:
-        """[rows, vocab] of the last `forward`, for measuring. The first call compiles."""
+        """The last step's logits, [rows, vocab], to measure quality. The first call compiles."""
         padded = np.asarray(self._logits(self._head, self._hidden))
         return padded[: len(plan.rows), : self.limits.vocab_size]
 
@@ -187,11 +188,12 @@ def _zeros(array: ArrayType) -> jax.Array:
 
 
 def _describe(model: Model, limits: Limits, dummy: bool) -> EngineInfo:
+    assert isinstance(model.mesh, jax.sharding.Mesh)
     on_cpu = model.platform == "cpu"
     cache = model.cache_types(limits.page_size, limits.page_count)
     return EngineInfo(
         platform=model.platform,
-        device=host.processor_name() if on_cpu else model.first_device.device_kind,
+        device=host.processor_name() if on_cpu else model.mesh.devices.flat[0].device_kind,
         chips=1 if on_cpu else model.mesh.size,
         dtype=model.dtype.name,
         quantization=model.quantization,

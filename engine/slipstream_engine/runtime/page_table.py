@@ -17,7 +17,7 @@ from slipstream_engine.contract import Limits
 from slipstream_engine.sizes import ceil_div
 
 _LINE = 32
-# Beyond one for each span. On a TPU these hold a million tokens, which few caches exceed.
+# Lines in addition to one per span. On a TPU they cover a million tokens, more than most caches.
 _SPARE_LINES = 256
 
 
@@ -26,7 +26,7 @@ def whole_shape(limits: Limits) -> tuple[int, int]:
 
 
 def shapes(limits: Limits, spans: int) -> dict[str, tuple[int, ...]]:
-    """The table's fields among the inputs of `forward`. A small table goes as it is."""
+    """The table's fields among the inputs of `forward`. A small table is sent uncompressed."""
     lines, width = spans + _SPARE_LINES, whole_shape(limits)[1]
     if spans * width <= lines * _LINE:
         return {"page_table": (spans, width)}
@@ -34,8 +34,8 @@ def shapes(limits: Limits, spans: int) -> dict[str, tuple[int, ...]]:
 
 
 def pack(
-    fields: Mapping[str, NDArray[np.int32]],  # These are zeros until now.
-    pages: NDArray[np.int32],  # Those of all spans, laid end to end.
+    fields: Mapping[str, NDArray[np.int32]],  # All zeros on entry.
+    pages: NDArray[np.int32],  # The pages of all spans, concatenated.
     counts: NDArray[np.int32],  # [live spans]
     limits: Limits,
 ) -> NDArray[np.int32] | None:

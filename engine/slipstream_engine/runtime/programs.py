@@ -40,8 +40,9 @@ from slipstream_engine.weights.model import ArrayType, Model
 Cache = tuple[Pages, ...]
 
 _REPLICATED, _SHARDED = PartitionSpec(), PartitionSpec(AXIS)
-_MAX_COMPILES_AT_ONCE = 8  # Each takes host memory.
-# JAX has no class for it. A kernel that overruns the chip's small memories gets the same status.
+_MAX_COMPILES_AT_ONCE = 8  # Each compile takes host memory.
+# JAX has no exception class for out of memory. A kernel that overflows vector or scalar memory gets
+# the same status.
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 _SMALL_MEMORIES = re.compile(r"vmem|smem|sflag", re.IGNORECASE)
 
@@ -103,8 +104,8 @@ def compile_programs(
 def compile_all(
     lowerings: Sequence[Callable[[], Lowered]], description: str, kind: StageKind
 ) -> list[Compiled]:
-    enter_stage(description.lower(), kind)  # A compiler may end the process before any is done.
-    # The compiler lets go of the GIL, and leaves cores idle for much of each program.
+    enter_stage(description.lower(), kind)  # Enter the stage now, in case the compiler crashes.
+    # The compiler releases the GIL, and leaves cores idle for much of each program.
     pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_COMPILES_AT_ONCE))
     try:
         futures = [pool.submit(lambda x: x().compile(), lowering) for lowering in lowerings]
@@ -145,7 +146,7 @@ def whole_table_type(model: Model, limits: Limits) -> ArrayType:
 
 
 def counts_type(model: Model, limits: Limits) -> ArrayType:
-    """What each slot's penalties count, as `steering` lays it out."""
+    """Each slot's token counts for penalties, as sampling/processors.py lays them out."""
     runs = sharding.vocab_per_shard(model.config, model.mesh.size) // sharding.VOCAB_UNIT
     return model.sharded((limits.max_sequences, runs, sharding.VOCAB_UNIT), np.uint16)
 
@@ -183,7 +184,7 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
         hidden, cache = decoder.hidden_states(
             model.config, model.kernels, weights, cache, ids, inputs.spans, inputs.is_long
         )
-        # One shape whatever the bucket, so that the two kinds of program add and do not multiply.
+        # One output shape for all buckets, so that any `sample` can follow any `forward`.
         return hidden[inputs.row_tokens].astype(jnp.float32), cache  # [max rows, width]
 
     arguments = (
@@ -214,7 +215,7 @@ def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
 
 
 def lower_sample_with_processors(model: Model, limits: Limits, rows: int) -> Lowered:
-    # A CPU can read one row alone, so a lone request need not pay for steering seven of padding.
+    # A CPU can read single rows, so one request need not pay for seven rows of padding.
     block_rows = 1 if model.platform == "cpu" else TILE_ROWS
 
     def sample_with_processors(
@@ -296,7 +297,7 @@ def lower(
     out_specs: Any,
     donate: tuple[int, ...] = (),
 ) -> Lowered:
-    """A function of one shard's arrays, for arguments of these types on the model's mesh."""
+    """Lowers a per-shard function for arguments of these types on the model's mesh."""
     in_specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
     # Custom calls carry no record of which shards they vary over, so JAX cannot check it.
     sharded = jax.shard_map(

@@ -24,7 +24,7 @@ class Logits:
 
     @property
     def runs(self) -> int:
-        """How many each row has on this shard."""
+        """The number of runs in each row on this shard."""
         return self.raw.shape[1] // RUN
 
     def maxima(self) -> jax.Array:
@@ -72,12 +72,12 @@ class Logits:
     def _reduce_block(
         self, own: Callable[[Any], Any], reduce: Callable[[jax.Array], jax.Array]
     ) -> jax.Array:
-        """`own` cuts the block's rows out of any arrays that have a row at each first index."""
+        """`own` slices this block's rows out of any arrays whose first axis is the row."""
         return reduce(own(self.raw))
 
 
 def for_each(wanted: jax.Array, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
-    """A loop that takes a turn only for the indices at which `wanted`, [n], is true."""
+    """A loop that runs `body` only for the indices at which `wanted`, [n], is true."""
     indices = jnp.arange(len(wanted))
 
     def after(index: jax.Array | int) -> jax.Array:
@@ -91,14 +91,14 @@ def for_each(wanted: jax.Array, body: Callable[[jax.Array, Tree], Tree], start: 
 
 
 def run_maxima(logits: jax.Array) -> jax.Array:
-    """[rows, runs]. A maximum may drop a NaN, so it counts as +inf, which also spoils its row."""
+    """[rows, runs]. A maximum may drop a NaN, so NaN becomes +inf, which also fails the row."""
     return per_run(jnp.max, jnp.where(jnp.isnan(logits), jnp.inf, logits))
 
 
 def per_run(reduce: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
     """[rows, vocab / shards] to [rows, runs]."""
     reduced = reduce(_tiles(x), axis=3).swapaxes(1, 2).reshape(len(x), -1)
-    # Or XLA would compute a total of these by another pass over x.
+    # The barrier stops XLA from computing a total of these with another pass over x.
     kept: jax.Array = lax.optimization_barrier(reduced)
     return kept
 
@@ -111,7 +111,7 @@ def best_run(scores: jax.Array) -> Ranked:
 
 
 def best_token(tokens: Ranked, scores: jax.Array) -> Ranked:
-    """Of each row's tokens, [rows, n], the first with the highest score."""
+    """Picks from each row's tokens, [rows, n], the first with the highest score."""
     chosen = jnp.arange(scores.shape[1]) == scores.argmax(axis=1, keepdims=True)
     logit = jnp.where(chosen, tokens.logit, -jnp.inf).max(axis=1)
     return Ranked(logit, jnp.where(chosen, tokens.id, NO_ID).min(axis=1))

@@ -1,9 +1,9 @@
-"""Sampling for a step in which some row has a bias, a penalty or a mask.
+"""Logits processors: sampling for a step in which some row has a logit bias, a penalty or a mask.
 
-These have programs of their own, so other steps pay nothing for them. The order is bias,
-repetition, frequency and presence, mask. They are applied to what the sampler reads, as it reads
-it. So the raw logits, which logprobs need, are never copied whole, and a block of rows that asks
-for none of them is read as in any other step.
+Such steps have their own programs, so other steps pay nothing. The order is bias, repetition,
+frequency and presence, mask. Processors are applied lazily, as the sampler reads the logits. So the
+raw logits, which logprobs need, are never copied whole, and a block of rows without processors is
+read as in any other step.
 
 Penalties read `counts`, [slots, runs, RUN] in uint16: twice the times that a token is in the
 slot's output, plus one if it is in the prompt.
@@ -46,7 +46,7 @@ def sample(
     live_rows: jax.Array,
     block_rows: int,
 ) -> tuple[Sampled, jax.Array]:
-    """The tokens, and the counts with them added."""
+    """Returns the sampled tokens, and the counts updated with them."""
     processed = _ProcessedLogits(raw, inputs, counts, live_rows, block_rows=block_rows)
     sampled = sampler.sample(raw, options, processed)
     return sampled, _count(counts, inputs.counted_slots, sampled.tokens)
@@ -91,7 +91,7 @@ class _ProcessedLogits(Logits):
             inputs, runs = own(self.inputs), self._first_run + jnp.arange(self.runs)[None]
             return _masked(penalized(_biased(own(self.raw), inputs, runs)), inputs.banned)
 
-        # Each branch holds the reduction, or it would have to write out the block as its result.
+        # Each branch includes the reduction, so that it need not write out the whole block.
         branches = (
             lambda: reduce(own(self.raw)),
             lambda: reduce(penalized(own(self.raw))),
@@ -138,8 +138,8 @@ def _biased(logits: jax.Array, inputs: ProcessorInputs, runs: jax.Array) -> jax.
         dense = jnp.einsum("ber,bel->brl", in_run, in_lane, precision=lax.Precision.HIGHEST)
         return logits + dense.reshape(logits.shape)
 
-    turns = -(-inputs.bias_counts.max() // BIASES_AT_ONCE)
-    biased: jax.Array = lax.fori_loop(0, turns, add, logits)
+    iterations = -(-inputs.bias_counts.max() // BIASES_AT_ONCE)
+    biased: jax.Array = lax.fori_loop(0, iterations, add, logits)
     return biased
 
 

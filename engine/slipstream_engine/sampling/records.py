@@ -1,4 +1,4 @@
-"""What the sampler is asked, what it answers, and how it ranks tokens."""
+"""The sampler's inputs and outputs, and the order in which it ranks tokens."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ NO_ID = 2**31 - 1  # Any real id wins a tie with this one.
 
 
 class RowOptions(NamedTuple):
-    """Each is [rows], apart from the seed."""
+    """Each row's sampling parameters, [rows]. runtime/batch.py packs them from `Sampling`."""
 
     temperature: jax.Array  # Zero is greedy.
     top_k: jax.Array  # Zero keeps all.
@@ -31,7 +31,7 @@ class RowOptions(NamedTuple):
         return (logits - peak[:, None]) * inverse_temperature[:, None]
 
     def top_p_limit(self, mass: jax.Array) -> jax.Array:
-        """Top-p keeps a token whose betters weigh less than this, [rows], out of `mass`."""
+        """Top-p keeps a token if those above it weigh less than this, [rows], out of `mass`."""
         # The first token is always kept, and weighs 1.
         return jnp.where(self.top_p < 1, jnp.maximum(self.top_p * mass, 0.5), jnp.inf)
 

@@ -1,8 +1,8 @@
-"""Draws for the rows whose kept set may be large, by rejection, so that the set is never built.
+"""Rejection sampling, for rows that may keep many tokens. It never builds the set of kept tokens.
 
-We draw from all tokens and test whether the cuts keep the result. If not, they keep no token below
-it either, so the next draw is from those above. One pass serves both the test and the next draw,
-and it reads only the blocks of the rows that are still in doubt.
+It draws from all tokens, and tests whether top-k, top-p and min-p keep the result. If not, they
+keep no lower token either, so the next draw is from the tokens above it. One pass serves both the
+test and the next draw, and reads only the blocks of rows that are still unresolved.
 """
 
 from typing import NamedTuple
@@ -20,9 +20,9 @@ from slipstream_engine.sampling.sizes import RUN
 
 class _State(NamedTuple):
     attempt: jax.Array  # []
-    in_doubt: jax.Array  # [rows]
-    drawn: Ranked  # [rows] at first no token, but the place above which to draw
-    limit: jax.Array  # [rows] top-p's, which the first turn finds
+    unresolved: jax.Array  # [rows]
+    drawn: Ranked  # [rows] initially the floor above which to draw
+    limit: jax.Array  # [rows] the top-p limit, which the first iteration computes
 
 
 def draw(
@@ -44,38 +44,39 @@ def draw(
     def scale(logit: jax.Array) -> jax.Array:
         return options.scale(logit[:, None], peak)[:, 0]
 
-    def turn(state: _State) -> _State:
-        attempt, in_doubt, drawn, limit = state
+    def iteration(state: _State) -> _State:
+        attempt, unresolved, drawn, limit = state
         masses = logits.reduce_blocks(
-            in_doubt, _masses_above, (drawn, options, peak), jnp.zeros_like(maxima)
+            unresolved, _masses_above, (drawn, options, peak), jnp.zeros_like(maxima)
         )  # [rows, runs]
         mass_above = lax.psum(masses.sum(axis=1), AXIS)
         first_limit = options.top_p_limit(mass_above - ties * jnp.exp(scale(floor)))
         limit = jnp.where(attempt == 0, first_limit, limit)
-        counts = in_doubt & tests_rank & (attempt > 0)
+        counts = unresolved & tests_rank & (attempt > 0)
         rank = lax.cond(counts.any(), lambda: _rank(logits, drawn, counts), lambda: 0 * ties)
         cut = (mass_above >= limit) | (scale(drawn.logit) < options.log_min_p)
-        cut = in_doubt & ((attempt == 0) | cut | (counts & (rank >= options.top_k)))
+        cut = unresolved & ((attempt == 0) | cut | (counts & (rank >= options.top_k)))
 
         # The Gumbel-max trick twice: for a run by its mass, and then within it.
         run_noise, token_noise = _gumbel_noise(keys, attempt, logits.runs)
         found = logits.read_run(best_run(jnp.log(masses) + run_noise).id)  # [rows, RUN]
-        # Penalties may round differently in a block and in a run. We allow a run's first token
-        # always, and go on only from a better one, so that this cannot derail or prolong the loop.
+        # Penalties may round differently in a block and in a run. So a run's best token is always
+        # allowed, and the loop continues only after a strictly better draw, which guarantees
+        # progress.
         first = jnp.arange(RUN) == found.logit.argmax(axis=1, keepdims=True)
         allowed = found.beats(drawn.expand(1)) | first
         scores = options.scale(found.logit, peak) + token_noise
         again = best_token(found, jnp.where(allowed, scores, -jnp.inf))
 
-        # A token's betters lie in the runs whose maxima reach it, so they weigh no more than those
-        # runs do. That settles most draws without another pass.
+        # The tokens above this one lie in the runs whose maxima reach it, so those runs' mass is an
+        # upper bound on theirs. That bound accepts most draws without another pass.
         reaching = jnp.where(maxima >= again.logit[:, None], masses, 0).sum(axis=1)
         at_most = lax.psum(reaching, AXIS) - jnp.exp(scale(again.logit))
         kept = (at_most < limit) & (scale(again.logit) >= options.log_min_p) & ~tests_rank
         return _State(attempt + 1, cut & ~kept & again.beats(drawn), again.where(cut, drawn), limit)
 
     start = _State(jnp.int32(0), wanted, Ranked(floor, jnp.full_like(ties, NO_ID)), 0 * peak)
-    return lax.while_loop(lambda state: state.in_doubt.any(), turn, start).drawn.id
+    return lax.while_loop(lambda state: state.unresolved.any(), iteration, start).drawn.id
 
 
 def _masses_above(block: jax.Array, by_row: tuple[Ranked, RowOptions, jax.Array]) -> jax.Array:

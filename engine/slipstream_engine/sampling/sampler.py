@@ -1,8 +1,8 @@
 """Chooses each row's token, in the cheapest way that its options allow.
 
-Tokens rank by logit, and the lower id wins a tie. Top-k keeps the first k. Top-p then keeps each
-token whose betters hold less than p of the probability that top-k left, after temperature.
-Min-p drops those less than that share as likely as the first.
+Tokens rank by logit, and the lower id wins a tie. Top-k keeps the first k. Top-p then keeps a token
+if the tokens above it hold less than p of the probability that top-k left, after temperature. Min-p
+drops tokens that are less than that share as likely as the first.
 
 Nothing is sorted, and the logits are read as few times as can be. One pass finds the largest logit
 of each run of 128 ids, which is all that a greedy row needs. Every row's options are data, and the
@@ -22,7 +22,7 @@ from slipstream_engine.sampling.sizes import RUN, SHORTLIST
 
 
 def sample(raw: jax.Array, options: RowOptions, processed: Logits | None = None) -> Sampled:
-    """From this shard's logits, [rows, vocab / shards] in float32.
+    """Samples from this shard's logits, [rows, vocab / shards] in float32.
 
     Tokens come from `processed`, if given, and logprobs always from `raw`.
     """

@@ -1,7 +1,7 @@
-"""Draws for the rows with a small top-k, from a list of their first k tokens.
+"""Samples the rows with a small top-k, from an explicit list of their top k tokens.
 
-The first k tokens lie in the k runs with the largest maxima, so only those runs are read again.
-The list is exact, and so are the cuts that are then made on it.
+The top k tokens lie in the k runs with the largest maxima, so only those runs are read again. The
+list is exact, and so are top-p and min-p on it.
 """
 
 import jax
@@ -29,8 +29,8 @@ def draw(
         place < k[:, None], options.scale(listed.logit, listed.logit[:, 0]), -jnp.inf
     )
     weights = jnp.exp(scaled)
-    betters = jnp.where(place[:, None] < place, weights[:, :, None], 0).sum(axis=1)
-    kept = betters < options.top_p_limit(weights.sum(axis=1))[:, None]
+    mass_above = jnp.where(place[:, None] < place, weights[:, :, None], 0).sum(axis=1)
+    kept = mass_above < options.top_p_limit(weights.sum(axis=1))[:, None]
     kept &= scaled >= options.log_min_p[:, None]
     noise = jax.vmap(lambda key: jax.random.gumbel(key, (SHORTLIST,)))(keys)
     return best_token(listed, jnp.where(kept, scaled + noise, -jnp.inf)).id
@@ -69,17 +69,17 @@ def _with_first(
     *,
     across_shards: bool,
 ) -> Ranked:
-    """The list, once it has taken in all those that belong in its first k places.
+    """Merges into the list every candidate that belongs in its first k places.
 
-    Each round takes the best that is left in each lane, and merges those into the list. So the
-    rounds follow the most of the first k that share a lane. That is only a few, since likely tokens
-    cluster in consecutive ids, and those lie in different lanes. Nothing at -inf is listed.
+    Each round merges the best remaining candidate of each lane. So the number of rounds is the
+    largest number of top-k tokens in one lane. That is small, because likely tokens cluster in
+    consecutive ids, which lie in different lanes. Candidates at -inf are never listed.
     """
     State = tuple[jax.Array, Ranked, Ranked]
 
     def one_round(state: State) -> State:
         _, taken, listed = state
-        # Made outside the loop, the ids would be stored, and read again in each round.
+        # Compute the ids inside the loop, because otherwise XLA would store and reread them.
         candidates = Ranked(scores, starts[:, :, None] | jnp.arange(RUN))
         left = taken.expand(1).beats(candidates) & (candidates.id != NO_ID) & (scores > -jnp.inf)
         best = jnp.where(left, scores, -jnp.inf).max(axis=1)  # [rows, RUN]
@@ -97,7 +97,7 @@ def _with_first(
 
 
 def _merged(taken: Ranked, listed: Ranked) -> Ranked:
-    """The first of both in order, [rows, SHORTLIST]. Each is placed by counting its betters."""
+    """Merges both into [rows, SHORTLIST], placing each token by counting those that beat it."""
     both = Ranked(*(jnp.concatenate(pair, axis=1) for pair in zip(taken, listed, strict=True)))
     column = both.expand(2)  # [rows, RUN + SHORTLIST, 1]
     # A CPU writes out all the pairs before it sums them, so we count in the narrowest type.

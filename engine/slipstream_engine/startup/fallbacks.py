@@ -1,6 +1,6 @@
-"""What a start gives up when a chip refuses it: a compiler option, the Pallas kernel, or cache.
+"""Start-up fallbacks: drop a compiler option, replace the Pallas kernel, or shrink the KV cache.
 
-Each costs speed or context, and never a right answer. What the user asked for is not given up.
+A fallback costs speed or context length, never correctness. Explicit flags are never overridden.
 """
 
 import dataclasses
@@ -23,25 +23,25 @@ from slipstream_engine.weights.model import Model
 
 log = logging.getLogger(__name__)
 
-# What each try keeps of the last one's cache. A try compiles again, so there are few.
+# The share of the previous cache that each retry keeps. Retries recompile, so there are few.
 _SHARES_KEPT = (0.9, 0.75, 0.5, 0.5)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What the next try at a start uses."""
+    """The model and the memory plan for the next attempt at start-up."""
 
     model: Model
     plan: MemoryPlan
     options: EngineOptions
-    free_bytes: int  # Of each device, before the weights.
+    free_bytes: int  # Free on each device, before the weights are loaded.
     select_programs: programs.ProgramFilter = list
     fallbacks: dict[Fallback, str] = field(default_factory=dict)
     shrinks: int = 0
 
 
 def without_refused_options(setup: Setup) -> Setup:
-    """Tries each compiler option on an empty program, since each libtpu knows other ones."""
+    """Tries each compiler option on an empty program, because libtpu versions differ in them."""
     model, kept, refusals = setup.model, {}, []
     for name, value in model.compiler_options.items():
         trial = dataclasses.replace(model, compiler_options={name: value})
@@ -55,16 +55,13 @@ def without_refused_options(setup: Setup) -> Setup:
             kept[name] = value
     if not refusals:
         return setup
-    setup = dataclasses.replace(setup, model=dataclasses.replace(model, compiler_options=kept))
-    return _with_warning(
-        setup,
-        "compiler_options",
-        f"Compiling without {' and '.join(refusals)}. Programs may be slower or larger.",
-    )
+    changed = dataclasses.replace(setup, model=dataclasses.replace(model, compiler_options=kept))
+    warning = f"Compiling without {' and '.join(refusals)}. Programs may be slower or larger."
+    return _with_warning(setup, changed, "compiler_options", warning)
 
 
 def next_setup(setup: Setup, error: ProgramError) -> Setup:
-    """The next setup to try. If there is none, it raises the error with its remedy."""
+    """Returns the next setup to try. If there is none, raises the error with its remedy."""
     return _shrunk(setup, error) if isinstance(error, OutOfMemory) else _with_xla(setup, error)
 
 
@@ -81,12 +78,8 @@ def _with_xla(setup: Setup, error: ProgramError) -> Setup:
     model = dataclasses.replace(model, kernels=select_kernels("tpu", model.dtype, options))
     changed = dataclasses.replace(setup, model=model, options=options)
     changed = _replanned(changed, error, setup.plan.cache_bytes if setup.shrinks else None)
-    return _with_warning(
-        changed,
-        "kernels",
-        f"Serving with XLA's attention, which is slower, since {error}."
-        + _shorter_context(setup, changed),
-    )
+    warning = f"Serving with XLA's attention, which is slower, since {error}."
+    return _with_warning(setup, changed, "kernels", warning)
 
 
 def _shrunk(setup: Setup, error: OutOfMemory) -> Setup:
@@ -102,17 +95,13 @@ def _shrunk(setup: Setup, error: OutOfMemory) -> Setup:
     kept = int(max(0, cache_bytes - unplanned) * _SHARES_KEPT[setup.shrinks])
     _check_hosts_agree(error, f"--kv-cache-memory-bytes {kept}")
     changed = _replanned(dataclasses.replace(setup, shrinks=setup.shrinks + 1), error, kept)
-    return _with_warning(
-        changed,
-        "cache_size",
-        f"The cache shrinks from {format_bytes(cache_bytes)} to "
-        f"{format_bytes(changed.plan.cache_bytes)} a device, since {error}."
-        + _shorter_context(setup, changed),
-    )
+    before, after = format_bytes(cache_bytes), format_bytes(changed.plan.cache_bytes)
+    warning = f"The cache shrinks from {before} to {after} a device, since {error}."
+    return _with_warning(setup, changed, "cache_size", warning)
 
 
 def _check_hosts_agree(error: ProgramError, remedy: str) -> None:
-    """A host that tried again alone would meet the others in the wrong collective."""
+    """Refuses a retry on one host alone, which would enter different collectives from the rest."""
     if error.while_running and jax.process_count() > 1:
         raise SetupError(f"{error}; give every host {remedy}") from error
 
@@ -126,11 +115,9 @@ def _replanned(setup: Setup, error: SetupError, max_cache_bytes: int | None) -> 
     return dataclasses.replace(setup, plan=plan)
 
 
-def _shorter_context(before: Setup, now: Setup) -> str:
-    context = now.plan.limits.max_model_len
-    return f" The context is now {context} tokens." * (context < before.plan.limits.max_model_len)
-
-
-def _with_warning(setup: Setup, kind: Fallback, warning: str) -> Setup:
+def _with_warning(before: Setup, after: Setup, kind: Fallback, warning: str) -> Setup:
+    """Logs a fallback's warning, and returns `after` with a record of it."""
+    if (context := after.plan.limits.max_model_len) < before.plan.limits.max_model_len:
+        warning += f" The context is now {context} tokens."
     log.warning("%s", warning)
-    return dataclasses.replace(setup, fallbacks=setup.fallbacks | {kind: warning})
+    return dataclasses.replace(after, fallbacks=after.fallbacks | {kind: warning})

@@ -1,4 +1,4 @@
-"""From a model's name to an executor that has run every program, by whatever fallbacks it takes."""
+"""Loads a model into a warmed-up executor, taking fallbacks where the device needs them."""
 
 import dataclasses
 import gc
@@ -42,13 +42,13 @@ def load_executor(
 ) -> JaxExecutor:
     """Loads a model, by its name or as `find_model` found it, and runs every program once."""
     checkpoint = find_model(source) if isinstance(source, str) else source
-    config, options = read_config(checkpoint.config), checkpoint.settle(options)
+    config, options = read_config(checkpoint.config), checkpoint.resolve(options)
     sharding.check_shard_count(config, options.tensor_parallel_size or 1)
     platform = host.choose_platform(options.device)
     enter_stage(f"opening the {platform.upper()}", "open_devices")
     found = devices.open_devices(options.device, options.tensor_parallel_size or 1, hosts)
     compile_cache.configure(enabled=options.compile_cache)
-    if platform == "tpu":  # Wrong pinning has a fallback of its own, if it shows in this stage.
+    if platform == "tpu":  # The supervisor falls back from wrong pinning if this stage fails.
         devices.check_links(found, options.tensor_parallel_size or 1)
     machine = _machine_of(platform, found, hosts)
     enter_stage("planning the memory")
@@ -68,7 +68,7 @@ def load_executor(
             break
         except ProgramError as error:
             setup = fallbacks.next_setup(setup, error)
-        gc.collect()  # The next try needs the memory that this one's arrays and programs held.
+        gc.collect()  # Free this attempt's arrays and programs for the next one.
         setup = _checked(setup)
     host.trim_heap()
     return executor
@@ -81,7 +81,7 @@ def _machine_of(platform: str, found: Sequence[Any], hosts: HostOptions) -> Targ
 
 
 def _checked(setup: Setup) -> Setup:
-    """The first setup whose attention is right. The tests vouch for a CPU's."""
+    """Returns the first setup that passes the attention self-check. A CPU relies on the tests."""
     if setup.model.platform == "cpu":
         return setup
     with compile_cache.compile_lock(repr((setup.model.config, setup.options))):
@@ -123,7 +123,7 @@ def _audited(setup: Setup, executor: JaxExecutor) -> tuple[str, ...]:
     enter_stage("auditing the programs")
     try:
         faults = audit.at_start_up(setup.model, setup.plan, executor.programs)
-    except Exception as error:  # It reads a compiler's text, and the programs work all the same.
+    except Exception as error:  # The audit parses HLO text, and its failure must not stop serving.
         log.warning("The compiled programs could not be audited (%s).", first_line(error))
         return ()
     for fault in faults:

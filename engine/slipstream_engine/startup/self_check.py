@@ -28,8 +28,8 @@ from slipstream_engine.sizes import ceil_div
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import Model
 
-_LONG_CONTEXT = 4200  # It fills the kernel's ring of blocks, and ends inside a page.
-_SECOND_CONTEXT = 1100  # It takes more than one block too.
+_LONG_CONTEXT = 4200  # This length fills the kernel's ring of blocks, and ends inside a page.
+_SECOND_CONTEXT = 1100  # This length also takes more than one block.
 _MAX_WINDOW = 4096
 _MAX_SHORT_SEQUENCES = 160  # Their decodes fill more than one tile.
 # Scores of this spread let a few keys dominate, so that one wrong key shows in a long context.
@@ -53,7 +53,7 @@ class _CheckStep(NamedTuple):
 
 
 class _TokenInputs(NamedTuple):
-    """Of all the sequences laid end to end, or of one step."""
+    """The tokens of all sequences concatenated, or of one step."""
 
     qkv: Any  # [tokens, (heads + 2 * kv_heads) * head_size]
     rotation: Rotation
@@ -69,7 +69,7 @@ def check_attention(
     scorings = [Scoring(window=window, soft_cap=model.config.score_cap) for window in windows]
     wanted = select_programs(programs.start_up_programs(model, limits))
     sizes = [x.size for x in wanted if x.kind == "forward"]
-    # The Pallas kernel has another tile at each of these, and so other code.
+    # The Pallas kernel has a different tile size, and so different code, at each of these buckets.
     buckets = [size for size in sizes if size in (sizes[0], 32, 64, sizes[-1])]
     longest = min(limits.max_model_len, _LONG_CONTEXT + max(window or 0 for window in windows))
     steps = list(_steps(longest, buckets, limits))
@@ -114,7 +114,7 @@ def _steps(longest: int, buckets: Sequence[int], limits: Limits) -> Iterator[_Ch
             if length := min(length, longest - done[sequence]):
                 pieces.append(_Piece(sequence, done[sequence], length))
                 done[sequence] += length
-        # They make one step, unless there are few slots or the bucket is tiny.
+        # The pieces fit in one step, unless there are few slots or the bucket is tiny.
         each = min(limits.max_sequences, bucket - max(bucket // 4 - 1, 0))
         for start in range(0, len(pieces), each):
             yield _CheckStep(bucket, pieces[start : start + each])
@@ -123,7 +123,7 @@ def _steps(longest: int, buckets: Sequence[int], limits: Limits) -> Iterator[_Ch
 def _prompt_steps(
     prompts: Sequence[int], buckets: Sequence[int], limits: Limits
 ) -> Iterator[_CheckStep]:
-    """The buckets take turns, and so do the prompts."""
+    """Prefills the prompts in chunks, rotating through both the buckets and the prompts."""
     unfinished = deque(_Piece(index, 0, length) for index, length in enumerate(prompts) if length)
     for turn, bucket in enumerate(itertools.cycle(buckets)):
         if not unfinished:
@@ -143,7 +143,7 @@ def _prompt_steps(
 
 
 class _Check:
-    """The made-up sequences, and the programs that attend to them."""
+    """The synthetic sequences, and the programs that attend to them."""
 
     def __init__(self, model: Model, limits: Limits, lengths: Sequence[int]) -> None:
         config, rng = model.config, np.random.default_rng(0)
@@ -186,7 +186,7 @@ class _Check:
         return tokens, Spans(*fields), expected[index]
 
     def lower(self, scoring: Scoring, bucket: int | None) -> Lowered:
-        """One step of a bucket. Without a bucket, the expected results and an unwritten cache."""
+        """Lowers a step. With no bucket, lowers the dense reference and an unwritten cache."""
         model, out_specs = self._model, (PartitionSpec(), PartitionSpec(AXIS))
         cache = model.cache_types(self._limits.page_size, self._page_count)[0]
 
@@ -197,8 +197,8 @@ class _Check:
         def step(
             pages: Pages, tokens: _TokenInputs, spans: Spans, expected: jax.Array
         ) -> tuple[jax.Array, Pages]:
-            mixed, pages = model.kernels.attend(tokens.qkv, tokens.rotation, pages, spans, scoring)
-            squares = jnp.square(mixed.reshape(expected.shape) - expected).mean(axis=2)
+            output, pages = model.kernels.attend(tokens.qkv, tokens.rotation, pages, spans, scoring)
+            squares = jnp.square(output.reshape(expected.shape) - expected).mean(axis=2)
             errors = jnp.sqrt(squares / jnp.square(expected).mean(axis=(1, 2))[:, None])
             return lax.pmax(jnp.where(jnp.isnan(errors), jnp.inf, errors), AXIS), pages
 
@@ -254,7 +254,7 @@ def _check_errors(
     steps: Sequence[_CheckStep],
     errors: Sequence[NDArray[np.float32]],
 ) -> float:
-    """Each step has its errors, [tokens, heads]."""
+    """Takes each step's errors, [tokens, heads]. Returns the largest, or raises `KernelFault`."""
     every = np.concatenate(errors)
     most, mean = _TOLERANCES["int8" if model.kv_cache_dtype == "int8" else model.dtype.name]
     if every.max() <= most and every.mean() <= mean:

@@ -1,7 +1,7 @@
 """Streams plain tensors onto the devices: each is cut, packed and placed as it comes.
 
-So the host holds little more than the tensor in hand, and no device more than its own shard.
-Of several hosts, each cuts only the shards of its own devices.
+So the host holds about one tensor at a time, and each device only its own shard. With several
+hosts, each cuts only the shards of its own devices.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,12 +20,12 @@ def load_weights(model: Model, tensors: Iterable[tuple[str, Tensor]]) -> Weights
     """The tensors may come in any order, so a checkpoint is read from start to end."""
     sources = weight_sources(model.config, model.mesh.size)
     source_of = {part.name: source for source in jax.tree.leaves(sources) for part in source.parts}
-    waiting: dict[str, Tensor] = {}  # For the others that they are stacked with.
+    incomplete: dict[str, Tensor] = {}  # Tensors that wait for the others in their stack.
     placed: dict[Source, Matrix | jax.Array] = {}
     for name, tensor in tensors:
-        waiting[name], source = tensor, source_of[name]
-        if all(part.name in waiting for part in source.parts):
-            placed[source] = _place(model, source, [waiting.pop(x.name) for x in source.parts])
+        incomplete[name], source = tensor, source_of[name]
+        if all(part.name in incomplete for part in source.parts):
+            placed[source] = _place(model, source, [incomplete.pop(x.name) for x in source.parts])
     weights: Weights[Matrix, jax.Array] = jax.tree.map(placed.__getitem__, sources)
     return weights
 

@@ -1,4 +1,4 @@
-"""A model as laid out on a mesh: the types of its weights and cache, before any exists."""
+"""A model on a mesh: the shapes and shardings of its weights and cache, before any allocation."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from slipstream_engine.weights import sharding
 ArrayType = Any
 
 TPU_COMPILER_OPTIONS: dict[str, Any] = {
-    # Or each step would first copy the embedding into vector memory, to read a few rows of it.
+    # Without this, each step would copy the embedding into vector memory to read a few rows of it.
     "xla_max_cross_program_prefetches": 0,
     # Layers share their code. The compiler would do that only when memory is short, and
     # otherwise makes twenty times as much, in several times as long.
@@ -33,7 +33,7 @@ TPU_COMPILER_OPTIONS: dict[str, Any] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """Every split array is its shards stacked along the first axis, whatever their layout."""
+    """Every sharded array stacks its shards along the first axis, whatever their layout."""
 
     config: ModelConfig
     mesh: Mesh | AbstractMesh  # An abstract one is enough to plan with.
@@ -43,11 +43,6 @@ class Model:
     quantization: Quantization
     kv_cache_dtype: KvCacheDtype
     compiler_options: Mapping[str, Any]
-
-    @property
-    def first_device(self) -> Any:
-        assert isinstance(self.mesh, Mesh)
-        return self.mesh.devices.flat[0]
 
     def replicated(self, shape: tuple[int, ...], dtype: Any) -> ArrayType:
         return jax.ShapeDtypeStruct(

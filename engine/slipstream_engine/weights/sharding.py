@@ -67,7 +67,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Source:
-    """Tensors whose pieces a shard stacks into one: matrices with the same input, or vectors."""
+    """Tensors that are fused into one weight: matrices with the same input, or their biases."""
 
     parts: tuple[Part, ...]
 
@@ -136,7 +136,7 @@ def weight_sources(config: ModelConfig, shards: int) -> Weights[Source, Source]:
                 return Part(name, shape, 0, piece, ceil_div(shards, config.kv_heads))
             case "attention_out" | "down":
                 return Part(name, shape, 1, shape[1] // shards)
-            case _:  # Every shard holds it whole.
+            case _:  # Replicated.
                 return Part(name, shape, 0, shape[0], shards)
 
     def source(field: str, layer: int = 0) -> Any:

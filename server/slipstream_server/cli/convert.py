@@ -48,7 +48,7 @@ def convert(
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     found = read_model(model, SourceOptions(**flags), chat_template)
-    options = found.checkpoint.settle(EngineOptions(quantization=quantization))
+    options = found.checkpoint.resolve(EngineOptions(quantization=quantization))
     check_tokenizer(found.checkpoint, options)
     config, tokenizer = found.checkpoint.config, found.checkpoint.tokenizer
     paths: dict[str, Path] = {

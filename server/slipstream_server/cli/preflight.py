@@ -146,7 +146,7 @@ def _find(
 def _check_chips(checkpoint: "Checkpoint", options: EngineOptions, vm_type: str) -> str:
     from slipstream_engine.models.families import read_config
 
-    config, options = config_file(checkpoint.config), checkpoint.settle(options)
+    config, options = config_file(checkpoint.config), checkpoint.resolve(options)
     read_config(config)  # It refuses an unsupported model, whatever the hardware.
     if options.device == "cpu":
         raise _Unknown("--device cpu uses the VM's own memory")

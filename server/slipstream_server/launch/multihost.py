@@ -28,7 +28,7 @@ def member_of_slice(
 ) -> Member:
     """Checks all that it can now, so that a fault shows before any host waits for another."""
     shared = find_secret(secret, hosts)
-    config, options = read_config(model.config), model.settle(options)
+    config, options = read_config(model.config), model.resolve(options)
     platform, count = host.choose_platform(options.device), hosts.nnodes
     if platform == "cpu":
         chips = max(1, (options.tensor_parallel_size or count) // count)

@@ -32,7 +32,7 @@ _RESHAPE = f". Or give a replica's chips another shape in {pinning.BOUNDS}"
 
 def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
     check_tokenizer(model, options)
-    config, options = read_config(model.config), model.settle(options)
+    config, options = read_config(model.config), model.resolve(options)
     platform = host.choose_platform(options.device)
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
     if platform == "tpu":

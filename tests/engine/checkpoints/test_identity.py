@@ -21,7 +21,7 @@ def loader(model, load_format="auto", **source):
     """Gives what starts a load, as each process does with the checkpoint that it is handed."""
     checkpoint = find_model(str(model), SourceOptions(**source))
     config = read_config(checkpoint.config)
-    options = checkpoint.settle(EngineOptions(load_format=load_format))
+    options = checkpoint.resolve(EngineOptions(load_format=load_format))
     return lambda: read_checkpoint(checkpoint, config, options)
 
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from slipstream_engine.kernels.interface import Gate, Matrix, RmsNorm
+from slipstream_engine.kernels.interface import GatedActivation, Matrix, RmsNorm
 from slipstream_engine.quantization import Tensor, quantize
 from tests.support.recipes import as_floats, rotated
 
@@ -67,7 +67,7 @@ def test_a_matmul_is_within_rounding_of_float64(
         exact = gate / (1 + np.exp(-gate)) * up
     if prologue == "gelu_tanh":
         exact = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
-    given = {"none": None, "norm": RmsNorm(gain, 0.1)}.get(prologue, Gate(prologue))
+    given = {"none": None, "norm": RmsNorm(gain, 0.1)}.get(prologue, GatedActivation(prologue))
 
     found = linear(kernels, x, packed(kernels, tensor), prologue=given)
 

@@ -54,7 +54,7 @@ def test_it_reads_the_blocks_in_use_and_is_priced_for_them(
 
     work = dict.fromkeys(ChipWork.__annotations__, 0) | {"windows": {window: 1}}
     blocking = choose_xla_blocking(TOKENS, (SPANS, WIDTH), 2, 1, HEAD, PAGE)
-    monkeypatch.setattr(XlaAttentionCost, "_turn", lambda self, keys, queries: queries)
+    monkeypatch.setattr(XlaAttentionCost, "_iteration", lambda self, keys, queries: queries)
     priced = XlaAttentionCost(ChipWork(**work), blocking, None).of_spans(spans)
     assert np.ceil(priced) == sum(turns)
 

@@ -76,7 +76,7 @@ def build(name: str) -> Path:
 def _compile(name: str, flags: list[str], library: Path) -> None:
     compiler = host.find_compiler()
     log.info("Compiling the %s CPU kernels, once", name)
-    # Built aside and renamed, so that another process never loads half a file.
+    # Build in a temporary folder and rename, so that no process loads a partial file.
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         built = Path(scratch) / library.name
         inputs = ["-isystem", jax.ffi.include_dir(), str(_SOURCES / "bindings.cc")]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.cpu.build import build
 from slipstream_engine.kernels.interface import (
-    Gate,
+    GatedActivation,
     Matrix,
     Pages,
     Prologue,
@@ -28,7 +28,12 @@ from slipstream_engine.quantization import GROUP, Tensor
 from slipstream_engine.sizes import ceil_div, round_up
 
 # As in rows.h.
-_PROLOGUE_CODES: dict[object, int] = {None: 0, "norm": 1, Gate("silu"): 2, Gate("gelu_tanh"): 3}
+_PROLOGUE_CODES: dict[object, int] = {
+    None: 0,
+    "norm": 1,
+    GatedActivation("silu"): 2,
+    GatedActivation("gelu_tanh"): 3,
+}
 _INT4_DEPTH = 4  # As in dot.h.
 
 
@@ -44,7 +49,7 @@ class PackingLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuKernels:
-    """Between kernels, activations are float32 whatever the dtype: CPUs compute in nothing less."""
+    """Activations are float32 whatever the dtype, because CPUs have no narrower arithmetic."""
 
     name: str
     layout: PackingLayout
@@ -137,12 +142,12 @@ class CpuKernels:
         self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
     ) -> tuple[jax.Array, Pages]:
         kv_heads, head_size = pages.entries.shape[1], 2 * rotation.cos.shape[1]
-        mixed_shape = (len(qkv), qkv.shape[1] - 2 * kv_heads * head_size)
+        output_shape = (len(qkv), qkv.shape[1] - 2 * kv_heads * head_size)
         inputs = (qkv, *rotation, spans.positions, spans.starts, spans.page_table, spans.live)
         arrays, tree = jax.tree.flatten(pages)
-        mixed, *arrays = jax.ffi.ffi_call(
+        output, *arrays = jax.ffi.ffi_call(
             _target(self.name, "attention"),
-            (jax.ShapeDtypeStruct(mixed_shape, qkv.dtype), *arrays),
+            (jax.ShapeDtypeStruct(output_shape, qkv.dtype), *arrays),
             input_output_aliases={len(inputs) + index: 1 + index for index in range(len(arrays))},
         )(
             *inputs,
@@ -150,11 +155,11 @@ class CpuKernels:
             window=np.int32(scoring.window or 0),
             soft_cap=np.float32(scoring.soft_cap or 0),
         )
-        return mixed, jax.tree.unflatten(tree, arrays)
+        return output, jax.tree.unflatten(tree, arrays)
 
 
 def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKernels:
-    """A variant's threads start with its first call, and their number is fixed from then on."""
+    """Loads a variant. Its threads start at the first call, and their number is then fixed."""
     library = _register(variant)
     library.slipstream_set_threads(threads)
     library.slipstream_layout.restype = ctypes.POINTER(ctypes.c_int32)

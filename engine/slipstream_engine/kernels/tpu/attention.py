@@ -37,7 +37,7 @@ from slipstream_engine.kernels.tpu.softmax import Softmax, Sums, sums_types
 from slipstream_engine.kernels.tpu.staging import Staged, Staging, staged_types
 from slipstream_engine.sizes import format_bytes, round_up
 
-# The default limit of 16 MiB is too little for 32 KV heads. What the kernel leaves, XLA can use.
+# The default limit of 16 MiB is too small for 32 KV heads. XLA can use the other half.
 _USUAL_VMEM_LIMIT = VMEM_BYTES // 2
 
 
@@ -71,7 +71,7 @@ def attend(
     )
     by_token = jax.tree.map(lambda x: _padded(x, 0, tile), (qkv, rotation))
     table = _padded(spans.page_table, 1, LANES)[:, None]  # A copy can slice only a leading axis.
-    mixed = jax.ShapeDtypeStruct((tokens, blocking.heads * blocking.head_size), qkv.dtype)
+    output = jax.ShapeDtypeStruct((tokens, blocking.heads * blocking.head_size), qkv.dtype)
 
     def tiled(array: Any) -> pl.BlockSpec:
         return pl.BlockSpec((tile, array.shape[1]), lambda index, _: (index, 0))
@@ -81,12 +81,12 @@ def attend(
     first_page_input = len(jax.tree.leaves((schedule, by_token, table)))
     out, pages = pl.pallas_call(
         functools.partial(_kernel, blocking=blocking, scoring=scoring),
-        out_shape=(mixed, jax.tree.map(_result_type, pages)),
+        out_shape=(output, jax.tree.map(_result_type, pages)),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(tokens // tile,),
             in_specs=(*jax.tree.map(tiled, by_token), in_hbm, page_specs),
-            out_specs=(tiled(mixed), page_specs),
+            out_specs=(tiled(output), page_specs),
             scratch_shapes=(
                 ring_types(blocking, pages, table.shape[2]),
                 staged_types(blocking),

@@ -1,4 +1,4 @@
-"""How the attention kernel cuts up a step: tokens into tiles, and each context into blocks."""
+"""The attention kernel's block sizes: tiles of the step's tokens, and blocks of each context."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ MIN_TILE = 16  # The rows of one register of bfloat16.
 VMEM_BYTES = 128 * 2**20  # The vector memory of a v5e or a v6e.
 RING = 4  # The blocks that are in vector memory at once.
 
-# A block should take longer to fetch than the fixed cost of a turn of the loop, about 0.5 us.
+# A block should take longer to fetch than the fixed cost of a loop iteration, about 0.5 us.
 _BLOCK_BYTES = 512 * 2**10
 _MAX_BLOCK_KEYS = 1024
 # The compiler unrolls every array operation, so these bound code size as well as vector memory.
@@ -23,7 +23,7 @@ _MAX_TILE_ELEMENTS = 256 * 2**10
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """The settings whose best values only a chip can show. None leaves one to the head shape."""
+    """Settings to tune on a real chip. None chooses a value from the shape of the heads."""
 
     kv_pages_per_block: int | None = None
     queries_per_block: int | None = None
@@ -53,11 +53,11 @@ class Blocking:
     kv_heads: int
     group: int  # Query heads for each KV head.
     head_size: int
-    tile: int  # Tokens of the step in one turn of the grid.
+    tile: int  # Tokens of the step in one grid step.
     strip: int  # Tokens in a strip,
     page: int  # in a page,
     block: int  # and in the keys that are fetched and multiplied together.
-    unroll: bool  # The loops over a block's KV heads and over its pages.
+    unroll: bool  # Whether to unroll the loops over a block's KV heads and pages.
 
     @property
     def heads(self) -> int:

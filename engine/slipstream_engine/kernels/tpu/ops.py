@@ -17,12 +17,12 @@ from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.kernels.tpu import attention, blocking
 
 _MIN_PAGE, _MAX_PAGE = 32, 1024
-_MAX_PAGE_BYTES = 8 * 2**20  # The kernel holds four.
+_MAX_PAGE_BYTES = 8 * 2**20  # The kernel keeps four pages in vector memory.
 
 
 @dataclass(frozen=True)
 class XlaKernels(ReferenceKernels):
-    """The reference, with a TPU's buckets."""
+    """The reference kernels, with a TPU's smallest bucket."""
 
     name = "xla"
     min_rows = blocking.MIN_TILE
@@ -30,7 +30,7 @@ class XlaKernels(ReferenceKernels):
 
 @dataclass(frozen=True)
 class PallasKernels(XlaKernels):
-    """It packs weights as `XlaKernels` does, so those can take over weights that are loaded."""
+    """Packs weights as `XlaKernels` does, so a fallback to XLA need not reload them."""
 
     interpret: Any = False  # Or Pallas's InterpretParams, to run on a CPU.
     tuning: blocking.Tuning = field(default=blocking.Tuning(), kw_only=True)
@@ -58,7 +58,7 @@ class PallasKernels(XlaKernels):
     def blocking_for(
         self, qkv_shape: tuple[int, ...], head_size: int, pages: Pages
     ) -> blocking.Blocking:
-        """It refuses a tuning that does not fit the chip's vector memory."""
+        """Chooses the block sizes, and refuses a tuning that does not fit vector memory."""
         chosen = blocking.choose_blocking(qkv_shape, head_size, pages.entries, self.tuning)
         attention.vmem_limit(chosen)
         return chosen

@@ -1,4 +1,4 @@
-"""The attention kernel's traffic with HBM: which blocks a tile needs, and their copies in and out.
+"""The attention kernel's DMA pipeline: which blocks a tile needs, and their copies to and from HBM.
 
 Blocks pass through a ring of buffers. While one is computed, the next two are on their way in and
 the one before is on its way out. The page table stays in HBM, and rows of it pass through a ring
@@ -40,9 +40,9 @@ class Item(NamedTuple):
 
     span: Scalar
     block: Scalar
-    token: Scalar  # The first of them, counted within the tile.
-    first: Scalar  # Their positions are from this one,
-    end: Scalar  # up to this one.
+    token: Scalar  # The first of those tokens, counted within the tile.
+    first: Scalar  # The position of the first of those tokens.
+    end: Scalar  # One past the position of the last.
     oldest: Scalar  # No key before this position is fetched.
 
 
@@ -71,7 +71,7 @@ def ring_types(blocking: Blocking, pages: Pages, table_width: int) -> Rings:
 
 
 def _div(count: Scalar, unit: int) -> Scalar:
-    """For counts that are not negative, which spares `//` its correction of the sign."""
+    """Division for non-negative counts, which avoids the sign correction of `//`."""
     return lax.div(count, jnp.int32(unit))
 
 
@@ -83,8 +83,8 @@ def for_each(
 
 @dataclass(frozen=True, kw_only=True)
 class PageStream:
-    """Everything is back in HBM when `run` returns, so the next tile may read what this wrote.
-    Within a tile, no span reads a page that another writes: the scheduler sees to that."""
+    """All writes have reached HBM when `run` returns, so the next tile may read them. The scheduler
+    ensures that within a tile no span reads a page that another span writes."""
 
     blocking: Blocking
     window: int | None
@@ -110,7 +110,7 @@ class PageStream:
         before()
         State = tuple[Scalar, Item, Item]
 
-        def turn(state: State) -> State:
+        def iteration(state: State) -> State:
             count, coming, current = state
             pl.when(coming.span < end_span)(lambda: self._fetch(coming, count % RING, end_span))
 
@@ -127,12 +127,14 @@ class PageStream:
             )
 
         start = self._first_item(first_span)
-        lax.while_loop(lambda state: state[2].span < end_span, turn, (jnp.int32(0), start, start))
+        lax.while_loop(
+            lambda state: state[2].span < end_span, iteration, (jnp.int32(0), start, start)
+        )
         after()
         for_each(0, RING, self._await_copies)
 
     def strips(self, item: Item, first: Scalar, end: Scalar) -> tuple[Scalar, Scalar]:
-        """Those of the item's block that hold a range of positions, numbered from position 0."""
+        """The strips of the item's block that hold these positions, numbered from position 0."""
         strip, per_block = self.blocking.strip, self.blocking.block // self.blocking.strip
         return (
             jnp.maximum(_div(first, strip), item.block * per_block),
@@ -146,7 +148,7 @@ class PageStream:
 
     def _first_item(self, span: Scalar) -> Item:
         starts, positions = self.schedule.starts, self.schedule.positions
-        # A cursor runs past the last span. What it finds there is never used.
+        # The prefetch cursor runs past the last span. Those values are never used.
         known = jnp.minimum(span, starts.shape[0] - 2)
         tile_start = self.tile * self.blocking.tile
         token = jnp.clip(starts[known] - tile_start, 0, self.blocking.tile - 1)
@@ -167,7 +169,7 @@ class PageStream:
             pl.when(item.span + 1 < end_span)(lambda: self._table_copy(item.span + 1).start())
             self._table_copy(item.span).wait()
 
-        self._await_copies(buffer)  # Its last block may still be on its way out.
+        self._await_copies(buffer)  # The buffer's previous block may still be being written.
         strips = self.strips(item, item.oldest, item.first)
         self._start_copies(item, buffer, *strips, to_hbm=False)
 
@@ -179,7 +181,7 @@ class PageStream:
     def _start_copies(
         self, item: Item, buffer: Scalar, first: Scalar, end: Scalar, *, to_hbm: bool
     ) -> None:
-        """One copy for each page, of its part of a range of strips."""
+        """Starts one DMA for each page that holds part of this range of strips."""
         blocking, rings = self.blocking, self.rings
         per_page, per_block = blocking.page // blocking.strip, blocking.block // blocking.strip
 

@@ -1,4 +1,4 @@
-"""The attention kernel's arithmetic: a running softmax over the blocks of a span's context."""
+"""The attention kernel's arithmetic: an online softmax over the blocks of a span's context."""
 
 import functools
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from slipstream_engine.kernels.tpu.page_stream import Item, Ref, Scalar, for_eac
 
 
 class Sums(NamedTuple):
-    """What the current span's rows have gathered so far. A row is one head of one token."""
+    """The online softmax's state for the current span. A row is one head of one token."""
 
     peak: Ref  # [kv_heads, group * tile, 1]
     total: Ref  # [kv_heads, group * tile, 1]
-    mixed: Ref  # [kv_heads, group * tile, lanes]
+    output: Ref  # [kv_heads, group * tile, lanes]
 
 
 def sums_types(blocking: Blocking) -> Sums:
@@ -79,9 +79,9 @@ class Softmax:
         buffer: Scalar,
         heads: Any,  # A slice of the KV heads.
         queries: jax.Array,  # [heads, rows, lanes]
-        position: jax.Array,  # Of each row, or of all.
+        position: jax.Array,  # Of each row, or one for all rows.
     ) -> tuple[Any, Any]:
-        """Returns the part of the sums that it used."""
+        """Adds a block to the online softmax, and returns the index of the state that it used."""
         sums, state = self.sums, (heads, pl.ds(0, queries.shape[1]))
 
         @pl.when(item.block * self.blocking.block <= item.oldest)
@@ -95,14 +95,14 @@ class Softmax:
         weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
         sums.peak[state] = peak
         sums.total[state] = sums.total[state] * decay + weights.sum(axis=2, keepdims=True)
-        sums.mixed[state] = sums.mixed[state] * decay + self._mix(item, buffer, heads, weights)
+        sums.output[state] = sums.output[state] * decay + self._mix(item, buffer, heads, weights)
         return state
 
     def _is_last(self, item: Item) -> Scalar:
         return (item.block + 1) * self.blocking.block >= item.end
 
     def _result(self, state: tuple[Any, Any]) -> jax.Array:
-        result: jax.Array = self.sums.mixed[state] * (1 / self.sums.total[state])
+        result: jax.Array = self.sums.output[state] * (1 / self.sums.total[state])
         return result
 
     def _scores(

@@ -1,4 +1,4 @@
-"""A tile's way through vector memory: from the projection's output to heads, and from heads to the
+"""Stages a tile in vector memory: splits the QKV projection into heads, and moves those into the
 cache's blocks and the result.
 
 XLA would spend a dozen operations a layer on this. Staged values are float32, because only 32-bit
@@ -49,11 +49,11 @@ class Staging:
         heads = b.kv_heads * b.group
         # One load and one store for each array, since the interpreter is slow at both.
         found = jnp.split(qkv[...].astype(jnp.float32), heads + 2 * b.kv_heads, axis=1)
-        turned = [rotate(head, rotation) for head in found[: heads + b.kv_heads]]
-        queries = [_widened(head, b.lanes) for head in turned[:heads]]
+        rotated = [rotate(head, rotation) for head in found[: heads + b.kv_heads]]
+        queries = [_widened(head, b.lanes) for head in rotated[:heads]]
         staged.heads[...] = jnp.stack(queries).reshape(staged.heads.shape)
 
-        sides = [jnp.stack(turned[heads:]), jnp.stack(found[heads + b.kv_heads :])]
+        sides = [jnp.stack(rotated[heads:]), jnp.stack(found[heads + b.kv_heads :])]
         if self.blocks.scales is not None:
             # Rounded first as the reference does, so that both choose the same steps.
             levels, scales = zip(*(quantize_heads(x.astype(qkv.dtype)) for x in sides), strict=True)
@@ -76,10 +76,10 @@ class Staging:
         self.blocks.entries[buffer, within] = merged.astype(old.dtype)
 
     def merge_scales(self, item: Item, buffer: Scalar) -> None:
-        """Turned so that a token's lane is its position modulo the lanes, a row fits any page."""
+        """Rolls the scales so that a token's lane is its position modulo 128, to fit any page."""
         b = self.blocking
-        turned = pltpu.roll(self.staged.scales[...], (item.first + LANES - item.token) % LANES, 3)
-        fresh = jnp.concatenate([turned] * (b.page // LANES), axis=-1)
+        rolled = pltpu.roll(self.staged.scales[...], (item.first + LANES - item.token) % LANES, 3)
+        fresh = jnp.concatenate([rolled] * (b.page // LANES), axis=-1)
         old = self.blocks.scales[buffer]  # [pages, 2, kv_heads, 1, page]
         page, lane = (lax.broadcasted_iota(jnp.int32, old.shape, axis) for axis in (0, 4))
         position = item.block * b.block + page * b.page + lane

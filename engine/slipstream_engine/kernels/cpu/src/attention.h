@@ -159,8 +159,8 @@ class Attention {
     const int64_t width = a_.padded_head_size;
     thread_local Scratch<float> scratch;
     float* queries = scratch.Get(2 * (kTaskRows + kBlock) * width);  // [rows, width]
-    float* mixed = queries + kTaskRows * width;                      // [rows, width]
-    std::fill(mixed, mixed + task.rows * width, 0.0f);
+    float* output = queries + kTaskRows * width;                     // [rows, width]
+    std::fill(output, output + task.rows * width, 0.0f);
     const auto token = [&](int r) { return (task.first_row + r) / group_; };
     const auto head = [&](int r) { return task.kv_head * group_ + (task.first_row + r) % group_; };
 
@@ -176,7 +176,7 @@ class Attention {
         const int height = std::min(kTileRows, task.rows - r);
         if (softmax[r + height - 1].visible <= block.first_key) continue;
         WithConstant<kTileRows>(height, [&](auto rows) {
-          block.template Attend<rows>(queries + r * width, softmax + r, mixed + r * width);
+          block.template Attend<rows>(queries + r * width, softmax + r, output + r * width);
         });
       }
     };
@@ -185,7 +185,7 @@ class Attention {
     for (int first = softmax[0].oldest / kBlock * kBlock; first < keys; first += kBlock) {
       const Block<Stored> block = BlockAt(task, next, first, keys);
       if (!std::is_same_v<Stored, float> && task.rows > 3 * kTileRows) {
-        attend(Widened(block, mixed + kTaskRows * width));
+        attend(Widened(block, output + kTaskRows * width));
       } else {
         attend(block);
       }
@@ -193,7 +193,7 @@ class Attention {
     for (int r = 0; r < task.rows; ++r) {
       float* out = a_.out + (token(r) * a_.heads + head(r)) * a_.head_size;
       const float inverse_total = 1 / SumOf(softmax[r].total);
-      for (int64_t i = 0; i < a_.head_size; ++i) out[i] = mixed[r * width + i] * inverse_total;
+      for (int64_t i = 0; i < a_.head_size; ++i) out[i] = output[r * width + i] * inverse_total;
     }
   }
 

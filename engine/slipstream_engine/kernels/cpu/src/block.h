@@ -25,28 +25,28 @@ struct Strip {
   float *key_scales, *value_scales;  // Null, unless the cache is int8.
 };
 
-// What one row has gathered from the blocks so far.
+// One row's state in the online softmax.
 struct Softmax {
-  Floats total;  // Of the weights, by lane.
+  Floats total;  // The sum of the weights, by lane.
   float peak;    // The largest score, which the weights are relative to.
-  int oldest;    // The row sees the keys from this one,
-  int visible;   // up to this one.
+  int oldest;    // The first key that the row sees.
+  int visible;   // One past the last key that it sees.
 };
 
 template <typename Stored>
 struct Block {
   Strip<Stored> strips[kStrips];  // Past the last key, the last strip is repeated.
-  // Pages are scattered, so the processor cannot guess the next: each product fetches for the
-  // one after it.
+  // Pages are scattered, so the processor cannot predict the next one. Each product prefetches
+  // the next product's data.
   const Stored* next_keys[kStrips];
   int first_key;
   int64_t head_size, width;  // The width is the padded head size.
   float soft_cap;            // Zero for none.
 
-  // Updates softmax[kRows] and mixed[kRows, width], for queries[kRows, width].
+  // Updates softmax[kRows] and output[kRows, width], for queries[kRows, width].
   template <int kRows>
   __attribute__((noinline)) void Attend(const float* queries, Softmax* softmax,
-                                        float* mixed) const {
+                                        float* output) const {
     const int keys = std::min(kBlock, softmax[kRows - 1].visible - first_key);
     alignas(64) float weights[kRows][kBlock];
     for (int key = 0; key < keys; key += kTileStrips * kStrip) {
@@ -61,10 +61,10 @@ struct Block {
     for (int r = 0; r < kRows; ++r) decay[r] = Weigh(softmax[r], weights[r], keys);
     int64_t column = 0;
     for (; column + kTileStrips * kStrip <= width; column += kTileStrips * kStrip) {
-      Mix<kTileStrips>(weights, decay, keys, column, mixed);
+      Mix<kTileStrips>(weights, decay, keys, column, output);
     }
     for (; kTileStrips > 1 && column < width; column += kStrip) {
-      Mix<1>(weights, decay, keys, column, mixed);
+      Mix<1>(weights, decay, keys, column, output);
     }
   }
 
@@ -127,14 +127,14 @@ struct Block {
     return decay;
   }
 
-  // mixed = mixed * decay + weights @ values, for kWide strips' width of columns.
+  // output = output * decay + weights @ values, for kWide strips' width of columns.
   template <int kWide, int kRows>
   INLINE void Mix(const float (&weights)[kRows][kBlock], const float* decay, int keys,
-                  int64_t column, float* mixed) const {
+                  int64_t column, float* output) const {
     Floats sums[kRows][kWide * kStripVectors];
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < kWide * kStripVectors; ++v) {
-        sums[r][v] = Load(mixed + r * width + column + v * kLanes) * decay[r];
+        sums[r][v] = Load(output + r * width + column + v * kLanes) * decay[r];
       }
     }
     for (int key = 0; key < keys; key += kStrip) {
@@ -145,7 +145,7 @@ struct Block {
           [&](int i, int s) { return values + i * width + s * kStrip; },
           [&](int i, int s) { return wanted + i * width + s * kStrip; });
     }
-    StoreSums(sums, mixed + column, width);
+    StoreSums(sums, output + column, width);
   }
 };
 

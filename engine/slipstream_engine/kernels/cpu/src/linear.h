@@ -159,7 +159,7 @@ class Linear {
   }
 
   const LinearArgs a_;
-  const int64_t width_, groups_;  // Of a prepared row.
+  const int64_t width_, groups_;  // The size of a prepared row.
   Activation* prepared_;          // [rows, width]
   Group* group_;                  // [rows, groups]
 };

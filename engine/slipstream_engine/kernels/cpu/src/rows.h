@@ -19,7 +19,7 @@ struct Input {
   int64_t rows, inputs, padded_inputs;
   Prologue prologue;
   float epsilon;
-  bool rotated;  // The weights were, so the input must be.
+  bool rotated;  // The weights were rotated, so the input must be too.
 };
 
 // Activations that share a scale.

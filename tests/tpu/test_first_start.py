@@ -188,7 +188,7 @@ def test_code_that_outgrows_the_plan_is_taken_from_the_cache_at_once(start, monk
     [(NO_MEMORY, r"--kv-cache-memory-bytes \d+"), ("INTERNAL: Core halted", "--tpu-kernels xla")],
 )
 def test_a_host_of_a_slice_does_not_try_again_alone(start, monkeypatch, error, flag):
-    def failing(served, limits):
+    def failing(served, *_):
         with programs.as_program_errors(served, running=True):
             raise jax.errors.JaxRuntimeError(error)
 

@@ -33,7 +33,7 @@ class XlaBlocking:
 def choose_xla_blocking(
     tokens: int, table_shape: tuple[int, ...], heads: int, kv_heads: int, head_size: int, page: int
 ) -> XlaBlocking:
-    """For a bucket of `tokens`, whose page table is [spans, pages of the longest context]."""
+    """Chooses sizes for a bucket whose page table is [spans, pages of the longest context]."""
     spans, width = table_shape
     decode_block, chunk_block = (
         page * min(width, max(1, keys // page)) for keys in (_DECODE_KEYS, _CHUNK_KEYS)

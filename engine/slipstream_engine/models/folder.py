@@ -41,8 +41,7 @@ def tokenizer_file(path: Path) -> Path | None:
 
 
 def text_files(path: Path) -> list[Path]:
-    """For a tokenizer's file or folder, all that a tokenizer or a template would be read from,
-    whether or not it exists."""
+    """Every file that a tokenizer or template at `path` would be read from, existing or not."""
     folder, file = path if path.is_dir() else path.parent, tokenizer_file(path)
     if not path.is_dir() and not file:
         return []

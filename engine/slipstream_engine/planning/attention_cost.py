@@ -17,7 +17,7 @@ _TOKEN_PASSES = 4  # For the rotation, the write, the queries' tiles and the res
 
 
 class PallasAttentionCost:
-    """For the buckets that share one blocking."""
+    """Prices the Pallas kernel, for the buckets that share one set of block sizes."""
 
     def __init__(self, work: ChipWork, blocking: Blocking, prices: Prices) -> None:
         self._work, self._blocking, self._prices = work, blocking, prices
@@ -63,7 +63,7 @@ class PallasAttentionCost:
 
 
 class XlaAttentionCost:
-    """For the buckets that share one blocking."""
+    """Prices XLA's attention, for the buckets that share one set of block sizes."""
 
     def __init__(self, work: ChipWork, blocking: XlaBlocking, prices: Prices) -> None:
         self._work, self._blocking, self._prices = work, blocking, prices

@@ -28,7 +28,7 @@ class Instruction:
 
 class Module:
     def __init__(self, text: str) -> None:
-        self.entry: list[Instruction] = []  # What is fused is not here: these results are stored.
+        self.entry: list[Instruction] = []  # Unfused instructions, whose results are stored.
         self.computations: dict[str, list[Instruction]] = {}
         current: list[Instruction] = []
         for line in text.splitlines():

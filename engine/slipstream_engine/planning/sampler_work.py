@@ -31,7 +31,7 @@ _NEGLIGIBLE = 1e-4
 _SETTLED_SHARE = 0.93  # The share of draws within top-p that need no extra pass to confirm.
 _MIN_P_REJECTIONS = 3  # At temperature 1, for each unit of the square root of min-p.
 _TOP_K_REJECTIONS = 0.35  # At temperature 1, for a k beyond the shortlist.
-_BISECTIONS = 26  # Of at most 32.
+_BISECTIONS = 26  # The mean number of passes to find the k-th logit, of at most 32.
 
 
 class SamplerWork(NamedTuple):

@@ -76,7 +76,7 @@ class Blocking:
 def choose_blocking(
     qkv_shape: tuple[int, ...], head_size: int, entries: Any, tuning: Tuning
 ) -> Blocking:
-    """For a cache whose entries are [pages, strips, kv_heads, strip, 2 * padded head]."""
+    """Chooses sizes for cache entries of [pages, strips, kv_heads, strip, 2 * padded head]."""
     tokens, qkv_width = qkv_shape
     _, strips, kv_heads, strip, width = entries.shape
     group, page = qkv_width // head_size // kv_heads - 2, strips * strip

@@ -37,6 +37,7 @@ fuzz: .venv/installed-dev
 
 # The rest of the TPU's checks: every option in the interpreter, and the compiler at full size.
 # It installs libtpu, which no other target asks for on a machine without chips.
+# It took 20 minutes on two cores. Its case for v5e-16 has never been run.
 check-tpu: .venv/installed-tpu
 	$(BIN)/pytest --require-libtpu -m slow -rP --show-capture=stdout tests/tpu $(ARGS)
 
@@ -44,7 +45,8 @@ check-tpu: .venv/installed-tpu
 check-interpreter: .venv/installed-dev
 	$(BIN)/pytest -m "slow and not libtpu" tests/tpu $(SPREAD) $(ARGS)
 
-# The kernel and serving tests on real chips. Anywhere else it fails.
+# The kernel and serving tests on real chips. Anywhere else it fails. On a VM from `tpu.sh up`, run
+# it in ~/slipstream-upload, after `sudo systemctl stop slipstream` has freed the chips.
 test-tpu: .venv/installed-dev
 	$(BIN)/pytest --tpu tests/tpu/test_attention.py tests/tpu/test_serving.py $(ARGS)
 

@@ -2,6 +2,7 @@
 # Builds the servers that the CPU recipes run beside ours, in a folder of their own.
 # Usage: benchmarks/peers.sh [FOLDER]    (.peers unless given; about 30 minutes and 15 GB)
 # It needs Python 3.11, cmake and a C++ compiler. Neither peer is a dependency of the project.
+# MODELS lists the hub models to convert for llama.cpp, with spaces between them.
 set -euo pipefail
 
 LLAMA_CPP_PYTHON=0.3.38 # Its source package holds the whole of llama.cpp.

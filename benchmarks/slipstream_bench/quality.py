@@ -1,6 +1,18 @@
 """The command that measures how far a quantized model is from float32.
 
 Run it as `python -m slipstream_bench.quality MODEL TEXT`.
+
+docs/models.md compares int4 with llama.cpp's Q4_0, each against its own float32 run. Our side used
+`--quantization int4 --cpu-kernels avx512-vnni --second-halves`. The other used conda-forge's CPU
+build b9222, with f32.gguf from `convert_hf_to_gguf.py --outtype f32`:
+
+    llama-quantize f32.gguf q4.gguf Q4_0
+    llama-perplexity -m f32.gguf -f TEXT -c 1024 --kl-divergence-base base.kl
+    llama-perplexity -m q4.gguf -f TEXT -c 1024 --kl-divergence-base base.kl --kl-divergence
+
+The longer text is the first 70,000 bytes of testdata/Isaac.Newton-Opticks.txt in Go's source.
+llama.cpp's standard error on the rise in perplexity was 1.8 points on the short text, and 0.7 on
+the longer one.
 """
 
 import itertools

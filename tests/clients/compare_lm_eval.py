@@ -1,4 +1,18 @@
-"""Compares two runs of `lm_eval --log_samples`, request by request. See docs/clients.md."""
+"""Compares two runs of `lm_eval --log_samples`, request by request.
+
+The tasks in lm_eval_tasks are model-written and model-labelled. They compare two back ends, and
+say little about a model. Serve MODEL with `--dtype float32`, and run from the repository's root:
+
+    pip install 'lm-eval[api,hf]==0.4.13'
+    TASKS="--include_path tests/clients/lm_eval_tasks --tasks slipstream --log_samples"
+    lm_eval --model local-completions $TASKS --batch_size 4 --output_path served \\
+      --model_args model=$MODEL,base_url=http://localhost:8000/v1/completions,max_length=66
+    lm_eval --model hf $TASKS --device cpu --output_path reference \\
+      --model_args pretrained=$MODEL,dtype=float32,max_length=64
+    python tests/clients/compare_lm_eval.py reference served
+
+The harness's API back end subtracts 2 from `max_length`, so 66 and 64 give the same windows.
+"""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""google-jetstream's own stubs against a running server, given its address. See docs/clients.md."""
+"""google-jetstream's own stubs against a running server, given its address.
+
+It needs `pip install grpcio protobuf` and `pip install --no-deps google-jetstream==0.2.2`.
+"""
 
 import sys
 

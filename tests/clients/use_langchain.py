@@ -1,4 +1,4 @@
-"""LangChain against a running server, given its base URL. See docs/clients.md."""
+"""LangChain (`pip install langchain-openai==1.8.11`) against a running server's base URL."""
 
 import sys
 from typing import Literal

@@ -4,6 +4,10 @@ gcloud, sudo, systemctl, journalctl and the check on the user's machine are stan
 All else is what a VM would run: the upload, the installer, and the unit's command, on CPU and as a
 user made for it. The installer adds the `tpu` extra only if libtpu is installed for these tests.
 The tests are steps of one story, and run in order.
+
+This leaves untested the TPU VM's image, installing with apt, uv's download of Python, and all that
+needs a running systemd: restarts, the journal, access to the chips, huge pages, locked memory and
+the private /tmp.
 """
 
 import fcntl

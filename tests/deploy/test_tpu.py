@@ -1,4 +1,8 @@
-"""Each verb of deploy/tpu.sh, against a stand-in for gcloud."""
+"""Each verb of deploy/tpu.sh, against a stand-in for gcloud.
+
+The script's gcloud flags, except --worker and --ssh-flag, were checked against the reference of
+gcloud 588. No test reaches Google Cloud, uses SSH or the tunnel, or runs on macOS.
+"""
 
 import json
 import re

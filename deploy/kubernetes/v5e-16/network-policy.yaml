@@ -1,4 +1,5 @@
 # JAX's coordinator and libtpu's ports ask for no secret, and the step plans are not encrypted.
+# A cluster that does not enforce network policies accepts this one and leaves the ports open.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 BIN := .venv/bin
-SPREAD := --numprocesses auto --maxprocesses 4 --dist loadfile
+SPREAD := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 QUICK := -m "not slow" $(SPREAD)
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 

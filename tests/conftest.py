@@ -10,9 +10,10 @@ from hypothesis import settings
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.platform import devices
+from slipstream_engine.platform import compile_cache, devices, host
+from slipstream_engine.runtime import programs
 from slipstream_engine.startup.load import load_executor
-from tests.support import tiny_model, xla_flags
+from tests.support import order, tiny_model, xla_flags
 
 HAS_LIBTPU = bool(importlib.util.find_spec("libtpu"))
 
@@ -50,6 +51,18 @@ def pytest_configure(config):
     is_xdist_worker = hasattr(config, "workerinput")  # A worker inherits the flags.
     if not is_xdist_worker and not config.getoption("default_xla_flags"):
         xla_flags.compile_quickly()
+    # Tests of kernels load no model, and should find their compiled programs in the cache too.
+    compile_cache.configure(enabled=True)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests wait for timeouts and other processes a third of the time, which would idle a core."""
+    return host.usable_cores() + 1
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=order.rank)
 
 
 def pytest_collection_finish():
@@ -84,19 +97,29 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_executor(tiny_folder):
-    """Gives an executor for the tiny model. Each is built once, since compiling takes seconds."""
+    """Gives an executor for the tiny model. Each is built once, since compiling takes seconds.
+
+    It has only the smallest and the largest bucket of each program, unless `every_bucket` is set.
+    """
+    start_up_programs = programs.start_up_programs
+
+    def end_buckets(model, limits):
+        return programs.smallest_and_largest(start_up_programs(model, limits))
 
     @functools.cache
-    def load(options):
-        return load_executor(str(tiny_folder), options)
+    def load(options, every_bucket):
+        with pytest.MonkeyPatch.context() as patch:
+            if not every_bucket:
+                patch.setattr(programs, "start_up_programs", end_buckets)
+            return load_executor(str(tiny_folder), options)
 
-    def get(**changes):
+    def get(every_bucket=False, **changes):
         small = {
             "device": "cpu",
             "dtype": "float32",
             "max_num_seqs": 4,
             "max_num_batched_tokens": 8,
         }
-        return load(EngineOptions(**small | changes))
+        return load(EngineOptions(**small | changes), every_bucket)
 
     return get

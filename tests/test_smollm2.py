@@ -18,7 +18,7 @@ MODEL, PROSE = REFERENCE["model"], REFERENCE["prose"]
 
 @pytest.fixture(scope="module")
 def server():
-    small = ["--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 16]
+    small = ["--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 8]
     with xla_flags.defaults(), live.as_process(MODEL, "--dtype", "float32", *small) as client:
         yield client
 

@@ -51,7 +51,10 @@ def test_a_recipe_stays_close_with_rows_channels_and_heads_of_zeros(
     assert 1e-4 < found.mean() < bound
 
 
-@pytest.mark.parametrize(("recipe", "kernels"), [("w8a8", "portable"), ("int4", "reference")])
+@pytest.mark.parametrize(
+    ("recipe", "kernels"),
+    [pytest.param("w8a8", "portable", marks=pytest.mark.slow), ("int4", "reference")],
+)
 def test_shards_that_cut_through_groups_compute_the_same(tmp_path, recipe, kernels):
     """Four shards hold 24 and 25 inputs each. These kernels do not round activations."""
     folder, options = tiny_model.write(tmp_path), {"quantization": recipe, "cpu_kernels": kernels}

@@ -30,12 +30,18 @@ def compile_quickly():
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
 
 
+def default_options():
+    """The compiler options that undo `compile_quickly` for one program."""
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    return {name: default for name, (_, default) in _OPTIONS.items() if _FLAGS[name] in flags}
+
+
 @contextlib.contextmanager
 def defaults():
     """Undoes `compile_quickly` for new processes, and for the engine's programs in this one."""
     flags = os.environ.get("XLA_FLAGS", "").split()
     others = " ".join(flag for flag in flags if flag not in _FLAGS.values())
-    options = {name: default for name, (_, default) in _OPTIONS.items() if _FLAGS[name] in flags}
+    options = default_options()
     compile_with_defaults = functools.partialmethod(Lowered.compile, compiler_options=options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XLA_FLAGS", others)

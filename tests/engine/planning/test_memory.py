@@ -12,6 +12,7 @@ from slipstream_engine.planning.memory import plan_memory
 from slipstream_engine.platform import devices
 from slipstream_engine.runtime import programs
 from slipstream_engine.weights.model import make_model
+from tests.support import scoring
 from tests.support.folders import copy_of
 
 GIB = 2**30
@@ -23,8 +24,8 @@ def planned(name, free_bytes, **settings):
     return model, plan_memory(model, options, free_bytes)
 
 
-def test_the_plan_counts_what_the_executor_really_holds(tiny_executor):
-    executor = tiny_executor(tensor_parallel_size=4)
+def test_the_plan_counts_what_the_executor_really_holds(tiny_folder):
+    executor = scoring.load(tiny_folder, max_num_seqs=4, tensor_parallel_size=4)
 
     def held(arrays):
         return sum(s.data.nbytes for x in jax.tree.leaves(arrays) for s in x.addressable_shards)

@@ -15,12 +15,12 @@ from tests.support import tiny_model
 from tests.support.driver import request, run
 
 TINY = from_transformers()["tiny"]
-ROOMY = {"max_num_batched_tokens": 64}
+ROOMY = {"max_num_batched_tokens": 64, "every_bucket": True}
 LAYOUTS = {
     "one device": ROOMY,
     "reference kernels": {"cpu_kernels": "reference"},
     "two devices": {"tensor_parallel_size": 2},
-    "four devices": {"tensor_parallel_size": 4},
+    "four devices": {"tensor_parallel_size": 4, "every_bucket": True},
 }
 FOUR = pytest.param("four devices", marks=pytest.mark.slow)
 EACH_LAYOUT = ["one device", "reference kernels", "two devices", FOUR]

@@ -15,6 +15,7 @@ from slipstream_engine.runtime import batch
 from slipstream_engine.sampling import sampler, shortlist
 from slipstream_engine.sampling.logits import Logits
 from slipstream_engine.sampling.records import Sampled
+from tests.support import xla_flags
 from tests.support.fake_executor import limits
 from tests.support.plain_sampler import distribution
 
@@ -33,7 +34,9 @@ def program(shards):
             in_specs=(PartitionSpec(None, AXIS), PartitionSpec()),
             out_specs=PartitionSpec(),
             check_vma=False,
-        )
+        ),
+        # One shard draws 100,000 tokens here, which repays compiling it as a server does.
+        compiler_options=xla_flags.default_options() if shards == 1 else {},
     )
 
 

@@ -17,7 +17,7 @@ _PAGE = """# Reference
 
 These are the flags of `slipstream serve`, with defaults in parentheses. `--max-num-seqs` is also
 the variable `SLIPSTREAM_MAX_NUM_SEQS` and the `LLM` argument `max_num_seqs`. A switch has a `--no-`
-form, and a size may be written as `4G`. `slipstream serve --help` also shows each number's range.
+form, and a size may be written as `4G`. The `--help` of `serve` also shows each number's range.
 
 ### For `serve` and `LLM`
 

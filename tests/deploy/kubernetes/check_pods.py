@@ -10,7 +10,7 @@ EXIT_SECONDS = 10  # What the server allows its processes after the drain.
 PROBES = ["startupProbe", "readinessProbe", "livenessProbe"]
 
 
-def patience(probe):
+def seconds_to_fail(probe):
     return probe["periodSeconds"] * (probe["failureThreshold"] - 1)
 
 
@@ -29,7 +29,7 @@ def test_the_server_listens_where_the_pod_says(overlay, monkeypatch):
 def test_kubernetes_waits_longer_than_the_server(overlay, monkeypatch):
     leader = pods(overlay)[0]
     flags = leader.flags(monkeypatch)
-    assert patience(leader.container["livenessProbe"]) > 2 * flags["heartbeat_timeout"]
+    assert seconds_to_fail(leader.container["livenessProbe"]) > 2 * flags["heartbeat_timeout"]
     for pod in pods(overlay):
         sleep = pod.container["lifecycle"]["preStop"]["sleep"]["seconds"]
         needed = sleep + flags["shutdown_timeout"] + EXIT_SECONDS

@@ -101,17 +101,11 @@ def tiny_executor(tiny_folder):
 
     It has only the smallest and the largest bucket of each program, unless `every_bucket` is set.
     """
-    start_up_programs = programs.start_up_programs
-
-    def end_buckets(model, limits):
-        return programs.smallest_and_largest(start_up_programs(model, limits))
 
     @functools.cache
     def load(options, every_bucket):
-        with pytest.MonkeyPatch.context() as patch:
-            if not every_bucket:
-                patch.setattr(programs, "start_up_programs", end_buckets)
-            return load_executor(str(tiny_folder), options)
+        select = list if every_bucket else programs.smallest_and_largest
+        return load_executor(str(tiny_folder), options, select_programs=select)
 
     def get(every_bucket=False, **changes):
         small = {

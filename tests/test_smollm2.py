@@ -14,11 +14,12 @@ from tests.support import live, xla_flags
 
 REFERENCE = from_transformers()
 MODEL, PROSE = REFERENCE["model"], REFERENCE["prose"]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def server():
-    small = ["--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 8]
+    small = ["--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 16]
     with xla_flags.defaults(), live.as_process(MODEL, "--dtype", "float32", *small) as client:
         yield client
 
@@ -57,7 +58,6 @@ def test_grpc_gives_the_same_answer(server):
     assert "".join(reply.stream_content.samples[0].text for reply in replies) == chat["answer"]
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("default_xla_flags")
 def test_int8_stays_close_to_float32():
     """A guard on the small model. The stated bounds, on the larger one, are in summary.md."""

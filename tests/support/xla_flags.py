@@ -1,7 +1,7 @@
 """XLA flags that compile for the CPU five times as fast, and give slower programs.
 
 The tiny models run for milliseconds, so compiling is most of their tests' time. Tests of real
-checkpoints, of an installed copy and of the compiler's output use the `default_xla_flags` fixture,
+checkpoints, of an installed copy and of the compiler's output use `defaults` or `default_options`,
 so that they check the programs that users get.
 """
 

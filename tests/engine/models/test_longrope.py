@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.runtime.programs import smallest_and_largest
 from slipstream_engine.startup.load import load_executor
 from tests.reference import FAMILIES, family_scores
 from tests.support.driver import choices, request, run
@@ -18,7 +19,9 @@ class Model:
     def __init__(self, name, **options):
         small = {"max_num_seqs": 4, "max_num_batched_tokens": 8, "block_size": PAGE}
         options = EngineOptions(device="cpu", dtype="float32", **small | options)
-        self.executor = load_executor(str(FAMILIES / name), options)
+        self.executor = load_executor(
+            str(FAMILIES / name), options, select_programs=smallest_and_largest
+        )
         self.expected, self.cases = family_scores(name, "answers"), {}
 
     def ask(self, case, count=1, **changes):

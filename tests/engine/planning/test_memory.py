@@ -12,7 +12,7 @@ from slipstream_engine.planning.memory import plan_memory
 from slipstream_engine.platform import devices
 from slipstream_engine.runtime import programs
 from slipstream_engine.weights.model import make_model
-from tests.support import scoring
+from tests.support import scoring, xla_flags
 from tests.support.folders import copy_of
 
 GIB = 2**30
@@ -81,16 +81,18 @@ def test_settings_that_cannot_work_are_named(tiny_folder, options, message):
         planned(tiny_folder, GIB, **options)
 
 
-@pytest.mark.usefixtures("default_xla_flags")
 @pytest.mark.parametrize("cache", ["auto", "int8"])
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.slow)])
 def test_scratch_is_within_the_plan_and_the_cache_is_never_copied(tiny_folder, kernels, cache):
     options = {"quantization": "int8", "cpu_kernels": kernels, "kv_cache_dtype": cache}
     tiny, plan = planned(tiny_folder, GIB, **options)
 
+    # XLA has laid out the memory before LLVM runs, so only LLVM's optimization is left out.
+    as_served = xla_flags.default_options() | {"xla_backend_optimization_level": 0}
+
     def memory(lower, size, **changes):
         limits = dataclasses.replace(plan.limits, **changes)
-        return lower(tiny, limits, size).compile().memory_analysis()
+        return lower(tiny, limits, size).compile(as_served).memory_analysis()
 
     small = memory(programs.lower_forward, 512)
     large = memory(programs.lower_forward, 512, page_count=100 * plan.limits.page_count)
@@ -101,5 +103,5 @@ def test_scratch_is_within_the_plan_and_the_cache_is_never_copied(tiny_folder, k
     assert processors.temp_size_in_bytes < min(
         plan.scratch_bytes, processors.alias_size_in_bytes / 10
     )
-    copy = programs.lower_copy(tiny, plan.limits).compile().memory_analysis()
+    copy = programs.lower_copy(tiny, plan.limits).compile(as_served).memory_analysis()
     assert copy.temp_size_in_bytes < copy.alias_size_in_bytes / 10

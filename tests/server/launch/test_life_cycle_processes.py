@@ -168,6 +168,7 @@ def test_a_model_that_fits_only_in_int8_is_refused_with_that_advice_and_then_ser
         assert server.post(COMPLETE, prompt=[1], max_tokens=1)[0] == 200
 
 
+@pytest.mark.slow
 def test_a_missing_or_held_tpu_is_named_and_the_cpu_does_not_stand_in(tiny_folder, tmp_path):
     flags = ["serve", tiny_folder, "--device", "tpu", "--port", 0, "--grpc-port", 0]
     run = live.command(*flags)

@@ -122,19 +122,24 @@ def simulate(seed, long_rope):
 
 
 @pytest.mark.parametrize(
-    ("long_rope", "seeds"), [(False, 400), (True, 100)], ids=["plain", "LongRoPE"]
+    ("long_rope", "seeds"),
+    [
+        pytest.param(False, range(100), id="plain"),
+        pytest.param(True, range(100), id="LongRoPE"),
+        pytest.param(False, range(100, 400), id="more seeds", marks=pytest.mark.slow),
+    ],
 )
 def test_random_arrivals_aborts_and_page_pressure(long_rope, seeds):
     """No page leaks or has two writers, and every request ends with the tokens it gets alone."""
     all_stats = []
-    for seed in range(seeds):
+    for seed in seeds:
         try:
             all_stats.append(simulate(seed, long_rope))
         except AssertionError as error:
             error.add_note(f"seed {seed}")
             raise
-    assert sum(stats.preemptions > 0 for stats in all_stats) > seeds / 4
-    assert sum(stats.prefix_hit_tokens > 0 for stats in all_stats) > seeds / 4
+    assert sum(stats.preemptions > 0 for stats in all_stats) > len(seeds) / 4
+    assert sum(stats.prefix_hit_tokens > 0 for stats in all_stats) > len(seeds) / 4
 
 
 def span_lengths(executor):

@@ -27,12 +27,12 @@ class Sampling:
     top_k: int = 0  # Zero keeps every token.
     top_p: float = 1.0
     min_p: float = 0.0
-    # These two count the output's tokens, and the third the prompt's too.
+    # Presence and frequency count the output's tokens. Repetition also counts the prompt's.
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
-    # A draw depends on these two and the position, and on nothing else in the batch.
+    # A draw depends on the seed, the choice and the position, and on nothing else in the batch.
     seed: int = 0
     choice: int = 0
     logprobs: int | None = None  # How many alternatives to report. None reports no logprob at all.
@@ -69,7 +69,7 @@ class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
     position: int
     sampling: Sampling
     target: int | None = None  # Score this token instead of drawing one.
-    # With penalties, the first draw in a slot says what they count. The device keeps count after.
+    # With penalties, it is sent once per admission to set the counts, which the device then keeps.
     history: History | None = None
 
 
@@ -125,7 +125,7 @@ class Limits:
         return self.long_rope_above is not None and length > self.long_rope_above
 
 
-# What a start may give up in order to serve at all.
+# Start-up may downgrade these settings after a failure.
 Fallback = Literal["kernels", "compiler_options", "cache_size", "layout"]
 PROGRAM_FAULT_WARNING = "Steps will be slower or larger than planned, since {}."
 

@@ -3,6 +3,9 @@
 A field is the whole declaration of an option: its annotation gives the type and the range, and the
 string below it is the help. The flag, its variable, the `LLM` argument and the entry in
 docs/reference.md (`make reference`) all follow from it.
+
+The scheduler sees an option only through `contract.Limits`, which planning/memory.py fills in. The
+hosts of a slice must agree on each option that the server's launch/multihost.py does not exempt.
 """
 
 import contextlib
@@ -61,7 +64,7 @@ class SourceOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class HostOptions:
-    """This machine's place among those that one model is split over."""
+    """This machine's place among those that one model is split over. Only `serve` takes these."""
 
     nnodes: Count = 1
     """Hosts that one replica spans. Each runs the same command."""

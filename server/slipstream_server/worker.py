@@ -1,4 +1,4 @@
-"""The one place where the server reaches JAX.
+"""The one place where the server reaches JAX: it opens an executor, plans and converts.
 
 The imports are late, so that --help and a wrong flag do not wait for it.
 """

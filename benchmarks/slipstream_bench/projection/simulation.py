@@ -147,7 +147,7 @@ class _Simulation:
             duration=self._last_answer,
             timings=self._timings,
             input_tokens=self._inputs,
-            output_tokens=sum(each.output_tokens for each in stats),
+            output_tokens=sum(each.generated_tokens for each in stats),
             steps=sum(each.steps for each in stats),
             preemptions=sum(each.preemptions for each in stats),
             seconds=seconds | {IDLE: max(0, self._last_answer - sum(seconds.values()))},

@@ -22,7 +22,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     score_prompt: bool = False
     min_tokens: int = 0  # Tokens to draw before any of `stop_ids`.
-    grammar: str | None = None  # Then `stop_ids` holds those of the vocabulary.
+    grammar: str | None = None  # With one, `stop_ids` must hold the tokenizer's stop tokens.
     cache_salt: str = ""  # Only requests with the same one share pages.
 
 
@@ -68,7 +68,7 @@ class Stats(msgspec.Struct, array_like=True):
     # The rest count up from the start.
     steps: int = 0
     prefill_tokens: int = 0  # Tokens from the prefix cache are not counted.
-    output_tokens: int = 0
+    generated_tokens: int = 0
     preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0

@@ -112,7 +112,7 @@ class Scheduler:
                 continue  # It ended while this step ran.
             if update := sequence.record(row, token, logprobs):
                 updates.append(update)
-                self._counters.output_tokens += len(update.tokens)
+                self._counters.generated_tokens += len(update.tokens)
                 if update.finish:
                     self.abort(request_id)
         return updates

@@ -1,4 +1,4 @@
-"""A request's state: a count of computed tokens, chasing a count of known ones."""
+"""A request's tokens, and how many of them are in the KV cache."""
 
 from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, History, Limits, Logprobs, Row, Span
 from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update

@@ -115,7 +115,7 @@ class Replica:
         self._orchestrator.stop()
 
     def _step_failed(self, cause: str) -> None:
-        self._fail(cause, never_worked=not self._stats.output_tokens)
+        self._fail(cause, never_worked=not self._stats.generated_tokens)
 
     def _fail(self, cause: str, never_worked: bool = False) -> None:
         failed = control.Failed(cause, never_worked)

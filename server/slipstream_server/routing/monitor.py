@@ -41,7 +41,7 @@ class ReplicaMonitor:
                 replica_restarts=replica.restarts,
                 steps=replica.stats.steps,
                 prefill_tokens=replica.stats.prefill_tokens,
-                generated_tokens=replica.stats.output_tokens,
+                generated_tokens=replica.stats.generated_tokens,
                 preemptions=replica.stats.preemptions,
                 prefix_cache_queries=replica.stats.prefix_query_tokens,
                 prefix_cache_hits=replica.stats.prefix_hit_tokens,
@@ -57,7 +57,7 @@ class ReplicaMonitor:
             for index, (old, replica) in enumerate(zip(before, self._replicas, strict=True)):
                 # A restarted replica counts from zero again, so a difference may be negative.
                 prefill = max(0, replica.stats.prefill_tokens - old.prefill_tokens)
-                output = max(0, replica.stats.output_tokens - old.output_tokens)
+                output = max(0, replica.stats.generated_tokens - old.generated_tokens)
                 chip_seconds = seconds * replica.info.chips
                 self._speeds[index] = _Speed(prefill / chip_seconds, output / chip_seconds)
             # A server that has become idle logs one more line, and then stays quiet.

@@ -78,7 +78,7 @@ class Router:
             replica.start(hello, Callbacks(*(functools.partial(x, index) for x in callbacks)))
 
     async def submit(self, requests: Sequence[Request]) -> None:
-        """Returns once all are queued, or raises why some were refused. Then abort them all."""
+        """Returns once all are queued. If it raises, the caller must abort every request."""
         if len(requests) > (capacity := self.balancer.capacity * len(self.replicas)):
             raise InvalidRequest(
                 f"the request asks for {len(requests)} completions, "

@@ -9,7 +9,7 @@ aliases, and below it the help. `/metrics` and docs/reference.md (`make referenc
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -128,13 +128,26 @@ class Declaration(NamedTuple):
         return f"slipstream_{self.field}"
 
 
-def _declarations(kind: type) -> list[Declaration]:
-    types: dict[Any, Any] = {Counter: "counter", CounterValue: "counter", Histogram: "histogram"}
-    return [
-        Declaration(field.name, types.get(field.type, "gauge"), meaning, **field.metadata)
-        for field, meaning in documented_fields(kind)
-    ]
+_TYPES: dict[Any, Any] = {
+    Counter: "counter",
+    CounterValue: "counter",
+    Gauge: "gauge",
+    GaugeValue: "gauge",
+    Mapping[str, GaugeValue]: "gauge",
+    Histogram: "histogram",
+}
 
 
-FRONT_END_METRICS = _declarations(FrontEndMetrics)
-REPLICA_METRICS = [x._replace(labels=["replica", *x.labels]) for x in _declarations(ReplicaMetrics)]
+def declarations(kind: type) -> Iterator[Declaration]:
+    for field, meaning in documented_fields(kind):
+        if field.type not in _TYPES:
+            raise TypeError(f"{field.name} must be declared as a counter, a gauge or a histogram")
+        if field.name.endswith("_total"):
+            raise TypeError(f"{field.name} must leave out _total, which every counter is given")
+        if field.type is Histogram and not field.name.endswith(("_seconds", "_tokens")):
+            raise TypeError(f"{field.name} must end in _seconds or _tokens, which set its buckets")
+        yield Declaration(field.name, _TYPES[field.type], meaning, **field.metadata)
+
+
+FRONT_END_METRICS = list(declarations(FrontEndMetrics))
+REPLICA_METRICS = [x._replace(labels=["replica", *x.labels]) for x in declarations(ReplicaMetrics)]

@@ -1,14 +1,16 @@
 """Names are written out from vLLM's and JetStream's, so that our table is not the judge."""
 
 import socket
+from dataclasses import dataclass
 
 import pytest
-from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.parser import text_string_to_metric_families
 
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.cli.reference import reference_page
 from slipstream_server.telemetry.metric_aliases import WithAliases
+from slipstream_server.telemetry.metrics import declarations
 from tests.support.live import wait_until
 
 COMPLETE = "/v1/completions"
@@ -145,3 +147,29 @@ def test_the_reference_names_all_that_a_scrape_has(server):
     for family in text_string_to_metric_families(server.fetch("/metrics")[1]):
         name = family.name.removeprefix("slipstream_") + "_total" * (family.type == "counter")
         assert f"`{name}`" in page
+
+
+@dataclass
+class Untyped:
+    hits: int
+    """Hits."""
+
+
+@dataclass
+class Suffixed:
+    hits_total: Counter
+    """Hits."""
+
+
+@dataclass
+class Unitless:
+    hit_ratio: Histogram
+    """Hits."""
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [(Untyped, "a gauge"), (Suffixed, "leave out"), (Unitless, "buckets")]
+)
+def test_a_metric_that_is_declared_wrongly_is_refused(kind, cause):
+    with pytest.raises(TypeError, match=cause):
+        list(declarations(kind))

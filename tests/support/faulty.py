@@ -1,4 +1,4 @@
-"""The waiting server, where a prompt's first token can break a step."""
+"""The mock executor's server, where a prompt's first token can break a step."""
 
 import os
 import time

@@ -78,7 +78,7 @@ def children(server, module):
     return sorted(found, key=lambda child: (child.create_time(), child.pid))
 
 
-def waiting(replicas, step_seconds, *flags, module="slipstream_bench.targets.mock_executor"):
+def mock_server(replicas, step_seconds, *flags, module="slipstream_bench.targets.mock_executor"):
     """The real processes, over executors that answer with each token's position."""
     words = ["-m", module, replicas, step_seconds, *flags]
     return started([sys.executable, *map(str, words)], {"PYTHONPATH": ROOT})

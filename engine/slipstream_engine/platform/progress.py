@@ -26,23 +26,6 @@ class Stage(NamedTuple):
     name: str = "starting"  # Messages put it after the word "while".
     kind: StageKind = "other"
 
-    @property
-    def opens_devices(self) -> bool:
-        return self.kind == "open_devices"
-
-    @property
-    def checks_kernels(self) -> bool:
-        return self.kind == "check_kernels"
-
-    @property
-    def runs_programs(self) -> bool:
-        return self.kind == "run_programs"
-
-    @property
-    def is_a_wait(self) -> bool:
-        """Whether this process is waiting for another one, which has its own timeout."""
-        return self.kind == "wait"
-
 
 _stage = Stage()
 _listeners: list[Callable[[Stage], None]] = []

@@ -46,20 +46,20 @@ def _next_fallback(
     error: SetupError,
 ) -> tuple[Fallback, str, list[Assignment]]:
     """Returns what to give up, the warning and the replicas to try next, or raises the error."""
-    stage = child.stage
+    kind = child.stage.kind
     # An error in the check may mean a halted chip. A later one has had its fallbacks already.
-    in_a_kernel = stage.checks_kernels or (stage.runs_programs and not child.gave_a_cause)
+    in_a_kernel = kind == "check_kernels" or (kind == "run_programs" and not child.gave_a_cause)
     if in_a_kernel and failed.open_with_xla:
         warning = f"Starting again with XLA's attention, which is slower, since {error}"
         return "kernels", warning, list(map(_with_xla, assignments))
     # If XLA fails as Pallas did, the chips are the likelier cause.
-    if failed.fallback and (stage.opens_devices or (in_a_kernel and "kernels" in taken)):
+    if failed.fallback and (kind == "open_devices" or (in_a_kernel and "kernels" in taken)):
         warning = (
             "Falling back to one replica, which is projected to be slower, since "
             f"{len(assignments)} could not each use chips of their own: {error}"
         )
         return "layout", warning, [failed.fallback]
-    remedy = failed.remedy if stage.opens_devices else ""
+    remedy = failed.remedy if kind == "open_devices" else ""
     raise SetupError(". ".join(filter(None, (str(error), remedy)))) from None
 
 

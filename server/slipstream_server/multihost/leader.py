@@ -9,7 +9,7 @@ from slipstream_engine.platform import progress
 from slipstream_server.multihost import wire
 from slipstream_server.multihost.member import Member, difference
 from slipstream_server.multihost.rendezvous import gather
-from slipstream_server.processes.channel import Message
+from slipstream_server.processes.channel import Message, encode
 from slipstream_server.processes.control import Failed
 
 
@@ -63,5 +63,6 @@ class Leader:
         self._broadcast(last_message)
 
     def _broadcast(self, message: Message) -> None:
+        data = encode(message)  # A plan is large, so it is encoded only once.
         for peer in self._peers:
-            peer.send(message)
+            peer.send_encoded(data)

@@ -25,7 +25,7 @@ class Peer:
         # loading can hold the GIL for long. Until then JAX's own heartbeat keeps watch.
         self.timeout = math.inf
         self._channel = Channel[wire.HostMessage](connection, wire.HostMessage)
-        self.send = self._channel.send
+        self.send, self.send_encoded = self._channel.send, self._channel.send_encoded
         self._inbox: queue.SimpleQueue[wire.HostMessage] = queue.SimpleQueue()
         self._silent_seconds = 0.0
 

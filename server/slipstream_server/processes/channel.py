@@ -2,10 +2,12 @@
 
 Each message is its length and then its MessagePack, and the standard library's buffered readers
 take them apart. `multiprocessing.connection` would not do: it has no side for asyncio, and its
-sender blocks, so one stalled front end would stall every step.
+sender blocks, so one stalled front end would stall every step. ZeroMQ hides a peer's death,
+which a plain socket reports at once by its end of file.
 """
 
 import contextlib
+import os
 import socket
 import struct
 import threading
@@ -42,6 +44,7 @@ class Channel(Generic[T]):
         self._socket, self._reader = connection, connection.makefile("rb")
         self._decode: Callable[[bytes], T] = msgspec.msgpack.Decoder(incoming).decode
         self._lock = threading.RLock()  # A signal handler may send while its thread is sending.
+        self._pid = os.getpid()
         self._backlog: bytearray | None = None  # It is not None while a thread is sending it.
 
     def __enter__(self) -> Self:
@@ -64,7 +67,9 @@ class Channel(Generic[T]):
 
     def send(self, message: Message | bytes) -> None:
         """A message to a process that has gone is dropped, and `receive` reports the loss."""
-        data = encode(message)
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
         with self._lock:
             if self._backlog is not None:
                 self._backlog += data
@@ -80,6 +85,8 @@ class Channel(Generic[T]):
                 start_thread(self._send_backlog)
 
     def close(self) -> None:
+        if os.getpid() != self._pid:  # A forked child shares the socket, which its parent needs.
+            return
         self.closed.set()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # This wakes a thread that is in `receive`.

@@ -37,7 +37,7 @@ def _watch_bytes(is_over: threading.Event) -> None:
             noted = moved
         elif moved - noted >= _PROGRESS_BYTES:
             noted = moved
-            if not progress.current_stage().opens_devices:
+            if progress.current_stage().kind != "open_devices":
                 progress.note_progress()
 
 

@@ -68,9 +68,10 @@ class Child:
 
     @property
     def stage_timeout(self) -> float:
-        if self.stage.is_a_wait:
+        if self.stage.kind == "wait":  # The process that it waits for has its own timeout.
             return math.inf
-        return self.spec.opening_timeout if self.stage.opens_devices else self.spec.start_timeout
+        is_opening = self.stage.kind == "open_devices"
+        return self.spec.opening_timeout if is_opening else self.spec.start_timeout
 
     def send(self, message: control.FromSupervisor) -> None:
         if self.channel:

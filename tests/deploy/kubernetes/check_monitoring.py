@@ -35,7 +35,7 @@ def prometheus(tmp_path_factory):
     """It has watched two replicas, behind two front ends, answer, fail and refuse."""
     flags = ["--slots", 1, "--max-queued-requests", 1, "--api-server-count", 2, "--api-key", KEY]
     with (
-        live.waiting(2, 0.01, *flags, module=faulty.__name__) as server,
+        live.mock_server(2, 0.01, *flags, module=faulty.__name__) as server,
         scraping(server, tmp_path_factory.mktemp("prometheus")) as prometheus,
     ):
 

@@ -53,7 +53,7 @@ def test_the_probes_need_no_key_and_tell_a_lost_replica_from_a_lost_server(tmp_p
     (pod,), broken = pods("v5e-8"), tmp_path / "broken"
     monkeypatch.setenv(faulty.BROKEN_FILE, str(broken))
     key = pod.env["SLIPSTREAM_API_KEY"]
-    with live.waiting(1, 0.001, "--api-key", key, module=faulty.__name__) as server:
+    with live.mock_server(1, 0.001, "--api-key", key, module=faulty.__name__) as server:
 
         def statuses():
             return [server.fetch(pod.container[name]["httpGet"]["path"])[0] for name in PROBES]

@@ -21,7 +21,7 @@ def test_one_compiles_first_and_the_others_then_go_together(caplog):
         for thread in followers:
             thread.start()
         wait_until(lambda: caplog.text.count("Waiting") >= 2)
-        assert progress.current_stage().is_a_wait  # So no supervisor takes it for a hang.
+        assert progress.current_stage().kind == "wait"  # So no supervisor takes it for a hang.
         with compile_cache.compile_lock("others"):
             assert entered == []
     for thread in followers:

@@ -53,7 +53,7 @@ def test_both_ports_speak_tls_and_nothing_else(tmp_path, saved):
         (tmp_path / "both").write_text(text, "utf-8-sig", newline="\r\n")
         flags = ["--ssl-certfile", tmp_path / "both"]
     asked = pb.DecodeRequest(token_content={"token_ids": [1]}, max_tokens=1)
-    with live.waiting(1, 0, *flags) as server:
+    with live.mock_server(1, 0, *flags) as server:
         assert "HTTP on https://" in server.log()
         url, trusting = (
             f"https://{server.address}{COMPLETE}",
@@ -124,7 +124,7 @@ def test_users_text_is_never_a_template(start):
 def test_the_log_has_each_requests_id_and_neither_its_text_nor_the_key(tiny_folder, form):
     template = "{{ raise_exception(messages[0].content) }}"
     flags = ["--model", tiny_folder, "--chat-template", template, "--api-key", "KEYSECRET"]
-    with live.waiting(1, 0.01, *flags, "--log-format", form) as server:
+    with live.mock_server(1, 0.01, *flags, "--log-format", form) as server:
 
         def send(name, path, key="KEYSECRET", **body):
             headers = {"Authorization": f"Bearer {key}", "X-Request-Id": name}
@@ -169,7 +169,7 @@ def test_a_fault_of_ours_is_logged_without_its_message(start, monkeypatch, caplo
 
 
 def test_no_socket_between_our_processes_has_an_address():
-    with live.waiting(2, 0, "--api-server-count", 2) as server:
+    with live.mock_server(2, 0, "--api-server-count", 2) as server:
         for process in live.children(server, ""):
             links = process.net_connections("unix")
             assert links and not any(link.laddr or link.raddr for link in links)

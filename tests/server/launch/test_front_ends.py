@@ -17,7 +17,7 @@ from tests.support.live import children, wait_until
 
 
 def serving(replicas=2, front_ends=3):
-    return live.waiting(replicas, 0.01, "--api-server-count", front_ends)
+    return live.mock_server(replicas, 0.01, "--api-server-count", front_ends)
 
 
 def has_client(process, port):
@@ -110,7 +110,7 @@ def test_the_benchmark_finds_the_whole_server_from_its_port(server):
 
 @pytest.mark.slow
 def test_a_frozen_front_end_holds_up_neither_the_steps_nor_the_shutdown():
-    with live.waiting(1, 0.001, "--api-server-count", 2) as server:
+    with live.mock_server(1, 0.001, "--api-server-count", 2) as server:
         running = stream(server, 2000)
         port = int(server.address.rpartition(":")[2])
         (idle,) = (x for x in children(server, "api") if not has_client(x, port))

@@ -18,7 +18,7 @@ STALLING = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{%
 def server(tiny_folder):
     flags = ["--slots", 2, "--context", 40_000, "--api-key", "k", "--model", tiny_folder]
     template = ["--chat-template", STALLING, "--template-timeout", 3]
-    with live.waiting(1, 0.05, *flags, *template) as server:
+    with live.mock_server(1, 0.05, *flags, *template) as server:
         yield server
 
 

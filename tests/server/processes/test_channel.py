@@ -1,6 +1,8 @@
 import asyncio
 import random
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from slipstream_server.processes.channel import Channel, encode, receive_async
@@ -42,3 +44,27 @@ def test_closing_wakes_a_receiver_on_another_thread():
         received = pool.submit((channel := Channel(far, bytes)).receive)
         channel.close()
         assert received.result(30) is None
+
+
+FORKING = """
+import os, sys, threading, time
+from slipstream_server.processes.sandbox import Sandbox
+call = Sandbox(os.system, 60, "--flag")
+script = "touch began; until [ -e ended ]; do sleep 0.01; done; exit 3"
+thread = threading.Thread(target=lambda: print(os.waitstatus_to_exitcode(call(script))))
+thread.start()
+while not os.path.exists("began"):
+    time.sleep(0.01)
+if not (child := os.fork()):
+    sys.exit(0)
+status = os.waitpid(child, 0)[1]
+open("ended", "w").close()
+thread.join()
+print(status)
+"""
+
+
+def test_a_forked_child_that_exits_leaves_its_parents_sandbox_call_alone(tmp_path):
+    words = [sys.executable, "-c", FORKING]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.stdout.split() == ["3", "0"], done.stderr

@@ -19,7 +19,9 @@ from tests.support.live import children, wait_until
 
 
 def serving(replicas, *flags):
-    return live.waiting(replicas, 0.01, "--heartbeat-timeout", 3, *flags, module=faulty.__name__)
+    return live.mock_server(
+        replicas, 0.01, "--heartbeat-timeout", 3, *flags, module=faulty.__name__
+    )
 
 
 def events_of(response):

@@ -21,8 +21,8 @@ from tests.support.driver import request, run
 from tests.support.live import are_gone, wait_until
 
 
-def waiting_server(replicas):
-    return live.waiting(replicas, 0.02)
+def mock_server(replicas):
+    return live.mock_server(replicas, 0.02)
 
 
 def start(*assignments):
@@ -72,7 +72,7 @@ def test_the_compile_cache_can_be_turned_off(tiny_folder, tmp_path):
 
 
 def test_no_worker_outlives_a_killed_supervisor_even_if_it_is_stuck():
-    with waiting_server(3) as server:
+    with mock_server(3) as server:
         workers = psutil.Process(server.process.pid).children()
         assert len(workers) == 4  # With the front end.
         workers[0].suspend()  # So it cannot notice that its socket has closed.
@@ -81,7 +81,7 @@ def test_no_worker_outlives_a_killed_supervisor_even_if_it_is_stuck():
 
 
 def test_on_sigterm_to_every_process_old_work_finishes_and_new_work_gets_503():
-    with waiting_server(2) as server:
+    with mock_server(2) as server:
         streams = [stream(server, 100) for _ in range(2)]
         assert all(server.by_replica("outstanding_tokens", 2))
         workers = psutil.Process(server.process.pid).children()

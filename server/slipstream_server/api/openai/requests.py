@@ -148,7 +148,7 @@ class Function(RequestModel):
 
 
 class OfTypeFunction(RequestModel):
-    type: Literal["function"] = "function"
+    """Each subclass declares `type` itself, since a template may see the order of the fields."""
 
     @model_validator(mode="before")
     @classmethod
@@ -161,6 +161,7 @@ class FunctionTool(OfTypeFunction):
 
     unsupported_keys = unsupported_keys.BESIDE_A_FUNCTION
 
+    type: Literal["function"] = "function"
     function: Function
 
 
@@ -171,10 +172,11 @@ class FunctionCall(RequestModel):
     arguments: str | dict[str, Any] = ""
 
 
-class MessageToolCall(OfTypeFunction):
+class ToolCall(OfTypeFunction):
     unsupported_keys = unsupported_keys.BESIDE_A_FUNCTION
 
     id: str = ""
+    type: Literal["function"] = "function"
     function: FunctionCall
 
 
@@ -187,7 +189,7 @@ class ChatMessage(RequestModel):
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[MessageToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")

@@ -61,6 +61,8 @@ class InputItem(RequestModel):
 class FlatFunction(Function, OfTypeFunction):
     """A function tool, or a `tool_choice` that names one."""
 
+    type: Literal["function"] = "function"
+
 
 class TextFormat(TypedFormat):
     @model_validator(mode="after")

@@ -9,6 +9,8 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from slipstream_server.api.openai.requests import ChatBody
+from slipstream_server.text.templates.tool_prompt import normalize
 from tests.reference import from_transformers
 from tests.support import live, tiny_model, tool_templates
 from tests.support.fake_executor import FakeExecutor, limits
@@ -255,3 +257,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_would_be(mode
     assert model.answer("a", tools=tools, parallel_tool_calls=False) == said("a")
     status, reply = model.server.post(CHAT, messages=HI, tools=tools, tool_choice="required")
     assert status == 400 and "nowhere" in reply["error"]["message"]
+
+
+def test_an_earlier_call_reaches_the_template_with_its_keys_in_openais_order():
+    call = {"function": {"name": "f", "arguments": "{}"}, "type": "function", "id": "c"}
+    body = ChatBody.model_validate({"messages": [{"role": "assistant", "tool_calls": [call]}]})
+    assert list(normalize(body.chat().messages[0])["tool_calls"][0]) == ["id", "type", "function"]

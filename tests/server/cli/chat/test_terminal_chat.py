@@ -166,11 +166,11 @@ def test_ctrl_c_stops_the_answer_and_ctrl_d_the_program(start):
 @pytest.mark.parametrize(
     ("text", "encoding", "cause"),
     [
-        ("Hi", "utf-16", "UTF-16"),
-        ("你好", "utf-16", "UTF-16"),
-        ("Hi", "utf-16-le", "UTF-16"),
-        ("привет", "utf-16-le", "UTF-16"),
-        ("Hi", "utf-32-be", "UTF-16, or a binary file"),
+        ("Hi", "utf-16", "byte 0xff"),
+        ("你好", "utf-16", "byte 0xff"),
+        ("Hi", "utf-16-le", "byte 0x00"),
+        ("привет", "utf-16-le", "byte 0x04"),
+        ("Hi", "utf-32-be", "byte 0x00"),
         ("Hi\nÇa va", "latin-1", "line 2 has the byte 0xc7"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 from slipstream_bench.measures.quality import compare
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.runtime.programs import Program
 from slipstream_engine.startup.load import load_executor
 from slipstream_protos import jetstream_pb2 as pb
 from tests.reference import from_transformers
@@ -61,9 +62,14 @@ def test_grpc_gives_the_same_answer(server):
 @pytest.mark.usefixtures("default_xla_flags")
 def test_int8_stays_close_to_float32():
     """A guard on the small model. The stated bounds, on the larger one, are in summary.md."""
-    small = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 2}
-    exact = load_executor(MODEL, EngineOptions(dtype="float32", **small))
-    rounded = load_executor(MODEL, EngineOptions(quantization="int8", **small))
+
+    def load(**options):
+        small = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 2}
+        only_forward = [Program("forward", 2)]
+        options = EngineOptions(**small | options)
+        return load_executor(MODEL, options, select_programs=lambda _: only_forward)
+
+    exact, rounded = load(dtype="float32"), load(quantization="int8")
     found = compare(exact, rounded, PROSE["ids"][:257])
     expected = np.exp(-np.mean(PROSE["logprobs"][:256]))
     assert found.exact_perplexity == pytest.approx(expected, rel=1e-4)

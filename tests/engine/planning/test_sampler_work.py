@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 
 from slipstream_engine.contract import NO_TOKEN, Row, Sampling, Span, StepPlan
-from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.sampler_work import SamplerWork, sampler_work
-from slipstream_engine.startup.load import load_executor
 from tests.reference import from_transformers
-from tests.support import xla_flags
+from tests.support import scoring, xla_flags
 from tests.support.plain_sampler import distribution
 from tests.support.sampler_counts import count
 
@@ -101,9 +99,8 @@ def test_blocks_of_a_tpus_height_are_processed_as_plain_arithmetic_would(cuts):
 def real_logits():
     """Two batches of SmolLM2's logits, [256, 49152], each from alternate places in some prose."""
     reference = from_transformers()
-    small = {"max_model_len": 512, "max_num_seqs": 1, "max_num_batched_tokens": 16}
     with xla_flags.defaults():
-        executor = load_executor(reference["model"], EngineOptions(dtype="float32", **small))
+        executor = scoring.load(reference["model"], max_model_len=512)
     pages, found = tuple(range(512 // executor.limits.page_size)), []
     for start in range(0, 512, 16):
         span = Span(0, start, tuple(reference["prose"]["ids"][start : start + 16]), pages)

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
 
-from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_server.api.grpc.server import serve_grpc
 from slipstream_server.api.guards.http_server import serve_http
 from slipstream_server.api.openai.app import create_app
@@ -17,17 +15,6 @@ from slipstream_server.routing.router import Router
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.model_text import ModelText
 from slipstream_server.service.service import Service
-
-
-@dataclass(frozen=True, kw_only=True)
-class FrontEndArguments:
-    """What the supervisor passes to every front end."""
-
-    model: str
-    checkpoint: Checkpoint
-    defaults: GenerationDefaults
-    options: ServerOptions  # It has the ports that were reserved.
-    started: float
 
 
 def make_service(

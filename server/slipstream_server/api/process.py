@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import uvloop
 
 from slipstream_engine.errors import SetupError
-from slipstream_server.api.front_end import FrontEndArguments, listening, make_service
+from slipstream_server.api.front_end import listening, make_service
+from slipstream_server.api.front_end_arguments import FrontEndArguments
 from slipstream_server.api.ports import reserve_ports
 from slipstream_server.errors import Unavailable
 from slipstream_server.processes import control

@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from slipstream_server.api.front_end import FrontEndArguments
+from slipstream_server.api.front_end_arguments import FrontEndArguments
 from slipstream_server.processes.listener import Listener
 from slipstream_server.processes.supervisor import Child, ChildSpec
 from slipstream_server.routing.balancer import FrontEndRank

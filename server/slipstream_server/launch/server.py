@@ -11,7 +11,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
 from slipstream_engine.platform import host
 from slipstream_engine.sizes import format_bytes
-from slipstream_server.api.front_end import FrontEndArguments
+from slipstream_server.api.front_end_arguments import FrontEndArguments
 from slipstream_server.api.ports import address_of, hold_ports, reserve_ports
 from slipstream_server.api.tls import tls_context
 from slipstream_server.config.options import ServerOptions, default_front_ends

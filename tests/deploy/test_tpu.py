@@ -63,7 +63,9 @@ def test_up_is_on_demand_unless_told_and_names_the_place_in_every_call(cloud):
     assert {(call["zone"], call["project"]) for call in cloud.calls} == {("us-east5-b", "p")}
 
 
-@pytest.mark.parametrize(("chips", "exists"), [(16, False), (32, True)])
+@pytest.mark.parametrize(
+    ("chips", "exists"), [(16, False), pytest.param(32, True, marks=pytest.mark.slow)]
+)
 def test_up_installs_on_every_host_of_a_slice_and_restarts_the_first_last(cloud, chips, exists):
     cloud.set(["READY", f"v5litepod-{chips}", ""] if exists else None)
     words = [] if exists else ["--type", f"v5litepod-{chips}", "--model", "a/b"]

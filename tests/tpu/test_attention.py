@@ -34,7 +34,7 @@ CASES = [  # Between them, the first two have every option.
     Case(heads=2, kv_heads=2, head_size=12, page_size=128, int8=True, window=1, seed=5),
     Case(heads=17, kv_heads=1, head_size=64, page_size=32, tokens=16, steps=12, seed=6),
 ]
-QUICK = [(CASES[0], "on_wait"), (CASES[1], "eager")]
+QUICK = [(CASES[0], "on_wait")]
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ FETCH = """
 import sys
 from slipstream_engine.checkpoints.locate import fetch_weights, find_model
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import SourceOptions
 try:
     fetch_weights(found := find_model(sys.argv[1], SourceOptions(revision=sys.argv[2] or None)))
+    from slipstream_engine.models.families import read_config  # It imports JAX, which is slow.
     print(read_config(found.config).family)
 except SetupError as error:
     print(error)

@@ -20,7 +20,7 @@ minutes=15
 exec 9>"$program/lock"
 flock --nonblock 9 || die "an installation, or another qualify, is running"
 user=$(stat --format %U "$state")
-home=$state/qualify stopped='' running=''
+home=$state/qualify stopped=''
 # It gets none of the service's variables, so neither its key nor its token.
 as_user=(setpriv --reuid "$user" --regid "$user" --init-groups
   env HOME="$home" XDG_CACHE_HOME="$home/cache" TPU_LOG_DIR="$home/tpu_logs")
@@ -29,7 +29,8 @@ as_user=(setpriv --reuid "$user" --regid "$user" --init-groups
 finish() {
   set +e
   trap '' INT TERM HUP PIPE
-  [[ ! $running ]] || { kill "$running" && wait "$running"; }
+  # The shell's own list has the run even if a signal came in the moment that it was started.
+  for running in $(jobs -p); do kill "$running" && wait "$running"; done
   [[ $stopped ]] || return 0
   systemctl start slipstream || die "the server could not be started again"
   echo "The server is starting again."
@@ -52,9 +53,8 @@ ulimit -l unlimited 2>/dev/null || true # The unit has no limit either.
 # Each stage has its own time limit. This one is so that the server comes back even if those fail.
 timeout --kill-after 1m "$((minutes + 45))m" "${as_user[@]}" \
   "$release/.venv/bin/slipstream-bench" qualify --output "$home/result.json" "$@" 9>&- &
-running=$! status=0
-wait "$running" || status=$?
-running=''
+status=0
+wait $! || status=$?
 if [[ -s $home/result.json ]]; then
   "${as_user[@]}" cat "$home/result.json" >"$file.new" # As root, this could follow a link anywhere.
   mv "$file.new" "$file"

@@ -124,6 +124,7 @@ def test_only_a_server_that_was_running_is_started_again(tmp_path, state, status
 @needs_root
 def test_a_run_that_is_ended_lets_go_of_the_chips_before_the_server_starts(tmp_path):
     bench = """trap 'trap "" TERM; sleep 0.1; echo ended >>"$EVENTS"; exit' TERM
+    sleep 0.5  # `timeout` passes a signal on only once its own fork has returned.
     echo running; for _ in {1..600}; do sleep 0.1; done"""
     process = (vm := Vm(tmp_path)).qualify("active", bench)
     assert "running\n" in iter(process.stdout.readline, "")

@@ -56,6 +56,8 @@ class Model:
         self.sdk = self.server.openai.chat.completions
 
     def will_say(self, text):
+        # An answer that a stop string ended runs on until its abort arrives.
+        live.wait_until(lambda: not self.server.service.monitor.read()[0].requests_running)
         self._script = self.tokenizer.encode(text, add_special_tokens=False).ids
         self._prompt = None
 

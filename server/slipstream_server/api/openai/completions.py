@@ -18,6 +18,7 @@ async def chat(service: Service, body: ChatBody) -> Response:
         prepared.new_parser,
         stream=body.stream,
         logprobs=body.logprobs,
+        prompt_token_ids=prepared.prompt if body.return_token_ids else None,
     )
     generation = await service.generate([prepared.prompt], prepared.options)
     return GenerationResponse(generation, formatter, body, service.threads)
@@ -47,6 +48,7 @@ async def complete(service: Service, body: CompletionBody) -> Response:
         [prompt for prompt in prompts for _ in range(body.n)],
         echo=body.echo,
         logprobs=body.logprobs is not None,
+        token_ids=body.return_token_ids,
     )
     generation = await service.generate([ids for _, ids in prompts], options)
     return GenerationResponse(generation, formatter, body, service.threads)

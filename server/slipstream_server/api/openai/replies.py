@@ -23,10 +23,12 @@ _LOWEST_LOGPROB = -9999.0
 class Formatter(abc.ABC):
     """Formats one reply. A reply that is not streamed has one delta for each choice."""
 
-    def __init__(self, id_prefix: str, kind: str, model: str) -> None:
+    def __init__(self, id_prefix: str, kind: str, model: str, *, token_ids: bool) -> None:
         identifier, created = f"{id_prefix}-{uuid.uuid4().hex}", int(time.time())
         # The keys that the reply, or each chunk of it, starts with.
         self.envelope = {"id": identifier, "object": kind, "created": created, "model": model}
+        self.opening: Json = {}  # More such keys, which in a stream only the first chunk has.
+        self.token_ids = token_ids  # If so, a token that adds no text must be sent too.
 
     @abc.abstractmethod
     def choice(self, delta: TokenDelta) -> Json:
@@ -46,8 +48,9 @@ class CompletionFormatter(Formatter):
         *,
         echo: bool,
         logprobs: bool,
+        token_ids: bool,
     ) -> None:
-        super().__init__("cmpl", "text_completion", model)
+        super().__init__("cmpl", "text_completion", model, token_ids=token_ids)
         self._tokenizer = tokenizer
         self._prompts = prompts
         self._echo = echo
@@ -78,15 +81,20 @@ class CompletionFormatter(Formatter):
                 "top_logprobs": [entry and self._top(token, entry) for token, entry in scored],
                 "text_offset": offsets,
             }
-        return {
+        choice: Json = {
             "index": delta.choice,
             "text": text,
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
         }
+        if self.token_ids:
+            choice["prompt_token_ids"] = self._prompts[delta.choice][1] if delta.prompt else None
+            choice["token_ids"] = delta.tokens
+        return choice
 
     def echoed_tokens(self, delta: TokenDelta) -> int:
-        return len(self._prompts[delta.choice][1]) if self._echo and delta.prompt else 0
+        repeats_prompt = delta.prompt and (self._echo or self.token_ids)
+        return len(self._prompts[delta.choice][1]) if repeats_prompt else 0
 
     def _decode_prompt(self, ids: Sequence[int], given: str | None) -> tuple[str, list[int]]:
         """The text of the ids, and where each starts in it."""
@@ -117,9 +125,12 @@ class ChatFormatter(Formatter):
         *,
         stream: bool,
         logprobs: bool,
+        prompt_token_ids: Sequence[int] | None,  # With these, each choice has its own ids too.
     ) -> None:
         kind = "chat.completion.chunk" if stream else "chat.completion"
-        super().__init__("chatcmpl", kind, model)
+        super().__init__("chatcmpl", kind, model, token_ids=prompt_token_ids is not None)
+        if self.token_ids:
+            self.opening["prompt_token_ids"] = prompt_token_ids
         self._tokenizer = tokenizer
         self._parsers: dict[int, OutputParser] = defaultdict(new_parser)
         self._stream = stream
@@ -144,14 +155,15 @@ class ChatFormatter(Formatter):
                 for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
             ]
             logprobs = {"content": content, "refusal": None}
-        if not (message or logprobs or finish):
+        if not (message or logprobs or finish or self.token_ids):
             return {}
-        return {
+        choice: Json = {
             "index": delta.choice,
             "delta" if self._stream else "message": message,
             "logprobs": logprobs,
             "finish_reason": finish and parser.finish_reason(finish),
         }
+        return choice | {"token_ids": delta.tokens} if self.token_ids else choice
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {

@@ -78,13 +78,14 @@ class StreamOptions(RequestModel):
 
 
 class GenerationBody(SamplingParams):
-    """What completions and chat have in common."""
+    """What every route that generates has in common."""
 
     unsupported_keys = unsupported_keys.IN_A_BODY
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -104,6 +104,14 @@ class ResponsesBody(GenerationBody):
             raise InvalidRequest(message, param="n", code="unsupported")
         return count
 
+    @field_validator("return_token_ids")
+    @classmethod
+    def _no_token_ids(cls, asked: bool) -> bool:
+        if asked:
+            message = "return_token_ids is not supported: /v1/chat/completions has token ids"
+            raise InvalidRequest(message, param="return_token_ids", code="unsupported")
+        return asked
+
     @field_validator("input", mode="before")
     @classmethod
     def _text_or_items(cls, given: Any) -> Any:

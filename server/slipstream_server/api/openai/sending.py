@@ -101,6 +101,7 @@ class GenerationResponse(AbortingResponse):
 
         choices = await self._threads.run(encode) if self._is_large(answers) else encode()
         return self._formatter.envelope | {
+            **self._formatter.opening,
             "choices": choices,
             "usage": usage_json(self._generation.usage),
         }
@@ -119,7 +120,10 @@ class GenerationResponse(AbortingResponse):
         before = b'data: %s,"choices":[' % msgspec.json.encode(envelope).removesuffix(b"}")
         after = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
 
+        first_keys, token_ids = self._formatter.opening, self._formatter.token_ids
+
         def chunk(choice: Json) -> bytes:
+            nonlocal first_keys
             # The openai package counts a later choice's logprobs twice if its first chunk has any.
             if (
                 choice["logprobs"]
@@ -128,15 +132,20 @@ class GenerationResponse(AbortingResponse):
             ):
                 role = {"role": choice["delta"].pop("role")}
                 opening = choice | {"delta": role, "logprobs": None, "finish_reason": None}
+                opening.pop("token_ids", None)
                 return chunk(opening) + chunk(choice)
+            more, first_keys = first_keys, {}
             if options.include_usage and options.continuous_usage_stats:
-                return data_event(envelope | {"choices": [choice], "usage": usage_json(usage)})
+                more = more | {"usage": usage_json(usage)}
+            if more:
+                usual = {"usage": None} if options.include_usage else {}
+                return data_event(envelope | {"choices": [choice]} | usual | more)
             return before + msgspec.json.encode(choice) + after
 
         def encode(deltas: list[TokenDelta]) -> bytes:
             chunks = []
             for delta in deltas:
-                says_something = delta.text or delta.logprobs or delta.finish_reason
+                says_something = delta.text or delta.logprobs or delta.finish_reason or token_ids
                 if (says_something or delta.prompt) and (choice := self._formatter.choice(delta)):
                     chunks.append(chunk(choice))
             return b"".join(chunks)

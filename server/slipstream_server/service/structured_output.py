@@ -74,6 +74,10 @@ class ResponseFormat(TypedFormat):
             self.content = inner
         elif self.json_schema and self.content is None and self.type == "text":
             raise ValueError("json_schema needs the key schema")
+        elif self.json_schema and self.type == "json_schema":
+            self.type = (
+                "json_object"  # OpenAI's `schema` is optional, and the answer is still JSON.
+            )
         return self._settle_type("the key json_schema, holding a schema")
 
 

@@ -55,7 +55,7 @@ def check_keys(
         key = str(given)
         # The same key in camel case, or with hyphens.
         snake = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", key[:64]).lower()
-        if (entry := unsupported.get(snake)) is None and (meant := _near_miss(snake, known)):
+        if (entry := unsupported.get(snake)) is None and (meant := near_miss(snake, known)):
             entry = UnsupportedKey(_EMPTY, f"did you mean {meant}?", meant)
         if entry is None and closed:
             entry = UnsupportedKey((), f"the keys here are {', '.join(sorted(known))}")
@@ -74,7 +74,7 @@ def note_ignored(kind: str, name: str) -> None:
         log.warning("Ignoring %s, in this request and any later one", what)
 
 
-def _near_miss(key: str, known: frozenset[str]) -> str | None:
+def near_miss(key: str, known: frozenset[str]) -> str | None:
     """One of `known` that differs only by underscores, or by one letter added, lost or changed."""
     if key in _NO_TYPOS:
         return None

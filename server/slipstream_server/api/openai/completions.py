@@ -16,6 +16,7 @@ async def chat(service: Service, body: ChatBody) -> Response:
         service.model_name,
         service.tokenizer,
         prepared.new_parser,
+        body.offers,
         stream=body.stream,
         logprobs=body.logprobs,
         prompt_token_ids=prepared.prompt if body.return_token_ids else None,

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from slipstream_engine.contract import Logprobs
+from slipstream_server.api.openai.custom_calls import CustomCall, CustomCalls
+from slipstream_server.api.openai.tools import Offer
 from slipstream_server.service.generation import TokenDelta, TokenUsage
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
@@ -122,6 +124,7 @@ class ChatFormatter(Formatter):
         model: str,
         tokenizer: Tokenizer,
         new_parser: Callable[[], OutputParser],
+        offers: Sequence[Offer],
         *,
         stream: bool,
         logprobs: bool,
@@ -133,6 +136,7 @@ class ChatFormatter(Formatter):
             self.opening["prompt_token_ids"] = prompt_token_ids
         self._tokenizer = tokenizer
         self._parsers: dict[int, OutputParser] = defaultdict(new_parser)
+        self._custom_calls: dict[int, CustomCalls] = defaultdict(lambda: CustomCalls(offers))
         self._stream = stream
         self._logprobs = logprobs
 
@@ -140,9 +144,9 @@ class ChatFormatter(Formatter):
         parser, finish = self._parsers[delta.choice], delta.finish_reason
         # The role goes with the first token. Benchmarks would time an earlier chunk as a token.
         message: Json = {"role": "assistant"} if delta.prompt else {}
-        message |= message_json(
-            parser.add(delta.text, final=finish is not None), stream=self._stream
-        )
+        pieces = parser.add(delta.text, final=finish is not None)
+        pieces = self._custom_calls[delta.choice].convert(pieces, final=finish is not None)
+        message |= message_json(pieces, stream=self._stream)
         if finish and not parser.call_count:
             message.setdefault("content", "")
         if not self._stream:
@@ -183,6 +187,9 @@ def message_json(pieces: list[Piece], *, stream: bool) -> Json:
                 message["reasoning_content"] = message.get("reasoning_content", "") + text
             case Content(text):
                 message["content"] = message.get("content", "") + text
+            case CustomCall(index, identifier, name, text):
+                custom = {"name": name, "input": text}
+                calls[index] = {"id": identifier, "type": "custom", "custom": custom}
             case CallStart(index, identifier, name):
                 function = {"name": name, "arguments": ""}
                 calls[index] = {"id": identifier, "type": "function", "function": function}

@@ -1,45 +1,24 @@
 """The request bodies of /v1/completions and /v1/chat/completions."""
 
 import dataclasses
+import functools
 import uuid
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BeforeValidator,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server.api.openai import unsupported_keys
+from slipstream_server.api.openai.chat_tools import ChatAllowedChoice, ChatChoice, ChatTool
+from slipstream_server.api.openai.custom_calls import as_arguments
+from slipstream_server.api.openai.parts import Text, without_media
+from slipstream_server.api.openai.tools import MAX_TOOLS, Offer, choose
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import Chat
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.generation_options import GenerationOptions, generation_options
 from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.sampling_params import SamplingParams
-from slipstream_server.service.structured_output import check_schema
-from slipstream_server.service.unknown_keys import check_keys
-from slipstream_server.text.tools.types import NamedTool, Tool
-
-
-def check_type(data: Any, *supported: str) -> Any:
-    """Unlike a Literal's error, this names the type that was asked for."""
-    if isinstance(data, dict) and data.get("type") not in (None, *supported):
-        raise ValueError(f"the type {data['type']!r} is not supported, only {', '.join(supported)}")
-    return data
-
-
-def parse_tool_choice(choice: Any, function: type[RequestModel]) -> Any:
-    """Pydantic's own error for a union would describe its first member, whichever was meant."""
-    if isinstance(choice, dict):
-        return function.model_validate(choice)
-    if choice not in ("auto", "none", "required"):
-        raise ValueError("must be 'auto', 'none', 'required' or a function")
-    return choice
 
 
 def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
@@ -47,27 +26,7 @@ def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, A
     return (variables if effort else {}) | given
 
 
-def _join_parts(content: Any) -> Any:
-    def text_of(part: Any) -> str:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in _TEXT_PARTS:
-            raise ValueError(f"only parts of text are supported, not {kind!r}")
-        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
-            raise ValueError(f"a part of type {kind!r} needs a string as its text")
-        if len(part) > 2:
-            given = {key: value for key, value in part.items() if value is not None}
-            check_keys(given, _KEYS_OF_A_PART, unsupported_keys.IN_A_PART)
-        return text
-
-    # Join with line breaks, as vLLM does, so that two parts cannot run into one word or number.
-    return "\n".join(map(text_of, content)) if isinstance(content, list) else content
-
-
-Text = Annotated[str, BeforeValidator(_join_parts)]  # Also accepts a list of parts.
-_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
-_KEYS_OF_A_PART = frozenset(["annotations", "logprobs", "refusal", "text", "type"])
 _MAX_MESSAGES = 10_000
-MAX_TOOLS = 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -139,33 +98,6 @@ class CompletionBody(GenerationBody):
         )
 
 
-class Function(RequestModel):
-    unsupported_keys = unsupported_keys.IN_A_FUNCTION
-
-    name: str
-    description: str | None = None
-    parameters: Annotated[dict[str, Any], AfterValidator(check_schema)] | None = None
-    strict: bool | None = None
-
-
-class OfTypeFunction(RequestModel):
-    """Each subclass declares `type` itself, since a template may see the order of the fields."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_type(cls, data: Any) -> Any:
-        return check_type(data, "function")
-
-
-class FunctionTool(OfTypeFunction):
-    """A tool, or a `tool_choice` that names one."""
-
-    unsupported_keys = unsupported_keys.BESIDE_A_FUNCTION
-
-    type: Literal["function"] = "function"
-    function: Function
-
-
 class FunctionCall(RequestModel):
     unsupported_keys = unsupported_keys.IN_A_CALL
 
@@ -173,12 +105,28 @@ class FunctionCall(RequestModel):
     arguments: str | dict[str, Any] = ""
 
 
-class ToolCall(OfTypeFunction):
+class CustomInput(RequestModel):
+    name: str
+    input: str
+
+
+class ToolCall(RequestModel):
+    """A template may see the order of these fields."""
+
     unsupported_keys = unsupported_keys.BESIDE_A_FUNCTION
 
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
+
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("type") != "custom":
+            return data
+        custom = CustomInput.model_validate(data.get("custom"))
+        function = {"name": custom.name, "arguments": as_arguments(custom.input)}
+        return {"id": data.get("id"), "function": function}
 
 
 class ChatMessage(RequestModel):
@@ -210,6 +158,13 @@ class ChatMessage(RequestModel):
             del data["parts"]
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_any_result(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("role") == "tool":
+            return data | {"content": without_media(data.get("content"))}
+        return data
+
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
         if self.role != "assistant" and self.tool_calls:
@@ -225,19 +180,14 @@ class ChatBody(GenerationBody):
     ]
     logprobs: bool = False
     top_logprobs: _TopCount = 0
-    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ChatChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _parse_tool_choice(cls, choice: Any) -> Any:
-        return parse_tool_choice(choice, FunctionTool)
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -250,12 +200,19 @@ class ChatBody(GenerationBody):
             )
         return self
 
+    @functools.cached_property
+    def offers(self) -> list[Offer]:
+        return [offer for tool in self.tools for offer in tool.offers()]
+
     def chat(self) -> Chat:
-        choice = self.tool_choice
+        given = self.tool_choice
+        tools, choice = choose(
+            self.offers, given.allowed_tools if isinstance(given, ChatAllowedChoice) else given
+        )
         return Chat(
             messages=[message.model_dump() for message in self.messages],
-            tools=[Tool(**dict(tool.function)) for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else NamedTool(choice.function.name),
+            tools=tools,
+            tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=template_variables(self.reasoning_effort, self.chat_template_kwargs),
             add_generation_prompt=self.add_generation_prompt is not False,

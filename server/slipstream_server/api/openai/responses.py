@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator
 
 from starlette.responses import Response
 
+from slipstream_server.api.openai.custom_calls import CustomCalls
 from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.responses_body import ResponsesBody
 from slipstream_server.api.openai.responses_output import OutputItems, Status
 from slipstream_server.api.openai.sending import AbortingResponse, data_event
+from slipstream_server.api.openai.tools import Offer
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import prepare_chat
 from slipstream_server.service.generation import Generation, TokenDelta, cooperatively
@@ -35,17 +37,24 @@ async def respond(service: Service, body: ResponsesBody) -> Response:
     }
     parser = prepared.new_parser()
     generation = await service.generate([prepared.prompt], prepared.options)
-    return _ResponsesReply(generation, parser, envelope, streamed=body.stream)
+    return _ResponsesReply(generation, parser, body.offers, envelope, streamed=body.stream)
 
 
 class _ResponsesReply(AbortingResponse):
     def __init__(
-        self, generation: Generation, parser: OutputParser, envelope: Json, *, streamed: bool
+        self,
+        generation: Generation,
+        parser: OutputParser,
+        offers: list[Offer],
+        envelope: Json,
+        *,
+        streamed: bool,
     ) -> None:
         super().__init__(generation, streamed=streamed)
         self._parser = parser
         self._envelope = envelope
-        self._output = OutputItems()
+        self._custom_calls = CustomCalls(offers)
+        self._output = OutputItems(offers)
         self._status: Status = "in_progress"
         self._tokens = self._reasoning_tokens = 0
 
@@ -79,7 +88,8 @@ class _ResponsesReply(AbortingResponse):
             yield announce(self._status, self._response())
 
     def _read(self, delta: TokenDelta) -> list[Json]:
-        pieces = self._parser.add(delta.text, final=delta.finish_reason is not None)
+        final = delta.finish_reason is not None
+        pieces = self._custom_calls.convert(self._parser.add(delta.text, final=final), final=final)
         self._tokens += len(delta.tokens)
         if any(isinstance(piece, Reasoning) for piece in pieces):
             self._reasoning_tokens = self._tokens  # Reasoning only ever comes first.

@@ -1,10 +1,12 @@
 """Parsed output as the Responses API's output items, and the events that build them."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from slipstream_server.api.openai.custom_calls import CustomCall
 from slipstream_server.api.openai.replies import Json
+from slipstream_server.api.openai.tools import Offer
 from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Piece, Reasoning
 
 Status = Literal["in_progress", "completed", "incomplete"]
@@ -13,11 +15,14 @@ Status = Literal["in_progress", "completed", "incomplete"]
 class _Item:
     """One item, whose text grows."""
 
-    def __init__(self, first: Piece, index: int) -> None:
+    def __init__(self, first: Piece, index: int, called: Offer | None) -> None:
         self.first = first
+        self._called = called
         self._index = index
         self._fragments: list[str] = []
         match first:
+            case CustomCall():
+                prefix, self._stream = "ctc", "custom_tool_call_input"
             case CallStart():
                 prefix, self._stream = "fc", "function_call_arguments"
             case Reasoning():
@@ -36,8 +41,10 @@ class _Item:
         return self._text_event("delta", delta=text)
 
     def close(self, status: Status) -> Iterator[Json]:
-        if isinstance(self.first, CallStart):
-            yield self._text_event("done", name=self.first.name, arguments=self._text())
+        if isinstance(self.first, CustomCall):
+            yield self._text_event("done", input=self._text())
+        elif self._called:
+            yield self._text_event("done", name=self._called.name, arguments=self._text())
         else:
             yield self._text_event("done", text=self._text())
             yield self._event("content_part.done", part=self._part())
@@ -45,9 +52,12 @@ class _Item:
 
     def json(self, status: Status) -> Json:
         item = {"id": self._id, "status": status}
-        if isinstance(self.first, CallStart):
-            call = {"call_id": self.first.id, "name": self.first.name, "arguments": self._text()}
-            return {"type": "function_call", **item, **call}
+        if isinstance(self.first, CallStart) and (called := self._called):
+            item |= {"call_id": self.first.id, "name": called.name}
+            item |= {"namespace": called.namespace} if called.namespace else {}
+            if called.is_custom:
+                return {"type": "custom_tool_call", **item, "input": self._text()}
+            return {"type": "function_call", **item, "arguments": self._text()}
         content = [] if status == "in_progress" else [self._part()]
         if isinstance(self.first, Reasoning):
             return {"type": "reasoning", **item, "summary": [], "content": content}
@@ -76,7 +86,8 @@ class _Item:
 class OutputItems:
     """Each method returns the events that tell a client of the change."""
 
-    def __init__(self) -> None:
+    def __init__(self, offers: Sequence[Offer]) -> None:
+        self._offers = {offer.tool.name: offer for offer in offers}
         self._closed: list[Json] = []
         self._open: _Item | None = None
 
@@ -85,9 +96,12 @@ class OutputItems:
         continued = CallStart if isinstance(piece, CallArguments) else type(piece)
         if item is None or isinstance(piece, CallStart) or not isinstance(item.first, continued):
             events += self.close("completed")
-            item = self._open = _Item(piece, len(self._closed))
+            called = self._offers[piece.name] if isinstance(piece, CallStart) else None
+            item = self._open = _Item(piece, len(self._closed), called)
             events += item.open()
-        if not isinstance(piece, CallStart) and piece.text:
+        if isinstance(piece, CustomCall):
+            events.append(item.add(piece.input))
+        elif not isinstance(piece, CallStart) and piece.text:
             events.append(item.add(piece.text))
         return events
 

@@ -48,7 +48,11 @@ def stream(server, **body):
 
 
 def gist(item):
-    text = item["arguments"] if "arguments" in item else item["content"][0]["text"]
+    text = (
+        item["content"][0]["text"]
+        if "content" in item
+        else item.get("arguments", item.get("input"))
+    )
     return item["type"], text, item["status"]
 
 
@@ -220,7 +224,7 @@ BAD_REQUESTS = [
     ({"truncation": "auto"}, "truncation is not supported"),
     ({"n": 2}, "n is not supported"),
     ({"include": ["message.output_text.logprobs"]}, "output_text.logprobs is not supported"),
-    ({"tools": [{"type": "web_search"}]}, "tools.0: the type 'web_search' is not supported"),
+    ({"tools": [{"type": "fuction", "name": "f"}]}, "did you mean function?"),
     ({"tools": [{"type": "function"}]}, "tools.0.name"),
     ({"tool_choice": {"type": "file_search"}}, "'file_search' is not supported"),
     ({"tool_choice": "any"}, "tool_choice: must be"),

@@ -1,0 +1,44 @@
+"""A message's content, which clients give as a text or as a list of parts."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from slipstream_server.api.openai import unsupported_keys
+from slipstream_server.service.unknown_keys import check_keys, note_ignored
+
+_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
+_MEDIA_PARTS = ("audio", "file", "image", "image_url", "input_audio", "input_file", "input_image")
+_KEYS_OF_A_PART = frozenset(["annotations", "logprobs", "refusal", "text", "type"])
+
+
+def _join_parts(content: Any) -> Any:
+    def text_of(part: Any) -> str:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in _TEXT_PARTS:
+            raise ValueError(f"only parts of text are supported, not {kind!r}")
+        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+            raise ValueError(f"a part of type {kind!r} needs a string as its text")
+        if len(part) > 2:
+            given = {key: value for key, value in part.items() if value is not None}
+            check_keys(given, _KEYS_OF_A_PART, unsupported_keys.IN_A_PART)
+        return text
+
+    # Join with line breaks, as vLLM does, so that two parts cannot run into one word or number.
+    return "\n".join(map(text_of, content)) if isinstance(content, list) else content
+
+
+def without_media(result: Any) -> Any:
+    """A tool's result stays in an agent's history, so a refusal would end the whole session."""
+
+    def readable(part: Any) -> Any:
+        if not isinstance(part, dict) or (kind := part.get("type")) not in _MEDIA_PARTS:
+            return part
+        note_ignored("a tool result's part of the type", kind)
+        return {"type": "text", "text": f"[{kind} left out: you can read only text]"}
+
+    return list(map(readable, result)) if isinstance(result, list) else result
+
+
+Text = Annotated[str, BeforeValidator(_join_parts)]
+ToolResult = Annotated[Text, BeforeValidator(without_media)]

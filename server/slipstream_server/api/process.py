@@ -42,6 +42,10 @@ async def _serve(
         loop.call_soon_threadsafe(responded.set)
         return responded.wait()
 
+    def wait_for_drain() -> None:
+        while isinstance(message := supervisor.receive(), control.LinesDropped):
+            service.metrics.log_lines_dropped.inc(message.count)
+
     if not front_end.restarts:
         service.metrics.model_load_seconds.set(time.monotonic() - arguments.started)
     try:
@@ -52,8 +56,8 @@ async def _serve(
             gc.set_threshold(_YOUNG_OBJECTS)
             supervisor.send(control.Ready())
             start_heartbeat(supervisor, loop_responds)
-            await loop.run_in_executor(None, supervisor.receive)  # A first `Drain` ends the block.
-            second_drain = loop.run_in_executor(None, supervisor.receive)
+            await loop.run_in_executor(None, wait_for_drain)  # A first `Drain` ends the block.
+            second_drain = loop.run_in_executor(None, wait_for_drain)
             second_drain.add_done_callback(
                 lambda _: service.fail_all(Unavailable("the server was shut down"))
             )

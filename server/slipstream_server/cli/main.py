@@ -12,6 +12,7 @@ from slipstream_server.cli.doctor import doctor
 from slipstream_server.cli.plan import plan
 from slipstream_server.cli.preflight import preflight
 from slipstream_server.cli.serve import serve
+from slipstream_server.telemetry.stderr_relay import fill_closed_streams
 
 
 @click.group(
@@ -34,5 +35,6 @@ def _slipstream(context: click.Context) -> None:
 
 
 def main() -> None:
+    fill_closed_streams()
     log_to_stderr()
     run_command(_slipstream)

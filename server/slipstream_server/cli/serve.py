@@ -13,6 +13,7 @@ from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
 from slipstream_server.config.flags import build_options, option_flags
 from slipstream_server.config.options import ServerOptions, SliceOptions
 from slipstream_server.telemetry.logs import start_logging
+from slipstream_server.telemetry.stderr_relay import relay_stderr
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
         raise click.UsageError("SLIPSTREAM_API_KEY is empty. To serve without a key, unset it")
     if slice_secret is None and "SLIPSTREAM_SLICE_SECRET" in os.environ:
         raise click.UsageError("SLIPSTREAM_SLICE_SECRET is empty. Give it a value, or unset it")
+    relay_stderr()
     for number in (signal.SIGINT, signal.SIGTERM):  # The server replaces these once it is ready.
         signal.signal(number, _abandon_start_up)
     hosts = build_options(HostOptions, flags)
@@ -82,4 +84,5 @@ def _abandon_start_up(number: int, frame: object) -> None:
     """Exits at once. JAX's import and its gc callback would swallow a KeyboardInterrupt."""
     if sys.stderr.isatty():
         os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # A progress bar may have hidden the cursor.
+    relay_stderr().flush()
     os._exit(128 + number)

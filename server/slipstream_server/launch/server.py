@@ -21,8 +21,9 @@ from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes import control
 from slipstream_server.processes.shutdown import Shutdown
 from slipstream_server.processes.spawn import allow_open_files
-from slipstream_server.processes.supervisor import Supervisor
+from slipstream_server.processes.supervisor import Child, Supervisor
 from slipstream_server.service.model_text import defaults_of, read_model
+from slipstream_server.telemetry.stderr_relay import StderrRelay, relay_stderr
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def serve(
     source: SourceOptions = SourceOptions(),
 ) -> None:
     """Serves until SIGINT or SIGTERM, or until a replica or a front end keeps failing."""
-    started = time.monotonic()
+    started, relay = time.monotonic(), relay_stderr()
     scheme = "https" if tls_context(options) else "http"
     ports = reserve_ports(options)
     addresses = f"HTTP on {scheme}://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
@@ -69,11 +70,24 @@ def serve(
         _describe(options.served_model_name or model, engines)
         several = f", with {count} front ends" * (count > 1)
         log.info("Ready in %.0f s%s: %s", time.monotonic() - started, several, addresses)
-        _run_until_stopped(supervisor, shutdown)
+        shutdown.supervise(_reporter_of_dropped_lines(relay, front_ends[0]))
+        _stop(supervisor, shutdown)
 
 
-def _run_until_stopped(supervisor: Supervisor, shutdown: Shutdown) -> None:
-    shutdown.supervise()
+def _reporter_of_dropped_lines(relay: StderrRelay, front_end: Child) -> Callable[[], None]:
+    """One front end counts them, since a scrape adds up all the front ends' counters."""
+    reported = 0
+
+    def report() -> None:
+        nonlocal reported
+        if front_end.channel and front_end.ready_at and (new := relay.dropped_lines - reported):
+            front_end.send(control.LinesDropped(new))
+            reported += new
+
+    return report
+
+
+def _stop(supervisor: Supervisor, shutdown: Shutdown) -> None:
     if not supervisor.is_stopping:
         log.error("Shutting down, since %s", supervisor.failure)
         shutdown.begin()

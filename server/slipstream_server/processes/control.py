@@ -63,10 +63,16 @@ class OpenPorts(Message):
     engines: list[LoadedEngine]
 
 
+class LinesDropped(Message):
+    """To a front end, for its metric: stderr has not taken this many more lines."""
+
+    count: int
+
+
 class Drain(Message):
     """The server is stopping. A second one cuts the drain short."""
 
 
 FromChild = Starting | Ready | Heartbeat | Failed | Finished
-FromSupervisor = OpenPorts | Drain
+FromSupervisor = OpenPorts | LinesDropped | Drain
 SupervisorChannel = Channel[FromSupervisor]  # This is a child's end.

@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from slipstream_server.config.options import EXIT_SECONDS
 from slipstream_server.processes import control
@@ -18,10 +18,11 @@ class Shutdown:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self.begin())
 
-    def supervise(self) -> None:
+    def supervise(self, after_poll: Callable[[], None] = lambda: None) -> None:
         """Restarts failed children, until the server is stopping or one keeps failing."""
         while not (self._supervisor.is_stopping or self._supervisor.failure):
             self._supervisor.poll()
+            after_poll()
 
     def begin(self) -> None:
         seconds = 0 if self._supervisor.is_stopping else self._supervisor.options.shutdown_timeout

@@ -40,6 +40,8 @@ class FrontEndMetrics:
     """Completions started again on another replica."""
     front_end_restarts: Counter
     """Front-end processes that were replaced."""
+    log_lines_dropped: Counter
+    """Lines of the log that stderr did not take, from all of the server's processes."""
     prompt_tokens: Counter = metric("vllm:prompt_tokens")
     """Prompt tokens, cached ones included."""
     queue_seconds: Histogram = metric("vllm:request_queue_time_seconds", "jetstream_queue_duration")

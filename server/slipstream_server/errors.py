@@ -9,8 +9,19 @@ class ServiceError(Exception):
 
 
 class InvalidRequest(ServiceError):
-    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    """The message may quote the request, so the log gets only the other three. `reason` is for the
+    log alone, and must hold none of the client's text."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        reason: str | None = None,
+    ) -> None:
         super().__init__(message)
+        self.reason = reason
         self.param = param and _printable(param, 200)
         self.code = code
 

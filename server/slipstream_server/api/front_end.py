@@ -38,7 +38,7 @@ async def listening(service: Service, ports: Ports, options: ServerOptions) -> A
     listen(ports.http, "--port")
     async with (
         serve_grpc(service, grpc_address, options, shared=ports.shared),
-        serve_http(create_app(service, options), ports.http, options),
+        serve_http(create_app(service, options), ports.http, options, service.metrics),
     ):
         reporting = asyncio.create_task(service.monitor.run(options.stats_interval))
         try:

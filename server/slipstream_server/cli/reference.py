@@ -40,7 +40,7 @@ vLLM's aliases use the labels `finished_reason`, `block_size` and `num_gpu_block
 `model_name`, which is `unnamed` for a path unless you give `--served-model-name`. There is no
 `vllm:inter_token_latency_seconds`, which would cost time on every token. JetStream's aliases have
 the label `id`, which is `$HOSTNAME` or a hash of the host's name. Its success count omits aborts
-and errors.
+and errors. `http_requests_total` is vLLM's too, and groups statuses as `2xx`, `4xx` and `5xx`.
 
 {metrics}
 """

@@ -63,6 +63,7 @@ class Caps:
             f"the request has {found}, and the limit is {getattr(self, cap)} ({flag_of(cap)})",
             param=param,
             code="request_too_large" if cap == "max_request_bytes" else "limit_exceeded",
+            reason=flag_of(cap),
         )
 
 

@@ -1,46 +1,72 @@
-"""Logs one line for each request, as it ends."""
+"""Logs and counts each request, as it ends."""
 
 import contextlib
 import contextvars
+import functools
 import logging
 import re
+import secrets
 import time
-import uuid
+import urllib.parse
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from prometheus_client import Counter
 
 from slipstream_server.errors import GenerationFailed, InvalidRequest, ServiceError, Unavailable
 from slipstream_server.service.generation import Generation
 from slipstream_server.telemetry import logs
+from slipstream_server.telemetry.metrics import FrontEndMetrics
 
 log = logging.getLogger(logs.REQUEST_LOGGER)
 
 _VALID_ID = re.compile(r"[!-~]{1,128}")
+_NAME = re.compile(r"[\w\[\],-]{1,40}", re.ASCII)  # A key that looks otherwise may be a prompt.
+_LONGEST = 200
+_METHODS = ("GET", "HEAD", "OPTIONS", "POST")
 
 
 @dataclass
 class LogEntry:
     id: str
-    route: str  # One of the server's routes, and never text from the client.
+    method: str | None  # It is None for gRPC, and "" for a request that is not valid HTTP.
+    route: str | None = None  # One of the server's routes, and never text from the client.
+    path: str | None = None  # What the client asked for, if that was not found.
     status: int | str | None = None  # None if the client left before one was sent.
     generation: Generation | None = None
     cause: str | None = None  # Why the request was refused.
 
     def record_error(self, error: ServiceError) -> None:
-        """Records the final error. A client's error may quote the request, so log only its code."""
-        self.cause = self.cause or (error.code if isinstance(error, InvalidRequest) else str(error))
+        """Records the final error."""
+        self.cause = self.cause or _cause(error)
         if self.generation and not self.generation.is_done:
             self.generation.fail(error)
+
+    def record_path(self, path: bytes, api_key: str | None) -> None:
+        """Escapes it as in a URL. A wrong base URL may have put the key in it."""
+        if not api_key or api_key.encode() not in urllib.parse.unquote_to_bytes(path):
+            self.path = urllib.parse.quote(path[:_LONGEST], safe="/%:")[:_LONGEST]
+
+
+def _cause(error: ServiceError) -> str:
+    """The message about a client's mistake may quote the request, so it is left out."""
+    if not isinstance(error, InvalidRequest):
+        return str(error)
+    keys = error.param.split(".") if error.param else []
+    param = ".".join(key if _NAME.fullmatch(key) else "*" for key in keys)
+    return ", ".join(filter(None, (error.code or "invalid_request", param, error.reason)))
 
 
 _current = contextvars.ContextVar[LogEntry | None]("entry", default=None)
 
 
 @contextlib.contextmanager
-def logged(given_id: str, route: str, *, quiet: bool) -> Iterator[LogEntry]:
+def logged(
+    given_id: str, method: str | None, metrics: FrontEndMetrics, *, quiet: bool = False
+) -> Iterator[LogEntry]:
     """`quiet` is for probes, whose lines would flood the log."""
     entry = LogEntry(
-        given_id if _VALID_ID.fullmatch(given_id) else f"req_{uuid.uuid4().hex}", route
+        given_id if _VALID_ID.fullmatch(given_id) else f"req_{secrets.token_hex(16)}", method
     )
     start = time.monotonic()
     entry_token, id_token = _current.set(entry), logs.request_id.set(entry.id)
@@ -48,9 +74,17 @@ def logged(given_id: str, route: str, *, quiet: bool) -> Iterator[LogEntry]:
         yield entry
     finally:
         if not quiet:
+            counter = metrics.grpc_requests if method is None else metrics.http_requests
+            _series(counter, method, entry.route, entry.status).inc()
             _write(entry, time.monotonic() - start)
         _current.reset(entry_token)
         logs.request_id.reset(id_token)
+
+
+@functools.lru_cache(1024)  # Looking a series up by its labels costs more than counting does.
+def _series(counter: Counter, method: str | None, *others: object) -> Counter:
+    labels = others if method is None else (method if method in _METHODS else "other", *others)
+    return counter.labels(*(label or "none" for label in labels))
 
 
 def attach(generation: Generation) -> None:
@@ -67,7 +101,9 @@ def as_service_error(error: Exception) -> ServiceError:
             entry.record_error(error)
         return error.with_traceback(None)
     log.error("A request met a fault in the server: %s", logs.without_message(error))
-    return GenerationFailed(f"the server met a fault of its own ({type(error).__name__})")
+    return as_service_error(
+        GenerationFailed(f"the server met a fault of its own ({type(error).__name__})")
+    )
 
 
 def _write(entry: LogEntry, seconds: float) -> None:
@@ -76,23 +112,24 @@ def _write(entry: LogEntry, seconds: float) -> None:
     has_failed = is_our_fault or entry.status in (500, 503, "INTERNAL", "UNAVAILABLE")
     if not log.isEnabledFor(level := logging.WARNING if has_failed else logging.INFO):
         return
+    method = f"{entry.method} " if entry.method else ""
     fields: dict[str, object] = {
-        "route": entry.route,
+        "route": method + (entry.route or "-"),
+        "path": entry.path,
         "status": entry.status,
         "seconds": round(seconds, 3),
     }
-    line = f"{entry.route} {entry.status or '-'} in {seconds:.2f} s"
+    line = f"{method}{entry.path or entry.route or '-'} {entry.status or '-'} in {seconds:.2f} s"
     if generation:
         usage = generation.usage
         outcome = "error" if generation.error else "finished" if generation.is_done else "abandoned"
-        # Another error's message may quote the request.
-        cause = generation.error and (
-            str(generation.error) if is_our_fault else type(generation.error).__name__
-        )
+        cause = generation.error and _cause(generation.error)
         fields |= {"outcome": outcome, "cause": cause, **vars(usage)}
         line += f": {usage.prompt_tokens} tokens in, {usage.completion_tokens} out, {outcome}"
         line += f" ({cause})" if cause else ""
     elif entry.cause:
         fields["cause"] = entry.cause
         line += f": {entry.cause}"
+    if not line.isprintable():  # A replica's error may span lines.
+        line = line.encode("unicode_escape").decode()
     log.log(level, "%s", line, extra={"fields": fields})

@@ -15,6 +15,7 @@ from slipstream_server.telemetry.metrics import FRONT_END_METRICS, REPLICA_METRI
 _ALIASES = {metric.name: metric.aliases for metric in FRONT_END_METRICS + REPLICA_METRICS}
 # These map our labels to theirs. Other labels are merged, as a gateway wants one series per server.
 _JETSTREAM_LABELS = {"le": "le"}
+_HTTP_LABELS = {"method": "method", "handler": "handler", "status": "status"}
 _VLLM_LABELS = {
     "le": "le",
     "finish_reason": "finished_reason",
@@ -42,8 +43,11 @@ class WithAliases(Collector):
 
     def __init__(self, own: Collector, model_name: str) -> None:
         self._own = own
-        self._vllm = _VLLM_LABELS, {"model_name": model_name}
-        self._jetstream = _JETSTREAM_LABELS, {"id": _server_id()}
+        self._styles = {  # By an alias's first word: the labels that it keeps, and those it adds.
+            "vllm": (_VLLM_LABELS, {"model_name": model_name}),
+            "jetstream": (_JETSTREAM_LABELS, {"id": _server_id()}),
+            "http": (_HTTP_LABELS, {}),
+        }
 
     def collect(self) -> Iterator[Metric]:
         for family in self._own.collect():
@@ -51,8 +55,7 @@ class WithAliases(Collector):
             family.samples = [x for x in family.samples if not x.name.endswith("_created")]
             yield family
             for name in _ALIASES.get(family.name, ()):
-                style = self._vllm if name.startswith("vllm:") else self._jetstream
-                yield _alias(family, name, *style)
+                yield _alias(family, name, *self._styles[re.split("[:_]", name)[0]])
 
 
 def _alias(family: Metric, name: str, kept: Mapping[str, str], added: Mapping[str, str]) -> Metric:
@@ -60,10 +63,15 @@ def _alias(family: Metric, name: str, kept: Mapping[str, str], added: Mapping[st
     for sample in family.samples:
         if "finish_reason" not in kept and sample.labels.get("finish_reason") in ("abort", "error"):
             continue  # With no label to tell them apart, these would pass for successes.
-        labels = tuple((kept[key], value) for key, value in sample.labels.items() if key in kept)
+        labels = tuple((kept[x], _grouped(x, y)) for x, y in sample.labels.items() if x in kept)
         series.setdefault((sample.name.removeprefix(family.name), labels), []).append(sample.value)
     merge = fmean if family.name.endswith("_ratio") else sum
     alias = Metric(name, f"An alias of {family.name}.", family.type)
     for (suffix, labels), values in series.items():
         alias.add_sample(name + suffix, {**added, **dict(labels)}, merge(values))
     return alias
+
+
+def _grouped(label: str, value: str) -> str:
+    """vLLM counts a 404 as 4xx."""
+    return f"{value[0]}xx" if label == "status" and value.isdigit() else value

@@ -34,6 +34,11 @@ class FrontEndMetrics:
         "vllm:request_success", "jetstream_request_success_count", labels=["finish_reason"]
     )
     """Completions that ended with stop, length, abort or error."""
+    http_requests: Counter = metric("http_requests", labels=["method", "handler", "status"])
+    """HTTP requests that have ended, except probes and scrapes. `handler` is the route. It is
+    `none` for an unknown path, and so is `status` if the client left first."""
+    grpc_requests: Counter = metric(labels=["handler", "status"])
+    """The same for gRPC calls, by method and by the name of the status."""
     requests_refused: Counter
     """Requests refused by a full queue."""
     requests_moved: Counter

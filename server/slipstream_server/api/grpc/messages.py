@@ -32,7 +32,9 @@ def read_options(
     request: pb.DecodeRequest, model: GenerationDefaults, caps: Caps
 ) -> GenerationOptions:
     if request.lora_adapter_id:
-        raise InvalidRequest("lora_adapter_id is not supported")
+        raise InvalidRequest(
+            "lora_adapter_id is not supported", param="lora_adapter_id", code="unsupported"
+        )
     asked = parse(_DecodeParams, _plain(request, caps), caps)
     logprobs = (asked.logprobs or 0) if asked.score_prompt else asked.logprobs
     # JetStream's clients send no settings and expect greedy answers, whatever the model's are.

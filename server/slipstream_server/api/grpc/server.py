@@ -68,7 +68,9 @@ class _Orchestrator:
             self._service.inputs.check_length(len(request.token_content.token_ids))
             ids = list(request.token_content.token_ids)
         else:
-            raise InvalidRequest("the request has neither text_content nor token_content")
+            raise InvalidRequest(
+                "the request has neither text_content nor token_content", param="content"
+            )
         bos = self._service.tokenizer.bos_id
         if request.has_bos or bos is None or not ids or ids[0] == bos:
             return ids
@@ -106,7 +108,7 @@ async def _write_all(
 async def serve_grpc(
     service: Service, address: str, options: ServerOptions, *, shared: bool
 ) -> AsyncIterator[None]:
-    server = create_server(options, shared=shared)
+    server = create_server(options, service.metrics, shared=shared)
     pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, options), server)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
     add_reflection(server, SERVICES)

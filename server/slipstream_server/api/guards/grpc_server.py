@@ -23,6 +23,7 @@ from slipstream_server.errors import (
 )
 from slipstream_server.service.request_log import as_service_error, logged
 from slipstream_server.service.thread_pool import request_size
+from slipstream_server.telemetry.metrics import FrontEndMetrics
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
@@ -42,7 +43,9 @@ _STATUS_SECONDS = 1  # A status waits behind whatever the client has not read.
 _LARGEST_OPTION = 2**31 - 1
 
 
-def create_server(options: ServerOptions, *, shared: bool) -> grpc.aio.Server:
+def create_server(
+    options: ServerOptions, metrics: FrontEndMetrics, *, shared: bool
+) -> grpc.aio.Server:
     settings = {
         "grpc.so_reuseport": int(shared),  # By default, servers silently share a port.
         "grpc.max_receive_message_length": options.max_request_bytes,
@@ -51,7 +54,7 @@ def create_server(options: ServerOptions, *, shared: bool) -> grpc.aio.Server:
         "grpc.max_connection_idle_ms": 1000 * KEEP_ALIVE_SECONDS,
     }
     return grpc.aio.server(
-        interceptors=[_Interceptor(options)],
+        interceptors=[_Interceptor(options, metrics)],
         options=[(name, int(min(x, _LARGEST_OPTION))) for name, x in settings.items()],
     )
 
@@ -63,8 +66,8 @@ class _Interceptor(grpc.aio.ServerInterceptor):
     checked, and report a malformed request as an internal error.
     """
 
-    def __init__(self, options: ServerOptions) -> None:
-        self._options = options
+    def __init__(self, options: ServerOptions, metrics: FrontEndMetrics) -> None:
+        self._options, self._metrics = options, metrics
         self._incoming = IncomingMessages(options)
         self._open = Counter[str]()  # By method, so keyless calls cannot shut out the others.
 
@@ -74,20 +77,29 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> "Handler | None":
         if (handler := await continuation(handler_call_details)) is None:
+            self._log_unknown(handler_call_details)
             return None
         return grpc.stream_stream_rpc_method_handler(
             functools.partial(self._serve, handler_call_details.method, handler),
             response_serializer=handler.response_serializer,
         )
 
+    def _log_unknown(self, details: grpc.HandlerCallDetails) -> None:
+        metadata, key = _as_dict(details.invocation_metadata), self._options.api_key
+        with logged(metadata.get("x-request-id", ""), None, self._metrics) as entry:
+            entry.status, entry.cause = "UNIMPLEMENTED", "there is no such method"
+            with contextlib.suppress(Unauthenticated):  # A stranger's words stay out of the log.
+                self._check_key(metadata)
+                entry.record_path(details.method.encode(errors="replace"), key)
+
     async def _serve(self, method: str, handler: Any, _: object, context: Context) -> None:
-        metadata = {each[0]: each[1] for each in context.invocation_metadata() or ()}
-        is_probe = method.startswith(_OPEN)
-        with logged(str(metadata.get("x-request-id", "")), method, quiet=is_probe) as entry:
+        metadata, is_probe = _as_dict(context.invocation_metadata()), method.startswith(_OPEN)
+        with logged(metadata.get("x-request-id", ""), None, self._metrics, quiet=is_probe) as entry:
+            entry.route = method
             context.set_trailing_metadata([("x-request-id", entry.id)])
             self._open[method] += 1
             try:
-                self._admit(str(metadata.get("authorization", "")), method)
+                self._admit(metadata, method)
                 await self._call(method, handler, context)
                 entry.status = "OK"
             except (grpc.aio.AbortError, grpc.aio.InternalError):
@@ -103,9 +115,13 @@ class _Interceptor(grpc.aio.ServerInterceptor):
             finally:
                 self._open[method] -= 1
 
-    def _admit(self, authorization: str, method: str) -> None:
+    def _check_key(self, metadata: dict[str, str]) -> None:
+        given = metadata.get("authorization", "")
+        check_key(self._options.api_key, given.encode(errors="replace"))
+
+    def _admit(self, metadata: dict[str, str], method: str) -> None:
         if not method.startswith(_OPEN):
-            check_key(self._options.api_key, authorization.encode(errors="replace"))
+            self._check_key(metadata)
         if self._open[method] > (limit := self._options.max_connections):
             raise Overloaded(f"{limit} calls are open, which is the limit (--max-connections)")
 
@@ -132,12 +148,21 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         if not isinstance(raw, bytes):
             return None
         if len(raw) > _SMALL_BYTES and method != _DECODE:
-            raise InvalidRequest(f"this method takes no more than {_SMALL_BYTES} bytes")
+            raise InvalidRequest(
+                f"this method takes no more than {_SMALL_BYTES} bytes", code="request_too_large"
+            )
         request_size.set(len(raw))
         try:
             return handler.request_deserializer(raw)
         except DecodeError as error:
-            raise InvalidRequest(f"the request is not a valid message: {error}") from None
+            raise InvalidRequest(
+                f"the request is not a valid message: {error}", code="invalid_message"
+            ) from None
+
+
+def _as_dict(metadata: Any) -> dict[str, str]:
+    """Only a key that ends in -bin has bytes for a value, and we read none of those."""
+    return {each[0]: each[1] for each in metadata or ()}
 
 
 def _truncated(details: str) -> str:

@@ -19,7 +19,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from slipstream_server.api.json_responses import error_json
 from slipstream_server.config.caps import Caps
 from slipstream_server.errors import NotReading
-from slipstream_server.service.request_log import LogEntry
+from slipstream_server.service.request_log import LogEntry, logged
+from slipstream_server.telemetry.metrics import FrontEndMetrics
 
 # Keys in a request's ASGI scope.
 IS_SURPLUS = "slipstream.is_surplus"  # Present if the connection is over the limit.
@@ -36,8 +37,8 @@ _FEWEST_SURPLUS = 16
 
 
 class ConnectionPool:
-    def __init__(self, caps: Caps) -> None:
-        self.caps = caps
+    def __init__(self, caps: Caps, metrics: FrontEndMetrics) -> None:
+        self.caps, self.metrics = caps, metrics
         self.admitted: set[Connection] = set()
         self.surplus: set[Connection] = set()
         self.idle: OrderedDict[Connection, float] = OrderedDict()  # Since when, earliest first.
@@ -195,6 +196,9 @@ class Connection(HttpToolsProtocol):
             body, named = msgspec.json.encode(error_json(message, status)), ""
             if entry := self._entry:
                 entry.status, entry.cause, named = status, message, f"x-request-id: {entry.id}\r\n"
+            elif self._head_bytes:  # A connection that has sent nothing has made no request.
+                with logged("", "", self.pool.metrics) as entry:
+                    entry.status, entry.cause = status, message
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n{named}"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"

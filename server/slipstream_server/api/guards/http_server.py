@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from slipstream_server.api.guards.http_connection import ConnectionPool
 from slipstream_server.api.tls import tls_context
 from slipstream_server.config.options import KEEP_ALIVE_SECONDS, ServerOptions
+from slipstream_server.telemetry.metrics import FrontEndMetrics
 
 _LAST_WRITES_SECONDS = 2
 
@@ -23,9 +24,9 @@ class _ServerWithoutSignals(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serve_http(
-    app: ASGIApp, bound: socket.socket, options: ServerOptions
+    app: ASGIApp, bound: socket.socket, options: ServerOptions, metrics: FrontEndMetrics
 ) -> AsyncIterator[None]:
-    connections, tls = ConnectionPool(options), tls_context(options)
+    connections, tls = ConnectionPool(options, metrics), tls_context(options)
     config = uvicorn.Config(
         app,
         http=connections.protocol(),

@@ -61,7 +61,7 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
     if options.profile_dir:
         _add_profiling(app, service, options.profile_dir)
     _add_docs(app, service, needs_key=options.api_key is not None)
-    return add_middleware(app, options, service.pending)
+    return add_middleware(app, options, service)
 
 
 def _endpoint(

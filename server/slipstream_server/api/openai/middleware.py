@@ -6,10 +6,14 @@ It is all plain ASGI, since Starlette's middleware base class would hide a clien
 import asyncio
 import base64
 import contextlib
+import http.client
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slipstream_server.api.auth import check_key
@@ -20,8 +24,10 @@ from slipstream_server.api.origins import check_site
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, Overloaded, Unauthenticated, Unavailable
 from slipstream_server.service.pending import PendingRequests
-from slipstream_server.service.request_log import as_service_error, logged
+from slipstream_server.service.request_log import LogEntry, as_service_error, logged
+from slipstream_server.service.service import Service
 from slipstream_server.service.thread_pool import LARGE_BYTES
+from slipstream_server.telemetry.metrics import FrontEndMetrics
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
 HOLD = "slipstream.hold"  # The scope's key for the function that `PendingRequests.track` yields.
@@ -30,9 +36,9 @@ HOLD = "slipstream.hold"  # The scope's key for the function that `PendingReques
 _PAGES = ("/docs", "/openapi.json")
 
 
-def add_middleware(app: ASGIApp, options: ServerOptions, pending: PendingRequests) -> ASGIApp:
+def add_middleware(routed: Starlette, options: ServerOptions, service: Service) -> ASGIApp:
     """Wraps the app from outside, so that even its reply to a crash gets these headers."""
-    app = _CheckKey(_TrackPending(app, pending), options)
+    app: ASGIApp = _CheckKey(_TrackPending(routed, service.pending), options)
     if options.allowed_origins:  # Before the key is checked, since a preflight never has one.
         app = CORSMiddleware(
             app,
@@ -41,7 +47,8 @@ def add_middleware(app: ASGIApp, options: ServerOptions, pending: PendingRequest
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Retry-After"],
         )
-    return _LogRequest(_CheckSite(app, options))
+    paths = {route.path for route in routed.routes if isinstance(route, Route)}
+    return _LogRequest(_CheckSite(app, options), paths, service.metrics, options.api_key)
 
 
 def has_key(scope: Scope, options: ServerOptions) -> bool:
@@ -128,10 +135,15 @@ class _TrackPending:
 @dataclass
 class _LogRequest:
     app: ASGIApp
+    paths: Collection[str]
+    metrics: FrontEndMetrics
+    api_key: str | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given, is_probe = _header(scope, b"x-request-id"), scope["path"] in OPEN_PATHS
-        with logged(given.decode("latin-1"), scope["method"], quiet=is_probe) as entry:
+        with logged(
+            given.decode("latin-1"), scope["method"], self.metrics, quiet=is_probe
+        ) as entry:
 
             async def send_with_id(message: Message) -> None:
                 if message["type"] == "http.response.start":
@@ -152,7 +164,16 @@ class _LogRequest:
                 if not entry.status:
                     await error_response(error)(scope, receive, send_with_id)
             finally:
-                entry.route += f" {getattr(scope.get('route'), 'path', '-')}"
+                self._describe(entry, scope)
+
+    def _describe(self, entry: LogEntry, scope: Scope) -> None:
+        # A request that was refused early has not been routed.
+        path = scope["path"]
+        entry.route = path if path in self.paths else getattr(scope.get("route"), "path", None)
+        if isinstance(entry.status, int) and entry.status >= 300:
+            entry.cause = entry.cause or http.client.responses.get(entry.status, "").lower()
+            if entry.status in (307, 404) and entry.route != path:
+                entry.record_path(scope["raw_path"], self.api_key)
 
 
 def _as_bearer(authorization: bytes) -> bytes:

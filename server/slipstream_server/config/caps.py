@@ -45,7 +45,7 @@ class Caps:
     max_connections: Count = 10_000
     """The most connections on each port of each front end, within the limit on open files."""
     receive_timeout: _Timeout = 30
-    """Seconds allowed for a client to send a request."""
+    """Seconds allowed to finish a TLS handshake, to send a request, or to leave gRPC idle."""
     send_timeout: _Timeout = 60
     """Seconds that a client may read nothing of its reply."""
     max_unread_tokens: Count = 2**16

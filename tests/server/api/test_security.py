@@ -1,11 +1,13 @@
 """TLS, tenants' prefixes, forged turns, the log, and what other users can reach."""
 
+import contextlib
 import datetime
 import http.client
 import ipaddress
 import json
 import os
 import re
+import socket
 import ssl
 import urllib.request
 from pathlib import Path
@@ -15,6 +17,8 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.platform import host
@@ -84,6 +88,63 @@ def test_under_tls_too_a_reply_that_is_not_read_is_dropped(start, tmp_path):
     wait_until(server.service.pending.none_left.is_set)
     with pytest.raises((http.client.IncompleteRead, OSError)):
         unread.getresponse().read()
+
+
+def is_closed(link):
+    with contextlib.suppress(BlockingIOError):
+        try:
+            while link.recv(4096, socket.MSG_DONTWAIT):
+                pass
+        except ConnectionResetError:
+            pass
+        return True
+
+
+def connect(address):
+    link = socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])))
+    link.settimeout(None)
+    return link
+
+
+def test_a_silent_handshake_times_out_on_both_ports(start, tmp_path):
+    cert, key = write_identity(tmp_path)
+    server = start(ssl_certfile=cert, ssl_keyfile=key, receive_timeout=0.3)
+    for address in (server.address, server.grpc_address):
+        with connect(address) as silent, connect(address) as halting:
+            halting.sendall(b"\x16\x03\x01")
+            wait_until(lambda: is_closed(silent) and is_closed(halting))
+
+
+def test_handshakes_count_as_connections_and_the_oldest_gives_way(start, tmp_path):
+    cert, key = write_identity(tmp_path)
+    server = start(ssl_certfile=cert, ssl_keyfile=key, max_connections=4, receive_timeout=600)
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(connect(server.address)) for _ in range(50)]
+        wait_until(lambda: all(map(is_closed, silent[:30])))
+        url, trusting = f"https://{server.address}/health", ssl.create_default_context(cafile=cert)
+        assert urllib.request.urlopen(url, context=trusting, timeout=30).status == 200
+        assert not any(map(is_closed, silent[31:]))
+
+
+def test_an_idle_grpc_connection_gives_up_its_place_and_its_client_loses_no_call(start):
+    server = start(api_key="k", max_connections=1, receive_timeout=0.5)
+    own = [("grpc.use_local_subchannel_pool", 1), ("grpc.initial_reconnect_backoff_ms", 100)]
+    with grpc.insecure_channel(server.grpc_address, own) as channel:
+        for stub in (OrchestratorStub(channel), server.stub):
+            assert stub.HealthCheck(
+                pb.HealthCheckRequest(), wait_for_ready=True, timeout=20
+            ).is_live
+
+
+def test_a_watch_without_the_key_ends_unless_its_connection_shows_the_key(start):
+    server = start(api_key="k", receive_timeout=1)
+    trusted = HealthStub(server.channel).Watch(HealthCheckRequest())
+    next(trusted)
+    server.stub.Describe(pb.DescribeRequest(), metadata=[("authorization", "Bearer k")])
+    own = grpc.insecure_channel(server.grpc_address, [("grpc.use_local_subchannel_pool", 1)])
+    with own, pytest.raises(grpc.RpcError, match="--receive-timeout"):
+        list(HealthStub(own).Watch(HealthCheckRequest(), timeout=20))
+    assert trusted.is_active()
 
 
 def test_a_certificate_that_cannot_serve_is_named(tmp_path):

@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 
 from slipstream_server.api.auth import check_key
 from slipstream_server.api.guards.grpc_messages import IncomingMessages
-from slipstream_server.config.options import KEEP_ALIVE_SECONDS, ServerOptions
+from slipstream_server.api.guards.grpc_strangers import Strangers
+from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import (
     InvalidRequest,
     NotReading,
@@ -51,7 +52,9 @@ def create_server(
         "grpc.max_receive_message_length": options.max_request_bytes,
         "grpc.max_allowed_incoming_connections": options.max_connections,
         "grpc.server_handshake_timeout_ms": 1000 * options.receive_timeout,
-        "grpc.max_connection_idle_ms": 1000 * KEEP_ALIVE_SECONDS,
+        # An idle connection cannot be made to give up its place, as on the HTTP port. But it is
+        # closed with notice, so that its client connects again and loses no call.
+        "grpc.max_connection_idle_ms": 1000 * options.receive_timeout,
     }
     return grpc.aio.server(
         interceptors=[_Interceptor(options, metrics)],
@@ -69,6 +72,7 @@ class _Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, options: ServerOptions, metrics: FrontEndMetrics) -> None:
         self._options, self._metrics = options, metrics
         self._incoming = IncomingMessages(options)
+        self._strangers = Strangers(options.receive_timeout)
         self._open = Counter[str]()  # By method, so keyless calls cannot shut out the others.
 
     async def intercept_service(
@@ -99,8 +103,8 @@ class _Interceptor(grpc.aio.ServerInterceptor):
             context.set_trailing_metadata([("x-request-id", entry.id)])
             self._open[method] += 1
             try:
-                self._admit(metadata, method)
-                await self._call(method, handler, context)
+                async with self._admit(metadata, method, context):
+                    await self._call(method, handler, context)
                 entry.status = "OK"
             except (grpc.aio.AbortError, grpc.aio.InternalError):
                 raise  # The call has its status, or its client has gone.
@@ -119,11 +123,24 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         given = metadata.get("authorization", "")
         check_key(self._options.api_key, given.encode(errors="replace"))
 
-    def _admit(self, metadata: dict[str, str], method: str) -> None:
-        if not method.startswith(_OPEN):
+    def _admit(
+        self, metadata: dict[str, str], method: str, context: Context
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Returns the call's limit on time."""
+        has_key = True
+        try:
             self._check_key(metadata)
+        except Unauthenticated:
+            if not method.startswith(_OPEN):
+                raise
+            has_key = False
         if self._open[method] > (limit := self._options.max_connections):
             raise Overloaded(f"{limit} calls are open, which is the limit (--max-connections)")
+        if not has_key:
+            return self._strangers.limited(context.peer())
+        if self._strangers.calls:
+            self._strangers.trust(context.peer())
+        return contextlib.nullcontext()
 
     async def _call(self, method: str, handler: Any, context: Context) -> None:
         if handler.request_streaming:  # Only reflection streams its requests.

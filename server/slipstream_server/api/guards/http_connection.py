@@ -43,6 +43,12 @@ class ConnectionPool:
         self.surplus: set[Connection] = set()
         self.idle: OrderedDict[Connection, float] = OrderedDict()  # Since when, earliest first.
 
+    @property
+    def room(self) -> int:
+        """How many more connections may be open, with the surplus ones."""
+        most = self.caps.max_connections
+        return most + max(_FEWEST_SURPLUS, most // 10) - len(self.admitted) - len(self.surplus)
+
     def protocol(self) -> type["Connection"]:
         return type("Connection", (Connection,), {"pool": self})
 
@@ -90,7 +96,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         if not self.pool.admit(self):
             self._timeout, self.app = _SURPLUS_SECONDS, self._as_surplus
-            if len(self.pool.surplus) > max(_FEWEST_SURPLUS, self.pool.caps.max_connections // 10):
+            if self.pool.room < 0:
                 transport.abort()
         self._deadline = time.monotonic() + self._timeout
 

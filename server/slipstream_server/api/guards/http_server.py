@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from slipstream_server.api.guards.http_connection import ConnectionPool
+from slipstream_server.api.guards.tls_handshakes import Handshakes
 from slipstream_server.api.tls import tls_context
 from slipstream_server.config.options import KEEP_ALIVE_SECONDS, ServerOptions
 from slipstream_server.telemetry.metrics import FrontEndMetrics
@@ -27,10 +29,10 @@ async def serve_http(
     app: ASGIApp, bound: socket.socket, options: ServerOptions, metrics: FrontEndMetrics
 ) -> AsyncIterator[None]:
     connections, tls = ConnectionPool(options, metrics), tls_context(options)
+    protocol: Any = Handshakes(connections, tls).protocol if tls else connections.protocol()
     config = uvicorn.Config(
         app,
-        http=connections.protocol(),
-        ssl_context_factory=(lambda *_: tls) if tls else None,
+        http=protocol,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -103,6 +103,19 @@ def test_slow_grpc_messages_are_refused_once_memory_has_grown_past_the_budget(st
     never.set()
 
 
+def test_slow_grpc_messages_are_not_blamed_for_earlier_growth(start):
+    server = start(max_pending_bytes=50 * 2**20)
+    earlier = b"x" * 100 * 2**20  # The server is in this process.
+
+    def slowly():
+        time.sleep(0.9)
+        yield pb.DecodeRequest(text_content={"text": "a"}, max_tokens=1).SerializeToString()
+
+    calls = [server.channel.stream_stream(DECODE)(slowly()) for _ in range(3)]
+    assert all(map(list, calls))
+    del earlier
+
+
 def test_grpc_has_the_same_limits(start):
     server = start(max_request_bytes=200, max_completions=2, max_stop_strings=1)
     for fields, cause in [

@@ -9,6 +9,7 @@ from slipstream_server.config.options import EXIT_SECONDS, ServerOptions
 from slipstream_server.multihost import follower
 from slipstream_server.multihost.member import Member
 from slipstream_server.processes.shutdown import Shutdown
+from slipstream_server.processes.spawn import allow_open_files, check_open_files
 from slipstream_server.processes.supervisor import ChildSpec, Supervisor
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ def follower_spec(member: Member, options: ServerOptions) -> ChildSpec:
 def follow(member: Member, options: ServerOptions) -> None:
     """Runs until host 0 stops. After a signal it goes on, since host 0's drain needs every host."""
     started = time.monotonic()
+    allow_open_files()
+    check_open_files(children=1)
     with Supervisor(options) as supervisor:
         supervisor.await_ready([child := supervisor.add(follower_spec(member, options))])
         shutdown = Shutdown(supervisor, [child])

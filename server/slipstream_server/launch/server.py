@@ -20,14 +20,13 @@ from slipstream_server.launch.front_ends import front_end_specs, metrics_folder
 from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes import control
 from slipstream_server.processes.shutdown import Shutdown
-from slipstream_server.processes.spawn import allow_open_files
+from slipstream_server.processes.spawn import allow_open_files, check_open_files
 from slipstream_server.processes.supervisor import Child, Supervisor
 from slipstream_server.service.model_text import defaults_of, read_model
 from slipstream_server.telemetry.stderr_relay import StderrRelay, relay_stderr
 
 log = logging.getLogger(__name__)
 
-_FILES_OF_OUR_OWN = 64
 _FILES_A_CLIENT = 2.1  # A client may use both ports, and refused connections take a few more.
 
 
@@ -39,6 +38,8 @@ def serve(
 ) -> None:
     """Serves until SIGINT or SIGTERM, or until a replica or a front end keeps failing."""
     started, relay = time.monotonic(), relay_stderr()
+    open_files = allow_open_files()
+    check_open_files(children=2)  # Reading the model takes files too.
     scheme = "https" if tls_context(options) else "http"
     ports = reserve_ports(options)
     addresses = f"HTTP on {scheme}://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
@@ -46,9 +47,9 @@ def serve(
     host.trim_heap()  # The tokenizer was read only for its faults.
     defaults, assignments = defaults_of(checkpoint, options), assign(checkpoint)
     count = options.api_server_count or default_front_ends(sum(x.chips for x in assignments))
-    open_files = allow_open_files()
+    spare_files = check_open_files(count + len(assignments))
     # With no file left, a front end could not reach a replica.
-    fitting = max(1, int((open_files - _FILES_OF_OUR_OWN) / _FILES_A_CLIENT))
+    fitting = max(1, int(spare_files / _FILES_A_CLIENT))
     options = dataclasses.replace(options, max_connections=min(options.max_connections, fitting))
     with (
         hold_ports(ports, options, shared=count > 1) as options,
@@ -66,7 +67,7 @@ def serve(
             front_end.send(front_end.first_message)
         supervisor.await_ready(front_ends)
         shutdown = Shutdown(supervisor, front_ends)
-        _warn_of_risks(engines, options, open_files)
+        _warn_of_risks(engines, options, open_files, spare_files)
         _describe(options.served_model_name or model, engines)
         several = f", with {count} front ends" * (count > 1)
         log.info("Ready in %.0f s%s: %s", time.monotonic() - started, several, addresses)
@@ -102,10 +103,10 @@ def _stop(supervisor: Supervisor, shutdown: Shutdown) -> None:
 
 
 def _warn_of_risks(
-    engines: Sequence[control.LoadedEngine], options: ServerOptions, files: int
+    engines: Sequence[control.LoadedEngine], options: ServerOptions, files: int, spare_files: int
 ) -> None:
     capacity = sum(x.limits.max_sequences + options.max_queued_requests for x in engines)
-    if files < _FILES_A_CLIENT * capacity + _FILES_OF_OUR_OWN:
+    if spare_files < _FILES_A_CLIENT * capacity:
         log.warning(
             "Only %d files may be open, too few for the %d requests that can run or wait. "
             "Raise `ulimit -Hn`, or lower --max-queued-requests.",

@@ -11,6 +11,7 @@ from slipstream_server.api.front_end import make_service
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.launch.fallbacks import start_replicas
 from slipstream_server.launch.replicas import Assignment
+from slipstream_server.processes.spawn import check_open_files
 from slipstream_server.processes.supervisor import Supervisor
 from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.service.model_text import defaults_of, read_model
@@ -34,6 +35,7 @@ def open_service(
     restarts: Restarts,
 ) -> Iterator[Service]:
     """Enters with the replicas ready, and the service not started. They die with this thread."""
+    check_open_files(children=1)
     text = read_model(model, source, options.chat_template, options)
     defaults, assignments = defaults_of(text.checkpoint, options), assign(text.checkpoint)
     with contextlib.ExitStack() as stack:

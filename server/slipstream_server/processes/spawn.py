@@ -13,8 +13,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from slipstream_engine.errors import SetupError
+
 _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 10
+_FILES_OF_OUR_OWN, _FILES_A_CHILD = 58, 3
 
 
 def spawn(
@@ -74,6 +77,17 @@ def allow_open_files() -> int:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def check_open_files(children: int) -> int:
+    """Returns how many are left for clients. With too few, native code crashes without a cause."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit <= (needed := _FILES_OF_OUR_OWN + _FILES_A_CHILD * children):
+        raise SetupError(
+            f"a process may open only {limit} files, and more than {needed} are needed; "
+            "raise the limit with `ulimit -n`, or LimitNOFILE under systemd"
+        )
+    return limit - needed
 
 
 def end_all(processes: Sequence[subprocess.Popen[bytes]], timeout: float) -> None:

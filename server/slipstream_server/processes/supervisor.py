@@ -113,7 +113,10 @@ class Supervisor:
             listener.close()
 
     def add(self, spec: ChildSpec) -> Child:
-        self._launch(child := Child(spec))
+        try:
+            self._launch(child := Child(spec))
+        except OSError as error:
+            raise SetupError(f"{spec.name} cannot start: {error.strerror}") from error
         self._children.append(child)
         return child
 
@@ -156,8 +159,7 @@ class Supervisor:
                 if child.silent_seconds > (limit := self.options.heartbeat_timeout):
                     self._lose(child, f"gave no sign of life for {limit:g} s")
             elif not child.channel and self._is_due(child):
-                child.restarts += 1
-                self._launch(child)
+                self._restart(child)
             elif child.channel and child.silent_seconds > (limit := child.stage_timeout):
                 self._lose(child, f"hung, with no progress for {limit:g} s (see --start-timeout)")
             elif self._restarts and time.monotonic() > child.restart_at + child.restart_timeout:
@@ -176,6 +178,13 @@ class Supervisor:
         # Until the old process has quite gone, it may hold the chips.
         has_gone = child.process.poll() is not None
         return has_gone and self._restarts and time.monotonic() >= child.restart_at
+
+    def _restart(self, child: Child) -> None:
+        child.restarts += 1
+        try:
+            self._launch(child)
+        except OSError as error:  # The machine may be out of processes or files only for a moment.
+            self._lose(child, f"cannot start: {error.strerror}", never_worked=True)
 
     def _launch(self, child: Child) -> None:
         spec = child.spec

@@ -78,6 +78,14 @@ def test_ctrl_c_during_start_up_ends_it_quietly(tiny_folder):
     assert process.returncode == 130
 
 
+def test_too_few_open_files_are_named_in_one_line(tiny_folder):
+    words = [sys.executable, "-m", "slipstream_server", "serve", tiny_folder, "--port", "0"]
+    limited = ["sh", "-c", 'ulimit -n 20 && exec "$@" --grpc-port 0', "sh", *words]
+    run = subprocess.run(limited, capture_output=True, text=True, timeout=120)
+    (line,) = run.stderr.splitlines()
+    assert run.returncode == 1 and "only 20 files" in line and "ulimit -n" in line
+
+
 def test_the_limit_on_open_files_is_raised():
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:

@@ -1,14 +1,17 @@
 """Real replica processes, under the real command."""
 
+import errno
 import functools
 import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from slipstream_bench.targets.mock_executor import MockExecutor
 from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
 from slipstream_engine.platform import host
@@ -111,6 +114,24 @@ def test_a_replica_that_cannot_start_ends_the_others_at_once(fault, cause):
     with pytest.raises(SetupError, match=cause):
         start(slow, Assignment(open_executor=fault))
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.slow
+def test_a_process_that_cannot_be_made_is_named_or_tried_again(monkeypatch, caplog):
+    def refuse(*_, **__):
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+    one = Assignment(open_executor=functools.partial(MockExecutor, 0, 4))
+    with Supervisor(ServerOptions()) as supervisor:
+        (spec,) = replica_specs(supervisor, [one], ModelIdentity(), {})
+        supervisor.await_ready([child := supervisor.add(spec)])
+        with monkeypatch.context() as patch:
+            patch.setattr(subprocess, "Popen", refuse)
+            with pytest.raises(SetupError, match="replica 0 cannot start: Resource temporarily"):
+                supervisor.add(spec)
+            child.process.kill()
+            wait_until(lambda: supervisor.poll() or "Replica 0 cannot start" in caplog.text)
+        wait_until(lambda: supervisor.poll() or (child.channel and child.ready_at))
 
 
 def test_a_worker_gets_its_environment():

@@ -126,6 +126,7 @@ def test_handshakes_count_as_connections_and_the_oldest_gives_way(start, tmp_pat
         assert not any(map(is_closed, silent[31:]))
 
 
+@pytest.mark.slow
 def test_an_idle_grpc_connection_gives_up_its_place_and_its_client_loses_no_call(start):
     server = start(api_key="k", max_connections=1, receive_timeout=0.5)
     own = [("grpc.use_local_subchannel_pool", 1), ("grpc.initial_reconnect_backoff_ms", 100)]
@@ -136,6 +137,7 @@ def test_an_idle_grpc_connection_gives_up_its_place_and_its_client_loses_no_call
             ).is_live
 
 
+@pytest.mark.slow
 def test_a_watch_without_the_key_ends_unless_its_connection_shows_the_key(start):
     server = start(api_key="k", receive_timeout=1)
     trusted = HealthStub(server.channel).Watch(HealthCheckRequest())

@@ -32,6 +32,7 @@ def pytest_configure(config):
     """Before anything starts JAX."""
     # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, they would ignore this one.
     # JAX's tracing makes many small objects, and at the default threshold it collects very often.
     gc.set_threshold(50_000)
     if config.getoption("require_libtpu") and not HAS_LIBTPU:

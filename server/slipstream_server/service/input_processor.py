@@ -12,6 +12,7 @@ from slipstream_server.config.caps import Caps
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.orchestrator.messages import Request
 from slipstream_server.service.generation_options import GenerationOptions
+from slipstream_server.service.surrogates import repair_text
 from slipstream_server.service.thread_pool import ThreadPool
 from slipstream_server.text.tokenizers.base import Tokenizer
 
@@ -129,10 +130,7 @@ class InputProcessor:
         # Tokenizing a text that cannot fit could take seconds and gigabytes, so refuse it first.
         if len(text) > self._limits.max_model_len * self._tokenizer.longest_token:
             raise self._too_long(f"the prompt has {len(text)} characters, which cannot fit")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequest("the prompt holds a lone surrogate", param="prompt") from None
+        text = repair_text(text)
         if len(text) > max(_SLICE, self._limits.max_model_len * _USUAL_TOKEN):
             self._check_in_slices(text)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)

@@ -9,6 +9,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model
 from slipstream_server.config.caps import DEFAULT_CAPS, Caps
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.json_shape import check_shapes
+from slipstream_server.service.surrogates import repair_json, repair_value
 from slipstream_server.service.unknown_keys import UnsupportedKey, UnsupportedKeyError, check_keys
 
 
@@ -59,8 +60,9 @@ def parse(
     try:
         if isinstance(source, bytes):
             check_shapes([source], caps)
-            return kind.model_validate_json(source.removeprefix(b"\xef\xbb\xbf"), context=caps)
-        return kind.model_validate(dict(source), context=caps)
+            text = repair_json(source.removeprefix(b"\xef\xbb\xbf"))
+            return kind.model_validate_json(text, context=caps)
+        return kind.model_validate(repair_value(dict(source), caps.max_json_depth), context=caps)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         param = ".".join(map(str, first["loc"])) or None

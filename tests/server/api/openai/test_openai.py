@@ -212,7 +212,7 @@ BAD_REQUESTS = [
     (COMPLETE, b"{", 400, "Invalid JSON"),
     (COMPLETE, b"[]", 400, "JSON object"),
     (COMPLETE, b'{"prompt": "\xff"}', 400, "Invalid JSON"),
-    (COMPLETE, b'{"prompt": "\\ud800"}', 400, "Invalid JSON"),
+    (COMPLETE, b'{"prompt": "\\ud80"}', 400, "Invalid JSON"),
     (COMPLETE, b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
     (COMPLETE, b'{"prompt": "' + b"a" * 2**24 + b'"}', 413, "--max-request-bytes"),
     (COMPLETE, {}, 400, "prompt: Field required"),

@@ -58,6 +58,7 @@ async def prepare_chat(
     options = generation_options(params, service.defaults, grammar, logprobs)
     options = replace(
         options,
+        reasoning=spec.reasoning,
         starts_text=not chat.continue_final_message,
         kept_special_ids=frozenset(special_ids.values()),
         stop=() if spec.must_call else options.stop,  # A stop string would cut a call short.

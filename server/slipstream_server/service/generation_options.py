@@ -1,6 +1,7 @@
 """A request's settings, split once into what the service needs and what the replica needs."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from slipstream_server.orchestrator.messages import Request
 from slipstream_server.service.generation_defaults import GenerationDefaults
@@ -9,6 +10,7 @@ from slipstream_server.service.sampling_params import (
     SamplingParams,
     fields_shared_with,
 )
+from slipstream_server.text.tools.output_spec import ReasoningMode
 
 _REQUEST_FIELDS = fields_shared_with(Request) - {"max_tokens", "min_tokens"}
 
@@ -26,6 +28,9 @@ class GenerationOptions:
     ignore_eos: bool
     starts_text: bool = False  # The output is a text of its own, and not a continuation.
     kept_special_ids: frozenset[int] = frozenset()  # Special tokens to keep in the output's text.
+    reasoning: ReasoningMode = "never"
+    # The characters that stand for special tokens in `stop`, by their ids.
+    placeholders: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def entries_per_token(self) -> int:

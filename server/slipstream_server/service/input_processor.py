@@ -28,7 +28,7 @@ class InputProcessor:
         self._caps = caps
         self._threads = threads
         added = tokenizer.added_spellings.items()
-        self._special_ids = {text: token for token, text in added if tokenizer.is_special(token)}
+        self.special_ids = {text: token for token, text in added if tokenizer.is_special(token)}
 
     async def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return await self._threads.run(self._encode, text, add_special_tokens)
@@ -122,8 +122,6 @@ class InputProcessor:
         # A grammar ends with a stop token and allows nothing after it, so it overrules ignore_eos.
         if options.base_request.grammar or not options.ignore_eos:
             stop_ids |= self._tokenizer.stop_ids
-        # A special token adds no text, so a stop string that spells one must stop at its id.
-        stop_ids |= {self._special_ids[text] for text in options.stop if text in self._special_ids}
         return frozenset(token for token in stop_ids if 0 <= token < self._limits.vocab_size)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -8,10 +8,11 @@ from slipstream_server.errors import GenerationFailed, ServiceError, Unavailable
 from slipstream_server.orchestrator.messages import Request, Update
 from slipstream_server.routing.router import Router
 from slipstream_server.service.generation import FinishReason, Generation, TokenDelta
+from slipstream_server.service.stop_checker import StopChecker
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 from slipstream_server.text.grammars.lark import unenforceable
 from slipstream_server.text.tokenizers.base import Tokenizer
-from slipstream_server.text.tokenizers.detokenizer import Detokenizer, StopStrings
+from slipstream_server.text.tokenizers.detokenizer import Detokenizer
 
 
 class RequestState:
@@ -28,6 +29,7 @@ class RequestState:
         self.was_retried = False
         self._tokenizer = tokenizer
         self._spellings = {x: tokenizer.token_bytes(x).decode() for x in options.kept_special_ids}
+        self._spellings |= options.placeholders
         self._min_tokens = request.min_tokens
         self._begin()
 
@@ -42,7 +44,7 @@ class RequestState:
         # A grammar matches each token's own bytes, so the first must keep its leading space.
         starts_text = options.starts_text and self.request.grammar is None
         self._detokenizer = Detokenizer(self._tokenizer, starts_text=starts_text)
-        self._stops = StopStrings(options.stop)
+        self._stops = StopChecker(options) if options.stop else None
 
     def receive(self, update: Update) -> FinishReason | None:
         tokens, ending, prompt = update.tokens, update.finish, update.prompt
@@ -60,12 +62,13 @@ class RequestState:
                 text += self._detokenizer.add(token)
         if ending:
             text += self._detokenizer.flush()
-        if self.generated_tokens > self._min_tokens:
-            text = self._stops.add(text)
-        finish: FinishReason | None = None
-        if ending or self._stops.found:
-            text += self._stops.flush()
-            finish = "length" if ending == "length" and not self._stops.found else "stop"
+        finish: FinishReason | None = ending and ("length" if ending == "length" else "stop")
+        if self._stops:
+            if ending == "stop":  # A stop string may end with the stop token.
+                text += self.generation.options.placeholders.get(tokens[-1], "")
+            search = self.generated_tokens > self._min_tokens
+            text = self._stops.add(text, search=search, final=ending is not None)
+            finish = "stop" if self._stops.found else finish
         self.generation.put(TokenDelta(self.index, text, tokens, update.logprobs, finish, prompt))
         return finish
 

@@ -18,6 +18,7 @@ from slipstream_server.service.generation_options import GenerationOptions
 from slipstream_server.service.input_processor import InputProcessor
 from slipstream_server.service.output_processor import OutputProcessor, RequestState
 from slipstream_server.service.pending import PendingRequests
+from slipstream_server.service.stop_checker import with_special_stops
 from slipstream_server.service.thread_pool import ThreadPool
 from slipstream_server.telemetry.exporter import Exporter
 from slipstream_server.text.grammars.validator import GrammarValidator
@@ -136,6 +137,8 @@ class Service:
     ) -> Generation:
         """Returns once the request is queued, so that a refusal can still set the status code."""
         self.inputs.check_request(prompts, options)
+        if options.stop:
+            options = with_special_stops(options, self.inputs.special_ids)
         count = len(prompts) * options.n
         if grammar := options.base_request.grammar:
             if not self._takes_grammars:

@@ -1,0 +1,86 @@
+"""Finds a request's stop strings in one choice's output."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from slipstream_server.service.generation_options import GenerationOptions
+from slipstream_server.text.tokenizers.detokenizer import StopStrings
+from slipstream_server.text.tools.cursor import Cursor, Step
+from slipstream_server.text.tools.output_spec import END_THINK, THINK
+
+_LINE_BREAKS = re.compile(r"\n*")
+_FIRST_PLACEHOLDER = 0xD800  # Surrogates are never in a decoded text.
+
+
+def with_special_stops(
+    options: GenerationOptions, special_ids: Mapping[str, int]
+) -> GenerationOptions:
+    """A special token adds no text, so a stop string that spells one would never match.
+
+    A stop string that is such a token, or the start of one, becomes a stop id. In a longer one,
+    the token becomes a placeholder, which stands for it in the text that is searched.
+    """
+    stops, stop_ids = options.stop, set(options.base_request.stop_ids)
+    placeholders: dict[int, str] = {}
+    starts, all_text, marked = tuple(x for x in stops if x[1:]), "".join(stops), stops
+    for spelling, token in special_ids.items():
+        is_hidden = token not in options.kept_special_ids
+        if spelling in stops or (is_hidden and spelling.startswith(starts)):
+            stop_ids.add(token)
+        if is_hidden and spelling in all_text:
+            placeholders[token] = chr(_FIRST_PLACEHOLDER + len(placeholders))
+            marked = tuple(x.replace(spelling, placeholders[token]) for x in marked)
+    return replace(
+        options,
+        base_request=replace(options.base_request, stop_ids=frozenset(stop_ids)),
+        stop=tuple(dict.fromkeys(stops + marked)),  # Plain tokens can spell the same text.
+        placeholders=placeholders,
+    )
+
+
+class StopChecker:
+    """Stop strings apply to the answer. In reasoning, only those that spell its markers do."""
+
+    def __init__(self, options: GenerationOptions) -> None:
+        self._placeholders = dict.fromkeys(map(ord, options.placeholders.values()))
+        reasons = options.reasoning != "never"
+        anywhere = [x for x in options.stop if reasons and (THINK in x or END_THINK in x)]
+        self._anywhere = StopStrings(anywhere)
+        self._in_answer = StopStrings([x for x in options.stop if x not in anywhere])
+        self._cursor, self._reasoning = Cursor(), list[str]()
+        self._steps = self._skip_reasoning(options.reasoning == "open") if reasons else None
+
+    @property
+    def found(self) -> bool:
+        return self._anywhere.found or self._in_answer.found
+
+    def add(self, text: str, *, search: bool, final: bool) -> str:
+        """Returns the text that is sure to come before any stop string."""
+        if search:
+            text = self._anywhere.add(text) + (self._anywhere.flush() if final else "")
+        final = final or self._anywhere.found
+        reasoning, text = self._split(text, final) if self._steps else ("", text)
+        if search:
+            text = self._in_answer.add(text) + (self._in_answer.flush() if final else "")
+        text = reasoning + text
+        return text.translate(self._placeholders) if self._placeholders else text
+
+    def _split(self, text: str, final: bool) -> tuple[str, str]:
+        assert self._steps
+        self._cursor.text += text
+        self._cursor.final, answer = final, ""
+        if next(self._steps, True):
+            self._steps, answer = None, self._cursor.text
+        reasoning = "".join(self._reasoning)
+        self._reasoning.clear()
+        return reasoning, answer
+
+    def _skip_reasoning(self, is_open: bool) -> Step[None]:
+        """Reads what `OutputParser` does before it comes to the content."""
+        cursor = self._cursor
+        if is_open or (yield from cursor.accept(THINK)):
+            yield from cursor.stream_until(self._reasoning.append, END_THINK)
+            yield from cursor.accept(END_THINK)
+            yield from cursor.run(_LINE_BREAKS)
+            self._reasoning.append(cursor.take())

@@ -6,7 +6,7 @@ few at a time take the memory that tokenizing them needs.
 
 import asyncio
 import contextvars
-import math
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,21 +23,26 @@ request_size = contextvars.ContextVar("request_size", default=0)  # In bytes, fo
 
 
 class ThreadPool:
-    def __init__(self, timeout: float = math.inf, refusal: str = "") -> None:
+    def __init__(self, timeout: float = 60, refusal: str = "too much text is waiting") -> None:
         """Work that has waited `timeout` seconds for a thread fails with the message `refusal`."""
         self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
         self._timeout, self._refusal = timeout, refusal
 
     def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+        """If the future is cancelled before the work has begun, the work is dropped."""
         deadline = time.monotonic() + self._timeout
+        job = [functools.partial(work, *args, **kwargs)]
 
         def call() -> T:
             if time.monotonic() > deadline:
                 raise Overloaded(f"{self._refusal}; try again shortly")
-            return work(*args, **kwargs)
+            return job.pop()()
 
         pool = self._large if request_size.get() > LARGE_BYTES else self._small
-        return asyncio.get_running_loop().run_in_executor(pool, call)
+        future = asyncio.get_running_loop().run_in_executor(pool, call)
+        # A cancelled call stays in the executor's queue, where it must not keep a request alive.
+        future.add_done_callback(lambda _: job.clear())
+        return future
 
     def close(self) -> None:
         for pool in (self._small, self._large):

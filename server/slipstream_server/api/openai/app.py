@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import functools
 import importlib.metadata
 from collections.abc import Awaitable, Callable
@@ -9,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from slipstream_server.api.description import Description
 from slipstream_server.api.json_responses import error_json, error_response, json_response
@@ -71,6 +72,9 @@ def _endpoint(
         raw = await _read_body(request, service.caps, hold := request.scope[HOLD])
         if generates:
             service.check_room()
+        return await _while_connected(request, prepare(raw, hold))
+
+    async def prepare(raw: bytes, hold: Callable[[int], None]) -> Response:
         request_size.set(len(raw))
         if len(raw) > LARGE_BYTES:
             hold(parsed_bytes(raw, service.caps))
@@ -81,6 +85,24 @@ def _endpoint(
         return await handler(service, body)
 
     return post
+
+
+async def _while_connected(request: Request, work: Awaitable[Response]) -> Response:
+    """Cancels the work if the client hangs up. The body must have been read."""
+    working, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else _NoResponse()
+    finally:
+        working.cancel()
+        disconnect.cancel()
+
+
+class _NoResponse(Response):
+    """For a client that has hung up, so that no status is logged as if it had been sent."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pass
 
 
 def _add_info_routes(app: FastAPI, service: Service, description: Description) -> None:
@@ -170,7 +192,7 @@ def _add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(ClientDisconnect)
     async def disconnected_while_sending(request: Request, error: ClientDisconnect) -> Response:
-        return Response(status_code=400)
+        return _NoResponse()
 
     @app.exception_handler(Exception)
     async def crash(request: Request, error: Exception) -> Response:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from slipstream_engine.contract import Sampling
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.orchestrator.loop import Orchestrator
-from slipstream_server.orchestrator.messages import Request
+from slipstream_server.orchestrator.messages import Request, share_prompt_logprobs
 
 _ids = itertools.count()
 
@@ -74,7 +74,7 @@ def run(executor, *waves, prefix_caching=True, vocabulary=None, **tighter_limits
     def receive(updates, latest):
         stats.append(latest)
         assert len(stats) < 100_000, "the requests do not end"
-        for update in updates:
+        for update in share_prompt_logprobs(updates):
             answers[update.request_id].add(update)
         advance()
 

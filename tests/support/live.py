@@ -108,7 +108,7 @@ class Client:
 
     def events(self, path, **body):
         status, text = self.fetch(path, body | {"stream": True})
-        *events, done, rest = text.split("\n\n")
+        *events, done, rest = (x for x in text.split("\n\n") if x != ": keep-alive")
         assert (status, done, rest) == (200, "data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 

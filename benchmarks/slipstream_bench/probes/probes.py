@@ -24,6 +24,7 @@ from slipstream_bench.measures.load import measure_in_full
 from slipstream_bench.probes.growth import overload_loss, tenfold_cost
 from slipstream_bench.probes.refusals import slowest_refusal
 from slipstream_bench.probes.soak import soak
+from slipstream_bench.probes.unread import unread_memory
 from slipstream_bench.projection.host_costs import event_seconds, loop_seconds
 from slipstream_bench.recipes.schema import ProbeName
 from slipstream_bench.results.records import LoadResult, ProbeResult
@@ -195,5 +196,6 @@ _PROBES: dict[
     "refusal_s": ("The slowest refusal of input past a limit, s", slowest_refusal),
     "tenfold_cost": ("The host's CPU time for ten times the input, over the usual", tenfold_cost),
     "overload_loss": ("Throughput lost at twice the capacity, %", overload_loss),
+    "unread_memory_mb": ("Memory held by 100 clients that never read, MB", unread_memory),
     "soak_faults": ("Faults in a soak", soak),
 }

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import aiohttp
 import psutil
 import uvloop
-from prometheus_client.parser import text_string_to_metric_families
 
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.grpc_client import open_channel
 from slipstream_bench.load.watch import running
+from slipstream_bench.probes.metrics import read_metrics
 from slipstream_bench.probes.soak_client import EXPECTED_OUTCOMES, Question, SoakClient
 from slipstream_bench.targets import servers
 from slipstream_bench.targets.engines import EngineSpec
@@ -95,7 +95,7 @@ class _Soak:
             log.info("After %d requests: %s", self.outcomes.total(), dict(self.outcomes))
             if wave == 1:
                 before = await self._footprints()
-        after, metrics = await self._footprints(), await self._metrics()
+        after, metrics = await self._footprints(), await read_metrics(self.session)
         pairs = list(zip(before, after, strict=True))
         finished = self.outcomes["answered"] + self.outcomes["near-tie"]
         # The server may have finished a request whose client had hung up.
@@ -138,10 +138,11 @@ class _Soak:
         # A restarted replica counts from zero, so read the preemptions only after its restart.
         restarts = self.events["kills"] + self.events["freezes"]
         await self._await_metric("replica_restarts_total", restarts)
-        earlier = (await self._metrics())["preemptions_total"]
+        earlier = (await read_metrics(self.session))["preemptions_total"]
         await self._send(long, long, _LONG_ANSWER, at_least=_LONG_ANSWER)
         await self._send(burst, burst, 4)
-        self.events["preemptions"] += int((await self._metrics())["preemptions_total"] - earlier)
+        later = (await read_metrics(self.session))["preemptions_total"]
+        self.events["preemptions"] += int(later - earlier)
 
     async def _send(self, count: int, clients: int, tokens: int, at_least: int = 1) -> None:
         turns = iter(range(count))
@@ -166,18 +167,7 @@ class _Soak:
 
     async def _await_metric(self, name: str, value: int) -> None:
         for _ in range(10 * _METRIC_TIMEOUT_SECONDS):
-            if (await self._metrics())[name] == value:
+            if (await read_metrics(self.session))[name] == value:
                 return
             await asyncio.sleep(0.1)
         self.outcomes[f"{name} never came to {value}"] += 1
-
-    async def _metrics(self) -> dict[str, float]:
-        async with self.session.get("/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
-        totals: dict[str, float] = {"finished": 0}
-        for sample in (x for family in families for x in family.samples):
-            name = sample.name.removeprefix("slipstream_")
-            if sample.labels.get("finish_reason") in ("stop", "length"):
-                name = "finished"
-            totals[name] = totals.get(name, 0) + sample.value
-        return totals

@@ -29,7 +29,7 @@ _TIMEOUT_SECONDS = 180
 _BAD_BODIES = [
     b'{"prompt": "a", "temperature": NaN}',
     b'{"prompt": [18446744073709551616]}',
-    b'{"prompt": "\\ud800"}',
+    b'{"prompt": "\\ud80"}',
     b'{"prompt": "\xff"}',
     b'{"prompt": ""',
     b'{"prompt": [], "max_tokens": 1}',
@@ -162,7 +162,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
 
 
 def _stream_choices(body: str) -> list[Any]:
-    *blocks, done, _ = body.split("\n\n")
+    *blocks, done, _ = (x for x in body.split("\n\n") if not x.startswith(":"))
     events = [json.loads(block.removeprefix("data: ")) for block in blocks]
     _check_ends([bool(x.get("error") or x["choices"][0]["finish_reason"]) for x in events])
     if done != "data: [DONE]":

@@ -37,6 +37,7 @@ ProbeName = Literal[
     "refusal_s",
     "tenfold_cost",
     "overload_loss",
+    "unread_memory_mb",
     "soak_faults",
 ]
 Options = TypeVar("Options", EngineOptions, SourceOptions)

@@ -4,11 +4,19 @@
 """
 
 import functools
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
 
-from slipstream_engine.contract import EngineInfo, Limits, PendingStep, StepPlan, StepResult
+from slipstream_engine.contract import (
+    EngineInfo,
+    Limits,
+    Logprobs,
+    PendingStep,
+    StepPlan,
+    StepResult,
+)
 from slipstream_engine.sizes import ceil_div
 
 SLOTS = 16
@@ -55,18 +63,26 @@ class MockExecutor:
         if tokens:
             cost = self._step_seconds * (1 + tokens / _TOKENS_PER_FIXED_COST)
             self._busy_until = max(self._busy_until, time.monotonic()) + cost
-        return MockStep(self._busy_until, [row.position for row in plan.rows])
+        logprobs = [_logprobs(row.sampling.logprobs) for row in plan.rows]
+        return MockStep(self._busy_until, [row.position for row in plan.rows], logprobs)
+
+
+@functools.cache
+def _logprobs(top: int | None) -> Logprobs | None:
+    ranked = tuple((1000 + rank, -math.pi * (1 + rank)) for rank in range(top or 0))
+    return None if top is None else Logprobs(-math.pi, ranked)
 
 
 @dataclass(frozen=True)
 class MockStep:
     done_at: float
     tokens: list[int]
+    logprobs: list[Logprobs | None] | None = None
 
     def result(self) -> StepResult:
         if (early := self.done_at - time.monotonic()) > 0:
             time.sleep(early)
-        return StepResult(self.tokens, [None] * len(self.tokens))
+        return StepResult(self.tokens, self.logprobs or [None] * len(self.tokens))
 
 
 def main(kind: type[MockExecutor] = MockExecutor) -> None:

@@ -17,7 +17,7 @@ class Caps:
     max_request_bytes: Bytes = 16 * 2**20
     """The largest HTTP body or gRPC message."""
     max_pending_bytes: Bytes = 256 * 2**20
-    """The most that a front end holds of requests and unstreamed replies above 64 KiB."""
+    """The most that a front end holds of requests and unread replies above 64 KiB."""
     # The upper bounds of these two are those of the JSON parsers in pydantic and llguidance.
     max_json_depth: Annotated[int, Flag(min=8, max=200)] = 128
     """The deepest nesting in a body or a tool call's arguments."""

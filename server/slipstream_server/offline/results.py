@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from slipstream_server.api.openai.replies import message_json
-from slipstream_server.service.generation import TokenDelta
+from slipstream_server.service.deltas import TokenDelta
 from slipstream_server.text.tools.output_parser import OutputParser
 
 

@@ -46,6 +46,7 @@ class PromptReport(NamedTuple):
     cached_tokens: int
     logprobs: tuple[Logprobs, ...]  # From the second token on, if the prompt was scored.
     queued_seconds: float = 0.0  # From its arrival to its first step.
+    is_forked: bool = False  # If so, its logprobs are left out. They are in the report before it.
 
 
 class Update(msgspec.Struct, array_like=True, gc=False):
@@ -57,6 +58,18 @@ class Update(msgspec.Struct, array_like=True, gc=False):
     finish: Finish | None
     prompt: PromptReport | None  # Only in a request's first update.
     grammar_error: str | None = None
+
+
+def share_prompt_logprobs(updates: list[Update]) -> list[Update]:
+    """Fills in the reports of forked choices, in one step's updates."""
+    logprobs: tuple[Logprobs, ...] = ()
+    for update in updates:
+        if report := update.prompt:
+            if report.is_forked:
+                update.prompt = report._replace(logprobs=logprobs)
+            else:
+                logprobs = report.logprobs
+    return updates
 
 
 class Stats(msgspec.Struct, array_like=True):

@@ -24,7 +24,7 @@ class Sequence:
         self._final_length = len(request.prompt) + request.max_tokens
         self._arrived_at = now
         self._queued_seconds = 0.0
-        self._sends_history = False
+        self._sends_history = self._is_forked = False
         self._limits = limits
         self._prompt_logprobs: list[Logprobs] = []
         self.choose_factors()
@@ -75,7 +75,7 @@ class Sequence:
     def fork(self, parent: "Sequence", token_index: int) -> Row:
         """Takes the prompt as computed, and draws from the logits of the parent's last token."""
         self.computed, self.scored = parent.computed, parent.scored
-        self._prompt_logprobs = parent._prompt_logprobs
+        self._is_forked = True
         return self._draw(token_index)
 
     @property
@@ -131,8 +131,10 @@ class Sequence:
         self.pending -= 1
         prompt = None
         if (length := len(self.tokens)) == self._prompt_length:
-            scores = tuple(self._prompt_logprobs)
-            prompt = PromptReport(self.cached_tokens or 0, scores, self._queued_seconds)
+            scores, self._prompt_logprobs = tuple(self._prompt_logprobs), []
+            prompt = PromptReport(
+                self.cached_tokens or 0, scores, self._queued_seconds, self._is_forked
+            )
         if request.max_tokens == 0:
             return Update(request.id, (), (), "length", prompt)
         self.tokens.append(token)

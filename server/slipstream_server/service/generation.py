@@ -1,48 +1,19 @@
 """The output of one client request, buffered until the API reads it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+import contextlib
+import itertools
+import operator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
-from slipstream_engine.contract import Logprobs
 from slipstream_server.config.caps import Caps
-from slipstream_server.errors import NotReading, ServiceError
-from slipstream_server.orchestrator.messages import PromptReport
+from slipstream_server.errors import NotReading, Overloaded, ServiceError
+from slipstream_server.service.deltas import DeltaQueue, TokenDelta, join_deltas, pack, unpack
 from slipstream_server.service.generation_options import GenerationOptions
+from slipstream_server.service.pending import current_reservation
 
-FinishReason = Literal["stop", "length"]
-
-_DELTAS_AT_ONCE = 512
-
-
-class TokenDelta(NamedTuple):
-    """What one step added to one choice."""
-
-    choice: int  # Counted across prompts: each prompt's choices come together.
-    text: str
-    tokens: tuple[int, ...]
-    logprobs: tuple[Logprobs, ...]
-    finish_reason: FinishReason | None
-    prompt: PromptReport | None  # Only in a choice's first delta.
-
-
-def _join_deltas(deltas: Sequence[TokenDelta]) -> TokenDelta:
-    """Consecutive deltas of one choice, as one."""
-    return deltas[0]._replace(
-        text="".join(delta.text for delta in deltas),
-        tokens=tuple(token for delta in deltas for token in delta.tokens),
-        logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
-        finish_reason=deltas[-1].finish_reason,
-    )
-
-
-async def cooperatively(deltas: Sequence[TokenDelta]) -> AsyncIterator[TokenDelta]:
-    """Iterates over the deltas, and now and then lets other streams use the event loop."""
-    for count, delta in enumerate(deltas, 1):
-        yield delta
-        if count % _DELTAS_AT_ONCE == 0:
-            await asyncio.sleep(0)
+_CHOICE = operator.attrgetter("choice")
 
 
 @dataclass
@@ -55,7 +26,7 @@ class TokenUsage:
 
 
 class Generation:
-    """Iterating gives the deltas that have arrived, until every choice has finished.
+    """Iterating gives the deltas that have arrived, in batches, until every choice has finished.
 
     The owner must `close` it, which aborts whatever is unfinished.
     """
@@ -66,78 +37,115 @@ class Generation:
         prompt_tokens: int,
         options: GenerationOptions,
         caps: Caps,
-        close: Callable[[], None],
+        abort: Callable[[], None],
     ) -> None:
         self.ids = ids  # The ids of the replica's requests, one for each choice.
         self.options = options
         self.usage = TokenUsage(prompt_tokens)
-        self.close = close
         self.error: ServiceError | None = None
         self.is_being_read = False  # Some of it may have reached the client.
+        self._abort = abort
         self._caps = caps
         self._unfinished = len(ids)
-        self._deltas: list[TokenDelta] = []
+        self._deltas = DeltaQueue(options.entries_per_token)
         self._max_deltas = caps.max_unread_tokens
+        self._reservation = current_reservation.get()
+        self._taken_bytes = 0  # What the API has taken from the queue, and has not sent yet.
         self._is_streamed = True
         self._is_writing = False  # If so, a backlog is the client's fault and not the server's.
-        self._waiter: asyncio.Future[None] | None = None  # Costs less per token than an Event.
+        self._waiter: asyncio.Future[bool] | None = None  # Costs less per token than an Event.
 
     @property
     def is_done(self) -> bool:
-        return not (self._unfinished or self._deltas)
+        return not (self._unfinished or self._deltas.count)
 
     def put(self, delta: TokenDelta) -> None:
         self.usage.completion_tokens += len(delta.tokens)
         self._unfinished -= delta.finish_reason is not None
-        self._deltas.append(delta)
-        if len(self._deltas) > self._max_deltas and (self._is_writing or not self._is_streamed):
+        if self._deltas.put(delta):
+            with contextlib.suppress(Overloaded):  # The reader gets it as `error`.
+                self.hold(0)
+        if self._deltas.count > self._max_deltas and (self._is_writing or not self._is_streamed):
             self._overflow()
         elif self._is_streamed or not self._unfinished:
             self._wake()
 
+    def hold(self, size: int) -> None:
+        """Counts what the API has made of a batch, until it takes the next."""
+        try:
+            if self._reservation:
+                self._reservation.hold_output(self._deltas.packed_bytes + self._taken_bytes + size)
+        except Overloaded as error:
+            self._drop(error)
+            raise
+        self._taken_bytes += size
+
     def discard(self, choices: Collection[int]) -> None:
         """Drops the deltas of unfinished choices that the client has not read any of."""
-        for delta in (x for x in self._deltas if x.choice in choices):
+        earlier, self._deltas = self._deltas, DeltaQueue(self.options.entries_per_token)
+        for delta in itertools.chain.from_iterable(iter(earlier.take, [])):
+            if delta.choice not in choices:
+                self._deltas.put(delta)
+                continue
             self.usage.completion_tokens -= len(delta.tokens)
             if delta.prompt and delta.choice % self.options.n == 0:
                 self.usage.cached_tokens -= delta.prompt.cached_tokens
-        self._deltas = [delta for delta in self._deltas if delta.choice not in choices]
 
     def fail(self, error: ServiceError) -> None:
         self.error = self.error or error
         self._wake()
 
+    def poll(self) -> None:
+        """If the reader is waiting for deltas, gives it an empty batch."""
+        self._wake(is_poll=True)
+
+    def close(self) -> None:
+        self._abort()
+        if self._reservation:
+            self._reservation.hold_output(0)
+            self._reservation = None
+
     def _overflow(self) -> None:
-        self._deltas = []
         if self._is_streamed:
-            self.fail(NotReading(f"{self._max_deltas} tokens lay unread (--max-unread-tokens)"))
+            self._drop(NotReading(f"{self._max_deltas} tokens lay unread (--max-unread-tokens)"))
         else:
             found = "more tokens and logprobs than a reply that is not streamed may hold"
-            self.fail(self._caps.exceeded("max_request_tokens", found))
+            self._drop(self._caps.exceeded("max_request_tokens", found))
 
-    def _wake(self) -> None:
+    def _drop(self, error: ServiceError) -> None:
+        self._deltas = DeltaQueue(self.options.entries_per_token)
+        self.hold(0)
+        self.fail(error)
+
+    def _wake(self, *, is_poll: bool = False) -> None:
         if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+            self._waiter.set_result(is_poll)
 
     async def __aiter__(self) -> AsyncIterator[list[TokenDelta]]:
         loop = asyncio.get_running_loop()  # Once, since each call asks the system for the pid.
-        while self._deltas or self._unfinished or self.error:
-            if self._deltas:
-                deltas, self._deltas, self.is_being_read = self._deltas, [], True
-                self._is_writing = True
-                yield deltas
+        while self._deltas.count or self._unfinished or self.error:
+            if self._deltas.count:
+                if size := self._deltas.unpacked_bytes():
+                    self.hold(size)
+                self.is_being_read = self._is_writing = True
+                yield (deltas := self._deltas.take())
                 self._is_writing = False
+                if self._taken_bytes:
+                    deltas.clear()  # The reader still refers to the list.
+                    self.hold(-self._taken_bytes)
+                    await asyncio.sleep(0)  # Other streams get a turn between full batches.
             elif self.error:
                 raise self.error
             else:
                 self._waiter = loop.create_future()
-                await self._waiter
+                if await self._waiter:
+                    yield []
 
     async def finished(self) -> None:
         """Waits for the end without reading, so that a lost choice can still be retried."""
         self._is_streamed = False
         self._max_deltas = self._caps.max_request_tokens // self.options.entries_per_token
-        if len(self._deltas) > self._max_deltas:
+        if self._deltas.count > self._max_deltas:
             self._overflow()
         while self._unfinished and not self.error:
             self._waiter = asyncio.get_running_loop().create_future()
@@ -145,16 +153,13 @@ class Generation:
         if self.error:
             raise self.error
 
-    async def whole(self) -> list[TokenDelta]:
-        """Waits for the end, and returns each choice as one delta."""
+    async def whole(self) -> Iterator[TokenDelta]:
+        """Waits for the end, and gives each choice as one delta, unpacked only in its turn."""
         await self.finished()
-        by_choice: list[list[TokenDelta]] = [[] for _ in self.ids]
-        async for deltas in self:
-            async for delta in cooperatively(deltas):
-                by_choice[delta.choice].append(delta)
-        joined = []
-        for deltas in by_choice:
-            joined.append(_join_deltas(deltas))
-            if len(deltas) > _DELTAS_AT_ONCE:
+        self._taken_bytes, parts = self._deltas.packed_bytes, [list[bytes]() for _ in self.ids]
+        while deltas := self._deltas.take():
+            for choice, own in itertools.groupby(sorted(deltas, key=_CHOICE), _CHOICE):
+                parts[choice].append(pack(list(own)))
+            if self._deltas.count:
                 await asyncio.sleep(0)
-        return joined
+        return (join_deltas([x for part in own for x in unpack(part)]) for own in parts)

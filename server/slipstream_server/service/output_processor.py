@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterable
 
 from slipstream_server.errors import GenerationFailed, ServiceError, Unavailable
-from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.orchestrator.messages import Request, Update, share_prompt_logprobs
 from slipstream_server.routing.router import Router
-from slipstream_server.service.generation import FinishReason, Generation, TokenDelta
+from slipstream_server.service.deltas import FinishReason, TokenDelta
+from slipstream_server.service.generation import Generation
 from slipstream_server.service.stop_checker import StopChecker
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 from slipstream_server.text.grammars.lark import unenforceable
@@ -83,7 +84,7 @@ class OutputProcessor:
         self._states[state.request.id] = state
 
     def process(self, updates: list[Update]) -> None:
-        for update in updates:
+        for update in share_prompt_logprobs(updates):
             state = self._states.get(update.request_id)
             if state is None:
                 continue  # The request was aborted while this update was on its way.

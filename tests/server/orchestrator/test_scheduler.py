@@ -5,7 +5,7 @@ import pytest
 
 from slipstream_engine.contract import NO_TOKEN
 from slipstream_server.orchestrator.engine_core import EngineCore
-from slipstream_server.orchestrator.messages import Vocabulary
+from slipstream_server.orchestrator.messages import Vocabulary, share_prompt_logprobs
 from slipstream_server.orchestrator.scheduler import Scheduler
 from slipstream_server.text.grammars.lark import grammar_of
 from tests.support.driver import Answer, choices, request, run
@@ -77,7 +77,7 @@ def simulate(seed, long_rope):
 
     def turn():
         before = len(executor.plans), executor.results_read
-        for update in core.turn():
+        for update in share_prompt_logprobs(core.turn()):
             assert update.request_id not in aborted
             answers[update.request_id].add(update)
         has_worked = (len(executor.plans), executor.results_read) != before

@@ -10,14 +10,14 @@ from slipstream_engine.contract import MAX_TOP_LOGPROBS, Logprobs, Sampling
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.caps import Caps
 from slipstream_server.errors import InvalidRequest
-from slipstream_server.service.generation import Generation, TokenDelta
+from slipstream_server.service.deltas import TokenDelta
+from slipstream_server.service.generation import Generation
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.generation_options import GenerationOptions, generation_options
 from slipstream_server.service.request_model import parse
 from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.thread_pool import ThreadPool
 
-_MANY_DELTAS = 256
 _NOT_PARAMS = ("text_content", "token_content", "has_bos", "metadata")
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
@@ -83,8 +83,8 @@ async def responses(
         return response
 
     async for deltas in generation:
-        # Encoding many deltas, or a prompt's logprobs, would block the event loop.
-        if len(deltas) > _MANY_DELTAS or (scores_prompt and any(x.prompt for x in deltas)):
+        # Encoding a prompt's logprobs would block the event loop.
+        if scores_prompt and any(x.prompt for x in deltas):
             yield await threads.run(respond, deltas)
         else:
             yield respond(deltas)

@@ -7,10 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from slipstream_engine.contract import Logprobs
 from slipstream_server.api.openai.custom_calls import CustomCall, CustomCalls
 from slipstream_server.api.openai.tools import Offer
-from slipstream_server.service.generation import TokenDelta, TokenUsage
+from slipstream_server.service.deltas import TokenDelta
+from slipstream_server.service.generation import TokenUsage
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
 from slipstream_server.text.tools.output_parser import OutputParser
@@ -31,14 +34,11 @@ class Formatter(abc.ABC):
         self.envelope = {"id": identifier, "object": kind, "created": created, "model": model}
         self.opening: Json = {}  # More such keys, which in a stream only the first chunk has.
         self.token_ids = token_ids  # If so, a token that adds no text must be sent too.
+        self.echoes = False  # Whether each choice repeats its prompt.
 
     @abc.abstractmethod
     def choice(self, delta: TokenDelta) -> Json:
         """The delta as an item of `choices`. It is empty if there is nothing to send yet."""
-
-    def echoed_tokens(self, delta: TokenDelta) -> int:
-        """How many prompt tokens `choice` would have to format."""
-        return 0
 
 
 class CompletionFormatter(Formatter):
@@ -56,6 +56,7 @@ class CompletionFormatter(Formatter):
         self._tokenizer = tokenizer
         self._prompts = prompts
         self._echo = echo
+        self.echoes = echo or token_ids
         self._logprobs = logprobs
         # For text_offset: each choice's text so far, measured token by token.
         self._lengths = [0] * len(prompts)
@@ -93,10 +94,6 @@ class CompletionFormatter(Formatter):
             choice["prompt_token_ids"] = self._prompts[delta.choice][1] if delta.prompt else None
             choice["token_ids"] = delta.tokens
         return choice
-
-    def echoed_tokens(self, delta: TokenDelta) -> int:
-        repeats_prompt = delta.prompt and (self._echo or self.token_ids)
-        return len(self._prompts[delta.choice][1]) if repeats_prompt else 0
 
     def _decode_prompt(self, ids: Sequence[int], given: str | None) -> tuple[str, list[int]]:
         """The text of the ids, and where each starts in it."""
@@ -153,11 +150,7 @@ class ChatFormatter(Formatter):
             message = {"role": "assistant", "content": None, "refusal": None} | message
         logprobs = None
         if self._logprobs:
-            content = [
-                self._entry(token, entry.chosen)
-                | {"top_logprobs": [self._entry(*candidate) for candidate in entry.top]}
-                for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
-            ]
+            content = [self._scored(*x) for x in zip(delta.tokens, delta.logprobs, strict=True)]
             logprobs = {"content": content, "refusal": None}
         if not (message or logprobs or finish or self.token_ids):
             return {}
@@ -168,6 +161,11 @@ class ChatFormatter(Formatter):
             "finish_reason": finish and parser.finish_reason(finish),
         }
         return choice | {"token_ids": delta.tokens} if self.token_ids else choice
+
+    def _scored(self, token: int, entry: Logprobs) -> msgspec.Raw:
+        """It is encoded at once, since its dicts would take five times the memory."""
+        top = {"top_logprobs": [self._entry(*candidate) for candidate in entry.top]}
+        return msgspec.Raw(msgspec.json.encode(self._entry(token, entry.chosen) | top))
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {

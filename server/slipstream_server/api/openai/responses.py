@@ -15,7 +15,8 @@ from slipstream_server.api.openai.sending import AbortingResponse, data_event
 from slipstream_server.api.openai.tools import Offer
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import prepare_chat
-from slipstream_server.service.generation import Generation, TokenDelta, cooperatively
+from slipstream_server.service.deltas import TokenDelta
+from slipstream_server.service.generation import Generation
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.service import Service
 from slipstream_server.text.tools.output_parser import OutputParser
@@ -61,7 +62,7 @@ class _ResponsesReply(AbortingResponse):
     async def _whole(self) -> Json:
         await self._generation.finished()
         async for deltas in self._generation:
-            async for delta in cooperatively(deltas):
+            for delta in deltas:
                 self._read(delta)
         return self._response()
 

@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import time
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -12,9 +13,10 @@ from slipstream_server.api.json_responses import error_response, json_response
 from slipstream_server.api.openai.replies import Formatter, Json, usage_json
 from slipstream_server.api.openai.requests import GenerationBody
 from slipstream_server.errors import ServiceError
-from slipstream_server.service.generation import Generation, TokenDelta
+from slipstream_server.service.deltas import TokenDelta
+from slipstream_server.service.generation import Generation
 from slipstream_server.service.request_log import as_service_error
-from slipstream_server.service.thread_pool import ThreadPool, request_size
+from slipstream_server.service.thread_pool import LARGE_BYTES, ThreadPool, request_size
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,6 +26,9 @@ _EVENT_HEADERS = [
 # The scope's key for uvicorn's own `send`. Streamed events use it to bypass the middleware.
 BARE_SEND = "slipstream.bare_send"
 _LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # An entry is a token, or one of its top logprobs.
+# A proxy cuts a stream that is silent for long. Ours is silent for at most twice these seconds.
+_KEEP_ALIVE_SECONDS = 5
+_KEEP_ALIVE = b": keep-alive\n\n"  # Clients of server-sent events ignore such a comment.
 
 
 class AbortingResponse(Response, abc.ABC):
@@ -44,7 +49,7 @@ class AbortingResponse(Response, abc.ABC):
 
     @abc.abstractmethod
     def _events(self) -> AsyncIterator[bytes]:
-        """What to write after each step. A failure must become an event."""
+        """What to write for each batch of deltas, even if empty. A failure must be an event."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(
@@ -54,8 +59,13 @@ class AbortingResponse(Response, abc.ABC):
         )
         # The body has been read, so the next message can only be the disconnect.
         disconnect = asyncio.ensure_future(receive())
+        timeout = _KEEP_ALIVE_SECONDS if self._streamed else None
         try:
-            await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            while not (answer.done() or disconnect.done()):
+                self._generation.poll()
+                await asyncio.wait(
+                    [answer, disconnect], timeout=timeout, return_when=asyncio.FIRST_COMPLETED
+                )
             if answer.done():
                 answer.result()
         finally:
@@ -68,13 +78,19 @@ class AbortingResponse(Response, abc.ABC):
             response = json_response(await self._whole())
         except ServiceError as error:
             response = error_response(error)
+        self._generation.close()  # From here on, the middleware counts the reply's bytes.
         await response(scope, receive, send)
 
     async def _send_events(self, send: Send, send_body: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        sent_at = time.monotonic()
         async for body in self._events():
-            if body:
-                await send_body({"type": "http.response.body", "body": body, "more_body": True})
+            if body or time.monotonic() - sent_at >= _KEEP_ALIVE_SECONDS:
+                # The middleware sends a large body in parts, as fast as the client reads them.
+                await (send if len(body) > LARGE_BYTES else send_body)(
+                    {"type": "http.response.body", "body": body or _KEEP_ALIVE, "more_body": True}
+                )
+                sent_at = time.monotonic()
         await send({"type": "http.response.body"})
 
 
@@ -94,22 +110,27 @@ class GenerationResponse(AbortingResponse):
         self._options = body.stream_options
 
     async def _whole(self) -> Json:
-        answers = await self._generation.whole()
+        generation, choices = self._generation, []
+        answers, usage = await generation.whole(), generation.usage
 
-        def encode() -> list[msgspec.Raw]:  # One at a time, which takes far less memory.
-            return [msgspec.Raw(msgspec.json.encode(self._formatter.choice(x))) for x in answers]
+        def encode_next() -> bytes:  # One at a time, which takes far less memory.
+            return msgspec.json.encode(self._formatter.choice(next(answers)))
 
-        choices = await self._threads.run(encode) if self._is_large(answers) else encode()
+        echoed = self._formatter.echoes * usage.prompt_tokens * generation.options.n
+        is_large = self._is_large(usage.completion_tokens + echoed)
+        for _ in generation.ids:
+            choice = await self._threads.run(encode_next) if is_large else encode_next()
+            generation.hold(len(choice))
+            choices.append(msgspec.Raw(choice))
         return self._formatter.envelope | {
             **self._formatter.opening,
             "choices": choices,
             "usage": usage_json(self._generation.usage),
         }
 
-    def _is_large(self, deltas: list[TokenDelta]) -> bool:
-        """Whether encoding the deltas on the event loop would delay the other streams."""
-        each = self._generation.options.entries_per_token
-        entries = each * sum(len(x.tokens) + self._formatter.echoed_tokens(x) for x in deltas)
+    def _is_large(self, tokens: int) -> bool:
+        """Whether encoding so many on the event loop would delay the other streams."""
+        entries = tokens * self._generation.options.entries_per_token
         if entries > _LARGE_ENTRIES:
             request_size.set(entries * _ENTRY_BYTES)
         return entries > _LARGE_ENTRIES
@@ -153,10 +174,17 @@ class GenerationResponse(AbortingResponse):
         ending = b""
         try:
             async for deltas in self._generation:
-                if (deltas[0].prompt or len(deltas) > 1) and self._is_large(deltas):
-                    yield await self._threads.run(encode, deltas)
-                else:
+                if not (self._formatter.echoes and any(x.prompt for x in deltas)):
                     yield encode(deltas)
+                    continue
+                for delta in deltas:  # Each may repeat a long prompt.
+                    if delta.prompt and self._is_large(usage.prompt_tokens * len(deltas)):
+                        body = await self._threads.run(encode, [delta])
+                    else:
+                        body = encode([delta])
+                    self._generation.hold(len(body))
+                    yield body
+                    self._generation.hold(-len(body))
             if options.include_usage:
                 ending = data_event(envelope | {"choices": [], "usage": usage_json(usage)})
         except Exception as error:

@@ -1,0 +1,85 @@
+"""What waits for a client is counted in bytes, and what nobody waits for is dropped."""
+
+import json
+import socket
+import threading
+
+import grpc
+import pytest
+
+from slipstream_protos import jetstream_pb2 as pb
+from tests.support.fake_executor import hashed_logprob
+from tests.support.live import wait_until
+
+COMPLETE = "/v1/completions"
+ROOMY = {"max_model_len": 4096, "page_size": 64, "page_count": 2000, "max_sequences": 32}
+ROOMY |= {"max_step_tokens": 256, "max_step_rows": 64}
+SCORED = {"prompt": [*range(1, 196)], "echo": True, "logprobs": 20, "max_tokens": 1}
+
+
+def never_read(server, **body):
+    link, text = socket.socket(), json.dumps(body).encode()
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    link.connect(("127.0.0.1", int(server.address.rpartition(":")[2])))
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+    link.sendall(head + b"content-length: %d\r\n\r\n%s" % (len(text), text))
+    return link
+
+
+def test_an_unread_stream_counts_in_the_budget_which_a_small_stream_does_not_need(start):
+    server, large = start(shape=ROOMY, max_pending_bytes=10**6), SCORED | {"n": 9}
+    with never_read(server, **SCORED, n=128, stream=True):
+        wait_until(lambda: server.metric("requests_total") == 128)
+        status, reply = server.post(COMPLETE, **large)
+        assert status == 429 and "--max-pending-bytes" in reply["error"]["message"]
+        assert "--max-pending-bytes" in server.events(COMPLETE, **large)[-1]["error"]["message"]
+        asked = pb.DecodeRequest(
+            token_content={"token_ids": SCORED["prompt"]},
+            max_tokens=1,
+            logprobs=20,
+            score_prompt=True,
+        )
+        with pytest.raises(grpc.RpcError, match="--max-pending-bytes"):
+            list(server.stub.Decode(asked))
+        events = server.events(COMPLETE, prompt="a", max_tokens=300, logprobs=2)
+        assert "".join(event["choices"][0]["text"] for event in events) == "x" * 300
+    wait_until(lambda: server.post(COMPLETE, **large)[0] == 200)
+    wait_until(lambda: server.service.pending._bytes == 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_output_that_had_to_wait_is_whole(start, stream):
+    server, prompts = start(shape=ROOMY, max_pending_bytes=1), [[*range(1, 40)], [*range(50, 70)]]
+    body = {"prompt": prompts, "n": 3, "echo": True, "logprobs": 20, "max_tokens": 30}
+    replies = server.events(COMPLETE, **body) if stream else [server.post(COMPLETE, **body)[1]]
+    found = [[] for _ in range(6)]
+    for choice in (x for reply in replies for x in reply["choices"]):
+        found[choice["index"]] += choice["logprobs"]["token_logprobs"]
+    for index, logprobs in enumerate(found):
+        ids = [*prompts[index // 3], *b"x" * 30]
+        assert logprobs == [None, *(hashed_logprob(ids[:at], ids[at]) for at in range(1, len(ids)))]
+
+
+@pytest.mark.parametrize("path", ["/tokenize", COMPLETE])
+def test_work_that_has_not_begun_is_dropped_when_its_client_hangs_up(
+    server, monkeypatch, caplog, path
+):
+    begun, go_on, encode = [], threading.Event(), server.service.tokenizer.encode
+
+    def slow(text, **options):
+        begun.append(text)
+        go_on.wait(60)
+        return encode(text, **options)
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr(server.service.tokenizer, "encode", slow)
+    links = [server.send(path, prompt="a") for _ in range(20)]
+    try:
+        wait_until(lambda: server.service.pending._count == 20 and len(begun) == 4)
+        for link in links:
+            link.close()
+        wait_until(lambda: not server.service.pending._count, 10)
+    finally:
+        go_on.set()
+    assert server.post(path, prompt="b")[0] == 200 and begun == [*"aaaab"]
+    wait_until(lambda: caplog.text.count(f"POST {path} - in") == 20)

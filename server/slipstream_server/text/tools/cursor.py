@@ -4,6 +4,7 @@ A step is a generator that yields whenever the text so far cannot decide it. So 
 them reads as if it had the whole text, and no split of the text can change its result.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -65,12 +66,15 @@ class Cursor:
                 return end >= 0
             yield
 
-    def json_object(self, sink: Sink | None = None) -> Step[bool]:
-        """Reads from an opening brace to its match, if any. A sink takes the text as it comes."""
+    def json_object(self, sink: Sink | None = None) -> Step[None]:
+        """Reads from an opening brace to its match, if any. A sink takes the text as it comes,
+        with escapes for the raw line breaks and tabs that models put in strings."""
         depth, quoted, escaped = 0, False, False
         # Outside a string, "<" shows that the model has closed its tag and left a brace open.
         while (character := (yield from self.peek())) and (quoted or character != "<"):
             self.at += 1
+            if sink and quoted and not escaped and character < " ":
+                sink(self.take()[:-1] + json.dumps(character)[1:-1])
             if quoted:
                 quoted, escaped = escaped or character != '"', character == "\\" and not escaped
             else:
@@ -82,7 +86,6 @@ class Cursor:
                 sink(self.take())
         if sink:
             sink(self.take())
-        return not depth
 
     def accept_cut(self, word: str) -> Step[bool]:
         """Like `accept`, and also reads as much of the word as the text ends with."""

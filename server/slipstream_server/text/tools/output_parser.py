@@ -9,8 +9,6 @@ import re
 import uuid
 from typing import Literal
 
-import msgspec
-
 from slipstream_server.text.tools.cursor import SPACE, Cursor, Step
 from slipstream_server.text.tools.output_spec import (
     ARGS,
@@ -28,6 +26,7 @@ from slipstream_server.text.tools.types import (
     Content,
     Piece,
     Reasoning,
+    is_json,
 )
 
 CALL_KEYS = ("name", "arguments", "parameters", "type", "id")  # The keys of a call in JSON.
@@ -38,7 +37,9 @@ _SPARE_BRACES = re.compile(r"[\s}]*")
 class OutputParser:
     def __init__(self, spec: OutputSpec) -> None:
         self.call_count = 0
-        self.call_is_cut = False  # The last call's arguments have not ended.
+        self.call_is_cut = False  # The last call's arguments have not ended, or are not JSON.
+        self._has_broken_call = False
+        self._arguments: list[str] = []  # Of the last call.
         self._spec = spec
         self._names = {tool.name for tool in spec.tools}
         self._cursor = Cursor()
@@ -56,8 +57,8 @@ class OutputParser:
     def finish_reason(
         self, reason: Literal["stop", "length"]
     ) -> Literal["stop", "length", "tool_calls"]:
-        """Agents run the calls on "tool_calls", so an incomplete call must not report that."""
-        whole = self.call_count and not self.call_is_cut
+        """Agents run the calls on "tool_calls", so an answer with a broken one must not say so."""
+        whole = self.call_count and not self._has_broken_call
         return "tool_calls" if reason == "stop" and whole else reason
 
     def _parse(self) -> Step[None]:
@@ -165,7 +166,9 @@ class OutputParser:
             return False
         cursor.take()
         self._start_call(name)
-        self.call_is_cut = not (yield from cursor.json_object(self._add_arguments))
+        yield from cursor.json_object(self._add_arguments)
+        self.call_is_cut = not is_json("".join(self._arguments))
+        self._has_broken_call |= self.call_is_cut
         return True
 
     def _whole_call(self) -> Step[bool]:
@@ -175,14 +178,15 @@ class OutputParser:
         start = cursor.at
         yield from cursor.json_object()
         try:
-            call = msgspec.json.decode(cursor.text[start : cursor.at])
+            call = json.loads(cursor.text[start : cursor.at], strict=False)
             arguments = call.get("arguments", call.get("parameters")) or {}
             if isinstance(arguments, str):
-                arguments = msgspec.json.decode(arguments)
+                arguments = json.loads(arguments, strict=False)
             name, text = str(call.get("name")), json.dumps(arguments, ensure_ascii=False)
         except (ValueError, RecursionError):
             return False
-        if name not in self._names or not isinstance(arguments, dict) or call.keys() - CALL_KEYS:
+        is_object = isinstance(arguments, dict) and is_json(text)
+        if name not in self._names or not is_object or call.keys() - CALL_KEYS:
             return False
         cursor.take()
         self._start_call(name)
@@ -192,10 +196,11 @@ class OutputParser:
     def _start_call(self, name: str) -> None:
         self._pieces.append(CallStart(self.call_count, f"call_{uuid.uuid4().hex[:24]}", name))
         self.call_count += 1
-        self.call_is_cut = False
+        self.call_is_cut, self._arguments = False, []
 
     def _add_arguments(self, text: str) -> None:
         if text:
+            self._arguments.append(text)
             self._pieces.append(CallArguments(self.call_count - 1, text))
 
     def _add_reasoning(self, text: str) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
+
 from slipstream_server.errors import InvalidRequest
 
 # Wider than OpenAI's rule, for MCP's names. No tool call format needs any of these escaped.
@@ -85,3 +87,12 @@ class CallArguments:
 
 
 Piece = Reasoning | Content | CallStart | CallArguments
+
+
+def is_json(arguments: str) -> bool:
+    """Unlike Python's own parser, this refuses NaN, as other languages' clients would."""
+    try:
+        msgspec.json.decode(arguments)
+    except (ValueError, RecursionError):
+        return False
+    return True

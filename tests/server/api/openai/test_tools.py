@@ -203,6 +203,14 @@ def test_a_broken_call_is_never_offered_as_one_to_run(models):
     assert model.answer(call, max_tokens=9, **required) == (None, "", [], "length")
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_arguments_are_json_or_the_answer_does_not_finish_with_calls(models, family):
+    model, broken = models(family), ("heat", "{'unit': True}")
+    raw = spelled(family, ("heat", '{"unit": "a\n\tb"}'))
+    assert model.answer(raw, tools=TOOLS) == called(("heat", r'{"unit": "a\n\tb"}'))
+    assert model.answer(spelled(family, broken, NOW), tools=TOOLS)[2:] == ([broken, NOW], "stop")
+
+
 def test_a_tool_without_arguments_gets_none(models):
     tools = [{"function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}]
     invented = spelled("HERMES", ("now", '{"a": 1}'))

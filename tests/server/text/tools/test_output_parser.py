@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 
 import pytest
@@ -38,6 +39,8 @@ CALLS = [
     (HERMES, '<tool_call>{"name": "f", "arguments": null}', "", [("f", "{}")]),
     (HERMES, '<tool_call>{"arguments": {"é":1}, "name": "f"}', "", [("f", '{"é": 1}')]),
     (HERMES, r'<tool_call>{"name": "f", "arguments": "{\"a\": 1}"}', "", [("f", '{"a": 1}')]),
+    (HERMES, '<tool_call>{"arguments": {"a": "\n"}, "name": "f"}', "", [("f", r'{"a": "\n"}')]),
+    (HERMES, '<tool_call>{"name": "f", "arguments": {\n"\t": 1}', "", [("f", '{\n"\\t": 1}')]),
     (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "b', "", [("f", '{"a": "b')]),
     (
         HERMES,
@@ -70,6 +73,8 @@ NO_CALLS = [
     (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
     (HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
     (HERMES, '<tool_call>{"type": "\\ud800", "name": ["f"]}</tool_call>'),
+    (HERMES, '<tool_call>{"arguments": {"a": "\\ud800"}, "name": "f"}</tool_call>'),
+    (HERMES, '<tool_call>{"arguments": {"a": NaN}, "name": "f"}</tool_call>'),
     (HERMES, "<tool_call>{'name': 'f'}</tool_call>"),
     (HERMES, '<tool_call>{"id": ' + "[" * 5000 + "}"),
     (LLAMA, '{"name": "Ada", "age": 36}'),
@@ -131,3 +136,19 @@ def test_any_split_of_any_damaged_answer_reads_the_same_and_keeps_its_text():
             assert repr(whole).count("§") == text.count("§"), text
         with_calls += bool(whole[2])
     assert with_calls > 400
+
+
+def test_an_answer_finishes_with_calls_only_if_all_their_arguments_are_json():
+    rng, finishes = random.Random(0), []
+    parts = ["a", "a", "\n", "\t", "\x01", "\\", "\\n", '"', "}", '", "b": NaN, "c": "', '",}']
+    for _ in range(500):
+        written = [f'{{"a": "{"".join(rng.choices(parts, k=2))}"}}' for _ in range(2)]
+        text = "".join(f'<tool_call>{{"name": "f", "arguments": {x}}}</tool_call>' for x in written)
+        parser = OutputParser(OutputSpec(tools=TOOLS))
+        parser.add(text, final=True)
+        finishes.append(parser.finish_reason("stop"))
+        if finishes[-1] == "tool_calls":
+            parsed = [json.loads(x, parse_constant=pytest.fail) for _, x in read(text)[2]]
+            if '"}"' not in text:  # That ends the arguments early.
+                assert parsed == [json.loads(x, strict=False) for x in written], text
+    assert finishes.count("tool_calls") > 50 < finishes.count("stop")

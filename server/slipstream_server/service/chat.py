@@ -12,12 +12,8 @@ from slipstream_server.service.service import Service
 from slipstream_server.service.unknown_keys import note_ignored
 from slipstream_server.text.templates.chat_template import MessageDict
 from slipstream_server.text.templates.control_tokens import MarkerGuard
-from slipstream_server.text.templates.tool_prompt import (
-    arguments_in,
-    fit_tools,
-    normalize,
-    uses_tools,
-)
+from slipstream_server.text.templates.prompt import write_prompt
+from slipstream_server.text.templates.tool_prompt import arguments_in, normalize, uses_tools
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tools.chat_grammar import chat_grammar
 from slipstream_server.text.tools.output_parser import OutputParser
@@ -79,10 +75,10 @@ def _render(
     if not service.caps.trust_control_tokens:
         guard = service.marker_guard(with_tools=uses_tools(messages, shown))
         messages, shown, variables = guard.label(messages, shown, variables)
-    fitted = fit_tools(template, messages, shown)
-    text = template.render(
-        fitted.messages,
-        fitted.tools,
+    text, fitted = write_prompt(
+        template,
+        messages,
+        shown,
         variables,
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
@@ -91,7 +87,7 @@ def _render(
     source = template.tool_source if fitted.tools else template.source
     for name in (name for name in variables if name not in (source or "")):
         note_ignored("the chat template's variable", name)
-    continued = fitted.messages[-1]["content"] if chat.continue_final_message else None
+    continued = chat.messages[-1].get("content") if chat.continue_final_message else None
     spec = OutputSpec(
         reasoning=reasoning_mode(text, source or "", continued),
         call_format=fitted.call_format,

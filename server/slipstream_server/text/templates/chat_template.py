@@ -1,8 +1,5 @@
-"""A model's chat template: where it is kept, and how a chat is fitted to it."""
+"""A model's chat template: where it is kept, and how it is run."""
 
-import contextlib
-import functools
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -71,12 +68,12 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
         if not continue_final_message:
-            return self._render_with_system(messages, variables)
+            return self._render(messages, variables)
         *earlier, last = messages
         marked = [*earlier, {**last, "content": f"{last['content']}{_MARK} "}]
-        prompt, found, rest = self._render_with_system(marked, variables).rpartition(_MARK)
+        prompt, found, rest = self._render(marked, variables).rpartition(_MARK)
         if not found:
-            raise InvalidRequest(
+            raise TemplateRefused(
                 "the model's chat template leaves out the last message's content, "
                 "so it cannot be continued",
                 param="continue_final_message",
@@ -92,26 +89,6 @@ class ChatTemplate:
             return self.render(messages, tools, **options)
         except TemplateRefused:
             return ""
-
-    def _render_with_system(
-        self, messages: Sequence[MessageDict], variables: dict[str, Any]
-    ) -> str:
-        if any(message["role"] == "system" for message in messages):
-            with contextlib.suppress(TemplateRefused):
-                if not self._drops_system:
-                    return self._render(messages, variables)
-            messages = _fold_system(messages)
-        return self._render(messages, variables)
-
-    @functools.cached_property
-    def _drops_system(self) -> bool:
-        """Most templates without a system role refuse such a message, but some silently skip it."""
-        probe = [{"role": role, "content": role + _MARK} for role in ("system", "user")]
-        try:
-            prompt = self._render(probe, {"tools": None})
-        except TemplateRefused:
-            return False
-        return f"user{_MARK}" in prompt and f"system{_MARK}" not in prompt
 
     def _render(self, messages: Sequence[MessageDict], variables: dict[str, Any]) -> str:
         if not (source := self.tool_source if variables["tools"] else self.source):
@@ -133,19 +110,6 @@ class ChatTemplate:
                 f"the model's chat template refused these messages: {fault}", param="messages"
             )
         return str(text)
-
-
-def _fold_system(messages: Sequence[MessageDict]) -> list[MessageDict]:
-    """Merges each system message into the user turn beside it, or else makes it a user turn."""
-    folded: list[MessageDict] = []
-    for is_input, group in itertools.groupby(
-        messages, lambda each: each["role"] in ("system", "user")
-    ):
-        turns = list(group)
-        if is_input and any(turn["role"] == "system" for turn in turns):
-            turns = [{"role": "user", "content": "\n\n".join(turn["content"] for turn in turns)}]
-        folded += turns
-    return folded
 
 
 def find_template_source(

@@ -4,10 +4,10 @@ A marker may be a token or plain text, and a template may build one from parts. 
 few small chats, and reads what stands around their texts.
 """
 
-import functools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
 from slipstream_server.text.templates.tool_prompt import (
@@ -18,6 +18,7 @@ from slipstream_server.text.templates.tool_prompt import (
     PROBED_USER,
     fit_tools,
 )
+from slipstream_server.text.templates.turns import Turns, fold_systems
 from slipstream_server.text.tools.output_spec import ARGS, CALL_ID
 from slipstream_server.text.tools.types import Tool
 
@@ -54,7 +55,12 @@ def find_markers(
 ) -> TemplateMarkers:
     """`tokens` are the control tokens' spellings. `with_tools` is for a chat with tools or calls,
     which may get another template, or our own wrappers."""
-    render = functools.partial(template.probe, add_generation_prompt=False)
+
+    def render(messages: Turns, tools: list[dict[str, Any]]) -> str:
+        forms = (messages, list(fold_systems(messages)))
+        texts = (template.probe(form, tools, add_generation_prompt=False) for form in forms)
+        return next(filter(None, texts), "")
+
     tools = [Tool(PROBED_TOOL)] if with_tools else []
     described = [tool.for_template() for tool in tools]
     fitted = fit_tools(template, PROBED_HISTORY, tools)

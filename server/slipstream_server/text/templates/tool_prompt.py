@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
-from slipstream_server.text.tools.output_spec import CALL, END_CALL, ToolCallFormat, call_format_of
+from slipstream_server.text.tools.output_spec import (
+    CALL,
+    CALLS,
+    END_CALL,
+    ToolCallFormat,
+    call_format_of,
+)
 from slipstream_server.text.tools.types import Tool
 
 _INSTRUCTIONS = """\
@@ -27,6 +33,8 @@ To call one, write this and then wait for the result:
 PROBED_TOOL, PROBED_USER = "probed_tool", "probed_user"
 PROBED_CALL, PROBED_RESULT = "probed_call", "probed_result"
 _CALL = {"id": "123456789", "type": "function", "function": {"name": PROBED_CALL, "arguments": {}}}
+_PROBED_TEXT, _PROBED_VALUE = "probed_text", "probed_value"
+_OTHER_CALL = _CALL | {"function": {"name": "f", "arguments": {"a": _PROBED_VALUE}}}
 PROBED_HISTORY: list[MessageDict] = [
     {"role": "user", "content": PROBED_USER},
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -38,12 +46,16 @@ class ToolPrompt(NamedTuple):
     messages: list[MessageDict]
     tools: list[dict[str, Any]]  # For the template, unless the messages describe them.
     call_format: ToolCallFormat
+    # If the template does not show text beside calls, the marker that opens them, or else "".
+    call_text_before: str | None = None
 
 
 class _Support(NamedTuple):
     call_format: ToolCallFormat = ToolCallFormat.HERMES
     lists_tools: bool = False
     shows_history: bool = False
+    shows_parallel_calls: bool = True
+    call_text_before: str | None = None
 
 
 def arguments_in(messages: Sequence[MessageDict]) -> list[bytes]:
@@ -67,16 +79,16 @@ def fit_tools(
     support = _support(template, with_tools=bool(tools))
     if not support.shows_history:
         fitted = list(_as_plain_turns(fitted))
-    elif support.call_format is ToolCallFormat.LLAMA:
+    elif not support.shows_parallel_calls:
         fitted = list(_one_call_per_turn(fitted))
-    elif support.call_format is not ToolCallFormat.HERMES:
+    if support.shows_history and support.call_format.opener == CALLS:
         fitted = list(map(_with_short_ids, fitted))
     if tools and not support.lists_tools:
         lines = "\n".join(_json(tool["function"]) for tool in described)
         system = [fitted.pop(0)["content"]] if fitted[0]["role"] == "system" else []
         content = "\n\n".join([*system, _INSTRUCTIONS.format(tools=lines)])
         fitted, described = [{"role": "system", "content": content}, *fitted], []
-    return ToolPrompt(fitted, described, support.call_format)
+    return ToolPrompt(fitted, described, support.call_format, support.call_text_before)
 
 
 @functools.lru_cache(maxsize=16)
@@ -87,12 +99,26 @@ def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
         return _Support()
     tools = [Tool(PROBED_TOOL).for_template()] if with_tools else []
     lists_tools = not with_tools or PROBED_TOOL in template.probe(PROBED_HISTORY[:1], tools)
-    history = template.probe(PROBED_HISTORY, tools)
-    shows_history = PROBED_CALL in history and PROBED_RESULT in history
+    question, answer, result = PROBED_HISTORY
+
+    def history(calls: list[Any], text: str = "") -> str:
+        turn = {**answer, "content": text, "tool_calls": calls}
+        return template.probe([question, turn, *[result] * len(calls)], tools)
+
+    up_to_call, _, rest = history([_CALL]).partition(PROBED_CALL)
+    shows_history = PROBED_RESULT in rest and _PROBED_VALUE in history([_OTHER_CALL])
     # Our own instructions teach the Hermes format, so they can complete only a Hermes template.
-    if call_format is ToolCallFormat.HERMES or (lists_tools and shows_history):
-        return _Support(call_format, lists_tools, shows_history)
-    return _Support()
+    if call_format is not ToolCallFormat.HERMES and not (lists_tools and shows_history):
+        return _Support()
+    both = history([_CALL, _OTHER_CALL])
+    opener = call_format.opener * (call_format.opener in up_to_call.rpartition(PROBED_USER)[2])
+    return _Support(
+        call_format,
+        lists_tools,
+        shows_history,
+        shows_parallel_calls=PROBED_CALL in both and _PROBED_VALUE in both,
+        call_text_before=None if _PROBED_TEXT in history([_CALL], _PROBED_TEXT) else opener,
+    )
 
 
 def normalize(message: MessageDict) -> MessageDict:
@@ -136,21 +162,29 @@ def _as_text(message: MessageDict) -> str:
 def _one_call_per_turn(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:
     """Llama 3's templates refuse parallel calls, and show no ids to pair the results by."""
     unanswered: dict[object, list[MessageDict]] = {}  # By id. Each call goes before its result.
+    beside: list[MessageDict] = []  # The calls' message, whose text goes with the first of them.
+
+    def turn_of(call: MessageDict) -> MessageDict:
+        rest = beside.pop() if beside else {"role": "assistant", "content": ""}
+        return {**rest, "tool_calls": [call]}
+
     for message in messages:
         if message["role"] != "tool":
-            yield from itertools.chain.from_iterable(unanswered.values())
+            yield from map(turn_of, itertools.chain.from_iterable(unanswered.values()))
             unanswered = {}
         elif unanswered:
             answered = message.get("tool_call_id")
             answered = answered if answered in unanswered else next(iter(unanswered))
-            yield unanswered[answered].pop(0)
+            yield turn_of(unanswered[answered].pop(0))
             if not unanswered[answered]:
                 del unanswered[answered]
-        for call in (calls := message.get("tool_calls", ())):
-            unanswered.setdefault(call.get("id"), []).append({**message, "tool_calls": [call]})
-        if not calls:
+        for call in message.get("tool_calls", ()):
+            unanswered.setdefault(call.get("id"), []).append(call)
+        if "tool_calls" in message:
+            beside.append(message)
+        else:
             yield message
-    yield from itertools.chain.from_iterable(unanswered.values())
+    yield from map(turn_of, itertools.chain.from_iterable(unanswered.values()))
 
 
 def _with_short_ids(message: MessageDict) -> MessageDict:

@@ -69,15 +69,6 @@ def test_a_bad_override_is_refused_at_the_start(tmp_path):
             ChatTemplate(tmp_path, {}, override)
 
 
-def test_a_system_message_is_folded_for_a_template_that_refuses_or_skips_it(tmp_path):
-    roles = ["system", "user", "assistant", "system", "user"]
-    messages = [{"role": role, "content": text} for role, text in zip(roles, "abcde", strict=True)]
-    skips = "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-    for source in (PLAIN, skips):
-        prompt = template(tmp_path, source).render(messages, add_generation_prompt=False)
-        assert prompt == "[user]a\n\nb[assistant]c[user]d\n\ne"
-
-
 def test_a_continued_message_ends_the_prompt_as_the_template_would_write_it(tmp_path):
     messages = [{"role": "user", "content": "a "}, {"role": "assistant", "content": "a "}]
     for source, expected in {

@@ -4,7 +4,8 @@ import re
 import pytest
 
 from slipstream_server.text.templates.chat_template import ChatTemplate
-from slipstream_server.text.templates.tool_prompt import fit_tools, normalize
+from slipstream_server.text.templates.prompt import write_prompt
+from slipstream_server.text.templates.tool_prompt import normalize
 from slipstream_server.text.tools.output_spec import ToolCallFormat
 from slipstream_server.text.tools.types import Tool
 from tests.support import tool_templates
@@ -28,9 +29,9 @@ HISTORY = [
 def prompt(tmp_path):
     def prompt(source, messages, tools=TOOLS, call_format=ToolCallFormat.HERMES):
         template = ChatTemplate(tmp_path, {}, source)
-        fitted = fit_tools(template, list(map(normalize, messages)), tools)
+        text, fitted = write_prompt(template, list(map(normalize, messages)), tools)
         assert fitted.call_format is call_format
-        return template.render(fitted.messages, fitted.tools)
+        return text
 
     return prompt
 

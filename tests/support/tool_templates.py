@@ -40,8 +40,33 @@ PLAIN = """\
 [{{ m.role }}]{{ m.content | trim }}
 {%- endfor %}{{ "[assistant]" if add_generation_prompt }}"""
 
+# It lists tools and has a role for results, but shows no calls.
+GRANITE = """\
+{% if tools %}[tools]{{ tools | map(attribute="function.name") | join }}<|tool_call|>{% endif %}
+{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"""
+
+# It takes the tools from the system message, and knows nothing else of them.
+PHI = """\
+{% for m in messages %}[{{ m.role }}]{{ m.content }}
+{%- if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}
+{% endfor %}[assistant]"""
+
+
+def deepseek(text):
+    """Gives its markers their own characters."""
+    return text.replace("|", "\uff5c").replace("_", "\u2581")
+
+
+# It lists no tools, and shows calls only in a form that no client sends.
+DEEPSEEK = """\
+{% for m in messages %}[{{ m.role }}]
+{%- if m.content is none %}OPENER```json{% else %}{{ m.content.split("</think>")[-1] }}{% endif %}
+{% endfor %}[assistant]{{ "</think>" if enable_thinking is false }}"""
+DEEPSEEK = DEEPSEEK.replace("OPENER", deepseek("<|tool_calls_begin|>"))
+
 _SPECIAL = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
-_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|/tool_call|>"]
+_TAGS += [deepseek(f"<|tool_{x}|>") for x in ("calls_begin", "call_begin", "sep", "call_end")]
 
 
 def write(folder, template, special_tags=False):

@@ -11,23 +11,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
-from slipstream_server.text.tools.output_spec import (
-    CALL,
-    CALLS,
-    END_CALL,
-    ToolCallFormat,
-    call_format_of,
-)
+from slipstream_server.text.tools.call_spelling import spell_calls
+from slipstream_server.text.tools.output_spec import CALLS, ToolCallFormat, call_format_of
 from slipstream_server.text.tools.types import Tool
 
-_INSTRUCTIONS = """\
-You can call these tools, each given with the JSON schema of its arguments:
-{tools}
-
-To call one, write this and then wait for the result:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
-</tool_call>"""
+_TOOLS = "You can call these tools, each given with the JSON schema of its arguments:"
+_HOW_TO_CALL = "To call one, write this and then wait for the result:\n"
+_EXAMPLE = {"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
 
 # A trial chat with a call and its result, whose texts can be found again in the rendered prompt.
 PROBED_TOOL, PROBED_USER = "probed_tool", "probed_user"
@@ -53,7 +43,9 @@ class ToolPrompt(NamedTuple):
 class _Support(NamedTuple):
     call_format: ToolCallFormat = ToolCallFormat.HERMES
     lists_tools: bool = False
+    lists_system_tools: bool = False  # Phi-4-mini's takes them as JSON, in the system message.
     shows_history: bool = False
+    shows_results: bool = False
     shows_parallel_calls: bool = True
     call_text_before: str | None = None
 
@@ -78,17 +70,26 @@ def fit_tools(
         return ToolPrompt(fitted, [], ToolCallFormat.HERMES)
     support = _support(template, with_tools=bool(tools))
     if not support.shows_history:
-        fitted = list(_as_plain_turns(fitted))
+        fitted = [_with_spelled_calls(each, support.call_format) for each in fitted]
+        fitted = fitted if support.shows_results else list(_with_results_as_user(fitted))
     elif not support.shows_parallel_calls:
         fitted = list(_one_call_per_turn(fitted))
     if support.shows_history and support.call_format.opener == CALLS:
         fitted = list(map(_with_short_ids, fitted))
     if tools and not support.lists_tools:
-        lines = "\n".join(_json(tool["function"]) for tool in described)
-        system = [fitted.pop(0)["content"]] if fitted[0]["role"] == "system" else []
-        content = "\n\n".join([*system, _INSTRUCTIONS.format(tools=lines)])
-        fitted, described = [{"role": "system", "content": content}, *fitted], []
+        system = fitted.pop(0)["content"] if fitted[0]["role"] == "system" else ""
+        functions = [tool["function"] for tool in described]
+        fitted, described = [_teaching(system, functions, support), *fitted], []
     return ToolPrompt(fitted, described, support.call_format, support.call_text_before)
+
+
+def _teaching(system: str, functions: Sequence[MessageDict], support: _Support) -> MessageDict:
+    """A system message that lists the tools, and says how to call them."""
+    listing, beside = "\n".join([_TOOLS, *map(_json, functions)]), {}
+    if support.lists_system_tools:
+        listing, beside = "You can call tools.", {"tools": _json(functions)}
+    parts = [system, listing, _HOW_TO_CALL + spell_calls(support.call_format, [_EXAMPLE])]
+    return {"role": "system", "content": "\n\n".join(filter(None, parts)), **beside}
 
 
 @functools.lru_cache(maxsize=16)
@@ -105,17 +106,24 @@ def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
         turn = {**answer, "content": text, "tool_calls": calls}
         return template.probe([question, turn, *[result] * len(calls)], tools)
 
-    up_to_call, _, rest = history([_CALL]).partition(PROBED_CALL)
+    one = history([_CALL])
+    up_to_call, _, rest = one.partition(PROBED_CALL)
     shows_history = PROBED_RESULT in rest and _PROBED_VALUE in history([_OTHER_CALL])
-    # Our own instructions teach the Hermes format, so they can complete only a Hermes template.
-    if call_format is not ToolCallFormat.HERMES and not (lists_tools and shows_history):
+    is_own = call_format is not ToolCallFormat.HERMES
+    # Llama's and Mistral's own templates show everything, so one that does not only mentions them.
+    if ToolCallFormat.HERMES not in call_format.accepted and not (lists_tools and shows_history):
         return _Support()
+    system = {"role": "system", "content": "", "tools": PROBED_TOOL}
     both = history([_CALL, _OTHER_CALL])
     opener = call_format.opener * (call_format.opener in up_to_call.rpartition(PROBED_USER)[2])
     return _Support(
         call_format,
-        lists_tools,
-        shows_history,
+        lists_tools=lists_tools,
+        lists_system_tools=PROBED_TOOL in template.probe([system, question], []),
+        shows_history=shows_history,
+        # Granite's has a role for results, though it shows no calls. A template that knows no
+        # tools may print any role, and the Hermes format has a wrapper of its own.
+        shows_results=is_own and lists_tools and with_tools and PROBED_RESULT in one,
         shows_parallel_calls=PROBED_CALL in both and _PROBED_VALUE in both,
         call_text_before=None if _PROBED_TEXT in history([_CALL], _PROBED_TEXT) else opener,
     )
@@ -138,7 +146,15 @@ def _parsed(function: MessageDict) -> MessageDict:
     return {"name": function["name"], "arguments": arguments}
 
 
-def _as_plain_turns(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:
+def _with_spelled_calls(message: MessageDict, call_format: ToolCallFormat) -> MessageDict:
+    rest = dict(message)
+    if calls := rest.pop("tool_calls", None):
+        spelled = spell_calls(call_format, [call["function"] for call in calls])
+        rest["content"] = "\n".join(filter(None, [message["content"], spelled]))
+    return rest
+
+
+def _with_results_as_user(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:
     """Merges results into the adjacent user turn, since many templates need alternating roles."""
     for is_input, group in itertools.groupby(
         messages, lambda each: each["role"] in ("tool", "user")
@@ -147,16 +163,12 @@ def _as_plain_turns(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:
         if is_input and any(turn["role"] == "tool" for turn in turns):
             yield {"role": "user", "content": "\n".join(map(_as_text, turns))}
         else:
-            for turn in turns:
-                rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-                yield rest | {"content": _as_text(turn)}
+            yield from turns
 
 
 def _as_text(message: MessageDict) -> str:
-    if message["role"] == "tool":
-        return f"<tool_response>\n{message['content']}\n</tool_response>"
-    calls = (f"{CALL}\n{_json(c['function'])}\n{END_CALL}" for c in message.get("tool_calls", ()))
-    return "\n".join(filter(None, [message["content"], *calls]))
+    text: str = message["content"]
+    return f"<tool_response>\n{text}\n</tool_response>" if message["role"] == "tool" else text
 
 
 def _one_call_per_turn(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:

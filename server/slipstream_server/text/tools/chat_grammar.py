@@ -13,9 +13,11 @@ from slipstream_server.text.grammars.lark import (
 from slipstream_server.text.tools.output_parser import CALL_KEYS
 from slipstream_server.text.tools.output_spec import (
     ARGS,
+    BEGIN_ONE,
     CALL_ID,
-    END_CALL,
+    END_ONE,
     END_THINK,
+    SEPARATOR,
     THINK,
     OutputSpec,
     ToolCallFormat,
@@ -57,68 +59,91 @@ class _Builder:
         return grammar_of(start, *self._rules)
 
     def _after_reasoning(self) -> str:
-        spec, opener = self._spec, self._spec.call_format.opener
+        spec, openers = self._spec, self._spec.call_format.openers
         if not spec.tools:
             return spec.constraint or ""
-        calls = self._rule(self._calls())
+        arguments = {tool.name: self._arguments(tool) for tool in spec.tools}
+        calls = {x.opener: self._rule(self._calls(x, arguments)) for x in spec.call_format.accepted}
+        only_calls = " | ".join(f"{self._marker(opener)} {rest}" for opener, rest in calls.items())
         if spec.must_call:
-            return f"{self._marker(opener)} {calls}"
+            return only_calls
         if spec.constraint:
-            if not opener and any(tool.strict for tool in spec.tools):
+            if not openers and any(tool.strict for tool in spec.tools):
                 _refuse_schema_like_a_call(spec.constraint)
-            return f"{self._marker(opener)} {calls} | {self._rule(spec.constraint)}"
-        if opener:
-            return f"{self._text_through(opener)} {calls} | {self._text_without(opener)}"
+            return f"{only_calls} | {self._rule(spec.constraint)}"
+        if openers:
+            after_text = (f"{self._text_through(x, *openers)} {calls[x]}" for x in openers)
+            return " | ".join([*after_text, self._text_without(*openers)])
         like_a_call = rf'\s*\{{\s*"({"|".join(CALL_KEYS)})"{_ANY}'
-        return f"{calls} | {self._text_unlike(like_a_call)}"
+        return f"{only_calls} | {self._text_unlike(like_a_call)}"
 
-    def _calls(self) -> str:
-        """What follows the first opening marker."""
-        call_format, opener = self._spec.call_format, self._marker(self._spec.call_format.opener)
-        call = self._rule(" | ".join(map(self._call, self._spec.tools)))
-        before, between, after = "", opener, ""
-        if call_format is ToolCallFormat.HERMES:
-            call, between = f"{_GAP} {call} {_GAP} {self._marker(END_CALL)}", f"{_GAP} {opener}"
-        elif call_format is ToolCallFormat.LLAMA:
-            between = '";" " "'
-        elif call_format is ToolCallFormat.MISTRAL_LIST:
-            before, between, after = f'{_GAP} "["', '"," " "', '"]"'
-        more = f"({between} {call})*" if self._spec.parallel else ""
-        return f"{before} {call} {more} {after}"
-
-    def _call(self, tool: Tool) -> str:
-        spec, schema = self._spec, tool.parameters or _NO_ARGUMENTS
+    def _arguments(self, tool: Tool) -> str:
+        schema = tool.parameters or _NO_ARGUMENTS
         if schema.get("properties") == {} and schema.keys() <= {"properties", "required", "type"}:
             schema = {**schema, **_NO_ARGUMENTS}
-        enforced = schema if tool.strict or spec.must_call else {}
-        arguments = self._rule(json_expression({**enforced, "type": "object"}))
-        if spec.call_format is ToolCallFormat.MISTRAL:
+        enforced = schema if tool.strict or self._spec.must_call else {}
+        return self._rule(json_expression({**enforced, "type": "object"}))
+
+    def _calls(self, call_format: ToolCallFormat, arguments: Mapping[str, str]) -> str:
+        """What follows the first opening marker. `arguments` has a rule for each tool's name."""
+        opener, closer = map(self._marker, (call_format.opener, call_format.closer))
+        call = self._rule(" | ".join(self._call(call_format, *x) for x in arguments.items()))
+
+        def several(each: str, between: str) -> str:
+            return f"{each} ({between} {each})*" if self._spec.parallel else each
+
+        listed = several(call, '"," " "') + ' "]"'
+        match call_format:
+            case ToolCallFormat.HERMES:
+                return several(f"{_GAP} {call} {_GAP} {closer}", f"{_GAP} {opener}")
+            case ToolCallFormat.LLAMA:
+                return several(call, '";" " "')
+            case ToolCallFormat.MISTRAL:
+                return several(call, opener)
+            case ToolCallFormat.DEEPSEEK:
+                begin, separator, end = map(self._marker, (BEGIN_ONE, SEPARATOR, END_ONE))
+                fenced = f'{begin} "function" {separator} {call} {_GAP} "```" {end}'
+                return f"{several(fenced, _GAP)} {closer}"
+            case ToolCallFormat.FUNCTOOLS:
+                return listed
+            case ToolCallFormat.PHI:
+                return f'{_GAP} ("[" {listed} | {call}) {closer}?'
+            case _:
+                return f'{_GAP} "[" {listed}'
+
+    def _call(self, call_format: ToolCallFormat, name: str, arguments: str) -> str:
+        if call_format is ToolCallFormat.DEEPSEEK:
+            return _literal(f"{name}\n```json\n") + f" {arguments}"
+        if call_format is ToolCallFormat.MISTRAL:
             own_id = f"({self._marker(CALL_ID)} /[a-zA-Z0-9]{{9}}/)?"
             # Only the models that were taught to write an id have a token for it.
             own_id = own_id if CALL_ID in self._special_ids else ""
-            return f"{_literal(tool.name)} {own_id} {self._marker(ARGS)} {arguments}"
-        key = "parameters" if spec.call_format is ToolCallFormat.LLAMA else "arguments"
-        head = ["{", '"name"', ":", " ", f'"{tool.name}"', ",", " ", f'"{key}"', ":", " "]
+            return f"{_literal(name)} {own_id} {self._marker(ARGS)} {arguments}"
+        key = "parameters" if call_format is ToolCallFormat.LLAMA else "arguments"
+        head = ["{", '"name"', ":", " ", f'"{name}"', ",", " ", f'"{key}"', ":", " "]
         # A call without a marker starts as content may, and the lexer must keep both possible. So
         # split it into JSON's lexemes if the content is JSON, and otherwise make it one lexeme.
         start = " ".join(map(_literal, head))
-        if not spec.constraint:
-            breaks = r"/\n\n?/?" if spec.call_format is ToolCallFormat.LLAMA else ""
+        if not self._spec.constraint:
+            breaks = r"/\n\n?/?" if call_format is ToolCallFormat.LLAMA else ""
             start = self._terminal(f"{breaks} {start}")
-        elif spec.call_format is ToolCallFormat.LLAMA:
+        elif call_format is ToolCallFormat.LLAMA:
             # JSON content that starts with "name" too takes this space as its own whitespace.
             start = start.replace('":" " "', '":" " "?', 1)
-        own_id = r'/, "id": "[a-zA-Z0-9]{9}"/?' * (spec.call_format is ToolCallFormat.MISTRAL_LIST)
+        own_id = r'/, "id": "[a-zA-Z0-9]{9}"/?' * (call_format is ToolCallFormat.MISTRAL_LIST)
         return f'{start} {arguments} {own_id} "}}"'
 
-    def _text_through(self, marker: str) -> str:
+    def _text_through(self, marker: str, *others: str) -> str:
+        """Text that ends with the marker, and has none of the others before it."""
         if marker in self._special_ids:
-            return f"{self._text_without(marker)} {self._marker(marker)}"
-        return self._rule(f"/{_ANY}/ {_literal(marker)}", "[lazy]")
+            return f"{self._text_without(marker, *others)} {self._marker(marker)}"
+        before = self._text_without(*others) if {*others} - {marker} else f"/{_ANY}/"
+        return self._rule(f"{before} {_literal(marker)}", "[lazy]")
 
-    def _text_without(self, marker: str) -> str:
+    def _text_without(self, *markers: str) -> str:
         # The parser cannot tell a special token from the same letters written in plain tokens.
-        return self._text_unlike(_ANY + re.escape(marker).replace("/", r"\/") + _ANY)
+        any_of = "|".join(map(re.escape, markers)).replace("/", r"\/")
+        return self._text_unlike(f"{_ANY}({any_of}){_ANY}")
 
     def _text_unlike(self, pattern: str) -> str:
         return self._terminal(f"/(?s:.+)/ & ~/{pattern}/") + "?"

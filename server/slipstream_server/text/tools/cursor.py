@@ -4,6 +4,7 @@ A step is a generator that yields whenever the text so far cannot decide it. So 
 them reads as if it had the whole text, and no split of the text can change its result.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable, Generator
@@ -53,17 +54,19 @@ class Cursor:
                 self.at += 1
         return True
 
-    def stream_until(self, sink: Sink, marker: str = "") -> Step[bool]:
+    def stream_until(self, sink: Sink, *markers: str) -> Step[bool]:
         """Streams text up to the whitespace before a marker. False if the text ended first."""
+        finder = _finder(markers) if markers else None
         while True:
-            end = self.text.find(marker) if marker else -1
-            if not marker or (end < 0 and self.final):
+            match = finder.search(self.text) if finder else None
+            found = bool(match and match[0] in markers)
+            if not finder or (self.final and not found):
                 self.at = len(self.text)
             else:
-                self.at = len(self.text[: self._undecided(marker) if end < 0 else end].rstrip())
+                self.at = len(self.text[: match.start() if match else None].rstrip())
             sink(self.take())
-            if end >= 0 or self.final:
-                return end >= 0
+            if found or self.final:
+                return found
             yield
 
     def json_object(self, sink: Sink | None = None) -> Step[None]:
@@ -96,7 +99,9 @@ class Cursor:
             self.at = len(self.text)
         return cut
 
-    def _undecided(self, marker: str) -> int:
-        """The start of the longest suffix that could still grow into the marker."""
-        starts = range(max(0, len(self.text) - len(marker)), len(self.text) + 1)
-        return next(at for at in starts if marker.startswith(self.text[at:]))
+
+@functools.cache
+def _finder(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches a marker, or an end of the text that could still grow into one."""
+    starts = (rf"{re.escape(x[:end])}\Z" for x in markers for end in range(1, len(x)))
+    return re.compile("|".join([*map(re.escape, markers), *starts]))

@@ -12,9 +12,12 @@ from typing import Literal
 from slipstream_server.text.tools.cursor import SPACE, Cursor, Step
 from slipstream_server.text.tools.output_spec import (
     ARGS,
+    BEGIN_ONE,
     CALL_ID,
-    END_CALL,
+    CALLS,
+    END_ONE,
     END_THINK,
+    SEPARATOR,
     THINK,
     OutputSpec,
     ToolCallFormat,
@@ -74,8 +77,8 @@ class OutputParser:
             while (yield from self._calls()):
                 pass
             # A call can follow content only if it has a marker and the output is not structured.
-            opener = "" if spec.constraint else spec.call_format.opener
-            while (yield from cursor.stream_until(self._add_content, opener)):
+            openers = () if spec.constraint else spec.call_format.openers
+            while (yield from cursor.stream_until(self._add_content, *openers)):
                 while (yield from self._calls()):
                     pass
         yield from cursor.stream_until(self._add_content)
@@ -86,23 +89,16 @@ class OutputParser:
 
     def _calls(self) -> Step[bool]:
         """Parses the calls after one opening marker. If there is none, the text read is content."""
-        cursor, call_format = self._cursor, self._spec.call_format
-        if call_format is ToolCallFormat.LLAMA:
-            if self.call_count:
-                yield from cursor.accept(";")
-            called = yield from self._json_call()
-        elif not (yield from cursor.accept(call_format.opener)):
-            called = False
-        elif call_format is ToolCallFormat.HERMES:
-            if called := (yield from self._json_call()):
-                end = cursor.at
-                yield from cursor.run(_SPARE_BRACES)
-                if not (yield from cursor.accept_cut(END_CALL)):
-                    cursor.at = end
-        elif (yield from cursor.accept("[")):  # Accept both of Mistral's forms.
-            called = yield from self._call_list()
-        else:
-            called = yield from self._bare_call()
+        cursor, called = self._cursor, False
+        for call_format in self._spec.call_format.accepted:
+            if (yield from cursor.accept(call_format.opener)):
+                called = yield from self._opened_calls(call_format)
+                if called and call_format.closer:
+                    end = cursor.at
+                    yield from cursor.run(_SPARE_BRACES)
+                    if not (yield from cursor.accept_cut(call_format.closer)):
+                        cursor.at = end
+                break
         read = cursor.take()
         if not called:
             self._add_content(read)
@@ -112,6 +108,30 @@ class OutputParser:
             cursor.take()  # Whitespace alone is not content.
         cursor.at = 0
         return True
+
+    def _opened_calls(self, call_format: ToolCallFormat) -> Step[bool]:
+        if call_format is ToolCallFormat.DEEPSEEK:
+            return (yield from self._fenced_calls())
+        if call_format is ToolCallFormat.LLAMA:
+            if self.call_count:
+                yield from self._cursor.accept(";")
+        # Whichever their template shows, models write both lists and single calls.
+        elif call_format is ToolCallFormat.FUNCTOOLS or (yield from self._cursor.accept("[")):
+            return (yield from self._call_list())
+        is_bare = call_format.opener == CALLS
+        return (yield from self._bare_call() if is_bare else self._json_call())
+
+    def _fenced_calls(self) -> Step[bool]:
+        cursor, called = self._cursor, False
+        while (yield from cursor.accept(BEGIN_ONE, "function", SEPARATOR)):
+            name = yield from cursor.run(NAME)
+            yield from cursor.accept("```json")
+            if not (called := (yield from self._stream_call(name))):
+                break
+            yield from cursor.accept_cut("```")
+            yield from cursor.accept_cut(END_ONE)
+            cursor.take()
+        return called
 
     def _call_list(self) -> Step[bool]:
         while (yield from self._json_call()):

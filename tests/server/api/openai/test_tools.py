@@ -32,14 +32,20 @@ TOOLS = [
 STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
 JSON_OBJECT = {"type": "json_object"}
 HEAT, NOW = ("heat", '{"unit": "F"}'), ("now", "{}")
-FAMILIES = ["HERMES", "LLAMA", "MISTRAL_LIST", "MISTRAL", "PLAIN"]
+FAMILIES = ["HERMES", "LLAMA", "MISTRAL_LIST", "MISTRAL", "PLAIN", "GRANITE", "PHI", "DEEPSEEK"]
 
 
 def spelled(family, *calls):
     """As that family's models write calls."""
     key = "parameters" if family == "LLAMA" else "arguments"
     objects = [f'{{"name": "{name}", "{key}": {arguments}}}' for name, arguments in calls]
+    begin, end = map(tool_templates.deepseek, ["<|tool_calls_begin|>", "<|tool_calls_end|>"])
+    one = tool_templates.deepseek("<|tool_call_begin|>function<|tool_sep|>%s<|tool_call_end|>")
     return {
+        "GRANITE": f"<|tool_call|>[{', '.join(objects)}]",
+        "PHI": f"<|tool_call|>[{', '.join(objects)}]<|/tool_call|>",
+        "FUNCTOOLS": f"functools[{', '.join(objects)}]",
+        "DEEPSEEK": begin + "\n".join(one % f"{x}\n```json\n{y}\n```" for x, y in calls) + end,
         "LLAMA": "; ".join(objects),
         "MISTRAL_LIST": f"[TOOL_CALLS] [{', '.join(objects)}]",
         "MISTRAL": "".join(f"[TOOL_CALLS]{name}[ARGS]{arguments}" for name, arguments in calls),
@@ -151,6 +157,41 @@ def test_with_a_response_format_the_answer_is_a_call_or_has_that_format(models, 
     for text in ('{"a": "<tool_call>"}', '{"name": "Ada"}', '{\n  "name": 1\n}'):
         assert model.answer(text, **body) == said(text)
     assert model.answer("yak", tools=TOOLS, guided_choice=["yes"]) == said("yes")
+
+
+@pytest.mark.parametrize("special_tags", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("family", "written"),
+    [
+        ("PHI", "FUNCTOOLS"),
+        *((x, y) for x in ("GRANITE", "PHI", "DEEPSEEK") for y in (x, "HERMES")),
+    ],
+)
+def test_each_format_that_a_model_writes_is_read_and_held(models, family, written, special_tags):
+    model, call = models(family, special_tags), spelled(written, HEAT)
+    assert model.answer(call, tools=TOOLS, tool_choice="required") == called(HEAT)
+    after_text = model.answer(f"import functools\n{call}", tools=TOOLS)
+    assert after_text == (None, "import functools", [HEAT], "tool_calls")
+    ((_, arguments),) = model.answer("So " + call.replace('"F"', '"K"'), tools=STRICT)[2]
+    assert json.loads(arguments)["unit"] in ("C", "F")
+
+
+@pytest.mark.parametrize(
+    ("family", "listing", "result"),
+    [
+        ("GRANITE", "[tools]heatnow", "[tool]70"),
+        ("PHI", '<|tool|>[{"name": "heat"', "[user]<tool_response>\n70\n</tool_response>"),
+        ("DEEPSEEK", '\n{"name": "heat"', "[user]<tool_response>\n70\n</tool_response>"),
+    ],
+)
+def test_a_model_sees_its_earlier_calls_as_it_wrote_them(models, family, listing, result):
+    model, arguments = models(family), r'{"a": "<\/think>"}' if family == "DEEPSEEK" else "{}"
+    answer = {"content": "So.", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    messages = [*HI, {"role": "assistant", **answer}, {"role": "tool", "content": "70"}]
+    model.answer("", messages=messages, tools=TOOLS)
+    call = spelled(family, ("f", arguments))
+    assert listing in model.prompt
+    assert model.prompt.endswith(f"[assistant]So.\n{call}{result}[assistant]")
 
 
 def test_a_format_that_could_pass_for_a_bare_call_is_refused_beside_strict_tools(models):

@@ -39,6 +39,7 @@ WILLING = {
     "alternating": tool_templates.PLAIN,
     "nemo": _TOOLS + NEMO,
     "llama": tool_templates.LLAMA.replace("{{ m.content }}", "{{ m.content | tojson }}"),
+    "granite": tool_templates.GRANITE,
     "hermes": tool_templates.HERMES,
     "first call only": tool_templates.HERMES.replace("m.tool_calls", "(m.tool_calls or [])[:1]"),
     "no arguments": tool_templates.HERMES.replace("c.function | tojson", "c.function.name"),

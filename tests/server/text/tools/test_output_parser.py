@@ -7,12 +7,15 @@ import pytest
 from slipstream_server.text.tools.output_parser import OutputParser
 from slipstream_server.text.tools.output_spec import OutputSpec, ToolCallFormat
 from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Reasoning, Tool
+from tests.support.tool_templates import deepseek
 
-HERMES, LLAMA, MISTRAL_LIST, MISTRAL = ToolCallFormat
+HERMES, LLAMA, MISTRAL_LIST, MISTRAL, GRANITE, PHI, FUNCTOOLS, DEEPSEEK = ToolCallFormat
 TOOLS = [Tool("f"), Tool("get.it")]
 TRICKY = r'{"a": "}</tool_call>\"\\", "b": [{}]}'
 F = '{"name": "f", "arguments": {}}'
 CALL_F = f"<tool_call>\n{F}\n</tool_call>"
+BEGIN = deepseek("<|tool_calls_begin|>")
+FENCED = deepseek("<|tool_call_begin|>function<|tool_sep|>f\n```json\n%s\n```<|tool_call_end|>")
 
 
 def read(parts, call_format=HERMES, **spec):
@@ -66,8 +69,15 @@ CALLS = [
         "Yes.",
         [("f", TRICKY), ("get.it", "{}")],
     ),
+    (GRANITE, f"<tool_call>[{F}, {F}]", "", [("f", "{}")] * 2),
+    (PHI, f"So <|tool_call|>{F}<|/tool_call|><|tool_call|>[{F}]", "So", [("f", "{}")] * 2),
+    (FUNCTOOLS, f"functools[0] functools[{F}]", "functools[0]", [("f", "{}")]),
+    (DEEPSEEK, f"So{BEGIN}{FENCED % TRICKY}\n{FENCED % '{}'}", "So", [("f", TRICKY), ("f", "{}")]),
 ]
 NO_CALLS = [
+    (DEEPSEEK, BEGIN + FENCED % "[1]"),
+    (DEEPSEEK, BEGIN + " no"),
+    (PHI, "<|tool_call|>[]<|/tool_call|> functools"),
     (HERMES, " a < b <tool_cal \n"),
     (HERMES, 'So: <tool_call>\n{"name": "f", "argum'),
     (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),

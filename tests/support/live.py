@@ -34,8 +34,8 @@ from slipstream_server.replica.process import Replica, ReplicaArguments
 from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.routing.router import Router
 from slipstream_server.service.generation_defaults import read_generation_defaults
+from slipstream_server.service.model_text import open_template
 from slipstream_server.service.service import Service
-from slipstream_server.text.templates.chat_template import ChatTemplate
 from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
 from tests.support.fake_executor import FakeExecutor
 
@@ -175,8 +175,8 @@ def in_thread(
     )
     tokenizer, stack = load_tokenizer(folder), contextlib.ExitStack()
     router = Router([replica_in_thread(stack, x, options) for x in executors], options)
-    specials, defaults = tokenizer.special_tokens, read_generation_defaults(folder)
-    template = ChatTemplate(folder, specials, options.chat_template, options.template_timeout)
+    defaults = read_generation_defaults(folder)
+    template = open_template(folder, tokenizer, options.chat_template, options)
     service = Service(model, tokenizer, template, router, defaults, options)
     ports = reserve_ports(options)
     addresses = address_of(ports.http), address_of(ports.grpc)

@@ -10,6 +10,10 @@ from slipstream_server.config.caps import Caps
 from slipstream_server.config.parsing import parse_hosts, parse_key, parse_origins
 
 LogFormat = Literal["text", "json"]
+ReasoningParser = Literal["deepseek_r1", "mistral", "qwen3", "none"]
+ToolCallParser = Literal[
+    "deepseek_v3", "granite", "hermes", "llama3_json", "mistral", "phi4_mini_json"
+]
 _Port = Annotated[int, Flag(min=0, max=65535)]
 _File = Annotated[str, Flag(parse=click.Path(exists=True, dir_okay=False, resolve_path=True))]
 _Folder = Annotated[str, Flag(parse=click.Path(file_okay=False, writable=True, resolve_path=True))]
@@ -63,6 +67,10 @@ class ServiceOptions:
 
     chat_template: Annotated[str, Flag(metavar="FILE")] | None = None
     """A Jinja file or text, to replace the model's chat template."""
+    reasoning_parser: ReasoningParser | None = None
+    """How the model marks its reasoning. By default, read from the chat template."""
+    tool_call_parser: ToolCallParser | None = None
+    """How the model writes tool calls. By default, read from the chat template."""
     generation_config: Literal["auto", "none"] = "auto"
     """Whether requests take their defaults from generation_config.json."""
     enable_prefix_caching: bool = True

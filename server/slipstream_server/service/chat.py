@@ -16,8 +16,9 @@ from slipstream_server.text.templates.prompt import write_prompt
 from slipstream_server.text.templates.tool_prompt import arguments_in, normalize, uses_tools
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tools.chat_grammar import chat_grammar
+from slipstream_server.text.tools.detection import reasoning_mode, reasoning_tags
 from slipstream_server.text.tools.output_parser import OutputParser
-from slipstream_server.text.tools.output_spec import OutputSpec, reasoning_mode
+from slipstream_server.text.tools.output_spec import OutputSpec
 from slipstream_server.text.tools.types import NamedTool, Tool, ToolChoice, callable_tools
 
 
@@ -55,6 +56,7 @@ async def prepare_chat(
     options = replace(
         options,
         reasoning=spec.reasoning,
+        reasoning_tags=spec.reasoning_tags,
         starts_text=not chat.continue_final_message,
         kept_special_ids=frozenset(special_ids.values()),
         stop=() if spec.must_call else options.stop,  # A stop string would cut a call short.
@@ -84,17 +86,22 @@ def _render(
         continue_final_message=chat.continue_final_message,
     )
     text = guard.finish(text) if guard else text
-    source = template.tool_source if fitted.tools else template.source
-    for name in (name for name in variables if name not in (source or "")):
+    source = (template.tool_source if fitted.tools else template.source) or ""
+    for name in (name for name in variables if name not in source):
         note_ignored("the chat template's variable", name)
     continued = chat.messages[-1].get("content") if chat.continue_final_message else None
+    must_call, constraint = chat.tool_choice not in ("auto", "none"), params.constraint()
+    parser, is_constrained = template.reasoning_parser, must_call or bool(constraint)
     spec = OutputSpec(
-        reasoning=reasoning_mode(text, source or "", continued),
+        reasoning=reasoning_mode(
+            text, source, parser, continued=continued, is_constrained=is_constrained
+        ),
+        reasoning_tags=reasoning_tags(source, parser),
         call_format=fitted.call_format,
         tools=tools,
-        must_call=chat.tool_choice not in ("auto", "none"),
+        must_call=must_call,
         parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool),
-        constraint=params.constraint(),
+        constraint=constraint,
     )
     return text, spec, guard
 

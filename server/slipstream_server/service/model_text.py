@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from slipstream_engine.checkpoints.locate import (
@@ -15,7 +16,6 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import GENERATION, TOKENIZERS, config_file, tokenizer_file
 from slipstream_engine.options import EngineOptions, SourceOptions
-from slipstream_server.config.caps import DEFAULT_CAPS, Caps
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.service.generation_defaults import (
     GenerationDefaults,
@@ -28,6 +28,8 @@ from slipstream_server.text.tokenizers.tokenizer import NoTokenizer, load_tokeni
 
 log = logging.getLogger(__name__)
 
+_DEFAULTS = ServerOptions()
+
 
 class ModelText(NamedTuple):
     checkpoint: Checkpoint
@@ -36,27 +38,41 @@ class ModelText(NamedTuple):
 
 
 def read_model(
-    name: str, options: SourceOptions, chat_template: str | None, caps: Caps = DEFAULT_CAPS
+    name: str, source: SourceOptions, chat_template: str | None, options: ServerOptions = _DEFAULTS
 ) -> ModelText:
-    checkpoint = find_model(name, options)
+    checkpoint = find_model(name, source)
     read_config(checkpoint.config)  # Report an unsupported model before anything else.
     if chat_template is not None and os.path.isfile(file := os.path.expanduser(chat_template)):
         checkpoint.identity.add([os.path.abspath(file)])
-    text = read_text_of(checkpoint, chat_template, caps)
+    text = read_text_of(checkpoint, chat_template, options)
     counted = dataclasses.replace(checkpoint, token_count=text.tokenizer.token_count)
     return text._replace(checkpoint=counted)
 
 
-def read_text_of(checkpoint: Checkpoint, chat_template: str | None, caps: Caps) -> ModelText:
+def read_text_of(
+    checkpoint: Checkpoint, chat_template: str | None, options: ServerOptions
+) -> ModelText:
     with checkpoint.identity.unchanged():
         tokenizer = _tokenizer_of(checkpoint)
         path = checkpoint.tokenizer
         folder = path if path.is_dir() else path.parent
         if path == checkpoint.config or not find_template_source(folder):
             folder = checkpoint.config
-        specials = tokenizer.special_tokens
-        template = ChatTemplate(folder, specials, chat_template, caps.template_timeout)
+        template = open_template(folder, tokenizer, chat_template, options)
     return ModelText(checkpoint, tokenizer, template)
+
+
+def open_template(
+    folder: Path, tokenizer: Tokenizer, override: str | None, options: ServerOptions
+) -> ChatTemplate:
+    return ChatTemplate(
+        folder,
+        tokenizer.special_tokens,
+        override,
+        options.template_timeout,
+        reasoning_parser=options.reasoning_parser,
+        tool_call_parser=options.tool_call_parser,
+    )
 
 
 def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:

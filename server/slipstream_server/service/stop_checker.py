@@ -7,7 +7,6 @@ from dataclasses import replace
 from slipstream_server.service.generation_options import GenerationOptions
 from slipstream_server.text.tokenizers.detokenizer import StopStrings
 from slipstream_server.text.tools.cursor import Cursor, Step
-from slipstream_server.text.tools.output_spec import END_THINK, THINK
 
 _LINE_BREAKS = re.compile(r"\n*")
 _FIRST_PLACEHOLDER = 0xD800  # Surrogates are never in a decoded text.
@@ -45,7 +44,8 @@ class StopChecker:
     def __init__(self, options: GenerationOptions) -> None:
         self._placeholders = dict.fromkeys(map(ord, options.placeholders.values()))
         reasons = options.reasoning != "never"
-        anywhere = [x for x in options.stop if reasons and (THINK in x or END_THINK in x)]
+        self._tags = opening, closing = options.reasoning_tags
+        anywhere = [x for x in options.stop if reasons and (opening in x or closing in x)]
         self._anywhere = StopStrings(anywhere)
         self._in_answer = StopStrings([x for x in options.stop if x not in anywhere])
         self._cursor, self._reasoning = Cursor(), list[str]()
@@ -78,9 +78,9 @@ class StopChecker:
 
     def _skip_reasoning(self, is_open: bool) -> Step[None]:
         """Reads what `OutputParser` does before it comes to the content."""
-        cursor = self._cursor
-        if is_open or (yield from cursor.accept(THINK)):
-            yield from cursor.stream_until(self._reasoning.append, END_THINK)
-            yield from cursor.accept(END_THINK)
+        cursor, (opening, closing) = self._cursor, self._tags
+        if is_open or (yield from cursor.accept(opening)):
+            yield from cursor.stream_until(self._reasoning.append, closing)
+            yield from cursor.accept(closing)
             yield from cursor.run(_LINE_BREAKS)
             self._reasoning.append(cursor.take())

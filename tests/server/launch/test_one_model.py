@@ -11,7 +11,7 @@ import pytest
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
-from slipstream_server.config.caps import DEFAULT_CAPS
+from slipstream_server.config.options import ServerOptions
 from slipstream_server.service.model_text import read_model, read_text_of
 from tests.server.multihost.test_hosts import host
 from tests.support import live, tiny_model
@@ -39,10 +39,10 @@ def test_a_front_end_refuses_other_text(tmp_path, name):
     found = read_model(str(model), SourceOptions(tokenizer=str(text)), str(template)).checkpoint
     found, content = pickle.loads(pickle.dumps(found)), (tmp_path / name).read_text()
     (tmp_path / name).write_text(content)
-    assert read_text_of(found, str(template), DEFAULT_CAPS)
+    assert read_text_of(found, str(template), ServerOptions())
     (tmp_path / name).write_text(content.replace("bos_", "BOS_"))
     with pytest.raises(SetupError, match=f"{name} has changed"):
-        read_text_of(found, str(template), DEFAULT_CAPS)
+        read_text_of(found, str(template), ServerOptions())
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import jinja2
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import read_json, read_text
 from slipstream_server.config.caps import DEFAULT_CAPS
+from slipstream_server.config.options import ReasoningParser, ToolCallParser
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.processes.sandbox import Overrun, Sandbox
 from slipstream_server.text.templates import jinja_dialect
@@ -31,7 +32,12 @@ class ChatTemplate:
         special_tokens: Mapping[str, str],
         override: str | None = None,
         seconds: float = DEFAULT_CAPS.template_timeout,
+        *,
+        reasoning_parser: ReasoningParser | None = None,
+        tool_call_parser: ToolCallParser | None = None,
     ) -> None:
+        """The parsers name the model's formats, for a template that does not show them."""
+        self.reasoning_parser, self.tool_call_parser = reasoning_parser, tool_call_parser
         self._sandbox = Sandbox(jinja_dialect.render, seconds, "--template-timeout")
         self.close = self._sandbox.close
         self._constants = {**special_tokens, "documents": None}

@@ -12,7 +12,8 @@ import msgspec
 
 from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
 from slipstream_server.text.tools.call_spelling import spell_calls
-from slipstream_server.text.tools.output_spec import CALLS, ToolCallFormat, call_format_of
+from slipstream_server.text.tools.detection import call_format_of
+from slipstream_server.text.tools.output_spec import CALLS, ToolCallFormat
 from slipstream_server.text.tools.types import Tool
 
 _TOOLS = "You can call these tools, each given with the JSON schema of its arguments:"
@@ -95,8 +96,8 @@ def _teaching(system: str, functions: Sequence[MessageDict], support: _Support) 
 @functools.lru_cache(maxsize=16)
 def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
     """A source can mention a format and still ignore tools, so this probes the template."""
-    call_format = call_format_of((template.tool_source if with_tools else template.source) or "")
-    if call_format is None:
+    source = template.tool_source if with_tools else template.source
+    if (call_format := call_format_of(source or "", template.tool_call_parser)) is None:
         return _Support()
     tools = [Tool(PROBED_TOOL).for_template()] if with_tools else []
     lists_tools = not with_tools or PROBED_TOOL in template.probe(PROBED_HISTORY[:1], tools)
@@ -111,7 +112,8 @@ def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
     shows_history = PROBED_RESULT in rest and _PROBED_VALUE in history([_OTHER_CALL])
     is_own = call_format is not ToolCallFormat.HERMES
     # Llama's and Mistral's own templates show everything, so one that does not only mentions them.
-    if ToolCallFormat.HERMES not in call_format.accepted and not (lists_tools and shows_history):
+    is_certain = template.tool_call_parser or ToolCallFormat.HERMES in call_format.accepted
+    if not (is_certain or (lists_tools and shows_history)):
         return _Support()
     system = {"role": "system", "content": "", "tools": PROBED_TOOL}
     both = history([_CALL, _OTHER_CALL])

@@ -16,9 +16,7 @@ from slipstream_server.text.tools.output_spec import (
     BEGIN_ONE,
     CALL_ID,
     END_ONE,
-    END_THINK,
     SEPARATOR,
-    THINK,
     OutputSpec,
     ToolCallFormat,
 )
@@ -48,13 +46,15 @@ class _Builder:
     def grammar(self) -> str:
         start = self._rule(self._after_reasoning())
         if self._spec.reasoning != "never":
-            reasoning = rf"{self._text_through(END_THINK)} /\n\n?/?"
+            tag, closing = self._spec.reasoning_tags
+            opening, reasoning = self._marker(tag), rf"{self._text_through(closing)} /\n\n?/?"
             if self._spec.reasoning == "optional":
-                opening = self._marker(THINK)
-                if THINK not in self._special_ids:
+                if tag not in self._special_ids:
                     # Without a lazy rule, free text would be the longer match.
                     opening = self._rule(opening, "[lazy]")
                 reasoning = f"({opening} {reasoning})?"
+            elif tag in self._special_ids:  # Free text has no special tokens.
+                reasoning = f"{opening}? {reasoning}"
             start = f"{reasoning} {start}"
         return grammar_of(start, *self._rules)
 

@@ -16,9 +16,7 @@ from slipstream_server.text.tools.output_spec import (
     CALL_ID,
     CALLS,
     END_ONE,
-    END_THINK,
     SEPARATOR,
-    THINK,
     OutputSpec,
     ToolCallFormat,
 )
@@ -66,12 +64,13 @@ class OutputParser:
 
     def _parse(self) -> Step[None]:
         cursor, spec = self._cursor, self._spec
-        if spec.reasoning == "open" or (
-            spec.reasoning == "optional" and (yield from cursor.accept(THINK))
+        opening, closing = spec.reasoning_tags
+        if spec.reasoning != "never" and (
+            (yield from cursor.accept(opening)) or spec.reasoning == "open"
         ):
             yield from self._drop_line_breaks()
-            yield from cursor.stream_until(self._add_reasoning, END_THINK)
-            yield from cursor.accept(END_THINK)
+            yield from cursor.stream_until(self._add_reasoning, closing)
+            yield from cursor.accept(closing)
             yield from self._drop_line_breaks()
         if spec.tools:
             while (yield from self._calls()):

@@ -10,7 +10,7 @@ from slipstream_server.text.tools.types import Tool
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_PHI_CALL, _END_PHI_CALL = "<|tool_call|>", "<|/tool_call|>"
+PHI_CALL, END_PHI_CALL = "<|tool_call|>", "<|/tool_call|>"
 # DeepSeek's markers have wide bars, and low blocks for spaces.
 BEGIN_CALLS, BEGIN_ONE, SEPARATOR, END_ONE, END_CALLS = (
     f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
@@ -28,8 +28,8 @@ class ToolCallFormat(enum.Enum):
     LLAMA = ()  # {"name": "f", "parameters": {}}
     MISTRAL_LIST = (CALLS,)  # [TOOL_CALLS][{"name": "f", "arguments": {}}]
     MISTRAL = (CALLS, CALL_ID, ARGS)  # [TOOL_CALLS]f[ARGS]{}
-    GRANITE = (_PHI_CALL,)  # <|tool_call|>[{"name": "f", "arguments": {}}]
-    PHI = (_PHI_CALL, _END_PHI_CALL)  # The same, and then <|/tool_call|>
+    GRANITE = (PHI_CALL,)  # <|tool_call|>[{"name": "f", "arguments": {}}]
+    PHI = (PHI_CALL, END_PHI_CALL)  # The same, and then <|/tool_call|>
     FUNCTOOLS = ("functools[",)  # functools[{"name": "f", "arguments": {}}]
     DEEPSEEK = (BEGIN_CALLS, BEGIN_ONE, SEPARATOR, END_ONE, END_CALLS)  # See `spell_calls`.
 
@@ -67,6 +67,7 @@ _ALSO_WRITTEN = {
 @dataclass(frozen=True, kw_only=True)
 class OutputSpec:
     reasoning: ReasoningMode = "never"
+    reasoning_tags: tuple[str, str] = (THINK, END_THINK)
     call_format: ToolCallFormat = ToolCallFormat.HERMES
     tools: Sequence[Tool] = ()  # The tools that the model may call.
     must_call: bool = False
@@ -75,35 +76,6 @@ class OutputSpec:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        reasoning = () if self.reasoning == "never" else (THINK, END_THINK)
+        reasoning = () if self.reasoning == "never" else self.reasoning_tags
         formats = self.call_format.accepted if self.tools else ()
         return reasoning + tuple(marker for each in formats for marker in each.markers)
-
-
-def call_format_of(source: str) -> ToolCallFormat | None:
-    """Detects the format from a template's source. None if it is not one that we can parse."""
-    if CALLS in source:
-        return ToolCallFormat.MISTRAL if ARGS in source else ToolCallFormat.MISTRAL_LIST
-    if CALL in source:
-        # Some models put XML between the same tags.
-        return None if "<function=" in source or "<arg_key>" in source else ToolCallFormat.HERMES
-    signs = {
-        ToolCallFormat.LLAMA: "ipython" in source and '"parameters"' in source,
-        ToolCallFormat.DEEPSEEK: BEGIN_CALLS in source and "```json" in source,
-        ToolCallFormat.FUNCTOOLS: "functools[" in source,
-        # Phi-4-mini's template writes no call, and has only the marker after its list of tools.
-        ToolCallFormat.PHI: _END_PHI_CALL in source or "<|/tool|>" in source,
-        ToolCallFormat.GRANITE: _PHI_CALL in source,
-    }
-    return next((call_format for call_format, is_there in signs.items() if is_there), None)
-
-
-def reasoning_mode(prompt: str, source: str, continued: str | None) -> ReasoningMode:
-    """`continued` is the content of the message that the output continues, if there is one."""
-    if THINK not in source and END_THINK not in source:
-        return "never"
-    if continued:
-        return "open" if continued.rfind(THINK) > continued.rfind(END_THINK) else "never"
-    if prompt.rstrip().endswith(THINK):
-        return "open"
-    return "never" if prompt.rstrip().endswith(END_THINK) else "optional"

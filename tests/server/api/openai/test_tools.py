@@ -55,10 +55,10 @@ def spelled(family, *calls):
 class Model:
     """A server whose model tries to say a given text, and then to stop."""
 
-    def __init__(self, stack, folder, family, special_tags):
+    def __init__(self, stack, folder, family, special_tags, **options):
         self.tokenizer = tool_templates.write(folder, getattr(tool_templates, family), special_tags)
         executor = FakeExecutor(limits(max_model_len=2048, page_count=2048), self._next_token)
-        self.server = stack.enter_context(live.in_thread(folder, executor))
+        self.server = stack.enter_context(live.in_thread(folder, executor, **options))
         self.sdk = self.server.openai.chat.completions
 
     def will_say(self, text):
@@ -111,9 +111,10 @@ def models(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         started = {}
 
-        def get(family, special_tags=False):
-            if (key := (family, special_tags)) not in started:
-                started[key] = Model(stack, tmp_path_factory.mktemp(family), *key)
+        def get(family, special_tags=False, **options):
+            if (key := (family, special_tags, *options.items())) not in started:
+                folder = tmp_path_factory.mktemp(family)
+                started[key] = Model(stack, folder, family, special_tags, **options)
             return started[key]
 
         yield get
@@ -222,6 +223,55 @@ def test_thinking_comes_before_any_kind_of_answer(models, special_tags):
     for off in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}):
         assert model.answer(opening, guided_choice=["yes"], **off) == said("yes")
         assert model.prompt == "[user]hi[assistant]<think></think>"
+
+
+@pytest.mark.parametrize("family", ["PHI", "LLAMA"])
+def test_thinking_is_split_out_though_the_template_never_mentions_it(models, family):
+    model, thought = models(family), "<think>\nHm.\n</think>\n\n"
+    assert model.answer(thought + "So.") == ("Hm.", "So.", [], "stop")
+    assert model.answer("A <think> tag.") == said("A <think> tag.")
+    for tools in (TOOLS, STRICT):
+        answer = model.answer(thought + spelled(family, HEAT), tools=tools)
+        assert answer == ("Hm.", None, [HEAT], "tool_calls")
+    assert model.answer("<think>a", guided_regex="<think>.*") == said("<think>a")
+    for begun, answer in {"<think>I": ("a", "b", [], "stop"), "A <think>": None}.items():
+        messages = [*HI, {"role": "assistant", "content": begun}]
+        found = model.answer("a</think>b", messages=messages, continue_final_message=True)
+        assert found == (answer or said("a</think>b"))
+
+
+@pytest.mark.parametrize(
+    ("parser", "thought"),
+    [
+        pytest.param("qwen3", "<think>Hm.</think>", marks=pytest.mark.slow),
+        ("deepseek_r1", "<think>Hm.</think>"),
+        ("deepseek_r1", "Hm.</think>"),
+        pytest.param("mistral", "[THINK]Hm.[/THINK]", marks=pytest.mark.slow),
+    ],
+)
+def test_a_flag_names_the_format_of_thinking(models, parser, thought):
+    model = models("PLAIN", special_tags=True, reasoning_parser=parser)
+    for body in ({}, {"response_format": JSON_OBJECT}, {"stop": "m"}):
+        assert model.answer(thought + "{}", **body) == ("Hm.", "{}", [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("parser", "written"),
+    [
+        ("llama3_json", "LLAMA"),
+        pytest.param("mistral", "MISTRAL_LIST", marks=pytest.mark.slow),
+        pytest.param("granite", "GRANITE", marks=pytest.mark.slow),
+        pytest.param("phi4_mini_json", "PHI", marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", "DEEPSEEK", marks=pytest.mark.slow),
+    ],
+)
+def test_a_flag_names_the_format_of_calls_which_the_prompt_then_teaches(models, parser, written):
+    model = models("PLAIN", tool_call_parser=parser, reasoning_parser="none")
+    for choice in ("auto", "required"):
+        assert model.answer(spelled(written, HEAT), tools=TOOLS, tool_choice=choice) == called(HEAT)
+    example = spelled(written, ("the tool's name", """{"an argument's name": "its value"}"""))
+    assert example.replace("] [", "][") in model.prompt
+    assert model.answer("<think>a</think>") == said("<think>a</think>")
 
 
 def test_arguments_stream_in_fragments_and_a_cut_call_keeps_them(models):

@@ -17,11 +17,13 @@ from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import GENERATION, TOKENIZERS, config_file, tokenizer_file
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.config.options import ServerOptions
+from slipstream_server.errors import ServiceError
 from slipstream_server.service.generation_defaults import (
     GenerationDefaults,
     read_generation_defaults,
 )
 from slipstream_server.text.templates.chat_template import ChatTemplate, find_template_source
+from slipstream_server.text.templates.template_markers import find_answer_end
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.special_tokens import Configs
 from slipstream_server.text.tokenizers.tokenizer import NoTokenizer, load_tokenizer
@@ -65,7 +67,8 @@ def read_text_of(
 def open_template(
     folder: Path, tokenizer: Tokenizer, override: str | None, options: ServerOptions
 ) -> ChatTemplate:
-    return ChatTemplate(
+    """Also adds the token that ends the template's answers to the tokenizer's stop ids."""
+    template = ChatTemplate(
         folder,
         tokenizer.special_tokens,
         override,
@@ -73,6 +76,17 @@ def open_template(
         reasoning_parser=options.reasoning_parser,
         tool_call_parser=options.tool_call_parser,
     )
+    known = {tokenizer.bos_id, *tokenizer.stop_ids}
+    if others := {text: x for x, text in tokenizer.added_spellings.items() if x not in known}:
+        try:
+            end = find_answer_end(template, others)
+        except ServiceError as error:
+            raise SetupError(f"cannot try the chat template: {error}") from error
+        finally:
+            template.close()  # Its process is started again by the first chat.
+        if end:
+            tokenizer.stop_ids |= {others[end]}
+    return template
 
 
 def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:

@@ -10,7 +10,8 @@ from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.launch.placement import assign_replicas
 from slipstream_server.service.model_text import read_model
 from tests.reference import FAMILIES
-from tests.support import tiny_model
+from tests.support import live, tiny_model
+from tests.support.fake_executor import FakeExecutor, limits
 from tests.support.folders import copy_of
 
 
@@ -35,6 +36,33 @@ def test_having_no_stop_token_is_warned_of(tiny_folder, tmp_path, caplog):
     shutil.copy(tiny_folder / "tokenizer.json", folder)
     assert not read_model(str(folder), SourceOptions(), None).tokenizer.stop_ids
     assert "answers run to their length limit" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("turn", "is_stop"),
+    [
+        ("{{ m.content }} <eot>\n", True),
+        ("<eot>{{ m.content }}", True),  # Only the next turn's start ends an answer.
+        ("{{ m.content }}{{ '</s>' if loop.last else '<eot>' }}", False),
+        ("<eot>{{ m.content }}</s>", False),
+        ("{{ raise_exception('<eot>') }}", False),
+    ],
+)
+def test_the_token_that_ends_an_answer_in_the_template_is_a_stop(tmp_path, turn, is_stop):
+    (tiny_model.write(tmp_path) / "generation_config.json").unlink()
+    source = "{% for m in messages %}" + turn + "{% endfor %}"
+    stop_ids = read_model(str(tmp_path), SourceOptions(), source).tokenizer.stop_ids
+    assert stop_ids == {tiny_model.EOS, *[tiny_model.END_OF_TURN] * is_stop}
+
+
+def test_an_answer_stops_at_the_end_of_its_turn(tmp_path):
+    (tiny_model.write(tmp_path) / "generation_config.json").unlink()
+    source = "{% for m in messages %}{{ m.content }}<eot>{% endfor %}"
+    executor = FakeExecutor(limits(), lambda x: 97 if x[-1] > 255 else tiny_model.END_OF_TURN)
+    with live.in_thread(tmp_path, executor, chat_template=source) as server:
+        messages = [{"role": "user", "content": "hi"}]
+        (choice,) = server.post("/v1/chat/completions", messages=messages)[1]["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("a", "stop")
 
 
 def start_up(model, load_format="auto", **source):

@@ -96,6 +96,17 @@ def find_markers(
     )
 
 
+def find_answer_end(template: ChatTemplate, tokens: Collection[str]) -> str | None:
+    """Which of `tokens` comes straight after an answer, if any does."""
+    # A last answer may have an ending of its own, or none until the next turn opens.
+    for turns in (_TURNS[1:3], _TURNS[1:]):
+        prompt = template.probe(turns, [], add_generation_prompt=False)
+        if after := prompt.partition(_ANSWER)[2].lstrip():
+            ends = (x for x in tokens if after.startswith(x) and not is_inside_an_answer(x))
+            return max(ends, key=len, default=None)
+    return None
+
+
 def _headings(prompt: str) -> list[str]:
     def before(text: str) -> list[str]:
         start, found, _ = prompt.partition(text)

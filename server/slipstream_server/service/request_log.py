@@ -123,7 +123,7 @@ def _write(entry: LogEntry, seconds: float) -> None:
     if generation:
         usage = generation.usage
         outcome = "error" if generation.error else "finished" if generation.is_done else "abandoned"
-        cause = generation.error and _cause(generation.error)
+        cause = _cause(generation.error) if generation.error else entry.cause
         fields |= {"outcome": outcome, "cause": cause, **vars(usage)}
         line += f": {usage.prompt_tokens} tokens in, {usage.completion_tokens} out, {outcome}"
         line += f" ({cause})" if cause else ""

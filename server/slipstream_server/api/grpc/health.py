@@ -1,5 +1,7 @@
 """gRPC's standard health service, which probes and load balancers call without a key."""
 
+from collections.abc import AsyncIterator
+
 import grpc
 from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped]
     HealthCheckRequest,
@@ -8,7 +10,7 @@ from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped]
     HealthListResponse,
 )
 
-from slipstream_server.api.guards.grpc_server import Context
+from slipstream_server.api.guards.grpc_writer import Context
 from slipstream_server.service.service import Service
 
 SERVICES = ("jetstream_proto.Orchestrator", "grpc.health.v1.Health")
@@ -32,13 +34,15 @@ class Health:
         status = await self.Check(HealthCheckRequest(), context)
         return HealthListResponse(statuses=dict.fromkeys(_KNOWN, status))
 
-    async def Watch(self, request: HealthCheckRequest, context: Context) -> None:
+    async def Watch(
+        self, request: HealthCheckRequest, context: Context
+    ) -> AsyncIterator[HealthCheckResponse]:
         """Ends as the drain begins, since an open call would hold up shutdown."""
         sent = None
         while True:
             is_last, status = self._service.is_draining, self._status(request.service)
             if status != sent:
-                await context.write(HealthCheckResponse(status=(sent := status)))
+                yield HealthCheckResponse(status=(sent := status))
             elif is_last:
                 return
             else:

@@ -1,10 +1,7 @@
 """The gRPC server, and JetStream's Orchestrator service on it."""
 
-import asyncio
 import contextlib
 import json
-import math
-import time
 from collections.abc import AsyncIterator
 
 import grpc
@@ -17,10 +14,11 @@ from slipstream_server.api.description import Description
 from slipstream_server.api.grpc.health import SERVICES, Health
 from slipstream_server.api.grpc.messages import read_options, responses
 from slipstream_server.api.guards.grpc_reflection import add_reflection
-from slipstream_server.api.guards.grpc_server import Context, create_server
+from slipstream_server.api.guards.grpc_server import create_server
+from slipstream_server.api.guards.grpc_writer import Context
 from slipstream_server.api.tls import read_key_and_chain
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.errors import InvalidRequest, NotReading
+from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.service import Service
 from slipstream_server.service.thread_pool import request_size
 
@@ -32,7 +30,9 @@ class _Orchestrator:
         self._description = Description(service, options)
         self._service = service
 
-    async def Decode(self, request: pb.DecodeRequest, context: Context) -> None:
+    async def Decode(
+        self, request: pb.DecodeRequest, context: Context
+    ) -> AsyncIterator[pb.DecodeResponse]:
         service = self._service
         service.check_room()
         with service.pending.track() as hold:
@@ -44,12 +44,8 @@ class _Orchestrator:
             # A cancellation or a deadline arrives as CancelledError, and closes it too.
             with contextlib.closing(await service.generate([prompt], options)) as generation:
                 with_text = request.HasField("text_content")
-                messages = responses(generation, prompt, with_text, service.threads)
-                try:
-                    await _write_all(context, messages, service.caps.send_timeout)
-                except NotReading as error:
-                    generation.fail(error)
-                    raise
+                async for response in responses(generation, prompt, with_text, service.threads):
+                    yield response
 
     async def HealthCheck(
         self, request: pb.HealthCheckRequest, context: Context
@@ -77,38 +73,11 @@ class _Orchestrator:
         return [bos, *ids]
 
 
-async def _write_all(
-    context: Context, messages: AsyncIterator[pb.DecodeResponse], timeout: float
-) -> None:
-    """Raises if a write takes `timeout`. All writes share one timer, to keep tokens cheap."""
-    loop, deadline = asyncio.get_running_loop(), math.inf
-    timer: asyncio.TimerHandle
-
-    def check() -> None:
-        nonlocal timer
-        if (left := deadline - time.monotonic()) > 0:
-            timer = loop.call_later(min(left, timeout), check)
-        else:
-            limit.reschedule(loop.time())
-
-    timer = loop.call_later(timeout, check)
-    try:
-        async with asyncio.timeout(None) as limit:
-            async for message in messages:
-                deadline = time.monotonic() + timeout
-                await context.write(message)
-                deadline = math.inf
-    except TimeoutError:
-        raise NotReading.for_seconds(timeout) from None
-    finally:
-        timer.cancel()
-
-
 @contextlib.asynccontextmanager
 async def serve_grpc(
     service: Service, address: str, options: ServerOptions, *, shared: bool
 ) -> AsyncIterator[None]:
-    server = create_server(options, service.metrics, shared=shared)
+    server = create_server(options, service.metrics, int(address.rpartition(":")[2]), shared=shared)
     pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, options), server)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
     add_reflection(server, SERVICES)

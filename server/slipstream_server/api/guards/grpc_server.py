@@ -1,6 +1,5 @@
 """A gRPC server with limits, whose interceptor checks the key, sets the status and logs calls."""
 
-import asyncio
 import contextlib
 import functools
 from collections import Counter
@@ -13,6 +12,8 @@ from google.protobuf.message import DecodeError
 from slipstream_server.api.auth import check_key
 from slipstream_server.api.guards.grpc_messages import IncomingMessages
 from slipstream_server.api.guards.grpc_strangers import Strangers
+from slipstream_server.api.guards.grpc_unread import UnreadCalls
+from slipstream_server.api.guards.grpc_writer import Context, Writer
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import (
     InvalidRequest,
@@ -26,7 +27,6 @@ from slipstream_server.service.request_log import as_service_error, logged
 from slipstream_server.service.thread_pool import request_size
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _OPEN = ("/grpc.health.v1.Health/", "/jetstream_proto.Orchestrator/HealthCheck")
@@ -40,13 +40,15 @@ _STATUS = {
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     Unavailable: grpc.StatusCode.UNAVAILABLE,
 }
-_STATUS_SECONDS = 1  # A status waits behind whatever the client has not read.
+_PING_SECONDS = 10
+_SHORTEST_PING_TIMEOUT = 20  # This is grpcio's default.
 _LARGEST_OPTION = 2**31 - 1
 
 
 def create_server(
-    options: ServerOptions, metrics: FrontEndMetrics, *, shared: bool
+    options: ServerOptions, metrics: FrontEndMetrics, port: int, *, shared: bool
 ) -> grpc.aio.Server:
+    ping_timeout = max(options.send_timeout, _SHORTEST_PING_TIMEOUT)
     settings = {
         "grpc.so_reuseport": int(shared),  # By default, servers silently share a port.
         "grpc.max_receive_message_length": options.max_request_bytes,
@@ -55,9 +57,14 @@ def create_server(
         # An idle connection cannot be made to give up its place, as on the HTTP port. But it is
         # closed with notice, so that its client connects again and loses no call.
         "grpc.max_connection_idle_ms": 1000 * options.receive_timeout,
+        # Pings keep a proxy from closing a call that waits, and find a client that has vanished.
+        "grpc.keepalive_time_ms": 1000 * _PING_SECONDS,
+        "grpc.keepalive_timeout_ms": 1000 * ping_timeout,
+        "grpc.http2.ping_timeout_ms": 1000 * ping_timeout,
+        "grpc.http2.max_ping_strikes": 0,  # By default, a client's own pings get it cut off.
     }
     return grpc.aio.server(
-        interceptors=[_Interceptor(options, metrics)],
+        interceptors=[_Interceptor(options, metrics, port)],
         options=[(name, int(min(x, _LARGEST_OPTION))) for name, x in settings.items()],
     )
 
@@ -69,10 +76,11 @@ class _Interceptor(grpc.aio.ServerInterceptor):
     checked, and report a malformed request as an internal error.
     """
 
-    def __init__(self, options: ServerOptions, metrics: FrontEndMetrics) -> None:
+    def __init__(self, options: ServerOptions, metrics: FrontEndMetrics, port: int) -> None:
         self._options, self._metrics = options, metrics
         self._incoming = IncomingMessages(options)
         self._strangers = Strangers(options.receive_timeout)
+        self._unread = UnreadCalls(port, options.max_pending_bytes // 4)
         self._open = Counter[str]()  # By method, so keyless calls cannot shut out the others.
 
     async def intercept_service(
@@ -84,28 +92,50 @@ class _Interceptor(grpc.aio.ServerInterceptor):
             self._log_unknown(handler_call_details)
             return None
         return grpc.stream_stream_rpc_method_handler(
-            functools.partial(self._serve, handler_call_details.method, handler),
-            response_serializer=handler.response_serializer,
+            functools.partial(self._serve, handler_call_details.method, handler)
         )
 
     def _log_unknown(self, details: grpc.HandlerCallDetails) -> None:
         metadata, key = _as_dict(details.invocation_metadata), self._options.api_key
         with logged(metadata.get("x-request-id", ""), None, self._metrics) as entry:
             entry.status, entry.cause = "UNIMPLEMENTED", "there is no such method"
-            with contextlib.suppress(Unauthenticated):  # A stranger's words stay out of the log.
-                self._check_key(metadata)
+            if self._has_key(metadata):  # A stranger's words stay out of the log.
                 entry.record_path(details.method.encode(errors="replace"), key)
 
     async def _serve(self, method: str, handler: Any, _: object, context: Context) -> None:
+        writer = Writer(context, self._options.send_timeout)
+        if not (failure := await self._answer(method, handler, context, writer)):
+            return
+        # The status may wait for ever, so by now nothing else of the request is kept.
+        if writer.unread_bytes is None:
+            return await writer.abort(*failure)
+        with self._unread.holding(context.peer(), writer.unread_bytes):
+            if not self._has_key(_as_dict(context.invocation_metadata())):
+                self._unread.disconnect(context.peer())  # With a call open, it is never idle.
+            await writer.abort(*failure)
+
+    async def _answer(
+        self, method: str, handler: Any, context: Context, writer: Writer
+    ) -> tuple[grpc.StatusCode, str] | None:
+        """Returns the status and its details, if the call has failed."""
         metadata, is_probe = _as_dict(context.invocation_metadata()), method.startswith(_OPEN)
         with logged(metadata.get("x-request-id", ""), None, self._metrics, quiet=is_probe) as entry:
             entry.route = method
             context.set_trailing_metadata([("x-request-id", entry.id)])
             self._open[method] += 1
             try:
-                async with self._admit(metadata, method, context):
-                    await self._call(method, handler, context)
+                if not is_probe:
+                    self._check_key(metadata)
+                if self._open[method] > (limit := self._options.max_connections):
+                    raise Overloaded(
+                        f"{limit} calls are open, which is the limit (--max-connections)"
+                    )
+                has_key = not is_probe or self._has_key(metadata)
+                replies = await self._call(method, handler, context)
+                async with self._strangers.limit(context, has_key), contextlib.aclosing(replies):
+                    await writer.write_all(replies)
                 entry.status = "OK"
+                return None
             except (grpc.aio.AbortError, grpc.aio.InternalError):
                 raise  # The call has its status, or its client has gone.
             except Exception as raised:
@@ -113,9 +143,7 @@ class _Interceptor(grpc.aio.ServerInterceptor):
                 known = (code for kind, code in _STATUS.items() if isinstance(error, kind))
                 status = next(known, grpc.StatusCode.INTERNAL)
                 entry.status = status.name
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_STATUS_SECONDS):
-                        await context.abort(status, _truncated(str(error)))
+                return status, str(error)
             finally:
                 self._open[method] -= 1
 
@@ -123,41 +151,31 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         given = metadata.get("authorization", "")
         check_key(self._options.api_key, given.encode(errors="replace"))
 
-    def _admit(
-        self, metadata: dict[str, str], method: str, context: Context
-    ) -> contextlib.AbstractAsyncContextManager[None]:
-        """Returns the call's limit on time."""
-        has_key = True
+    def _has_key(self, metadata: dict[str, str]) -> bool:
         try:
             self._check_key(metadata)
         except Unauthenticated:
-            if not method.startswith(_OPEN):
-                raise
-            has_key = False
-        if self._open[method] > (limit := self._options.max_connections):
-            raise Overloaded(f"{limit} calls are open, which is the limit (--max-connections)")
-        if not has_key:
-            return self._strangers.limited(context.peer())
-        if self._strangers.calls:
-            self._strangers.trust(context.peer())
-        return contextlib.nullcontext()
+            return False
+        return True
 
-    async def _call(self, method: str, handler: Any, context: Context) -> None:
+    async def _call(self, method: str, handler: Any, context: Context) -> Any:
+        """Returns a generator of the replies."""
+
+        async def requests() -> Any:
+            while (request := await self._read(method, handler, context)) is not None:
+                yield request
+
+        async def only_reply(request: Any) -> Any:
+            yield await handler.unary_unary(request, context)
+
         if handler.request_streaming:  # Only reflection streams its requests.
-
-            async def requests() -> Any:
-                while (request := await self._read(method, handler, context)) is not None:
-                    yield request
-
-            async for response in handler.stream_stream(requests(), context):
-                await context.write(response)
-        elif (request := await self._read(method, handler, context)) is None:
+            return handler.stream_stream(requests(), context)
+        if (request := await self._read(method, handler, context)) is None:
             # grpcio itself refuses a message that is too large, and then shows us no message.
             raise InvalidRequest("the call has no request", code="request_missing_or_too_large")
-        elif handler.response_streaming:
-            await handler.unary_stream(request, context)
-        else:
-            await context.write(await handler.unary_unary(request, context))
+        if handler.response_streaming:
+            return handler.unary_stream(request, context)
+        return only_reply(request)
 
     async def _read(self, method: str, handler: Any, context: Context) -> Any:
         async with self._incoming.receiving():
@@ -180,8 +198,3 @@ class _Interceptor(grpc.aio.ServerInterceptor):
 def _as_dict(metadata: Any) -> dict[str, str]:
     """Only a key that ends in -bin has bytes for a value, and we read none of those."""
     return {each[0]: each[1] for each in metadata or ()}
-
-
-def _truncated(details: str) -> str:
-    """Once escaped, the details must fit the 8 KB of metadata that clients accept."""
-    return details.encode()[:2000].decode(errors="ignore")

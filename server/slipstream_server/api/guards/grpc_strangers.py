@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from slipstream_server.api.guards.grpc_writer import Context
 from slipstream_server.errors import TimedOut
 
 
@@ -13,11 +14,21 @@ class Strangers:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self.calls: dict[str, set[asyncio.Timeout]] = {}  # By the connection's address.
+        self._calls: dict[str, set[asyncio.Timeout]] = {}  # By the connection's address.
+
+    def limit(
+        self, context: Context, has_key: bool
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        if not has_key:
+            return self._limited(context.peer())
+        for limit in self._calls.pop(context.peer(), ()) if self._calls else ():
+            if not limit.expired():
+                limit.reschedule(None)
+        return contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
-    async def limited(self, peer: str) -> AsyncIterator[None]:
-        limit, calls = asyncio.timeout(self._seconds), self.calls.setdefault(peer, set())
+    async def _limited(self, peer: str) -> AsyncIterator[None]:
+        limit, calls = asyncio.timeout(self._seconds), self._calls.setdefault(peer, set())
         try:
             async with limit:
                 calls.add(limit)
@@ -28,10 +39,5 @@ class Strangers:
             ) from None
         finally:
             calls.discard(limit)
-            if not self.calls.get(peer):
-                self.calls.pop(peer, None)
-
-    def trust(self, peer: str) -> None:
-        for limit in self.calls.pop(peer, ()):
-            if not limit.expired():
-                limit.reschedule(None)
+            if not self._calls.get(peer):
+                self._calls.pop(peer, None)

@@ -213,7 +213,7 @@ def test_grpcio_knows_the_settings_that_we_pass(monkeypatch):
     """grpcio silently ignores an unknown setting, so look for each name in its binary."""
     monkeypatch.setattr(grpc.aio, "server", lambda options, **_: options)
     binary = Path(grpc._cython.cygrpc.__file__).read_bytes()
-    for name, _ in create_server(ServerOptions(), None, shared=False):
+    for name, _ in create_server(ServerOptions(), None, 0, shared=False):
         expect(name.encode() in binary, "grpcio", f"{name} is a setting", "grpc_server.py")
 
 

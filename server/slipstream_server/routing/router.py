@@ -82,7 +82,9 @@ class Router:
         if len(requests) > (capacity := self.balancer.capacity * len(self.replicas)):
             raise InvalidRequest(
                 f"the request asks for {len(requests)} completions, "
-                f"and the server holds at most {capacity} at once (--max-queued-requests)"
+                f"and the server holds at most {capacity} at once (--max-queued-requests)",
+                code="limit_exceeded",
+                reason="--max-queued-requests",
             )
         for ack in self._send(requests, moved=False):
             if refusal := await ack:

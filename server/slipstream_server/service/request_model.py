@@ -70,4 +70,5 @@ def parse(
             param = f"{param}.{refused.key}" if param else refused.key
             raise InvalidRequest(f"{param} {refused}", param=param, code="unsupported") from None
         reason = first["msg"].removeprefix("Value error, ")
-        raise InvalidRequest(f"{param or 'request body'}: {reason}", param=param) from None
+        message = f"{param or 'request body'}: {reason}"
+        raise InvalidRequest(message, param=param, reason=first["type"]) from None

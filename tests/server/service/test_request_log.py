@@ -57,7 +57,7 @@ def test_http_refusals_have_a_path_a_cause_and_a_count(start, lines):
         "POST - 404: not found",
         "POST /v1/completions 404: model_not_found, model",
         "POST /v1/completions 400: limit_exceeded, prompt, --max-prompts",
-        "POST /v1/completions 400: invalid_request, top_p",
+        "POST /v1/completions 400: invalid_request, top_p, float_type",
         "POST /v1/completions 400: unsupported, response_format.*",
         "POST /version 405: method not allowed",
         "POST /v1/completions 401: this server needs its API key",
@@ -111,7 +111,7 @@ def test_grpc_refusals_have_them_too(start, lines):
         with pytest.raises(grpc.RpcError):
             list(server.channel.unary_stream(method)(request, metadata=metadata))
     _, invalid, *unknown = lines(4)
-    assert invalid.startswith(f"{DECODE} INVALID_ARGUMENT: invalid_request, top_p")
+    assert invalid.startswith(f"{DECODE} INVALID_ARGUMENT: invalid_request, top_p, less_than_equal")
     assert unknown == [
         "/inference.Service/Infer UNIMPLEMENTED: there is no such method",
         "- UNIMPLEMENTED: there is no such method",

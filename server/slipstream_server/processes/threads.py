@@ -5,44 +5,48 @@ hours and call an `LLM`.
 """
 
 import queue
-import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
+
+from slipstream_server.processes.channel import start_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+_Jobs = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+
+
 class DaemonThreads(Executor):
-    """One thread submits, such as an event loop's. The owner must call `shutdown`."""
+    """One thread submits, such as an event loop's."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._started = count, 0
-        self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-        self._queue = queue.SimpleQueue()
-        self._is_shut_down = False
+        self._unstarted, self._jobs = count, _Jobs()
+        self._stop = weakref.finalize(self, self._jobs.put, None)
+        self._stop.atexit = False  # The program's own exit handlers may still have work.
 
     def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        if self._is_shut_down:
+        if not self._stop.alive:
             raise RuntimeError("the threads have been shut down")
-        if self._started < self._count:
-            threading.Thread(target=self._work, daemon=True).start()
-            self._started += 1
+        if self._unstarted:
+            start_thread(_work, self._jobs)
+            self._unstarted -= 1
         future: Future[T] = Future()
-        self._queue.put((future, lambda: work(*args, **kwargs)))
+        self._jobs.put((future, lambda: work(*args, **kwargs)))
         return future
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
         """Never waits. The threads end once they have done what is queued and not cancelled."""
-        self._is_shut_down = True
-        for _ in range(self._started):
-            self._queue.put(None)
+        self._stop()
 
-    def _work(self) -> None:
-        while job := self._queue.get():
-            _run(*job)
-            del job  # An idle thread would otherwise hold its last request.
+
+def _work(jobs: _Jobs) -> None:
+    while job := jobs.get():
+        _run(*job)
+        del job  # An idle thread would otherwise hold its last request.
+    jobs.put(None)  # The next thread ends too.
 
 
 def _run(future: Future[T], work: Callable[[], T]) -> None:

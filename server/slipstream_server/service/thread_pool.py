@@ -9,10 +9,10 @@ import contextvars
 import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 from slipstream_server.errors import Overloaded
+from slipstream_server.processes.threads import DaemonThreads
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,7 +25,7 @@ request_size = contextvars.ContextVar("request_size", default=0)  # In bytes, fo
 class ThreadPool:
     def __init__(self, timeout: float = 60, refusal: str = "too much text is waiting") -> None:
         """Work that has waited `timeout` seconds for a thread fails with the message `refusal`."""
-        self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
+        self._small, self._large = DaemonThreads(4), DaemonThreads(2)
         self._timeout, self._refusal = timeout, refusal
 
     def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:

@@ -146,7 +146,12 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
         _shape("--prefix-len", click.IntRange(min=0), "Shared tokens before each prompt."),
         _shape("--num-prefixes", COUNT, "How many different prefixes there are."),
         _shape("--turns", COUNT, "Turns in each chat. A turn sends the history again."),
-        _shape("--dataset", str, "ShareGPT JSON, JSON Lines or CSV.", metavar="FILE"),
+        _shape(
+            "--dataset",
+            str,
+            "Prompts, chats or a request log: .json, .jsonl, .csv, .txt.",
+            metavar="FILE",
+        ),
         *[tokenizer] * with_tokenizer,
         _shape("--api", click.Choice(get_args(Api)), "The route."),
         sampling_flags,

@@ -2,11 +2,12 @@
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from slipstream_bench.load.prompts import Content
+Content = list[int] | str
+Tools = tuple[dict[str, Any], ...]  # In the form of the chat route, which alone can offer them.
 
 KEY_VARIABLE = "SLIPSTREAM_BENCH_API_KEY"
 KEY_ADVICE = f"give this server's key with --api-key or {KEY_VARIABLE}"
@@ -15,6 +16,7 @@ KEY_ADVICE = f"give this server's key with --api-key or {KEY_VARIABLE}"
 class LoadMessage(NamedTuple):
     role: str
     content: Content
+    more: Mapping[str, Any] = {}  # A logged message's other keys, such as `tool_calls`.
 
 
 class ServedModel(NamedTuple):
@@ -64,7 +66,7 @@ class LoadClient(Protocol):
         """Chooses the model that `send` asks for."""
 
     async def send(
-        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream
+        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()
     ) -> TokenCounts:
         """Adds each chunk of tokens to the stream. A successful request adds at least one."""
 

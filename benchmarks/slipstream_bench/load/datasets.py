@@ -1,208 +1,185 @@
-"""Reads a user's prompts: ShareGPT's JSON, JSON Lines, or CSV."""
+"""Reads a user's prompts, chats or logged requests, and names what it cannot use."""
 
-import csv
-import io
+import contextlib
+import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slipstream_bench.common.user_files import read_user_text
+import msgspec
+
+from slipstream_bench.load import dataset_fields as names
+from slipstream_bench.load.client import Content, LoadMessage, Tools
+from slipstream_bench.load.dataset_chats import messages_of, text_of, tools_of
+from slipstream_bench.load.dataset_fields import fields_of, is_chat, is_ids
+from slipstream_bench.load.dataset_files import LineError, records_of
 from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-# In each group, the first name that a record has is used.
-_PROMPTS = ("prompt", "question", "instruction", "input", "text")
-_ANSWERS = ("completion", "response", "answer", "output")
-_LENGTHS = ("output_len", "output_tokens", "max_tokens")
-_CHATS = ("conversations", "conversation", "messages")
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "function"), "tool"),
-}
-_RECORD_START = re.compile(r"[^\s,]")
-_TITLE_LINES = 10  # The header is looked for in this many lines.
-_NO_DELIMITER = "\x1f"  # In a file of one column, a comma may be part of the text.
+Json = dict[str, Any]
+
+# These only label a record, or say how it travelled.
+_LABEL = re.compile(r"(.*_)?id|method|url|stream|stream_options|ignore_eos|")
+_NESTED = (*names.CHATS, *names.LISTS, *names.TOOLS, *names.WRAPPERS)
+_OTHER_ROUTE = re.compile(r"/v1/(embeddings|moderations|rerank|score|images|audio|videos)\b")
+_NAMES_SHOWN, _NAME_LENGTH = 12, 40
 
 
 class Exchange(NamedTuple):
-    prompt: str
+    prompt: Content
     answer: str | int | None  # Its text, or its length.
 
 
 class Dialogue(NamedTuple):
     system: str
     exchanges: tuple[Exchange, ...]
-
-
-class _LineError(Exception):
-    def __init__(self, line: int, cause: object) -> None:
-        super().__init__(f"line {line}: {cause}")
+    # A chat that awaits an answer is a logged request. These are its messages after `system`.
+    request: tuple[LoadMessage, ...] = ()
+    tools: Tools = ()
+    strays: int = 0  # The messages that belong to no exchange, such as calls and their results.
+    left_out: tuple[str, ...] = ()  # The settings and parts that no request of ours can carry.
 
 
 def read_dataset(path: Path) -> list[Dialogue]:
-    """A chat without a prompt is returned with no exchanges, so that a result can count it."""
-    dialogues, empty = [], []
+    """A record without a prompt is returned with no exchanges, so that a result can count it."""
+    dialogues, unused = list[Dialogue](), set[str]()
     try:
-        text = read_user_text(path)
-        is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip()[:1] in "[{"
-        for line, record in _json_records(text) if is_json else _csv_records(text):
+        for line, record in records_of(path):
             try:
-                dialogues.append(dialogue := _dialogue(record))
-            except ValueError as error:
-                raise _LineError(line, error) from error
-            if not dialogue.exchanges:
-                empty.append(line)
-    except _LineError as error:
+                dialogues += _dialogues(fields := _fields(record))
+            except (ValueError, RecursionError) as error:
+                raise LineError(line, error) from error
+            unused |= {name for name, value in fields.items() if not _is_blank(value)}
+    except LineError as error:
         raise SetupError(f"{path}, {error}") from error
-    if len(empty) == len(dialogues):
-        raise SetupError(f"{path} holds no prompts")
-    if empty:  # ShareGPT's own file has hundreds.
-        log.warning("%s: %d chats have no prompt, the first at line %d", path, len(empty), empty[0])
+    if not any(dialogue.exchanges for dialogue in dialogues):
+        raise SetupError(f"{path} holds no prompts to generate from")
+    if unused := {name for name in unused - names.SETTINGS if not _LABEL.fullmatch(name)}:
+        log.warning("%s: these fields are not used: %s", path, listed(unused))
     return dialogues
 
 
-def _json_records(text: str) -> Iterator[tuple[int, Any]]:
-    """Yields the items of one array, or the values of JSON Lines, each with its line.
-
-    `json.loads` keeps no positions, so this decodes one record at a time.
-    """
-    if in_array := text.lstrip().startswith("["):
-        if not text.rstrip().endswith("]"):
-            cause = "the file ends before its array does, or more follows the array"
-            raise _LineError(1 + text.count("\n"), cause)
-        text = text.replace("[", "", 1).rstrip().removesuffix("]")
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
-    while found := _RECORD_START.search(text, end):
-        line += text.count("\n", start, found.start())
-        start = found.start()
-        try:
-            record, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # In JSON Lines, the decoder notices a truncated line only on the next one.
-            where = error.lineno if in_array else line
-            raise _LineError(where, f"this is not JSON: {error.msg.removesuffix(' at')}") from error
-        except (RecursionError, ValueError) as error:
-            raise _LineError(line, f"this JSON cannot be read: {error}") from error
-        yield line, record
+def digest_of(dialogues: Sequence[Dialogue]) -> str:
+    """Is the same for the same prompts and answers, however their file was saved."""
+    digest = hashlib.sha256()
+    for x in dialogues:
+        digest.update(msgspec.json.encode([x.system, x.exchanges, x.request, x.tools]))
+    return digest.hexdigest()
 
 
-def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    lines = io.StringIO(text).readlines()
-    above, delimiter = _find_header(lines)
-    reader = csv.reader(lines[above:], delimiter=delimiter, strict=True, skipinitialspace=True)
-    if delimiter in ("\t", _NO_DELIMITER) and _quotes_are_text(lines[above:], delimiter):
-        reader = csv.reader(lines[above:], delimiter=delimiter, quoting=csv.QUOTE_NONE)
-    line = above + 1
-    try:
-        header = next(reader)
-        line = above + reader.line_num + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise _LineError(
-                    line,
-                    f"{len(cells)} fields stand under a header of {len(header)}; "
-                    f"put quotes round a text that holds {delimiter!r}",
-                )
-            if any(cell.strip() for cell in cells) and cells != header:
-                yield line, dict(zip(header, cells + [""] * len(header), strict=False))
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise _LineError(line, "a quote is out of place or not closed") from error
+def listed(found: set[str]) -> str:
+    """The names are the user's text, so they are bounded and kept on one line."""
+    shown = [json.dumps(name[:_NAME_LENGTH])[1:-1] for name in sorted(found)[:_NAMES_SHOWN]]
+    return ", ".join(shown) + f" and {len(found) - len(shown)} more" * (len(found) > len(shown))
 
 
-def _quotes_are_text(lines: list[str], delimiter: str) -> bool:
-    """Files with tabs or with one column are often written without any quoting."""
-    try:
-        list(csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True))
-    except csv.Error as error:
-        return "expected after" in str(error)
-    return False
+def _is_blank(value: Any) -> bool:
+    """A table's empty cell means what a null does."""
+    return not value.strip() if isinstance(value, str) else value in (None, [], {})
 
 
-def _find_header(lines: list[str]) -> tuple[int, str]:
-    """Returns the number of lines above the header, and its delimiter. A title may hold a column's
-    name too, so the header is the first line with the most known names."""
-    found = []
-    for above, line in enumerate(lines[:_TITLE_LINES]):
-        for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if (names := {*map(_plain_name, cells)}) & {*_PROMPTS}:
-                found.append((len(names & {*_PROMPTS, *_ANSWERS, *_LENGTHS}), above, delimiter))
-    if not found:
-        raise _LineError(1, f"the header needs a column named one of {', '.join(_PROMPTS)}")
-    return max(found, key=lambda each: each[0])[1:]
+def _fields(record: Any) -> Json:
+    """Returns the record's fields, with those of its wrappers among them."""
+    fields = fields_of({"prompt": record} if isinstance(record, str | list) else record, "a record")
+    if isinstance(reply := fields.get("response"), dict):
+        body = reply.get("body", reply)
+        if isinstance(body, dict) and body.get("usage"):
+            fields |= {"response": None, "usage": body["usage"]}
+    for name in _NESTED:
+        # A table's cell holds a list or an object as JSON, and a log may hold a body so.
+        if isinstance(value := fields.get(name), str):
+            with contextlib.suppress(ValueError):
+                fields[name] = json.loads(value)
+        if name in names.WRAPPERS and isinstance(fields.get(name), dict):
+            inner = _fields(fields.pop(name))
+            fields |= {x: y for x, y in inner.items() if _is_blank(fields.get(x))}
+    return fields
 
 
-def _plain_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+def _take(fields: Json, group: Sequence[str], kind: Any = object) -> tuple[str, Any]:
+    """Removes the first field of the group that has a value of this kind, and returns it."""
+    for name in group:
+        if not _is_blank(value := fields.get(name)) and isinstance(value, kind):
+            return name, fields.pop(name)
+    return "", None
 
 
-def _fields(record: Any, what: str) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise ValueError(f"{what} must be an object, not {json.dumps(record)[:40]}")
-    return {_plain_name(name): value for name, value in record.items() if value is not None}
+def _length(fields: Json) -> int | None:
+    """Logs have 0 for a request that failed, and -1 for one without a limit."""
+    given = {x: str(fields.pop(x)).strip() for x in names.LENGTHS if not _is_blank(fields.get(x))}
+    for name, value in given.items():
+        if not re.fullmatch(r"(-1|0*[0-9]{1,9})([.,]00?)?", value):
+            raise ValueError(f"{name} must be a whole number from 1 up, not {value[:40]!r}")
+        if (length := int(re.split("[.,]", value)[0])) > 0:
+            return length
+    return None
 
 
-def _dialogue(record: Any) -> Dialogue:
-    fields = _fields({"prompt": record} if isinstance(record, str) else record, "a record")
-
-    def first(names: tuple[str, ...]) -> str | None:
-        return next((name for name in names if name in fields), None)
-
-    length = None
-    if (name := first(_LENGTHS)) and (given := str(fields[name]).strip()):
-        if not re.fullmatch(r"0*[1-9][0-9]{0,8}([.,]00?)?", given):
-            raise ValueError(f"{name} must be a whole number from 1 up, not {given[:40]!r}")
-        length = int(re.split("[.,]", given)[0])
-    if name := first(_CHATS):
-        system, exchanges = _chat(fields[name], name)
-        return Dialogue(system, tuple(x._replace(answer=length or x.answer) for x in exchanges))
-    if (name := first(_PROMPTS)) is None:
-        raise ValueError(f"the record has none of {', '.join(_PROMPTS + _CHATS)}")
-    prompt = _text(fields[name], name)
-    for more in ("input", "context") if name == "instruction" else ("context",):
-        if fields.get(more) and isinstance(fields[more], str):  # As in Alpaca and Dolly.
-            prompt += "\n" + _text(fields[more], more)
-    if not prompt.strip():
-        raise ValueError(f"the {name} is empty")
-    answer = length or (str(fields[name]) if (name := first(_ANSWERS)) else None)
-    return Dialogue(_text(fields.get("system", ""), "system"), (Exchange(prompt, answer),))
-
-
-def _chat(messages: Any, name: str) -> Dialogue:
-    if not isinstance(messages, list):
-        raise ValueError(f"{name} must be a list of messages")
-    system = ""
-    exchanges: list[Exchange] = []
-    for number, message in enumerate(messages, 1):
-        fields = _fields(message, f"message {number}")
-        speaker = str(fields.get("from", fields.get("role")))
-        if (role := _ROLES.get(speaker.strip().lower())) is None:
-            raise ValueError(
-                f"message {number} is from {speaker[:40]!r}, not one of {', '.join(_ROLES)}"
-            )
-        if role == "tool" or fields.keys() & {"tool_calls", "function_call"}:
-            continue  # A benchmark offers no tools, so their calls and results are skipped.
-        text = _text(fields.get("value", fields.get("content")), f"the text of message {number}")
-        if role == "user" and text.strip():
-            exchanges.append(Exchange(text, None))
-        elif role == "assistant" and exchanges and exchanges[-1].answer is None:
-            exchanges[-1] = exchanges[-1]._replace(answer=text)
-        elif role == "system" and not exchanges:
-            system += text
-    return Dialogue(system, tuple(exchanges))
+def _dialogues(fields: Json) -> Iterator[Dialogue]:
+    """Removes the fields that it uses. A list of prompts gives a dialogue for each."""
+    if _OTHER_ROUTE.search(str(fields.get("url"))):
+        yield Dialogue("", ())
+        return
+    if not fields.keys() & {*names.ASKING}:
+        raise ValueError(f"the record has none of {', '.join(names.ASKING)}")
+    left_out, length = set[str](), _length(fields)
+    name, asked = _take(fields, (*names.CHATS, *names.PROMPTS))
+    answer = _take(fields, names.ANSWERS, str | int | float | list)[1]
+    answer = length or (answer if answer is None else names.sendable(str(answer)))
+    many = isinstance(asked, list) and all(isinstance(x, str) or is_ids(x) for x in asked)
+    prompts = asked if many and name not in (*names.CHATS, "turns") else [asked or []]
+    opening, tools = [], Tools()
+    if not is_ids(prompts[0]):  # Token ids can be joined with no text.
+        if system := _take(fields, names.SYSTEMS, str | list)[1]:
+            opening.append(LoadMessage("system", text_of(system, "system", left_out)))
+        tools = tools_of(_take(fields, names.TOOLS, list)[1] or [], left_out)
+    extras = ("input", "context") if name == "instruction" else ("context",)  # Alpaca and Dolly.
+    for prompt in prompts:
+        if is_ids(prompt):
+            if min(prompt) < 0 or max(prompt) >= 2**31:
+                raise ValueError(f"{name} holds a number that is no token id")
+            messages = [LoadMessage("user", prompt)]
+        elif name in names.CHATS or is_chat(prompt):
+            messages = messages_of(prompt, name, left_out)
+        elif name == "turns" and isinstance(prompt, list):  # As in MT-Bench.
+            turns = (x.get("content") if isinstance(x, dict) else x for x in prompt)
+            messages = [LoadMessage("user", text_of(x, "a turn", left_out)) for x in turns]
+        elif name in names.LISTS:
+            raise ValueError(f"{name} must be a list, not {json.dumps(prompt)[:40]}")
+        else:
+            more = filter(None, (_take(fields, [extra], str)[1] for extra in extras))
+            text = "\n".join(text_of(x, name, left_out) for x in (prompt, *more))
+            messages = [LoadMessage("user", text)]
+        # ShareGPT's chats are transcripts, even those that break off after a question.
+        is_logged = name == "messages" or (name not in names.CHATS and is_chat(prompt))
+        left_out |= {x for x in names.SETTINGS & fields.keys() if not _is_blank(fields[x])}
+        dialogue = _in_turns([*opening, *messages], length, answer, is_logged=is_logged)
+        yield dialogue._replace(tools=tools, left_out=tuple(sorted(left_out)))
 
 
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(x, dict) and "text" in x for x in value):
-        return "\n".join(_text(part["text"], name) for part in value)  # OpenAI's parts.
-    if not isinstance(value, str):
-        raise ValueError(f"{name} must be a string, not {json.dumps(value)[:40]}")
-    return value.encode(errors="replace").decode()  # A lone surrogate cannot be sent as UTF-8.
+def _in_turns(
+    messages: list[LoadMessage], length: int | None, answer: str | int | None, *, is_logged: bool
+) -> Dialogue:
+    """`length` is that of every answer. `answer` is the last one, if no message gives it."""
+    start = next((at for at, x in enumerate(messages) if x.role != "system"), len(messages))
+    system, rest = "\n".join(str(x.content) for x in messages[:start]), messages[start:]
+    exchanges, strays = list[Exchange](), 0
+    for role, content, more in rest:
+        is_answer = role == "assistant" and "tool_calls" not in more
+        if role == "user" and not _is_blank(content):
+            exchanges.append(Exchange(content, None))
+        elif is_answer and exchanges and exchanges[-1].answer is None:
+            exchanges[-1] = exchanges[-1]._replace(answer=str(content))
+        else:
+            strays += 1
+    if not exchanges:
+        return Dialogue("", ())
+    is_request = is_logged and rest[-1].role != "assistant"
+    if is_request or exchanges[-1].answer is None:
+        exchanges[-1] = exchanges[-1]._replace(answer=answer)
+    exchanges = [x._replace(answer=length or x.answer) for x in exchanges]
+    return Dialogue(system, tuple(exchanges), tuple(rest) * is_request, strays=strays)

@@ -17,14 +17,17 @@ from numpy.typing import NDArray
 
 from slipstream_bench.load import grpc_client, openai_client
 from slipstream_bench.load.client import (
+    Content,
     LoadClient,
     LoadMessage,
     RequestFailed,
     ServedModel,
     Stream,
     TokenCounts,
+    Tools,
 )
-from slipstream_bench.load.prompts import Content, Conversation, make_prompts, plain_ids
+from slipstream_bench.load.datasets import digest_of, read_dataset
+from slipstream_bench.load.prompts import Conversation, make_prompts, plain_ids
 from slipstream_bench.load.watch import ResourceMonitor, local_server
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError
@@ -67,6 +70,7 @@ class LoadRun:
     served: ServedModel
     chips: int | None
     dataset_sha256: str | None = None
+    prompts_sha256: str | None = None
     skipped_prompts: int = 0
     doubts: dict[str, str] = field(default_factory=dict)
     duration: float = 0
@@ -89,6 +93,7 @@ async def run_load(
 ) -> LoadRun:
     """On a stop signal, returns the answers so far."""
     protocol = grpc_client if target.url.startswith(grpc_client.SCHEME) else openai_client
+    dialogues = read_dataset(Path(workload.dataset)) if workload.dataset else []
     async with protocol.connect(target.url, workload, target.api_key) as client:
         served = await client.describe(target.model)
         chips = target.chips or served.facts.get("chips")
@@ -100,16 +105,22 @@ async def run_load(
             )
         workload = workload.on(chips or 1)
         # Answers come back as text, so a prompt that includes earlier answers must be text.
-        as_text = workload.api == "chat" or workload.turns > 1 or bool(workload.dataset)
+        as_text = workload.turns > 1
+        if dialogues:  # A server that is sent only token ids may have no tokenizer.
+            as_text = any(isinstance(y.prompt, str) for x in dialogues for y in x.exchanges)
+        as_text = as_text or workload.api == "chat"
         ids = list(plain_ids(vocab_size)[: min(_TRIAL_LENGTH, workload.input_len)])
         trial = await _try_once(client, target, "Hello" if as_text else ids, workload.output_len)
         # The trial's count shows what the server's template adds to a prompt.
         room = served.max_model_len and served.max_model_len - (trial.prompt_tokens or 0)
-        chats, skipped, doubts = make_prompts(workload, vocab_size, room=room, as_text=as_text)
+        chats, skipped, doubts = make_prompts(
+            workload, vocab_size, room=room, as_text=as_text, dialogues=dialogues
+        )
         run = LoadRun(served=served, chips=chips, skipped_prompts=skipped, doubts=doubts)
         if workload.dataset:  # Hash the file now, since it may change during the run.
             run.dataset_sha256 = hashlib.sha256(Path(workload.dataset).read_bytes()).hexdigest()
-        sender = _Sender(client, run, target.timeout, chats, progress)
+            run.prompts_sha256 = digest_of(dialogues)
+        sender = _Sender(client, run, target.timeout, chats, progress, workload.api == "chat")
         watch = ResourceMonitor(target.pid or local_server(target.url))
         gc.freeze()  # Otherwise a full collection would walk every prompt while tokens wait.
         watching = asyncio.create_task(watch.run())
@@ -135,6 +146,7 @@ class _Sender:
     timeout: float
     chats: list[Conversation]
     progress: Progress
+    has_chats: bool  # The route takes messages, and not one prompt.
 
     async def send_all(self, workload: Workload) -> None:
         self._total = sum(len(chat.turns) for chat in self.chats)
@@ -163,10 +175,13 @@ class _Sender:
     async def _converse(self, chat: Conversation, due: float) -> None:
         messages = [LoadMessage("system", chat.system)] if chat.system else []
         for index, turn in enumerate(chat.turns):
-            messages.append(LoadMessage("user", turn.content))
+            is_logged = self.has_chats and chat.request and not index
+            messages += chat.request if is_logged else [LoadMessage("user", turn.content)]
             stream = Stream()
             try:
-                usage = await _send(self.client, messages, turn.output_len, stream, self.timeout)
+                usage = await _send(
+                    self.client, messages, turn.output_len, stream, self.timeout, chat.tools
+                )
             except RequestFailed as error:
                 unsent = RequestFailed(EARLIER_TURN, str(error))
                 self.run.failures += [error, *[unsent] * (len(chat.turns) - index - 1)]
@@ -202,11 +217,16 @@ def _token_times(stream: Stream, tokens: int) -> NDArray[np.float64]:
 
 
 async def _send(
-    client: LoadClient, messages: list[LoadMessage], max_tokens: int, stream: Stream, timeout: float
+    client: LoadClient,
+    messages: list[LoadMessage],
+    max_tokens: int,
+    stream: Stream,
+    timeout: float,
+    tools: Tools = (),
 ) -> TokenCounts:
     try:
         async with asyncio.timeout(timeout):
-            return await client.send(messages, max_tokens, stream)
+            return await client.send(messages, max_tokens, stream, tools)
     except TimeoutError as error:
         detail = f"no whole answer in {timeout:g} s; see --timeout"
         raise RequestFailed("timeout", detail) from error

@@ -13,6 +13,7 @@ from slipstream_bench.load.client import (
     ServedModel,
     Stream,
     TokenCounts,
+    Tools,
     joined,
 )
 from slipstream_bench.load.workload import Workload
@@ -61,7 +62,7 @@ class GrpcClient:
         return ServedModel.from_entry(json.loads(reply.model_json))
 
     async def send(
-        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream
+        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()
     ) -> TokenCounts:
         settings = self._workload.sampling_settings
         request = pb.DecodeRequest(max_tokens=max_tokens, ignore_eos=True, **settings)

@@ -15,6 +15,7 @@ from slipstream_bench.load.client import (
     ServedModel,
     Stream,
     TokenCounts,
+    Tools,
     joined,
 )
 from slipstream_bench.load.workload import Workload
@@ -116,11 +117,12 @@ class OpenAiClient:
         return served
 
     async def send(
-        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream
+        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()
     ) -> TokenCounts:
         body = self._settings | {"max_tokens": max_tokens}
         if self._chats:
-            body["messages"] = [message._asdict() for message in messages]
+            body["messages"] = [{"role": x.role, "content": x.content, **x.more} for x in messages]
+            body |= {"tools": tools} if tools else {}
         else:
             body["prompt"] = joined(messages)
         url = f"{self._root}/{'chat/' * self._chats}completions"

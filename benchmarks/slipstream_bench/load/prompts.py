@@ -3,16 +3,17 @@
 import itertools
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from slipstream_bench.load.selection import Chosen, select
+from slipstream_bench.load.client import Content, LoadMessage, Tools
+from slipstream_bench.load.datasets import Dialogue, read_dataset
+from slipstream_bench.load.selection import Chosen, Length, select
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.checkpoints.locate import find_tokenizer
 from slipstream_engine.planning.lengths import lognormal_lengths
 from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
-
-Content = list[int] | str
 
 # These avoid the special tokens at either end of any vocabulary of 32,000 or more.
 _TOKEN_IDS = range(1000, 30_000)
@@ -37,6 +38,9 @@ class Conversation(NamedTuple):
     due: float  # Seconds from the start.
     system: Content  # What comes before the first turn, and may be empty.
     turns: tuple[Turn, ...]
+    # The chat route gets these in place of the first turn's content, which is their text.
+    request: tuple[LoadMessage, ...] = ()
+    tools: Tools = ()
 
 
 class Prompts(NamedTuple):
@@ -46,10 +50,16 @@ class Prompts(NamedTuple):
 
 
 def make_prompts(
-    workload: Workload, vocab_size: int | None, *, room: int | None = None, as_text: bool = False
+    workload: Workload,
+    vocab_size: int | None,
+    *,
+    room: int | None = None,
+    as_text: bool = False,
+    dialogues: Sequence[Dialogue] = (),
 ) -> Prompts:
     """Random prompts are ids unless `as_text`, since decoding random ids and encoding them again
-    changes their number. A data set's prompts are always text, of at most `room` tokens."""
+    changes their number. A data set's prompts have at most `room` tokens, and `dialogues` saves
+    reading it again."""
     words, shapes = random.Random(workload.seed), random.Random(workload.shape_seed)
     ids, skipped, doubts = plain_ids(vocab_size), 0, dict[str, str]()
 
@@ -64,18 +74,23 @@ def make_prompts(
         length = _measure(workload.tokenizer)
         if room is not None:
             room = max(0, room - workload.prefix_len - length(_LONGEST_TAG))
-        usable, skipped, doubts = select(workload, room, length, shapes)
-        chats = _tagged(usable, count, say, prefixes)
+        dialogues = dialogues or read_dataset(Path(workload.dataset))
+        usable, skipped, doubts = select(dialogues, workload, room, length, shapes)
+        # Each pass has one random tag. Its prompts then share prefixes as they do in the data set,
+        # but share none with an earlier pass or run.
+        tags = (str(say(_TAG_WORDS)) for _ in itertools.count())
+        passes = itertools.islice(((chat, tag) for tag in tags for chat in usable), count)
+        chats = [_tagged(chat, tag, str(next(prefixes)), ids) for chat, tag in passes]
     else:
         lengths = iter(_lengths(workload, count * workload.turns, shapes))
         chats = [
-            (next(prefixes), tuple(Turn(say(a), b) for a, b in turns))
+            Conversation(0, next(prefixes), tuple(Turn(say(a), b) for a, b in turns))
             for turns in (itertools.islice(lengths, workload.turns) for _ in range(count))
         ]
     rate = workload.request_rate
     waits = (shapes.expovariate(rate) if rate else 0.0 for _ in range(count - 1))
     times = itertools.accumulate(waits, initial=0.0)
-    timed = [Conversation(due, *chat) for due, chat in zip(times, chats, strict=True)]
+    timed = [chat._replace(due=due) for due, chat in zip(times, chats, strict=True)]
     return Prompts(timed, skipped, doubts)
 
 
@@ -103,28 +118,27 @@ def _lengths(workload: Workload, count: int, rng: random.Random) -> list[tuple[i
     return list(pairs)
 
 
-def _tagged(
-    usable: list[Chosen],
-    count: int,
-    say: Callable[[int], Content],
-    prefixes: "itertools.cycle[Content]",
-) -> list[tuple[Content, tuple[Turn, ...]]]:
-    chats: list[tuple[Content, tuple[Turn, ...]]] = []
-    while len(chats) < count:
-        # Each pass has one random tag. Its prompts then share prefixes as they do in the data set,
-        # but share none with an earlier pass or run.
-        tag = say(_TAG_WORDS)
-        for chat in usable[: count - len(chats)]:
-            first, *rest = itertools.starmap(Turn, chat.turns)
-            if shared := "\n".join(str(part) for part in (next(prefixes), chat.system) if part):
-                chats.append((f"{tag}\n{shared}", (first, *rest)))
-            else:
-                chats.append(("", (first._replace(content=f"{tag}\n{first.content}"), *rest)))
-    return chats
+def _tagged(chat: Chosen, tag: str, prefix: str, ids: range) -> Conversation:
+    """Puts the tag and the shared prefix before a chat, as ids if that is how it is written."""
+    (first, *rest), request = itertools.starmap(Turn, chat.turns), chat.request
+    system: Content = "\n".join(filter(None, (prefix, chat.source.system)))
+    if isinstance(first.content, list):
+        shared = random.Random(prefix).choices(ids, k=len(prefix.split()))
+        system = random.Random(tag).choices(ids, k=_TAG_WORDS) + shared
+    elif system:
+        system = f"{tag}\n{system}"
+    else:
+        first = first._replace(content=f"{tag}\n{first.content}")
+        request = (*(x._replace(content=f"{tag}\n{x.content}") for x in request[:1]), *request[1:])
+    return Conversation(0, system, (first, *rest), request, chat.source.tools)
 
 
-def _measure(tokenizer: str | None) -> Callable[[str], int]:
-    if tokenizer is None:
-        return lambda text: math.ceil(len(text) / _CHARACTERS_PER_TOKEN)
-    encode = encoder(tokenizer)
-    return lambda text: len(encode(text))
+def _measure(tokenizer: str | None) -> Length:
+    encode = encoder(tokenizer) if tokenizer else None
+
+    def length(content: Content) -> int:
+        if not isinstance(content, str):
+            return len(content)
+        return len(encode(content)) if encode else math.ceil(len(content) / _CHARACTERS_PER_TOKEN)
+
+    return length

@@ -147,7 +147,7 @@ class Projector:
 
 def prompts_in_ids(load: Workload, vocab_size: int, context: int) -> Prompts:
     prompts = make_prompts(load, vocab_size, room=context)
-    if not load.dataset:
+    if not any(isinstance(chat.turns[0].content, str) for chat in prompts.chats):
         return prompts
     if not load.tokenizer:
         raise SetupError("a projection over a data set needs --tokenizer")
@@ -171,5 +171,7 @@ def _limits(facts: dict[str, Any]) -> Limits:
 
 
 def _in_ids(chat: Conversation, encode: Callable[[str], list[int]]) -> Conversation:
+    if not isinstance(chat.turns[0].content, str):
+        return chat
     turns = tuple(turn._replace(content=encode(str(turn.content))) for turn in chat.turns)
     return chat._replace(system=encode(str(chat.system)), turns=turns)

@@ -99,7 +99,7 @@ def why_not_comparable(runs: Sequence[LoadResult], baseline: Sequence[LoadResult
     both = [*runs, *baseline]
     if cause := unfinished(both):
         return cause
-    if len({_work(run) for run in both}) > 1:
+    if not same_work(both):
         return "the workloads differ"
 
     def per_request(tokens: Callable[[LoadResult], int | None]) -> list[float]:
@@ -119,9 +119,16 @@ def why_not_comparable(runs: Sequence[LoadResult], baseline: Sequence[LoadResult
     return None
 
 
+def same_work(runs: Sequence[LoadResult]) -> bool:
+    """One data set may have been saved in two ways. An older result has only its file's digest."""
+    digests = {run.prompts_sha256 for run in runs}
+    same_data = len({run.dataset_sha256 for run in runs} if None in digests else digests) == 1
+    return same_data and len(set(map(_work, runs))) == 1
+
+
 def _work(run: LoadResult) -> bytes:
     fields = msgspec.structs.asdict(run.workload.with_default_limits())
     asked = {name: value for name, value in fields.items() if name not in _NOT_WORK}
     if not run.workload.dataset:  # Random prompts have no answers of their own.
         del asked["own_output_lens"]
-    return msgspec.json.encode([asked, run.dataset_sha256])
+    return msgspec.json.encode(asked)

@@ -42,6 +42,7 @@ def summarize(
         server=run.served.facts | target.facts,
         workload=public_workload(workload),
         dataset_sha256=run.dataset_sha256,
+        prompts_sha256=run.prompts_sha256,
         skipped_prompts=run.skipped_prompts,
         partial=run.cut_short,
         cut_short=run.cut_short,

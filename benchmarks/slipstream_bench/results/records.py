@@ -52,7 +52,8 @@ class LoadResult(Record, frozen=True, kw_only=True, tag="load"):
     chips: int | None = None
     workload_name: str | None = None
     workload: Workload
-    dataset_sha256: str | None = None
+    dataset_sha256: str | None = None  # Of the file.
+    prompts_sha256: str | None = None  # Of what was read from it, however it was saved.
     skipped_prompts: int | None = None
     cut_short: bool = False  # This very run was interrupted, so its rates are too low.
     duration: float

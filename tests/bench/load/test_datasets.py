@@ -81,4 +81,4 @@ def test_a_short_file_is_used_again_without_sharing_a_start(tmp_path):
 )
 def test_other_usual_forms(tmp_path, name, content, exchange):
     (tmp_path / name).write_text(content)
-    assert read_dataset(tmp_path / name) == [("", (exchange,))]
+    assert [x[:2] for x in read_dataset(tmp_path / name)] == [("", (exchange,))]

@@ -53,7 +53,9 @@ def mock(answer=at_once, *, entry=None, gate=lambda request: None):
         body, response = await request.json(), web.StreamResponse()
         await response.prepare(request)
         async for event in (at_once if body["max_tokens"] == _TRIAL_TOKENS else answer)(body):
-            await response.write(f": ping\r\ndata:{json.dumps(event)}\r\n\r\n".encode())
+            if not isinstance(event, bytes):
+                event = f": ping\r\ndata:{json.dumps(event)}\r\n\r\n".encode()
+            await response.write(event)
         return response
 
     app, loop = web.Application(middlewares=[gated]), asyncio.new_event_loop()

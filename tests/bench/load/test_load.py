@@ -67,6 +67,15 @@ def test_a_chunk_with_only_the_role_is_not_the_first_token():
     assert against(answer, api="chat").median_ttft_ms >= 199
 
 
+@pytest.mark.parametrize("api", ["completions", "chat"])
+def test_a_keep_alive_is_neither_a_token_nor_the_first(api):
+    alive = b": keep-alive\n\n"
+    token = {"choices": [{"delta": {"content": "a"}}]} if api == "chat" else TOKEN
+    events = alive, 0.1, alive[:5], 0.01, alive[5:], token, alive, alive, token, END, alive
+    result = against(scripted(*events, usage(output=100)), api=api)
+    assert result.median_ttft_ms >= 109 and (result.completed, result.total_events) == (1, 3)
+
+
 def test_ids_are_sent_and_counts_come_from_usage():
     prompts = []
 

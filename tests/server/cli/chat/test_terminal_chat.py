@@ -85,6 +85,13 @@ def test_an_answer_that_hit_its_limit_says_so(server):
     assert result.stdout == "xxx\n" and "token limit" in result.stderr
 
 
+def test_keep_alives_are_passed_over(canned):
+    parts = ["", event(content="Y"), "", event("stop", content="es"), ""]
+    canned.replies = [": keep-alive\n\n".join(parts)]
+    result = run(canned.url, "Well?")
+    assert (result.exit_code, result.stdout, result.stderr) == (0, "Yes\n", "")
+
+
 def test_thinking_is_dimmed_and_kept_out_of_the_answer(canned):
     canned.replies = [event(reasoning_content="Hm") + event("stop", content="Yes")]
     result = run(canned.url, "Well?", "--temperature", "0", color=True)

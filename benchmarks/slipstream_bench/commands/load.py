@@ -9,7 +9,7 @@ import click
 
 from slipstream_bench.commands import flags
 from slipstream_bench.commands.saving import result_saver
-from slipstream_bench.measures.load import measure, warm_up
+from slipstream_bench.measures.load import measure, warm_up, warned_of
 from slipstream_bench.measures.sweep import Sweep
 from slipstream_bench.reports.load_tables import describe
 from slipstream_bench.reports.plots import plot_sweep
@@ -40,7 +40,7 @@ def run(price: float | None, out: Path | None, **given: Any) -> None:
     save = result_saver([workload.dataset, workload.tokenizer], describe, out)
 
     def once() -> Generator[LoadResult, None, None]:
-        yield measure(target, workload, price)
+        yield warned_of(measure(target, workload, price))
 
     refuse_failures(collect(once(), save))
 

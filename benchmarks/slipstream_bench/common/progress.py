@@ -13,8 +13,15 @@ from slipstream_engine.platform.progress import log_to_stderr
 
 
 class _Lines(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()  # Each run of a series may give the same warning.
+
     def emit(self, record: logging.LogRecord) -> None:
-        warning = "Warning: " * (record.levelno >= logging.WARNING)
+        if warning := "Warning: " * (record.levelno >= logging.WARNING):
+            if record.getMessage() in self._warned:
+                return
+            self._warned.add(record.getMessage())
         with contextlib.suppress(OSError):  # A lost terminal must not stop us saving the results.
             # `sys.stderr` is looked up each time, since a progress bar replaces it.
             print(warning + record.getMessage(), file=sys.stderr)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +52,10 @@ class Target:
     pid: int | None = None  # The server's process, if we started it.
     facts: dict[str, Any] = field(default_factory=dict)  # Settings that it does not report.
 
+    @property
+    def protocol(self) -> Literal["HTTP", "gRPC"]:
+        return "gRPC" if self.url.startswith(grpc_client.SCHEME) else "HTTP"
+
 
 class Answer(NamedTuple):
     """Times are seconds from when the request was due."""
@@ -63,6 +67,7 @@ class Answer(NamedTuple):
     asked_tokens: int
     sent_tokens: int | None = None  # Not known for a prompt of text.
     least_tokens: int = 0  # If the server counts fewer prompt tokens, it truncated the prompt.
+    due: float = 0  # This one is from the start of the run.
 
 
 @dataclass(kw_only=True)
@@ -74,6 +79,8 @@ class LoadRun:
     skipped_prompts: int = 0
     doubts: dict[str, str] = field(default_factory=dict)
     duration: float = 0
+    chats: int = 0
+    last_due: float = 0  # When the last chat arrived, in seconds from the start.
     answers: list[Answer] = field(default_factory=list)
     failures: list[RequestFailed] = field(default_factory=list)
     cut_short: bool = False
@@ -92,7 +99,7 @@ async def run_load(
     needs_chips: bool = False,
 ) -> LoadRun:
     """On a stop signal, returns the answers so far."""
-    protocol = grpc_client if target.url.startswith(grpc_client.SCHEME) else openai_client
+    protocol = grpc_client if target.protocol == "gRPC" else openai_client
     dialogues = read_dataset(Path(workload.dataset)) if workload.dataset else []
     async with protocol.connect(target.url, workload, target.api_key) as client:
         served = await client.describe(target.model)
@@ -117,6 +124,7 @@ async def run_load(
             workload, vocab_size, room=room, as_text=as_text, dialogues=dialogues
         )
         run = LoadRun(served=served, chips=chips, skipped_prompts=skipped, doubts=doubts)
+        run.chats, run.last_due = len(chats), chats[-1].due
         if workload.dataset:  # Hash the file now, since it may change during the run.
             run.dataset_sha256 = hashlib.sha256(Path(workload.dataset).read_bytes()).hexdigest()
             run.prompts_sha256 = digest_of(dialogues)
@@ -191,9 +199,8 @@ class _Sender:
             times = _token_times(stream, usage.output_tokens) - due  # [arrivals]
             end = stream.arrivals[-1] - due
             least = int(_TOKENS_A_WORD * len(str(turn.content).split())) if sent is None else sent
-            self.run.answers.append(
-                Answer(times[0], end, np.diff(times), usage, turn.output_len, sent, least)
-            )
+            answer = Answer(times[0], end, np.diff(times), usage, turn.output_len, sent, least)
+            self.run.answers.append(answer._replace(due=due - self._start))
             messages.append(LoadMessage("assistant", "".join(stream.texts)))
             due = self._ended()
 

@@ -26,9 +26,13 @@ _IDLE_SHARE, _IDLE_SECONDS, _IDLE_TRIES = 0.1, 0.25, 40
 def measure(target: Target, workload: Workload, price: float | None = None) -> LoadResult:
     with progress_bar(target.label or "Requests") as progress:
         run = uvloop.run(run_load(target, workload, progress, needs_chips=price is not None))
-    result = summarize(run, target, workload, price)
-    for cause, count in Counter(map(str, run.failures)).most_common(3):
-        log.warning("%d requests failed with %s", count, cause)
+    for cause, _ in Counter(map(str, run.failures)).most_common(3):
+        log.warning("requests failed with %s", cause)
+    return summarize(run, target, workload, price)
+
+
+def warned_of(result: LoadResult) -> LoadResult:
+    """Logs the doubts of a result. Those of a series of runs are shown once, below its table."""
     for doubt in result.doubts.values():
         log.warning("%s", doubt)
     return result
@@ -36,7 +40,7 @@ def measure(target: Target, workload: Workload, price: float | None = None) -> L
 
 def measure_in_full(target: Target, workload: Workload) -> LoadResult:
     """Like `measure`, but raises if a request failed or was short, or the run was interrupted."""
-    result = measure(target, workload)
+    result = warned_of(measure(target, workload))
     if result.cut_short:
         raise KeyboardInterrupt
     if result.failed:

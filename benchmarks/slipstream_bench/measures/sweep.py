@@ -11,6 +11,7 @@ import msgspec
 
 from slipstream_bench.load.generator import EARLIER_TURN
 from slipstream_bench.load.workload import Workload
+from slipstream_bench.results.pace import FELL_BEHIND
 from slipstream_bench.results.records import LoadResult
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ class Sweep:
 
     def passes(self, result: LoadResult) -> bool:
         good, sent = result.good_requests or 0, result.completed + result.failed
-        return good >= self.attainment * sent
+        # A backlog grows past any limit, if the run is long enough.
+        return good >= self.attainment * sent and FELL_BEHIND not in result.doubts
 
     def bounds(self, results: Sequence[LoadResult]) -> tuple[LoadResult | None, LoadResult | None]:
         """Returns the highest load that passed below the first failure, and that failure. The

@@ -16,6 +16,7 @@ from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.projection.simulation import Deployment, Simulated, Timing, simulate
 from slipstream_bench.results.doubts import BEATEN_ROOFLINE, doubts_of
 from slipstream_bench.results.figures import cost_of_a_million, latency_figures
+from slipstream_bench.results.pace import Pace, pace_doubts
 from slipstream_bench.results.records import (
     COST_MODEL,
     Outcome,
@@ -123,6 +124,9 @@ class Projector:
         projected = outcome(run)
         if not projected.latencies:
             doubts["no latencies"] = "the front ends would fall behind, so latencies are not known"
+        length = run.output_tokens // len(run.timings)
+        paces = (Pace(x.sent, x.ttft, x.tpot or 0, length) for x in run.timings)
+        doubts |= pace_doubts(load, len(chats), chats[-1].due, run.duration, paces)
         return Projection(
             label=self.label,
             model_id=self.model_id,

@@ -1,16 +1,26 @@
 """Sets of runs side by side: how their figures differ, and how their settings do."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import msgspec
 
 from slipstream_bench.reports.caveats import doubt_names, doubt_notes
 from slipstream_bench.reports.tables import Table, escape, flattened, median_of, number, ratio_text
-from slipstream_bench.reports.words import grouped, model_name, work_of, workload_text
+from slipstream_bench.reports.words import (
+    device_text,
+    grouped,
+    model_name,
+    precision_text,
+    work_of,
+    workload_text,
+)
 from slipstream_bench.results.doubts import why_not_comparable
 from slipstream_bench.results.ratios import ratio
 from slipstream_bench.results.records import LoadResult
 from slipstream_engine.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 Sides = Mapping[str, Sequence[LoadResult]]  # The first side is the baseline.
 
@@ -19,17 +29,27 @@ _FIGURES = {
     "First token, ms": "median_ttft_ms",
     "Per token, ms": "median_tpot_ms",
 }
-_SETTINGS = ("model_id", "chips", "server", "environment", "workload", "dataset_sha256")
+_SETTINGS = ("model_id", "protocol", "chips", "server", "environment", "workload", "dataset_sha256")
+# A difference in one of these changes what a ratio means, so it is spelled out above the figures.
+_ASPECTS: dict[str, Callable[[LoadResult], str]] = {
+    "model": model_name,
+    "workload": lambda run: workload_text(run.workload),
+    "protocol": lambda run: run.protocol or "a protocol that was not recorded",
+    "device": device_text,
+    "dtype": precision_text,
+}
+_SETTINGS_NAMED = 6
 
 
 def comparison(sides: Sides, *, paired: bool) -> str:
     """`paired` means that the sides' rounds were interleaved, so runs match by index."""
     first, *others = sides
     unlike = {x: cause for x in others if (cause := why_not_comparable(sides[x], sides[first]))}
+    differences = Table(_differing_settings(sides))
     parts = [
-        f"{model_name(sides[first][0])}: {workload_text(sides[first][0].workload)}",
-        Table(_figure_rows(sides, unlike, paired)).markdown(aligned=True),
+        *_heading(sides, [row[" Setting"] for row in differences.rows]),
         *(escape(f"There is no ratio of {x} to {first}, since {y}.") for x, y in unlike.items()),
+        Table(_figure_rows(sides, unlike, paired)).markdown(aligned=True),
     ]
     if len(unlike) < len(others) and min(map(len, sides.values())) < 2:
         parts.append("One run says nothing of the noise, so no difference can be shown.")
@@ -37,15 +57,44 @@ def comparison(sides: Sides, *, paired: bool) -> str:
         parts.append("These runs are not paired, so a machine's drift may pass for a difference.")
     named = (msgspec.structs.replace(x, label=name) for name, runs in sides.items() for x in runs)
     parts += (notes := doubt_notes(named))
-    if (differences := Table(_differing_settings(sides))).rows:
+    if differences.rows:
         parts += ["What differed:", differences.markdown(aligned=True)]
     elif not (unlike or notes):
         parts.append("Nothing differed in the recorded settings and environments.")
     return "\n\n".join(parts)
 
 
+def _heading(sides: Sides, settings: Sequence[str]) -> Iterator[str]:
+    """Says how the sides differ. The title has only what they share."""
+    told = {
+        aspect: {x: " and ".join(dict.fromkeys(map(text, runs))) for x, runs in sides.items()}
+        for aspect, text in _ASPECTS.items()
+    }
+    if differing := [x for x in told if len({*told[x].values()}) > 1]:
+        lines = (f"{x}: {'; '.join(filter(None, (told[y][x] for y in differing)))}" for x in sides)
+        yield f"The sides differ in {', '.join(differing)}:"
+        yield "\n".join(f"- {escape(line)}" for line in lines)
+    elif settings:
+        more = " and more" * (len(settings) > _SETTINGS_NAMED)
+        yield escape(f"The sides differ in {', '.join(settings[:_SETTINGS_NAMED])}{more}.")
+    if shared := [told[x][next(iter(sides))] for x in ("model", "workload") if x not in differing]:
+        yield escape(": ".join(shared))
+
+
+def _told_apart(runs: Sequence[LoadResult]) -> list[LoadResult]:
+    """Runs of one label with another model or protocol are no repeats, and share no median."""
+    labelled = []
+    for run in runs:
+        namesakes = [x for x in runs if x.label == run.label]
+        texts = [_ASPECTS[x] for x in ("model", "protocol")]
+        words = [text(run) for text in texts if len({*map(text, namesakes)}) > 1]
+        labelled.append(msgspec.structs.replace(run, label=", ".join([run.label, *words])))
+    return labelled
+
+
 def comparable(sources: Sides) -> list[Sides]:
     """Groups stored runs, which are keyed by their file or folder, into comparable sides."""
+    sources = {source: _told_apart(runs) for source, runs in sources.items()}
     labels = [{run.label for run in runs} for runs in sources.values()]
     # With two results of one recipe, each server is compared with its own earlier runs.
     by_label = len(labels) > 1 and all(each == labels[0] for each in labels)
@@ -60,14 +109,21 @@ def comparable(sources: Sides) -> list[Sides]:
     kinds = [{(run.label, work_of(run)) for run in runs} for runs in sources.values()]
     if all(len(own) == 1 for own in kinds):
         groups = [named]  # If their workloads are not the same, they are shown with no ratio.
-    found: list[Sides] = []
+    found, alone = list[Sides](), list[str]()
     for group in groups:
         sides = {x[0][0]: [run for _, run in x] for x in grouped(group, lambda x: x[0])}
         if by_label and len(labels[0]) > 1:
             sides = {f"{name}: {runs[0].label}": runs for name, runs in sides.items()}
-        found += [sides] * (len(sides) > 1)
+        if len(sides) > 1:
+            found.append(sides)
+        else:
+            alone.append(f"{next(iter(sides))} ({workload_text(group[0][1].workload)})")
     if not found:
         raise SetupError("nothing can be compared: no two servers or files ran the same workload")
+    if alone:
+        log.warning(
+            "no other side ran the workload of these, so they are left out: %s", "; ".join(alone)
+        )
     return found
 
 

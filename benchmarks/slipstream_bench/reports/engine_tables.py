@@ -108,6 +108,8 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
             "Device": x.hardware,
             "Engine": x.label,
             "Workload": workload_text(x.workload),
+            "Answers/s": x.workload.request_rate
+            and number(x.completed and x.completed * speed / x.total_output_tokens),
             "Output tokens/s": number(speed),
             "Per chip": number(speed / x.chips),
             **latency_cells(x.projected.latencies),

@@ -15,7 +15,13 @@ from slipstream_bench.reports.tables import (
     ratio_text,
     spread,
 )
-from slipstream_bench.reports.words import grouped, model_name, work_of, workload_text
+from slipstream_bench.reports.words import (
+    grouped,
+    model_name,
+    precision_text,
+    work_of,
+    workload_text,
+)
 from slipstream_bench.results.doubts import doubts_of, why_not_comparable
 from slipstream_bench.results.figures import total
 from slipstream_bench.results.ratios import ratio
@@ -34,15 +40,19 @@ _KINDS = ("mean", "median", "p90", "p99")
 def describe(results: Sequence[LoadResult]) -> str:
     """Formats the one result of `run`."""
     (result,) = results
+    load, offered = result.workload, result.workload.request_rate or 0
 
     def rate(tokens: float | None, per_chip: float | None) -> str:
         return (number(tokens) or known(None)) + f"   per chip {number(per_chip)}" * bool(per_chip)
 
     rows = {
-        "Server": f"{result.label}, {result.model_id}, chips: {known(result.chips)}",
-        "Workload": workload_text(result.workload),
+        "Server": f"{result.label}, {result.model_id}, chips: {known(result.chips)}, "
+        f"over {result.protocol}",
+        "Workload": workload_text(load),
         "Requests": f"{result.completed} done, {result.failed} failed, {result.duration:.1f} s"
         + " (partial: it was interrupted)" * result.cut_short,
+        "Requests/s": f"{number(result.request_throughput)} answered"
+        + f"   {offered:g}{' chats' * (load.turns > 1)} offered" * bool(offered),
         "Tokens": f"in {known(result.total_input_tokens)}   "
         f"cached {known(result.total_cached_tokens)}   out {result.total_output_tokens}",
         "Output tokens/s": rate(result.output_throughput, result.output_throughput_per_chip),
@@ -71,7 +81,14 @@ def load_table(results: Sequence[LoadResult], *, interleaved: bool = False) -> T
     """Has a row for each model, workload and server, with the median of its runs. Servers that ran
     `interleaved` are also compared with the first."""
     works = grouped(
-        results, lambda x: (x.recipe, x.model_id, work_of(x), x.dataset_sha256, x.cut_short)
+        results,
+        lambda x: (
+            x.recipe,
+            x.model_id,
+            work_of(x),
+            x.prompts_sha256 or x.dataset_sha256,
+            x.cut_short,
+        ),
     )
     none_cached = all(run.total_cached_tokens == 0 for run in results)
     hidden = {"Cached tokens": ""} if none_cached else {}
@@ -79,7 +96,9 @@ def load_table(results: Sequence[LoadResult], *, interleaved: bool = False) -> T
 
 
 def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str, object]]:
-    servers = grouped(results, lambda x: (x.label, x.chips, repr(x.server), repr(x.environment)))
+    servers = grouped(
+        results, lambda x: (x.label, x.chips, x.protocol, repr(x.server), repr(x.environment))
+    )
     baseline = [run.output_throughput for run in servers[0]]
     for runs in servers:
         first, speeds, against = runs[0], [run.output_throughput for run in runs], ""
@@ -93,8 +112,10 @@ def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str
             "Kind": MEASURED + ", partial" * any(run.partial for run in runs),
             "Model": model_name(first),
             "Workload": workload_text(first.workload),
-            "Server": first.label + _distinction(first, [each[0] for each in servers]),
+            "Server": _name(first) + _distinction(first, [each[0] for each in servers]),
             "Runs": len(runs),
+            "Answers/s": first.workload.request_rate
+            and number(median_of(run.request_throughput for run in runs)),
             "Output tokens/s (range)": spread(speeds),
             "Per chip": number(median_of(run.output_throughput_per_chip for run in runs)),
             "Against the first (95%)": against,
@@ -109,11 +130,19 @@ def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str
         }
 
 
+def _name(result: LoadResult) -> str:
+    """A peer's dtype may differ from one workload to the next, under one label."""
+    dtype = precision_text(result) if "flags" in result.server else ""
+    return result.label + f", {dtype}" * (dtype not in result.label)
+
+
 def _distinction(own: LoadResult, servers: Sequence[LoadResult]) -> str:
     """Returns the first setting in which a server differs from others with the same label."""
 
     def settings(result: LoadResult) -> dict[str, object]:
-        return flattened(result.server | {"client": msgspec.to_builtins(result.environment)})
+        client = msgspec.to_builtins(result.environment)
+        over = {"over": result.protocol or "an unknown protocol"}
+        return flattened(over | result.server | {"client": client})
 
     others = [settings(x) for x in servers if x is not own and x.label == own.label]
     differing = (

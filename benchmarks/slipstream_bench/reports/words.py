@@ -1,5 +1,6 @@
 """Short descriptions of workloads, machines and settings."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
@@ -34,17 +35,25 @@ def model_name(result: Record) -> str:
 
 
 def workload_text(load: Workload) -> str:
-    pace = [f"{load.request_rate:g} a second"] if load.request_rate else []
-    if clients := load.max_concurrency:
+    pace = [f"{load.request_rate:g} a second offered"] if load.request_rate else []
+    if clients := min(load.max_concurrency or 0, load.num_prompts):  # Any others have no work.
         pace.append(f"{clients:,} client{'s' * (clients > 1)}")
     words = [
         f"{load.num_prompts:,} prompt{'s' * (load.num_prompts > 1)}",
         *(pace or ["all at once"]),
+        request_text(load),
+    ]
+    return "for each chip: " * load.per_chip + ", ".join(words)
+
+
+def request_text(load: Workload) -> str:
+    """Describes a workload's requests, without their number or pace."""
+    words = [
         *shape_texts(load),
         "chat" * (load.api == "chat"),
         sampling_text(**load.sampling_settings) * bool(load.temperature or load.repetition_penalty),
     ]
-    return "for each chip: " * load.per_chip + ", ".join(filter(None, words))
+    return ", ".join(filter(None, words))
 
 
 def shape_texts(load: Workload) -> list[str]:
@@ -75,6 +84,32 @@ def machine_text(machine: MachineSpec) -> str:
     if machine.memory_bytes:
         words += f" and {format_bytes(machine.memory_bytes)}"
     return f"{machine.chips} x {machine.chip}, with {words}" if machine.chip else words
+
+
+def device_text(result: Record) -> str:
+    """Names the server's device. Our own machine is that only for a server that we started."""
+    facts = result.server
+    machine = msgspec.to_builtins(result.environment.machine) if "flags" in facts else {}
+    machine = facts.get("environment", {}).get("machine", machine)
+    if facts.get("platform", "cpu") not in ("cpu", "none"):
+        return f"{facts.get('chips', 1)} x {facts.get('device', facts['platform'])}"
+    if "processor" in machine:
+        return f"{machine.get('cores')} cores of {machine['processor']}"
+    return str(facts.get("device", "a device that the server does not name"))
+
+
+def precision_text(result: Record) -> str:
+    """Names a server's number formats, as it reports them or as a peer was started with."""
+    facts = result.server
+    if "flags" in facts:
+        given = re.findall(r"--(?:dtype|quantization) (\S+)", facts["flags"])
+        return " ".join(given) or str(facts.get("dtype", ""))
+    dtype, quantization = facts.get("dtype"), facts.get("quantization", "none")
+    if dtype is None:
+        return "dtype not reported"
+    cache = facts.get("kv_cache_dtype", dtype)
+    weights = dtype if quantization == "none" else f"{quantization} weights"
+    return f"{weights}, {cache} cache" if quantization != "none" or cache != dtype else str(dtype)
 
 
 def dtype_text(quantization: str | None, kv_cache_dtype: str | None) -> str:

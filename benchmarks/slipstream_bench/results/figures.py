@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from slipstream_bench.load.generator import Answer, LoadRun, Target
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results import doubts
+from slipstream_bench.results.pace import Pace, pace_doubts
 from slipstream_bench.results.records import LoadResult, public_name, public_workload
 
 _LATE_SHARE = 0.1  # Sending may take this share of the time to first token without a doubt.
@@ -39,6 +40,7 @@ def summarize(
         label=target.label or run.served.owner,
         model_id=public_name(run.served.model_id),
         chips=run.chips,
+        protocol=target.protocol,
         server=run.served.facts | target.facts,
         workload=public_workload(workload),
         dataset_sha256=run.dataset_sha256,
@@ -95,6 +97,11 @@ def _doubts(run: LoadRun, result: LoadResult) -> Iterator[tuple[str, str]]:
     """Yields the doubts that cannot be derived from the result's totals."""
     answers = run.answers
     yield from doubts.cache_doubt(result, sum(x.usage.cached_tokens or 0 for x in answers)).items()
+    if not run.cut_short:
+        paces = (Pace(x.due, x.first_token, _per_token(x), x.usage.output_tokens) for x in answers)
+        yield from pace_doubts(
+            result.workload, run.chats, run.last_due, run.duration, paces
+        ).items()
     if result.total_input_tokens is None:
         yield doubts.UNVERIFIED, "the server does not count prompts, and may have cut long ones"
     elif any(not x.usage.prompt_tokens for x in answers):

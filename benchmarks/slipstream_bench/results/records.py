@@ -50,6 +50,7 @@ class LoadResult(Record, frozen=True, kw_only=True, tag="load"):
     """Keys take the names that `vllm bench serve` gives them. None stands for not known."""
 
     chips: int | None = None
+    protocol: Literal["HTTP", "gRPC"] | None = None
     workload_name: str | None = None
     workload: Workload
     dataset_sha256: str | None = None  # Of the file.

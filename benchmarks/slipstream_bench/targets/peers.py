@@ -34,7 +34,7 @@ def _llama_cpp(model: str, gguf: str, folder: Path) -> Launch:
     weights = _built(folder / f"llama.cpp/{Path(model).name}-{gguf}.gguf")
     version = _built(folder / "llama.cpp/version").read_text().strip()
     command = [program, "--model", weights, "--alias", model, "--threads", host.usable_cores()]
-    return Launch(list(map(str, command)), facts={"version": f"llama.cpp {version}"})
+    return Launch(list(map(str, command)), facts={"version": f"llama.cpp {version}", "dtype": gguf})
 
 
 def _vllm(model: str, folder: Path) -> Launch:
@@ -49,7 +49,7 @@ def _vllm(model: str, folder: Path) -> Launch:
     return Launch(
         [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", model],
         {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": threads},
-        {"version": " with ".join(sorted(versions, reverse=True))},
+        {"version": " with ".join(sorted(versions, reverse=True)), "dtype": "the model's dtype"},
         MODEL_CREDENTIALS,
     )
 

@@ -11,6 +11,8 @@ from slipstream_bench.results.ratios import ratio
 from slipstream_bench.targets import commits
 from slipstream_engine.errors import SetupError
 from tests.bench.support import at_once, call, made_up, mock, workload, write_results
+from tests.support import live
+from tests.support.fake_executor import FakeExecutor, limits
 
 
 @pytest.mark.parametrize("paired", [True, False])
@@ -42,6 +44,7 @@ def test_stored_results_with_what_differed(tmp_path):
     )
     shown = call("compare", tmp_path / "a.json", tmp_path / "b.json")
     assert "0.90 (0.87-0.93), slower" in shown and "1.00 (1.00-1.00), no difference shown" in shown
+    assert shown.startswith("The sides differ in server.kernels.")
     assert shown.splitlines()[-1].replace(" ", "") == "|server.kernels|avx2|other|"
 
 
@@ -92,3 +95,35 @@ def test_a_commit_is_served_from_its_own_code(tmp_path, monkeypatch):
             folder = variables["PYTHONPATH"].split(":")[-1]
             assert (tmp_path / folder / "slipstream_server/__main__.py").read_text() == content
     assert commits.is_commit("HEAD") and not commits.is_commit("--help")
+
+
+@pytest.mark.parametrize(
+    ("changes", "aspect", "said"),
+    [
+        ({"workload": workload(input_len=999)}, "workload", "999/100"),
+        ({"model_id": "larger"}, "model", "larger"),
+        ({"server": {"dtype": "float32"}}, "dtype", "float32"),
+        ({"server": {"platform": "tpu", "device": "v5e", "chips": 8}}, "device", "8 x v5e"),
+    ],
+)
+def test_a_difference_is_said_before_any_figure(changes, aspect, said):
+    sides = {"a": [made_up(server={})], "b": [made_up(**{"server": {}} | changes)]}
+    above = comparison(sides, paired=False).partition("|")[0]
+    assert above.startswith(f"The sides differ in {aspect}:") and said in above
+
+
+def test_http_and_grpc_are_told_apart(tmp_path, tiny_folder):
+    with live.in_thread(tiny_folder, FakeExecutor(limits())) as server:
+        for name, url in (("a", server.url), ("b", f"grpc://{server.grpc_address}")):
+            load = "--input-len", 4, "--output-len", 2, "--num-prompts", 1
+            call("run", "--base-url", url, *load, "--out", tmp_path / f"{name}.json")
+    for sides in ([tmp_path / "a.json", tmp_path / "b.json"], [tmp_path]):
+        shown = call("compare", *sides)
+        assert shown.startswith("The sides differ in protocol:") and "Nothing differed" not in shown
+    assert "(over gRPC)" in call("report", tmp_path)
+
+
+def test_runs_that_have_no_counterpart_are_named(caplog):
+    runs = [made_up(workload=workload(input_len=n)) for n in (1, 777)]
+    assert len(comparable({"old": runs, "new": runs[:1]})) == 1
+    assert "left out: old (1 prompt, all at once, 777/100)" in caplog.text

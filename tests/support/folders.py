@@ -1,8 +1,10 @@
 """Changed copies of the families' folders, and refusals of them."""
 
+import contextlib
 import json
 import os
 import re
+import resource
 import shutil
 
 import pytest
@@ -49,3 +51,14 @@ def tune_in_place(file):
         opened.seek(-1, os.SEEK_END)
         opened.write(bytes([last ^ 0x80]))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Stands in for a full disk, in this process and its children."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

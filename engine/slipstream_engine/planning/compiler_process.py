@@ -1,5 +1,6 @@
 """Runs the TPU compiler in a subprocess, so that no other process loads libtpu without chips."""
 
+import contextlib
 import fcntl
 import importlib.metadata
 import importlib.util
@@ -60,16 +61,15 @@ def compiler_name() -> str:
 
 def ask(program: str, job: Job) -> Any:
     """Runs a module that calls `answer_with`, and returns its answer or raises its SetupError."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        (host.cache_folder("tpu") / "lock").open("w") as lock,
-    ):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         # libtpu refuses to load in a second process, so a second compile waits for the lock.
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.info("Waiting for another process to finish with the TPU compiler")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # A lone compile works without a cache folder.
+            lock = stack.enter_context((host.cache_folder("tpu") / "lock").open("w"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info("Waiting for another process to finish with the TPU compiler")
+                fcntl.flock(lock, fcntl.LOCK_EX)
         answer = Path(folder) / "answer"
         run = subprocess.run(
             [sys.executable, "-P", "-m", program, str(answer)],

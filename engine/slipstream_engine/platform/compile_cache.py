@@ -2,16 +2,27 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import logging
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import jax
+from jax._src import compilation_cache
 
+from slipstream_engine.errors import first_line
 from slipstream_engine.platform import host
 from slipstream_engine.platform.progress import waiting_for
 
 log = logging.getLogger(__name__)
+
+# JAX writes an entry in place and never replaces one, so an entry that a full disk or a kill cut
+# short would stay for good. It has no public hook for this, so we wrap these two functions.
+_jax_read: Any = compilation_cache.get_executable_and_time
+_jax_write: Any = compilation_cache.put_executable_and_time
+_NOT_KEPT = "Compiled programs will not be kept ({}). Set XDG_CACHE_HOME."
 
 
 def configure(*, enabled: bool) -> None:
@@ -20,11 +31,41 @@ def configure(*, enabled: bool) -> None:
         try:
             jax.config.update("jax_compilation_cache_dir", str(host.cache_folder("xla")))
         except OSError as error:
-            log.warning("Compiled programs will not be kept (%s). Set XDG_CACHE_HOME.", error)
+            _warn_once(_NOT_KEPT.format(error))
+    compilation_cache.get_executable_and_time = _read
+    compilation_cache.put_executable_and_time = _write
     # Our programs are many and quick, and JAX's default keeps only the slow ones.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # A Pallas kernel would carry its source's path into the key, and each deploy has a new folder.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def _read(cache_key: str, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return _jax_read(cache_key, *arguments, **keywords)
+    except Exception as error:  # The decompressor and XLA each have their own errors.
+        log.debug("Cannot read %s: %s", cache_key, first_line(error))
+        _delete(cache_key)
+        _warn_once("A program in the compile cache cannot be read, so it is compiled again.")
+        return None, None
+
+
+def _write(cache_key: str, *arguments: Any, **keywords: Any) -> None:
+    try:
+        _jax_write(cache_key, *arguments, **keywords)
+    except OSError as error:
+        _delete(cache_key)
+        _warn_once(_NOT_KEPT.format(error.strerror or error))
+
+
+def _delete(cache_key: str) -> None:
+    with contextlib.suppress(OSError):
+        Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache").unlink()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 @contextlib.contextmanager

@@ -38,7 +38,8 @@ def find_secret(given: str | None, hosts: HostOptions) -> bytes:
         path = host.cache_folder("slices") / "secret"
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # The hosts may all start at once.
-            if not (secret := file.read()):
+            if len(secret := file.read()) != 2 * _BYTES:  # It is new, or a full disk cut it short.
+                file.truncate(file.seek(0))
                 file.write(secret := secrets.token_hex(_BYTES).encode())
     except OSError as error:
         raise SetupError(f"cannot keep a secret for the slice ({error}); {REMEDY}") from error

@@ -48,6 +48,7 @@ def test_the_fastest_runnable_variant_comes_first(monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+@pytest.mark.skipif("avx512-vnni" in build.runnable_variants(), reason="other tests run it")
 @pytest.mark.slow
-def test_the_vnni_variant_compiles_whether_or_not_it_can_run_here():
-    assert b"slipstream_linear" in build.build("avx512-vnni").read_bytes()
+def test_the_vnni_variant_compiles_where_it_cannot_run():
+    assert b"slipstream_linear" in build.compile_library("avx512-vnni")

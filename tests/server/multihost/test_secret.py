@@ -135,6 +135,8 @@ def test_hosts_on_one_machine_share_a_secret_that_other_users_cannot_read(tmp_pa
         (shared,) = set(pool.map(lambda hosts: find_secret(None, hosts), places))
     (file,) = tmp_path.rglob("secret")
     assert len(shared) >= 32 and file.stat().st_mode & 0o777 == 0o600
+    file.write_bytes(shared[:1])  # As a full disk may leave it.
+    assert len(find_secret(None, HostOptions())) == len(shared) == len(file.read_bytes())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
     assert find_secret(None, HostOptions()) != shared
 

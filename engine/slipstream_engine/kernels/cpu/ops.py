@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
-from slipstream_engine.kernels.cpu.build import build
+from slipstream_engine.kernels.cpu.build import load_library
 from slipstream_engine.kernels.interface import (
     GatedActivation,
     Matrix,
@@ -170,11 +170,7 @@ def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKer
 
 @functools.cache
 def _register(variant: str) -> ctypes.CDLL:
-    path = build(variant)
-    try:
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise SetupError(f"the CPU kernels do not load ({error}); delete {path}") from error
+    library = load_library(variant)
     for kernel in ("allocate", "attention", "linear"):
         handler = jax.ffi.pycapsule(getattr(library, f"slipstream_{kernel}"))
         jax.ffi.register_ffi_target(_target(variant, kernel), handler, platform="cpu")

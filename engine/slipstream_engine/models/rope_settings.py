@@ -1,6 +1,9 @@
 """RoPE's frequencies, from the settings in a config.json."""
 
 import dataclasses
+import difflib
+import functools
+import logging
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -11,6 +14,8 @@ from numpy.typing import NDArray
 
 from slipstream_engine.models.config import Rope
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 LARGEST = float(np.finfo(np.float32).max)  # A bound also refuses NaN, which JSON files do hold.
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=LARGEST)]
@@ -18,7 +23,6 @@ _Finite = Annotated[float, msgspec.Meta(ge=-LARGEST, le=LARGEST)]
 _Frequencies = NDArray[np.float64]  # [rotated pairs]
 
 
-# An unknown key here would almost surely change the output.
 class _Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     rope_type: str
     rope_theta: Annotated[float, msgspec.Meta(gt=1, le=LARGEST)]
@@ -45,6 +49,11 @@ _READ_BY = {
     **dict.fromkeys(("beta_fast", "beta_slow", "mscale", "mscale_all_dim"), ("yarn",)),
     **dict.fromkeys(("short_factor", "long_factor"), ("longrope",)),
 }
+# These belong to other architectures, whose own code applies them.
+_UNSUPPORTED = (
+    *("mrope_section", "mrope_interleaved", "xdrope_section", "interleaved", "alpha"),
+    *("long_mscale", "short_mscale", "llama_4_scaling_beta"),
+)
 
 
 def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tuple[Rope, int]:
@@ -59,6 +68,8 @@ def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tupl
         raise ValueError(
             f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}"
         )
+    ignored = sorted(filter(_is_ignored, given))
+    given = {key: value for key, value in given.items() if key not in ignored}
     try:
         settings = msgspec.convert(defaults | given, _Settings)
     except msgspec.ValidationError as error:
@@ -78,7 +89,20 @@ def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tupl
     rope = _SCALINGS[kind](settings, plain)
     if kind == "yarn":  # Qwen's users turn it on, and leave max_position_embeddings as it was.
         max_positions = max(max_positions, int(original * _needed(settings.factor, "factor")))
+    if ignored:
+        _note_ignored(", ".join(map(repr, ignored)))
     return rope, max_positions
+
+
+def _is_ignored(key: str) -> bool:
+    """transformers passes over a key that it does not know. A near miss of one is a mistake."""
+    known = (*_Settings.__struct_fields__, "type", *_UNSUPPORTED)
+    return not difflib.get_close_matches(key, known, cutoff=0.85)
+
+
+@functools.cache
+def _note_ignored(keys: str) -> None:
+    log.warning("Ignoring %s in the config's RoPE settings, as transformers does.", keys)
 
 
 def _unscaled(settings: _Settings, frequencies: _Frequencies) -> Rope:

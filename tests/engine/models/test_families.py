@@ -93,6 +93,14 @@ def test_yarn_added_by_hand_extends_the_context(tmp_path):
     assert read_config(copy_of("qwen3", tmp_path, rope_scaling=yarn)).max_positions == 512
 
 
+@pytest.mark.parametrize("key", ["attn_factor", "extrapolation_factor"])
+def test_a_rope_key_that_transformers_ignores_is_ignored_aloud(tmp_path, caplog, key):
+    yarn = config_json("qwen2")["rope_parameters"] | {key: 0.878}
+    folder = copy_of("qwen2", tmp_path, rope_parameters=yarn)
+    assert read_config(folder) == read_config(FAMILIES / "qwen2")
+    assert f"Ignoring {key!r}" in caplog.text
+
+
 def test_rope_scaling_added_by_hand_keeps_the_share_of_a_head_that_turns(tmp_path):
     folder = copy_of("phi3-partial", tmp_path, drop=["partial_rotary_factor"], rope_scaling=LINEAR)
     assert len(read_config(folder).attention[0].rope.frequencies) == 3
@@ -136,6 +144,7 @@ TWO_THRESHOLDS = {
         ("mistral", {"rope_scaling": {"type": "dynamic"}}, "RoPE scaling 'dynamic'"),
         ("mistral", {"rope_scaling": {"factor": 8}}, "a factor, and no rope_type"),
         ("mistral", {"rope_scaling": {"type": "linear"}}, "needs a factor"),
+        ("mistral", {"rope_scaling": LINEAR | {"rope_thetta": 9}}, "unknown field `rope_thetta`"),
         ("mistral", {"rope_scaling": {"mrope_section": [2, 2]}}, "unknown field `mrope_section`"),
         ("mistral", {"quantization_config": {"quant_method": "awq"}}, "another format (awq)"),
         ("qwen2", {"layer_types": ["full_attention"]}, "1 entries for 2 layers"),

@@ -17,14 +17,15 @@ PAGE = 50  # Small, so that listing a checkpoint takes several pages.
 
 
 @contextlib.contextmanager
-def serve_bucket(folder, before_change=lambda: None):
+def serve_bucket(folder, before_change=lambda: None, before_upload=lambda: None):
     """Serve folder/BUCKET/PATH as gs://BUCKET/PATH, and yield a client's environment.
 
     Give it to a child process: tensorstore settles on its credentials once per process.
     `before_change` is called before each upload and deletion, and may give a reason to refuse it.
+    `before_upload` may delay an upload, while other requests go on.
     """
     with Server(Path(folder)) as server:
-        server.before_change = before_change
+        server.before_change, server.before_upload = before_change, before_upload
         thread = threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True)
         thread.start()
         address = f"127.0.0.1:{server.server_port}"
@@ -83,6 +84,8 @@ class Handler(BaseHTTPRequestHandler):
         upload = self.rfile.read(length)
         if len(upload) < length:
             raise ConnectionError("An upload that was cut short stores nothing.")
+        if upload:
+            self.server.before_upload()
         with self.server.lock:
             status, body, headers = self.answer(upload)
         if isinstance(body, dict):

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import json
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from numpy.typing import NDArray
 
+from slipstream_engine.checkpoints import bucket
 from slipstream_engine.checkpoints.tensors import StoredArray
 from slipstream_engine.errors import SetupError
 
@@ -30,33 +30,34 @@ class Store:
         # Not a file:// URL, in which a % or a # would mean something.
         on_disk = {"driver": "file", "path": os.path.join(os.path.abspath(location), "")}
         self._spec = f"{self.location}/" if in_bucket(location) else on_disk
+        self._context = tensorstore.Context(bucket.CONTEXT)
         with self._errors("open"):
-            self._files = tensorstore.KvStore.open(self._spec).result()
+            self._files = self._open(self._spec)
 
     def read(self, name: str) -> bytes | None:
         with self._errors("read", name):
-            found = self._files.read(name).result()
+            found = self._result(self._files.read(name))
         return found.value if found.state == "value" else None
 
     def write(self, name: str, content: bytes) -> None:
         with self._errors("write", name):
-            self._files.write(name, content).result()
+            self._result(self._files.write(name, content))
 
     def delete(self, name: str) -> None:
         with self._errors("delete", name):
-            self._files.write(name, None).result()
+            self._result(self._files.write(name, None))
 
     def names(self) -> list[str]:
         """Lists files recursively. A bucket that denies access seems empty, so `read` first."""
         with self._errors("list"):
-            return sorted(key.decode() for key in self._files.list().result())
+            return sorted(key.decode() for key in self._result(self._files.list()))
 
     def generations(self) -> dict[str, bytes]:
         """Each file's generation, which every write to the file changes."""
         names = self.names()
         with self._errors("list"):
             asked = {name: self._files.read(name, byte_range=slice(0, 0)) for name in names}
-            return {name: future.result().stamp.generation for name, future in asked.items()}
+            return {name: self._result(x).stamp.generation for name, x in asked.items()}
 
     def is_orbax(self) -> bool:
         return any(self.read(name) is not None for name in ORBAX_FILES)
@@ -69,21 +70,21 @@ class Store:
         with self._errors("read"):
             base = self._files
             if self.read("manifest.ocdbt") is not None:
-                base = self._library.KvStore.open({"driver": "ocdbt", "base": self._spec}).result()
+                base = self._open({"driver": "ocdbt", "base": self._spec})
             # Older versions of Orbax omitted chunks of zeros. Otherwise a missing chunk is damage.
             metadata = json.loads(self.read("_METADATA") or "{}")
             if not isinstance(metadata, dict):
                 raise ValueError("_METADATA is not a JSON object")
             gaps_are_zeros = not metadata.get("store_array_data_equal_to_fill_value")
             opening = {}
-            for key in sorted(base.list().result()):
+            for key in sorted(self._result(base.list())):
                 name, _, file = key.decode().rpartition("/")
                 if driver := _DRIVERS.get(file):
                     # Zarr 2, as Orbax sets it up, has no fill value and so never had gaps.
                     fills = gaps_are_zeros and driver == "zarr3"
                     spec = {"driver": driver, "fill_missing_data_reads": fills}
                     opening[name] = self._library.open(spec, kvstore=base / f"{name}/", read=True)
-            opened = {name: future.result() for name, future in opening.items()}
+            opened = {name: self._result(future) for name, future in opening.items()}
         return [
             StoredArray(
                 name=name.replace(".", "/"),
@@ -97,14 +98,21 @@ class Store:
 
     def _read_array(self, name: str, array: Any) -> NDArray[Any]:
         with self._errors("read", name):
-            found: NDArray[Any] = array.read().result()
+            found: NDArray[Any] = self._result(array.read())
         return found
+
+    def _open(self, spec: object) -> Any:
+        return self._result(self._library.KvStore.open(spec, context=self._context))
+
+    def _result(self, future: Any) -> Any:
+        if in_bucket(self.location):
+            return bucket.result_of(future, self.location)
+        return future.result()
 
     @contextlib.contextmanager
     def _errors(self, verb: str, name: str = "") -> Iterator[None]:
         try:
             yield
         except ValueError as error:  # TensorStore raises nothing else.
-            cause = re.split(r" \[(?:source locations|tensorstore)", str(error))[0]
             where = f"{name} in {self.location}" if name else self.location
-            raise SetupError(f"cannot {verb} {where}: {cause}") from error
+            raise SetupError(f"cannot {verb} {where}: {bucket.cause_of(error)}") from error

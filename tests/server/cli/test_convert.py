@@ -21,7 +21,7 @@ from tests.reference import FAMILIES, from_transformers
 from tests.server.text.tokenizers.test_sentencepiece import LLAMA
 from tests.support import live, tiny_model
 from tests.support.bucket import serve_bucket
-from tests.support.folders import tensors_of
+from tests.support.folders import files_limited_to, tensors_of
 from tests.support.orbax_trees import write_maxtext
 
 TINY = from_transformers()["tiny"]
@@ -110,6 +110,17 @@ def test_a_signal_leaves_nothing_that_looks_whole(tmp_path, number):
         assert "Traceback" not in process.stderr.read()
     assert process.returncode != 0 and not list(tmp_path.rglob("slipstream.json"))
     assert len(os.listdir(tmp_path)) == (number == signal.SIGKILL) and not out.exists()
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_named_in_one_line(tiny_folder, tmp_path):
+    with files_limited_to(10_000):
+        done = live.command(
+            "convert", tiny_folder, "--out", tmp_path / "out", PYTHONDONTWRITEBYTECODE="1"
+        )
+    (line,) = [x for x in done.stderr.splitlines() if "Loading weights" not in x]
+    assert f"error: cannot write {tmp_path}/out: File too large; make room" in line
+    assert done.returncode == 1 and not list(tmp_path.iterdir())
 
 
 def test_the_tokenizer_and_the_inputs_are_not_lost(tiny_folder, tmp_path):

@@ -7,6 +7,8 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from huggingface_hub import constants
+
 NAME, TOKEN = "org/gated", "hf_stand_in"
 
 
@@ -15,17 +17,21 @@ def sha1(content):
 
 
 @contextlib.contextmanager
-def serve_hub(branches, lags=False):
+def serve_hub(branches, lags=False, refusals=None):
     """`branches` gives the folder of each. Yields the address, and a list of the files sent.
 
     One that lags is a mirror whose branches name commits that it has not copied yet.
     A branch moves when the caller gives it another branch's folder.
+    `refusals` maps a part of a path to the status and headers that it gets.
     """
     folders, sent = {sha1(bytes(folder)): folder for folder in branches.values()}, []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0]
+            for part, refusal in (refusals or {}).items():
+                if part in path:
+                    return self.reply(*refusal)
             if match := re.fullmatch(rf"/api/models/{NAME}/revision/(\w+)", path):
                 if match[1] not in branches:
                     return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -74,3 +80,13 @@ def serve_hub(branches, lags=False):
             yield f"http://127.0.0.1:{server.server_port}", sent
         finally:
             server.shutdown()
+
+
+def use_hub(address, monkeypatch):
+    """Points this process's client at a stand-in."""
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")

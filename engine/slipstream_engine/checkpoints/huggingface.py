@@ -1,6 +1,7 @@
 """Hugging Face's layout, in safetensors files."""
 
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,9 @@ from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.models.config import ModelConfig, plain_name, role_of
 from slipstream_engine.models.folder import read_json
 
+log = logging.getLogger(__name__)
+
+SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -37,7 +41,7 @@ _VISION = tuple(
 
 
 def weight_files(folder: Path) -> list[str]:
-    return sorted(set(_index(folder).values())) or ["model.safetensors"]
+    return sorted(set(_index(folder).values())) or [SINGLE]
 
 
 def read_huggingface(
@@ -96,10 +100,24 @@ def _text_name(name: str) -> str:
 
 
 def _index(folder: Path) -> dict[str, str]:
-    """Maps each tensor to its file. The map is empty for a model in one file."""
-    path = folder / INDEX
-    if not path.exists():
+    """Maps each tensor to its file. The map is empty for a model in one file.
+
+    Saving a model over an earlier one can leave that one's index. So a whole model.safetensors
+    comes first, as in transformers.
+    """
+    path, has_single = folder / INDEX, (folder / SINGLE).is_file()
+    if not path.exists() or (has_single and not path.stat().st_size):
         return {}
+    file_of = _read_index(path)
+    if not has_single or SINGLE in file_of.values():
+        return file_of
+    if not any((folder / name).is_file() for name in set(file_of.values())):
+        return {}
+    lacking = file_of.keys() - set(_open(folder / SINGLE).keys())
+    return {} if all(x.endswith(("lm_head.weight", "inv_freq")) for x in lacking) else file_of
+
+
+def _read_index(path: Path) -> dict[str, str]:
     file_of = read_json(path).get("weight_map")
     if not isinstance(file_of, dict) or set(map(type, file_of.values())) != {str}:
         raise SetupError(f"{path} needs a weight_map from tensor names to file names")
@@ -112,6 +130,8 @@ def _index(folder: Path) -> dict[str, str]:
 def _stored_arrays(folder: Path) -> list[StoredArray]:
     """Lists arrays in file order, because a mounted bucket is far faster at sequential reads."""
     file_of, stored = _index(folder), []
+    if not file_of and (folder / INDEX).exists():
+        log.warning("Reading %s, and not the files that %s names", folder / SINGLE, INDEX)
     for path in (folder / name for name in weight_files(folder)):
         file = _open(path)
         for name in file.offset_keys():

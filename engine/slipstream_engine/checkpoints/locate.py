@@ -1,12 +1,17 @@
 """Resolves a model's name to the locations of its config, tokenizer and weights."""
 
+import atexit
+import contextlib
 import dataclasses
 import hashlib
 import os
+import shutil
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from huggingface_hub import is_offline_mode
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from slipstream_engine.checkpoints import converted, hub, huggingface
@@ -21,6 +26,7 @@ from slipstream_engine.models.folder import (
     TOKENIZERS,
     config_file,
     presets,
+    read_json,
     text_files,
     tokenizer_file,
 )
@@ -74,11 +80,8 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
         )
     seeks_tokenizer = not (options.tokenizer or options.skip_tokenizer_init)
     found = _find(name, options.revision, tokenizer=seeks_tokenizer)
-    if found.format == "huggingface" and (found.config / ADAPTER).is_file():
-        raise SetupError(
-            f"{name} has an {ADAPTER}, and adapters cannot be applied. Merge it into the weights "
-            "with PEFT's merge_and_unload(), or take that file away to serve the base model"
-        )
+    if found.format == "huggingface":
+        _refuse_an_adapter(found)
     if options.revision and not found.on_hub:
         raise SetupError(f"--revision is for a model on the hub, and {name} is not one")
     if options.rope_order != "auto" and found.format != "orbax":
@@ -135,6 +138,14 @@ def weight_locations(checkpoint: Checkpoint) -> list[str]:
     return [checkpoint.weights + "/weights" * (checkpoint.format == "converted")]
 
 
+def weights_on_hub(checkpoint: Checkpoint) -> list[str]:
+    """The files to download. An index may be stale, so model.safetensors comes first."""
+    folder = Path(checkpoint.weights)
+    files = huggingface.weight_files(folder)
+    has_single = huggingface.SINGLE in hub.listed_files(checkpoint.name, folder)
+    return [huggingface.SINGLE] if has_single and huggingface.SINGLE not in files else files
+
+
 def fetch_weights(checkpoint: Checkpoint) -> None:
     name, folder = checkpoint.name, Path(checkpoint.weights)
     if checkpoint.format == "config":
@@ -146,12 +157,17 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
         return
     files = huggingface.weight_files(folder)
     if checkpoint.on_hub and not all((folder / file).is_file() for file in files):
-        hub.download(name, files, revision=folder.name)  # The commit that gave the config.
+        # The folder is named for the commit that gave the config.
+        hub.download(name, weights_on_hub(checkpoint), revision=folder.name)
+        files = huggingface.weight_files(folder)
     if missing := [file for file in files if not (folder / file).is_file()]:
-        raise SetupError(f"{name} has no {missing[0]}{_why_missing(folder)}")
+        raise SetupError(f"{name} has no {missing[0]}{_why_missing(checkpoint)}")
 
 
-def _why_missing(folder: Path) -> str:
+def _why_missing(checkpoint: Checkpoint) -> str:
+    folder = Path(checkpoint.weights)
+    if checkpoint.on_hub and is_offline_mode():
+        return " in the cache, and HF_HUB_OFFLINE is set; unset it to download the weights"
     if (folder / huggingface.INDEX).exists():
         return f", which its {huggingface.INDEX} names"
     if any(folder.glob("*.safetensors")):
@@ -246,9 +262,13 @@ def _local_path(name: str) -> Path | None:
 
 
 def _from_hub(name: str, revision: str | None, files: tuple[str, ...], *, tokenizer: bool) -> Path:
+    def is_enough(folder: Path) -> bool:
+        has_config = not files or config_file(folder).is_file()
+        return has_config and not (tokenizer and tokenizer_file(folder) is None)
+
     with disable_progress_bars():
         wanted = (*files, *BESIDE_TOKENIZER, *(TOKENIZERS[:1] if tokenizer else ()))
-        folder = hub.download(name, wanted, revision)
+        folder = hub.download(name, wanted, revision, is_enough)
         if tokenizer and not tokenizer_file(folder):
             hub.download(name, TOKENIZERS[1:], folder.name)
     return folder
@@ -261,16 +281,42 @@ def _small_files(location: str, names: tuple[str, ...] = (*CONFIG_FILES, *_TEXT_
     store = Store(location)
     files = {name: content for name in names if (content := store.read(name)) is not None}
     key = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
-    try:
-        folder = host.cache_folder("bucket") / key
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
+    with contextlib.suppress(OSError, SetupError):
+        return _filled(host.cache_folder("bucket") / key, files)
+    try:  # The cache is full or read-only. The copies are needed until this process ends.
+        atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="slipstream-"), True)
+        return _filled(Path(folder), files)
+    except (OSError, SetupError) as error:
         raise SetupError(
             f"cannot keep the files of {location} ({error}); set XDG_CACHE_HOME"
         ) from error
+
+
+def _filled(folder: Path, files: dict[str, bytes]) -> Path:
+    folder.mkdir(exist_ok=True)
+    store = Store(str(folder))
     for name, content in files.items():
-        Store(str(folder)).write(name, content)  # The write is atomic.
+        if store.read(name) != content:
+            store.write(name, content)  # The write is atomic.
     return folder
+
+
+def _refuse_an_adapter(found: Checkpoint) -> None:
+    folder = found.config
+    listed = hub.listed_files(found.name, folder) if found.on_hub else ()
+    if not (ADAPTER in listed or (folder / ADAPTER).is_file()):
+        return
+    if not config_file(folder).is_file():
+        base = read_json(folder / ADAPTER, optional=True).get("base_model_name_or_path")
+        other = f"serve its base model{f', {base},' if base else ''} without it"
+    elif found.on_hub:
+        other = "download the model and take that file away to serve the base model"
+    else:
+        other = "take that file away to serve the base model"
+    raise SetupError(
+        f"{found.name} has an {ADAPTER}, and adapters cannot be applied. Merge it into the weights "
+        f"with PEFT's merge_and_unload() and save them in a new folder, or {other}"
+    )
 
 
 def _refuse_a_folder_of_checkpoints(name: str, folder: Path) -> None:

@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 _BOOT_DISK_BYTES = 100 * 2**30
 # This is an estimate for the system, two releases of ours and the compiled programs.
 _OTHER_FILES_BYTES = 15 * 2**30
-# With no route to a bucket, its client would go on trying for many minutes.
+# The hub's client may go on trying for many minutes.
 _TIMEOUT_SECONDS = 90.0
 
 
@@ -133,7 +133,8 @@ def _find(
             cause, errors.RevisionNotFoundError | errors.HFValidationError
         ):
             raise
-        if not isinstance(cause, errors.RepositoryNotFoundError):  # This includes gated models.
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if status not in (401, 403) and not isinstance(cause, errors.RepositoryNotFoundError):
             raise _Unknown(f"this machine cannot read it ({error})") from error
         if new_vm or os.environ.get("HF_TOKEN"):  # The VM would have no better token.
             raise
@@ -165,12 +166,12 @@ def _check_chips(checkpoint: "Checkpoint", options: EngineOptions, vm_type: str)
 
 
 def _check_download(checkpoint: "Checkpoint", options: EngineOptions, *, new_vm: bool) -> str:
-    from slipstream_engine.checkpoints.huggingface import weight_files
+    from slipstream_engine.checkpoints.locate import weights_on_hub
 
     if not new_vm:
         raise _Unknown("the VM exists, and may have the files or another disk")
     # With random weights, the config still shows whether the VM will be let in.
-    weights = [] if options.load_format == "dummy" else weight_files(Path(checkpoint.weights))
+    weights = [] if options.load_format == "dummy" else weights_on_hub(checkpoint)
     size = _size_on_hub(checkpoint, weights or ["config.json"])
     room = _BOOT_DISK_BYTES - _OTHER_FILES_BYTES
     if size > room:

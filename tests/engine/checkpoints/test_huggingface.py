@@ -3,6 +3,7 @@
 import json
 import logging
 import pickle
+import shutil
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +22,18 @@ EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.no
 
 def assert_same(folder, name):
     np.testing.assert_equal(tensors_of(folder), tensors_of(FAMILIES / name))
+
+
+@pytest.mark.parametrize("left", ["model.safetensors.index.json", "model[.-]*[jf]*"])
+def test_a_whole_model_in_one_file_comes_before_a_stale_index(tmp_path, caplog, left):
+    """transformers leaves the index when it saves a model over one in shards."""
+    copy_of("mistral", tmp_path)
+    for file in (FAMILIES / "llama2").glob(left):
+        shutil.copy(file, tmp_path)
+    assert_same(tmp_path, "mistral")
+    assert "and not the files that model.safetensors.index.json names" in caplog.text
+    (tmp_path / "model.safetensors.index.json").write_text("")
+    assert_same(tmp_path, "mistral")
 
 
 def test_the_index_decides_which_files_are_read(tmp_path):
@@ -105,7 +118,10 @@ def test_a_value_that_overflows_in_bfloat16_is_refused_there(tmp_path):
 
 def test_an_adapter_is_not_left_out_in_silence(tmp_path):
     (copy_of("qwen3", tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    refused(tmp_path, "has an adapter_config.json*Merge it")
+    refused(tmp_path, "has an adapter_config.json*Merge it*take that file away")
+    (tmp_path / "config.json").unlink()
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    refused(tmp_path, "Merge it*serve its base model, org/base,")
 
 
 def test_missing_and_broken_files_are_named(tmp_path):

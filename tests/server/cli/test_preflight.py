@@ -17,7 +17,7 @@ from slipstream_server.cli import preflight
 from tests.support import live
 from tests.support.bucket import serve_bucket
 from tests.support.folders import copy_of
-from tests.support.hub import NAME, TOKEN, serve_hub
+from tests.support.hub import NAME, TOKEN, serve_hub, use_hub
 
 DUMMY = ["--load-format", "dummy"]
 
@@ -45,12 +45,7 @@ def hub(monkeypatch, tmp_path):
     folder = copy_of("llama2", tmp_path / "model")
     (folder / "tokenizer.json").write_text("{}")
     with serve_hub({"main": folder}) as (address, sent):
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        use_hub(address, monkeypatch)
         yield folder, sent
 
 

@@ -4,46 +4,21 @@ import json
 import re
 from pathlib import Path
 
-import tokenizers
-
-from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.models.folder import read_text
 from slipstream_server.text.tokenizers.base import Tokenizer
-from slipstream_server.text.tokenizers.special_tokens import (
-    PLAIN_MARK,
-    AddedToken,
-    Configs,
-    added_tokens,
-    ids_in_configs,
-    named_tokens,
-    special_spellings,
-)
+from slipstream_server.text.tokenizers.json_backend import read_backend
+from slipstream_server.text.tokenizers.special_tokens import Configs, ids_in_configs, named_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path, configs: Configs) -> None:
-        source = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing more specific.
-            raise SetupError(f"{path} is not a tokenizer: {first_line(error)}") from error
-        # Left over from training, these would silently change a prompt.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        steps = [tokenizers.normalizers.Replace(PLAIN_MARK, ""), self._backend.normalizer]
-        self._backend.normalizer = tokenizers.normalizers.Sequence(
-            [x for x in steps if x is not None]
-        )
-
-        self._add_tokens_of(path)
-
+        self._backend = read_backend(path, configs)
         self.special_tokens = named_tokens(path.parent) or self._named_by_configs(configs)
         vocabulary = self._backend.get_vocab()
         self.longest_token = max(map(len, vocabulary))
 
-        decoder = json.loads(source).get("decoder") or {}
+        decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
         decoders = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._byte_of = _byte_level_alphabet() if "ByteLevel" in decoders else None
         self._has_byte_tokens = "ByteFallback" in decoders
@@ -71,32 +46,6 @@ class JsonTokenizer(Tokenizer):
             return None
         return piece.removeprefix(b" ") if self._pads_with_space else piece
 
-    def _add_tokens_of(self, path: Path) -> None:
-        """The files beside a tokenizer may add tokens to it, as they do in transformers."""
-        backend, folder = self._backend, path.parent
-        own = {x.content: x for x in backend.get_added_tokens_decoder().values()}
-        listed = {
-            token: x
-            for token, x in added_tokens(folder).items()
-            if _changes_tokenizer(x, own.get(x.content))
-        }
-        for spelling in special_spellings(folder) - {*own, *(x.content for x in listed.values())}:
-            if (named := backend.token_to_id(spelling)) is not None:
-                listed[named] = AddedToken(spelling, special=True)
-        normalized = {spelling for spelling, x in own.items() if x.normalized}
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(**vars(x), normalized=x.content in normalized)
-                for _, x in sorted(listed.items())
-            ]
-        )
-        for token, added in listed.items():
-            if (found := backend.token_to_id(added.content)) != token:
-                raise SetupError(
-                    f"the files beside {path} give {added.content!r} the id {token}, but in that "
-                    f"tokenizer it is {found}; take them all from one model"
-                )
-
     def _find_bytes(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token)
         if piece is None:
@@ -123,14 +72,6 @@ class JsonTokenizer(Tokenizer):
             for token in ids_in_configs(configs, role)[:1]
             if (piece := self._backend.id_to_token(token))
         }
-
-
-def _changes_tokenizer(added: AddedToken, own: tokenizers.AddedToken | None) -> bool:
-    if own is None:
-        return True
-    # The older added_tokens.json gives only spellings, which say nothing against a token's flags.
-    is_bare = added == AddedToken(added.content)
-    return not is_bare and any(getattr(own, flag) != x for flag, x in vars(added).items())
 
 
 def _byte_level_alphabet() -> dict[str, int]:

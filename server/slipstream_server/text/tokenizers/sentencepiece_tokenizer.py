@@ -17,6 +17,7 @@ from slipstream_server.text.tokenizers.special_tokens import (
     AddedToken,
     Configs,
     added_tokens,
+    llama_prefix,
     named_tokens,
     special_spellings,
 )
@@ -43,9 +44,15 @@ class SentencePieceTokenizer(Tokenizer):
         # The library puts a space before any text, so also before one that follows a special
         # token. `legacy: false` asks for none there, which takes a processor of its own.
         self._library = self._after_token = _open(path, proto)
-        if settings.get("legacy") is False and self._prefixes:
+        self._after_space = self._library
+        prefix = llama_prefix(path.parent, configs)
+        is_legacy = prefix == "always" if prefix else settings.get("legacy") is not False
+        if self._prefixes and (prefix or not is_legacy):
             normalizer.add_dummy_prefix = False
-            self._after_token = _open(path, proto)
+            bare = _open(path, proto)
+            self._after_token = self._library if is_legacy else bare
+            # transformers then adds no space to a text that starts with one.
+            self._after_space = self._library if self._trims else bare
 
         self._pieces: list[str] = [entry.piece for entry in proto.pieces]
         self._added = self._find_added(path.parent)
@@ -70,6 +77,8 @@ class SentencePieceTokenizer(Tokenizer):
         for part in self._splitter.split(text):
             if isinstance(part, int):
                 ids.append(part)
+            elif part[0] in (" ", _SPACE) and self._after_space is not self._library:
+                ids += self._after_space.encode(part.replace(PLAIN_MARK, ""))
             # A model that trims would lose a leading space, were it not for the prefix.
             elif not ids or (self._trims and part[0].isspace()):
                 ids += self._library.encode(part.replace(PLAIN_MARK, ""))

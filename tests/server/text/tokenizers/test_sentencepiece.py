@@ -167,6 +167,9 @@ def test_the_config_says_what_surrounds_a_text(tmp_path):
         ({"legacy": True}, "a</s>a", ["▁a", EOS, "▁a"]),
         ({"legacy": False}, "a</s>a</s> a", ["▁a", EOS, "a", EOS, "▁a"]),
         ({"legacy": False}, "<s>a", [BOS, "a"]),
+        ({"legacy": False}, " a", ["▁a"]),
+        ({"tokenizer_class": "LlamaTokenizer"}, "a</s>a", ["▁a", EOS, "a"]),
+        ({"tokenizer_class": "LlamaTokenizer", "legacy": True}, "a</s> a", ["▁a", EOS, "▁a"]),
         ({"add_prefix_space": False}, "a</s>a", ["a", EOS, "a"]),
     ],
 )

@@ -23,7 +23,7 @@ from slipstream_server.service.generation_defaults import (
     read_generation_defaults,
 )
 from slipstream_server.text.templates.chat_template import ChatTemplate, find_template_source
-from slipstream_server.text.templates.template_markers import find_answer_end
+from slipstream_server.text.templates.template_markers import TAG, find_answer_end
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.special_tokens import Configs
 from slipstream_server.text.tokenizers.tokenizer import NoTokenizer, load_tokenizer
@@ -77,7 +77,13 @@ def open_template(
         tool_call_parser=options.tool_call_parser,
     )
     known = {tokenizer.bos_id, *tokenizer.stop_ids}
-    if others := {text: x for x, text in tokenizer.added_spellings.items() if x not in known}:
+    others = {
+        text: token
+        for token, text in tokenizer.added_spellings.items()
+        # An added token may also be an ordinary word, which must not cut answers short.
+        if token not in known and (tokenizer.is_special(token) or TAG.fullmatch(text))
+    }
+    if others:
         try:
             end = find_answer_end(template, others)
         except ServiceError as error:

@@ -45,11 +45,15 @@ def test_having_no_stop_token_is_warned_of(tiny_folder, tmp_path, caplog):
         ("<eot>{{ m.content }}", True),  # Only the next turn's start ends an answer.
         ("{{ m.content }}{{ '</s>' if loop.last else '<eot>' }}", False),
         ("<eot>{{ m.content }}</s>", False),
+        ("User: {{ m.content }}\n", False),
         ("{{ raise_exception('<eot>') }}", False),
     ],
 )
 def test_the_token_that_ends_an_answer_in_the_template_is_a_stop(tmp_path, turn, is_stop):
     (tiny_model.write(tmp_path) / "generation_config.json").unlink()
+    tokenizer = tiny_model.tokenizer()
+    tokenizer.add_tokens(["User"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     source = "{% for m in messages %}" + turn + "{% endfor %}"
     stop_ids = read_model(str(tmp_path), SourceOptions(), source).tokenizer.stop_ids
     assert stop_ids == {tiny_model.EOS, *[tiny_model.END_OF_TURN] * is_stop}

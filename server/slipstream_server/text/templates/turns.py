@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from slipstream_server.text.templates.chat_template import MessageDict
+from slipstream_server.text.tools.output_spec import END_THINK
 
 Turns = Sequence[MessageDict]
 
@@ -11,10 +12,12 @@ Turns = Sequence[MessageDict]
 def join_neighbours(messages: Turns) -> Iterator[MessageDict]:
     """Joins the turns of one role that follow one another. Calls and results end such a run."""
     run: list[MessageDict] = []
-    for message, following in itertools.pairwise([*messages, {"role": None}]):
+    for message, following in itertools.pairwise([*messages, {"role": None, "content": ""}]):
         run.append(message)
         role = message["role"]
-        if role != following["role"] or role == "tool" or "tool_calls" in message:
+        # Templates drop all of an answer that comes before the end of its thinking.
+        would_drop = role == "assistant" and END_THINK in following["content"]
+        if role != following["role"] or role == "tool" or "tool_calls" in message or would_drop:
             joined = {key: value for turn in run for key, value in turn.items()}
             for key in joined.keys() & {"content", "reasoning_content"}:
                 joined[key] = "\n\n".join(filter(None, (turn.get(key) for turn in run)))

@@ -150,6 +150,8 @@ def test_text_beside_a_call_comes_just_before_it(prompt):
 def test_earlier_thinking_may_be_dropped(prompt):
     messages = chat("user:a", "assistant:<think>b</think>c", "assistant:<think>d</think>", "user:e")
     assert prompt("last system only", messages) == "[user]a[assistant]c[assistant][user]e"
+    rearranged = prompt("last system only", [*chat("system:x", "system:y"), *messages])
+    assert rearranged == "x\n\ny[user]a[assistant]c[assistant][user]e"
 
 
 def test_a_refusal_names_the_message_even_if_its_text_is_elsewhere_in_the_prompt(prompt):

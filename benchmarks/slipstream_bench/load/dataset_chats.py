@@ -27,7 +27,7 @@ def text_of(value: Any, name: str, left_out: set[str]) -> str:
 
 def messages_of(items: Any, name: str, left_out: set[str]) -> list[LoadMessage]:
     if not isinstance(items, list):
-        raise ValueError(f"{name} must be a list of messages")
+        raise ValueError(f"{name} must be a list of messages, in JSON")
     messages, call_id = [], "call_0"
     for number, item in enumerate(items, 1):
         fields = {x: y for x, y in fields_of(item, f"message {number}").items() if y is not None}

@@ -78,13 +78,19 @@ def _json_values(text: str, *, in_array: bool) -> Records:
 
 def _text_records(text: str) -> Records:
     """Yields a prompt for each line. A spreadsheet saves its tables as .txt too, and a logger its
-    JSON, so a first line that is a header or a record says that this is one of those."""
-    first = text.lstrip().partition("\n")[0]
-    known = {plain_name(cell.strip(' "')) for cell in re.split(r"[,;\t|]", first)} & _COLUMNS
-    is_header = known & _NEEDED and (len(known) > 1 or "\t" in first or " " not in first.strip())
-    if is_header or _JSON_START.match(text):
+    JSON, so a header or an opening record says that this is one of those."""
+    lines = [(at, line.strip()) for at, line in enumerate(text.split("\n"), 1) if line.strip()]
+    top = [line for _, line in lines[:_TITLE_LINES]]
+    if _JSON_START.match(text) or any(_is_header(x, is_first=x == top[0]) for x in top):
         return _unnamed_records(text)
-    return ((at, line.strip()) for at, line in enumerate(text.split("\n"), 1) if line.strip())
+    return iter(lines)
+
+
+def _is_header(line: str, *, is_first: bool) -> bool:
+    """One column's name could also be a word of a prompt, as in "Text, please"."""
+    known = {plain_name(cell.strip(' "')) for cell in re.split(r"[,;\t|]", line)} & _COLUMNS
+    is_plain = is_first and not re.search(r"[,;|] ", line)
+    return bool(known & _NEEDED) and (is_plain or len(known) > 1)
 
 
 def _unnamed_records(text: str) -> Records:

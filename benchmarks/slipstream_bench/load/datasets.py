@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ Json = dict[str, Any]
 _LABEL = re.compile(r"(.*_)?id|method|url|stream|stream_options|ignore_eos|")
 _NESTED = (*names.CHATS, *names.LISTS, *names.TOOLS, *names.WRAPPERS)
 _OTHER_ROUTE = re.compile(r"/v1/(embeddings|moderations|rerank|score|images|audio|videos)\b")
+_MISSING = ("n/a", "na", "nan", "none", "null")  # Tables write these for a number that they lack.
 _NAMES_SHOWN, _NAME_LENGTH = 12, 40
 
 
@@ -63,11 +65,18 @@ def read_dataset(path: Path) -> list[Dialogue]:
     return dialogues
 
 
+def has_text(dialogues: Sequence[Dialogue]) -> bool:
+    """A data set of token ids alone needs no tokenizer."""
+    return any(isinstance(y.prompt, str) for x in dialogues for y in x.exchanges)
+
+
 def digest_of(dialogues: Sequence[Dialogue]) -> str:
     """Is the same for the same prompts and answers, however their file was saved."""
     digest = hashlib.sha256()
     for x in dialogues:
-        digest.update(msgspec.json.encode([x.system, x.exchanges, x.request, x.tools]))
+        digest.update(
+            msgspec.json.encode([x.system, x.exchanges, x.request, x.tools], order="sorted")
+        )
     return digest.hexdigest()
 
 
@@ -78,7 +87,9 @@ def listed(found: set[str]) -> str:
 
 
 def _is_blank(value: Any) -> bool:
-    """A table's empty cell means what a null does."""
+    """A table's empty cell means what a null does, and so does the NaN that pandas has for it."""
+    if isinstance(value, float):
+        return math.isnan(value)
     return not value.strip() if isinstance(value, str) else value in (None, [], {})
 
 
@@ -110,8 +121,10 @@ def _take(fields: Json, group: Sequence[str], kind: Any = object) -> tuple[str, 
 
 def _length(fields: Json) -> int | None:
     """Logs have 0 for a request that failed, and -1 for one without a limit."""
-    given = {x: str(fields.pop(x)).strip() for x in names.LENGTHS if not _is_blank(fields.get(x))}
-    for name, value in given.items():
+    taken = [_take(fields, [name], str | int | float) for name in names.LENGTHS if name in fields]
+    for name, value in ((name, str(value).strip()) for name, value in taken):
+        if value.lower() in _MISSING:
+            continue
         if not re.fullmatch(r"(-1|0*[0-9]{1,9})([.,]00?)?", value):
             raise ValueError(f"{name} must be a whole number from 1 up, not {value[:40]!r}")
         if (length := int(re.split("[.,]", value)[0])) > 0:
@@ -121,7 +134,7 @@ def _length(fields: Json) -> int | None:
 
 def _dialogues(fields: Json) -> Iterator[Dialogue]:
     """Removes the fields that it uses. A list of prompts gives a dialogue for each."""
-    if _OTHER_ROUTE.search(str(fields.get("url"))):
+    if _OTHER_ROUTE.match(str(fields.get("url"))):
         yield Dialogue("", ())
         return
     if not fields.keys() & {*names.ASKING}:
@@ -149,7 +162,8 @@ def _dialogues(fields: Json) -> Iterator[Dialogue]:
             turns = (x.get("content") if isinstance(x, dict) else x for x in prompt)
             messages = [LoadMessage("user", text_of(x, "a turn", left_out)) for x in turns]
         elif name in names.LISTS:
-            raise ValueError(f"{name} must be a list, not {json.dumps(prompt)[:40]}")
+            items = "texts" if name == "turns" else "whole numbers"
+            raise ValueError(f"{name} must be a list of {items}, not {json.dumps(prompt)[:40]}")
         else:
             more = filter(None, (_take(fields, [extra], str)[1] for extra in extras))
             text = "\n".join(text_of(x, name, left_out) for x in (prompt, *more))

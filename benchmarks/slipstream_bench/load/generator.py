@@ -26,7 +26,7 @@ from slipstream_bench.load.client import (
     TokenCounts,
     Tools,
 )
-from slipstream_bench.load.datasets import digest_of, read_dataset
+from slipstream_bench.load.datasets import digest_of, has_text, read_dataset
 from slipstream_bench.load.prompts import Conversation, make_prompts, plain_ids
 from slipstream_bench.load.watch import ResourceMonitor, local_server
 from slipstream_bench.load.workload import Workload
@@ -112,9 +112,7 @@ async def run_load(
             )
         workload = workload.on(chips or 1)
         # Answers come back as text, so a prompt that includes earlier answers must be text.
-        as_text = workload.turns > 1
-        if dialogues:  # A server that is sent only token ids may have no tokenizer.
-            as_text = any(isinstance(y.prompt, str) for x in dialogues for y in x.exchanges)
+        as_text = has_text(dialogues) if dialogues else workload.turns > 1
         as_text = as_text or workload.api == "chat"
         ids = list(plain_ids(vocab_size)[: min(_TRIAL_LENGTH, workload.input_len)])
         trial = await _try_once(client, target, "Hello" if as_text else ids, workload.output_len)

@@ -1,13 +1,16 @@
 """An engine's model and flags, from which it can be loaded, served or planned for a TPU host."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from slipstream_bench.load.datasets import has_text, read_dataset
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.recipes.schema import Flags, as_arguments, options_from
 from slipstream_bench.results.records import public_name
@@ -62,6 +65,9 @@ class EngineSpec:
         try:
             find_tokenizer(self.model)
         except SetupError as error:
+            with contextlib.suppress(SetupError):
+                if not has_text(read_dataset(Path(workload.dataset))):
+                    return workload
             cause = f"{self.model} has no tokenizer to measure a data set with; pass --tokenizer"
             raise SetupError(cause) from error
         return msgspec.structs.replace(workload, tokenizer=self.model)

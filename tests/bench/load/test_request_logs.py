@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from slipstream_bench.load.datasets import read_dataset
+from slipstream_bench.load.datasets import digest_of, read_dataset
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.projection.project import prompts_in_ids
+from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
 from tests.bench.support import END, TOKEN, call, mock, usage
 from tests.support import live
@@ -172,6 +173,12 @@ def test_token_ids_are_sent_as_ids(record):
     assert chat.turns[0].content == [5, 6, 7] and max(chat.system) < 100
 
 
+def test_a_model_without_a_tokenizer_can_be_projected_over_token_ids():
+    Path("a.jsonl").write_text("[5, 6]")
+    load = Workload(dataset="a.jsonl")
+    assert EngineSpec("a", "gemma-2b", {}).with_own_tokenizer(load) == load
+
+
 def test_token_ids_cannot_be_chats():
     Path("a.jsonl").write_text("[5, 6]")
     with mock() as url:
@@ -198,6 +205,10 @@ SAVED = {
         "a.jsonl": lines(*RECORDS),
         "lines.txt": "\ufeff" + "\r\n\r\n".join(PROMPTS),
         "table.txt": table(*RECORDS),
+        "titled.txt": "My prompts\n" + table(*(x | {"answer": ""} for x in RECORDS)),
+        "columns.txt": table(*(x | {"topic name": "a"} for x in RECORDS)),
+        "pages.jsonl": lines(*(x | {"url": "https://a.example/v1/images/b"} for x in RECORDS)),
+        "tokens.jsonl": lines(*(x | {"completion_tokens": ["a"]} for x in RECORDS)),
         "records.txt": lines(*RECORDS),
         "records.log": lines(*RECORDS),
         "strings.json": json.dumps(PROMPTS),
@@ -209,10 +220,16 @@ SAVED = {
     "requests": {
         "a.jsonl": lines(REQUEST),
         "a.json": json.dumps([REQUEST], indent=1),
+        "sorted.jsonl": json.dumps(REQUEST, sort_keys=True),
         "a.csv": table(REQUEST),
         "batch.csv": table({"custom_id": "1", "body": REQUEST}),
     },
     "chats": {"a.jsonl": lines({"messages": AGENT}), "bare.jsonl": lines(AGENT)},
+    "gaps": {
+        "a.jsonl": lines({"prompt": "a"}, {"prompt": None, "max_tokens": 5}),
+        "pandas.jsonl": '{"prompt": "a", "max_tokens": NaN}\n{"prompt": NaN, "max_tokens": 5.0}',
+        "a.csv": "prompt,max_tokens\na,N/A\n,5",
+    },
     "turns": {"a.jsonl": lines({"turns": PROMPTS}), "a.csv": table({"turns": PROMPTS})},
     "ids": {"a.jsonl": "[1, 2]\n[3]", "a.csv": table({"input_ids": [1, 2]}, {"input_ids": [3]})},
 }
@@ -222,7 +239,8 @@ SAVED = {
 def test_a_data_set_is_the_same_however_it_was_saved(kind):
     for name, content in SAVED[kind].items():
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        assert read_dataset(Path(name)) == read_dataset(Path("a.jsonl")), name
+        ours, first = read_dataset(Path(name)), read_dataset(Path("a.jsonl"))
+        assert ours == first and digest_of(ours) == digest_of(first), name
 
 
 def test_two_savings_of_a_data_set_can_be_compared():

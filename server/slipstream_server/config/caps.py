@@ -38,8 +38,10 @@ class Caps:
     """The most entries in a request's logit_bias."""
     max_grammar_size: Count = 2**20
     """The most characters in a schema, regex or grammar. It shrinks beyond 32 completions."""
+    max_grammar_bytes: Bytes = 2**30
+    """The most that a replica holds of compiled grammars. Those above 1 MiB share half of it."""
     grammar_timeout: _Timeout = 10
-    """Seconds allowed to compile a structured output's grammar."""
+    """Seconds allowed to compile a structured output's grammar, and to wait for that."""
     template_timeout: _Timeout = 5
     """Seconds allowed to apply the chat template."""
     max_connections: Count = 10_000

@@ -1,29 +1,31 @@
 """Runs the engine core on one thread, and takes requests and aborts from any other."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from llguidance import LLMatcher
 
 from slipstream_engine.contract import Executor
 from slipstream_engine.errors import first_line
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import Overloaded
 from slipstream_server.orchestrator.engine_core import EngineCore
-from slipstream_server.orchestrator.masks import GrammarCompiler, Matchers
+from slipstream_server.orchestrator.grammar_store import GrammarStore
+from slipstream_server.orchestrator.masks import GrammarCompiler
 from slipstream_server.orchestrator.messages import Request, Stats, Update, Vocabulary
-
-_COMPILE_THREADS = 4  # With several, one slow grammar does not hold up the quick ones.
 
 
 @dataclass(frozen=True)
 class _Arrival:
     requests: Sequence[Request]
     at: float
-    matchers: Future[Matchers] | None = None  # It is done, and may hold an error.
+    compiled: Future[LLMatcher] | None = None  # It is done, and may hold an error.
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Orchestrator:
         # These are counted apart from the scheduler, so a refusal need not wait for a step to end.
         self._unfinished: set[int] = set()
         self._lock = threading.Lock()
-        self._compiling = ThreadPoolExecutor(_COMPILE_THREADS)
+        self.grammars = GrammarStore(self._compile, options)
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
         self._failed: list[Update] = []  # These requests never reached the scheduler.
@@ -53,21 +55,17 @@ class Orchestrator:
             self._compiler = self._compiler or GrammarCompiler(vocabulary)
 
     def submit(self, requests: Sequence[Request], *, always: bool = False) -> None:
-        """Accepts all of the requests or none."""
+        """Of requests with one grammar, as a client's completions are, it accepts all or none."""
         with self._lock:
             if len(self._unfinished) + len(requests) > self._capacity and not always:
                 raise Overloaded("the queue is full (--max-queued-requests); try again shortly")
-            self._unfinished.update(request.id for request in requests)
-        now = time.monotonic()
-        if any(request.grammar for request in requests):
-            compiled = self._compiling.submit(self._compile, requests)
-            compiled.add_done_callback(lambda _: self._inbox.put(_Arrival(requests, now, compiled)))
-        else:
-            self._inbox.put(_Arrival(requests, now))
+            for _, alike in itertools.groupby(requests, lambda request: request.grammar):
+                self._accept(list(alike), always)
 
     def abort(self, request_id: int) -> None:
         with self._lock:
             self._unfinished.discard(request_id)
+        self.grammars.release(request_id)
         self._inbox.put(_Abort(request_id))
 
     def abort_all(self, ids: range) -> None:
@@ -78,22 +76,37 @@ class Orchestrator:
 
     def stop(self) -> None:
         self._inbox.put(None)
-        self._compiling.shutdown(wait=False, cancel_futures=True)
+        self.grammars.close()
 
     def run(self, send: Callable[[list[Update], Stats], None]) -> None:
         """Serves until `stop`. An executor's error ends it, since the cache is then lost."""
         while self._read_inbox(wait=self._core.scheduler.is_idle):
             self.turn_began = time.monotonic()
             updates, self._failed = self._core.turn(self.turn_began) + self._failed, []
-            with self._lock:
-                self._unfinished -= {update.request_id for update in updates if update.finish}
+            self._finish([update for update in updates if update.finish])
             send(updates, self._core.scheduler.stats())
             self.turn_began = None
         self._core.commit()  # A process that exits under a running step may crash.
 
-    def _compile(self, requests: Sequence[Request]) -> Matchers:
+    def _accept(self, requests: list[Request], always: bool) -> None:
+        grammar = self.grammars.acquire(requests, always=always) if requests[0].grammar else None
+        self._unfinished.update(request.id for request in requests)
+        if not grammar:
+            return self._inbox.put(_Arrival(requests, time.monotonic()))
+        # Equal grammars share one text too, which may be a megabyte.
+        shared = [replace(request, grammar=grammar.text) for request in requests]
+        arrival = _Arrival(shared, time.monotonic(), grammar.compiled)
+        grammar.compiled.add_done_callback(lambda _: self._inbox.put(arrival))
+
+    def _finish(self, updates: list[Update]) -> None:
+        with self._lock:
+            self._unfinished -= {update.request_id for update in updates}
+        for update in updates:
+            self.grammars.release(update.request_id, failed=update.finish == "error")
+
+    def _compile(self, grammar: str) -> LLMatcher:
         assert self._compiler
-        return self._compiler.compile([each for each in requests if each.id in self._unfinished])
+        return self._compiler.compile(grammar)
 
     def _read_inbox(self, *, wait: bool) -> bool:
         """Returns whether to go on."""
@@ -108,13 +121,14 @@ class Orchestrator:
         return True
 
     def _add(self, arrival: _Arrival) -> None:
-        fault = arrival.matchers and arrival.matchers.exception()
         for request in arrival.requests:
             if request.id not in self._unfinished:  # An abort can overtake a compile.
                 continue
-            if fault:
-                self._failed.append(Update(request.id, (), (), "error", None, first_line(fault)))
-                continue
+            if compiled := arrival.compiled:
+                if fault := compiled.exception():
+                    is_late = isinstance(fault, Overloaded)
+                    failed = Update(request.id, (), (), "error", None, first_line(fault), is_late)
+                    self._failed.append(failed)
+                    continue
+                self._core.masks.matchers[request.id] = compiled.result().deep_copy()
             self._core.scheduler.add(request, arrival.at)
-            if request.grammar and arrival.matchers:
-                self._core.masks.matchers[request.id] = arrival.matchers.result()[request.id]

@@ -1,6 +1,5 @@
 """Which tokens a request may draw next, under its grammar and its `min_tokens`."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -8,9 +7,7 @@ import llguidance
 
 from slipstream_engine.contract import Masks
 from slipstream_engine.sizes import ceil_div
-from slipstream_server.orchestrator.messages import ConstrainedRow, Request, Update, Vocabulary
-
-Matchers = dict[int, llguidance.LLMatcher]  # By request id.
+from slipstream_server.orchestrator.messages import ConstrainedRow, Update, Vocabulary
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
@@ -25,16 +22,11 @@ class GrammarCompiler:
         )
         self._tokenizer = llguidance.LLTokenizer(wrapped, eos_token=stops)
 
-    def compile(self, requests: Sequence[Request]) -> Matchers:
+    def compile(self, grammar: str) -> llguidance.LLMatcher:
         """A grammar that fails gives a matcher that allows only a stop, and knows why."""
-
-        @functools.cache
-        def compiled(grammar: str) -> llguidance.LLMatcher:
-            matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-            matcher.compute_bitmask()  # The first mask builds part of the lexer.
-            return matcher
-
-        return {each.id: compiled(each.grammar).deep_copy() for each in requests if each.grammar}
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # The first mask builds part of the lexer.
+        return matcher
 
 
 class _Tokens(NamedTuple):
@@ -53,7 +45,7 @@ class MaskMaker:
     """Only the thread that runs the engine core may call it."""
 
     def __init__(self, vocab_size: int) -> None:
-        self.matchers: Matchers = {}
+        self.matchers: dict[int, llguidance.LLMatcher] = {}  # By request id.
         self._vocab_size = vocab_size
         self._size = 4 * ceil_div(vocab_size, 32)
         self._everything = b"\xff" * self._size

@@ -11,6 +11,14 @@ from slipstream_engine.contract import Logprobs, Sampling
 Finish = Literal["stop", "length", "error"]
 
 
+class GrammarCost(NamedTuple):
+    """What a front end measured when it compiled the grammar on trial."""
+
+    seconds: float = 0
+    size: int = 0  # In bytes.
+    copy_size: int = 0  # What each completion adds to that.
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Request:
     """The prompt is not empty, and with `max_tokens` it fits the context."""
@@ -23,6 +31,7 @@ class Request:
     score_prompt: bool = False
     min_tokens: int = 0  # Tokens to draw before any of `stop_ids`.
     grammar: str | None = None  # With one, `stop_ids` must hold the tokenizer's stop tokens.
+    grammar_cost: GrammarCost = GrammarCost()  # noqa: RUF009  (A tuple.)
     cache_salt: str = ""  # Only requests with the same one share pages.
 
 
@@ -58,6 +67,7 @@ class Update(msgspec.Struct, array_like=True, gc=False):
     finish: Finish | None
     prompt: PromptReport | None  # Only in a request's first update.
     grammar_error: str | None = None
+    is_overloaded: bool = False  # The grammar's error is the server's, so a retry may succeed.
 
 
 def share_prompt_logprobs(updates: list[Update]) -> list[Update]:

@@ -26,6 +26,10 @@ class Overrun(Exception):
     """The message says what the call did, such as "took more than 5 seconds"."""
 
 
+class OutOfTime(Overrun):
+    """Given longer, the call might succeed."""
+
+
 class Sandbox:
     """Any thread may call it. It keeps as many processes as have been needed at once."""
 
@@ -37,14 +41,16 @@ class Sandbox:
         self._function, self._seconds, self._flag = function, seconds, flag
         self._idle: list[_Worker] = []
 
-    def __call__(self, *arguments: Any) -> Any:
-        question, worker = json.dumps(arguments).encode(), self._take()
+    def __call__(self, *arguments: Any, seconds: float | None = None) -> Any:
+        """`seconds` gives this call less time than usual."""
+        seconds = seconds or self._seconds
+        question, worker = json.dumps([seconds, arguments]).encode(), self._take()
         worker.channel.send(question)
         if (answer := worker.channel.receive()) is not None:
             self._idle.append(worker)
             return json.loads(answer)
         if (status := worker.end()) == -signal.SIGALRM:
-            raise Overrun(f"took more than {self._seconds:g} seconds ({self._flag})")
+            raise OutOfTime(f"took more than {seconds:g} seconds ({self._flag})")
         if status in (-signal.SIGABRT, -signal.SIGSEGV):  # The heap or the stack ran out.
             raise Overrun("needed too much memory")
         raise Unavailable(f"a helper process ended with status {status}; try again")
@@ -70,9 +76,7 @@ class Sandbox:
 class _Worker:
     def __init__(self, function: Callable[..., Any], seconds: float) -> None:
         # Its output is dropped, since a panic may quote the request.
-        self.process, connection = spawn(
-            _MODULE, (function, seconds), [], {}, output=subprocess.DEVNULL
-        )
+        self.process, connection = spawn(_MODULE, function, [], {}, output=subprocess.DEVNULL)
         connection.settimeout(seconds + _START_SECONDS)
         self.channel = Channel[bytes](connection, bytes)
         self.end = weakref.finalize(self, _end, self.process, self.channel)
@@ -86,14 +90,15 @@ def _end(process: subprocess.Popen[bytes], channel: Channel[bytes]) -> int:
 
 def _serve() -> None:
     # The thread that spawned this process may end before it, so only a hang-up ends it.
-    (function, seconds), (connection,) = become_child(die_with_parent=False)
+    function, (connection,) = become_child(die_with_parent=False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[1] < _MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     parent = Channel[bytes](connection, bytes)
     for question in parent:
+        seconds, arguments = json.loads(question)
         signal.setitimer(signal.ITIMER_REAL, seconds)  # Its signal kills, whatever code is running.
-        answer = json.dumps(function(*json.loads(question))).encode()
+        answer = json.dumps(function(*arguments)).encode()
         signal.setitimer(signal.ITIMER_REAL, 0)
         parent.send(answer)
 

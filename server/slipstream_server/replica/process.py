@@ -74,7 +74,7 @@ class Replica:
         self._engine = control.LoadedEngine(executor.limits, info)
         self._orchestrator = Orchestrator(executor, self._arguments.options)
         self._supervisor.send(control.Ready(self._engine, self._arguments.identity.weights))
-        start_heartbeat(self._supervisor, self._check_step_time)
+        start_heartbeat(self._supervisor, self._check_deadlines)
         start_thread(self._stop_on_hang_up)
         start_thread(self._accept_front_ends, listener)
         try:
@@ -103,7 +103,8 @@ class Replica:
             raise SetupError(f"memory is left for a context of {context}, not {promised}")
         return executor
 
-    def _check_step_time(self) -> bool:
+    def _check_deadlines(self) -> bool:
+        self._orchestrator.grammars.expire()
         since, timeout = self._orchestrator.turn_began, self._arguments.options.step_timeout
         if since and time.monotonic() - since > timeout:
             self._step_failed(f"a step has not finished in {timeout:g} seconds")

@@ -9,13 +9,13 @@ from slipstream_server.service.generation_options import GenerationOptions, gene
 from slipstream_server.service.json_shape import check_shapes
 from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.service import Service
+from slipstream_server.service.tool_schemas import enforceable_grammar
 from slipstream_server.service.unknown_keys import note_ignored
 from slipstream_server.text.templates.chat_template import MessageDict
 from slipstream_server.text.templates.control_tokens import MarkerGuard
 from slipstream_server.text.templates.prompt import write_prompt
 from slipstream_server.text.templates.tool_prompt import arguments_in, normalize, uses_tools
 from slipstream_server.text.tokenizers.base import Tokenizer
-from slipstream_server.text.tools.chat_grammar import chat_grammar
 from slipstream_server.text.tools.detection import reasoning_mode, reasoning_tags
 from slipstream_server.text.tools.output_parser import OutputParser
 from slipstream_server.text.tools.output_spec import OutputSpec
@@ -51,7 +51,7 @@ async def prepare_chat(
     if chat.add_special_tokens:
         prompt = await service.inputs.encode(text, add_special_tokens=True)
     special_ids = _special_ids(service.tokenizer, spec.markers)
-    grammar = await service.threads.run(chat_grammar, spec, special_ids)
+    grammar = await enforceable_grammar(service, spec, special_ids)
     options = generation_options(params, service.defaults, grammar, logprobs)
     options = replace(
         options,

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from slipstream_engine.contract import EngineInfo
 from slipstream_server.config.caps import DEFAULT_CAPS, Caps
 from slipstream_server.errors import InvalidRequest, Overloaded, ServiceError, Unavailable
-from slipstream_server.orchestrator.messages import Vocabulary
+from slipstream_server.orchestrator.messages import GrammarCost, Vocabulary
 from slipstream_server.routing.monitor import ReplicaMonitor
 from slipstream_server.routing.router import Router
 from slipstream_server.service import request_log
@@ -75,7 +76,7 @@ class Service:
         self._stop_ids = sorted(x for x in tokenizer.stop_ids if x < self.limits.vocab_size)
         self._takes_grammars = bool(self._stop_ids) and not isinstance(tokenizer, NoTokenizer)
         self._router = router
-        self._grammar_validator = GrammarValidator(caps)
+        self.grammars = GrammarValidator(caps)
         self._outputs = OutputProcessor(router, self.metrics)
         self.fail_all = self._outputs.fail_all
         self._next_id = router.first_request_id
@@ -108,7 +109,7 @@ class Service:
         except TimeoutError:
             self.fail_all(Unavailable("the server shut down before the request finished"))
         self._router.stop()
-        self._grammar_validator.close()
+        self.grammars.close()
         self.template.close()
 
     @property
@@ -146,7 +147,10 @@ class Service:
                     "structured output needs a model with a tokenizer and a stop token"
                 )
             self.check_room()
-            await self._grammar_validator.check(grammar, count)
+            trial = await self.grammars.check(grammar, count)
+            cost = GrammarCost(trial.seconds, trial.size, trial.copy_size)
+            base = replace(options.base_request, grammar_cost=cost)
+            options = replace(options, base_request=base)
         if problem := self.problem:
             raise Unavailable(problem)
         ids = range(self._next_id, self._next_id + count)

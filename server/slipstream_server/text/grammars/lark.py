@@ -5,9 +5,7 @@ An expression can be nested in a larger one, which is how a chat adds reasoning 
 
 import json
 import re
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -40,9 +38,10 @@ MAX_NESTING = 120  # llguidance's JSON parser stops at 128.
 _REASONS = {
     "Current row has": "too many keys or alternatives are possible at one place",
     "lexer error": "a pattern is too complex; avoid counted repeats inside others",
+    "coerce_one_of": "the options of a oneOf may overlap; use anyOf",
     "NoExtension": "no text can match it",
 }
-_SOURCE_LINE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
+UNENFORCEABLE = "the structured output cannot be enforced: "
 
 
 def json_expression(schema: Mapping[str, Any]) -> str:
@@ -118,19 +117,16 @@ def grammar_of(start: str, *rules: str) -> str:
     return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules, ""])
 
 
-def find_error(grammar: str) -> str | None:
-    """Run this in a `Sandbox`, since compiling may take any time and overflow its stack."""
-    threading.stack_size(CHECKING_STACK_BYTES)
-    with ThreadPoolExecutor(1) as thread:
-        validating = thread.submit(llguidance.LLMatcher.validate_grammar_with_warnings, grammar)
-    if error := validating.exception():
-        return str(error)
-    failed, messages = validating.result()
-    # The client never saw the Lark text that the message quotes.
-    return " ".join(_SOURCE_LINE.sub("", messages[0]).split()) if failed else None
+def schemas_of(grammar: str) -> list[dict[str, Any]]:
+    """The JSON schemas that are whole rules of a grammar."""
+    found = re.findall(rf"^\w+: {_JSON}(.*)", grammar, re.MULTILINE)
+    return [json.JSONDecoder().raw_decode(text)[0] for text in found]
 
 
-def unenforceable(reason: str) -> InvalidRequest:
-    reason = next((ours for theirs, ours in _REASONS.items() if theirs in reason), reason)
-    message = f"the structured output cannot be enforced: {reason[:500]}"
-    return InvalidRequest(message, code="invalid_format")
+def in_plain_words(reason: str) -> str:
+    return next((ours for theirs, ours in _REASONS.items() if theirs in reason), reason[:800])
+
+
+def unenforceable(reason: str, param: str | None = None) -> InvalidRequest:
+    message = UNENFORCEABLE + in_plain_words(reason)
+    return InvalidRequest(message, param=param, code="invalid_format")

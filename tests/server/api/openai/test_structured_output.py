@@ -104,6 +104,7 @@ def test_a_model_that_likes_spaces_still_finishes(start, space):
         ({"guided_regex": r"[^\s\S]"}, "no text can match"),  # Only the replica finds it empty.
         (as_format(record(a={"type": "string", "pattern": "["})), "unclosed character class"),
         (as_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (as_format(record(a={"items": {"format": "path"}})), "at properties.a.items.format"),
         (as_format({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (as_format({"$ref": "#/nowhere"}), "nowhere"),
         (as_format(chain(9000)), "too many definitions"),  # It would overflow the stack.
@@ -139,11 +140,11 @@ def test_a_slow_compile_holds_up_no_one_and_can_be_abandoned(start, monkeypatch)
     server, compiling, done = start(), threading.Event(), threading.Event()
     compile_now = GrammarCompiler.compile
 
-    def compile_slowly(self, requests):
-        if "slow" in requests[0].grammar:
+    def compile_slowly(self, grammar):
+        if "slow" in grammar:
             compiling.set()
             assert done.wait(30)
-        return compile_now(self, requests)
+        return compile_now(self, grammar)
 
     monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
     ask = {"model": "org/tiny", "prompt": [7], "extra_body": {"guided_regex": "slow"}}

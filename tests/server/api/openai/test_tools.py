@@ -356,7 +356,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_would_be(mode
     model = models("HERMES")
     tools = [{"function": {"name": "f", "parameters": {"$ref": "#/nowhere"}}}]
     assert model.answer("a", tools=tools, parallel_tool_calls=False) == said("a")
-    status, reply = model.server.post(CHAT, messages=HI, tools=tools, tool_choice="required")
+    tools[0]["function"]["strict"] = True
+    status, reply = model.server.post(CHAT, messages=HI, tools=tools)
     assert status == 400 and "nowhere" in reply["error"]["message"]
 
 

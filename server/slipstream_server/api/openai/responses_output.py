@@ -7,7 +7,14 @@ from typing import Literal
 from slipstream_server.api.openai.custom_calls import CustomCall
 from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.tools import Offer
-from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Piece, Reasoning
+from slipstream_server.text.tools.types import (
+    CallArguments,
+    CallStart,
+    Content,
+    Piece,
+    Reasoning,
+    is_json,
+)
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -42,11 +49,11 @@ class _Item:
 
     def close(self, status: Status) -> Iterator[Json]:
         if isinstance(self.first, CustomCall):
-            yield self._text_event("done", input=self._text())
+            yield self._text_event("done", input=self.text())
         elif self._called:
-            yield self._text_event("done", name=self._called.name, arguments=self._text())
+            yield self._text_event("done", name=self._called.name, arguments=self.text())
         else:
-            yield self._text_event("done", text=self._text())
+            yield self._text_event("done", text=self.text())
             yield self._event("content_part.done", part=self._part())
         yield self._item_event("done", self.json(status))
 
@@ -56,18 +63,18 @@ class _Item:
             item |= {"call_id": self.first.id, "name": called.name}
             item |= {"namespace": called.namespace} if called.namespace else {}
             if called.is_custom:
-                return {"type": "custom_tool_call", **item, "input": self._text()}
-            return {"type": "function_call", **item, "arguments": self._text()}
+                return {"type": "custom_tool_call", **item, "input": self.text()}
+            return {"type": "function_call", **item, "arguments": self.text()}
         content = [] if status == "in_progress" else [self._part()]
         if isinstance(self.first, Reasoning):
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
-    def _text(self) -> str:
+    def text(self) -> str:
         return "".join(self._fragments)
 
     def _part(self) -> Json:
-        part: Json = {"type": self._stream, "text": self._text()}
+        part: Json = {"type": self._stream, "text": self.text()}
         return part | {"annotations": []} if isinstance(self.first, Content) else part
 
     def _item_event(self, step: str, item: Json) -> Json:
@@ -110,6 +117,9 @@ class OutputItems:
         item, self._open = self._open, None
         if item is None:
             return []
+        # Agents run a completed call. A custom one's input is plain text.
+        if type(item.first) is CallStart and not is_json(item.text()):
+            status = "incomplete"
         self._closed.append(item.json(status))
         return list(item.close(status))
 

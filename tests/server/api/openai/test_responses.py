@@ -143,6 +143,12 @@ def test_calls_are_items_and_can_be_sent_back(server):
     )
 
 
+def test_a_call_that_is_not_json_is_incomplete_even_if_another_follows(server):
+    server.say(call("weather", "Rome").replace('"Rome"', "'Rome'") + call("weather", "Oslo"))
+    output = both_ways(server, input="?", tools=[WEATHER])["output"]
+    assert [item["status"] for item in output] == ["incomplete", "completed"]
+
+
 def test_the_clients_helpers_parse_a_call(server):
     server.say(call("City", "Rome"))
     asked = {"model": "org/tiny", "input": "?", "tools": [openai.pydantic_function_tool(City)]}

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import shutil
+from unittest import mock
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -59,6 +60,7 @@ def files_limited_to(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # Python would keep a truncated file.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

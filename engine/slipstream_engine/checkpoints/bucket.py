@@ -28,20 +28,21 @@ def result_of(future: Any, location: str) -> Any:
         probe = probe or _probe(location)
         cause = "it gives no answer"
         if _ends_soon(probe):
-            cause, probe = cause_of(probe.exception() or ""), None
-            if "retry attempts failed" not in cause:  # Even a refusal is an answer.
+            outcome, probe = cause_of(probe.exception() or ""), None
+            if not (cause := outcome.partition("retry attempts failed: ")[2]):
+                # Even a refusal is an answer.
                 answered_at = time.monotonic()
                 continue
+        if not has_warned:
+            has_warned = True
+            log.warning(
+                "Cannot reach %s (%s). Trying for %.0f s.", location, cause, _GIVE_UP_SECONDS
+            )
         if time.monotonic() - answered_at > _GIVE_UP_SECONDS:
             future.cancel()
             raise ValueError(
                 f"the bucket could not be reached for {_GIVE_UP_SECONDS:.0f} s ({cause}); check "
                 "the network, and that a VM without an external address has Private Google Access"
-            )
-        if not has_warned:
-            has_warned = True
-            log.warning(
-                "Cannot reach %s (%s). Trying for %.0f s.", location, cause, _GIVE_UP_SECONDS
             )
     return future.result()
 

@@ -1,12 +1,7 @@
 """Resolves a model's name to the locations of its config, tokenizer and weights."""
 
-import atexit
-import contextlib
 import dataclasses
-import hashlib
 import os
-import shutil
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,6 +11,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from slipstream_engine.checkpoints import converted, hub, huggingface
 from slipstream_engine.checkpoints.identity import ModelIdentity
+from slipstream_engine.checkpoints.small_files import small_files
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import (
@@ -31,11 +27,9 @@ from slipstream_engine.models.folder import (
     tokenizer_file,
 )
 from slipstream_engine.options import EngineOptions, Quantization, RopeOrder, SourceOptions
-from slipstream_engine.platform import host
 
 Format = Literal["config", "huggingface", "orbax", "converted"]
 
-_TEXT_FILES = (*TOKENIZERS, *BESIDE_TOKENIZER)
 HOW_TO_MAKE_A_TOKENIZER = (
     "From vocab.json and merges.txt, or from tekken.json, transformers makes a tokenizer.json: "
     "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
@@ -209,7 +203,7 @@ def _in_store(name: str, location: str) -> Checkpoint | None:
     for whole in (store.location, f"{store.location}/{converted.PREVIOUS}"):
         (identity := ModelIdentity()).add([f"{whole}/{converted.MANIFEST}"])
         if manifest := converted.read_manifest(Store(whole)):
-            found = _plain(name, "converted", _small_files(whole))
+            found = _plain(name, "converted", small_files(whole))
             return dataclasses.replace(
                 found,
                 weights=whole,
@@ -221,7 +215,7 @@ def _in_store(name: str, location: str) -> Checkpoint | None:
     # MaxText keeps the tree one level below the step's folder.
     for weights in (store.location + below for below in ("", "/items", "/model_params")):
         if Store(weights).is_orbax():
-            found = _plain(name, "orbax", _small_files(store.location))
+            found = _plain(name, "orbax", small_files(store.location))
             return dataclasses.replace(found, weights=weights)
     return None
 
@@ -229,7 +223,7 @@ def _in_store(name: str, location: str) -> Checkpoint | None:
 def _tokenizer_above(name: str) -> Path | None:
     """Google's releases keep the tokenizer beside the checkpoint's folder."""
     above = os.path.dirname(name.rstrip("/") if in_bucket(name) else str(_local_path(name)))
-    if above != "gs:/" and tokenizer_file(folder := _small_files(above)):
+    if above != "gs:/" and tokenizer_file(folder := small_files(above)):
         return folder
     return None
 
@@ -238,7 +232,7 @@ def find_tokenizer(name: str) -> Path:
     if in_bucket(name):
         folder, _, file = name.rpartition("/")
         is_file = file.endswith((".json", ".model"))
-        path = _small_files(folder, (file,)) / file if is_file else _small_files(name)
+        path = small_files(folder, (file,)) / file if is_file else small_files(name)
     else:
         path = _local_path(name) or _from_hub(name, None, (), tokenizer=True)
     if not tokenizer_file(path):
@@ -271,33 +265,6 @@ def _from_hub(name: str, revision: str | None, files: tuple[str, ...], *, tokeni
         folder = hub.download(name, wanted, revision, is_enough)
         if tokenizer and not tokenizer_file(folder):
             hub.download(name, TOKENIZERS[1:], folder.name)
-    return folder
-
-
-def _small_files(location: str, names: tuple[str, ...] = (*CONFIG_FILES, *_TEXT_FILES)) -> Path:
-    """Returns a local folder with these files. Copies from a bucket are cached by content hash."""
-    if not in_bucket(location):
-        return Path(location)
-    store = Store(location)
-    files = {name: content for name in names if (content := store.read(name)) is not None}
-    key = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
-    with contextlib.suppress(OSError, SetupError):
-        return _filled(host.cache_folder("bucket") / key, files)
-    try:  # The cache is full or read-only. The copies are needed until this process ends.
-        atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="slipstream-"), True)
-        return _filled(Path(folder), files)
-    except (OSError, SetupError) as error:
-        raise SetupError(
-            f"cannot keep the files of {location} ({error}); set XDG_CACHE_HOME"
-        ) from error
-
-
-def _filled(folder: Path, files: dict[str, bytes]) -> Path:
-    folder.mkdir(exist_ok=True)
-    store = Store(str(folder))
-    for name, content in files.items():
-        if store.read(name) != content:
-            store.write(name, content)  # The write is atomic.
     return folder
 
 

@@ -66,7 +66,7 @@ def test_a_signal_during_a_build_leaves_no_compiler_and_no_folder(tmp_path, whom
         for each in [caller, *below * (whom == "every process")]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.send_signal(signal.SIGTERM)
-    wait_until(lambda: not any(map(is_running, below)), 5)
+    wait_until(lambda: not any(map(is_running, below)))
     assert [x.name for x in tmp_path.iterdir()] == ["slipstream"]
     assert not list(tmp_path.glob("slipstream/*/kernels/*"))
 

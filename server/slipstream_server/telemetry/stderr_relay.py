@@ -54,10 +54,12 @@ class StderrRelay:
 
     def _is_empty(self) -> bool:
         with self._lock:
-            return self._done_bytes == self._queued_bytes and not _poll(self._source, seconds=0)
+            readable, _, _ = select.select([self._source], [], [], 0)
+            return self._done_bytes == self._queued_bytes and not readable
 
     def _read(self) -> None:
-        while _poll(self._source):
+        while True:
+            select.select([self._source], [], [])
             with self._lock:  # `flush` must find each byte either in the pipe or in the count.
                 chunk = os.read(self._source, _READ_BYTES)
                 if self._queued_bytes - self._done_bytes < _MAX_WAITING_BYTES:
@@ -81,7 +83,7 @@ class StderrRelay:
             try:
                 written = os.write(self._target, chunk[:size])
             except BlockingIOError:  # Whoever shares stderr with us has made it non-blocking.
-                _poll(self._target, select.POLLOUT)
+                select.select([], [self._target], [])
                 continue
             except OSError:
                 self._lines_refused += chunk.count(b"\n")
@@ -90,11 +92,6 @@ class StderrRelay:
             chunk = chunk[written:]
             self._done_bytes += written
         return True
-
-
-def _poll(descriptor: int, event: int = select.POLLIN, seconds: int | None = None) -> bool:
-    (poller := select.poll()).register(descriptor, event)
-    return bool(poller.poll(seconds and 1000 * seconds))
 
 
 @functools.cache

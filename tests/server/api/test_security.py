@@ -127,7 +127,7 @@ def test_handshakes_count_as_connections_and_the_oldest_gives_way(start, tmp_pat
 
 
 @pytest.mark.slow
-def test_an_idle_grpc_connection_gives_up_its_place_and_its_client_loses_no_call(start):
+def test_an_idle_grpc_connection_gives_up_its_place(start):
     server = start(api_key="k", max_connections=1, receive_timeout=0.5)
     own = [("grpc.use_local_subchannel_pool", 1), ("grpc.initial_reconnect_backoff_ms", 100)]
     with grpc.insecure_channel(server.grpc_address, own) as channel:

@@ -54,8 +54,8 @@ def create_server(
         "grpc.max_receive_message_length": options.max_request_bytes,
         "grpc.max_allowed_incoming_connections": options.max_connections,
         "grpc.server_handshake_timeout_ms": 1000 * options.receive_timeout,
-        # An idle connection cannot be made to give up its place, as on the HTTP port. But it is
-        # closed with notice, so that its client connects again and loses no call.
+        # grpcio cannot close an idle connection only when its place is needed, as the HTTP port
+        # does. A client is told of the closing, and connects again for its next call.
         "grpc.max_connection_idle_ms": 1000 * options.receive_timeout,
         # Pings keep a proxy from closing a call that waits, and find a client that has vanished.
         "grpc.keepalive_time_ms": 1000 * _PING_SECONDS,

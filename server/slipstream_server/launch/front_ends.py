@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from slipstream_engine.errors import SetupError
 from slipstream_server.api.front_end_arguments import FrontEndArguments
 from slipstream_server.processes.listener import Listener
 from slipstream_server.processes.supervisor import Child, ChildSpec
@@ -41,7 +42,14 @@ def front_end_specs(
 
 @contextlib.contextmanager
 def metrics_folder() -> Iterator[str]:
-    with tempfile.TemporaryDirectory(prefix="slipstream-metrics-") as folder:
+    try:
+        made = tempfile.TemporaryDirectory(prefix="slipstream-metrics-")
+    except OSError as error:
+        raise SetupError(
+            f"several front ends need a folder for their metrics: {error.strerror}; "
+            "free some space, or set TMPDIR"
+        ) from error
+    with made as folder:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH)  # systemd then spares it, however old it gets.

@@ -1,6 +1,8 @@
 """Gathers the front ends' and the replicas' metrics for a scrape."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -44,6 +46,8 @@ class Exporter(Collector):
         # Prometheus's rate() misses the first event of a series that did not exist before it.
         for reason in ("stop", "length", "abort", "error"):
             self.metrics.requests.labels(reason)
+        if front_ends > 1:
+            _reserve_space()
 
     def with_aliases(self, *, is_named: bool) -> Collector:
         """`is_named` says that the operator chose the model's name, which is then never hidden."""
@@ -63,6 +67,13 @@ class Exporter(Collector):
                     family.add_metric([str(index)], found)
             yield family
         yield from self._registry.collect()
+
+
+def _reserve_space() -> None:
+    """The files are sparse and mapped, so a new series on a full disk would be a bus error."""
+    for path in Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]).glob(f"*_{os.getpid()}.db"):
+        with path.open("r+b") as file:
+            os.pwrite(file.fileno(), file.read(), 0)
 
 
 def _instrument(declared: Declaration, registry: CollectorRegistry | None) -> Any:

@@ -1,7 +1,9 @@
 """Several real front-end processes on one pair of ports."""
 
 import signal
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import psutil
@@ -12,6 +14,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2, jetstream_pb2_grpc
 from slipstream_server.api.ports import hold_ports, reserve_ports
 from slipstream_server.config.options import ServerOptions, default_front_ends
+from slipstream_server.launch.front_ends import metrics_folder
 from tests.support import live
 from tests.support.live import children, wait_until
 
@@ -146,3 +149,21 @@ def test_front_ends_die_with_the_supervisor():
 
 def test_the_default_follows_the_chips():
     assert [default_front_ends(chips) for chips in (0, 1, 4, 8)] == [1, 1, 2, 4]
+
+
+@pytest.mark.slow
+def test_a_new_series_needs_no_more_disk_and_counts_across_front_ends():
+    with live.mock_server(1, 0, "--api-server-count", 2) as server:
+        folder = live.children(server, "api")[0].environ()["PROMETHEUS_MULTIPROC_DIR"]
+        files = [path.stat() for path in Path(folder).glob("counter_*")]
+        assert len(files) == 2 and all(512 * x.st_blocks >= x.st_size for x in files)
+        assert {server.fetch("/nowhere")[0] for _ in range(21)} == {404}
+        wait_until(lambda: server.metric("http_requests_total", status="404") == 21)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
+def test_a_folder_for_metrics_that_cannot_be_made_is_named(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/null")
+    with pytest.raises(SetupError, match=r"Not a directory; .* set TMPDIR"), metrics_folder():
+        pass

@@ -91,12 +91,13 @@ class Orchestrator:
     def _accept(self, requests: list[Request], always: bool) -> None:
         grammar = self.grammars.acquire(requests, always=always) if requests[0].grammar else None
         self._unfinished.update(request.id for request in requests)
+        now = time.monotonic()
         if not grammar:
-            return self._inbox.put(_Arrival(requests, time.monotonic()))
+            return self._inbox.put(_Arrival(requests, now))
         # Equal grammars share one text too, which may be a megabyte.
         shared = [replace(request, grammar=grammar.text) for request in requests]
-        arrival = _Arrival(shared, time.monotonic(), grammar.compiled)
-        grammar.compiled.add_done_callback(lambda _: self._inbox.put(arrival))
+        # A future keeps its callbacks, so one that held the future would keep it from being freed.
+        grammar.compiled.add_done_callback(lambda x: self._inbox.put(_Arrival(shared, now, x)))
 
     def _finish(self, updates: list[Update]) -> None:
         with self._lock:

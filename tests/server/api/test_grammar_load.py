@@ -1,8 +1,10 @@
 """Many grammars at once, and large or slow ones, over real sockets."""
 
+import gc
 import hashlib
 import json
 import threading
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -136,6 +138,26 @@ def test_equal_grammars_are_compiled_and_counted_once_and_others_are_bounded(sta
     assert answer(server, guided_choice=words(5000, 4)) in words(5000, 4)
     status, reply = ask(server, guided_choice=words(40_000))
     assert status == 400 and "--max-grammar-bytes" in reply["error"]["message"]
+
+
+def test_a_grammar_that_is_no_longer_counted_is_freed_without_the_collector(server, monkeypatch):
+    class Watched:
+        def __init__(self, matcher):
+            self.deep_copy = matcher.deep_copy
+
+    compile_now, alive = GrammarCompiler.compile, weakref.WeakSet()
+
+    def watching(self, grammar):
+        alive.add(matcher := Watched(compile_now(self, grammar)))
+        return matcher
+
+    monkeypatch.setattr(GrammarCompiler, "compile", watching)
+    gc.disable()
+    try:
+        assert [answer(server, guided_regex=x) for x in words(20)] == words(20)
+        wait_until(lambda: len(alive) == 8, seconds=5)
+    finally:
+        gc.enable()
 
 
 def test_a_grammar_that_failed_one_request_serves_the_next(start, compiles):

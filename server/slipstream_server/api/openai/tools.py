@@ -53,7 +53,7 @@ class Definition(RequestModel):
         found = [x for x in offers if x.tool.name == named.tool.name]
         # A choice has no key for a namespace, so a tool's own name will do if it is the only one.
         if len(found := found or [x for x in offers if x.name == named.name]) != 1:
-            problem = "is given twice" if found else "is not among the tools"
+            problem = "several tools have as their name" if found else "is not among the tools"
             message = f"tool_choice names {named.name[:256]!r}, which {problem}"
             raise InvalidRequest(message, param="tool_choice")
         return found

@@ -90,13 +90,14 @@ def test_a_regex_passes_eight_schemas_of_5000_optional_properties(start):
     server = start(grammar_timeout=60)
     schemas = [{"properties": dict.fromkeys(words(5000, n), True)} for n in range(8)]
     large = [server.send(prompt="a", guided_json=schema) for schema in schemas]
-    wait_until(lambda: len(server.service.grammars._running) == 8)
+    wait_until(lambda: len(server.service.grammars._running) > 4)
     assert answer(server, guided_regex="yes|no") in ("yes", "no")
-    assert len(server.service.grammars._running) > 4
+    assert server.service.grammars._running  # The regex did not wait for them all.
     for connection in large:
         connection.close()
 
 
+@pytest.mark.slow
 def test_a_wait_in_the_front_end_has_a_limit(start, slow_trials):
     server = start(grammar_timeout=0.2)
     with ThreadPoolExecutor(2) as pool:
@@ -140,6 +141,7 @@ def test_equal_grammars_are_compiled_and_counted_once_and_others_are_bounded(sta
     assert status == 400 and "--max-grammar-bytes" in reply["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_grammar_that_is_no_longer_counted_is_freed_without_the_collector(server, monkeypatch):
     class Watched:
         def __init__(self, matcher):

@@ -1,4 +1,4 @@
-"""A soak test: mixed requests to two replicas, with bursts, preemptions, kills and freezes."""
+"""A soak test: mixed requests to two replicas, with bursts, kills, freezes and a stuck log."""
 
 import asyncio
 import dataclasses
@@ -17,6 +17,7 @@ from slipstream_bench.load.grpc_client import open_channel
 from slipstream_bench.load.watch import running
 from slipstream_bench.probes.metrics import read_metrics
 from slipstream_bench.probes.soak_client import EXPECTED_OUTCOMES, Question, SoakClient
+from slipstream_bench.probes.soak_faults import UNREAD_COMPLETIONS, misbehaving, with_unread_log
 from slipstream_bench.targets import servers
 from slipstream_bench.targets.engines import EngineSpec
 from slipstream_server.launch.front_ends import MODULE as FRONT_END
@@ -51,13 +52,13 @@ def soak(engine: EngineSpec) -> tuple[float, dict[str, float]]:
         "max_queued_requests": _QUEUE,
         "max_num_batched_tokens": 64,
         "max_prefill_beside_decodes": _PAGE,
-        "max_model_len": 8 * _PAGE,
+        "max_model_len": 12 * _PAGE,
         "kv_cache_memory_bytes": _PAGES * page_bytes,
         "heartbeat_timeout": 5,
         "max_restarts": _WAVES,  # On a fast machine, the kills would look like a crash loop.
     }
     launch, address = engine.launch(**flags).with_grpc()
-    with servers.started(launch, engine.label) as server:
+    with with_unread_log(launch) as unread, servers.started(unread, engine.label) as server:
         return uvloop.run(_run(server, address))
 
 
@@ -73,12 +74,13 @@ async def _run(server: Target, address: str) -> tuple[float, dict[str, float]]:
         questions += [await client.learn(f"Describe: {x}", True, 8) for x in _SUBJECTS[:2]]
         # Shorter prompts can overtake this long one while it waits for pages.
         questions.append(await client.learn(", ".join(_SUBJECTS * 4), False, 8))
-        return await _Soak(server, session, client, questions).run()
+        return await _Soak(server, address, session, client, questions).run()
 
 
 @dataclasses.dataclass
 class _Soak:
     server: Target
+    grpc_address: str
     session: aiohttp.ClientSession
     client: SoakClient
     questions: list[Question]
@@ -91,15 +93,17 @@ class _Soak:
         before = []
         for wave in range(_WAVES):
             harm = {2: "kills", 5: "freezes"}.get(wave % 6) if wave < _WAVES - 2 else None
-            await self._wave(harm)
+            with misbehaving(self.server.url, self.grpc_address):
+                await self._wave(harm)
             log.info("After %d requests: %s", self.outcomes.total(), dict(self.outcomes))
             if wave == 1:
                 before = await self._footprints()
         after, metrics = await self._footprints(), await read_metrics(self.session)
         pairs = list(zip(before, after, strict=True))
-        finished = self.outcomes["answered"] + self.outcomes["near-tie"]
+        finished = sum(self.outcomes[x] for x in ("answered", "near-tie", "odd input served"))
         # The server may have finished a request whose client had hung up.
         unseen = metrics["finished"] - len(self.questions) - finished
+        most_unseen = self.outcomes["hung up"] + _WAVES * UNREAD_COMPLETIONS
         checks = {
             "pages are held": metrics["kv_cache_usage_ratio"] > 0,
             "memory grew": any(y.megabytes > (1 + _MEMORY_SHARE) * x.megabytes for x, y in pairs),
@@ -107,7 +111,8 @@ class _Soak:
             "nothing was moved": not metrics["requests_moved_total"],
             "few were answered": finished < 1000 * _WAVES / 5,
             "nothing was preempted": not self.events["preemptions"],
-            "the server counts other endings": not 0 <= unseen <= self.outcomes["hung up"],
+            "the server counts other endings": not 0 <= unseen <= most_unseen,
+            "the log never filled": not metrics["log_lines_dropped_total"],
         }
         faults = {
             name: count for name, count in self.outcomes.items() if name not in EXPECTED_OUTCOMES

@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 import grpc
 
+from slipstream_bench.probes.soak_faults import odd_request
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
 
@@ -21,6 +22,7 @@ EXPECTED_OUTCOMES = (
     "near-tie",
     "refused",
     "bad input refused",
+    "odd input served",
     "hung up",
     "lost in mid-stream",
 )
@@ -101,6 +103,8 @@ class SoakClient:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 if kind < 0.2:
                     return await self._send_bad(rng, way)
+                if kind > 0.98:
+                    return await self._send_odd(rng)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(rng.uniform(0, 0.5) if kind < 0.35 else None):
                         return question.judge(await self._answer(question, tokens, way), tokens)
@@ -121,6 +125,12 @@ class SoakClient:
             async with self._session.post("/v1/completions", data=body) as response:
                 await _check_status(response)
         return "bad input taken"
+
+    async def _send_odd(self, rng: random.Random) -> str:
+        path, body = odd_request(rng)
+        async with self._session.post(path, json=body) as response:
+            await _check_status(response)
+        return "odd input served"
 
     async def _answer(self, question: Question, tokens: int, way: str) -> str:
         if way == "grpc" and not question.is_chat:

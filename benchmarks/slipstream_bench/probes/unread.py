@@ -24,7 +24,7 @@ from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
 
 _CLIENTS, _SLOTS, _STEP_MS, _CONTEXT = 100, 128, 4, 8192
-# The first two come within 5% of --max-request-tokens, by many choices and by long ones.
+# Both come within 5% of --max-request-tokens, by many choices and by long ones.
 _MANY = {"n": 1000, "max_tokens": 1}
 _LONG = {"n": 24, "max_tokens": 8000, "ignore_eos": True}
 _PROMPT = list(range(1000, 1195))
@@ -69,6 +69,9 @@ async def _run(url: str, address: str, server: psutil.Process) -> tuple[float, d
         await session.post("/tokenize", json=_CHAT)  # The template's process starts here.
         tasks = [group.create_task(watch_memory()), group.create_task(keep_streaming())]
         start = time.monotonic()
+        # A request that is alone may exceed the budget, so the largest of all comes first.
+        async with session.post("/v1/chat/completions", json=_CHAT | _LONG) as largest:
+            largest.raise_for_status()
         for path, body in itertools.islice(itertools.cycle(_REQUESTS), _CLIENTS):
             if path == "grpc":
                 # Without this option, the client's library would read megabytes ahead.

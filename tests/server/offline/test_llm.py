@@ -288,3 +288,45 @@ print(llm.generate("a", max_tokens=2)[0].text, replicas().pop().pid)
     refused, text, pid = run.stdout.split()
     assert (run.returncode, refused, text) == (0, b"True", b"aa") and b"Error" not in run.stderr
     assert not psutil.pid_exists(int(pid))
+
+
+def run_script(tmp_path, text):
+    (script := tmp_path / "script.py").write_text(text)
+    words = [sys.executable, script]
+    run = subprocess.run(words, env={"PYTHONPATH": ROOT}, capture_output=True, timeout=120)
+    assert run.returncode == 0 and b"Error" not in run.stderr, run.stderr.decode()
+    return run.stdout.decode().split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("made", ["before", "after"])
+def test_a_thread_goes_on_after_the_main_one_has_ended(tiny_folder, tmp_path, made):
+    script = f"""
+import threading
+from tests.server.offline.test_llm import fake, open_over
+def make():
+    return open_over({str(tiny_folder)!r}, fake())
+def work(llm):
+    threading.main_thread().join()
+    llm = llm or make()
+    print(llm.generate("a", max_tokens=2)[0].text, llm.generate("a", guided_regex="yes")[0].text)
+    print(llm.chat([{{"role": "user", "content": "Hi"}}], max_tokens=1)[0].finish_reason)
+threading.Thread(target=work, args=[{"make()" if made == "before" else None}]).start()
+"""
+    assert run_script(tmp_path, script) == ["aa", "yes", "length"]
+
+
+@pytest.mark.slow
+def test_close_does_not_wait_for_a_forked_pool(tiny_folder, tmp_path):
+    script = f"""
+import multiprocessing
+from slipstream_server.processes import supervisor
+from tests.server.offline.test_llm import HI, fake, open_over, replicas
+supervisor._STOP_SECONDS = 3600  # So the replica must end by itself.
+llm = open_over({str(tiny_folder)!r}, fake())
+llm.chat(HI, guided_regex="yes")
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    llm.close()
+    print(len(replicas()), *pool.map(abs, [-7]))
+"""
+    assert run_script(tmp_path, script) == ["2", "7"]

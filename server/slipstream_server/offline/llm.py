@@ -38,8 +38,8 @@ class LLM:
         source, engine = build_options(SourceOptions, given), build_options(EngineOptions, given)
         # A batch holds back its own prompts, so the queue need refuse none, and the caller may
         # make a batch of any size.
-        unlimited = {"max_queued_requests": sys.maxsize, "max_request_tokens": sys.maxsize}
-        server = build_options(ServerOptions, given | unlimited)
+        unlimited = ("max_queued_requests", "max_request_tokens", "max_grammar_bytes")
+        server = build_options(ServerOptions, given | dict.fromkeys(unlimited, sys.maxsize))
         self._restarts = restarts = Restarts(server.max_restarts)
         opener = open_service(
             os.fspath(model), server, lambda found: assign_replicas(found, engine), source, restarts

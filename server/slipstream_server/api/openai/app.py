@@ -56,7 +56,7 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
     app = FastAPI(title="Slipstream", version=version, openapi_url=None)
     _add_error_handlers(app)
     for path, (kind, handler, summary) in _POSTS.items():
-        app.post(path, summary=summary)(_endpoint(service, kind, handler, path.startswith("/v1/")))
+        app.post(path, summary=summary)(_endpoint(service, kind, handler))
     _add_info_routes(app, service, Description(service, options))
     _add_open_routes(app, service, options)
     if options.profile_dir:
@@ -66,12 +66,10 @@ def create_app(service: Service, options: ServerOptions) -> ASGIApp:
 
 
 def _endpoint(
-    service: Service, kind: type[RequestModel], handler: Handler, generates: bool
+    service: Service, kind: type[RequestModel], handler: Handler
 ) -> Callable[[Request], Awaitable[Response]]:
     async def post(request: Request) -> Response:
         raw = await _read_body(request, service.caps, hold := request.scope[HOLD])
-        if generates:
-            service.check_room()
         return await _while_connected(request, prepare(raw, hold))
 
     async def prepare(raw: bytes, hold: Callable[[int], None]) -> Response:

@@ -30,6 +30,7 @@ from slipstream_server.service.thread_pool import LARGE_BYTES
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
+_GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 HOLD = "slipstream.hold"  # The scope's key for the function that `PendingRequests.track` yields.
 # A browser can only ask its user for a password. It would then add that to any site's requests,
 # so the routes that do work never take the key in this form.
@@ -38,7 +39,7 @@ _PAGES = ("/docs", "/openapi.json")
 
 def add_middleware(routed: Starlette, options: ServerOptions, service: Service) -> ASGIApp:
     """Wraps the app from outside, so that even its reply to a crash gets these headers."""
-    app: ASGIApp = _CheckKey(_TrackPending(routed, service.pending), options)
+    app: ASGIApp = _CheckKey(_CheckRoom(_TrackPending(routed, service.pending), service), options)
     if options.allowed_origins:  # Before the key is checked, since a preflight never has one.
         app = CORSMiddleware(
             app,
@@ -94,6 +95,22 @@ class _CheckKey:
             if path in _PAGES and isinstance(error, Unauthenticated):
                 response.headers["WWW-Authenticate"] = 'Basic realm="The API key is the password"'
             return await response(scope, receive, send)
+        await self.app(scope, receive, send)
+
+
+@dataclass
+class _CheckRoom:
+    """Refuses before routing or reading a body, since refusals take the CPU from real work."""
+
+    app: ASGIApp
+    service: Service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["method"] == "POST" and scope["path"] in _GENERATING_PATHS:
+                self.service.check_room()
+        except (Overloaded, Unavailable) as error:
+            return await error_response(as_service_error(error))(scope, receive, send)
         await self.app(scope, receive, send)
 
 

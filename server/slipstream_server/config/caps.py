@@ -47,7 +47,8 @@ class Caps:
     max_connections: Count = 10_000
     """The most connections on each port of each front end, within the limit on open files."""
     receive_timeout: _Timeout = 30
-    """Seconds allowed to finish a TLS handshake, to send a request, or to leave gRPC idle."""
+    """Seconds allowed to finish a TLS handshake, to send a request, or with an API key to leave
+    a gRPC connection idle."""
     send_timeout: _Timeout = 60
     """Seconds that a client may read nothing of its reply."""
     max_unread_tokens: Count = 2**16

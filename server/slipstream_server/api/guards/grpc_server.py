@@ -14,7 +14,7 @@ from slipstream_server.api.guards.grpc_messages import IncomingMessages
 from slipstream_server.api.guards.grpc_strangers import Strangers
 from slipstream_server.api.guards.grpc_unread import UnreadCalls
 from slipstream_server.api.guards.grpc_writer import Context, Writer
-from slipstream_server.config.options import ServerOptions
+from slipstream_server.config.options import KEEP_ALIVE_SECONDS, ServerOptions
 from slipstream_server.errors import (
     InvalidRequest,
     NotReading,
@@ -49,14 +49,15 @@ def create_server(
     options: ServerOptions, metrics: FrontEndMetrics, port: int, *, shared: bool
 ) -> grpc.aio.Server:
     ping_timeout = max(options.send_timeout, _SHORTEST_PING_TIMEOUT)
+    # grpcio cannot close only the idle connections of strangers, or only those whose place is
+    # needed. A client is told of the closing, and connects again for its next call.
+    idle_timeout = options.receive_timeout if options.api_key else KEEP_ALIVE_SECONDS
     settings = {
         "grpc.so_reuseport": int(shared),  # By default, servers silently share a port.
         "grpc.max_receive_message_length": options.max_request_bytes,
         "grpc.max_allowed_incoming_connections": options.max_connections,
         "grpc.server_handshake_timeout_ms": 1000 * options.receive_timeout,
-        # grpcio cannot close an idle connection only when its place is needed, as the HTTP port
-        # does. A client is told of the closing, and connects again for its next call.
-        "grpc.max_connection_idle_ms": 1000 * options.receive_timeout,
+        "grpc.max_connection_idle_ms": 1000 * idle_timeout,
         # Pings keep a proxy from closing a call that waits, and find a client that has vanished.
         "grpc.keepalive_time_ms": 1000 * _PING_SECONDS,
         "grpc.keepalive_timeout_ms": 1000 * ping_timeout,

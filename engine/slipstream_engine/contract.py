@@ -71,6 +71,9 @@ class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
     target: int | None = None  # Score this token instead of drawing one.
     # With penalties, it is sent once per admission to set the counts, which the device then keeps.
     history: History | None = None
+    # The draft tokens of its span up to its own, each of which follows one of the rows just before
+    # it. Penalties count them, and count the row's draw only if those rows drew them.
+    drafts: tuple[int, ...] = ()
 
 
 # By index among a plan's rows, the tokens that it may draw: token t is bit t % 8 of byte t // 8.
@@ -89,6 +92,7 @@ class StepPlan(NamedTuple):
     long_slots: tuple[int, ...] = ()
     sample: bool = True  # False leaves the rows to a later plan, which brings their masks.
     masks: Masks | None = None
+    draft: bool = False  # The draft model runs it, on a cache of its own with the same page ids.
 
 
 class Logprobs(NamedTuple):
@@ -106,6 +110,16 @@ class StepResult(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Speculation:
+    """How to draft, and what that costs as a share of a step of one token."""
+
+    max_draft_tokens: int
+    prompt_lookup: tuple[int, int]  # The fewest and the most tokens that a lookup matches.
+    doubling_tokens: int  # So many more tokens double a step's time.
+    draft_step_cost: float | None = None  # It is None without a draft model.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """What an executor was built for. A plan must stay within these."""
 
@@ -119,6 +133,7 @@ class Limits:
     page_size: int
     page_count: int
     long_rope_above: int | None = None  # LongRoPE's threshold, for a model that has one.
+    speculation: Speculation | None = None
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of so many tokens takes LongRoPE's long factors, at every position."""

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
+from slipstream_engine.speculative_config import SpeculativeConfig, parse_speculative_config
+
 
 @dataclass(frozen=True, kw_only=True)
 class Flag:
@@ -111,6 +113,11 @@ class PlanOptions:
     """Tokens in one page of the KV cache."""
     kv_cache_memory_bytes: Bytes | None = None
     """The size of the KV cache on each device, within its free memory."""
+    speculative_config: (
+        Annotated[SpeculativeConfig, Flag(parse=parse_speculative_config, metavar="JSON")] | None
+    ) = None
+    """Draft tokens and verify several in one step, as with {"method": "ngram"} or
+    {"model": "DRAFT_MODEL"}. Answers stay the same."""
     tpu_kernels: Literal["auto", "pallas", "xla"] = "auto"
     """The TPU's attention kernel. With auto, it is pallas unless that fails its self-check."""
     # These four tune the Pallas kernel. Only a chip can show which values are best.

@@ -8,7 +8,14 @@ import threading
 import time
 from types import SimpleNamespace
 
-from slipstream_engine.contract import LAST_SAMPLED, EngineInfo, Limits, Logprobs, StepResult
+from slipstream_engine.contract import (
+    LAST_SAMPLED,
+    EngineInfo,
+    Limits,
+    Logprobs,
+    Speculation,
+    StepResult,
+)
 from tests.support.tiny_model import EOS
 
 
@@ -26,6 +33,11 @@ def limits(**changes):
         }
         | changes
     )
+
+
+def speculation(**changes):
+    usual = {"max_draft_tokens": 4, "prompt_lookup": (2, 4), "doubling_tokens": 16}
+    return Speculation(**usual | changes)
 
 
 def hashed_token(context):
@@ -62,15 +74,18 @@ class FakeExecutor:
         self.limits = limits
         self.next_token = next_token
         self.plans = []
+        self.draft = None  # Another of these, as the draft model.
         self.results_read = 0
         self.blocked = False
         self.unblocked = threading.Event()  # Clear it, and steps do not finish.
         self.unblocked.set()
         self._step_seconds = step_seconds
-        self._cache = {}
+        self.cache = {}
         self._last_tokens = {}
 
     def execute(self, plan):
+        if plan.draft:
+            return self.draft.execute(plan._replace(draft=False))
         if plan.spans:
             self.forward(plan)
         return self.sample(plan) if plan.sample else None
@@ -86,12 +101,12 @@ class FakeExecutor:
             ]
             for cell, token in zip(cells[span.start :], span.tokens, strict=True):
                 known = self._last_tokens[span.slot] if token == LAST_SAMPLED else token
-                self._cache[cell] = self.stored(plan, span, known)
-            context = [self._cache[cell] for cell in cells]
+                self.cache[cell] = self.stored(plan, span, known)
+            context = [self.cache[cell] for cell in cells]
             self._contexts += [context[: end + 1] for end in range(span.start, len(cells))]
         for source, copy in plan.page_copies:
             for at in range(self.limits.page_size):
-                self._cache[copy, at] = self._cache.get((source, at))
+                self.cache[copy, at] = self.cache.get((source, at))
 
     def stored(self, plan, span, token):
         """What stands for a token's key and value."""
@@ -105,7 +120,8 @@ class FakeExecutor:
             token = row.target
             if token is None:
                 token = allowed_token(self.next_token(context), (plan.masks or {}).get(index))
-                self._last_tokens[row.slot] = token
+                # A device keeps any one of the tokens that a step draws for a slot.
+                self._last_tokens[row.slot] = None if row.drafts else token
             tokens.append(token)
             asked, logprob = row.sampling.logprobs, hashed_logprob(context, token)
             top = tuple((65 + rank, -0.5 * rank) for rank in range(asked or 0))

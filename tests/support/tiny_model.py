@@ -107,6 +107,14 @@ def write(folder, weights=None, **config_changes):
     return folder
 
 
+def write_first_layer(folder, whole):
+    """A smaller model that often agrees with the one in `whole`, and has its tokenizer."""
+    weights = {name: x for name, x in tensors().items() if "layers.1." not in name}
+    write(folder, weights, num_hidden_layers=1)
+    (folder / "tokenizer.json").write_bytes((whole / "tokenizer.json").read_bytes())
+    return folder
+
+
 def write_gemma(folder):
     weights = {name: x - (x.ndim == 1) for name, x in tensors().items() if name != "lm_head.weight"}
     weights["model.embed_tokens.weight"] /= 8  # Gemma scales it up again.

@@ -8,6 +8,7 @@ from slipstream_engine.kernels.reference_blocking import XlaBlocking, choose_xla
 from slipstream_engine.kernels.tpu.blocking import Blocking
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import PLATFORM_DEFAULTS, EngineOptions, PlatformDefaults
+from slipstream_engine.planning import speculation
 from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.runtime import batch, page_table, programs
 from slipstream_engine.sampling.sizes import TILE_ROWS
@@ -50,11 +51,13 @@ def plan_memory(
         output_bytes=_output_bytes(model, limits),
         notice=None,
     )
+    draft_bytes, draft_page_bytes = _draft_bytes(speculation.draft_of(model, options), bare)
     usable = int(free_bytes * _USABLE_SHARE[model.platform])
-    room = usable - bare.total_bytes
+    room = (usable - bare.total_bytes - draft_bytes) * page_bytes // (page_bytes + draft_page_bytes)
     if room < page_bytes:
+        the_draft = f", the draft model ({format_bytes(draft_bytes)})" * bool(draft_bytes)
         raise DoesNotFit(
-            f"the weights ({format_bytes(bare.weight_bytes)} a device) and the programs "
+            f"the weights ({format_bytes(bare.weight_bytes)} a device){the_draft} and the programs "
             f"({format_bytes(bare.total_bytes - bare.weight_bytes)}) "
             f"leave no room for a cache in {format_bytes(usable)}"
         )
@@ -85,7 +88,7 @@ def plan_memory(
             f"a sequence of {limits.max_model_len} tokens needs a cache of "
             f"{format_bytes(sequence_pages * page_bytes)} a device, "
             f"and there is room for {format_bytes(page_count * page_bytes)}"
-        )
+        ) + " beside the draft model" * bool(draft_bytes)
         if options.max_model_len or (max_model_len < _MIN_CONTEXT and asked is None):
             raise DoesNotFit(shortfall, max_model_len)
         notice = f"The context is limited to {max_model_len} tokens: {shortfall}."
@@ -94,7 +97,23 @@ def plan_memory(
         limits=dataclasses.replace(limits, max_model_len=max_model_len, page_count=page_count),
         cache_bytes=page_count * page_bytes,
         notice=notice,
+        draft_bytes=draft_bytes + page_count * draft_page_bytes,
     )
+
+
+def _draft_bytes(draft: Model | None, main: MemoryPlan) -> tuple[int, int]:
+    """What a draft model adds without its cache, and for each page."""
+    if draft is None:
+        return 0, 0
+    limits = speculation.draft_limits(draft, main.limits)
+    own = speculation.draft_programs(programs.start_up_programs(draft, limits))
+    working = (
+        _output_bytes(draft, limits)
+        + len(own) * _TPU_PROGRAM_BYTES * (draft.platform == "tpu")
+        + max(0, _scratch_bytes(draft, limits) - main.scratch_bytes)  # One program runs at a time.
+    )
+    page_bytes = device_bytes(draft.cache_types(limits.page_size, 1))
+    return device_bytes(draft.weight_types()) + working, page_bytes
 
 
 def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefaults) -> Limits:
@@ -120,6 +139,7 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefau
         page_size=options.block_size or defaults.block_size,
         page_count=0,
         long_rope_above=model.config.long_rope_above,
+        speculation=speculation.speculation_of(model, options),
     )
 
 
@@ -187,7 +207,7 @@ def _output_bytes(model: Model, limits: Limits) -> int:
     """The inputs and results of two steps in flight, doubled to allow for the device's padding."""
     inputs = batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens))
     results = limits.max_step_rows * (model.config.width + 2 * MAX_TOP_LOGPROBS + 16)
-    inputs += batch.packed_size(batch.processor_shapes(limits.max_step_rows))
+    inputs += batch.packed_size(batch.processor_shapes(limits, limits.max_step_rows))
     # Two steps in flight may each have these. An empty one for each bucket also stays on the
     # device, and those add up to at most three times the largest.
     optional = (

@@ -60,6 +60,7 @@ def _summarize(job: Job, found: tuple[CompiledProgram, ...], code: int, head_byt
     arguments = max(each.argument_bytes for each in forward) + head_bytes + plan.counts_bytes
     outputs = 2 * sum(max(each.output_bytes for each in kind) for kind in (forward, sample))
     total = arguments + code + max(each.scratch_bytes for each in found) + outputs
+    total += plan.draft_bytes  # A draft model's programs are not compiled here.
     faults = [f"{each.kind} {each.size}: {fault}" for each in found for fault in each.faults]
     if code > plan.code_bytes:
         faults.append(f"the code takes {format_bytes(code)}, more than was set aside")

@@ -28,10 +28,11 @@ class MemoryPlan:
     code_bytes: int  # For all programs.
     output_bytes: int  # For the inputs and results of the two steps that are in flight.
     notice: str | None  # Why the context is shorter than the model's, if it is.
+    draft_bytes: int = 0  # All that a draft model adds, with its own cache of as many pages.
 
     @property
     def total_bytes(self) -> int:
-        working = self.scratch_bytes + self.code_bytes + self.output_bytes
+        working = self.scratch_bytes + self.code_bytes + self.output_bytes + self.draft_bytes
         return self.weight_bytes + self.cache_bytes + self.counts_bytes + working
 
 

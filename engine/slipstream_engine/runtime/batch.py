@@ -177,25 +177,32 @@ def needs_processors(plan: StepPlan) -> bool:
     return any(map(operator.attrgetter("sampling.needs_processors"), plan.rows))
 
 
-def processor_shapes(rows: int) -> Shapes:
-    return {
+def processor_shapes(limits: Limits, rows: int) -> Shapes:
+    shapes: Shapes = {
         "counted_slots": (rows,),
         "bias_counts": (rows,),
         "masked": (rows,),
         "penalties": (rows, 3),  # presence, frequency, repetition
     }
+    if limits.speculation:
+        shapes["drafts"] = (rows, limits.speculation.max_draft_tokens)
+    return shapes
 
 
 def pack_processors(plan: StepPlan, masks: Masks, limits: Limits, rows: int) -> NDArray[np.int32]:
-    packed, fields = _new_packed(processor_shapes(rows))
+    packed, fields = _new_packed(processor_shapes(limits, rows))
     slots, penalties = fields["counted_slots"], fields["penalties"].view(np.float32)
     slots[:], penalties[:, 2] = limits.max_sequences, 1
+    if limits.speculation:
+        fields["drafts"][:] = -1
     for index, row in enumerate(plan.rows):
         sampling = row.sampling
         if sampling.penalizes and row.target is None:
             slots[index] = row.slot
             repetition = min(max(sampling.repetition_penalty, 1 / _MAX_REPETITION), _MAX_REPETITION)
             penalties[index] = sampling.presence_penalty, sampling.frequency_penalty, repetition
+            if row.drafts:
+                fields["drafts"][index, : len(row.drafts)] = row.drafts[::-1]
         if sampling.logit_bias:
             fields["bias_counts"][index] = len(sampling.logit_bias)
     fields["masked"][list(masks)] = True
@@ -220,9 +227,9 @@ def pack_biases(plan: StepPlan, rows: int) -> NDArray[np.int32] | None:
 
 
 def unpack_processors(
-    packed: jax.Array, packed_biases: jax.Array, banned: jax.Array
+    packed: jax.Array, packed_biases: jax.Array, banned: jax.Array, limits: Limits
 ) -> ProcessorInputs:
-    fields = _views(packed, processor_shapes(len(banned)))
+    fields = _views(packed, processor_shapes(limits, len(banned)))
     presence, frequency, repetition = fields["penalties"].view(jnp.float32).T
     biases = _views(packed_biases, bias_shapes(len(banned)))
     return ProcessorInputs(
@@ -235,6 +242,7 @@ def unpack_processors(
         bias_tokens=biases["tokens"],
         biases=biases["biases"].view(jnp.float32),
         banned=banned,
+        drafts=fields.get("drafts"),
     )
 
 

@@ -52,16 +52,20 @@ class JaxExecutor:
             self.programs = programs.compile_programs(model, limits, wanted)
             self._cache = programs.new_cache(model, limits)
         self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
-        self._counts = _zeros(programs.counts_type(model, limits))
         # These empty inputs stay on the device, so a step that does not need them transfers
         # nothing.
         self._empty_table = _zeros(programs.whole_table_type(model, limits))
         sizes = [size for kind, size in wanted if kind == WITH_PROCESSORS]
+        self._counts: Any = _zeros(programs.counts_type(model, limits)) if sizes else None
         self._no_biases = {size: _zeros(programs.biases_type(model, size)) for size in sizes}
         self._none_banned = {size: _zeros(programs.banned_type(model, size)) for size in sizes}
         self._hidden: Any = None  # [max rows, width], from the last forward
+        self.draft: JaxExecutor | None = None  # Start-up sets it, if there is a draft model.
 
     def execute(self, plan: StepPlan) -> PendingStep:
+        if plan.draft:
+            assert self.draft
+            return self.draft.execute(plan._replace(draft=False))
         if plan.spans:
             self._forward(plan, sum(len(span.tokens) for span in plan.spans))
         if not (plan.sample and plan.rows):
@@ -74,6 +78,8 @@ class JaxExecutor:
         Each bucket runs one token and padding. That writes to the first page and slot, which are
         overwritten before any sequence reads them.
         """
+        if self.draft:
+            self.draft.warm_up()
         span, history = Span(0, 0, (0,), (0,)), History((0,), ())
         plain = StepPlan((span,), (Row(0, 0, 0, Sampling(logprobs=0)),))
         penalized = Sampling(presence_penalty=1, logit_bias=((0, 1),))
@@ -92,9 +98,10 @@ class JaxExecutor:
             return
         # Reach peak memory as serving does: two steps in flight, with all programs loaded.
         in_flight = []
+        largest, masks = (plain, None) if self._counts is None else (processed, {0: b"\xff"})
         for _ in range(2):
-            self._forward(processed, self.limits.max_step_tokens)
-            in_flight.append(self._sample(processed, {0: b"\xff"}, self.limits.max_step_rows))
+            self._forward(largest, self.limits.max_step_tokens)
+            in_flight.append(self._sample(largest, masks, self.limits.max_step_rows))
         for step in in_flight:
             step.result()
 

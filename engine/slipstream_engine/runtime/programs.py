@@ -230,7 +230,7 @@ def lower_sample_with_processors(model: Model, limits: Limits, rows: int) -> Low
     ) -> tuple[Sampled, jax.Array, jax.Array]:
         live_rows, slots, options = batch.unpack_sample(packed, rows)
         logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
-        settings = batch.unpack_processors(packed_processors, packed_biases, banned)
+        settings = batch.unpack_processors(packed_processors, packed_biases, banned, limits)
         sampled, counts = processors.sample(
             logits, options, settings, counts, live_rows, block_rows
         )
@@ -241,7 +241,7 @@ def lower_sample_with_processors(model: Model, limits: Limits, rows: int) -> Low
         last_tokens_type(model, limits),
         _packed_type(model, batch.sample_shapes(rows)),
         counts_type(model, limits),
-        _packed_type(model, batch.processor_shapes(rows)),
+        _packed_type(model, batch.processor_shapes(limits, rows)),
         biases_type(model, rows),
         banned_type(model, rows),
     )

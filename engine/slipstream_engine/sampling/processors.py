@@ -6,7 +6,8 @@ raw logits, which logprobs need, are never copied whole, and a block of rows wit
 read as in any other step.
 
 Penalties read `counts`, [slots, runs, RUN] in uint16: twice the times that a token is in the
-slot's output, plus one if it is in the prompt.
+slot's output, plus one if it is in the prompt. A row that verifies a draft also counts the draft's
+tokens before it, and `counts` takes in only those that were accepted.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from slipstream_engine.models.decoder import shard_ids
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.sampling import sampler
 from slipstream_engine.sampling.logits import Logits, for_each, run_maxima
@@ -36,6 +38,9 @@ class ProcessorInputs(NamedTuple):
     bias_tokens: jax.Array  # [rows, MAX_LOGIT_BIASES]
     biases: jax.Array  # [rows, MAX_LOGIT_BIASES]
     banned: jax.Array  # [rows, vocab / shards / 32] uint32, a bit for each token
+    # [rows, most draft tokens] a row's `drafts`, the latest first, and then -1. Without speculation
+    # it is None.
+    drafts: jax.Array | None = None
 
 
 def sample(
@@ -49,7 +54,10 @@ def sample(
     """Returns the sampled tokens, and the counts updated with them."""
     processed = _ProcessedLogits(raw, inputs, counts, live_rows, block_rows=block_rows)
     sampled = sampler.sample(raw, options, processed)
-    return sampled, _count(counts, inputs.counted_slots, sampled.tokens)
+    slots = inputs.counted_slots
+    if inputs.drafts is not None:
+        slots = jnp.where(_follows_accepted(inputs.drafts, sampled.tokens), slots, len(counts))
+    return sampled, _count(counts, slots, sampled.tokens)
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,8 @@ class _ProcessedLogits(Logits):
         def penalized(logits: jax.Array) -> jax.Array:
             # A row without penalties reads some slot's counts, which its neutral settings ignore.
             counts = self.counts.at[inputs.counted_slots[:, None], runs].get(mode="clip")
-            return _penalized(logits, inputs, counts)
+            ids = (self._first_run + runs[..., None]) * RUN + jnp.arange(RUN)  # [rows, n, RUN]
+            return _penalized(logits, inputs, _with_drafts(counts, ids, inputs.drafts))
 
         def edited() -> jax.Array:
             banned = _words_of_runs(inputs.banned, runs)
@@ -85,7 +94,9 @@ class _ProcessedLogits(Logits):
         def penalized(logits: jax.Array) -> jax.Array:
             inputs = own(self.inputs)
             counts = self.counts.at[inputs.counted_slots].get(mode="clip")
-            return _penalized(logits, inputs, counts.reshape(logits.shape))
+            ids = shard_ids(logits.shape[1])[None]  # [1, vocab / shards]
+            counts = _with_drafts(counts.reshape(logits.shape), ids, inputs.drafts)
+            return _penalized(logits, inputs, counts)
 
         def edited() -> jax.Array:
             inputs, runs = own(self.inputs), self._first_run + jnp.arange(self.runs)[None]
@@ -154,6 +165,20 @@ def _penalized(logits: jax.Array, inputs: ProcessorInputs, counts: jax.Array) ->
     return jnp.where(counts > 0, repeated, logits) - (
         frequency * output_counts + presence * (output_counts > 0)
     )
+
+
+def _with_drafts(counts: jax.Array, ids: jax.Array, drafts: jax.Array | None) -> jax.Array:
+    """The counts of these token ids, [rows, ...], as if each row's drafts had been drawn."""
+    for tokens in () if drafts is None else drafts.T:
+        is_drafted = ids == jnp.expand_dims(tokens, range(1, counts.ndim))
+        counts = jnp.where(is_drafted & (counts < 2 * MAX_COUNT), counts + 2, counts)
+    return counts
+
+
+def _follows_accepted(drafts: jax.Array, drawn: jax.Array) -> jax.Array:
+    """Whether the rows before each row drew all of its drafts, [rows]."""
+    before = jnp.stack([jnp.roll(drawn, 1 + back) for back in range(drafts.shape[1])], axis=1)
+    return ((drafts < 0) | (drafts == before)).all(axis=1)
 
 
 def _masked(logits: jax.Array, banned: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ from slipstream_engine.platform import compile_cache, devices, host
 from slipstream_engine.platform.progress import enter_stage
 from slipstream_engine.runtime import programs
 from slipstream_engine.runtime.executor import JaxExecutor
-from slipstream_engine.startup import fallbacks
+from slipstream_engine.startup import draft, fallbacks
 from slipstream_engine.startup.fallbacks import Setup
 from slipstream_engine.startup.self_check import check_attention
 from slipstream_engine.weights import sharding
@@ -62,9 +62,10 @@ def load_executor(
     setup = _checked(Setup(model, layout.memory, options, machine.free_bytes, select_programs))
     enter_stage("loading the weights")
     weights = load_weights(setup.model, read_checkpoint(checkpoint, config, options))
+    draft_weights = draft.load_draft_weights(setup)
     while True:
         try:
-            executor = _warmed_up(setup, weights)
+            executor = _warmed_up(setup, weights, draft_weights)
             break
         except ProgramError as error:
             setup = fallbacks.next_setup(setup, error)
@@ -90,12 +91,15 @@ def _checked(setup: Setup) -> Setup:
         while True:
             try:
                 check_attention(setup.model, setup.plan.limits, setup.select_programs)
+                draft.check_draft_attention(setup)
                 return setup
             except ProgramError as error:
                 setup = fallbacks.next_setup(setup, error)
 
 
-def _warmed_up(setup: Setup, weights: decoder.Weights[Matrix, jax.Array]) -> JaxExecutor:
+def _warmed_up(
+    setup: Setup, weights: decoder.Weights[Matrix, jax.Array], draft_weights: draft.DraftWeights
+) -> JaxExecutor:
     with programs.as_program_errors(setup.model, running=True):
         dummy = setup.options.load_format == "dummy"
         executor = JaxExecutor(
@@ -105,6 +109,7 @@ def _warmed_up(setup: Setup, weights: decoder.Weights[Matrix, jax.Array]) -> Jax
             dummy=dummy,
             select_programs=setup.select_programs,
         )
+        executor.draft = draft.draft_executor(setup, draft_weights)
     try:
         with programs.as_program_errors(setup.model, running=True):
             devices.wait_for_hosts()

@@ -54,7 +54,7 @@ class PlanReport:
             "scratch": memory.scratch_bytes,
             "code": memory.code_bytes,
             "outputs": memory.output_bytes,
-        }
+        } | ({"draft": memory.draft_bytes} if memory.draft_bytes else {})
         fits = self._sequences_that_fit()
         lines = [
             f"{self.model} on {self.hardware.name}",

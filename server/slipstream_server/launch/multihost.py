@@ -5,6 +5,7 @@ import functools
 import logging
 import zlib
 
+from slipstream_engine.checkpoints.draft import find_draft
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.families import read_config
@@ -16,11 +17,13 @@ from slipstream_server import worker
 from slipstream_server.launch.huge_pages import warn_of_small_pages
 from slipstream_server.multihost.member import Member
 from slipstream_server.multihost.secret import find_secret
+from slipstream_server.service.draft_vocabulary import check_draft_model
 from slipstream_server.telemetry.environment import this_environment
 
 log = logging.getLogger(__name__)
 
-_MAY_DIFFER = ("compile_cache", "cpu_threads")
+# Hosts may keep a draft model under different paths, so its config is compared instead.
+_MAY_DIFFER = ("compile_cache", "cpu_threads", "speculative_config")
 
 
 def member_of_slice(
@@ -28,6 +31,7 @@ def member_of_slice(
 ) -> Member:
     """Checks all that it can now, so that a fault shows before any host waits for another."""
     shared = find_secret(secret, hosts)
+    check_draft_model(model, options)
     config, options = read_config(model.config), model.resolve(options)
     platform, count = host.choose_platform(options.device), hosts.nnodes
     if platform == "cpu":
@@ -45,11 +49,13 @@ def member_of_slice(
     options = dataclasses.replace(
         options, tensor_parallel_size=layout.tensor_parallel_size, data_parallel_size=1
     )
-    packages = this_environment().packages
+    packages, draft = this_environment().packages, find_draft(options)
     settings = {
         **{f"the version of {x}": packages.get(x) for x in ("slipstream", "jax", "jaxlib")},
         "--nnodes": count,
-        "the model's config": f"checksum {zlib.crc32(repr(config).encode()):08x}",
+        "the model's config": _checksum(config),
+        "--speculative-config": layout.memory.limits.speculation,
+        "the draft model's config": draft and _checksum((draft.config, draft.options.quantization)),
         **{
             f"--{name.replace('_', '-')}": "the default" if value is None else value
             for name, value in dataclasses.asdict(options).items()
@@ -63,3 +69,7 @@ def member_of_slice(
         settings={name: str(value) for name, value in settings.items()},
         load=functools.partial(worker.open_part, model, options, hosts),
     )
+
+
+def _checksum(value: object) -> str:
+    return f"checksum {zlib.crc32(repr(value).encode()):08x}"

@@ -19,6 +19,7 @@ from slipstream_server import worker
 from slipstream_server.launch import pinning
 from slipstream_server.launch.huge_pages import warn_of_small_pages
 from slipstream_server.launch.replicas import Assignment
+from slipstream_server.service.draft_vocabulary import check_draft_model
 from slipstream_server.service.model_text import check_tokenizer
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ _RESHAPE = f". Or give a replica's chips another shape in {pinning.BOUNDS}"
 
 def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
     check_tokenizer(model, options)
+    check_draft_model(model, options)
     config, options = read_config(model.config), model.resolve(options)
     platform = host.choose_platform(options.device)
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1

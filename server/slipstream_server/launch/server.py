@@ -122,6 +122,14 @@ def _describe(name: str, engines: Sequence[control.LoadedEngine]) -> None:
     log.info("Model: %s in %s, with a context of %d", name, weights, limits.max_model_len)
     replicas = f", in {len(engines)} replicas" * (len(engines) > 1)
     log.info("Device: %d x %s, %s kernels%s", info.chips, info.device, info.kernels, replicas)
+    if speculation := limits.speculation:
+        drafter = "ngram" if speculation.draft_step_cost is None else "a draft model"
+        log.info(
+            "Speculation: up to %d tokens from %s, while fewer than %d sequences run",
+            speculation.max_draft_tokens,
+            drafter,
+            speculation.doubling_tokens,
+        )
     log.info(
         "Memory: %s of weights, and %s of %s cache for %d tokens",
         format_bytes(info.weight_bytes),

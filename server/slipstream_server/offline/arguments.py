@@ -1,6 +1,7 @@
 """Checks what a Python caller passes, by the rules of the command line and of the routes."""
 
 import difflib
+import json
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
@@ -39,6 +40,8 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     _check_names(given, flags, "an option")
     checked = {}
     for name, value in given.items():
+        if isinstance(value, Mapping):  # The flag takes it as JSON.
+            value = json.dumps(dict(value), default=str)
         try:
             if value is not None:  # Click gets text, or it would read 1.5 and True as 1.
                 checked[name] = flags[name].type.convert(str(value), None, None)

@@ -2,12 +2,17 @@
 
 The device therefore never waits for the host to read a result or to plan. This module has no thread
 and no clock, so the orchestrator, the projector and the tests all run the same turn.
+
+A draft must follow the latest token, so a turn that drafts waits for its own step instead.
 """
+
+import msgspec
 
 from slipstream_engine.contract import Executor, PendingStep, StepPlan
 from slipstream_server.orchestrator.masks import MaskMaker
-from slipstream_server.orchestrator.messages import Update
+from slipstream_server.orchestrator.messages import Stats, Update
 from slipstream_server.orchestrator.scheduler import Scheduler
+from slipstream_server.orchestrator.speculation.speculator import Speculator
 
 
 class EngineCore:
@@ -16,6 +21,15 @@ class EngineCore:
         self.masks = MaskMaker(executor.limits.vocab_size)
         self._executor = executor
         self._in_flight: PendingStep | None = None
+        self._speculator = None
+        if executor.limits.speculation:
+            self._speculator = Speculator(executor, self.scheduler, self.masks)
+
+    def stats(self) -> Stats:
+        stats = self.scheduler.stats()
+        if self._speculator:
+            return msgspec.structs.replace(stats, speculation=self._speculator.stats)
+        return stats
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)
@@ -23,7 +37,18 @@ class EngineCore:
 
     def turn(self, now: float = 0) -> list[Update]:
         """Submits the next step if there is one, and returns the updates of the step before."""
-        if (plan := self.scheduler.plan(now)) is None:
+        if not (self._speculator and self._speculator.wants_to_draft()):
+            return self._submit(self.scheduler.plan(now))
+        if self._in_flight:
+            return self.commit()
+        drafts = self._speculator.propose()
+        updates = self._submit(plan := self.scheduler.plan(now, drafts))
+        if plan and drafts:
+            self._speculator.record(plan, updates := self.commit())
+        return updates
+
+    def _submit(self, plan: StepPlan | None) -> list[Update]:
+        if plan is None:
             return self.commit()
         updates = []
         if constrained := self.scheduler.constrained_rows():

@@ -15,6 +15,7 @@ class _Allocation:
     keys: list[bytes]  # The root comes first, and then a key for each page hashed so far.
     pages: tuple[int, ...] = ()
     cached: int = 0  # So many of the pages have been offered to the prefix cache.
+    drafted: int = 0  # So many tokens have keys in the draft model's cache.
 
 
 class KVCacheManager:
@@ -63,6 +64,27 @@ class KVCacheManager:
                 return None
             allocation.pages += page
         return allocation.pages
+
+    def reserve_draft(self, sequence: Sequence, tokens: int, *, spare: int) -> int:
+        """Takes pages for a draft unless fewer than `spare` would be left. Returns what fits."""
+        allocation, start = self._allocations[sequence], len(sequence.tokens)
+        if (new := ceil_div(start + tokens, self._page_size) - len(allocation.pages)) > 0:
+            allocation.pages += self.pool.take((), new, spare=spare) or ()
+        return max(0, min(tokens, len(allocation.pages) * self._page_size - start))
+
+    def drafted_tokens(self, sequence: Sequence) -> int:
+        """How many of its tokens the draft model has computed, for it or for a shared prefix."""
+        allocation = self._allocations[sequence]
+        for index in range(allocation.drafted // self._page_size, len(allocation.pages)):
+            if allocation.pages[index] not in self.pool.drafted:
+                break
+            allocation.drafted = (index + 1) * self._page_size
+        return allocation.drafted
+
+    def mark_drafted(self, sequence: Sequence, tokens: int) -> None:
+        allocation, size = self._allocations[sequence], self._page_size
+        self.pool.drafted.update(allocation.pages[allocation.drafted // size : tokens // size])
+        allocation.drafted = tokens
 
     def mark_filling(self, sequence: Sequence) -> None:
         """Notes the pages that the sequence completes in the step being planned."""

@@ -84,7 +84,7 @@ class Orchestrator:
             self.turn_began = time.monotonic()
             updates, self._failed = self._core.turn(self.turn_began) + self._failed, []
             self._finish([update for update in updates if update.finish])
-            send(updates, self._core.scheduler.stats())
+            send(updates, self._core.stats())
             self.turn_began = None
         self._core.commit()  # A process that exits under a running step may crash.
 

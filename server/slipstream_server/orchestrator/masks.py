@@ -7,9 +7,10 @@ import llguidance
 
 from slipstream_engine.contract import Masks
 from slipstream_engine.sizes import ceil_div
-from slipstream_server.orchestrator.messages import ConstrainedRow, Update, Vocabulary
+from slipstream_server.orchestrator.messages import ConstrainedRow, Request, Update, Vocabulary
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_MOST_COPIED_BYTES = 2**20  # Copying a larger matcher at each step would cost what a draft gains.
 
 
 class GrammarCompiler:
@@ -49,17 +50,44 @@ class MaskMaker:
         self._vocab_size = vocab_size
         self._size = 4 * ceil_div(vocab_size, 32)
         self._everything = b"\xff" * self._size
+        self._after_drafts: dict[int, list[bytes]] = {}  # A mask for each token of each draft.
 
     def masks(self, rows: Iterable[ConstrainedRow]) -> Masks:
         """A grammar must have been advanced by every earlier token of its request."""
         masks = {}
         for row in rows:
-            matcher = self.matchers.get(row.request.id)
-            mask = matcher.compute_bitmask()[: self._size] if matcher else self._everything
+            if (matcher := self.matchers.get(row.request.id)) is None:
+                mask = self._everything
+            elif row.draft_tokens:
+                mask = self._after_drafts[row.request.id][row.draft_tokens - 1]
+            else:
+                mask = matcher.compute_bitmask()[: self._size]
             if row.below_min_tokens:
                 mask = self._without(mask, row.request.stop_ids)
             masks[row.row] = mask
+        self._after_drafts.clear()
         return masks
+
+    def can_look_ahead(self, request: Request) -> bool:
+        return request.grammar_cost.copy_size <= _MOST_COPIED_BYTES
+
+    def look_ahead(self, request: Request, draft: tuple[int, ...]) -> tuple[int, ...]:
+        """Cuts a draft to what the grammar allows, and keeps its masks for the next step.
+
+        A copy follows the draft, because a matcher cannot roll back a failure, or every grammar.
+        """
+        if not (draft and (matcher := self.matchers.get(request.id))):
+            return draft
+        ahead, masks = matcher.deep_copy(), []
+        for token in draft:
+            if not ahead.try_consume_tokens([token]):
+                break
+            mask = ahead.compute_bitmask()[: self._size]
+            if ahead.is_error():
+                break
+            masks.append(mask)
+        self._after_drafts[request.id] = masks
+        return draft[: len(masks)]
 
     def advance(self, update: Update) -> Update:
         """Feeds a token to its grammar. A failed grammar forces a stop, which becomes an error."""

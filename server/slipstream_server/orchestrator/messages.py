@@ -33,6 +33,7 @@ class Request:
     grammar: str | None = None  # With one, `stop_ids` must hold the tokenizer's stop tokens.
     grammar_cost: GrammarCost = GrammarCost()  # noqa: RUF009  (A tuple.)
     cache_salt: str = ""  # Only requests with the same one share pages.
+    prediction: tuple[int, ...] = ()  # What the client expects the answer to be, as a draft.
 
 
 class Vocabulary(NamedTuple):
@@ -49,6 +50,7 @@ class ConstrainedRow(NamedTuple):
     row: int
     request: Request
     below_min_tokens: bool
+    draft_tokens: int = 0  # How many tokens of a draft come before its draw.
 
 
 class PromptReport(NamedTuple):
@@ -58,7 +60,7 @@ class PromptReport(NamedTuple):
     is_forked: bool = False  # If so, its logprobs are left out. They are in the report before it.
 
 
-class Update(msgspec.Struct, array_like=True, gc=False):
+class Update(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     """What one step added to a request. Each token makes one, and a struct is quick to build."""
 
     request_id: int
@@ -68,6 +70,9 @@ class Update(msgspec.Struct, array_like=True, gc=False):
     prompt: PromptReport | None  # Only in a request's first update.
     grammar_error: str | None = None
     is_overloaded: bool = False  # The grammar's error is the server's, so a retry may succeed.
+    # The tokens of the request's prediction that the step verified.
+    accepted_prediction: int = 0
+    rejected_prediction: int = 0
 
 
 def share_prompt_logprobs(updates: list[Update]) -> list[Update]:
@@ -80,6 +85,16 @@ def share_prompt_logprobs(updates: list[Update]) -> list[Update]:
             else:
                 logprobs = report.logprobs
     return updates
+
+
+class DraftStats(NamedTuple):
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+
+    def with_draft(self, tokens: int, accepted: int) -> "DraftStats":
+        counts = (count + (at < accepted) for at, count in enumerate(self.accepted_by_position))
+        return DraftStats(self.drafts + 1, self.draft_tokens + tokens, tuple(counts))
 
 
 class Stats(msgspec.Struct, array_like=True):
@@ -95,3 +110,4 @@ class Stats(msgspec.Struct, array_like=True):
     preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
+    speculation: DraftStats = DraftStats()

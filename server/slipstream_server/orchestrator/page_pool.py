@@ -14,6 +14,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # The longest idle comes first.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.drafted: set[int] = set()  # The full pages that have the draft model's keys too.
 
     @property
     def free(self) -> int:
@@ -34,6 +35,7 @@ class PagePool:
         for page in found:
             self._idle.pop(page, None)
         pages = (*found, *(self._blank_page() for _ in range(new)))
+        self.drafted.difference_update(pages[len(found) :])
         for page in pages:
             self._holders[page] += 1
         return pages

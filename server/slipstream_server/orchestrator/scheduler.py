@@ -11,6 +11,7 @@ the threshold gives up its pages, as if preempted, and is computed again with th
 
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Mapping
 
 import msgspec
 
@@ -18,6 +19,8 @@ from slipstream_engine.contract import Limits, Row, Span, StepPlan, StepResult
 from slipstream_server.orchestrator.kv_cache_manager import KVCacheManager
 from slipstream_server.orchestrator.messages import ConstrainedRow, Request, Stats, Update
 from slipstream_server.orchestrator.sequence import NO_SLOT, Sequence
+
+Drafts = Mapping[Sequence, tuple[int, ...]]
 
 _LONG_STEPS = 4  # A prompt is long if it fills more steps than this.
 _SHORTER = 4  # A prompt that is this many times shorter may overtake a long one.
@@ -39,7 +42,7 @@ class _Step:
 class Scheduler:
     def __init__(self, limits: Limits, *, prefix_caching: bool = True) -> None:
         self._limits = limits
-        self._kv_cache = KVCacheManager(limits, prefix_caching=prefix_caching)
+        self.kv_cache = KVCacheManager(limits, prefix_caching=prefix_caching)
         self._free_slots = list(reversed(range(limits.max_sequences)))
         # Both are keyed by request id. The first is in order of starting, the second of arrival.
         self._running: dict[int, Sequence] = {}
@@ -51,12 +54,20 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not (self._running or self._waiting or self._uncommitted)
 
+    @property
+    def batch_size(self) -> int:
+        """The sequences that run, or will once their prompts are computed."""
+        return min(len(self._running) + len(self._waiting), self._limits.max_sequences)
+
+    def decoding(self) -> list[Sequence]:
+        return [sequence for sequence in self._running.values() if sequence.is_decoding()]
+
     def stats(self) -> Stats:
         return msgspec.structs.replace(
             self._counters,
             running=len(self._running),
             waiting=len(self._waiting),
-            pages_in_use=self._kv_cache.pool.in_use,
+            pages_in_use=self.kv_cache.pool.in_use,
         )
 
     def add(self, request: Request, now: float = 0) -> None:
@@ -68,18 +79,21 @@ class Scheduler:
         if sequence := self._running.pop(request_id, None) or self._waiting.pop(request_id, None):
             self._release(sequence)
 
-    def plan(self, now: float = 0) -> StepPlan | None:
-        """The next step, or None if there is nothing to compute until a commit or an arrival."""
+    def plan(self, now: float = 0, drafts: Drafts | None = None) -> StepPlan | None:
+        """The next step, or None if there is nothing to compute until a commit or an arrival.
+
+        A plan with drafts must be the only one that is uncommitted, and they must have their pages.
+        """
         step, long_rope = _Step(now), self._limits.long_rope_above is not None
         if long_rope:
             self._requeue_crossed()
-        self._add_decodes(step)
+        self._add_decodes(step, drafts or {})
         decodes = step.tokens
         self._add_prefills(step)
         self._counters.prefill_tokens += step.tokens - decodes
         if not step.spans:
             return None
-        self._kv_cache.end_step(self._running.values())
+        self.kv_cache.end_step(self._running.values())
         self._uncommitted.append(step)
         self._counters.steps += 1
         long_slots = [x.slot for x in self._running.values() if x.is_long] if long_rope else ()
@@ -96,9 +110,10 @@ class Scheduler:
         for index, sequence in enumerate(step.owners):
             request = sequence.request
             if (request.grammar or request.min_tokens) and step.rows[index].target is None:
-                too_short = step.rows[index].position + 1 - len(request.prompt) < request.min_tokens
+                row = step.rows[index]
+                too_short = row.position + 1 - len(request.prompt) < request.min_tokens
                 if request.grammar or too_short:
-                    found.append(ConstrainedRow(index, request, too_short))
+                    found.append(ConstrainedRow(index, request, too_short, len(row.drafts)))
         return found
 
     def commit(self, result: StepResult) -> list[Update]:
@@ -110,6 +125,8 @@ class Scheduler:
             request_id = sequence.request.id
             if request_id not in self._running and request_id not in self._waiting:
                 continue  # It ended while this step ran.
+            if row.drafts and not sequence.accept(row):
+                continue
             if update := sequence.record(row, token, logprobs):
                 updates.append(update)
                 self._counters.generated_tokens += len(update.tokens)
@@ -117,17 +134,21 @@ class Scheduler:
                     self.abort(request_id)
         return updates
 
-    def _add_decodes(self, step: _Step) -> None:
+    def _add_decodes(self, step: _Step, drafts: Drafts) -> None:
         spans, rows, owners = step.spans, step.rows, step.owners
         for sequence in list(self._running.values()):
             if sequence.is_decoding() and (
-                pages := self._kv_cache.append_token(sequence) or self._preempt_for(sequence)
+                pages := self.kv_cache.append_token(sequence) or self._preempt_for(sequence)
             ):
-                span, row = sequence.decode(len(spans), pages)
-                spans.append(span)
+                span, row = sequence.decode(len(rows), pages)
                 rows.append(row)
                 owners.append(sequence)
-        step.tokens = len(spans)
+                if sequence in drafts:
+                    span, verifying = sequence.with_draft(span, row, drafts[sequence])
+                    rows += verifying
+                    owners += [sequence] * len(verifying)
+                spans.append(span)
+        step.tokens = len(rows)
 
     def _add_prefills(self, step: _Step) -> None:
         limits = self._limits
@@ -162,24 +183,24 @@ class Scheduler:
             # Short prompts overtake a long one that waits for pages only so often, so that it
             # cannot starve. They never overtake a preempted one, whose pages they may have taken.
             may_overtake = bool(started) or long.overtaken_by < len(long.tokens)
-            free = self._kv_cache.pool.free
+            free = self.kv_cache.pool.free
             if sequence.slot == NO_SLOT and not (may_overtake and self._admit(step, sequence)):
                 break
             self._add_chunk(step, sequence, end, rows)
             if not started:
-                taken = max(1, free - self._kv_cache.pool.free) * self._limits.page_size
+                taken = max(1, free - self.kv_cache.pool.free) * self._limits.page_size
                 long.overtaken_by += taken + sequence.request.max_tokens
             overtaking.append(sequence)
         return overtaking
 
     def _add_chunk(self, step: _Step, sequence: Sequence, end: int, rows: int) -> None:
         count = min(end - step.tokens, sequence.tokens_within(rows - len(step.rows)))
-        span, new_rows = sequence.advance(count, step.tokens, self._kv_cache.pages(sequence))
+        span, new_rows = sequence.advance(count, step.tokens, self.kv_cache.pages(sequence))
         step.spans.append(span)
         step.rows += new_rows
         step.owners += [sequence] * len(new_rows)
         step.tokens += count
-        self._kv_cache.mark_filling(sequence)
+        self.kv_cache.mark_filling(sequence)
         if sequence.pending and not sequence.generated:
             self._fork_choices(step, sequence)
 
@@ -190,7 +211,7 @@ class Scheduler:
             has_room = self._free_slots and len(step.rows) < self._limits.max_step_rows
             if not (has_room and choice and choice.is_choice_after(parent)):
                 return
-            if (copies := self._kv_cache.fork(parent, choice, spare=len(self._running))) is None:
+            if (copies := self.kv_cache.fork(parent, choice, spare=len(self._running))) is None:
                 return
             self._start(choice, in_full_pages, step.now)
             step.page_copies += copies
@@ -206,7 +227,7 @@ class Scheduler:
         if sequence.has_crossed:
             sequence.choose_factors()
         # Without a spare page for each running sequence, this one would soon be preempted.
-        if (cached := self._kv_cache.allocate(sequence, spare=len(self._running))) is None:
+        if (cached := self.kv_cache.allocate(sequence, spare=len(self._running))) is None:
             return None
         if sequence.cached_tokens is None:
             self._counters.prefix_query_tokens += len(sequence.tokens)
@@ -228,7 +249,7 @@ class Scheduler:
             self._counters.preemptions += 1
             if sequence.slot == NO_SLOT:
                 return None
-            if pages := self._kv_cache.append_token(sequence):
+            if pages := self.kv_cache.append_token(sequence):
                 return pages
 
     def _requeue_crossed(self) -> None:
@@ -245,7 +266,7 @@ class Scheduler:
         self._waiting.move_to_end(request_id, last=False)
 
     def _release(self, sequence: Sequence) -> None:
-        self._kv_cache.free(sequence)
+        self.kv_cache.free(sequence)
         if sequence.slot != NO_SLOT:
             self._free_slots.append(sequence.slot)
         sequence.slot, sequence.computed = NO_SLOT, 0

@@ -58,6 +58,11 @@ class Sequence:
         known = len(self.tokens) + self.pending
         return self._prompt_length <= self.computed == known - 1 and known < self._decodes_below
 
+    @property
+    def draft_room(self) -> int:
+        """How many draft tokens could be accepted before the draw at which decoding stops."""
+        return self._decodes_below - len(self.tokens) - 1
+
     def start(self, slot: int, computed: int, now: float) -> None:
         """Takes a slot. Its pages already hold the first `computed` tokens."""
         self.slot, self.computed = slot, computed
@@ -110,6 +115,22 @@ class Sequence:
         span = Span(self.slot, self.computed, ids, pages)
         self.computed += 1
         return span, self._draw(token_index)
+
+    def with_draft(self, span: Span, row: Row, draft: tuple[int, ...]) -> tuple[Span, list[Row]]:
+        """Extends a decode. The draft is not `computed`, so no rejected key can be published."""
+        rows = [
+            Row(row.token_index + n, row.slot, row.position + n, row.sampling, drafts=draft[:n])
+            for n in range(1, len(draft) + 1)
+        ]
+        return Span(span.slot, span.start, span.tokens + draft, span.pages), rows
+
+    def accept(self, row: Row) -> bool:
+        """Counts a draft's token as computed, if the row before this one has just drawn it."""
+        if len(self.tokens) != row.position + 1 or self.tokens[-1] != row.drafts[-1]:
+            return False
+        self.computed += 1
+        self.pending += 1
+        return True
 
     def _draw(self, token_index: int) -> Row:
         request, history = self.request, None

@@ -45,6 +45,13 @@ class ReplicaMonitor:
                 preemptions=replica.stats.preemptions,
                 prefix_cache_queries=replica.stats.prefix_query_tokens,
                 prefix_cache_hits=replica.stats.prefix_hit_tokens,
+                spec_decode_drafts=replica.stats.speculation.drafts,
+                spec_decode_draft_tokens=replica.stats.speculation.draft_tokens,
+                spec_decode_accepted_tokens=sum(replica.stats.speculation.accepted_by_position),
+                spec_decode_accepted_tokens_per_position={
+                    str(position): count
+                    for position, count in enumerate(replica.stats.speculation.accepted_by_position)
+                },
             )
             for replica, speed, tokens in zip(self._replicas, self._speeds, work, strict=True)
         ]

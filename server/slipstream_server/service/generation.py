@@ -23,6 +23,9 @@ class TokenUsage:
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0
+    has_prediction: bool = False
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 class Generation:
@@ -41,7 +44,7 @@ class Generation:
     ) -> None:
         self.ids = ids  # The ids of the replica's requests, one for each choice.
         self.options = options
-        self.usage = TokenUsage(prompt_tokens)
+        self.usage = TokenUsage(prompt_tokens, has_prediction=options.prediction is not None)
         self.error: ServiceError | None = None
         self.is_being_read = False  # Some of it may have reached the client.
         self._abort = abort

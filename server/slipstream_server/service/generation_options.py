@@ -12,7 +12,7 @@ from slipstream_server.service.sampling_params import (
 )
 from slipstream_server.text.tools.output_spec import END_THINK, THINK, ReasoningMode
 
-_REQUEST_FIELDS = fields_shared_with(Request) - {"max_tokens", "min_tokens"}
+_REQUEST_FIELDS = fields_shared_with(Request) - {"max_tokens", "min_tokens", "prediction"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class GenerationOptions:
     n: int  # Completions for each prompt.
     stop: tuple[str, ...]
     ignore_eos: bool
+    prediction: str | None = None
     starts_text: bool = False  # The output is a text of its own, and not a continuation.
     kept_special_ids: frozenset[int] = frozenset()  # Special tokens to keep in the output's text.
     reasoning: ReasoningMode = "never"
@@ -75,4 +76,5 @@ def generation_options(
         n=params.n,
         stop=(*filter(None, params.stop), *model_stops),
         ignore_eos=params.ignore_eos,
+        prediction=params.prediction.text if params.prediction else None,
     )

@@ -1,5 +1,6 @@
 """Tokenizes prompts, checks them against the model's limits, and makes the replica's requests."""
 
+import functools
 import hashlib
 import itertools
 import secrets
@@ -14,6 +15,7 @@ from slipstream_server.orchestrator.messages import Request
 from slipstream_server.service.generation_options import GenerationOptions
 from slipstream_server.service.surrogates import repair_text
 from slipstream_server.service.thread_pool import ThreadPool
+from slipstream_server.service.unknown_keys import note_ignored
 from slipstream_server.text.tokenizers.base import Tokenizer
 
 _USUAL_TOKEN, _SLICE = 6, 2**16  # In characters.
@@ -32,6 +34,17 @@ class InputProcessor:
 
     async def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return await self._threads.run(self._encode, text, add_special_tokens)
+
+    async def with_prediction(self, options: GenerationOptions) -> GenerationOptions:
+        """Gives the replica the prediction's tokens, as far as an answer could reach."""
+        if not self._limits.speculation:
+            note_ignored("for want of --speculative-config the key", "prediction")
+            return options
+        most = self._limits.max_model_len
+        text = (options.prediction or "")[: most * _USUAL_TOKEN]
+        encode = functools.partial(self._tokenizer.encode, add_special_tokens=False)
+        tokens = tuple((await self._threads.run(encode, text))[:most])
+        return replace(options, base_request=replace(options.base_request, prediction=tokens))
 
     def check_counts(self, prompts: int, n: int) -> None:
         self._caps.check("max_prompts", prompts, "prompts", "prompt")

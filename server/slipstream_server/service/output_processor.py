@@ -32,10 +32,12 @@ class RequestState:
         self._spellings = {x: tokenizer.token_bytes(x).decode() for x in options.kept_special_ids}
         self._spellings |= options.placeholders
         self._min_tokens = request.min_tokens
+        self._accepted = self._rejected = 0  # Of the prediction's tokens.
         self._begin()
 
     def retry(self) -> None:
         self.was_retried = True
+        self._count_prediction(-self._accepted, -self._rejected)
         self._begin()
 
     def _begin(self) -> None:
@@ -47,6 +49,12 @@ class RequestState:
         self._detokenizer = Detokenizer(self._tokenizer, starts_text=starts_text)
         self._stops = StopChecker(options) if options.stop else None
 
+    def _count_prediction(self, accepted: int, rejected: int) -> None:
+        self._accepted += accepted
+        self._rejected += rejected
+        self.generation.usage.accepted_prediction_tokens += accepted
+        self.generation.usage.rejected_prediction_tokens += rejected
+
     def receive(self, update: Update) -> FinishReason | None:
         tokens, ending, prompt = update.tokens, update.finish, update.prompt
         self.generated_tokens += len(tokens)
@@ -54,6 +62,8 @@ class RequestState:
             self.has_started, self.first_token_at = True, time.monotonic()
             if self._counts_prompt:
                 self.generation.usage.cached_tokens += prompt.cached_tokens
+        if self.request.prediction:
+            self._count_prediction(update.accepted_prediction, update.rejected_prediction)
         text = ""
         # A stop token is delivered as an id, and never as text.
         for token in tokens[:-1] if ending == "stop" else tokens:

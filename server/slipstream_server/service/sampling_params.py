@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator, mod
 from slipstream_engine.contract import Sampling
 from slipstream_server.config.caps import DEFAULT_CAPS
 from slipstream_server.errors import InvalidRequest
+from slipstream_server.service.prediction import Prediction
 from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.structured_output import (
     Choices,
@@ -52,6 +53,7 @@ class SamplingParams(RequestModel):
     stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    prediction: Prediction | None = None
     user: Any = None
     safety_identifier: str = ""
     prompt_cache_key: str = ""

@@ -140,6 +140,8 @@ class Service:
         self.inputs.check_request(prompts, options)
         if options.stop:
             options = with_special_stops(options, self.inputs.special_ids)
+        if options.prediction:
+            options = await self.inputs.with_prediction(options)
         count = len(prompts) * options.n
         if grammar := options.base_request.grammar:
             if not self._takes_grammars:

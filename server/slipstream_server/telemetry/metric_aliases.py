@@ -19,6 +19,7 @@ _HTTP_LABELS = {"method": "method", "handler": "handler", "status": "status"}
 _VLLM_LABELS = {
     "le": "le",
     "finish_reason": "finished_reason",
+    "position": "position",
     "page_size": "block_size",
     "page_count": "num_gpu_blocks",
 }

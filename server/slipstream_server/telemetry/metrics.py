@@ -121,6 +121,16 @@ class ReplicaMetrics:
     """Prompt tokens looked up in the prefix cache."""
     prefix_cache_hits: CounterValue = metric("vllm:prefix_cache_hits")
     """Prompt tokens found in the prefix cache."""
+    spec_decode_drafts: CounterValue = metric("vllm:spec_decode_num_drafts")
+    """Drafts that were verified."""
+    spec_decode_draft_tokens: CounterValue = metric("vllm:spec_decode_num_draft_tokens")
+    """The tokens in those drafts."""
+    spec_decode_accepted_tokens: CounterValue = metric("vllm:spec_decode_num_accepted_tokens")
+    """Draft tokens that were accepted."""
+    spec_decode_accepted_tokens_per_position: Mapping[str, CounterValue] = metric(
+        "vllm:spec_decode_num_accepted_tokens_per_pos", labels=["position"]
+    )
+    """The same, by a token's place in its draft, from 0."""
 
 
 class Declaration(NamedTuple):
@@ -138,6 +148,7 @@ class Declaration(NamedTuple):
 _TYPES: dict[Any, Any] = {
     Counter: "counter",
     CounterValue: "counter",
+    Mapping[str, CounterValue]: "counter",
     Gauge: "gauge",
     GaugeValue: "gauge",
     Mapping[str, GaugeValue]: "gauge",

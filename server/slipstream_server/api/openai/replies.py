@@ -199,12 +199,18 @@ def message_json(pieces: list[Piece], *, stream: bool) -> Json:
 
 
 def usage_json(usage: TokenUsage) -> Json:
-    return {
+    counts: Json = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
+    if usage.has_prediction:
+        counts["completion_tokens_details"] = {
+            "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+            "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+        }
+    return counts
 
 
 def _token_text(tokenizer: Tokenizer, token: int) -> str:

@@ -1,0 +1,78 @@
+"""Describes the draft model on the main model's mesh, and what drafting costs."""
+
+import dataclasses
+import functools
+
+from slipstream_engine.checkpoints.draft import about_the_draft, find_draft
+from slipstream_engine.contract import Limits, Speculation
+from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.options import EngineOptions, Quantization
+from slipstream_engine.runtime.programs import Program
+from slipstream_engine.speculative_config import SpeculativeConfig
+from slipstream_engine.weights import sharding
+from slipstream_engine.weights.model import Model, device_bytes
+
+# So many more tokens double the time of a step that has one. A CPU's is measured. The others are
+# half of the tokens at which the chip's arithmetic takes as long as reading int8 weights, because
+# attention and sampling grow with the tokens too.
+_DOUBLING_TOKENS = {"cpu": 16, "gpu": 64, "tpu": 64}
+# A draft step has costs that do not shrink with its weights, as a share of a step of the model.
+_DRAFT_STEP_OVERHEAD = 0.03
+
+
+def draft_of(model: Model, options: EngineOptions) -> Model | None:
+    asked = options.speculative_config
+    if not (asked and asked.draft_model):
+        return None
+    config, quantization = _found(asked, options.quantization)
+    with about_the_draft():
+        sharding.check_shard_count(config, model.mesh.size)
+    return dataclasses.replace(model, config=config, quantization=quantization)
+
+
+def speculation_of(model: Model, options: EngineOptions) -> Speculation | None:
+    if (asked := options.speculative_config) is None:
+        return None
+    step_cost = None
+    if draft := draft_of(model, options):
+        step_cost = round(_bytes_read(draft) / _bytes_read(model) + _DRAFT_STEP_OVERHEAD, 4)
+    return Speculation(
+        max_draft_tokens=asked.max_draft_tokens,
+        prompt_lookup=asked.prompt_lookup,
+        doubling_tokens=_DOUBLING_TOKENS[model.platform],
+        draft_step_cost=step_cost,
+    )
+
+
+def draft_limits(draft: Model, limits: Limits) -> Limits:
+    """The draft model has the same slots and page ids as the main one."""
+    return dataclasses.replace(
+        limits,
+        vocab_size=draft.config.vocab_size,
+        long_rope_above=draft.config.long_rope_above,
+        speculation=None,
+    )
+
+
+def draft_programs(every: list[Program]) -> list[Program]:
+    """A draft needs no logits processors, and its steps are too cheap to be worth every bucket."""
+    largest = {program.kind: program.size for program in every}
+    return [
+        program
+        for program in every
+        if program.kind in ("forward", "sample")
+        and (program.size.bit_count() == 1 or program.size == largest[program.kind])
+    ]
+
+
+@functools.cache  # A search for a layout plans the memory many times.
+def _found(asked: SpeculativeConfig, usual: Quantization) -> tuple[ModelConfig, Quantization]:
+    draft = find_draft(EngineOptions(speculative_config=asked, quantization=usual))
+    assert draft
+    return draft.config, draft.options.quantization
+
+
+def _bytes_read(model: Model) -> int:
+    """A step reads only a few rows of an embedding that is not also the head."""
+    weights = model.weight_types()
+    return device_bytes(weights) - (device_bytes(weights.embedding) if weights.head else 0)

@@ -9,6 +9,10 @@ _Tokens = Annotated[int, msgspec.Meta(ge=1, le=32)]
 _EXAMPLE = '{"method": "ngram"} or {"model": "DRAFT_MODEL"}'
 _MOST_DRAFT_TOKENS = {"ngram": 8, "draft_model": 4}
 _SHORTEST_LOOKUP, _LONGEST_LOOKUP = 2, 6
+_NOT_FOR = {
+    "ngram": ("model", "revision", "quantization"),
+    "draft_model": ("prompt_lookup_min", "prompt_lookup_max"),
+}
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -52,13 +56,8 @@ def parse_speculative_config(text: str) -> SpeculativeConfig:
     if config.method == "draft_model" and not config.draft_model:
         raise ValueError("the method draft_model needs a model")
     method = config.method or ("draft_model" if config.draft_model else "ngram")
-    of_the_other_method = {
-        "ngram": {"model": config.draft_model, "revision": config.revision}
-        | {"quantization": config.quantization},
-        "draft_model": {"prompt_lookup_min": config.prompt_lookup_min}
-        | {"prompt_lookup_max": config.prompt_lookup_max},
-    }
-    if unused := [key for key, value in of_the_other_method[method].items() if value]:
+    given = msgspec.structs.asdict(config) | {"model": config.draft_model}
+    if unused := [key for key in _NOT_FOR[method] if given[key]]:
         raise ValueError(f"the method {method} takes no {unused[0]}")
     shortest, longest = config.prompt_lookup
     if shortest > longest:

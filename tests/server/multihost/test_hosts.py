@@ -111,13 +111,12 @@ def test_two_hosts_answer_as_one_does_and_the_loss_of_one_is_an_error(tiny_folde
 @pytest.mark.slow
 def test_two_hosts_with_a_draft_model_answer_as_one_does_without(tiny_folder, port, alone):
     draft = tiny_model.write_first_layer(tiny_folder.parent / "draft-of-hosts", tiny_folder)
-    flags = ["--speculative-config", json.dumps({"model": str(draft)})]
+    flags = ["--speculative-config", json.dumps({"model": str(draft), "quantization": "int8"})]
     with (
         live.running(host(tiny_folder, port, 1, *flags)),
         live.started(host(tiny_folder, port, 0, *flags)) as server,
     ):
         assert_same(answers(server), alone)
-        server.post("/v1/completions", prompt=[1], max_tokens=200, logit_bias={"5": 0}, seed=1)
         assert server.metric("spec_decode_drafts_total") > 0
 
 

@@ -6,7 +6,15 @@ Its keys are computed only once a sequence is drafted for, so a step without dra
 from collections.abc import Mapping
 from dataclasses import replace
 
-from slipstream_engine.contract import LAST_SAMPLED, Executor, Row, Sampling, Span, StepPlan
+from slipstream_engine.contract import (
+    LAST_SAMPLED,
+    Executor,
+    PendingStep,
+    Row,
+    Sampling,
+    Span,
+    StepPlan,
+)
 from slipstream_server.orchestrator.kv_cache_manager import KVCacheManager
 from slipstream_server.orchestrator.sequence import Sequence
 
@@ -34,7 +42,7 @@ class DraftModel:
         """Each sequence must hold pages for its draft. One that is still behind gets none."""
         spans, ready = self._catch_up(list(lengths))
         settings = {sequence: _without_processors(sequence) for sequence in ready}
-        steps = []
+        steps: list[tuple[dict[Sequence, int], PendingStep]] = []
         while spans:
             rows = [
                 Row(index, x.slot, len(x.tokens) - 1 + len(steps), settings[x])

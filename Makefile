@@ -72,7 +72,7 @@ test-kubernetes: .venv/installed-dev
 bench: .venv/installed
 	$(BIN)/slipstream-bench reproduce $(ARGS)
 
-# Builds llama.cpp and vLLM in .peers, for the recipes that run beside them.
+# Builds llama.cpp, vLLM and OpenVINO GenAI in .peers, for the recipes that run beside them.
 peers:
 	benchmarks/peers.sh
 

@@ -154,6 +154,7 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
         ),
         *[tokenizer] * with_tokenizer,
         _shape("--api", click.Choice(get_args(Api)), "The route."),
+        _shape("--ignore-eos/--no-ignore-eos", bool, "Force each answer to its full length."),
         sampling_flags,
         _shape("--top-k", click.IntRange(min=0), "0 keeps every token.  [default: the model's]"),
         _shape("--repetition-penalty", POSITIVE, "1 is none.  [default: the model's]"),

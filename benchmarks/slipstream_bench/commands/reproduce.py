@@ -15,7 +15,7 @@ from slipstream_bench.measures.steps.timing import price_steps, time_steps
 from slipstream_bench.probes.probes import run_probes
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.recipes.schema import Recipe, Server, as_arguments
-from slipstream_bench.results.records import LoadResult, Projection, Result, public_settings
+from slipstream_bench.results.records import PLAIN, LoadResult, Projection, Result, public_settings
 from slipstream_bench.targets import servers
 from slipstream_bench.targets.engines import EngineSpec
 from slipstream_bench.targets.mock_executor import SLOTS
@@ -104,6 +104,11 @@ def _under_load(recipe: Recipe, launches: dict[str, servers.Launch]) -> Iterator
 
 
 def _launch(recipe: Recipe, server: Server, peers: Path) -> servers.Launch:
+    launch = _launch_of_kind(recipe, server, peers)
+    return launch._replace(facts={**launch.facts, PLAIN: server.plain}) if server.plain else launch
+
+
+def _launch_of_kind(recipe: Recipe, server: Server, peers: Path) -> servers.Launch:
     flags = recipe.flags_of(server)
     if server.peer:
         return launch_peer(server, recipe.model, peers)

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from slipstream_bench.load.draft_counts import DraftCounts
+
 Content = list[int] | str
 Tools = tuple[dict[str, Any], ...]  # In the form of the chat route, which alone can offer them.
 
@@ -64,6 +66,9 @@ class RequestFailed(Exception):
 class LoadClient(Protocol):
     async def describe(self, model: str | None) -> ServedModel:
         """Chooses the model that `send` asks for."""
+
+    async def draft_counts(self) -> DraftCounts | None:
+        """Returns the server's totals so far, if it gives them."""
 
     async def send(
         self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()

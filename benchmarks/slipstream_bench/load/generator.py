@@ -27,6 +27,7 @@ from slipstream_bench.load.client import (
     Tools,
 )
 from slipstream_bench.load.datasets import digest_of, has_text, read_dataset
+from slipstream_bench.load.draft_counts import DraftCounts
 from slipstream_bench.load.prompts import Conversation, make_prompts, plain_ids
 from slipstream_bench.load.watch import ResourceMonitor, local_server
 from slipstream_bench.load.workload import Workload
@@ -68,6 +69,7 @@ class Answer(NamedTuple):
     sent_tokens: int | None = None  # Not known for a prompt of text.
     least_tokens: int = 0  # If the server counts fewer prompt tokens, it truncated the prompt.
     due: float = 0  # This one is from the start of the run.
+    text_digest: bytes = b""
 
 
 @dataclass(kw_only=True)
@@ -84,6 +86,7 @@ class LoadRun:
     answers: list[Answer] = field(default_factory=list)
     failures: list[RequestFailed] = field(default_factory=list)
     cut_short: bool = False
+    speculation: DraftCounts | None = None
     peak_memory_bytes: int | None = None
     front_end_cpu_seconds: float | None = None
     generator_cpu_share: float = 0
@@ -127,6 +130,7 @@ async def run_load(
             run.dataset_sha256 = hashlib.sha256(Path(workload.dataset).read_bytes()).hexdigest()
             run.prompts_sha256 = digest_of(dialogues)
         sender = _Sender(client, run, target.timeout, chats, progress, workload.api == "chat")
+        drafted = await client.draft_counts()
         watch = ResourceMonitor(target.pid or local_server(target.url))
         gc.freeze()  # Otherwise a full collection would walk every prompt while tokens wait.
         watching = asyncio.create_task(watch.run())
@@ -142,6 +146,8 @@ async def run_load(
         run.peak_memory_bytes = watch.peak_memory_bytes
         run.front_end_cpu_seconds = watch.front_end_cpu_seconds
         run.generator_cpu_share, run.generator_lag = watch.generator_cpu_share, watch.generator_lag
+        if drafted and not run.cut_short and (now := await client.draft_counts()):
+            run.speculation = now.since(drafted)
     return run
 
 
@@ -198,8 +204,10 @@ class _Sender:
             end = stream.arrivals[-1] - due
             least = int(_TOKENS_A_WORD * len(str(turn.content).split())) if sent is None else sent
             answer = Answer(times[0], end, np.diff(times), usage, turn.output_len, sent, least)
-            self.run.answers.append(answer._replace(due=due - self._start))
-            messages.append(LoadMessage("assistant", "".join(stream.texts)))
+            text = "".join(stream.texts)
+            digest = hashlib.sha256(text.encode()).digest()
+            self.run.answers.append(answer._replace(due=due - self._start, text_digest=digest))
+            messages.append(LoadMessage("assistant", text))
             due = self._ended()
 
     def _ended(self) -> float:

@@ -16,6 +16,7 @@ from slipstream_bench.load.client import (
     Tools,
     joined,
 )
+from slipstream_bench.load.draft_counts import DraftCounts
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
@@ -61,11 +62,13 @@ class GrpcClient:
             return ServedModel(model or "unnamed model", "jetstream", {})
         return ServedModel.from_entry(json.loads(reply.model_json))
 
+    async def draft_counts(self) -> DraftCounts | None:
+        return None  # The protocol has no metrics.
+
     async def send(
         self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()
     ) -> TokenCounts:
-        settings = self._workload.sampling_settings
-        request = pb.DecodeRequest(max_tokens=max_tokens, ignore_eos=True, **settings)
+        request = pb.DecodeRequest(max_tokens=max_tokens, **self._workload.request_settings)
         if isinstance(prompt := joined(messages), str):
             request.text_content.text = prompt
         else:

@@ -18,10 +18,12 @@ from slipstream_bench.load.client import (
     Tools,
     joined,
 )
+from slipstream_bench.load.draft_counts import DraftCounts, draft_counts_in
 from slipstream_bench.load.workload import Workload
 from slipstream_engine.errors import SetupError, first_line
 
 _LIST_SECONDS = 30
+_METRICS_SECONDS = 5
 # aiohttp refuses a line of twice this size. A server may send a whole answer as one event.
 _BUFFER_BYTES = 2**24
 
@@ -86,8 +88,7 @@ class OpenAiClient:
         self._root = root
         self._chats = workload.api == "chat"
         self._settings: dict[str, Any] = {
-            **workload.sampling_settings,
-            "ignore_eos": True,
+            **workload.request_settings,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -115,6 +116,15 @@ class OpenAiClient:
         served = next((each for each in listed if model in (None, each.model_id)), unlisted)
         self._settings["model"] = served.model_id
         return served
+
+    async def draft_counts(self) -> DraftCounts | None:
+        url = self._root.removesuffix("v1") + "metrics"
+        timeout = aiohttp.ClientTimeout(total=_METRICS_SECONDS)
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self._session.get(url, timeout=timeout, allow_redirects=False) as response:
+                if response.status == 200:
+                    return draft_counts_in(await response.text(errors="replace"))
+        return None
 
     async def send(
         self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()

@@ -38,6 +38,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     tokenizer: str | None = None  # Measures the data set's texts.
 
     api: Api = "completions"
+    ignore_eos: bool = True  # Otherwise the model ends each answer, and its length is only a limit.
     temperature: Temperature = 0.0
     top_p: Share = 1.0
     # None leaves these two out of the request, so the server takes the model's default.
@@ -65,6 +66,12 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         """The sampling parameters that are sent with each request."""
         names = ("temperature", "top_p", "top_k", "repetition_penalty")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @property
+    def request_settings(self) -> dict[str, Any]:
+        """A seed gives two servers the same answers, where the draws decide their lengths."""
+        seeded = {"seed": self.seed % 2**31} if self.temperature and not self.ignore_eos else {}
+        return self.sampling_settings | {"ignore_eos": self.ignore_eos} | seeded
 
     @property
     def random_limits(self) -> tuple[int, int, int]:

@@ -53,17 +53,26 @@ def measure_in_full(target: Target, workload: Workload) -> LoadResult:
 def interleaved(
     targets: Sequence[Target], workload: Workload, rounds: int, price: float | None = None
 ) -> Generator[LoadResult, None, None]:
-    """Every other round goes backwards, so that a steady drift favours no server. Each run has
-    fresh prompts of the same lengths, since two targets may be one server."""
+    """Every other round goes backwards, so that a steady drift favours no server."""
     for index, target in enumerate(targets):
         warm_up(target, workload.reseeded("warm-up", index), price)
     for round_ in range(rounds):
         for target in targets[:: -1 if round_ % 2 else 1]:
             disturbed = _await_idle(targets)
-            result = measure(target, workload.reseeded(round_, target.label), price)
+            result = measure(target, _in_round(workload, round_, target), price)
             speed = result.output_throughput
             log.info("Round %d of %d, %s: %.1f tokens/s", round_ + 1, rounds, target.label, speed)
             yield with_doubts(result, disturbed)
+
+
+def _in_round(workload: Workload, round_: int, target: Target) -> Workload:
+    if workload.ignore_eos:
+        # Each run has fresh prompts of the same lengths, since two targets may be one server.
+        return workload.reseeded(round_, target.label)
+    # Here the prompts decide the work, so all servers get the same ones. Each round chooses anew
+    # from a data set, so that an interval covers the luck of that choice.
+    shape_seed = workload.shape_seed + round_
+    return msgspec.structs.replace(workload.reseeded(round_), shape_seed=shape_seed)
 
 
 def warm_up(target: Target, workload: Workload, price: float | None = None) -> None:

@@ -110,6 +110,11 @@ def _checked(content: dict[str, Any]) -> Recipe:
         raise _RecipeError((), f"it measures nothing: give {tables}")
     if recipe.probes and (recipe.hardware != "cpu" or not recipe.engines):
         raise _RecipeError(("probes",), "probes need a server of ours, on the CPU")
+    plain = {name for name, server in recipe.servers.items() if not _drafts(recipe, server)}
+    for name, server in recipe.servers.items():
+        if server.plain is not None and server.plain not in plain:
+            cause = f"{server.plain} is not one of the recipe's servers without a drafter"
+            raise _RecipeError(("servers", name, "plain"), cause)
     if recipe.published and not (recipe.on_tpu and recipe.workloads):
         raise _RecipeError(("published",), "a published row needs TPU `hardware` and a workload")
     if test := recipe.back_test:
@@ -137,6 +142,11 @@ def _checked(content: dict[str, Any]) -> Recipe:
         if file and not Path(file).is_file():
             raise _RecipeError(place, f"there is no file {file}")
     return recipe
+
+
+def _drafts(recipe: Recipe, server: Server) -> bool:
+    is_configured = not server.peer and "speculative_config" in recipe.flags_of(server)
+    return is_configured or bool(server.plain or server.draft_model)
 
 
 def _convert(content: Any, kind: type[T], keys: tuple[str, ...]) -> T:

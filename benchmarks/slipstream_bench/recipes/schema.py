@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import json
 import shlex
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -49,9 +50,11 @@ class _Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class Server(_Table, frozen=True, kw_only=True):
     serve: Flags = {}
-    peer: Literal["llama.cpp", "vllm"] | None = None
+    peer: Literal["llama.cpp", "vllm", "openvino"] | None = None
     flags: str = ""  # The peer's command-line flags.
     gguf: Literal["q8_0", "q4_0"] = "q8_0"  # For llama.cpp.
+    draft_model: str | None = None  # For llama.cpp, which reads it from the same kind of file.
+    plain: str | None = None  # For a server with a drafter, the same server without it.
     environment: dict[str, str] = {}
     waiting_ms: Positive | None = None  # Serves from mock executors, whose steps take this long.
 
@@ -60,6 +63,8 @@ class Server(_Table, frozen=True, kw_only=True):
             raise ValueError("`flags` are a peer's; give Slipstream's under `serve`")
         if self.peer and (self.serve or self.waiting_ms):
             raise ValueError("a peer takes `flags`, and neither `serve` nor `waiting_ms`")
+        if self.draft_model and self.peer != "llama.cpp":
+            raise ValueError("`draft_model` is llama.cpp's; others take a speculative config")
         shlex.split(self.flags)
 
 
@@ -161,7 +166,7 @@ def as_arguments(flags: Flags) -> list[str]:
     for name, value in flags.items():
         flag = name.replace("_", "-")
         words.append(
-            f"--{'no-' * (not value)}{flag}" if type(value) is bool else f"--{flag}={value}"
+            f"--{'no-' * (not value)}{flag}" if type(value) is bool else f"--{flag}={_text(value)}"
         )
     return words
 
@@ -177,4 +182,9 @@ def flag_value(name: str, value: Any) -> Any:
     flag = _FLAGS[name]
     if (flag.type is click.BOOL) != (type(value) is bool):
         raise click.UsageError(f"it {'must' if flag.type is click.BOOL else 'cannot'} be a boolean")
-    return flag.type.convert(str(value), flag, None)
+    return flag.type.convert(_text(value), flag, None)
+
+
+def _text(value: Any) -> str:
+    """A table is the value of a flag that takes JSON."""
+    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)

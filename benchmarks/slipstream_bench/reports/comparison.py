@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import msgspec
 
 from slipstream_bench.reports.caveats import doubt_names, doubt_notes
+from slipstream_bench.reports.speculation import acceptance_cells, decoding_text
 from slipstream_bench.reports.tables import Table, escape, flattened, median_of, number, ratio_text
 from slipstream_bench.reports.words import (
     device_text,
@@ -37,6 +38,7 @@ _ASPECTS: dict[str, Callable[[LoadResult], str]] = {
     "protocol": lambda run: run.protocol or "a protocol that was not recorded",
     "device": device_text,
     "dtype": precision_text,
+    "decoding": decoding_text,
 }
 _SETTINGS_NAMED = 6
 
@@ -82,11 +84,11 @@ def _heading(sides: Sides, settings: Sequence[str]) -> Iterator[str]:
 
 
 def _told_apart(runs: Sequence[LoadResult]) -> list[LoadResult]:
-    """Runs of one label with another model or protocol are no repeats, and share no median."""
+    """Runs of one label with another model, protocol or decoding share no median."""
     labelled = []
     for run in runs:
         namesakes = [x for x in runs if x.label == run.label]
-        texts = [_ASPECTS[x] for x in ("model", "protocol")]
+        texts = [_ASPECTS[x] for x in ("model", "protocol", "decoding")]
         words = [text(run) for text in texts if len({*map(text, namesakes)}) > 1]
         labelled.append(msgspec.structs.replace(run, label=", ".join([run.label, *words])))
     return labelled
@@ -149,6 +151,7 @@ def _figure_rows(
                 "Runs": len(own),
                 "Median": number(median_of(own)),
                 "Against the first (95%)": against,
+                **acceptance_cells(sides[name] if key == "output_throughput" else ()),
                 "Doubts": doubt_names(sides[name]),
             }
 

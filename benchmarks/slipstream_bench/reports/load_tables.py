@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from slipstream_bench.reports.caveats import doubt_names
+from slipstream_bench.reports.speculation import acceptance_cells, decoding_text, same_answers
 from slipstream_bench.reports.tables import (
     MEASURED,
     Table,
@@ -25,7 +26,7 @@ from slipstream_bench.reports.words import (
 from slipstream_bench.results.doubts import doubts_of, why_not_comparable
 from slipstream_bench.results.figures import total
 from slipstream_bench.results.ratios import ratio
-from slipstream_bench.results.records import LoadResult
+from slipstream_bench.results.records import PLAIN, LoadResult
 from slipstream_engine.sizes import format_bytes
 
 _LATENCIES = {
@@ -62,6 +63,9 @@ def describe(results: Sequence[LoadResult]) -> str:
         figures = {kind: getattr(result, f"{kind}_{name}_ms") for kind in _KINDS}
         if figures["mean"] is not None:
             rows[f"{words}, ms"] = "   ".join(f"{x} {number(y)}" for x, y in figures.items())
+    if result.cut_answers:
+        rows["Tokens"] += f"   answers cut at the limit {result.cut_answers}"
+    rows |= {name: cell for name, cell in acceptance_cells(results).items() if cell}
     if result.good_requests is not None:
         sent = result.completed + result.failed
         rows["Goodput"] = (
@@ -79,7 +83,7 @@ def describe(results: Sequence[LoadResult]) -> str:
 
 def load_table(results: Sequence[LoadResult], *, interleaved: bool = False) -> Table:
     """Has a row for each model, workload and server, with the median of its runs. Servers that ran
-    `interleaved` are also compared with the first."""
+    `interleaved` are also compared with the first, and one with a drafter with its plain self."""
     works = grouped(
         results,
         lambda x: (
@@ -97,16 +101,15 @@ def load_table(results: Sequence[LoadResult], *, interleaved: bool = False) -> T
 
 def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str, object]]:
     servers = grouped(
-        results, lambda x: (x.label, x.chips, x.protocol, repr(x.server), repr(x.environment))
+        results,
+        lambda x: (x.label, x.chips, x.protocol, x.has_drafter, repr((x.server, x.environment))),
     )
-    baseline = [run.output_throughput for run in servers[0]]
     for runs in servers:
-        first, speeds, against = runs[0], [run.output_throughput for run in runs], ""
-        if interleaved and runs is not servers[0]:
-            if cause := why_not_comparable(runs, servers[0]):
-                against = f"no ratio: {cause}"
-            else:
-                against = ratio_text(ratio(speeds, baseline, paired=len(speeds) == len(baseline)))
+        first, speeds = runs[0], [run.output_throughput for run in runs]
+        # A recipe names the plain server, and runs the two in turn.
+        plain = next((x for x in servers if x[0].label == first.server.get(PLAIN)), [])
+        is_compared = interleaved and servers[0] is not runs and servers[0] is not plain
+        cut = total(run.cut_answers for run in runs)
         memory = max(run.peak_memory_bytes or 0 for run in runs)
         yield {
             "Kind": MEASURED + ", partial" * any(run.partial for run in runs),
@@ -118,7 +121,11 @@ def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str
             and number(median_of(run.request_throughput for run in runs)),
             "Output tokens/s (range)": spread(speeds),
             "Per chip": number(median_of(run.output_throughput_per_chip for run in runs)),
-            "Against the first (95%)": against,
+            "Against the first (95%)": _against(runs, servers[0]) if is_compared else "",
+            "Gain over plain (95%)": _against(runs, plain) if plain else "",
+            **acceptance_cells(runs),
+            "Same answers as plain": same_answers(runs, plain),
+            "Cut at the limit": f"{cut} of {sum(run.completed for run in runs)}" if cut else "",
             "All tokens/s": number(median_of(run.total_token_throughput for run in runs)),
             "First token, ms": number(median_of(run.median_ttft_ms for run in runs)),
             "Per token, ms": number(median_of(run.median_tpot_ms for run in runs)),
@@ -130,10 +137,19 @@ def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str
         }
 
 
+def _against(runs: Sequence[LoadResult], baseline: Sequence[LoadResult]) -> str:
+    if cause := why_not_comparable(runs, baseline):
+        return f"no ratio: {cause}"
+    ours, theirs = ([run.output_throughput for run in each] for each in (runs, baseline))
+    return ratio_text(ratio(ours, theirs, paired=len(ours) == len(theirs)))
+
+
 def _name(result: LoadResult) -> str:
     """A peer's dtype may differ from one workload to the next, under one label."""
     dtype = precision_text(result) if "flags" in result.server else ""
-    return result.label + f", {dtype}" * (dtype not in result.label)
+    name = result.label + f", {dtype}" * (dtype not in result.label)
+    # The row of a recipe's drafter has its gain, which tells it from plain decoding.
+    return name + f", {decoding_text(result)}" * (result.has_drafter and PLAIN not in result.server)
 
 
 def _distinction(own: LoadResult, servers: Sequence[LoadResult]) -> str:

@@ -144,7 +144,11 @@ class Summary:
             yield f"**We have no result for {which}, neither measured nor projected.**"
         for recipe in recipes:
             if any(x.recipe_digest != recipe.digest for x in self._results[recipe.name]):
-                yield f"**The recipe {escape(recipe.name)} has changed since its result was made.**"
+                labels = {x.label for x in self._results[recipe.name]}
+                new = [x for x in recipe.servers if recipe.workloads and x not in labels]
+                lacks = f" That has no row for {' or '.join(new)}." * bool(new)
+                changed = f"The recipe {recipe.name} has changed since its result was made.{lacks}"
+                yield f"**{escape(changed)}**"
         names = [recipe.name for recipe in recipes]
         wanted = names[0] if len(names) == 1 else f"'{os.path.commonprefix(names)}*'"  # noqa: RUF071
         has_peers = any(x.peer for recipe in recipes for x in recipe.servers.values())

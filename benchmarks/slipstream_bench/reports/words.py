@@ -23,8 +23,9 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def work_of(result: LoadResult | Projection) -> bytes:
-    """Returns a key that is equal for runs that differ only in the seed of their prompts."""
-    work = msgspec.structs.replace(result.workload.with_default_limits(), seed=0)
+    """Returns a key that is equal for runs that differ only as the rounds of a series do."""
+    load = result.workload.with_default_limits()
+    work = msgspec.structs.replace(load, seed=0, shape_seed=load.shape_seed * load.ignore_eos)
     return msgspec.json.encode(work, order="sorted")
 
 
@@ -51,9 +52,15 @@ def request_text(load: Workload) -> str:
     words = [
         *shape_texts(load),
         "chat" * (load.api == "chat"),
+        "" if load.ignore_eos else _limit_text(load),
         sampling_text(**load.sampling_settings) * bool(load.temperature or load.repetition_penalty),
     ]
     return ", ".join(filter(None, words))
+
+
+def _limit_text(load: Workload) -> str:
+    has_own = load.own_output_lens if load.dataset else load.lengths != "fixed"
+    return "answers may end early" if has_own else f"up to {load.output_len} out"
 
 
 def shape_texts(load: Workload) -> list[str]:

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import msgspec
 
-from slipstream_bench.results.records import LoadResult, R, Record, StepsResult
+from slipstream_bench.results.records import LoadResult, Projection, R, Record, StepsResult
 
 BEATEN_ROOFLINE = "beaten roofline"
 BUSY_GENERATOR = "busy generator"
@@ -25,6 +25,8 @@ LEAST_LAG_MS = 5  # A smaller lag is ignored, since a timer is only good to a mi
 _CACHED_SHARE = 0.1
 _TEMPLATE_TOKENS = 32  # A chat template's opening is the same in every prompt, and may be cached.
 _OUTPUT_TOLERANCE = 0.01
+# Servers that round differently give other answers, so those that the model ends differ more.
+_FREE_OUTPUT_TOLERANCE = 0.1
 # Servers differ in their templates, and in whether they add a first token.
 _INPUT_TOLERANCE, _INPUT_TOKENS = 0.05, 2
 # These do not change what a server is asked to do, or show in its counts of tokens.
@@ -40,6 +42,8 @@ def doubts_of(result: Record) -> dict[str, str]:
             "a step beat its roofline, so the shares are too high: the peaks are too low, as when "
             "the machine is busy during the probe, or the weights fit the processor's cache"
         )
+    if isinstance(result, Projection) and not result.workload.ignore_eos:
+        found["assumed lengths"] = "a projection runs no model, so every answer runs to its limit"
     if result.partial:
         found.setdefault("partial", "the command that made it did not reach its end")
     return found | result.doubts
@@ -60,6 +64,7 @@ def cache_doubt(result: LoadResult, cached_tokens: int) -> dict[str, str]:
 
 
 def _of_load(run: LoadResult) -> Iterator[tuple[str, str]]:
+    load = run.workload
     if run.cut_short:
         yield "partial", "the run was interrupted, so its rates are too low"
     if run.failed:
@@ -67,8 +72,15 @@ def _of_load(run: LoadResult) -> Iterator[tuple[str, str]]:
         sent = run.failed + run.completed
         yield "failed requests", f"{run.failed} of {sent} requests failed{kinds}"
     if run.wrong_length:
-        cause = "the server may not know ignore_eos"
+        cause = f"the server may not know {'ignore_eos' if load.ignore_eos else 'max_tokens'}"
         yield WRONG_LENGTHS, f"{run.wrong_length} answers were not as long as asked; {cause}"
+    has_drafted = run.speculation and run.speculation.num_draft_tokens
+    if has_drafted and (load.ignore_eos or not load.dataset):
+        yield (
+            "flattered drafter",
+            "a model repeats itself after a random prompt or past its answer's end, which flatters "
+            "a drafter. Give real text with --dataset, and --no-ignore-eos",
+        )
     yield from cache_doubt(run, run.total_cached_tokens or 0).items()
     share, lag = run.generator_cpu_share or 0, run.generator_lag_ms or 0
     if share > _BUSY_SHARE or lag > max(LEAST_LAG_MS, _LAG_SHARE * (run.median_tpot_ms or 0)):
@@ -106,7 +118,8 @@ def why_not_comparable(runs: Sequence[LoadResult], baseline: Sequence[LoadResult
         return [fmean((tokens(x) or 0) / max(1, x.completed) for x in y) for y in (runs, baseline)]
 
     ours, theirs = per_request(lambda run: run.total_output_tokens)
-    if not math.isclose(ours, theirs, rel_tol=_OUTPUT_TOLERANCE):
+    tolerance = _OUTPUT_TOLERANCE if both[0].workload.ignore_eos else _FREE_OUTPUT_TOLERANCE
+    if not math.isclose(ours, theirs, rel_tol=tolerance):
         return f"answers had {ours:,.5g} tokens against {theirs:,.5g}"
     ours, theirs = per_request(lambda run: run.total_input_tokens)
     alike = math.isclose(ours, theirs, rel_tol=_INPUT_TOLERANCE, abs_tol=_INPUT_TOKENS)

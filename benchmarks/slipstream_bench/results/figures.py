@@ -1,5 +1,6 @@
 """Computes a run's figures from its answers."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -52,7 +53,8 @@ def summarize(
         completed=len(answers),
         failed=len(run.failures),
         failures=dict(Counter(failure.kind for failure in run.failures)),
-        wrong_length=sum(each.usage.output_tokens != each.asked_tokens for each in answers),
+        **_endings(answers, workload),
+        speculation=run.speculation,
         total_input_tokens=inputs,
         total_cached_tokens=total(answer.usage.cached_tokens for answer in answers),
         total_output_tokens=outputs,
@@ -91,6 +93,18 @@ def total(counts: Iterable[int | None]) -> int | None:
     """Returns None if any count is unknown."""
     listed = list(counts)
     return None if None in listed else sum(filter(None, listed))
+
+
+def _endings(answers: list[Answer], workload: Workload) -> dict[str, Any]:
+    excesses = [answer.usage.output_tokens - answer.asked_tokens for answer in answers]
+    if workload.ignore_eos:
+        return {"wrong_length": sum(map(bool, excesses))}
+    digests = sorted(answer.text_digest for answer in answers)
+    return {
+        "wrong_length": sum(excess > 0 for excess in excesses),
+        "cut_answers": excesses.count(0),
+        "answers_sha256": hashlib.sha256(b"".join(digests)).hexdigest(),
+    }
 
 
 def _doubts(run: LoadRun, result: LoadResult) -> Iterator[tuple[str, str]]:

@@ -11,12 +11,14 @@ import msgspec
 from msgspec import Struct, field
 
 from slipstream_bench.common.variables import is_secret
+from slipstream_bench.load.draft_counts import DraftCounts
 from slipstream_bench.load.workload import Workload
 from slipstream_server.telemetry.environment import Environment, this_environment
 
 FORMAT_VERSION = 3
 COST_MODEL = "the cost model"
 FASTEST = "fastest"  # The subject of the check that ends a sweep, and names its flags.
+PLAIN = "plain"  # In a result's `server`, the label of the same server without its drafter.
 
 
 class Record(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -62,6 +64,10 @@ class LoadResult(Record, frozen=True, kw_only=True, tag="load"):
     failed: int
     failures: dict[str, int] = {}
     wrong_length: int = 0  # Answers that were not as long as was asked.
+    # These two are only known where the model ends its answers.
+    cut_answers: int | None = None  # Answers that reached the limit on their length.
+    answers_sha256: str | None = None  # Of their texts, in any order.
+    speculation: DraftCounts | None = None  # What the server's counters gained in the run.
     total_input_tokens: int | None
     total_cached_tokens: int | None
     total_output_tokens: int
@@ -96,6 +102,12 @@ class LoadResult(Record, frozen=True, kw_only=True, tag="load"):
     front_end_cpu_seconds: float | None = None
     generator_cpu_share: float | None = None
     generator_lag_ms: float | None = None
+
+    @property
+    def has_drafter(self) -> bool:
+        """A drafter may draft nothing in a run, so the server's settings count too."""
+        has_drafted = self.speculation and self.speculation.num_draft_tokens
+        return bool(has_drafted or self.server.get(PLAIN) or self.server.get("speculation"))
 
 
 class Peaks(Struct, frozen=True):

@@ -287,3 +287,9 @@ def test_the_peers_are_not_built_in_a_folder_of_other_files():
     script, nothing = ROOT / "benchmarks/peers.sh", os.environ | {"PYTHON": "false"}
     done = subprocess.run(["bash", script, "."], capture_output=True, text=True, env=nothing)
     assert done.returncode and "did not make" in done.stderr and os.listdir() == ["source"]
+
+
+def test_an_unknown_peer_is_refused():
+    script, given = ROOT / "benchmarks/peers.sh", os.environ | {"PYTHON": "false", "PEERS": "ov"}
+    done = subprocess.run(["bash", script, "."], capture_output=True, text=True, env=given)
+    assert done.returncode and "there is no peer ov" in done.stderr

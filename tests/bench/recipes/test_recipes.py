@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from slipstream_bench.commands.reproduce import _launch, can_measure
@@ -38,6 +40,9 @@ def test_a_recipe_from_notepad_over_another(tmp_path):
         ("\n\n[serve]", '\nbased_on = "a.toml"\n[serve]', "line 2: a.toml is no file, or is based"),
         ("input_len = 5", '[servers.a]\npeer = "vllm"\nflags = "\'"', "line 7: .*no closing quot"),
         ("= 5", '= 5\n[back_test]\nby = "a"\nwithin = [1, 2]', "line 8: a back-test needs TPU"),
+        ("input_len = 5", '[servers.a]\nplain = "b"', "line 8: b is not one of the recipe's"),
+        ("input_len = 5", '[servers.a]\nplain = "a"', "line 8: a is not .* without a drafter"),
+        ("input_len = 5", '[servers.a]\ndraft_model = "d"', "line 7: .*is llama.cpp's"),
         ('model = "m"', "", "line 1: .*missing required field `model`"),
     ],
 )
@@ -45,6 +50,40 @@ def test_a_bad_recipe_is_refused_with_its_line_and_cause(tmp_path, old, new, cau
     (tmp_path / "a.toml").write_text(GOOD.replace(old, new))
     with pytest.raises(SetupError, match=rf"a\.toml, {cause}"):
         read_recipe(tmp_path / "a.toml")
+
+
+def test_every_drafter_in_a_cpu_recipe_has_a_plain_twin_and_real_chats():
+    drafting = [
+        (recipe, server)
+        for recipe in all_recipes()
+        for server in recipe.servers.values()
+        if "speculative_config" in recipe.flags_of(server) or "--spec-type" in server.flags
+        if not recipe.on_tpu
+    ]
+    assert drafting
+    for recipe, server in drafting:
+        assert all(x.dataset and not x.ignore_eos for x in recipe.workloads.values())
+        plain = recipe.servers[server.plain]
+        assert (server.peer, server.flags.partition(" --spec-")[0]) == (plain.peer, plain.flags)
+        if not server.peer:
+            *same, config = as_arguments(recipe.flags_of(server))
+            assert same == as_arguments(recipe.flags_of(plain))
+            assert json.loads(config.removeprefix("--speculative-config="))["method"]
+
+
+def test_a_peers_draft_model_is_found_beside_its_model_and_stored_without_a_path(tmp_path):
+    (tmp_path / "llama.cpp").mkdir()
+    for name in ("llama-server", "m-q8_0.gguf", "version"):
+        (tmp_path / "llama.cpp" / name).touch()
+    servers = 'a.peer = "llama.cpp"\nb = { peer = "llama.cpp", plain = "a", draft_model = "o/d" }'
+    (tmp_path / "a.toml").write_text(f"{GOOD}[servers]\n{servers}")
+    recipe = read_recipe(tmp_path / "a.toml")
+    with pytest.raises(SetupError, match=r"no .*d-q8_0\.gguf; benchmarks/peers\.sh builds"):
+        _launch(recipe, recipe.servers["b"], tmp_path)
+    (draft := tmp_path / "llama.cpp/d-q8_0.gguf").touch()
+    launch = _launch(recipe, recipe.servers["b"], tmp_path)
+    assert launch.command[launch.command.index("--model-draft") + 1] == str(draft)
+    assert (launch.facts["plain"], launch.facts["draft_model"]) == ("a", "o/d")
 
 
 @pytest.mark.parametrize("name", ON_TPU)

@@ -172,6 +172,17 @@ def test_published_projected_and_measured_rows(tmp_path):
     assert rows("Against published", "Doubts")[3] == ["", "wrong lengths"]
 
 
+def test_the_summary_names_what_a_recipe_has_no_result_for(tmp_path):
+    for folder in ("recipes", "results"):
+        (tmp_path / "benchmarks" / folder).mkdir(parents=True)
+    recipe = 'title = "T"\nmodel = "m"\nworkloads.a = {}\nservers = { old = {}, new = {} }'
+    (tmp_path / "benchmarks/recipes/a.toml").write_text(recipe)
+    assert "no result for this section" in Summary(Folders(tmp_path)).text
+    stored = made_up(label="old", recipe_digest="earlier")
+    write_results([stored], tmp_path / "benchmarks/results/a.json")
+    assert "was made. That has no row for new.**" in Summary(Folders(tmp_path)).text
+
+
 def test_servers_of_one_label_and_other_settings_get_rows_of_their_own():
     shown = listing([made_up(label="a", server={"quantization": x}) for x in ("int8", "int4")])
     assert "a (quantization int8)" in shown and "a (quantization int4)" in shown

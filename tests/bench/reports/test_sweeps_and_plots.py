@@ -71,7 +71,7 @@ def test_a_sweeps_plot_has_no_text_over_its_lines(monkeypatch):
     ("name", "words"),
     [
         (
-            "beside-llama-cpp-and-vllm-on-a-cpu",
+            "beside-other-servers-on-a-cpu",
             ["2 cores of Intel", "vLLM float32", "vLLM bfloat16", "Q8_0", "16 clients, 128/128"],
         ),
         (

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -16,8 +16,8 @@ ENTRY_BYTES = 128
 _BATCH_ENTRIES = 256  # The event loop encodes this many without delaying other streams.
 
 
-class TokenDelta(NamedTuple):
-    """What one step added to one choice."""
+class TokenDelta(msgspec.Struct, array_like=True, gc=False):
+    """What one step added to one choice. Each token makes one, and a struct is quick to build."""
 
     choice: int  # Counted across prompts: each prompt's choices come together.
     text: str
@@ -33,7 +33,8 @@ unpack = msgspec.msgpack.Decoder(list[TokenDelta]).decode
 
 def join_deltas(deltas: Sequence[TokenDelta]) -> TokenDelta:
     """Consecutive deltas of one choice, as one."""
-    return deltas[0]._replace(
+    return msgspec.structs.replace(
+        deltas[0],
         text="".join(delta.text for delta in deltas),
         tokens=tuple(token for delta in deltas for token in delta.tokens),
         logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
@@ -66,15 +67,15 @@ class DeltaQueue:
         return True
 
     def unpacked_bytes(self) -> int:
-        """The memory that `take` is about to allocate."""
-        return self._packed[0][1] * ENTRY_BYTES if self._packed else 0
+        """The memory that `take` is about to allocate, while there are `packed_bytes`."""
+        return self._packed[0][1] * ENTRY_BYTES
 
     def take(self) -> list[TokenDelta]:
         if self._packed:
             batch, _ = self._packed.popleft()
             self.packed_bytes -= len(batch)
-            deltas = unpack(batch)
-        else:
-            deltas, self._latest, self._latest_entries = self._latest, [], 0
-        self.count -= len(deltas)
+            self.count -= len(deltas := unpack(batch))
+            return deltas
+        deltas = self._latest
+        self._latest, self._latest_entries, self.count = [], 0, 0
         return deltas

@@ -70,8 +70,10 @@ class Generation:
                 self.hold(0)
         if self._deltas.count > self._max_deltas and (self._is_writing or not self._is_streamed):
             self._overflow()
-        elif self._is_streamed or not self._unfinished:
-            self._wake()
+        elif (self._is_streamed or not self._unfinished) and (waiter := self._waiter):
+            self._waiter = None  # This repeats `_wake`, to save a call for each token.
+            if not waiter.done():
+                waiter.set_result(False)
 
     def hold(self, size: int) -> None:
         """Counts what the API has made of a batch, until it takes the next."""
@@ -128,8 +130,8 @@ class Generation:
         loop = asyncio.get_running_loop()  # Once, since each call asks the system for the pid.
         while self._deltas.count or self._unfinished or self.error:
             if self._deltas.count:
-                if size := self._deltas.unpacked_bytes():
-                    self.hold(size)
+                if self._deltas.packed_bytes:
+                    self.hold(self._deltas.unpacked_bytes())
                 self.is_being_read = self._is_writing = True
                 yield (deltas := self._deltas.take())
                 self._is_writing = False

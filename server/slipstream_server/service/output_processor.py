@@ -62,7 +62,7 @@ class RequestState:
             self.has_started, self.first_token_at = True, time.monotonic()
             if self._counts_prompt:
                 self.generation.usage.cached_tokens += prompt.cached_tokens
-        if self.request.prediction:
+        if update.accepted_prediction or update.rejected_prediction:
             self._count_prediction(update.accepted_prediction, update.rejected_prediction)
         text = ""
         # A stop token is delivered as an id, and never as text.

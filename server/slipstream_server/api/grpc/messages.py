@@ -59,11 +59,13 @@ async def responses(
     generation: Generation, prompt: Sequence[int], with_text: bool, threads: ThreadPool
 ) -> AsyncIterator[pb.DecodeResponse]:
     unfinished, scores_prompt = len(generation.ids), generation.options.base_request.score_prompt
+    has_several = unfinished > 1
 
     def respond(deltas: list[TokenDelta]) -> pb.DecodeResponse:
         nonlocal unfinished
         response = pb.DecodeResponse()
-        samples = [response.stream_content.samples.add() for _ in generation.ids]
+        add = response.stream_content.samples.add
+        samples = [add() for _ in generation.ids] if has_several else (add(),)
         for delta in deltas:
             sample = samples[delta.choice]
             sample.token_ids.extend(delta.tokens)

@@ -137,11 +137,13 @@ class GenerationResponse(AbortingResponse):
 
     async def _events(self) -> AsyncIterator[bytes]:
         envelope, usage, options = self._formatter.envelope, self._generation.usage, self._options
-        # All of a chunk but its choice is the same each time.
+        # All of a usual chunk but its choice is the same each time.
         before = b'data: %s,"choices":[' % msgspec.json.encode(envelope).removesuffix(b"}")
         after = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
 
         first_keys, token_ids = self._formatter.opening, self._formatter.token_ids
+        always_has_usage = options.include_usage and options.continuous_usage_stats
+        choice_of, as_json = self._formatter.choice, msgspec.json.encode
 
         def chunk(choice: Json) -> bytes:
             nonlocal first_keys
@@ -156,19 +158,21 @@ class GenerationResponse(AbortingResponse):
                 opening.pop("token_ids", None)
                 return chunk(opening) + chunk(choice)
             more, first_keys = first_keys, {}
-            if options.include_usage and options.continuous_usage_stats:
+            if always_has_usage:
                 more = more | {"usage": usage_json(usage)}
-            if more:
-                usual = {"usage": None} if options.include_usage else {}
-                return data_event(envelope | {"choices": [choice]} | usual | more)
-            return before + msgspec.json.encode(choice) + after
+            usual = {"usage": None} if options.include_usage else {}
+            return data_event(envelope | {"choices": [choice]} | usual | more)
 
         def encode(deltas: list[TokenDelta]) -> bytes:
-            chunks = []
+            chunks: list[bytes] = []
             for delta in deltas:
                 says_something = delta.text or delta.logprobs or delta.finish_reason or token_ids
-                if (says_something or delta.prompt) and (choice := self._formatter.choice(delta)):
+                if not ((says_something or delta.prompt) and (choice := choice_of(delta))):
+                    continue
+                if delta.prompt or first_keys or always_has_usage:
                     chunks.append(chunk(choice))
+                else:
+                    chunks += before, as_json(choice), after
             return b"".join(chunks)
 
         ending = b""

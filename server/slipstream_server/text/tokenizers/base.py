@@ -19,6 +19,8 @@ class Tokenizer(abc.ABC):
         self.stop_ids = frozenset(self._ids_for("eos", configs))
         self._special_ids = special_ids
         self._bytes: dict[int, bytes] = {}
+        # Detokenizers note here the ordinary tokens that are whole characters, with their text.
+        self.whole_texts: dict[int, str] = {}
 
     @abc.abstractmethod
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...

@@ -27,8 +27,12 @@ class Detokenizer:
         self._at_start = starts_text
         self._errors = _REPLACE_EACH_BYTE if tokenizer.replaces_each_byte else "replace"
         self._held = b""
+        self._whole_texts = tokenizer.whole_texts
 
     def add(self, token: int) -> str:
+        is_plain = not (self._held or self._at_start)
+        if is_plain and token in self._whole_texts:
+            return self._whole_texts[token]
         special = self._tokenizer.is_special(token)
         if special and not self._keep_special:
             return self.flush() if self._tokenizer.replaces_each_byte else ""
@@ -40,6 +44,8 @@ class Detokenizer:
             raw = self._held + self._tokenizer.token_bytes(token)
         text, used = codecs.utf_8_decode(raw, self._errors)
         self._held = raw[used:]
+        if is_plain and not (special or self._held):
+            self._whole_texts[token] = text
         return text
 
     def flush(self) -> str:

@@ -19,6 +19,7 @@ from slipstream_server.processes.heartbeat import start_heartbeat
 from slipstream_server.processes.spawn import become_child
 from slipstream_server.routing.balancer import FrontEndRank
 from slipstream_server.routing.replica_client import ReplicaClient
+from slipstream_server.service.idle_memory import release_memory_when_idle
 from slipstream_server.service.model_text import ModelText, read_text_of
 from slipstream_server.telemetry.logs import start_logging
 
@@ -54,9 +55,11 @@ async def _serve(
                 service.metrics.start_up_seconds.set(time.monotonic() - arguments.started)
             gc.freeze()  # Each full collection would otherwise walk all that start-up made.
             gc.set_threshold(_YOUNG_OBJECTS)
+            releasing = asyncio.create_task(release_memory_when_idle(service.pending))
             supervisor.send(control.Ready())
             start_heartbeat(supervisor, loop_responds)
             await loop.run_in_executor(None, wait_for_drain)  # A first `Drain` ends the block.
+            releasing.cancel()
             second_drain = loop.run_in_executor(None, wait_for_drain)
             second_drain.add_done_callback(
                 lambda _: service.fail_all(Unavailable("the server was shut down"))

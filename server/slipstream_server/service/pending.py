@@ -15,6 +15,7 @@ class PendingRequests:
     def __init__(self, max_bytes: int) -> None:
         self.none_left = asyncio.Event()
         self.none_left.set()
+        self.started = 0  # It counts every request so far.
         self._max_bytes = max_bytes
         self._bytes = self._count = 0
 
@@ -23,6 +24,7 @@ class PendingRequests:
         reservation = Reservation(self)
         token = current_reservation.set(reservation)
         self._count += 1
+        self.started += 1
         self.none_left.clear()
         try:
             yield reservation

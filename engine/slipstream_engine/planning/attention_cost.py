@@ -51,14 +51,17 @@ class PallasAttentionCost:
         """Pieces are priced separately: the kernel prefetches only two blocks, so one piece's
         arithmetic may not hide another's reads."""
         blocking, end, total = self._blocking, first + count, 0.0
-        rows = round_up(blocking.group * (1 if count == 1 else blocking.tile), MIN_TILE)
+        is_short = 1 < count <= blocking.short_tile
+        queries = 1 if count == 1 else blocking.short_tile if is_short else blocking.tile
+        rows = round_up(blocking.group * queries, MIN_TILE)
         for window, layers in self._work.windows.items():
             oldest = 0 if window is None else max(first - window, 0)
             pages, blocks = (_touched(oldest, end, x) for x in (blocking.page, blocking.block))
             # Each key takes one product for its score, and one to mix its value in.
             operations = 2 * 2 * rows * blocking.kv_heads * blocks * blocking.block * blocking.lanes
             moved = pages * self._work.page_bytes
-            total += layers * self._prices.attention(moved, operations, blocks)
+            # Moving a short span's queries to its own tile and back counts as one more iteration.
+            total += layers * self._prices.attention(moved, operations, blocks + is_short)
         return total
 
 

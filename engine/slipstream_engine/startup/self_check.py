@@ -22,6 +22,8 @@ from numpy.typing import NDArray
 from slipstream_engine.contract import Limits
 from slipstream_engine.errors import KernelFault
 from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
+from slipstream_engine.kernels.tpu.blocking import Blocking
+from slipstream_engine.planning.memory import blocking_of
 from slipstream_engine.platform.devices import AXIS, wait_for_hosts
 from slipstream_engine.runtime import page_table, programs
 from slipstream_engine.sizes import ceil_div
@@ -72,7 +74,9 @@ def check_attention(
     # The Pallas kernel has a different tile size, and so different code, at each of these buckets.
     buckets = [size for size in sizes if size in (sizes[0], 32, 64, sizes[-1])]
     longest = min(limits.max_model_len, _LONG_CONTEXT + max(window or 0 for window in windows))
-    steps = list(_steps(longest, buckets, limits))
+    blocking = blocking_of(model, limits, buckets[0])
+    short_tile = blocking.short_tile if isinstance(blocking, Blocking) else 0
+    steps = list(_steps(longest, buckets, limits, short_tile))
     ends = {x.sequence: x.first + x.length for step in steps for x in step.pieces}
     lengths = [ends.get(sequence, 0) for sequence in range(max(ends) + 1)]
     check = _Check(model, limits, lengths)
@@ -92,32 +96,64 @@ def check_attention(
             for step in steps:
                 found, pages = compiled[scoring, step.bucket](pages, *check.inputs(step, expected))
                 errors.append(np.asarray(found)[: sum(piece.length for piece in step.pieces)])
-        largest = max(largest, _check_errors(model, scoring, steps, errors))
+        largest = max(largest, _check_errors(model, scoring, steps, errors, short_tile))
     return largest
 
 
-def _steps(longest: int, buckets: Sequence[int], limits: Limits) -> Iterator[_CheckStep]:
+def _steps(
+    longest: int, buckets: Sequence[int], limits: Limits, short_tile: int
+) -> Iterator[_CheckStep]:
     """Prompts fill the cache. Then each bucket gets a step as serving has them: two long decodes,
-    one on each side of a page's edge, a chunk across that edge, and many short decodes."""
+    one on each side of a page's edge, a chunk across that edge, and many short decodes.
+
+    If the kernel has a path for short spans, each bucket also gets those: in the two long contexts,
+    across a page's edge, and at every length, between decodes and a chunk.
+    """
     page, rng = limits.page_size, random.Random(0)
-    long = [longest - len(buckets), min(longest, _SECOND_CONTEXT) - len(buckets)]
+    growth = len(buckets) * (1 + short_tile)
+    long = [longest - growth, min(longest, _SECOND_CONTEXT) - growth]
     short = [1 + index % 7 for index in range(min(limits.max_sequences - 5, _MAX_SHORT_SEQUENCES))]
     at_edges = [page - 1, page, page - 3] * len(buckets)
-    done = [max(0, min(prompt, longest - 1)) for prompt in (*long, *short, *at_edges)]
+    crossing = [page - 2] * len(buckets) if short_tile else []
+    done = [max(0, min(prompt, longest - 1)) for prompt in (*long, *short, *at_edges, *crossing)]
     yield from _prompt_steps(done, buckets, limits)
-    for index, bucket in enumerate(buckets):
-        edge = len(long) + len(short) + 3 * index
-        decodes = [*range(len(long) + min(len(short), bucket // 2)), edge, edge + 1]
-        wanted = [*((sequence, 1) for sequence in decodes), (edge + 2, bucket // 4)]
+
+    def next_pieces(wanted: list[tuple[int, int]]) -> list[_Piece]:
         pieces = []
         for sequence, length in rng.sample(wanted, len(wanted)):
             if length := min(length, longest - done[sequence]):
                 pieces.append(_Piece(sequence, done[sequence], length))
                 done[sequence] += length
+        return pieces
+
+    for index, bucket in enumerate(buckets):
+        edge = len(long) + len(short) + 3 * index
+        decodes = [*range(len(long) + min(len(short), bucket // 2)), edge, edge + 1]
+        pieces = next_pieces([*((sequence, 1) for sequence in decodes), (edge + 2, bucket // 4)])
         # The pieces fit in one step, unless there are few slots or the bucket is tiny.
         each = min(limits.max_sequences, bucket - max(bucket // 4 - 1, 0))
         for start in range(0, len(pieces), each):
             yield _CheckStep(bucket, pieces[start : start + each])
+        if short_tile:
+            wanted = [(0, short_tile), (1, 3), (len(done) - 1 - index, short_tile - 1)]
+            # These lengths run from a decode's to the shortest chunk's.
+            others = range(len(long), len(long) + min(len(short), bucket // 4))
+            wanted += [(sequence, 1 + sequence % (short_tile + 1)) for sequence in others]
+            yield from _packed_steps(next_pieces(wanted), bucket, limits)
+
+
+def _packed_steps(pieces: Sequence[_Piece], bucket: int, limits: Limits) -> Iterator[_CheckStep]:
+    """Fills steps in order. A piece is cut where a step ends, and goes on in the next."""
+    waiting = deque(pieces)
+    while waiting:
+        room, taken = bucket, list[_Piece]()
+        while waiting and room and len(taken) < limits.max_sequences:
+            sequence, first, length = waiting.popleft()
+            if length > room:
+                waiting.appendleft(_Piece(sequence, first + room, length - room))
+            taken.append(_Piece(sequence, first, min(length, room)))
+            room -= taken[-1].length
+        yield _CheckStep(bucket, taken)
 
 
 def _prompt_steps(
@@ -253,6 +289,7 @@ def _check_errors(
     scoring: Scoring,
     steps: Sequence[_CheckStep],
     errors: Sequence[NDArray[np.float32]],
+    short_tile: int,
 ) -> float:
     """Takes each step's errors, [tokens, heads]. Returns the largest, or raises `KernelFault`."""
     every = np.concatenate(errors)
@@ -260,12 +297,13 @@ def _check_errors(
     if every.max() <= most and every.mean() <= mean:
         return float(every.max())
     places = [
-        (piece.first + offset, "a decode" if piece.length == 1 else "a chunk", step.bucket)
+        (piece.first + offset, piece.length, step.bucket)
         for step in steps
         for piece in step.pieces
         for offset in range(piece.length)
     ]
-    position, kind, bucket = places[every.max(axis=1).argmax()]
+    position, length, bucket = places[every.max(axis=1).argmax()]
+    kind = "a decode" if length == 1 else "a short span" if length <= short_tile else "a chunk"
     window = f" with a window of {scoring.window}" if scoring.window else ""
     size = f"by {every.mean():.1%} on average and {every.max():.0%} at most"
     raise KernelFault(

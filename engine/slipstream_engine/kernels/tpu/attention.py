@@ -145,6 +145,7 @@ def _kernel(
         scoring=scoring,
         dtype=qkv.dtype,
         heads=staged.heads,
+        short_heads=staged.short_heads,
         blocks=rings.blocks,
         sums=sums,
     )

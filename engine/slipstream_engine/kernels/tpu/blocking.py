@@ -12,6 +12,7 @@ LANES = 128
 MIN_TILE = 16  # The rows of one register of bfloat16.
 VMEM_BYTES = 128 * 2**20  # The vector memory of a v5e or a v6e.
 RING = 4  # The blocks that are in vector memory at once.
+_SUBLANES = 8  # The rows of one register of float32.
 
 # A block should take longer to fetch than the fixed cost of a loop iteration, about 0.5 us.
 _BLOCK_BYTES = 512 * 2**10
@@ -29,6 +30,7 @@ class Tuning:
     queries_per_block: int | None = None
     unroll: bool = False
     bounds_checks: bool = True
+    draft_tokens: int = 0  # The most that a span verifies. With none, the kernel has no short path.
 
     def __post_init__(self) -> None:
         if (pages := self.kv_pages_per_block) and pages.bit_count() != 1:
@@ -54,6 +56,7 @@ class Blocking:
     group: int  # Query heads for each KV head.
     head_size: int
     tile: int  # Tokens of the step in one grid step.
+    short_tile: int  # A span of 2 tokens up to this many pays for these, and not for the tile.
     strip: int  # Tokens in a strip,
     page: int  # in a page,
     block: int  # and in the keys that are fetched and multiplied together.
@@ -99,11 +102,20 @@ def choose_blocking(
         group=group,
         head_size=head_size,
         tile=max(MIN_TILE, power_of_two_within(min(largest, 2 * tokens - 1))),
+        short_tile=_short_tile(tuning.draft_tokens, kv_heads * group * block),
         strip=strip,
         page=page,
         block=block,
         unroll=tuning.unroll,
     )
+
+
+def _short_tile(draft_tokens: int, scores_per_token: int) -> int:
+    """One register's rows or two, since the short path holds the scores of all heads at once."""
+    if not draft_tokens:
+        return 0
+    needs_two = 1 + draft_tokens > _SUBLANES
+    return MIN_TILE if needs_two and MIN_TILE * scores_per_token <= _MAX_SCORES else _SUBLANES
 
 
 def vmem_bytes(blocking: Blocking) -> int:
@@ -114,10 +126,11 @@ def vmem_bytes(blocking: Blocking) -> int:
     ring = RING * (entries * 32 // b.strip + scales)
     # A decode widens the keys or the values of all KV heads at once, and keeps the narrow ones.
     operands = b.block * b.kv_heads * b.lanes * (4 + 32 // b.strip)
-    scores = 3 * 4 * b.block * max(b.group * b.tile, b.kv_heads * round_up(b.group, 8))
+    rows = max(b.group * b.tile, b.kv_heads * round_up(b.group, 8), b.heads * b.short_tile)
+    scores = 3 * 4 * b.block * rows
     # The input and the result are each held twice, beside the staged heads and their three sums.
     tiles = 4 * b.tile * b.lanes * (8 * b.heads + 8 * b.kv_heads)
-    return ring + operands + scores + tiles
+    return ring + operands + scores + tiles + 4 * b.heads * b.short_tile * b.lanes
 
 
 def power_of_two_within(count: int) -> int:

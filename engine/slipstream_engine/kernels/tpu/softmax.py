@@ -36,6 +36,7 @@ class Softmax:
     scoring: Scoring
     dtype: np.dtype[Any]  # Of the products' operands.
     heads: Ref  # The staged queries, [kv_heads, group, tile, lanes], and then their results.
+    short_heads: Ref  # The same for one short span, [kv_heads, group, short tile, lanes].
     blocks: Any  # The page stream's ring.
     sums: Sums
 
@@ -44,7 +45,12 @@ class Softmax:
             one_head = functools.partial(self._chunk, item, buffer)
             for_each(0, self.blocking.kv_heads, one_head, unroll=self.blocking.unroll)
 
-        lax.cond(item.end - item.first == 1, lambda: self._decode(item, buffer), chunk)
+        def short_or_chunk() -> None:
+            lax.cond(length <= self.blocking.short_tile, lambda: self._short(item, buffer), chunk)
+
+        length = item.end - item.first
+        several = short_or_chunk if self.blocking.short_tile else chunk
+        lax.cond(length == 1, lambda: self._decode(item, buffer), several)
 
     def _decode(self, item: Item, buffer: Scalar) -> None:
         """All KV heads at once, so that the latencies of their short products overlap."""
@@ -58,6 +64,31 @@ class Softmax:
             result = self._result(state)
             rows = [result[:, head : head + 1] for head in range(b.group)]
             self.heads[:, :, token] = jnp.stack(rows, axis=1)
+
+    def _short(self, item: Item, buffer: Scalar) -> None:
+        """A span that verifies a draft: all KV heads at once, as in a decode, on a tile of its own.
+        The rows past its end hold stale values, and their results are dropped."""
+        b, length = self.blocking, item.end - item.first
+
+        # Tokens move one at a time, since a head that is wider than the lanes has no other way to
+        # be loaded from any offset.
+        def gather(index: Scalar) -> None:
+            token = pl.ds(item.token + index, 1)
+            self.short_heads[:, :, pl.ds(index, 1)] = self.heads[:, :, token]
+
+        def scatter(index: Scalar) -> None:
+            token = pl.ds(item.token + index, 1)
+            self.heads[:, :, token] = self.short_heads[:, :, pl.ds(index, 1)]
+
+        pl.when(self._is_first(item))(lambda: for_each(0, length, gather))
+        position = item.first + _iota(b.group * b.short_tile, 1) % b.short_tile  # [1, rows, 1]
+        queries = self.short_heads[...].reshape(b.kv_heads, -1, b.lanes)
+        state = self._add(item, buffer, pl.ds(0, b.kv_heads), queries, position)
+
+        @pl.when(self._is_last(item))
+        def _() -> None:
+            self.short_heads[...] = self._result(state).reshape(self.short_heads.shape)
+            for_each(0, length, scatter)
 
     def _chunk(self, item: Item, buffer: Scalar, kv_head: Scalar) -> None:
         """The whole tile. Tokens of other spans are computed too, and dropped at the end."""
@@ -84,7 +115,7 @@ class Softmax:
         """Adds a block to the online softmax, and returns the index of the state that it used."""
         sums, state = self.sums, (heads, pl.ds(0, queries.shape[1]))
 
-        @pl.when(item.block * self.blocking.block <= item.oldest)
+        @pl.when(self._is_first(item))
         def _() -> None:
             for ref, value in zip(sums, (float(np.finfo(np.float32).min), 0.0, 0.0), strict=True):
                 ref[state] = jnp.full((*queries.shape[:2], ref.shape[2]), value, jnp.float32)
@@ -97,6 +128,9 @@ class Softmax:
         sums.total[state] = sums.total[state] * decay + weights.sum(axis=2, keepdims=True)
         sums.output[state] = sums.output[state] * decay + self._mix(item, buffer, heads, weights)
         return state
+
+    def _is_first(self, item: Item) -> Scalar:
+        return item.block * self.blocking.block <= item.oldest
 
     def _is_last(self, item: Item) -> Scalar:
         return (item.block + 1) * self.blocking.block >= item.end

@@ -25,14 +25,17 @@ class Staged(NamedTuple):
     heads: Ref  # [kv_heads, group, tile, lanes]
     entries: Ref  # [kv_heads, columns, strip + tile + strip, LANES], with margins for the shift
     scales: Ref  # [2, kv_heads, 1, LANES], a token to a lane
+    short_heads: Ref  # [kv_heads, group, short tile, lanes] of one short span, or None
 
 
 def staged_types(blocking: Blocking) -> Staged:
     kv_heads, rows = blocking.kv_heads, blocking.tile + 2 * blocking.strip
+    short = (kv_heads, blocking.group, blocking.short_tile, blocking.lanes)
     return Staged(
         pltpu.VMEM((kv_heads, blocking.group, blocking.tile, blocking.lanes), jnp.float32),
         pltpu.VMEM((kv_heads, 2 * blocking.padded_head // LANES, rows, LANES), jnp.float32),
         pltpu.VMEM((2, kv_heads, 1, LANES), jnp.float32),
+        pltpu.VMEM(short, jnp.float32) if blocking.short_tile else None,
     )
 
 

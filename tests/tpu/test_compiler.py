@@ -17,12 +17,14 @@ from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.planning.layout import choose_layout
 from slipstream_engine.planning.plan import layout_speeds
+from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_server.cli.plan_report import PlanReport
 from tests.support import live, tiny_model
 from tests.tpu.test_attention import CASES
 
 ROOT = str(Path(__file__).parents[2])
 INT8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
+NGRAM = SpeculativeConfig(method="ngram")  # With it, the kernel has its path for short spans.
 pytestmark = [pytest.mark.libtpu, pytest.mark.usefixtures("default_xla_flags")]
 
 
@@ -57,7 +59,7 @@ FULL_SIZE = [
     ("gemma-2-9b", "v5e-4", {}),
     ("gemma-3-4b", "v5e-1", {"quantization": "int4"}),
     ("qwen2.5-7b", "v5e-4", {}),
-    ("qwen3-8b", "v5e-1", {"quantization": "int8"}),
+    ("qwen3-8b", "v5e-1", {"quantization": "int8", "speculative_config": NGRAM}),
     ("phi-3-mini", "v5e-1", {}),
     # Its shards cut through the rotation's blocks.
     ("llama-2-7b", "v5e-8", {"quantization": "w8a8", "tensor_parallel_size": 8}),

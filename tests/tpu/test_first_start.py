@@ -13,8 +13,10 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.tpu import attention
 from slipstream_engine.kernels.tpu.ops import XlaKernels
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.memory import blocking_of
 from slipstream_engine.platform import devices
 from slipstream_engine.runtime import programs
+from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup import fallbacks, load
 from slipstream_engine.startup.load import load_executor
 from slipstream_engine.weights import model
@@ -57,8 +59,9 @@ def only_warning(executor, caplog, kind):
 
 @slow
 def test_a_sound_kernel_is_kept_and_nothing_is_said(start, caplog):
-    executor = start()
+    executor = start(speculative_config=SpeculativeConfig(method="ngram", num_speculative_tokens=3))
     assert executor.info.kernels == "pallas"
+    assert blocking_of(executor._model, executor.limits, 16).short_tile == 8
     assert not (caplog.messages or executor.info.fallbacks)
     assert_right(executor)
 

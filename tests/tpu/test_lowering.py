@@ -9,6 +9,7 @@ import pytest
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.runtime import programs
+from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup.self_check import check_attention
 from tests.tpu.lowering import model_for_a_tpu
 from tests.tpu.test_compiler import FULL_SIZE, job_for
@@ -74,6 +75,7 @@ def test_every_kind_of_program_lowers_without_mosaic_and_within_the_plan(
 def test_every_setting_of_the_kernel_lowers(monkeypatch):
     tuning = {"tpu_kv_pages_per_block": 16, "tpu_queries_per_block": 32, "tpu_unroll": True}
     options = tuning | {"tpu_bounds_checks": False, "quantization": "int8"}
+    options["speculative_config"] = SpeculativeConfig(method="ngram")
     job = job_for("llama-3-8b", "v5e-1", options)
     model = model_for_a_tpu(job, monkeypatch)
     text = programs.lower_forward(model, job.layout.memory.limits, 256).as_text()

@@ -51,7 +51,8 @@ def test_a_setting_that_cannot_work_is_refused_by_the_plan(options, message):
 def test_the_estimate_of_vector_memory_covers_the_kernels_buffers(
     kv_heads, group, head_size, int8, pages
 ):
-    kernels = PallasKernels(np.dtype("bfloat16"), tuning=blocking.Tuning(kv_pages_per_block=pages))
+    tuning = blocking.Tuning(kv_pages_per_block=pages, draft_tokens=8 * int8)
+    kernels = PallasKernels(np.dtype("bfloat16"), tuning=tuning)
     page = kernels.page_type(kv_heads, head_size, 128, int8=int8)
     cache = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), page)
     chosen = kernels.blocking_for((512, (group + 2) * kv_heads * head_size), head_size, cache)

@@ -50,6 +50,7 @@ def _tpu_kernels(dtype: np.dtype[Any], options: EngineOptions) -> Kernels:
         queries_per_block=options.tpu_queries_per_block,
         unroll=options.tpu_unroll,
         bounds_checks=options.tpu_bounds_checks,
+        draft_tokens=drafter.max_draft_tokens if (drafter := options.speculative_config) else 0,
     )
     return ops.PallasKernels(dtype, tuning=tuning)
 

@@ -11,6 +11,7 @@ import msgspec
 from slipstream_bench.commands import flags
 from slipstream_bench.commands.saving import result_saver
 from slipstream_bench.measures.steps.timing import price_steps, time_steps
+from slipstream_bench.projection.answers import check_acceptance
 from slipstream_bench.projection.project import Projector
 from slipstream_bench.recipes.schema import StepGrid
 from slipstream_bench.reports.listing import listing
@@ -86,6 +87,7 @@ def step(
     help="In place of MODEL: take the prices from what `step --out` timed.",
 )
 @flags.price_flag
+@flags.acceptance_flag
 @flags.pace_flags
 @functools.partial(flags.workload_flags, with_tokenizer=False)
 @option_flags(SourceOptions, PlanOptions)
@@ -95,6 +97,7 @@ def project(
     hardware: str,
     steps: Path | None,
     price: float | None,
+    acceptance: float | None,
     out: Path | None,
     **given: Any,
 ) -> None:
@@ -114,6 +117,7 @@ def project(
         workload = engine.with_own_tokenizer(workload)
     save = result_saver([model, steps, workload.dataset, workload.tokenizer], listing, out)
     if steps:
+        check_acceptance(False, acceptance)
         if unused := [name for name in (*given, "hardware") if flags.was_given(name)]:
             flag = unused[0].replace("_", "-")
             raise click.UsageError(f"--{flag} was settled when the steps were timed")
@@ -121,7 +125,7 @@ def project(
             raise SetupError(f"{steps} holds no steps; `slipstream-bench step --out` writes them")
         projectors = list(map(Projector.from_steps, timed))
     else:
-        projectors = [Projector.on_tpu(engine, find_hardware(hardware))]
+        projectors = [Projector.on_tpu(engine, find_hardware(hardware), acceptance)]
     collect((projector.project(workload, price) for projector in projectors), save)
 
 

@@ -102,6 +102,12 @@ out_flag = file_flag("--out", "Save the results as JSON.")
 price_flag = click.option(
     "--price", type=Finite(min=0), help="The price of a chip-hour, for the cost per million tokens."
 )
+acceptance_flag = click.option(
+    "--acceptance",
+    type=Finite(0, 1),
+    metavar="CHANCE",
+    help="With --speculative-config: the chance to assume that a draft token is accepted.",
+)
 server_flags = flag_group(
     click.option("--chips", type=COUNT, help="For per-chip figures.  [default: as reported]"),
     click.option("--timeout", type=Finite(min=1), default=600, help="Seconds for each request."),

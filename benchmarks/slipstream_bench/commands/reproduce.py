@@ -58,7 +58,8 @@ def measured(recipe: Recipe, peers: Path) -> Generator[Result, None, None]:
             yield from _under_load(recipe, group)
     if recipe.hardware == "cpu" and recipe.workloads:  # Check the projector against those runs.
         for steps in timed:
-            yield from _projections(recipe, Projector.from_steps(steps))
+            if not steps.server.get("speculation"):
+                yield from _projections(recipe, Projector.from_steps(steps))
     if recipe.probes:
         yield from run_probes(engines[0], recipe.probes, recipe.rounds)
     if recipe.quality:
@@ -74,7 +75,8 @@ def projected(recipe: Recipe) -> Generator[Result, None, None]:
         if recipe.steps:
             yield price_steps(engine, recipe.steps, hardware)
         if recipe.workloads:
-            yield from _projections(recipe, Projector.on_tpu(engine, hardware))
+            acceptance = recipe.servers[engine.label].acceptance
+            yield from _projections(recipe, Projector.on_tpu(engine, hardware, acceptance))
 
 
 def _engines(recipe: Recipe) -> list[EngineSpec]:

@@ -54,11 +54,17 @@ def _hardware(_: click.Context, __: click.Parameter, given: Sequence[str]) -> li
     metavar="PERCENT",
     help="How much more load must keep the limits too, since a projection can be too fast.",
 )
+@flags.acceptance_flag
 @flags.pace_flags
 @functools.partial(flags.workload_flags, with_tokenizer=False)
 @option_flags(SourceOptions, PlanOptions)
 def size(
-    model: str, hardware: list[Hardware], price: Sequence[str], headroom: float, **given: Any
+    model: str,
+    hardware: list[Hardware],
+    price: Sequence[str],
+    headroom: float,
+    acceptance: float | None,
+    **given: Any,
 ) -> None:
     """Find the cheapest TPU hosts that would serve a load of MODEL within latency limits.
 
@@ -84,7 +90,7 @@ def size(
     from slipstream_bench.reports.offers import offers_text
     from slipstream_bench.sizing.search import find_offers
 
-    sizing = find_offers(engine, hardware, workload, prices, headroom / 100)
+    sizing = find_offers(engine, hardware, workload, prices, headroom / 100, acceptance)
     click.echo(offers_text(sizing, prices, assumed=stated.keys() != prices.keys()))
 
 

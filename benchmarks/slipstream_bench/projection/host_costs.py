@@ -75,6 +75,7 @@ def loop_seconds(limits: Limits, sequences: int) -> float:
         max_step_rows=sequences,
         max_step_tokens=sequences * _PROMPT,
         page_count=sequences * ceil_div(_PROMPT + _ANSWER, limits.page_size) + sequences,
+        speculation=None,
     )
     orchestrator, times = Orchestrator(_PackingExecutor(roomy), ServerOptions()), []
 

@@ -11,6 +11,7 @@ from slipstream_bench.common.progress import progress_bar
 from slipstream_bench.load.prompts import Conversation, Prompts, encoder, make_prompts
 from slipstream_bench.load.workload import Latency, Workload
 from slipstream_bench.measures.steps.fitted import FittedPrices
+from slipstream_bench.projection.answers import assumption, check_acceptance
 from slipstream_bench.projection.dispatch import CallShape
 from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.projection.simulation import Deployment, Simulated, Timing, simulate
@@ -19,9 +20,11 @@ from slipstream_bench.results.figures import cost_of_a_million, latency_figures
 from slipstream_bench.results.pace import Pace, pace_doubts
 from slipstream_bench.results.records import (
     COST_MODEL,
+    Drafting,
     Outcome,
     Projection,
     StepsResult,
+    public_name,
     public_workload,
 )
 from slipstream_bench.targets.engines import EngineSpec, facts_of
@@ -43,9 +46,15 @@ class Projector:
     call: CallShape | None = None  # This is None for timed steps, which include JAX's dispatch.
     default_sampling: Sampling = dataclasses.field(default_factory=Sampling)
     doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # About the prices.
+    drafter: str | None = None
+    acceptance: float | None = None
 
     @classmethod
-    def on_tpu(cls, engine: EngineSpec, hardware: Hardware) -> "Projector":
+    def on_tpu(
+        cls, engine: EngineSpec, hardware: Hardware, acceptance: float | None = None
+    ) -> "Projector":
+        asked = engine.options.speculative_config
+        check_acceptance(bool(asked), acceptance)
         layout, info, costs = engine.planned_on(hardware)
         chips = layout.replicas * info.chips
         facts = facts_of(info, layout.memory.limits, layout.replicas)
@@ -61,12 +70,16 @@ class Projector:
             call=CallShape.of(costs.work, hardware),
             default_sampling=engine.default_sampling,
             doubts=costs.unsupported_prices,
+            drafter=public_name(asked.draft_model or "ngram") if asked else None,
+            acceptance=acceptance,
         )
 
     @classmethod
     def from_steps(cls, timed: StepsResult) -> "Projector":
         if timed.priced_by:
             raise SetupError("these steps were priced, and not timed; project from the model")
+        if timed.server.get("speculation"):
+            raise SetupError("no timed step drafts; time the steps without --speculative-config")
         return cls(
             label=timed.label,
             model_id=timed.model_id,
@@ -93,6 +106,7 @@ class Projector:
             price=self.prices.step,
             prefix_caching=self.facts.get("prefix_caching", True),
             default_sampling=self.default_sampling,
+            acceptance=self.acceptance,
         )
         with progress_bar("Projecting") as progress:
             run, halved = simulate(deployment, load, chats, progress), None
@@ -127,6 +141,10 @@ class Projector:
         length = run.output_tokens // len(run.timings)
         paces = (Pace(x.sent, x.ttft, x.tpot or 0, length) for x in run.timings)
         doubts |= pace_doubts(load, len(chats), chats[-1].due, run.duration, paces)
+        drafting = None
+        if self.drafter and self.acceptance is not None and limits.speculation:
+            drafting = Drafting(self.drafter, self.acceptance, run.drafts)
+            doubts["assumed acceptance"] = assumption(self.acceptance, limits.speculation)
         return Projection(
             label=self.label,
             model_id=self.model_id,
@@ -146,6 +164,7 @@ class Projector:
             steps=run.steps,
             preemptions=run.preemptions,
             seconds=run.seconds,
+            drafting=drafting,
         )
 
 

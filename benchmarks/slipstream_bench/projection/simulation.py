@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from slipstream_bench.load.draft_counts import DraftCounts
 from slipstream_bench.load.prompts import Conversation
 from slipstream_bench.load.workload import Latency, Workload
+from slipstream_bench.projection.answers import Answers, answers_for
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.targets.mock_executor import MockExecutor
 from slipstream_engine.contract import Limits, Sampling, StepPlan, StepResult
@@ -19,7 +21,6 @@ from slipstream_server.orchestrator.messages import Request, Update
 from slipstream_server.routing.balancer import Balancer
 
 WAITING, IDLE = "waiting for the host", "idle"
-_TOKEN = 1  # Every answer repeats this token.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Deployment:
     prefix_caching: bool = True
     # This holds the settings that a workload leaves out.
     default_sampling: Sampling = field(default_factory=Sampling)
+    acceptance: float | None = None  # It is required with a drafter.
 
 
 class Timing(NamedTuple):
@@ -53,6 +55,7 @@ class Simulated(NamedTuple):
     steps: int
     preemptions: int
     seconds: dict[str, float]  # The mean replica's time, by activity.
+    drafts: DraftCounts
 
 
 def simulate(
@@ -70,34 +73,36 @@ class _SimulatedExecutor:
 
     info = MockExecutor.info
 
-    def __init__(self, deployment: Deployment, seconds: Counter[str]) -> None:
+    def __init__(self, deployment: Deployment, seconds: Counter[str], answers: Answers) -> None:
         self.limits = deployment.limits
         self.now = self._device_free_at = 0.0
-        self._deployment, self._seconds = deployment, seconds
+        self._deployment, self._seconds, self._answers = deployment, seconds, answers
 
     def execute(self, plan: StepPlan) -> "_SimulatedStep":
         host, idle_from = self._deployment.host, max(self.now, self._device_free_at)
-        self.now += host.step + host.dispatch + host.step_per_sequence * len(plan.spans)
+        # A draft model's step costs the host a whole turn, and a draft token as much as a sequence.
+        sequences = max(len(plan.spans), len(plan.rows))
+        self.now += host.step + host.dispatch + host.step_per_sequence * sequences
         parts = self._deployment.price(plan)
         self._seconds.update(parts)
         self._seconds.update({WAITING: max(0, self.now - idle_from)})
         self._device_free_at = max(self.now, self._device_free_at) + sum(parts.values())
-        return _SimulatedStep(self, self._device_free_at, len(plan.rows))
+        return _SimulatedStep(self, self._device_free_at, self._answers.draw(plan))
 
 
 class _SimulatedStep(NamedTuple):
     executor: _SimulatedExecutor
     done_at: float
-    rows: int
+    tokens: list[int]
 
     def result(self) -> StepResult:
         self.executor.now = max(self.executor.now, self.done_at)
-        return StepResult([_TOKEN] * self.rows, [None] * self.rows)
+        return StepResult(self.tokens, [None] * len(self.tokens))
 
 
 class _Replica:
-    def __init__(self, deployment: Deployment, seconds: Counter[str]) -> None:
-        self.executor = _SimulatedExecutor(deployment, seconds)
+    def __init__(self, deployment: Deployment, seconds: Counter[str], answers: Answers) -> None:
+        self.executor = _SimulatedExecutor(deployment, seconds, answers)
         self.core = EngineCore(self.executor, prefix_caching=deployment.prefix_caching)
         self.inbox: list[Request] = []
         self.awake = False
@@ -121,7 +126,10 @@ class _Simulation:
             deployment.replicas, limits, queue=len(chats), prefix_caching=caching
         )
         self._seconds: Counter[str] = Counter()
-        self._replicas = [_Replica(deployment, self._seconds) for _ in range(deployment.replicas)]
+        self._answers = answers_for(limits, deployment.acceptance)
+        self._replicas = [
+            _Replica(deployment, self._seconds, self._answers) for _ in range(deployment.replicas)
+        ]
         self._free_clients = workload.max_concurrency or len(chats)
         self._has_rate = workload.request_rate is not None
         self._due: deque[Conversation] = deque()
@@ -141,7 +149,7 @@ class _Simulation:
             self._now, _, activity = heapq.heappop(self._agenda)
             if (then := next(activity, None)) is not None:
                 self._resume(activity, then)
-        stats = [replica.core.scheduler.stats() for replica in self._replicas]
+        stats = [replica.core.stats() for replica in self._replicas]
         seconds = {part: total / len(stats) for part, total in self._seconds.items()}
         return Simulated(
             duration=self._last_answer,
@@ -151,6 +159,11 @@ class _Simulation:
             steps=sum(each.steps for each in stats),
             preemptions=sum(each.preemptions for each in stats),
             seconds=seconds | {IDLE: max(0, self._last_answer - sum(seconds.values()))},
+            drafts=DraftCounts(
+                num_drafts=sum(each.speculation.drafts for each in stats),
+                num_draft_tokens=sum(each.speculation.draft_tokens for each in stats),
+                num_accepted_tokens=sum(sum(x.speculation.accepted_by_position) for x in stats),
+            ),
         )
 
     def _resume(self, activity: Iterator[float], at: float) -> None:
@@ -182,6 +195,7 @@ class _Simulation:
         request = Request(
             id=next(self._numbers), prompt=prompt, max_tokens=output_len, sampling=self._sampling
         )
+        request = self._answers.begin(request)
         self._open[request.id] = request, chat._replace(turns=chat.turns[1:]), sent
         self._inputs += len(prompt)
         replica = self._replicas[self._balancer.place([request])]
@@ -220,8 +234,9 @@ class _Simulation:
     def _next_turn(self, answered: Request, chat: Conversation) -> Iterator[float]:
         """A client's next request comes after the replica has begun to plan its next step."""
         yield self._now
+        answer = self._answers.end(answered)
         if chat.turns:
-            self._send(answered.prompt + (_TOKEN,) * answered.max_tokens, chat, self._now)
+            self._send(answered.prompt + answer, chat, self._now)
         else:
             self._free_clients += 1
             self._start_due()

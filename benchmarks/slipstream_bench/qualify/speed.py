@@ -27,7 +27,9 @@ def steps(
 
 def projected_load(engine: EngineSpec, hardware: Hardware, context: StageContext) -> Findings:
     """Needs no chip, but measures the host's costs, so it cannot run beside another stage."""
-    if runs := of_type(LoadResult, context.earlier):
+    if engine.options.speculative_config:
+        yield Check("projection", "note", "with a drafter, run `project --acceptance` instead")
+    elif runs := of_type(LoadResult, context.earlier):
         yield Projector.on_tpu(_as_it_ran(engine, runs[0]), hardware).project(runs[0].workload)
     else:
         yield Check("projection", "cut", "no load was measured, so there is nothing to project")

@@ -115,6 +115,9 @@ def _checked(content: dict[str, Any]) -> Recipe:
         if server.plain is not None and server.plain not in plain:
             cause = f"{server.plain} is not one of the recipe's servers without a drafter"
             raise _RecipeError(("servers", name, "plain"), cause)
+        if server.acceptance is not None and (name in plain or not recipe.on_tpu):
+            cause = "an acceptance is only for the projection of a drafter on TPU `hardware`"
+            raise _RecipeError(("servers", name, "acceptance"), cause)
     if recipe.published and not (recipe.on_tpu and recipe.workloads):
         raise _RecipeError(("published",), "a published row needs TPU `hardware` and a workload")
     if test := recipe.back_test:

@@ -55,6 +55,7 @@ class Server(_Table, frozen=True, kw_only=True):
     gguf: Literal["q8_0", "q4_0"] = "q8_0"  # For llama.cpp.
     draft_model: str | None = None  # For llama.cpp, which reads it from the same kind of file.
     plain: str | None = None  # For a server with a drafter, the same server without it.
+    acceptance: Annotated[float, Meta(ge=0, le=1)] | None = None  # What a projection assumes.
     environment: dict[str, str] = {}
     waiting_ms: Positive | None = None  # Serves from mock executors, whose steps take this long.
 
@@ -186,5 +187,7 @@ def flag_value(name: str, value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    """A table is the value of a flag that takes JSON."""
+    """A table is the value of a flag that takes JSON. A command line gives it as a struct."""
+    if isinstance(value, Struct):
+        value = {x: y for x, y in msgspec.structs.asdict(value).items() if y is not None}
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)

@@ -107,6 +107,7 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
             "Model": model_name(x),
             "Device": x.hardware,
             "Engine": x.label,
+            **drafting_cells(x),
             "Workload": workload_text(x.workload),
             "Answers/s": x.workload.request_rate
             and number(x.completed and x.completed * speed / x.total_output_tokens),
@@ -123,6 +124,17 @@ def projection_table(results: Sequence[Projection], runs: Sequence[LoadResult] =
         }
 
     return Table(map(row, results))
+
+
+def drafting_cells(projection: Projection) -> dict[str, str]:
+    """The cells of plain decoding are empty."""
+    found = projection.drafting
+    accepted = found.counts.num_accepted_tokens if found else 0
+    return {
+        "Drafter": found.drafter if found else "",
+        "Assumed acceptance": f"{found.acceptance:g}" if found else "",
+        "Output from drafts": f"{accepted / projection.total_output_tokens:.0%}" * bool(found),
+    }
 
 
 def latency_cells(figures: Mapping[str, Any], tail: str = "p99") -> dict[str, str]:

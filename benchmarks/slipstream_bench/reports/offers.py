@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
+from slipstream_bench.projection.answers import assumption
 from slipstream_bench.recipes.schema import as_words
 from slipstream_bench.reports.engine_tables import cost_text
 from slipstream_bench.reports.tables import number
@@ -33,6 +34,9 @@ def offers_text(sizing: Sizing, prices: Mapping[str, float], assumed: bool) -> s
         + " and ".join(f"{cost_text(x)} on {name}" for name, x in prices.items())
         + " (assumed, in dollars; see --price)" * assumed,
     }
+    speculation = sizing.offers[0].capacity.candidate.limits.speculation
+    if speculation and demand.acceptance is not None:
+        heading["Drafts"] = f"{assumption(demand.acceptance, speculation)} (see --acceptance)"
     parts = ["All of this is projected, and nothing was measured on a TPU.", _fields(heading, "")]
     parts += [_offer(rank, offer, demand) for rank, offer in enumerate(sizing.offers, 1)]
     return "\n\n".join([*parts, "\n".join(_notes(sizing))])

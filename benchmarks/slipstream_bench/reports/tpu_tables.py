@@ -7,7 +7,8 @@ from typing import NamedTuple
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.recipes.schema import Published, Recipe
 from slipstream_bench.reports.caveats import doubt_names
-from slipstream_bench.reports.engine_tables import cost_text, latency_cells
+from slipstream_bench.reports.engine_tables import cost_text, drafting_cells, latency_cells
+from slipstream_bench.reports.speculation import acceptance_cells
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, PUBLISHED, Table, median_of, number
 from slipstream_bench.reports.words import dtype_text, grouped, workload_text
 from slipstream_bench.results.doubts import fell_short
@@ -39,6 +40,8 @@ class TpuEntry(NamedTuple):
     cost: float | None = None  # The cost of a million output tokens.
     doubts: str = ""
     comparable: bool = True  # It did the work that was asked.
+    has_drafter: bool = False
+    drafting: Mapping[str, str] = {}  # The cells that describe its drafts.
 
     @property
     def per_chip(self) -> float:
@@ -65,7 +68,8 @@ def tpu_entries(
 
 def beside_published(entries: Sequence[TpuEntry]) -> list[tuple[TpuEntry, TpuEntry]]:
     """Pairs each published row with our first server's figure for the same work."""
-    alike = grouped(entries, lambda x: (x.recipe.name, x.workload_name))
+    plain = (x for x in entries if not x.has_drafter)
+    alike = grouped(plain, lambda x: (x.recipe.name, x.workload_name))
     return [(x[0], x[1]) for x in alike if x[0].kind == PUBLISHED and x[1:] and x[1].comparable]
 
 
@@ -110,6 +114,8 @@ def _ours(recipe: Recipe, results: Sequence[Result]) -> Iterator[TpuEntry]:
             cost=median_of(x.cost_per_million_output_tokens for x in runs),
             doubts=doubt_names(alike),
             comparable=not fell_short(runs),
+            has_drafter=any(x.has_drafter for x in runs),
+            drafting=acceptance_cells(runs),
         )
         yield _as_projected(entry, first) if isinstance(first, Projection) else entry
 
@@ -124,20 +130,27 @@ def _as_projected(entry: TpuEntry, projection: Projection) -> TpuEntry:
         uncapped=uncapped if uncapped > speed else None,
         latencies=outcome.latencies,
         cost=outcome.cost_per_million_output_tokens,
+        has_drafter=bool(projection.drafting),
+        drafting=drafting_cells(projection),
     )
 
 
 def tpu_tables(entries: Sequence[TpuEntry]) -> list[Table]:
-    """Every entry appears in at least one of the tables."""
+    """Every entry appears in at least one table, and one with a drafter only in the last."""
+    plain = [x for x in entries if not x.has_drafter]
     # Per-chip workloads have more prompts than the published one, so their ratio would be unfair.
-    rivals = [x for x in entries if x.recipe.published and not x.workload.per_chip]
-    ours = (x for x in entries if x.kind != PUBLISHED and x.comparable)
+    rivals = [x for x in plain if x.recipe.published and not x.workload.per_chip]
+    ours = (x for x in plain if x.kind != PUBLISHED and x.comparable)
     series = [each for each in grouped(ours, attrgetter(*_SERIES)) if _shows_scaling(each)]
     shown = [*rivals, *(x for each in series for x in each)]
+    drafted = {x.recipe.name for x in entries if x.has_drafter}
+    rest = [
+        x for x in entries if x not in shown or (x.recipe.name in drafted and x.kind != PUBLISHED)
+    ]
     return [
         Table(_published_rows(rivals)),
         Table(map(_scaling_row, series)),
-        Table(_serving_row(x) for x in entries if x not in shown),
+        Table(_serving_row(x, _gain(x, plain)) for x in rest),
     ]
 
 
@@ -189,7 +202,16 @@ def _scaling_row(series: Sequence[TpuEntry]) -> dict[str, object]:
     }
 
 
-def _serving_row(x: TpuEntry) -> dict[str, object]:
+def _gain(entry: TpuEntry, plain: Sequence[TpuEntry]) -> float | None:
+    """Its speed over that of the server which its recipe names as the same without a drafter."""
+    server = entry.recipe.servers.get(entry.label)
+    wanted = entry.recipe.name, entry.workload_name, server and server.plain
+    found = (x for x in plain if (x.recipe.name, x.workload_name, x.label) == wanted)
+    fair = (x for x in found if x.comparable and entry.comparable)
+    return next((entry.tokens_per_second / x.tokens_per_second for x in fair), None)
+
+
+def _serving_row(x: TpuEntry, gain: float | None) -> dict[str, object]:
     return {
         "Kind": x.kind,
         "Server": x.label + f", {x.dtype}" * (x.dtype not in x.label),
@@ -197,7 +219,9 @@ def _serving_row(x: TpuEntry) -> dict[str, object]:
         "Device": x.device,
         "Replicas x shards": x.layout,
         "Workload": workload_text(x.workload),
+        **x.drafting,
         "Tokens/s": _speed(x),
+        "Over plain decoding": number(gain),
         "Per chip": number(x.per_chip),
         "Per chip, efficiencies halved": number(x.halved and x.halved / x.chips),
         **latency_cells(x.latencies, "p90"),

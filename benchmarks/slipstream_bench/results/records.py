@@ -175,6 +175,12 @@ class Outcome(Struct, frozen=True, kw_only=True):
     cost_per_million_tokens: float | None = None
 
 
+class Drafting(Struct, frozen=True):
+    drafter: str  # The draft model's name, or ngram.
+    acceptance: float  # It is assumed, for each draft token once those before it are accepted.
+    counts: DraftCounts
+
+
 class Projection(_EngineRecord, frozen=True, kw_only=True, tag="projection"):
     workload_name: str | None = None
     workload: Workload
@@ -190,6 +196,7 @@ class Projection(_EngineRecord, frozen=True, kw_only=True, tag="projection"):
     steps: int
     preemptions: int
     seconds: dict[str, float]  # The mean replica's time by activity, which adds up to the run.
+    drafting: Drafting | None = None
 
 
 class QualityResult(_EngineRecord, frozen=True, kw_only=True, tag="quality"):

@@ -24,7 +24,8 @@ class Bounds(NamedTuple):
 
 
 def bounds_of(costs: CostModel, limits: Limits, demand: Demand, sampling: Sampling) -> Bounds:
-    state, goodput = SteadyState(costs, limits, demand.requests, sampling), demand.workload.goodput
+    state = SteadyState(costs, limits, demand.requests, sampling, demand.acceptance)
+    goodput = demand.workload.goodput
     outputs = np.array([request.output for request in demand.requests])  # [requests]
     first, each = 1000 * np.array(list(map(state.alone, demand.requests))).T  # [requests]
 

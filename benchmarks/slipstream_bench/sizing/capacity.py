@@ -94,6 +94,7 @@ class Capacity:
             price=candidate.costs.step,
             prefix_caching=demand.prefix_caching,
             default_sampling=candidate.engine.default_sampling,
+            acceptance=demand.acceptance,
         )
         clients = None if demand.is_rate else int(load)
         workload = msgspec.structs.replace(demand.workload, max_concurrency=clients)

@@ -26,6 +26,7 @@ class Demand:
     prefix_caching: bool
     doubts: dict[str, str]
     headroom: float  # The extra share of the load that an offer must also carry.
+    acceptance: float | None = None  # The chance that is assumed for a draft token.
 
     @classmethod
     def of(
@@ -35,13 +36,14 @@ class Demand:
         context: int,
         prefix_caching: bool,
         headroom: float,
+        acceptance: float | None = None,
     ) -> "Demand":
         """A data set's prompts that do not fit the context are left out."""
 
         def with_chats(count: int) -> Demand:
             load = msgspec.structs.replace(workload, num_prompts=count)
             chats, _, doubts = prompts_in_ids(load, vocab_size, context)
-            return cls(workload, chats, prefix_caching, doubts, headroom)
+            return cls(workload, chats, prefix_caching, doubts, headroom, acceptance)
 
         sample = with_chats(_SAMPLE)
         tokens = sum(x.prompt + x.output - x.cached for x in sample.requests)

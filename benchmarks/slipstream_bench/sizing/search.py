@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple, NoReturn
 
 from slipstream_bench.load.workload import Latency, Workload
+from slipstream_bench.projection.answers import check_acceptance
 from slipstream_bench.projection.dispatch import CallShape
 from slipstream_bench.projection.host_costs import host_costs
 from slipstream_bench.recipes.schema import as_words
@@ -51,13 +52,15 @@ def find_offers(
     workload: Workload,
     prices: Mapping[str, float],
     headroom: float,
+    acceptance: float | None = None,
 ) -> Sizing:
     """`prices` holds the price of a chip-hour for each generation."""
     start = time.monotonic()
+    check_acceptance(bool(engine.options.speculative_config), acceptance)
     keep_off_devices()
     config, caching = engine.config, engine.flags.get("enable_prefix_caching", True)
     room = engine.options.max_model_len or config.max_positions
-    demand = Demand.of(workload, config.vocab_size, room, caching, headroom)
+    demand = Demand.of(workload, config.vocab_size, room, caching, headroom, acceptance)
     context = _context(engine, demand)
     engine = engine.with_flags(max_model_len=context)
     log.info("Pricing layouts")

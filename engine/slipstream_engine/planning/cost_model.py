@@ -29,6 +29,7 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
     "logits",
     "sampling",
 )
+DRAFT_MODEL = "draft model"  # The one part of a step that the draft model runs.
 Seconds = Mapping[str, float]  # Keyed by the names in PARTS.
 
 _SAMPLER_SUM_BYTES = RUN * 4  # One of the sampler's all-reduces carries at most this for a row.
@@ -38,8 +39,17 @@ _PROCESSOR_FIELDS = ("logit_bias", "presence_penalty", "frequency_penalty", "rep
 class CostModel:
     """Prices one replica's steps. `efficiency` multiplies every assumed share of a peak speed."""
 
-    def __init__(self, work: ChipWork, generation: str, efficiency: float = 1.0) -> None:
+    def __init__(
+        self,
+        work: ChipWork,
+        generation: str,
+        efficiency: float = 1.0,
+        draft: ChipWork | None = None,
+    ) -> None:
         self.work, self.generation = work, generation
+        self.draft: CostModel | None = None
+        if draft:
+            self.draft = CostModel(draft, generation, efficiency)
         self._prices = Prices(CHIPS[generation], efficiency, float32=work.activation_bytes == 4)
         costs = {x: _attention_cost(work, x, self._prices) for x in work.blockings.values()}
         self._attention = {tokens: costs[x] for tokens, x in work.blockings.items()}
@@ -48,7 +58,8 @@ class CostModel:
         self.sample = functools.lru_cache(2**12)(self._sample)
 
     def at_efficiency(self, efficiency: float) -> "CostModel":
-        return CostModel(self.work, self.generation, efficiency)
+        draft = self.draft.work if self.draft else None
+        return CostModel(self.work, self.generation, efficiency, draft)
 
     @property
     def unsupported_prices(self) -> dict[str, str]:
@@ -67,10 +78,14 @@ class CostModel:
             "float32's price": self._prices.float32
             and "no timing is behind float32, whose product is assumed to cost six of bfloat16",
         }
-        return {name: reason for name, reason in found.items() if reason}
+        of_the_draft = self.draft.unsupported_prices if self.draft else {}
+        return {name: reason for name, reason in found.items() if reason} | of_the_draft
 
     def step(self, plan: StepPlan) -> dict[str, float]:
-        """The seconds of device time for each of PARTS."""
+        """The seconds of device time for each of PARTS, or for DRAFT_MODEL."""
+        if plan.draft:
+            assert self.draft
+            return {DRAFT_MODEL: total([self.draft.step(plan._replace(draft=False))])}
         spans = [(span.start, len(span.tokens)) for span in plan.spans]
         tokens = sum([length for _, length in spans])
         parts = dict.fromkeys(PARTS, 0.0) | dict(self.forward(tokens))

@@ -13,9 +13,15 @@ from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.lengths import chat_lengths
 from slipstream_engine.planning.memory import blocking_of
 from slipstream_engine.planning.records import ChipWork, Layout, LayoutSpeed, Matmul
+from slipstream_engine.planning.speculation import draft_limits, draft_of, draft_programs
 from slipstream_engine.planning.steady_state import SteadyState
 from slipstream_engine.runtime import batch, programs
 from slipstream_engine.weights.model import Model, abstract_model, device_bytes
+
+_WITHOUT_DRAFTS = {
+    "speculation": "these speeds are of plain decoding, in the memory that the drafter leaves; "
+    "`slipstream-bench project --acceptance` prices drafts"
+}
 
 
 def speed_of(
@@ -31,7 +37,7 @@ def speed_of(
         sequences=round(layout.replicas * found.sequences),
         output_throughput=layout.replicas * found.output_throughput,
         step_ms=1000 * found.step_seconds,
-        doubts=costs.unsupported_prices,
+        doubts=costs.unsupported_prices | (_WITHOUT_DRAFTS if limits.speculation else {}),
     )
 
 
@@ -39,15 +45,19 @@ def cost_model_of(
     config: ModelConfig, options: EngineOptions, generation: str, layout: Layout
 ) -> CostModel:
     model = abstract_model(config, layout.tensor_parallel_size, "tpu", options)
-    return CostModel(_chip_work(model, layout.memory.limits), generation)
+    limits, draft = layout.memory.limits, draft_of(model, options)
+    draft_work = _chip_work(draft, draft_limits(draft, limits), draft_programs) if draft else None
+    return CostModel(_chip_work(model, limits), generation, draft=draft_work)
 
 
-def _chip_work(model: Model, limits: Limits) -> ChipWork:
+def _chip_work(
+    model: Model, limits: Limits, select_programs: programs.ProgramFilter = list
+) -> ChipWork:
     """Lists what one chip computes, from the types that its programs are lowered with."""
     config, weights = model.config, model.weight_types()
     cache = model.cache_types(limits.page_size, 1)
     matrices = [x for layer in weights.layers for x in layer if isinstance(x, Matrix)]
-    started = programs.start_up_programs(model, limits)
+    started = select_programs(programs.start_up_programs(model, limits))
 
     def sizes(kind: str) -> tuple[int, ...]:
         return tuple(program.size for program in started if program.kind == kind)

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import tracemalloc
 
 import grpc
 import pytest
@@ -17,11 +18,11 @@ ROOMY |= {"max_step_tokens": 256, "max_step_rows": 64}
 SCORED = {"prompt": [*range(1, 196)], "echo": True, "logprobs": 20, "max_tokens": 1}
 
 
-def never_read(server, **body):
+def never_read(server, path=COMPLETE, **body):
     link, text = socket.socket(), json.dumps(body).encode()
     link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     link.connect(("127.0.0.1", int(server.address.rpartition(":")[2])))
-    head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+    head = b"POST %s HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n" % path.encode()
     link.sendall(head + b"content-length: %d\r\n\r\n%s" % (len(text), text))
     return link
 
@@ -45,6 +46,19 @@ def test_an_unread_stream_counts_in_the_budget_which_a_small_stream_does_not_nee
         assert "".join(event["choices"][0]["text"] for event in events) == "x" * 300
     wait_until(lambda: server.post(COMPLETE, **large)[0] == 200)
     wait_until(lambda: server.service.pending._bytes == 0)
+
+
+def test_what_a_response_repeats_of_its_request_is_counted(start):
+    server, wide = start(shape=ROOMY), {"a": "x" * 6_000_000 + "\U0001f600"}
+    body = {"input": "a", "max_output_tokens": 1, "stream": True}
+    assert server.fetch("/v1/responses", body)[0] == 200  # The first one fills caches.
+    tracemalloc.start()
+    try:
+        with never_read(server, "/v1/responses", **body, metadata=wide):
+            wait_until(lambda: server.metric("requests_total") == 2)
+            assert 6_000_000 < tracemalloc.get_traced_memory()[0] < server.service.pending._bytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("stream", [False, True])

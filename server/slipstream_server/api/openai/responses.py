@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 
+import msgspec
 from starlette.responses import Response
 
 from slipstream_server.api.openai.custom_calls import CustomCalls
@@ -17,10 +18,13 @@ from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import prepare_chat
 from slipstream_server.service.deltas import TokenDelta
 from slipstream_server.service.generation import Generation
+from slipstream_server.service.pending import current_reservation
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.service import Service
 from slipstream_server.text.tools.output_parser import OutputParser
 from slipstream_server.text.tools.types import Content, Reasoning
+
+_ECHO_COPIES = 4  # Its own, those of a stream's first two events, and the encoder's spare room.
 
 
 async def respond(service: Service, body: ResponsesBody) -> Response:
@@ -34,11 +38,19 @@ async def respond(service: Service, body: ResponsesBody) -> Response:
         "store": False,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        **body.echo(),
+        **_held(body.echo()),
     }
     parser = prepared.new_parser()
     generation = await service.generate([prepared.prompt], prepared.options)
     return _ResponsesReply(generation, parser, body.offers, envelope, streamed=body.stream)
+
+
+def _held(echo: Json) -> Json:
+    """Encodes and counts what a reply repeats of its request, which may be megabytes."""
+    encoded = {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in echo.items()}
+    if hold := current_reservation.get():
+        hold(_ECHO_COPIES * sum(map(len, encoded.values())))
+    return encoded
 
 
 class _ResponsesReply(AbortingResponse):

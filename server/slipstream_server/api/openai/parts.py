@@ -8,7 +8,10 @@ from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.service.unknown_keys import check_keys, note_ignored
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
-_MEDIA_PARTS = ("audio", "file", "image", "image_url", "input_audio", "input_file", "input_image")
+_MEDIA_PARTS = (
+    *("audio", "audio_url", "document", "file", "image", "image_url", "video", "video_url"),
+    *("input_audio", "input_file", "input_image", "input_video"),
+)
 _KEYS_OF_A_PART = frozenset(["annotations", "logprobs", "refusal", "text", "type"])
 
 
@@ -38,6 +41,22 @@ def without_media(result: Any) -> Any:
         return {"type": "text", "text": f"[{kind} left out: you can read only text]"}
 
     return list(map(readable, result)) if isinstance(result, list) else result
+
+
+def without_media_after_results(history: Any) -> Any:
+    """Agents send a tool's picture as the user's, since OpenAI's tool messages cannot hold one."""
+    if not isinstance(history, list):
+        return history
+    readable, follows_result = list(history), False
+    for at, item in enumerate(history):
+        if not isinstance(item, dict):
+            break
+        if item.get("role") != "user":
+            is_output = str(item.get("type")).endswith("_call_output")
+            follows_result = is_output or item.get("role") == "tool"
+        elif follows_result:
+            readable[at] = item | {"content": without_media(item.get("content"))}
+    return readable
 
 
 Text = Annotated[str, BeforeValidator(_join_parts)]

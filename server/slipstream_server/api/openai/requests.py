@@ -11,7 +11,7 @@ from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.chat_tools import ChatAllowedChoice, ChatChoice, ChatTool
 from slipstream_server.api.openai.custom_calls import as_arguments
-from slipstream_server.api.openai.parts import Text, without_media
+from slipstream_server.api.openai.parts import Text, without_media, without_media_after_results
 from slipstream_server.api.openai.tools import MAX_TOOLS, Offer, choose
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import Chat
@@ -161,8 +161,9 @@ class ChatMessage(RequestModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_any_result(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("role") == "tool":
-            return data | {"content": without_media(data.get("content"))}
+        if isinstance(data, dict) and data.get("role") == "tool" and "content" in data:
+            content = without_media(data["content"])  # It is null if the tool returns nothing.
+            return data | {"content": "" if content is None else content}
         return data
 
     @model_validator(mode="after")
@@ -188,6 +189,11 @@ class ChatBody(GenerationBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _accept_any_result(cls, messages: Any) -> Any:
+        return without_media_after_results(messages)
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from slipstream_server.api.openai import unsupported_keys
+from slipstream_server.api.openai.parts import without_media_after_results
 from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.requests import GenerationBody, template_variables
 from slipstream_server.api.openai.responses_input import Item, ToolsItem, messages_of
@@ -70,7 +71,9 @@ class ResponsesBody(GenerationBody):
     @field_validator("input", mode="before")
     @classmethod
     def _text_or_items(cls, given: Any) -> Any:
-        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if isinstance(given, str):
+            return [{"role": "user", "content": given}]
+        return without_media_after_results(given)
 
     @field_validator("include")
     @classmethod

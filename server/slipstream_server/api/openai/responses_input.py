@@ -17,7 +17,7 @@ from slipstream_server.service.unknown_keys import note_ignored
 _KEYS_OF_ITEM = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
+    "function_call_output": ("output",),
     "custom_tool_call": ("call_id", "name", "input"),
     "custom_tool_call_output": ("call_id", "output"),
     "reasoning": (),

@@ -179,3 +179,21 @@ def test_the_model_is_told_of_a_picture_in_a_tools_result(model, caplog):
 def test_a_format_without_a_schema_is_any_object(model):
     asked = {"type": "json_schema", "json_schema": {"name": "any", "strict": True}}
     assert model.answer('{"a": 1} and more', response_format=asked)[1] == '{"a": 1}'
+
+
+def test_a_picture_that_follows_a_result_is_left_out_too(model):
+    """OpenAI's tool messages cannot hold one, so agents send it as the user's."""
+    call = {"type": "function_call", "call_id": "c", "name": "time", "arguments": "{}"}
+    shown = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+    history = [*HI, call, {"type": "function_call_output", "output": "a"}, shown, shown]
+    respond(model, input=history)
+    assert model.prompt.count("[user][input_image left out") == 2
+    answered = [*history, {"role": "assistant", "content": "b"}, shown]
+    assert model.server.post(PATH, input=answered)[0] == 400
+
+    calling = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "time"}}]}
+    results = [{"role": "tool", "content": x} for x in (None, [{"type": "video_url"}])]
+    parts = [{"type": "text", "text": "See:"}, {"type": "image_url", "image_url": {"url": "a"}}]
+    model.answer("b", messages=[*HI, calling, *results, {"role": "user", "content": parts}])
+    assert "[tool][tool][video_url left out" in model.prompt
+    assert "[user]See:\n[image_url left out" in model.prompt

@@ -241,7 +241,7 @@ BAD_REQUESTS = [
     ({"input": None}, "input: Field required"),
     ({"input": []}, "input is empty"),
     ({"input": [{"content": "a"}]}, "input.0: a message item needs role"),
-    ({"input": [{"type": "function_call_output", "output": "a"}]}, "needs call_id"),
+    ({"input": [{"type": "function_call_output", "call_id": "a"}]}, "needs output"),
     ({"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference' is not supported"),
     (part("input_text"), "needs a string"),
     *((part(kind), kind) for kind in ("input_image", "input_file", "input_audio")),

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from slipstream_server.api.openai.requests import ChatBody
+from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.request_model import parse
 from slipstream_server.service.surrogates import repair_json
 
@@ -47,3 +48,22 @@ def test_nothing_else_in_a_json_text_changes():
         text = '"' + "".join(rng.choices(parts, k=5)) + '"'
         expected = "".join("\ufffd" if "\ud800" <= x <= "\udfff" else x for x in json.loads(text))
         assert json.loads(repair_json(text.encode())) == expected, text
+
+
+def result_of(raw):
+    body = json.dumps({"messages": history("HERE")}).encode().replace(b"HERE", raw)
+    return parse(ChatBody, body).chat().messages[-1]["content"]
+
+
+@pytest.mark.parametrize("character", ["é", "€", "\U0001f600"])
+def test_a_character_that_was_cut_in_its_bytes_is_replaced(character):
+    whole = character.encode()
+    halves = [half for at in range(1, len(whole)) for half in (whole[:at], whole[at:])]
+    for half in (*halves, "\ud83d".encode(errors="surrogatepass")):
+        assert result_of(b"%s %s" % (whole, half)) == f"{character} \ufffd"
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("привет", "cp1251"), ("你好", "gbk")])
+def test_a_text_in_another_encoding_is_still_refused(text, encoding):
+    with pytest.raises(InvalidRequest, match="Invalid JSON"):
+        result_of(text.encode(encoding))

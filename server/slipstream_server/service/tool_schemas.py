@@ -12,18 +12,25 @@ from slipstream_server.service.service import Service
 from slipstream_server.service.thread_pool import request_size
 from slipstream_server.service.unknown_keys import note_ignored
 from slipstream_server.text.grammars.lark import unenforceable
+from slipstream_server.text.grammars.schema_faults import subschemas
 from slipstream_server.text.tools.chat_grammar import chat_grammar
 from slipstream_server.text.tools.output_spec import OutputSpec
 from slipstream_server.text.tools.types import Tool
 
 _ANY_OBJECT = {"type": "object"}
+# An object with more compiles, but can overflow llguidance's parser once the model has opened it.
+_MOST_OPTIONAL_KEYS = 400
 
 
 async def enforceable_grammar(
     service: Service, spec: OutputSpec, special_ids: Mapping[str, int]
 ) -> str | None:
+    def grammar_for(tools: Sequence[Tool]) -> str | None:
+        tools = list(map(_parsable, tools)) if spec.must_call else tools
+        return chat_grammar(replace(spec, tools=tools), special_ids)
+
     async def checked(tools: Sequence[Tool]) -> str | None:
-        grammar = await service.threads.run(chat_grammar, replace(spec, tools=tools), special_ids)
+        grammar = await service.threads.run(grammar_for, tools)
         if grammar and enforced:
             await service.grammars.check(grammar, 1)
         return grammar
@@ -62,6 +69,16 @@ async def _relax(service: Service, tools: Sequence[Tool]) -> dict[str, Tool]:
             for keyword in keywords if schema else ["parameters"]:
                 note_ignored("in a tool that is not strict the keyword", keyword.lstrip("$"))
     return changed
+
+
+def _parsable(tool: Tool) -> Tool:
+    for _, schema in subschemas({} if tool.strict else dict(tool.parameters or {})):
+        keys, required = schema.get("properties"), schema.get("required")
+        needed = len(required) if isinstance(required, list) else 0
+        if isinstance(keys, dict) and len(keys) - needed > _MOST_OPTIONAL_KEYS:
+            note_ignored("the schema of a tool that is not strict, for its many optional", "keys")
+            return _unconstrained(tool)
+    return tool
 
 
 def _unconstrained(tool: Tool) -> Tool:

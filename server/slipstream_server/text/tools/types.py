@@ -11,6 +11,8 @@ from slipstream_server.errors import InvalidRequest
 
 # Wider than OpenAI's rule, for MCP's names. No tool call format needs any of these escaped.
 NAME = re.compile(r"[\w.:/-]*")
+# Libraries also say "OBJECT", "dict" or null for an object, so only these types are refused.
+_NO_OBJECTS = ("array", "boolean", "integer", "null", "number", "string")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
             problem = "needs a name of 1 to 256 letters, digits and _ - . : /"
         elif tool.name in by_name:
             problem = "is given twice"
-        elif (tool.parameters or {}).get("type", "object") != "object":
+        elif (tool.parameters or {}).get("type") in _NO_OBJECTS:
             problem = "needs parameters of the type 'object'"
         if problem:
             raise InvalidRequest(f"the tool {tool.name[:256]!r} {problem}", param="tools")

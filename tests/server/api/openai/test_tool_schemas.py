@@ -1,5 +1,6 @@
 """Tools whose schemas cannot be enforced whole, over real sockets."""
 
+import contextlib
 import json
 import pathlib
 from typing import Annotated, Literal
@@ -14,7 +15,7 @@ from tests.server.api.openai.test_agent_tools import (  # noqa: F401  (Two are f
     nothing_logged_yet,
     respond,
 )
-from tests.server.api.openai.test_tools import CHAT, HI, spelled
+from tests.server.api.openai.test_tools import CHAT, HI, Model, spelled
 from tests.support.schemas import record
 
 # ruff: noqa: F811  (A test takes the imported fixture by its name.)
@@ -98,3 +99,20 @@ def test_so_do_schemas_that_are_too_long_together(start):
         model="org/tiny", messages=HI, tools=tools, **named
     )
     assert reply.choices[0].message.tool_calls[0].function.name == "g"
+
+
+def test_a_loose_tool_may_have_more_optional_keys_than_the_parser_holds(tmp_path, caplog):
+    many = {"type": "object", "properties": {f"k{at}": {"type": "boolean"} for at in range(600)}}
+    tools, call = [in_chat(function("f", record(a=many)))], ("f", '{"a": {"k1": true}}')
+    with contextlib.ExitStack() as stack:
+        llama = Model(stack, tmp_path, "LLAMA", False)  # Its prompt has only the tools' names.
+        answer = llama.answer(spelled("LLAMA", call), tools=tools, tool_choice="required")
+    assert answer[2] == [call]
+    assert "optional keys" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [None, "OBJECT", "dict", ["object", "null"]])
+def test_other_ways_to_say_that_parameters_are_an_object(model, kind):
+    tools = [function("f", record(unit=UNIT) | {"type": kind})]
+    (item,) = respond(model, ("f", '{"unit": "F"}'), tools=tools, tool_choice="required")["output"]
+    assert item["arguments"] == '{"unit": "F"}'

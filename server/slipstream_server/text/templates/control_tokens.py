@@ -24,6 +24,7 @@ from slipstream_server.text.templates.jinja_dialect import LABEL
 from slipstream_server.text.templates.template_markers import TAG, find_markers, is_inside_an_answer
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.special_tokens import PLAIN_MARK
+from slipstream_server.text.tools.output_spec import END_THINK, THINK
 from slipstream_server.text.tools.types import Tool
 
 # The tokenizer drops `PLAIN_MARK`. So this character, which stays, breaks up a marker that is plain
@@ -104,8 +105,10 @@ class MarkerGuard:
             return value if key in ("role", "type") else label(value, self._user)
 
         try:
+            turns = [{key: label_part(m["role"], key, x) for key, x in m.items()} for m in messages]
             return (
-                [{key: label_part(m["role"], key, x) for key, x in m.items()} for m in messages],
+                # The last turn may be one to continue, whose thinking the prompt has opened.
+                [*map(_with_mentions_labelled, turns[:-1]), *turns[-1:]],
                 [Tool(*label([x.name, x.description, x.parameters], self._tool)) for x in tools],
                 {name: label(value, self._system) for name, value in variables.items()},
             )
@@ -156,6 +159,19 @@ class _Labeller:
         if indent := self._rests.match(text):
             return f"{indent[0]}{LABEL}{text[indent.end() :]}"
         return text
+
+
+def _with_mentions_labelled(message: MessageDict) -> MessageDict:
+    """Templates drop all of an answer before its last `</think>`, even if that ends no thinking."""
+    if message["role"] != "assistant" or END_THINK not in message["content"]:
+        return message
+    before, end, after = message["content"].partition(END_THINK)
+    # If the prompt opened the thinking, only a line break beside the tag shows what it is.
+    is_unopened = THINK not in before and "\n" in (before[-1:] or "\n", after[:1] or "\n")
+    has_thought = not message.get("reasoning_content") and is_unopened
+    mention = END_THINK[0] + LABEL + END_THINK[1:]
+    end = end if has_thought or before.lstrip().startswith(THINK) else mention
+    return {**message, "content": before + end + after.replace(END_THINK, mention)}
 
 
 def _labelled_starts(markers: Collection[str], turns: Collection[str]) -> re.Pattern[str]:

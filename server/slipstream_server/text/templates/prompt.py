@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from slipstream_server.text.templates.call_text import render_with_call_text
@@ -12,7 +12,7 @@ from slipstream_server.text.templates.chat_template import (
     MessageDict,
     TemplateRefused,
 )
-from slipstream_server.text.templates.tool_prompt import ToolPrompt, fit_tools
+from slipstream_server.text.templates.tool_prompt import ToolPrompt, fit_tools, uses_tools
 from slipstream_server.text.templates.tracing import Trace
 from slipstream_server.text.templates.turns import REARRANGEMENTS, Turns
 from slipstream_server.text.tools.types import Tool
@@ -31,20 +31,37 @@ def write_prompt(
 
     A chat is rearranged only if the template does not show it whole as it is.
     """
-    fitted = fit_tools(template, messages, tools)
-    # If a system message of ours lists the tools, it can be lost like any other.
-    trace = Trace(messages, () if fitted.tools else tools)
+    trace = Trace(messages, tools)
 
-    def plainly(turns: Turns) -> str:
-        return template.render(turns, fitted.tools, variables, **options)
+    def render(turns: Turns, fitted: ToolPrompt) -> str:
+        def plainly(turns: Turns) -> str:
+            return template.render(turns, fitted.tools, variables, **options)
 
-    def render(turns: Turns) -> str:
         if fitted.call_text_before is None:
             return plainly(turns)
         return render_with_call_text(plainly, turns, fitted.call_text_before)
 
-    turns = fitted.messages
-    traced = fit_tools(template, trace.messages, trace.tools or tools).messages
+    def write(*, as_text: bool) -> tuple[str, ToolPrompt]:
+        fitted = fit_tools(template, messages, tools, as_text=as_text)
+        tagged = fit_tools(template, trace.messages, trace.tools, as_text=as_text)
+        return _first_whole(render, fitted, tagged, trace), fitted
+
+    try:
+        return write(as_text=False)
+    except TemplateRefused:
+        if uses_tools(messages, ()):
+            with contextlib.suppress(TemplateRefused):
+                written = write(as_text=True)
+                _note("writing calls and results as text")
+                return written
+        raise
+
+
+def _first_whole(
+    render: Callable[[Turns, ToolPrompt], str], fitted: ToolPrompt, tagged: ToolPrompt, trace: Trace
+) -> str:
+    """The prompt of the mildest rearrangement that loses nothing."""
+    turns, traced = fitted.messages, tagged.messages
     refusal, changes = None, []
     for change, rearrange in REARRANGEMENTS.items():
         earlier, turns, traced = turns, list(rearrange(turns)), list(rearrange(traced))
@@ -53,18 +70,18 @@ def write_prompt(
         elif refusal:
             continue
         try:
-            prompt = render(turns)
+            prompt = render(turns, fitted)
         except TemplateRefused as error:
             refusal = error
             continue
         missing = None
         # A template may refuse the copy alone, as one would that looks up a call's tool by name.
         with contextlib.suppress(TemplateRefused):
-            missing = trace.missing_from(render(traced))
+            missing = trace.missing_from(render(traced, tagged))
         if not missing:
             for each in changes:
                 _note(each)
-            return prompt, fitted
+            return prompt
         refusal = TemplateRefused(
             f"the model's chat template leaves out {missing}", param="messages"
         )

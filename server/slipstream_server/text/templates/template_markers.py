@@ -63,9 +63,10 @@ def find_markers(
 
     tools = [Tool(PROBED_TOOL)] if with_tools else []
     described = [tool.for_template() for tool in tools]
-    fitted = fit_tools(template, PROBED_HISTORY, tools)
     histories = [render(PROBED_HISTORY, described)]
-    histories += [render(fitted.messages, fitted.tools)] if with_tools else []
+    for as_text in (False, True) if with_tools else ():
+        fitted = fit_tools(template, PROBED_HISTORY, tools, as_text=as_text)
+        histories.append(render(fitted.messages, fitted.tools))
     plain = [render(_TURNS, [])]
     if with_tools and template.tool_source != template.source:
         plain.append(render(_TURNS, described))

@@ -63,13 +63,22 @@ def uses_tools(messages: Sequence[MessageDict], tools: Sequence[Tool]) -> bool:
 
 
 def fit_tools(
-    template: ChatTemplate, messages: Sequence[MessageDict], tools: Sequence[Tool]
+    template: ChatTemplate,
+    messages: Sequence[MessageDict],
+    tools: Sequence[Tool],
+    *,
+    as_text: bool = False,
 ) -> ToolPrompt:
-    """The messages must have been through `normalize`."""
+    """The messages must have been through `normalize`.
+
+    `as_text` writes calls and results into the turns' texts, even if the template could show them.
+    """
     fitted, described = list(messages), [tool.for_template() for tool in tools]
     if not uses_tools(messages, tools):
         return ToolPrompt(fitted, [], ToolCallFormat.HERMES)
     support = _support(template, with_tools=bool(tools))
+    if as_text:
+        support = support._replace(shows_history=False, shows_results=False)
     if not support.shows_history:
         fitted = [_with_spelled_calls(each, support.call_format) for each in fitted]
         fitted = fitted if support.shows_results else list(_with_results_as_user(fitted))

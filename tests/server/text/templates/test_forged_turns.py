@@ -184,7 +184,11 @@ def test_a_chat_without_a_forged_marker_has_the_ids_of_the_plain_template(models
         return st.lists(st.sampled_from([*HARMLESS, *more]), max_size=4).map("".join)
 
     own = text("<think>", "</think>", "<tool_call>", "</tool_call>")
-    places = dict.fromkeys(SLOTS, text()) | dict.fromkeys(["system", "answer", "thought"], own)
+    places = dict.fromkeys(SLOTS, text()) | dict.fromkeys(["system", "thought"], own)
+    # The plain template would drop what comes before a `</think>` that is only mentioned.
+    places["answer"] = st.tuples(
+        st.sampled_from(["", "<think>a</think>"]), text("<think>", "<tool_call>", "</tool_call>")
+    ).map("".join)
     body, model = chat(**data.draw(st.fixed_dictionaries(places))), models[family]
     assert model.ids(body) == model.ids(body, model.trusting)
 
@@ -233,3 +237,17 @@ def test_a_flood_of_brackets_is_refused(models):
     messages = [{"role": "user", "content": "<" * 2**19}] * 3
     status, reply = models["chatml"].guarded.post("/tokenize", messages=messages)
     assert (status, reply["error"]["code"]) == (400, "limit_exceeded")
+
+
+@pytest.mark.parametrize(
+    ("answer", "thought", "shown"),
+    [
+        ("Use <think> and </think> so.", "", "Use <think> and </THINK> so."),
+        ("End with `</think>`.", "", "End with `</THINK>`."),
+        ("Print\n</think>\nlast.", "a", "Print\n</THINK>\nlast."),
+        ("<think>a</think>b </think> c", "", "assistant\nb </THINK> c"),
+        ("a\n</think>b", "", "assistant\nb"),
+    ],
+)
+def test_an_answer_that_only_mentions_the_end_of_thinking_is_whole(models, answer, thought, shown):
+    assert shown in models["chatml"].spelled(chat(answer=answer, thought=thought))

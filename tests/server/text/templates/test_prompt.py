@@ -38,6 +38,15 @@ NEMO = """\
 WILLING = {
     "alternating": tool_templates.PLAIN,
     "nemo": _TOOLS + NEMO,
+    # As Mistral Small's, which has a place for a system message, and shows tools only to a user.
+    "tools beside a user": NEMO.replace(
+        '{{ system ~ " " if system and loop.last and m.role == "user" }}',
+        '{{ tools[0].function.name if tools and m.role == "user" }}',
+    ).replace("{% for m in turns %}", "{{ system }}{% for m in turns %}"),
+    # As Mistral's own, which takes a result only after a call or another result.
+    "results after calls": _TOOLS
+    + "{% for m in messages %}{{ raise_exception('no call') if m.role == 'tool' and (loop.first "
+    "or loop.previtem.role == 'user') }}{% endfor %}" + NEMO,
     "llama": tool_templates.LLAMA.replace("{{ m.content }}", "{{ m.content | tojson }}"),
     "granite": tool_templates.GRANITE,
     "hermes": tool_templates.HERMES,
@@ -144,6 +153,19 @@ def test_text_beside_a_call_comes_just_before_it(prompt):
     )
     assert prompt("llama", messages[:3]) == (
         '[user]"a"[assistant]"b"[assistant]{"name": "f", "parameters": {}}[ipython]"c"[assistant]'
+    )
+
+
+def test_tools_that_the_template_would_lose_are_shown(prompt):
+    text = prompt("tools beside a user", chat("system:a", "call:", "tool:b"), tools=TOOLS)
+    assert "offered" in text and SHOWN_CALL in text
+
+
+def test_a_result_that_the_template_refuses_goes_to_the_user(prompt):
+    messages = chat("user:a", "call:", "tool:b", "user:c", "tool:d")
+    assert prompt("results after calls", messages, tools=TOOLS) == (
+        f"[tools]offered[user]a[assistant]{SHOWN_CALL}"
+        "[user]<tool_response>\nb\n</tool_response>\nc\n<tool_response>\nd\n</tool_response>"
     )
 
 

@@ -106,7 +106,7 @@ def _index(folder: Path) -> dict[str, str]:
     comes first, as in transformers.
     """
     path, has_single = folder / INDEX, (folder / SINGLE).is_file()
-    if not path.exists() or (has_single and not path.stat().st_size):
+    if not path.exists() or (has_single and _is_cut(path)):
         return {}
     file_of = _read_index(path)
     if not has_single or SINGLE in file_of.values():
@@ -115,6 +115,14 @@ def _index(folder: Path) -> dict[str, str]:
         return {}
     lacking = file_of.keys() - set(_open(folder / SINGLE).keys())
     return {} if all(x.endswith(("lm_head.weight", "inv_freq")) for x in lacking) else file_of
+
+
+def _is_cut(path: Path) -> bool:
+    try:
+        read_json(path)
+    except SetupError:
+        return True
+    return False
 
 
 def _read_index(path: Path) -> dict[str, str]:

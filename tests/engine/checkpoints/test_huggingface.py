@@ -32,8 +32,9 @@ def test_a_whole_model_in_one_file_comes_before_a_stale_index(tmp_path, caplog, 
         shutil.copy(file, tmp_path)
     assert_same(tmp_path, "mistral")
     assert "and not the files that model.safetensors.index.json names" in caplog.text
-    (tmp_path / "model.safetensors.index.json").write_text("")
-    assert_same(tmp_path, "mistral")
+    for cut in ("", '{"weight_map": {"model'):
+        (tmp_path / "model.safetensors.index.json").write_text(cut)
+        assert_same(tmp_path, "mistral")
 
 
 def test_the_index_decides_which_files_are_read(tmp_path):

@@ -5,21 +5,23 @@ from collections.abc import Iterable
 from typing import Any
 
 from slipstream_bench.load.client import LoadMessage, Tools
-from slipstream_bench.load.dataset_fields import fields_of, sendable
+from slipstream_bench.load.dataset_fields import decoded, fields_of, sendable
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "function"), "tool"),
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+    "function_call": "assistant",
 }
 
 
 def text_of(value: Any, name: str, left_out: set[str]) -> str:
     """Takes a string or a list of parts. Any part but text is named in `left_out`."""
     if isinstance(value, list) and all(isinstance(x, dict) for x in value):
-        left_out |= {f"{x.get('type', 'other')} parts" for x in value if "text" not in x}
-        return "\n".join(text_of(x["text"], name, left_out) for x in value if "text" in x)
+        left_out |= {f"{x.get('type', 'other')} parts" for x in value if x.get("text") is None}
+        texts = (x["text"] for x in value if x.get("text") is not None)
+        return "\n".join(text_of(text, name, left_out) for text in texts)
     if not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {json.dumps(value)[:40]}")
     return sendable(value)
@@ -51,6 +53,11 @@ def messages_of(items: Any, name: str, left_out: set[str]) -> list[LoadMessage]:
         elif isinstance(call := fields.get("function_call"), dict):
             call_id = fields.get("call_id") or f"call_{number}"
             function = {key: call.get(key) for key in ("name", "arguments")}
+            more["tool_calls"] = [{"id": call_id, "type": "function", "function": function}]
+        elif speaker.strip().lower() == "function_call":  # ShareGPT has the call as the text.
+            call = decoded(content) if isinstance(content, str) else content
+            call, call_id, content = call if isinstance(call, dict) else {}, f"call_{number}", ""
+            function = {"name": call.get("name"), "arguments": _as_json(call.get("arguments", {}))}
             more["tool_calls"] = [{"id": call_id, "type": "function", "function": function}]
         elif calls := fields.get("tool_calls"):
             more["tool_calls"] = calls

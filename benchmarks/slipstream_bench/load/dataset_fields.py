@@ -1,5 +1,7 @@
 """The names that data sets and request logs give to their fields."""
 
+import ast
+import contextlib
 import json
 import re
 from typing import Any
@@ -41,6 +43,19 @@ def fields_of(record: Any, what: str) -> dict[str, Any]:
     return {plain_name(name): value for name, value in record.items()}
 
 
+def decoded(cell: str) -> Any:
+    """The list or object that a text spells, in JSON or as pandas writes one, or else the text."""
+    if not cell.lstrip().startswith(("[", "{", "null")):
+        return cell
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        # NumPy writes no commas, and Python would join its texts into one.
+        if cell.startswith(("['", '["', "[{'", "{'")) and repr(x := ast.literal_eval(cell)) == cell:
+            return json.loads(json.dumps(x))
+    return cell
+
+
 def sendable(text: str) -> str:
     """A lone surrogate cannot be sent as UTF-8."""
     return text.encode(errors="replace").decode()
@@ -55,3 +70,14 @@ def is_chat(value: Any) -> bool:
         isinstance(x, dict) and x.keys() & {"role", "from"} and x.keys() & {"content", "value"}
         for x in value
     )
+
+
+def is_parts(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        isinstance(x, dict) and x.get("type") in ("text", "input_text") and "text" in x
+        for x in value
+    )
+
+
+def is_reply(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"body", "choices", "usage"})

@@ -2,9 +2,10 @@
 
 import csv
 import io
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from slipstream_bench.load.dataset_fields import (
     ANSWERS,
     ASKING,
     LENGTHS,
+    decoded,
     is_chat,
     is_ids,
     plain_name,
@@ -39,23 +41,49 @@ def records_of(path: Path) -> Records:
     name = Path(path.stem) if path.suffix.lower() in DECOMPRESSORS else path
     if (suffix := name.suffix.lower()) in _UNREAD:
         raise SetupError(f"{path}: {suffix} files are not read; save it as {', '.join(_FORMATS)}")
-    return _FORMATS.get(suffix, _unnamed_records)(read_user_text(path))
+    records = _FORMATS.get(suffix, _unnamed_records)(read_user_text(path))
+    first = list(itertools.islice(records, 2))
+    if len(first) == 1:
+        return ((line, each) for line, whole in first for each in _records_in(whole))
+    return itertools.chain(first, records)
+
+
+def _records_in(whole: Any) -> list[Any]:
+    """A file's only object may hold the records in a list, or by column as pandas writes them."""
+    if not (isinstance(whole, dict) and whole):
+        return [whole]
+    if all(isinstance(x, dict) and x and all(map(str.isdecimal, x)) for x in whole.values()):
+        rows = dict.fromkeys(row for column in whole.values() for row in column)
+        return [{name: column.get(row) for name, column in whole.items()} for row in rows]
+    lists = [x for x in whole.values() if isinstance(x, list) and x]
+    if len(lists) != 1 or not _NEEDED.isdisjoint(map(plain_name, whole)):
+        return [whole]
+    return lists[0] if len(whole) == 1 or isinstance(lists[0][0], dict) else [whole]
 
 
 def _json_records(text: str) -> Records:
     """Yields the items of one array, or else the values that follow one another."""
     if not text.lstrip().startswith("["):
         return _json_values(text, in_array=False)
+    head, _, rest = text.strip().partition("\n")
+    if rest.lstrip().startswith("[") and isinstance(decoded(head), list):
+        return _json_lines(text)
     if not text.rstrip().endswith("]"):
         cause = "the file ends before its array does, or more follows the array"
         raise LineError(1 + text.count("\n"), cause)
-    return _json_values(text.replace("[", "", 1).rstrip().removesuffix("]"), in_array=True)
+    items = list(_json_values(text.replace("[", "", 1).rstrip().removesuffix("]"), in_array=True))
+    values = [value for _, value in items]
+    return iter([(items[0][0], values)] if _is_one_record(values) else items)
+
+
+def _is_one_record(values: list[Any]) -> bool:
+    """A list is one record if it holds token ids or messages, and otherwise it holds records."""
+    return is_ids(values) or is_chat(values)
 
 
 def _json_lines(text: str) -> Records:
     for line, value in _json_values(text, in_array=False):
-        # A list is one record if it holds token ids or messages, and otherwise it holds records.
-        holds_records = isinstance(value, list) and not (is_ids(value) or is_chat(value))
+        holds_records = isinstance(value, list) and not _is_one_record(value)
         yield from ((line, record) for record in (value if holds_records else [value]))
 
 
@@ -83,7 +111,12 @@ def _text_records(text: str) -> Records:
     top = [line for _, line in lines[:_TITLE_LINES]]
     if _JSON_START.match(text) or any(_is_header(x, is_first=x == top[0]) for x in top):
         return _unnamed_records(text)
-    return iter(lines)
+    return _json_lines(text) if _are_ids(line for _, line in lines) else iter(lines)
+
+
+def _are_ids(texts: Iterable[str]) -> bool:
+    """One prompt among others may look like token ids by chance."""
+    return all(is_ids(decoded(text)) for text in texts if text)
 
 
 def _is_header(line: str, *, is_first: bool) -> bool:
@@ -98,6 +131,14 @@ def _unnamed_records(text: str) -> Records:
 
 
 def _csv_records(text: str) -> Records:
+    rows = list(_csv_rows(text))
+    for name in {name for _, row in rows[:1] for name in row if plain_name(name) == "prompt"}:
+        if _are_ids(row[name] for _, row in rows):
+            rows = [(line, row | {name: decoded(row[name])}) for line, row in rows]
+    return iter(rows)
+
+
+def _csv_rows(text: str) -> Records:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     lines = io.StringIO(text).readlines()
     above, delimiter = _find_header(lines)

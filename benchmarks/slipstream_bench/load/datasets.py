@@ -1,6 +1,5 @@
 """Reads a user's prompts, chats or logged requests, and names what it cannot use."""
 
-import contextlib
 import hashlib
 import json
 import logging
@@ -14,8 +13,8 @@ import msgspec
 
 from slipstream_bench.load import dataset_fields as names
 from slipstream_bench.load.client import Content, LoadMessage, Tools
-from slipstream_bench.load.dataset_chats import messages_of, text_of, tools_of
-from slipstream_bench.load.dataset_fields import fields_of, is_chat, is_ids
+from slipstream_bench.load.dataset_chats import as_text, messages_of, text_of, tools_of
+from slipstream_bench.load.dataset_fields import decoded, fields_of, is_chat, is_ids
 from slipstream_bench.load.dataset_files import LineError, records_of
 from slipstream_engine.errors import SetupError
 
@@ -26,6 +25,7 @@ Json = dict[str, Any]
 # These only label a record, or say how it travelled.
 _LABEL = re.compile(r"(.*_)?id|method|url|stream|stream_options|ignore_eos|")
 _NESTED = (*names.CHATS, *names.LISTS, *names.TOOLS, *names.WRAPPERS)
+_MOSTLY_TEXT = (*names.PROMPTS, *names.SYSTEMS, *names.ANSWERS)
 _OTHER_ROUTE = re.compile(r"/v1/(embeddings|moderations|rerank|score|images|audio|videos)\b")
 _MISSING = ("n/a", "na", "nan", "none", "null")  # Tables write these for a number that they lack.
 _NAMES_SHOWN, _NAME_LENGTH = 12, 40
@@ -49,13 +49,18 @@ class Dialogue(NamedTuple):
 def read_dataset(path: Path) -> list[Dialogue]:
     """A record without a prompt is returned with no exchanges, so that a result can count it."""
     dialogues, unused = list[Dialogue](), set[str]()
+    lacking: list[int] = []  # The lines of the records that have no field for a prompt.
     try:
         for line, record in records_of(path):
             try:
-                dialogues += _dialogues(fields := _fields(record))
+                if not (fields := _fields(record)).keys() & {*names.ASKING}:
+                    lacking.append(line)
+                dialogues += _dialogues(fields)
             except (ValueError, RecursionError) as error:
                 raise LineError(line, error) from error
             unused |= {name for name, value in fields.items() if not _is_blank(value)}
+        if lacking and len(lacking) == len(dialogues):
+            raise LineError(lacking[0], f"the record has none of {', '.join(names.ASKING)}")
     except LineError as error:
         raise SetupError(f"{path}, {error}") from error
     if not any(dialogue.exchanges for dialogue in dialogues):
@@ -96,16 +101,19 @@ def _is_blank(value: Any) -> bool:
 def _fields(record: Any) -> Json:
     """Returns the record's fields, with those of its wrappers among them."""
     fields = fields_of({"prompt": record} if isinstance(record, str | list) else record, "a record")
+    # A table's cell holds a list or an object as text, and a log may hold a body so.
+    for name in fields.keys() & {*_NESTED, *_MOSTLY_TEXT}:
+        if isinstance(fields[name], str):
+            value = decoded(fields[name])
+            is_known = names.is_reply(value) if name == "response" else names.is_parts(value)
+            if name in _NESTED or is_known or is_chat(value):
+                fields[name] = value
     if isinstance(reply := fields.get("response"), dict):
         body = reply.get("body", reply)
         if isinstance(body, dict) and body.get("usage"):
             fields |= {"response": None, "usage": body["usage"]}
-    for name in _NESTED:
-        # A table's cell holds a list or an object as JSON, and a log may hold a body so.
-        if isinstance(value := fields.get(name), str):
-            with contextlib.suppress(ValueError):
-                fields[name] = json.loads(value)
-        if name in names.WRAPPERS and isinstance(fields.get(name), dict):
+    for name in names.WRAPPERS:
+        if isinstance(fields.get(name), dict):
             inner = _fields(fields.pop(name))
             fields |= {x: y for x, y in inner.items() if _is_blank(fields.get(x))}
     return fields
@@ -134,14 +142,14 @@ def _length(fields: Json) -> int | None:
 
 def _dialogues(fields: Json) -> Iterator[Dialogue]:
     """Removes the fields that it uses. A list of prompts gives a dialogue for each."""
-    if _OTHER_ROUTE.match(str(fields.get("url"))):
+    if _OTHER_ROUTE.match(str(fields.get("url"))) or not fields.keys() & {*names.ASKING}:
         yield Dialogue("", ())
         return
-    if not fields.keys() & {*names.ASKING}:
-        raise ValueError(f"the record has none of {', '.join(names.ASKING)}")
     left_out, length = set[str](), _length(fields)
     name, asked = _take(fields, (*names.CHATS, *names.PROMPTS))
     answer = _take(fields, names.ANSWERS, str | int | float | list)[1]
+    if is_chat(answer) and not length:
+        answer = as_text(messages_of(answer, "the answer", left_out), ())
     answer = length or (answer if answer is None else names.sendable(str(answer)))
     many = isinstance(asked, list) and all(isinstance(x, str) or is_ids(x) for x in asked)
     prompts = asked if many and name not in (*names.CHATS, "turns") else [asked or []]

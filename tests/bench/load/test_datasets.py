@@ -36,7 +36,7 @@ def test_files_as_people_save_them(tmp_path, name, encoding, ending):
     ("name", "content", "cause"),
     [
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: this is not JSON"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"title": "b"}', "line 2: the record has none of prompt"),
+        ("a.jsonl", b'\n{"title": "a"}\n{"title": "b"}', "line 2: the record has none of prompt"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": 3}]', "line 3: prompt must be a string"),
         ("a.json", b'[\n{"prompt": "a"},\n', "line 3: the file ends before"),
         ("a.json", b'[{"prompt": "a"}]\n{}', "line 2: .* more follows the array"),

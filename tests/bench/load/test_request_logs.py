@@ -48,11 +48,11 @@ def lines(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def table(*records):
+def table(*records, spell=json.dumps):
     writer = csv.DictWriter(text := io.StringIO(), records[0])
     writer.writeheader()
     for record in records:
-        writer.writerow({x: y if isinstance(y, str) else json.dumps(y) for x, y in record.items()})
+        writer.writerow({x: y if isinstance(y, str) else spell(y) for x, y in record.items()})
     return text.getvalue()
 
 
@@ -155,6 +155,14 @@ def test_a_transcript_is_played_in_turns_and_the_rest_is_named():
     assert "--turns 2" in result["doubts"]["later turns"] and "skipped messages" in result["doubts"]
 
 
+def test_calls_in_sharegpt_s_form_are_no_answers():
+    turns = {"human": "a", "function_call": "{}", "observation": "b", "gpt": "c"}
+    chat = [{"from": speaker, "value": text} for speaker, text in turns.items()]
+    Path("a.jsonl").write_text(lines({"conversations": chat}))
+    (dialogue,) = read_dataset(Path("a.jsonl"))
+    assert (dialogue.exchanges, dialogue.strays) == ((("a", "c"),), 2)
+
+
 def test_the_turns_of_mt_bench():
     question = lines({"question_id": 81, "category": "writing", "turns": ["Write.", "Again."]})
     assert "later turns" in replay(question)[1]["doubts"]
@@ -190,7 +198,12 @@ def test_token_ids_cannot_be_chats():
 
 @pytest.mark.parametrize(
     "skipped",
-    [{"prompt": " "}, {"prompt": None}, {"url": "/v1/embeddings", "body": {"input": "a"}}],
+    [
+        {"prompt": " "},
+        {"prompt": None},
+        {"url": "/v1/embeddings", "body": {"input": "a"}},
+        {"url": "/v1/models", "method": "GET"},
+    ],
 )
 def test_a_record_without_a_prompt_is_skipped_and_counted(skipped):
     bodies, result = replay(lines({"prompt": "a"}, skipped, {"prompt": ["b", "c"]}), count=3)
@@ -200,6 +213,12 @@ def test_a_record_without_a_prompt_is_skipped_and_counted(skipped):
 
 PROMPTS = ["[INST] Why, then?", 'Say "é"', "Text, please"]
 RECORDS = [{"prompt": prompt} for prompt in PROMPTS]
+REPLIED = {
+    "system": [{"type": "text", "text": "Be brief."}],
+    "input": ITEMS,
+    "response": {"usage": {"completion_tokens": 7}},
+}
+ANSWERED = {"prompt": AGENT[1:2], "completion": AGENT[2:3]}
 SAVED = {
     "prompts": {
         "a.jsonl": lines(*RECORDS),
@@ -212,6 +231,8 @@ SAVED = {
         "records.txt": lines(*RECORDS),
         "records.log": lines(*RECORDS),
         "strings.json": json.dumps(PROMPTS),
+        "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+        "columns.json": json.dumps({"prompt": dict(enumerate(PROMPTS))}),
         "array.jsonl": json.dumps(RECORDS, indent=1),
         "a.jsonl.gz": gzip.compress(lines(*RECORDS).encode()),
         "A.CSV.BZ2": bz2.compress(table(*RECORDS).encode()),
@@ -224,14 +245,47 @@ SAVED = {
         "a.csv": table(REQUEST),
         "batch.csv": table({"custom_id": "1", "body": REQUEST}),
     },
-    "chats": {"a.jsonl": lines({"messages": AGENT}), "bare.jsonl": lines(AGENT)},
+    "replies": {
+        "a.jsonl": lines(REPLIED),
+        "a.csv": table(REPLIED),
+        "pandas.csv": table(REPLIED, spell=repr),
+    },
+    "answers": {
+        "a.jsonl": lines({"messages": AGENT[1:2], "completion": "Yes?"}),
+        "messages.jsonl": lines(ANSWERED),
+        "a.csv": table(ANSWERED),
+    },
+    "texts like lists": {
+        "a.jsonl": lines({"input": "[2, 1]", "output": '[{"type": "a"}]'}),
+        "a.csv": table({"input": [2, 1], "output": [{"type": "a"}]}),
+    },
+    "chats": {
+        "a.jsonl": lines({"messages": AGENT}),
+        "bare.jsonl": lines(AGENT),
+        "bare.json": json.dumps(AGENT),
+        "pandas.csv": table({"messages": AGENT}, spell=repr),
+    },
+    "parts": {
+        "a.jsonl": lines([{"role": "user", "content": [{"text": "a"}, {"type": "image"}]}]),
+        "nulls.jsonl": lines(
+            [{"role": "user", "content": [{"text": "a"}, {"type": "image", "text": None}]}]
+        ),
+    },
     "gaps": {
         "a.jsonl": lines({"prompt": "a"}, {"prompt": None, "max_tokens": 5}),
         "pandas.jsonl": '{"prompt": "a", "max_tokens": NaN}\n{"prompt": NaN, "max_tokens": 5.0}',
+        "absent.jsonl": lines({"prompt": "a"}, {"max_tokens": 5}),
         "a.csv": "prompt,max_tokens\na,N/A\n,5",
     },
-    "turns": {"a.jsonl": lines({"turns": PROMPTS}), "a.csv": table({"turns": PROMPTS})},
-    "ids": {"a.jsonl": "[1, 2]\n[3]", "a.csv": table({"input_ids": [1, 2]}, {"input_ids": [3]})},
+    "turns": {
+        "a.jsonl": lines({"turns": PROMPTS}),
+        "a.csv": table({"turns": PROMPTS, "tools": None}),
+    },
+    "ids": {
+        **dict.fromkeys(("a.jsonl", "a.json", "a.txt"), "[1, 2]\n[3]"),
+        "a.csv": table({"input_ids": [1, 2]}, {"input_ids": [3]}),
+        "prompts.csv": table({"prompt": [1, 2]}, {"prompt": [3]}),
+    },
 }
 
 
@@ -258,7 +312,7 @@ def test_two_savings_of_a_data_set_can_be_compared():
         ("a.parquet", b"PAR1\xff", ".parquet files are not read; save it as .json"),
         ("a.jsonl", b"Why?", "line 1: this is not JSON"),
         ("a.jsonl", b"[1]\n[-100]", "line 2: .* no token id"),
-        ("a.csv", b"messages\n[{'role': 'user'}]", "line 2: messages must be a list"),
+        ("a.csv", b"turns\n['NumPy has' 'no commas']", "line 2: turns must be a list"),
     ],
     ids=range(6),
 )

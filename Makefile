@@ -51,7 +51,8 @@ check-interpreter: .venv/installed-dev
 # The kernel and serving tests on real chips. Anywhere else it fails. On a VM from `tpu.sh up`, run
 # it in ~/slipstream-upload, after `sudo systemctl stop slipstream` has freed the chips.
 test-tpu: .venv/installed-dev
-	$(BIN)/pytest --tpu tests/tpu/test_attention.py tests/tpu/test_serving.py $(ARGS)
+	$(BIN)/pytest --tpu tests/tpu/test_attention.py tests/tpu/test_short_spans.py \
+		tests/tpu/test_serving.py $(ARGS)
 
 # Installs a wheel, and the last commit by its git URL, and serves from each.
 test-install: .venv/installed-dev

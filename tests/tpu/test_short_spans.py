@@ -132,9 +132,10 @@ def test_it_lowers_to_two_more_products_and_to_no_new_construct(case, k):
     assert all(left.startswith(f"vector<{case.kv_heads}x{rows}x") for left, *_ in added)
 
 
-def test_the_self_check_finds_a_rare_fault_in_it(tiny_folder, monkeypatch):
+def test_the_self_check_finds_a_rare_fault_in_it(tiny_folder, on_chips, monkeypatch):
     def kernels(dtype):
-        return PallasKernels(dtype, pltpu.InterpretParams(), tuning=Tuning(draft_tokens=7))
+        interpret = False if on_chips else pltpu.InterpretParams()
+        return PallasKernels(dtype, interpret, tuning=Tuning(draft_tokens=7))
 
     limits = {"max_model_len": 48, "max_num_seqs": 8, "max_num_batched_tokens": 16}
     options = EngineOptions(dtype="float32", block_size=32, **limits)

@@ -3,6 +3,8 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= >=3.12
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+# A CPU does best with w8a8, and a TPU with int8.
+QUANTIZATION ?= $(if $(wildcard /dev/vfio/[0-9]* /dev/accel[0-9]*),int8,w8a8)
 
 BIN := .venv/bin
 SPREAD := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
@@ -16,7 +18,7 @@ SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 test test-slow check-interpreter check-tpu: export PYTHONDONTWRITEBYTECODE :=
 
 serve: .venv/installed
-	exec $(BIN)/slipstream serve "$(MODEL)" --quantization int8 $(ARGS)
+	exec $(BIN)/slipstream serve "$(MODEL)" --quantization $(QUANTIZATION) $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(QUICK) $(ARGS)

@@ -36,16 +36,15 @@ def rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
 
 
+def biased(x: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return x if bias is None else (x + bias).astype(x.dtype)
+
+
 @dataclass(frozen=True)
 class GatedActivation:
     """activation(the first half of a row) * its second half."""
 
     activation: Literal["silu", "gelu_tanh"]
-
-
-# An operation on a matmul's input. It is part of the call so that a kernel can fuse it with the
-# quantization of the activations.
-Prologue = RmsNorm | GatedActivation | None
 
 
 class Rotation(NamedTuple):
@@ -111,14 +110,20 @@ class Kernels(Protocol):
 
     def linear(
         self,
-        x: jax.Array,  # [rows, up to inputs], twice as wide for a gate; zeros fill the rest
+        x: jax.Array,  # [rows, up to inputs]; zeros fill the rest
         matrix: Matrix,
         live_rows: jax.Array,  # [] later rows are padding, and their results unspecified
-        prologue: Prologue = None,
+        norm: RmsNorm | None = None,
         *,
+        bias: jax.Array | None = None,  # [outputs] in float32
+        gate: GatedActivation | None = None,
+        residual: jax.Array | None = None,  # Shaped like the result.
         float32: bool = False,  # Do not round the result to the activations' type.
     ) -> jax.Array:
-        """prologue(x) @ matrix.T, [rows, outputs]."""
+        """residual + gate(norm(x) @ matrix.T + bias): [rows, outputs], or half as wide if gated.
+
+        The steps around the product are part of the call so that a kernel can fuse them.
+        """
 
     def attend(
         self,

@@ -13,11 +13,11 @@ from slipstream_engine.kernels.interface import (
     GatedActivation,
     Matrix,
     Pages,
-    Prologue,
     RmsNorm,
     Rotation,
     Scoring,
     Spans,
+    biased,
     rms_norm,
 )
 from slipstream_engine.options import Quantization
@@ -70,16 +70,21 @@ class ReferenceKernels:
         x: jax.Array,
         matrix: Matrix,
         live_rows: jax.Array,
-        prologue: Prologue = None,
+        norm: RmsNorm | None = None,
         *,
+        bias: jax.Array | None = None,
+        gate: GatedActivation | None = None,
+        residual: jax.Array | None = None,
         float32: bool = False,
     ) -> jax.Array:
-        x = _apply(prologue, x.astype(jnp.float32)).astype(self.dtype)
+        x = (rms_norm(x, norm.gain, norm.epsilon) if norm else x).astype(self.dtype)
         if missing := matrix.inputs - x.shape[1]:
             x = jnp.pad(x, ((0, 0), (0, missing)))
         multiply = {"w8a8": _multiply_w8a8, "int4": _multiply_int4}.get(matrix.recipe, _multiply)
-        product = multiply(x, matrix)
-        return product if float32 else product.astype(self.dtype)
+        out = biased(multiply(x, matrix).astype(jnp.float32 if float32 else self.dtype), bias)
+        if gate:
+            out = _gated(out.astype(jnp.float32), gate).astype(out.dtype)
+        return out if residual is None else residual + out
 
     def attend(
         self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
@@ -127,14 +132,8 @@ def _multiply_int4(x: jax.Array, matrix: Matrix) -> jax.Array:
     return reference_attention.multiply("rgi,gio->ro", x.reshape(len(x), -1, GROUP), weights)
 
 
-def _apply(prologue: Prologue, x: jax.Array) -> jax.Array:
-    match prologue:
-        case RmsNorm(gain, epsilon):
-            return rms_norm(x, gain, epsilon)
-        case GatedActivation(activation):
-            gate, up = jnp.split(x, 2, axis=-1)
-            if activation == "gelu_tanh":
-                return jax.nn.gelu(gate, approximate=True) * up
-            return gate * jax.lax.logistic(gate) * up
-        case None:
-            return x
+def _gated(x: jax.Array, activation: GatedActivation) -> jax.Array:
+    gate, up = jnp.split(x, 2, axis=-1)
+    if activation.activation == "gelu_tanh":
+        return jax.nn.gelu(gate, approximate=True) * up
+    return gate * jax.lax.logistic(gate) * up

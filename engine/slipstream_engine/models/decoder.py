@@ -18,6 +18,7 @@ from slipstream_engine.kernels.interface import (
     RmsNorm,
     Scoring,
     Spans,
+    biased,
     rms_norm,
 )
 from slipstream_engine.models.config import Attention, ModelConfig
@@ -81,30 +82,36 @@ def hidden_states(
     rotations = {rope: rotation_at(config, rope, spans.positions, is_long) for rope in ropes}
     live, epsilon = spans.starts[-1], config.norm_epsilon
 
-    def row_parallel(
-        x: jax.Array, matrix: Matrix, gate: GatedActivation | None = None
+    def add_projection(
+        stream: jax.Array,
+        x: jax.Array,
+        matrix: Matrix,
+        bias: jax.Array | None,
+        gain: jax.Array | None,
     ) -> jax.Array:
-        aligned = _align(x, matrix, halves=2 if gate else 1)
-        return _all_reduce(kernels.linear(aligned, matrix, live, gate))
+        """Adds to the residual stream a product of which each shard has a part."""
+        if jax.lax.axis_size(AXIS) == 1 and gain is None:
+            return kernels.linear(x, matrix, live, bias=bias, residual=stream)
+        product = _all_reduce(kernels.linear(_align(x, matrix), matrix, live))
+        return stream + _normed(biased(product, bias), gain, epsilon)
 
     # Layers are unrolled, since a scan would copy the cache. The jit traces each kind once.
     @functools.partial(jax.jit, static_argnums=3)
     def run_layer(
         x: jax.Array, layer: Layer[Matrix, jax.Array], pages: Pages, attention: Attention
     ) -> tuple[jax.Array, Pages]:
-        qkv = kernels.linear(x, layer.qkv, live, RmsNorm(layer.attention_norm, epsilon))
-        qkv = _normed_heads(config, layer, _biased(qkv, layer.qkv_bias))
+        norm = RmsNorm(layer.attention_norm, epsilon)
+        qkv = kernels.linear(x, layer.qkv, live, norm, bias=layer.qkv_bias)
+        qkv = _normed_heads(config, layer, qkv)
         scoring = Scoring(window=attention.window, soft_cap=config.score_cap)
         attended, pages = kernels.attend(qkv, rotations[attention.rope], pages, spans, scoring)
-        out = _biased(row_parallel(attended, layer.attention_out), layer.attention_out_bias)
-        x += _normed(out, layer.attention_out_norm, epsilon)
-
-        wide = kernels.linear(x, layer.gate_up, live, RmsNorm(layer.mlp_norm, epsilon))
-        out = row_parallel(
-            _biased(wide, layer.gate_up_bias), layer.down, GatedActivation(config.activation)
+        x = add_projection(
+            x, attended, layer.attention_out, layer.attention_out_bias, layer.attention_out_norm
         )
-        x += _normed(_biased(out, layer.down_bias), layer.mlp_out_norm, epsilon)
-        return x, pages
+
+        norm, gate = RmsNorm(layer.mlp_norm, epsilon), GatedActivation(config.activation)
+        wide = kernels.linear(x, layer.gate_up, live, norm, bias=layer.gate_up_bias, gate=gate)
+        return add_projection(x, wide, layer.down, layer.down_bias, layer.mlp_out_norm), pages
 
     x = _embed(kernels, weights.embedding, tokens)[:, : config.width] * config.embedding_scale
     updated = []
@@ -143,10 +150,6 @@ def _embed(kernels: Kernels, embedding: Matrix, tokens: jax.Array) -> jax.Array:
     return _all_reduce(jnp.where(mine[:, None], rows, 0))
 
 
-def _biased(x: jax.Array, bias: jax.Array | None) -> jax.Array:
-    return x if bias is None else (x + bias).astype(x.dtype)
-
-
 def _normed(x: jax.Array, gain: jax.Array | None, epsilon: float) -> jax.Array:
     return x if gain is None else rms_norm(x, gain, epsilon).astype(x.dtype)
 
@@ -164,18 +167,17 @@ def _normed_heads(
     return jnp.where(is_value, heads, _normed(heads, gains, config.norm_epsilon)).reshape(qkv.shape)
 
 
-def _align(x: jax.Array, matrix: Matrix, halves: int) -> jax.Array:
+def _align(x: jax.Array, matrix: Matrix) -> jax.Array:
     """Where a shard's inputs begin inside a quantized group, it holds the whole group (see
     `sharding.Part`). This moves them to their place in it, among zeros."""
-    inputs, unit = x.shape[1] // halves, INPUT_UNITS[matrix.recipe]
+    inputs, unit = x.shape[1], INPUT_UNITS[matrix.recipe]
     if inputs % unit == 0 or jax.lax.axis_size(AXIS) == 1:
         return x
-    start = (0, 0, jax.lax.axis_index(AXIS) * inputs % unit)
-    zeros = jnp.zeros((len(x), halves, matrix.inputs), x.dtype)
-    placed = jax.lax.dynamic_update_slice(zeros, x.reshape(len(x), halves, inputs), start)
-    return placed.reshape(len(x), -1)
+    start = (0, jax.lax.axis_index(AXIS) * inputs % unit)
+    return jax.lax.dynamic_update_slice(jnp.zeros((len(x), matrix.inputs), x.dtype), x, start)
 
 
 def _all_reduce(x: jax.Array) -> jax.Array:
-    total: jax.Array = jax.lax.psum(x, AXIS)
+    # XLA on a CPU would keep a sum over one device, as a copy and a rendezvous.
+    total: jax.Array = x if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(x, AXIS)
     return total

@@ -25,6 +25,26 @@ def test_paged_attention(kernels_for, case):
     assert np.abs(found - batches.dense()).mean() < tolerance / 10
 
 
+@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("shape", SHAPES[:2], ids=["plain", "window"])
+def test_a_token_gets_the_same_bits_however_its_sequence_is_chunked(kernels_for, shape, form):
+    case = Case(**shape, **form)
+    kernels, batches = kernels_for(case.dtype), Batches(case)
+    if kernels.name == "reference":
+        pytest.skip("XLA chooses its own order of summing for each shape")
+    # Scores that keep growing move the softmax's base in most blocks.
+    batches.qkv[0] *= np.linspace(1, 9, len(batches.qkv[0])).astype(case.dtype)[:, None, None]
+
+    def in_chunks(*counts):
+        firsts = np.cumsum([0, *counts[:-1]])
+        batches.steps = [[(0, first, n)] for first, n in zip(firsts, counts, strict=True)]
+        return batches.through(kernels, np.float32)
+
+    whole = in_chunks(160)
+    assert np.isfinite(whole).all()
+    np.testing.assert_array_equal(in_chunks(1, 2, 57, 9, 1, 1, 50, 5, 3, 31), whole)
+
+
 def test_a_page_outside_the_cache_is_an_error_and_not_a_wild_write(kernels_for):
     kernels = kernels_for(np.float32)
     if kernels.name == "reference":

@@ -20,8 +20,8 @@ def packed(kernels, tensor):
     )
 
 
-def linear(kernels, x, matrix, live=None, prologue=None):
-    run = jax.jit(lambda x, matrix, live: kernels.linear(x, matrix, live, prologue))
+def linear(kernels, x, matrix, live=None, **fused):
+    run = jax.jit(lambda x, matrix, live: kernels.linear(x, matrix, live, **fused))
     return np.asarray(run(x, matrix, np.int32(len(x) if live is None else live)))
 
 
@@ -44,32 +44,21 @@ def bundle_steps(x):
     return (loads + loads.max(axis=1, keepdims=True) / 254) / 126
 
 
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(
-    ("recipe", "prologue"),
-    [("int8", "none"), ("int8", "gelu_tanh"), *((x, y) for x in RECIPES for y in ("norm", "silu"))],
+    ("rows", "inputs", "outputs"), [(1, 64, 32), (7, 50, 37), (13, 1100, 70), (250, 2560, 48)]
 )
-@pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 64, 32), (7, 50, 37), (13, 1100, 70), (150, 2560, 48)]
-)
-def test_a_matmul_is_within_rounding_of_float64(
-    kernels_for, rows, inputs, outputs, recipe, prologue
-):
+def test_a_matmul_is_within_rounding_of_float64(kernels_for, rows, inputs, outputs, recipe, normed):
     kernels, rng = kernels_for(np.float32), np.random.default_rng(rows)
     tensor = quantize(rng.normal(size=(outputs, inputs)), recipe)
-    width = inputs if prologue in ("none", "norm") else 2 * inputs
-    x = rng.standard_t(3, (rows, width)).astype(np.float32)
+    x = rng.standard_t(3, (rows, inputs)).astype(np.float32)
     gain = rng.normal(size=inputs).astype(np.float32)
     exact = x.astype(np.float64)
-    if prologue == "norm":
+    if normed:
         exact = exact / np.sqrt((exact**2).mean(axis=1, keepdims=True) + 0.1) * gain
-    gate, up = exact[:, :inputs], exact[:, inputs:]
-    if prologue == "silu":
-        exact = gate / (1 + np.exp(-gate)) * up
-    if prologue == "gelu_tanh":
-        exact = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
-    given = {"none": None, "norm": RmsNorm(gain, 0.1)}.get(prologue, GatedActivation(prologue))
 
-    found = linear(kernels, x, packed(kernels, tensor), prologue=given)
+    found = linear(kernels, x, packed(kernels, tensor), norm=RmsNorm(gain, 0.1) if normed else None)
 
     weights = as_floats(tensor)
     exact = np.pad(exact, ((0, 0), (0, weights.shape[1] - inputs)))
@@ -78,6 +67,37 @@ def test_a_matmul_is_within_rounding_of_float64(
     noise = np.sqrt(rounding_steps(kernels, exact, recipe) ** 2 / 12 @ weights.T**2)
     allowed = 6 * noise + 2e-6 * (np.abs(exact) @ np.abs(weights.T))
     assert (np.abs(found - exact @ weights.T) <= allowed).all()
+
+
+# Unless its width fills whole blocks, a gate's second half starts inside a block of weights.
+@pytest.mark.parametrize(
+    ("recipe", "activation", "width"),
+    [
+        ("w8a8", "silu", 64),
+        ("w8a8", "gelu_tanh", 75),
+        ("int8", None, 37),
+        ("int4", "silu", 45),
+        ("none", "silu", 3),
+    ],
+)
+def test_the_bias_the_gate_and_the_residual_follow_the_product(
+    kernels_for, recipe, activation, width
+):
+    kernels, rng = kernels_for(np.float32), np.random.default_rng(0)
+    weights = rng.normal(size=(2 * width if activation else width, 100)).astype(np.float32)
+    matrix = packed(kernels, quantize(weights, recipe))
+    x = np.float32(rng.normal(size=(27, 100)) * np.geomspace(0.01, 30, 27)[:, None])
+    bias, residual = (np.float32(rng.normal(size=size)) for size in (len(weights), (27, width)))
+    gate = activation and GatedActivation(activation)
+
+    found = linear(kernels, x, matrix, bias=bias, gate=gate, residual=residual)
+
+    exact = linear(kernels, x, matrix).astype(np.float64) + bias
+    if activation:
+        y, up = np.split(exact, 2, axis=1)
+        gelu = np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)
+        exact = y * (1 + np.tanh(y / 2 if activation == "silu" else gelu)) / 2 * up
+    np.testing.assert_allclose(found, residual + exact, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -118,6 +138,17 @@ def test_weights_that_follow_the_signs_of_a_row_overflow_no_partial_sum(kernels_
     assert (np.abs(found - exact) < 0.003 * np.abs(exact).max(axis=1, keepdims=True)).all()
 
 
+def test_a_row_longer_than_an_integer_can_sum(kernels_for):
+    kernels = kernels_for(np.float32)
+    if kernels.name == "reference":
+        pytest.skip("XLA sums a whole row at once")
+    values = np.repeat(np.int8([[127], [-127]]), 140_032, axis=1)
+    matrix = packed(kernels, Tensor("w8a8", values, np.ones(2, np.float32)))
+    x = np.tile(np.float32(rotated(np.ones((2, 64)) * [[1], [-2]])), 140_032 // 64)
+    expected = 127 * 140_032 * np.array([[1, -1], [-2, 2]])
+    np.testing.assert_allclose(linear(kernels, x, matrix), expected, rtol=1 / 62)
+
+
 def test_the_extremes_of_int4_neither_saturate_nor_overflow(kernels_for):
     kernels = kernels_for(np.float32)
     values = np.repeat(np.int8([[7], [-8]]), 4096, axis=1)
@@ -147,8 +178,18 @@ def test_a_row_gets_the_same_bits_alone_and_in_a_batch(kernels_for, recipe):
         pytest.skip("XLA chooses its own order of summing for each shape")
     matrix = packed(kernels, quantize(rng.normal(size=(40, 1200)), recipe))
     x = rng.normal(size=(17, 1200)).astype(np.float32)
-    alone = [linear(kernels, x[row : row + 1], matrix)[0] for row in (0, 9, 16)]
-    np.testing.assert_array_equal(linear(kernels, x, matrix)[[0, 9, 16]], alone)
+    fused = {"norm": RmsNorm(x[0], 0.1), "gate": GatedActivation("silu")}
+    alone = [linear(kernels, x[row : row + 1], matrix, **fused)[0] for row in (0, 9, 16)]
+    np.testing.assert_array_equal(linear(kernels, x, matrix, **fused)[[0, 9, 16]], alone)
+
+
+def test_a_rotated_row_is_looked_up_alike_alone_and_in_a_batch(kernels_for):
+    kernels, rng = kernels_for(np.float32), np.random.default_rng(0)
+    if kernels.name == "reference":
+        pytest.skip("XLA chooses its own order of summing for each shape")
+    matrix, lookup = packed(kernels, quantize(rng.normal(size=(70, 64)), "w8a8")), kernels.lookup
+    alone, together = (jax.jit(lookup)(matrix, np.arange(rows)) for rows in (1, 70))
+    np.testing.assert_array_equal(alone, together[:1])
 
 
 def test_lookup_reads_rows_back_from_the_packed_layout(kernels_for):

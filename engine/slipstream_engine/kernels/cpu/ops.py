@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.cpu.build import load_library
+from slipstream_engine.kernels.cpu.huge_pages import copy_to_huge_pages
 from slipstream_engine.kernels.interface import (
     GatedActivation,
     Matrix,
     Pages,
-    Prologue,
     RmsNorm,
     Rotation,
     Scoring,
@@ -27,13 +27,7 @@ from slipstream_engine.options import Quantization
 from slipstream_engine.quantization import GROUP, Tensor
 from slipstream_engine.sizes import ceil_div, round_up
 
-# As in rows.h.
-_PROLOGUE_CODES: dict[object, int] = {
-    None: 0,
-    "norm": 1,
-    GatedActivation("silu"): 2,
-    GatedActivation("gelu_tanh"): 3,
-}
+_GATE_CODES = {"silu": 1, "gelu_tanh": 2}  # As in epilogue.h.
 _INT4_DEPTH = 4  # As in dot.h.
 
 
@@ -91,7 +85,7 @@ class CpuKernels:
             padded.view(np.uint8)[:] += self.layout.offset
         # Moving `depth` values as one word makes the transpose several times as fast.
         words = padded.view(f"u{depth * padded.itemsize}").transpose(0, 2, 1)
-        return np.ascontiguousarray(words).view(padded.dtype).reshape(shape), scales
+        return copy_to_huge_pages(words).view(padded.dtype).reshape(shape), scales
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         strip = self.layout.strip
@@ -110,32 +104,40 @@ class CpuKernels:
         if matrix.scales is None:
             return stored.astype(jnp.float32)
         levels = (stored.view(np.uint8) - np.uint8(self.layout.offset)).view(np.int8)
-        found = levels * matrix.scales[rows, None]
-        return rotate(found) if matrix.recipe == "w8a8" else found
+        found = levels.astype(jnp.float32)
+        # Whole numbers sum exactly in any order, so the batch's size cannot change a row's bits.
+        return (rotate(found) if matrix.recipe == "w8a8" else found) * matrix.scales[rows, None]
 
     def linear(
         self,
         x: jax.Array,
         matrix: Matrix,
         live_rows: jax.Array,
-        prologue: Prologue = None,
+        norm: RmsNorm | None = None,
         *,
+        bias: jax.Array | None = None,
+        gate: GatedActivation | None = None,
+        residual: jax.Array | None = None,
         float32: bool = False,
     ) -> jax.Array:
-        # The kernel always takes a gain and scales. Where it reads none, any array will do.
-        norm = prologue if isinstance(prologue, RmsNorm) else RmsNorm(x, 0)
-        call = jax.ffi.ffi_call(
-            _target(self.name, "linear"), jax.ShapeDtypeStruct((len(x), matrix.outputs), x.dtype)
-        )
-        return call(
-            x,
-            matrix.values,
-            x if matrix.scales is None else matrix.scales,
-            norm.gain,
-            live_rows,
-            prologue=np.int32(_PROLOGUE_CODES["norm" if norm is prologue else prologue]),
-            epsilon=np.float32(norm.epsilon),
+        result = jax.ShapeDtypeStruct((len(x), matrix.outputs // (2 if gate else 1)), x.dtype)
+        # The kernel always takes scales, a gain and a bias. Where it reads none, any array will do.
+        optional = (matrix.scales, norm.gain if norm else None, bias)
+        inputs = (x, matrix.values, *(x if each is None else each for each in optional), live_rows)
+        in_place = () if residual is None else (residual,)
+        return jax.ffi.ffi_call(
+            _target(self.name, "linear"),
+            result,
+            input_output_aliases={len(inputs): 0} if in_place else {},
+        )(
+            *inputs,
+            *in_place,
+            gate=np.int32(_GATE_CODES[gate.activation] if gate else 0),
+            epsilon=np.float32(norm.epsilon if norm else 0),
+            normed=norm is not None,
+            biased=bias is not None,
             rotated=matrix.recipe == "w8a8",
+            zero_padding=float32,  # These are logits, and the sampler reads every row of them.
         )
 
     def attend(

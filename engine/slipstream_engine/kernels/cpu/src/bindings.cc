@@ -1,7 +1,9 @@
 // The kernels as XLA custom calls. Shapes are those of ops.py, the only caller.
 //
 // A program is compiled for a padded number of rows, and told at run time how many are real.
-// The kernels compute those and write zeros to the rest, so padding costs next to nothing.
+// The kernels compute only those, so padding costs next to nothing.
+
+#include <sys/mman.h>
 
 #include "attention.h"
 #include "linear.h"
@@ -23,43 +25,48 @@ ThreadPool& Pool() {
   return *pool;
 }
 
-void ZeroPadding(F32& out, int64_t live_rows) {
-  float* data = out.typed_data();
-  std::fill(data + live_rows * out.dimensions()[1], data + out.element_count(), 0.0f);
-}
-
-ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, F32 gain, S32 live_rows,
-                     ffi::Result<F32> out, int32_t prologue, float epsilon, bool rotated) {
+// An operand that a call lacks is any other array, and a flag says so.
+ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, F32 gain, F32 bias,
+                     S32 live_rows, ffi::RemainingArgs residual /* aliased to the result */,
+                     ffi::Result<F32> out, int32_t gate, float epsilon, bool normed, bool biased,
+                     bool rotated, bool zero_padding) {
+  const ffi::DataType type = weights.element_type();
   LinearArgs args;
   args.x = x.typed_data();
   args.weights = weights.untyped_data();
-  args.scales = scales.untyped_data();
-  args.gain = gain.typed_data();
+  args.scales = type == ffi::S8 ? static_cast<const float*>(scales.untyped_data()) : nullptr;
+  args.steps = static_cast<const Bfloat16*>(scales.untyped_data());
+  args.gain = normed ? gain.typed_data() : nullptr;
+  args.bias = biased ? bias.typed_data() : nullptr;
   args.out = out->typed_data();
-  args.prologue = static_cast<Prologue>(prologue);
+  args.gate = static_cast<Gate>(gate);
+  args.residual = !residual.empty();
   args.epsilon = epsilon;
   args.rotated = rotated;
   args.rows = std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
-  args.inputs = x.dimensions()[1] / (IsGate(args.prologue) ? 2 : 1);
+  args.inputs = x.dimensions()[1];
   args.padded_inputs = weights.dimensions()[1] * weights.dimensions()[3];
   args.outputs = out->dimensions()[1];
-  if (weights.dimensions()[0] != CeilDiv(args.outputs, kBlockChannels) ||
+  const int64_t channels = args.outputs * (args.gate == Gate::kNone ? 1 : 2);
+  if (weights.dimensions()[0] != CeilDiv(channels, kBlockChannels) ||
       args.padded_inputs < args.inputs ||
       args.padded_inputs % (rotated ? kRotationBlock : kInputUnit) != 0) {
     return ffi::Error::InvalidArgument("the packed weights do not match the input and output");
   }
-  if (weights.element_type() == ffi::U8) {
+  if (type == ffi::U8) {
     Linear<Int4Dot>(args).Run(Pool());
   } else if (rotated) {
     Linear<RotatedDot>(args).Run(Pool());
-  } else if (weights.element_type() == ffi::S8) {
+  } else if (type == ffi::S8) {
     Linear<Int8Dot>(args).Run(Pool());
-  } else if (weights.element_type() == ffi::F32) {
+  } else if (type == ffi::F32) {
     Linear<FloatDot<float>>(args).Run(Pool());
   } else {
     Linear<FloatDot<Bfloat16>>(args).Run(Pool());
   }
-  ZeroPadding(*out, args.rows);
+  if (zero_padding) {
+    std::fill(args.out + args.rows * args.outputs, args.out + out->element_count(), 0.0f);
+  }
   return ffi::Error::Success();
 }
 
@@ -109,7 +116,20 @@ ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_start
   } else {
     Attention<Bfloat16>(args).Run(Pool());
   }
-  ZeroPadding(*out, args.span_starts[args.spans]);
+  return ffi::Error::Success();
+}
+
+// Writes nothing, so the system backs a page of the cache with memory only once it is used.
+ffi::Error RunAllocate(ffi::Result<ffi::AnyBuffer> cache) {
+#if defined(MADV_HUGEPAGE)
+  // In ordinary pages, each strip would cost a fault to write and a page walk to read.
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t start = reinterpret_cast<intptr_t>(cache->untyped_data());
+  const int64_t first = RoundUp(start, kHugePage), bytes = start + cache->size_bytes() - first;
+  if (bytes >= kHugePage) {
+    madvise(reinterpret_cast<void*>(first), bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
   return ffi::Error::Success();
 }
 
@@ -121,8 +141,9 @@ ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_start
 EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind()
                              .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<F32>()
-                             .Arg<S32>().Ret<F32>()
-                             .Attr<int32_t>("prologue").Attr<float>("epsilon").Attr<bool>("rotated")
+                             .Arg<F32>().Arg<S32>().RemainingArgs().Ret<F32>()
+                             .Attr<int32_t>("gate").Attr<float>("epsilon").Attr<bool>("normed")
+                             .Attr<bool>("biased").Attr<bool>("rotated").Attr<bool>("zero_padding")
                              .To(RunLinear).release();
   return handler->Call(frame);
 }
@@ -137,12 +158,8 @@ EXPORT XLA_FFI_Error* slipstream_attention(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-// Writes nothing, so the system backs a page of the cache with memory only once it is used.
 EXPORT XLA_FFI_Error* slipstream_allocate(XLA_FFI_CallFrame* frame) {
-  static auto* handler = ffi::Ffi::Bind()
-                             .Ret<ffi::AnyBuffer>()
-                             .To([](ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); })
-                             .release();
+  static auto* handler = ffi::Ffi::Bind().Ret<ffi::AnyBuffer>().To(RunAllocate).release();
   return handler->Call(frame);
 }
 

@@ -7,7 +7,8 @@
 //   kGroup       how many activations share a scale
 //   kDepth       how many consecutive inputs one lane multiplies at once
 //   kOffset      what was added to each stored weight
-//   kTileRows    how many rows of sums fit the registers, two vectors wide
+//   kTileRows    how many rows of sums fit the registers
+//   kTileBlocks  how many blocks wide a tile is
 //   kNibbles     whether a stored byte holds two weights, with scales for each group
 #pragma once
 
@@ -24,9 +25,11 @@ struct Bundles {
   int16_t multipliers[2];
 };
 
+INLINE Ints Broadcast(const void* four_bytes) { return Read<int32_t>(four_bytes) + Ints{}; }
+
 struct BaseDot {
   static constexpr bool kNibbles = false;
-  static constexpr int kSteps = 1;
+  static constexpr int kSteps = 1, kTileBlocks = 1;
 
   // A group's sums, before and after its multiply-adds. The correction cancels kOffset.
   static INLINE int32_t Start(int32_t correction) { return correction; }
@@ -67,7 +70,21 @@ struct FloatDot : BaseDot {
 
 #if defined(VARIANT_VNNI)
 
-// vpdpbusd multiplies unsigned bytes by signed ones, so the weights are stored with 128 added.
+// Adds to each lane the products of its four unsigned bytes and its four signed ones.
+INLINE Ints AddByteProducts(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
+#if defined(__AVX512VNNI__)
+  // Spelled out, since from the intrinsic GCC copies the sums in each turn of a loop.
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+#else
+  // This checks the variant on a processor that lacks the instruction.
+  UNROLL for (int shift : {0, 8, 16, 24}) {
+    sums += (unsigned_bytes >> shift & 0xff) * (signed_bytes << (24 - shift) >> 24);
+  }
+#endif
+  return sums;
+}
+
+// One operand must be unsigned, so the weights are stored with 128 added.
 // Groups of 32 would be a little faster, but bring SmolLM2-360M to its KL bound of 0.008.
 struct Int8Dot : BaseDot {
   using Stored = int8_t;
@@ -80,20 +97,14 @@ struct Int8Dot : BaseDot {
     return Read<Ints>(from + half * sizeof(Ints));
   }
   static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {
-#if defined(__AVX512VNNI__)
-    const __m512i four = _mm512_set1_epi32(Read<int32_t>(x));
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, four);
-#else
-    // The instruction spelled out, to check this variant on a processor that lacks it.
-    UNROLL for (int i = 0; i < kDepth; ++i) sums += (weights >> 8 * i & 0xff) * int32_t{x[i]};
-    return sums;
-#endif
+    return AddByteProducts(sums, weights, Broadcast(x));
   }
 };
 
-// After the rotation one scale serves a whole row, or as much of it as a lane can sum.
+// After the rotation one scale serves a whole row, or as much of it as a lane can sum. So the
+// float totals need no registers, and a tile is twice as wide.
 struct RotatedDot : Int8Dot {
-  static constexpr int kGroup = 32768;
+  static constexpr int kGroup = 32768, kTileBlocks = 2;
   static_assert(int64_t{kLevels} * (255 + kOffset) * kGroup <= INT32_MAX);
 };
 
@@ -120,8 +131,6 @@ VECTOR_OPERATION(BytePairProducts, "vpmaddubsw")  // Unsigned by signed, into 16
 VECTOR_OPERATION(ShortPairProducts, "vpmaddwd")   // Into 32 bits.
 VECTOR_OPERATION(AddShorts, "vpaddw")
 #undef VECTOR_OPERATION
-
-INLINE Ints Broadcast(const void* four_bytes) { return Read<int32_t>(four_bytes) + Ints{}; }
 
 // Without VNNI, products of bytes are summed in 16 bits, which two of them can overflow. So a
 // bundle's levels are scaled until the positive ones add up to at most 128, and the negative ones

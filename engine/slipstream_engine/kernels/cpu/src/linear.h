@@ -1,167 +1,124 @@
-// The matmul: out = prologue(x) @ (weights * scales).T
+// The matmul: out = gate(norm(x) @ (weights * scales).T + bias), or out += the same.
 //
 // No row's result depends on another row, so a request gets the same bits alone and in a batch.
 #pragma once
 
-#include "dot.h"
-#include "rows.h"
+#include "epilogue.h"
 #include "thread_pool.h"
+#include "tile.h"
 
 namespace slipstream {
 
 constexpr int kInputUnit = 32;  // The packed input width is a multiple of this.
 
-struct LinearArgs : Input {
-  const void* weights;  // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
-  const void* scales;   // int8: [outputs] in float32. int4: [blocks, groups, kBlockChannels]
-  float* out;           // [rows, outputs]
-  int64_t outputs;
+struct LinearArgs : Input, Output {
+  const void* weights;    // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
+  const Bfloat16* steps;  // [blocks, groups, kBlockChannels], for int4
 };
 
 template <typename Dot>
 class Linear {
   using Stored = typename Dot::Stored;
-  using Activation = typename Dot::Activation;
-  using Sums = typename Dot::Sums;
+  using Rows = PreparedRows<Dot>;
 
  public:
   explicit Linear(const LinearArgs& args)
       : a_(args),
-        width_(args.padded_inputs / kInputsPerActivation),
-        groups_(CeilDiv(args.padded_inputs, Dot::kGroup)) {
-    thread_local Scratch<Activation> prepared;
-    thread_local Scratch<Group> groups;
-    prepared_ = prepared.Get(a_.rows * width_);
-    group_ = groups.Get(a_.rows * groups_);
-  }
+        rows_(args),
+        passes_(args.padded_inputs / Rows::kPassInputs),
+        task_outputs_(kBlockChannels * (a_.gate == Gate::kNone ? Dot::kTileBlocks : 1)) {}
 
   void Run(ThreadPool& pool) const {
     if (a_.rows == 0) return;
-    pool.For(a_.rows, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) Prepare(row);
-    });
+    const Schedule own = MakeSchedule(), upcoming = PredictNext(own);
+    const auto prepare = [&](const Claim& claim) {
+      for (int64_t row = claim.begin; row < claim.end; ++row) rows_.Prepare(a_, row);
+    };
+    pool.For(a_.rows, prepare, own);
     // Rows go in panels that stay in the second-level cache while all the weights pass by.
-    const int64_t panels = CeilDiv(a_.rows * width_ * sizeof(Activation), kPanelBytes);
+    const int64_t panels = CeilDiv(a_.rows * rows_.row_bytes(), kPanelBytes);
     const int64_t panel_rows = RoundUp(CeilDiv(a_.rows, panels), Dot::kTileRows);
-    const int64_t blocks = CeilDiv(a_.outputs, kBlockChannels);
-    pool.For(CeilDiv(a_.rows, panel_rows) * blocks, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t first = task / blocks * panel_rows;
-        MultiplyBlock(first, std::min(a_.rows, first + panel_rows), task % blocks);
+    const auto multiply = [&](const Claim& claim) {
+      for (int64_t task = claim.begin; task < claim.end; ++task) {
+        const int64_t row = task / own.tasks * panel_rows;
+        const Fetch next = task + 1 < claim.horizon || !upcoming.start
+                               ? own.FetchOf((task + 1) % own.tasks)
+                               : upcoming.FetchOf(upcoming.FirstTask(claim.thread, pool.threads()));
+        RunTask(row, std::min(a_.rows, row + panel_rows), task % own.tasks * task_outputs_, next);
       }
-    });
+    };
+    pool.For(CeilDiv(a_.rows, panel_rows) * own.tasks, multiply, upcoming);
   }
 
  private:
   static constexpr int64_t kPanelBytes = 256 << 10;
   static constexpr int kPrefetchBytes = 2048;
-  // A pass is one multiply-add for each row and each half of a block.
-  static constexpr int kPassInputs = Dot::kDepth * Dot::kSteps;
-  static constexpr int kPassStored = kBlockChannels * kPassInputs / (Dot::kNibbles ? 2 : 1);
-  static constexpr int kPassBytes = kPassStored * sizeof(Stored);
-  static constexpr int kPassesPerLine = std::max(1, 64 / kPassBytes);
-  static constexpr int kInputsPerActivation = std::is_class_v<Activation> ? kPassInputs : 1;
-  static constexpr int kGroupWidth = Dot::kGroup / kInputsPerActivation;
+  static constexpr int kMostFetchingTiles = 8;  // A longer period would mislead branch prediction.
 
-  void Prepare(int64_t row) const {
-    thread_local Scratch<float> scratch;
-    float* values = scratch.Get(a_.padded_inputs);
-    Transform(a_, row, values);
-    for (int64_t g = 0; g < groups_; ++g) {
-      const int64_t count = std::min<int64_t>(Dot::kGroup, a_.padded_inputs - g * Dot::kGroup);
-      group_[row * groups_ + g] = StoreGroup<Dot>(values + g * Dot::kGroup, count,
-                                                  prepared_ + row * width_ + g * kGroupWidth);
+  Schedule MakeSchedule() const {
+    const char* start = static_cast<const char*>(a_.weights);
+    const int64_t tasks = CeilDiv(a_.outputs, task_outputs_), block = passes_ * Rows::kPassBytes;
+    if (a_.gate != Gate::kNone) {
+      return {start, tasks, block, block, a_.outputs / kBlockChannels * block};
     }
+    const int64_t half = Dot::kTileBlocks * block / 2;
+    return {start, tasks, 2 * half, half, half};
   }
 
-  void MultiplyBlock(int64_t row, int64_t end, int64_t block) const {
-    const int64_t block_stored = a_.padded_inputs / kPassInputs * kPassStored;
-    const Stored* weights = static_cast<const Stored*>(a_.weights) + block * block_stored;
-    // The first tile would wait for memory and the rest leave it idle, so each tile fetches its
-    // share of the next block.
-    int64_t tiles = CeilDiv(end - row, Dot::kTileRows);
-    const int64_t lead = tiles > 1 ? block_stored * sizeof(Stored) : kPrefetchBytes;
-    const char* wanted_soon = reinterpret_cast<const char*>(weights) + lead;
-    const int64_t pace = CeilDiv(kPassBytes, tiles);
-    // Even tiles: 7 rows run as 4 + 3, since a tile of one row is mostly overhead.
-    for (; tiles > 0; --tiles) {
-      const int height = CeilDiv(end - row, tiles);
-      WithConstant<Dot::kTileRows>(height, [&](auto rows) {
-        MultiplyTile<rows>(row, block, weights, wanted_soon, pace);
-      });
+  const Stored* WeightsOf(int64_t block) const {
+    return static_cast<const Stored*>(a_.weights) + block * passes_ * Rows::kPassStored;
+  }
+
+  // Computes task_outputs_ outputs from `first` on, for the rows from `row` to `end`. The first of
+  // several tiles would wait for memory and the rest leave it idle, so they share the fetching of
+  // the `next` task's weights.
+  void RunTask(int64_t row, int64_t end, int64_t first, Fetch next) const {
+    const int count = std::min(task_outputs_, a_.outputs - first);
+    int64_t blocks[3] = {first / kBlockChannels};
+    int used = 1;
+    // A gate's second half starts inside a block, unless the outputs fill whole blocks.
+    const int64_t second = first + (a_.gate == Gate::kNone ? 0 : a_.outputs);
+    if (second != first) blocks[used++] = second / kBlockChannels;
+    const int64_t last = (second + count - 1) / kBlockChannels;
+    if (last != blocks[used - 1]) blocks[used++] = last;
+
+    PrefetchScales(a_, first, count);
+    const int64_t tiles = CeilDiv(end - row, Dot::kTileRows);
+    const int64_t pace = CeilDiv(Rows::kPassBytes, tiles);
+    alignas(64) float totals[Dot::kTileRows * kTotalsWidth];
+    for (int64_t left = tiles; left > 0; --left) {
+      // Even tiles: 7 rows run as 4 + 3, since a tile of one row is mostly overhead.
+      const int height = CeilDiv(end - row, left);
+      PrefetchOutput(a_, row, height, first, count);
+      for (int i = 0; i < used; i += Dot::kTileBlocks) {
+        const Stored* weights = WeightsOf(blocks[i]);
+        float* out = totals + i * kBlockChannels;
+        WithConstant<Dot::kTileRows>(height, [&](auto rows) {
+          if constexpr (Dot::kTileBlocks == 2) {
+            // A block without a partner is multiplied twice.
+            const int64_t apart = WeightsOf(blocks[std::min(i + 1, used - 1)]) - weights;
+            const int fetching = std::min<int64_t>(tiles, kMostFetchingTiles);
+            const int period = i == 0 && left <= fetching ? fetching : 0;
+            rows_.template MultiplyPair<rows>(row, weights, apart, next, period, out);
+          } else {
+            const char* wanted = tiles == 1
+                                     ? reinterpret_cast<const char*>(weights) + kPrefetchBytes
+                                     : next.next + i * next.twin + (tiles - left) * passes_ * pace;
+            const int64_t groups = Dot::kNibbles ? a_.padded_inputs / Dot::kGroup : 0;
+            const Bfloat16* steps = a_.steps + blocks[i] * groups * kBlockChannels;
+            rows_.template Multiply<rows>(row, weights, steps, wanted, pace, out);
+          }
+        });
+      }
+      WriteOutput(a_, row, height, first, count, totals);
       row += height;
-      wanted_soon += a_.padded_inputs / kPassInputs * pace;
-    }
-  }
-
-  // `wanted_soon` moves on by `pace` bytes with each pass.
-  template <int kRows>
-  __attribute__((noinline)) void MultiplyTile(int64_t row, int64_t block, const Stored* weights,
-                                              const char* wanted_soon, int64_t pace) const {
-    const int64_t width = width_;
-    const Activation* x = prepared_ + row * width;
-    Floats totals[kRows][2] = {};
-    for (int64_t g = 0; g < groups_; ++g) {
-      const Group* group = group_ + row * groups_ + g;
-      Sums sums[kRows][2] = {};
-      if constexpr (Dot::kOffset != 0) {
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          for (Sums& sum : sums[r]) sum += Dot::Start(group[r * groups_].correction);
-        }
-      }
-      const Activation* end = x + std::min<int64_t>(kGroupWidth, width - g * kGroupWidth);
-      while (x < end) {
-        UNROLL for (int ahead = 0; ahead < kPassBytes; ahead += 64) {
-          __builtin_prefetch(wanted_soon + ahead);
-        }
-        wanted_soon += pace * kPassesPerLine;
-        for (int pass = 0; pass < kPassesPerLine; ++pass) {
-          const auto low = Dot::LoadWeights(weights, 0);
-          const auto high = Dot::LoadWeights(weights, 1);
-          UNROLL for (int r = 0; r < kRows; ++r) {
-            sums[r][0] = Dot::MultiplyAdd(sums[r][0], low, x + r * width);
-            sums[r][1] = Dot::MultiplyAdd(sums[r][1], high, x + r * width);
-          }
-          weights += kPassStored;
-          x += kPassInputs / kInputsPerActivation;
-        }
-      }
-      UNROLL for (int v = 0; v < 2; ++v) {
-        Floats steps = Splat(1);
-        if constexpr (Dot::kNibbles) {
-          const auto* scales = static_cast<const Bfloat16*>(a_.scales);
-          steps = Load(scales + (block * groups_ + g) * kBlockChannels + v * kLanes);
-        }
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          const float scale = Dot::kLevels != 0 ? group[r * groups_].scale : 1;
-          totals[r][v] += Dot::Finish(sums[r][v]) * (steps * scale);
-        }
-      }
-    }
-    const int64_t channel = block * kBlockChannels;
-    const int64_t channels = std::min<int64_t>(kBlockChannels, a_.outputs - channel);
-    constexpr bool kScaled = std::is_same_v<Stored, int8_t>;
-    const auto* scales = static_cast<const float*>(a_.scales);
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      float* out = a_.out + (row + r) * a_.outputs + channel;
-      for (int v = 0; v < 2; ++v) {
-        const int first = v * kLanes;
-        const Floats total = totals[r][v];
-        if (first + kLanes <= channels) {
-          Store(out + first, kScaled ? total * Load(scales + channel + first) : total);
-        } else {
-          for (int c = first; c < channels; ++c) {
-            out[c] = total[c - first] * (kScaled ? scales[channel + c] : 1);
-          }
-        }
-      }
     }
   }
 
   const LinearArgs a_;
-  const int64_t width_, groups_;  // The size of a prepared row.
-  Activation* prepared_;          // [rows, width]
-  Group* group_;                  // [rows, groups]
+  const Rows rows_;
+  const int64_t passes_;  // For each block.
+  const int64_t task_outputs_;
 };
 
 }  // namespace slipstream

@@ -1,4 +1,4 @@
-// Prepares a matmul's input, a row at a time: the prologue, the rotation, and then the rounding.
+// Prepares a matmul's input, a row at a time: the norm, the rotation, and then the rounding.
 #pragma once
 
 #include <cmath>
@@ -9,15 +9,10 @@ namespace slipstream {
 
 constexpr int kRotationBlock = 64;  // As in quantization.py.
 
-enum class Prologue { kNone, kRmsNorm, kSiluGate, kGeluGate };
-
-constexpr bool IsGate(Prologue prologue) { return prologue >= Prologue::kSiluGate; }
-
 struct Input {
-  const float* x;     // [rows, inputs], or [rows, 2 * inputs] for a gate
-  const float* gain;  // [inputs], for kRmsNorm
+  const float* x;     // [rows, inputs]
+  const float* gain;  // [inputs] for an RMS norm, or null
   int64_t rows, inputs, padded_inputs;
-  Prologue prologue;
   float epsilon;
   bool rotated;  // The weights were rotated, so the input must be too.
 };
@@ -28,53 +23,53 @@ struct Group {
   int32_t correction;  // Cancels Dot::kOffset.
 };
 
-// The fast Walsh-Hadamard transform of each block: first within vectors, then between them.
-inline void Rotate(float* values, int64_t count) {
+// The fast Walsh-Hadamard transform of a block, unscaled: first within vectors, then between them.
+INLINE void Rotate(float* block) {
   constexpr int kVectors = kRotationBlock / kLanes;
-  for (float* block = values; block < values + count; block += kRotationBlock) {
-    Floats v[kVectors];
-    UNROLL for (int i = 0; i < kVectors; ++i) {
-      v[i] = Load(block + i * kLanes) / std::sqrt(float{kRotationBlock});
-      UNROLL for (int stride : {1, 2, 4, 8}) {
-        if (stride >= kLanes) continue;
-        const Floats signs = Select((LaneIndex() & stride) != 0, Splat(-1), Splat(1));
-        v[i] = Partners(v[i], stride) + signs * v[i];
-      }
-    }
+  Floats v[kVectors];
+  UNROLL for (int i = 0; i < kVectors; ++i) {
+    v[i] = Load(block + i * kLanes);
     UNROLL for (int stride : {1, 2, 4, 8}) {
-      UNROLL for (int i = 0; i + stride < kVectors; ++i) {
-        if (i & stride) continue;
-        const Floats sum = v[i] + v[i + stride];
-        v[i + stride] = v[i] - v[i + stride];
-        v[i] = sum;
-      }
+      if (stride >= kLanes) continue;
+      const Floats signs = Select((LaneIndex() & stride) != 0, Splat(-1), Splat(1));
+      v[i] = Partners(v[i], stride) + signs * v[i];
     }
-    UNROLL for (int i = 0; i < kVectors; ++i) Store(block + i * kLanes, v[i]);
   }
+  UNROLL for (int stride : {1, 2, 4, 8}) {
+    UNROLL for (int i = 0; i + stride < kVectors; ++i) {
+      if (i & stride) continue;
+      const Floats sum = v[i] + v[i + stride];
+      v[i + stride] = v[i] - v[i + stride];
+      v[i] = sum;
+    }
+  }
+  UNROLL for (int i = 0; i < kVectors; ++i) Store(block + i * kLanes, v[i]);
 }
 
 // Writes a row as the weights expect it to values[padded_inputs], with zeros as padding.
-inline void Transform(const Input& in, int64_t row, float* __restrict values) {
+NOINLINE inline void Transform(const Input& in, int64_t row, float* __restrict values) {
   const int64_t n = in.inputs;
-  const float* x = in.x + row * n * (IsGate(in.prologue) ? 2 : 1);
-  std::copy(x, x + n, values);
-  std::fill(values + n, values + in.padded_inputs, 0.0f);
-  if (in.prologue == Prologue::kRmsNorm) {
+  const float *x = in.x + row * n, *gain = in.gain;
+  const auto at = [n](const float* array, int64_t i) {
+    return i + kLanes <= n ? Load(array + i) : LoadFirst(array + i, n - i);
+  };
+  float factor = in.rotated ? 1 / std::sqrt(float{kRotationBlock}) : 1;
+  if (gain) {
     Floats squares{};
-    for (int64_t i = 0; i < n; i += kLanes) squares += Load(values + i) * Load(values + i);
-    const float inverse_rms = 1 / std::sqrt(SumOf(squares) / n + in.epsilon);
-    for (int64_t i = 0; i < n; ++i) values[i] = values[i] * inverse_rms * in.gain[i];
-  } else if (IsGate(in.prologue)) {
-    const bool gelu = in.prologue == Prologue::kGeluGate;
-    for (int64_t i = 0; i < n; i += kLanes) {
-      const Floats gate = Load(values + i);
-      // GELU's (1 + tanh(y)) / 2 is the logistic function of 2y.
-      const Floats odds = gelu ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
-      Store(values + i, gate / (1.0f + Exp(-odds)));
-    }
-    for (int64_t i = 0; i < n; ++i) values[i] *= x[n + i];
+    for (int64_t i = 0; i < n; i += kLanes) squares += at(x, i) * at(x, i);
+    factor /= std::sqrt(SumOf(squares) / n + in.epsilon);
   }
-  if (in.rotated) Rotate(values, in.padded_inputs);
+  for (int64_t i = 0; i < n; i += kLanes) {
+    Store(values + i, gain ? at(x, i) * factor * at(gain, i) : at(x, i) * factor);
+  }
+  std::fill(values + n, values + in.padded_inputs, 0.0f);
+  for (int64_t i = 0; in.rotated && i < in.padded_inputs; i += kRotationBlock) {
+    // The arithmetic hides the wait for the next row.
+    UNROLL for (int line = 0; line < kRotationBlock; line += kLineFloats) {
+      __builtin_prefetch(x + n + i + line);
+    }
+    Rotate(values + i);
+  }
 }
 
 // Each form of StoreGroup stores values[count] as one group. A NaN or an infinity reaches the
@@ -91,14 +86,14 @@ INLINE Group StoreGroup(const float* values, int64_t count, int8_t* out) {
   Ints largest{};
   for (int64_t i = 0; i < count; i += kLanes) largest = LargerMagnitudes(largest, Load(values + i));
   const float peak = PeakOf(largest), factor = peak > 1e-30f ? Dot::kLevels / peak : 0;
-  Floats total{};
+  Ints total{};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats levels = std::isfinite(peak) ? Round(Load(values + i) * factor) : Floats{};
+    const Ints levels = std::isfinite(peak) ? RoundToInts(Load(values + i) * factor) : Ints{};
     const Bytes bytes = ToBytes(levels);
     std::memcpy(out + i, &bytes, sizeof bytes);
     total += levels;
   }
-  return {peak / Dot::kLevels, -Dot::kOffset * static_cast<int32_t>(SumOf(total))};
+  return {peak / Dot::kLevels, -Dot::kOffset * SumOf(total)};
 }
 
 template <typename Dot>
@@ -130,7 +125,7 @@ INLINE Group StoreGroup(const float* values, int64_t count, Bundles* out) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats multiplier = Max(Round(Load(loads + i) * factor + 0.5f), Splat(1));
     const Floats level = Round(Load(values + i) * (factor * Dot::kLevels) / multiplier);
-    const Bytes bytes = ToBytes(level);
+    const Bytes bytes = ToBytes(__builtin_convertvector(level, Ints));
     const Ints whole = __builtin_convertvector(multiplier, Ints);
     const Ints both = whole | Partners(whole, 2) << 16;
     std::memcpy(levels + i, &bytes, sizeof bytes);

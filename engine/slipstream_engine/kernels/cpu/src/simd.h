@@ -13,7 +13,9 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace slipstream {
 
@@ -31,6 +33,8 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 using Bfloat16 = uint16_t;
 
+constexpr int kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);  // Of the caches.
+
 constexpr int64_t CeilDiv(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
 constexpr int64_t RoundUp(int64_t n, int64_t unit) { return CeilDiv(n, unit) * unit; }
 
@@ -45,6 +49,28 @@ INLINE T Read(const void* from) {
 INLINE Floats Splat(float x) { return x - Floats{}; }
 INLINE Floats Load(const float* from) { return Read<Floats>(from); }
 INLINE void Store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+// The first `lanes` lanes only, for the end of an array. The others load as zeros.
+INLINE Floats LoadFirst(const float* from, int lanes) {
+#if defined(__AVX512F__)
+  return (Floats)_mm512_maskz_loadu_ps((1 << lanes) - 1, from);
+#else
+  if (lanes == kLanes) return Load(from);
+  float part[kLanes] = {};
+  std::memcpy(part, from, lanes * sizeof(float));
+  return Load(part);
+#endif
+}
+INLINE void StoreFirst(float* to, Floats v, int lanes) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1 << lanes) - 1, (__m512)v);
+#else
+  if (lanes == kLanes) return Store(to, v);
+  float part[kLanes];
+  Store(part, v);
+  std::memcpy(to, part, lanes * sizeof(float));
+#endif
+}
 
 INLINE Floats Load(const Bfloat16* from) {
   // GCC widens a generic vector in two halves, which costs three instructions for one.
@@ -68,10 +94,12 @@ INLINE Floats Load(const int8_t* from) {
 #endif
 }
 
-INLINE void Narrow(float x, float* to) { *to = x; }
-INLINE void Narrow(float x, Bfloat16* to) {
-  const uint32_t bits = Read<uint32_t>(&x);
-  *to = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
+INLINE void Store(Bfloat16* to, Floats v) {
+  typedef uint32_t Words __attribute__((vector_size(sizeof v)));
+  const Words bits = (Words)v;
+  const Words nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties go to even.
+  const Halves halves = __builtin_convertvector(v != v ? 0x7fc0 + Words{} : nearest, Halves);
+  std::memcpy(to, &halves, sizeof halves);
 }
 
 INLINE Floats Select(Ints mask, Floats yes, Floats no) {
@@ -115,6 +143,16 @@ INLINE auto MaxOf(Vector v) {
   return Reduce(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+INLINE bool AnyAbove(Floats v, float limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask((__m512)v, (__m512)Splat(limit), _CMP_GT_OQ);
+#elif defined(VARIANT_AVX2)
+  return _mm256_movemask_ps((__m256)(v > limit));
+#else
+  return SumOf(v > limit);
+#endif
+}
+
 // As integers, magnitudes keep their order and NaN is the largest.
 INLINE Ints LargerMagnitudes(Ints so_far, Floats v) {
   const Ints magnitudes = (Ints)Abs(v);
@@ -126,9 +164,10 @@ INLINE float PeakOf(Ints magnitudes) {
 }
 
 // Whole numbers from -128 to 127, as bytes.
-INLINE Bytes ToBytes(Floats levels) {
-  const Ints whole = __builtin_convertvector(levels, Ints);
-#if defined(VARIANT_AVX2)
+INLINE Bytes ToBytes(Ints whole) {
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_cvtepi32_epi8((__m512i)whole);
+#elif defined(VARIANT_AVX2)
   const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)whole),
                                          _mm256_extracti128_si256((__m256i)whole, 1));
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves));
@@ -140,22 +179,39 @@ INLINE Bytes ToBytes(Floats levels) {
 // Adding 1.5 * 2^23 pushes the fraction out of a float. Holds below 2^22 in magnitude.
 INLINE Floats Round(Floats x) { return (x + 12582912.0f) - 12582912.0f; }
 
-// e^x to about 2e-7 relative: a power of two times a Taylor series on what is left.
-// Arguments below -87 give exactly zero, and NaN stays NaN.
-INLINE Floats Exp(Floats x) {
-  const Ints underflows = x < -87.0f;
-  x = x > 88.0f ? Splat(88.0f) : x;
-  const Floats power = Round(x * 1.44269504f);
-  const Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2, in two parts.
-  Floats series = Splat(1.0f / 720);
-  UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * rest + term;
-  }
-  const Floats two_to_power = (Floats)((__builtin_convertvector(power, Ints) + 127) << 23);
-  return Select(underflows, Floats{}, series * two_to_power);
+INLINE Ints RoundToInts(Floats x) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtps_epi32((__m512)x);
+#else
+  return __builtin_convertvector(Round(x), Ints);
+#endif
 }
 
-INLINE Floats Tanh(Floats x) { return 1.0f - 2.0f / (Exp(2.0f * x) + 1.0f); }
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x to about 2e-7 relative: a power of two times a polynomial in the fraction that is left.
+// Minus infinity gives exactly zero, and NaN stays NaN.
+INLINE Floats Exp2(Floats x) {
+#if defined(__AVX512F__)
+  const Floats rest = (Floats)_mm512_reduce_ps((__m512)x, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC);
+#else
+  const Ints underflows = x < -126.0f;
+  x = x > 127.0f ? Splat(127.0f) : x;
+  const Floats power = Round(x - 0.5f), rest = x - power;
+#endif
+  Floats series = Splat(0.00186718286f);
+  UNROLL for (float term : {0.00901668762f, 0.0558004471f, 0.240164153f, 0.693151363f, 1.0f}) {
+    series = series * rest + term;
+  }
+#if defined(__AVX512F__)
+  return (Floats)_mm512_scalef_ps((__m512)series, (__m512)x);
+#else
+  const Floats two_to_power = (Floats)((__builtin_convertvector(power, Ints) + 127) << 23);
+  return Select(underflows, Floats{}, series * two_to_power);
+#endif
+}
+
+INLINE Floats Tanh(Floats x) { return 1.0f - 2.0f / (Exp2(2 * kLog2E * x) + 1.0f); }
 
 // Calls body(std::integral_constant<int, n>) for a run-time n in [1, kMax], so that a tile's
 // height is a constant and its sums stay in registers.

@@ -1,0 +1,153 @@
+// The matmul's inner loops: a few prepared rows times a block or two of weights, in registers.
+#pragma once
+
+#include "dot.h"
+#include "lookahead.h"
+#include "rows.h"
+
+namespace slipstream {
+
+// A row of totals has room for two tiles' blocks, since a gate's second half can straddle two.
+constexpr int kTotalsWidth = 4 * kBlockChannels;
+
+// A matmul's input in the form that `Dot` multiplies.
+template <typename Dot>
+class PreparedRows {
+  using Stored = typename Dot::Stored;
+  using Activation = typename Dot::Activation;
+  using Sums = typename Dot::Sums;
+
+ public:
+  // A pass is one multiply-add for each row and each half of a block.
+  static constexpr int kPassInputs = Dot::kDepth * Dot::kSteps;
+  static constexpr int kPassStored = kBlockChannels * kPassInputs / (Dot::kNibbles ? 2 : 1);
+  static constexpr int kPassBytes = kPassStored * sizeof(Stored);
+
+  explicit PreparedRows(const Input& in)
+      : width_(in.padded_inputs / kInputsPerActivation),
+        groups_(CeilDiv(in.padded_inputs, Dot::kGroup)) {
+    thread_local Scratch<Activation> activations;
+    thread_local Scratch<Group> groups;
+    activations_ = activations.Get(in.rows * width_);
+    group_ = groups.Get(in.rows * groups_);
+  }
+
+  int64_t row_bytes() const { return width_ * sizeof(Activation); }
+
+  void Prepare(const Input& in, int64_t row) const {
+    thread_local Scratch<float> scratch;
+    float* values = scratch.Get(in.padded_inputs);
+    Transform(in, row, values);
+    for (int64_t g = 0; g < groups_; ++g) {
+      const int64_t count = std::min<int64_t>(Dot::kGroup, in.padded_inputs - g * Dot::kGroup);
+      group_[row * groups_ + g] = StoreGroup<Dot>(values + g * Dot::kGroup, count, GroupAt(row, g));
+    }
+  }
+
+  // Writes out[kRows, kTotalsWidth] for one block. The steps are the block's scales, for int4.
+  // The prefetches start at `wanted`, and move on by `pace` bytes with each pass.
+  template <int kRows>
+  NOINLINE void Multiply(int64_t row, const Stored* weights, const Bfloat16* steps,
+                         const char* wanted, int64_t pace, float* out) const {
+    const int64_t width = width_;
+    const Activation* x = GroupAt(row, 0);
+    Floats totals[kRows][2] = {};
+    for (int64_t g = 0; g < groups_; ++g) {
+      const Group* group = group_ + row * groups_ + g;
+      Sums sums[kRows][2] = {};
+      if constexpr (Dot::kOffset != 0) {
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          for (Sums& sum : sums[r]) sum += Dot::Start(group[r * groups_].correction);
+        }
+      }
+      const Activation* end = x + std::min<int64_t>(kGroupWidth, width - g * kGroupWidth);
+      while (x < end) {
+        UNROLL for (int ahead = 0; ahead < kPassBytes; ahead += kLineBytes) {
+          __builtin_prefetch(wanted + ahead);
+        }
+        wanted += pace * kPassesPerLine;
+        for (int pass = 0; pass < kPassesPerLine; ++pass) {
+          const auto low = Dot::LoadWeights(weights, 0);
+          const auto high = Dot::LoadWeights(weights, 1);
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            sums[r][0] = Dot::MultiplyAdd(sums[r][0], low, x + r * width);
+            sums[r][1] = Dot::MultiplyAdd(sums[r][1], high, x + r * width);
+          }
+          weights += kPassStored;
+          x += kPassInputs / kInputsPerActivation;
+        }
+      }
+      UNROLL for (int v = 0; v < 2; ++v) {
+        Floats step = Splat(1);
+        if constexpr (Dot::kNibbles) step = Load(steps + g * kBlockChannels + v * kLanes);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const float scale = Dot::kLevels != 0 ? group[r * groups_].scale : 1;
+          totals[r][v] += Dot::Finish(sums[r][v]) * (step * scale);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < 2; ++v) Store(out + r * kTotalsWidth + v * kLanes, totals[r][v]);
+    }
+  }
+
+  // The same for two blocks, which lie `apart`. A period of one fetches as many bytes as it
+  // reads, a period of two half as many, and zero none.
+  template <int kRows>
+  NOINLINE void MultiplyPair(int64_t row, const Stored* weights, int64_t apart, Fetch& wanted,
+                             int period, float* out) const {
+    constexpr int kPasses = kStreams * kLineBytes / (2 * kPassBytes);  // They read one round.
+    const int64_t width = width_;
+    const Activation* x = GroupAt(row, 0);
+    int64_t wait = period;
+    for (int64_t g = 0; g < groups_; ++g) {
+      const Group* group = group_ + row * groups_ + g;
+      Sums sums[kRows][4];
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLL for (Sums& sum : sums[r]) sum = group[r * groups_].correction + Sums{};
+      }
+      const Activation* end = x + std::min<int64_t>(kGroupWidth, width - g * kGroupWidth);
+      do {
+        if (--wait == 0) {
+          wanted.Round();
+          wait = period;
+        }
+        UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+          typename Dot::Weights columns[4];
+          UNROLL for (int v = 0; v < 4; ++v) {
+            columns[v] = Dot::LoadWeights(weights + v / 2 * apart, v % 2);
+          }
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            UNROLL for (int v = 0; v < 4; ++v) {
+              sums[r][v] = Dot::MultiplyAdd(sums[r][v], columns[v], x + r * width);
+            }
+          }
+          weights += kPassStored;
+          x += kPassInputs;
+        }
+      } while (x < end);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const float scale = group[r * groups_].scale;
+        UNROLL for (int v = 0; v < 4; ++v) {
+          float* total = out + r * kTotalsWidth + v * kLanes;
+          Store(total, (g ? Load(total) : Floats{}) + Dot::Finish(sums[r][v]) * scale);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPassesPerLine = std::max(1, kLineBytes / kPassBytes);
+  static constexpr int kInputsPerActivation = std::is_class_v<Activation> ? kPassInputs : 1;
+  static constexpr int kGroupWidth = Dot::kGroup / kInputsPerActivation;
+
+  Activation* GroupAt(int64_t row, int64_t g) const {
+    return activations_ + row * width_ + g * kGroupWidth;
+  }
+
+  const int64_t width_, groups_;  // The size of a row.
+  Activation* activations_;       // [rows, width]
+  Group* group_;                  // [rows, groups]
+};
+
+}  // namespace slipstream

@@ -87,6 +87,11 @@ def _check(flags: dict[str, Any], vm_type: str, *, new_vm: bool) -> tuple[list[s
         return checked, [f"the model and whether it fits, since {reason}", *unchecked]
 
     try:
+        _check_draft(checkpoint, options, new_vm=new_vm)
+    except _Unknown as reason:
+        unchecked.append(f"the draft model and whether it fits, since {reason}")
+        options = dataclasses.replace(options, speculative_config=None)
+    try:
         checked.append(_check_chips(checkpoint, options, vm_type))
     except _Unknown as reason:
         unchecked.append(f"whether the model fits, since {reason}")
@@ -142,6 +147,16 @@ def _find(
     if options.load_format != "dummy" and not checkpoint.skip_tokenizer_init:
         check_tokenizer(checkpoint, options)
     return checkpoint
+
+
+def _check_draft(main: "Checkpoint", options: EngineOptions, *, new_vm: bool) -> None:
+    from slipstream_server.service.draft_vocabulary import check_draft_model
+
+    if (asked := options.speculative_config) and asked.draft_model:
+        source = SourceOptions(revision=asked.revision, skip_tokenizer_init=True)
+        _find(asked.draft_model, source, options, new_vm=new_vm)
+        if not main.skip_tokenizer_init:  # Otherwise the tokenizer may be on the VM.
+            check_draft_model(main, options, fetch=False)
 
 
 def _check_chips(checkpoint: "Checkpoint", options: EngineOptions, vm_type: str) -> str:

@@ -9,8 +9,8 @@ from slipstream_engine.options import EngineOptions
 from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
 
 
-def check_draft_model(main: Checkpoint, options: EngineOptions) -> None:
-    """Then fetches its weights, once for all replicas."""
+def check_draft_model(main: Checkpoint, options: EngineOptions, *, fetch: bool = True) -> None:
+    """Its weights are fetched here, so that all replicas find them."""
     if (draft := find_draft(options)) is None:
         return
     with about_the_draft():
@@ -19,7 +19,7 @@ def check_draft_model(main: Checkpoint, options: EngineOptions) -> None:
                 f"{draft.checkpoint.name} has another vocabulary than {main.name}: {difference}; "
                 "choose a draft model with the same tokenizer"
             )
-        if options.load_format != "dummy":
+        if fetch and options.load_format != "dummy":
             fetch_weights(draft.checkpoint)
 
 

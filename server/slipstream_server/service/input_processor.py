@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import logging
 import secrets
 from array import array
 from collections.abc import Sequence
@@ -15,8 +16,9 @@ from slipstream_server.orchestrator.messages import Request
 from slipstream_server.service.generation_options import GenerationOptions
 from slipstream_server.service.surrogates import repair_text
 from slipstream_server.service.thread_pool import ThreadPool
-from slipstream_server.service.unknown_keys import note_ignored
 from slipstream_server.text.tokenizers.base import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _USUAL_TOKEN, _SLICE = 6, 2**16  # In characters.
 
@@ -38,7 +40,7 @@ class InputProcessor:
     async def with_prediction(self, options: GenerationOptions) -> GenerationOptions:
         """Gives the replica the prediction's tokens, as far as an answer could reach."""
         if not self._limits.speculation:
-            note_ignored("for want of --speculative-config the key", "prediction")
+            _warn_of_predictions()
             return options
         most = self._limits.max_model_len
         text = (options.prediction or "")[: most * _USUAL_TOKEN]
@@ -161,6 +163,11 @@ class InputProcessor:
         return InvalidRequest(
             f"the maximum context length is {limit} tokens, but {detail} ({code})", code=code
         )
+
+
+@functools.cache
+def _warn_of_predictions() -> None:
+    log.warning("Ignoring each request's prediction, since that needs --speculative-config")
 
 
 def _seed_for(prompt: Sequence[int], seed: int | None) -> int:

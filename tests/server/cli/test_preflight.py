@@ -181,3 +181,14 @@ def test_a_bucket_is_checked_if_this_machine_can_read_it(tmp_path):
 def test_flags_that_suit_no_model_are_refused_for_one_on_the_vm(flags, cause):
     with pytest.raises(SetupError, match=cause):
         check("v5litepod-1", "/data/model", *flags.split())
+
+
+def test_a_draft_model_is_checked_unless_it_is_on_the_vm():
+    def with_draft(draft):
+        config = json.dumps({"model": draft})
+        return check("v5litepod-1", "gemma-2b", *DUMMY, "--speculative-config", config)
+
+    checked, unchecked = with_draft("/on/the/vm")
+    assert "fits a v5litepod-1" in checked and "the draft model and whether it fits" in unchecked
+    with pytest.raises(SetupError, match="another vocabulary"):
+        with_draft("llama-3.2-1b")

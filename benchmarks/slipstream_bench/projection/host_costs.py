@@ -35,7 +35,9 @@ _ONE_TOKEN_ANSWERS = Workload(
 
 
 @functools.cache
-def host_costs(limits: Limits, call: CallShape | None) -> HostCosts:
+def host_costs(
+    limits: Limits, call: CallShape | None, draft_call: CallShape | None = None
+) -> HostCosts:
     """Without a `call`, the steps' prices must include JAX's dispatch."""
     few, many = (loop_seconds(limits, count) for count in (_FEW, _MANY))
     each = max(0, (many - few) / (_MANY - _FEW))
@@ -44,6 +46,7 @@ def host_costs(limits: Limits, call: CallShape | None) -> HostCosts:
         step=max(0, few - each * _FEW),
         step_per_sequence=each,
         dispatch=dispatch_seconds(call) if call else 0,
+        draft_dispatch=dispatch_seconds(draft_call) if draft_call else 0,
         front_end_per_request=each_request,
         front_end_per_token=each_token,
     )

@@ -44,6 +44,7 @@ class Projector:
     facts: dict[str, Any]
     prices: CostModel | FittedPrices
     call: CallShape | None = None  # This is None for timed steps, which include JAX's dispatch.
+    draft_call: CallShape | None = None
     default_sampling: Sampling = dataclasses.field(default_factory=Sampling)
     doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # About the prices.
     drafter: str | None = None
@@ -68,6 +69,7 @@ class Projector:
             facts=facts,
             prices=costs,
             call=CallShape.of(costs.work, hardware),
+            draft_call=CallShape.of(costs.draft.work, hardware) if costs.draft else None,
             default_sampling=engine.default_sampling,
             doubts=costs.unsupported_prices,
             drafter=public_name(asked.draft_model or "ngram") if asked else None,
@@ -102,7 +104,7 @@ class Projector:
         deployment = Deployment(
             replicas=self.facts["replicas"],
             limits=limits,
-            host=host_costs(limits, self.call),
+            host=host_costs(limits, self.call, self.draft_call),
             price=self.prices.step,
             prefix_caching=self.facts.get("prefix_caching", True),
             default_sampling=self.default_sampling,

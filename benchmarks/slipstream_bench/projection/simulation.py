@@ -82,7 +82,8 @@ class _SimulatedExecutor:
         host, idle_from = self._deployment.host, max(self.now, self._device_free_at)
         # A draft model's step costs the host a whole turn, and a draft token as much as a sequence.
         sequences = max(len(plan.spans), len(plan.rows))
-        self.now += host.step + host.dispatch + host.step_per_sequence * sequences
+        dispatch = host.draft_dispatch if plan.draft else host.dispatch
+        self.now += host.step + dispatch + host.step_per_sequence * sequences
         parts = self._deployment.price(plan)
         self._seconds.update(parts)
         self._seconds.update({WAITING: max(0, self.now - idle_from)})

@@ -152,6 +152,7 @@ def cost_text(cost: float | None) -> str:
 
 def time_table(results: Sequence[Projection]) -> Table:
     """Shows where the mean replica's time goes."""
+    parts = dict.fromkeys(part for x in results for part in x.seconds)
     return Table(
         {
             "Kind": PROJECTED,
@@ -160,7 +161,7 @@ def time_table(results: Sequence[Projection]) -> Table:
             "Preemptions": f"{x.preemptions:,}",
             **{
                 part.capitalize(): f"{seconds / sum(x.seconds.values()):.0%}" if seconds else ""
-                for part, seconds in x.seconds.items()
+                for part, seconds in (parts | x.seconds).items()
             },
             "Doubts": doubt_names([x]),
         }
@@ -169,15 +170,22 @@ def time_table(results: Sequence[Projection]) -> Table:
 
 
 def host_text(results: Sequence[Projection]) -> str:
-    def micro(seconds: Callable[[HostCosts], float], digits: int = 0) -> str:
-        figures = sorted(1e6 * seconds(result.host) for result in results)
+    def micro(
+        seconds: Callable[[HostCosts], float],
+        digits: int = 0,
+        among: Sequence[Projection] = results,
+    ) -> str:
+        figures = sorted(1e6 * seconds(result.host) for result in among)
         return " to ".join(dict.fromkeys(f"{figures[end]:,.{digits}f}" for end in (0, -1)))
 
     each_request = micro(lambda x: x.front_end_per_request)
+    drafted = [x for x in results if x.host.draft_dispatch]
+    of_drafts = drafted and micro(lambda x: x.step + x.draft_dispatch, among=drafted)
     return (
         f"The host's costs are measured: {micro(lambda x: x.step + x.dispatch)} µs a step, "
         f"{micro(lambda x: x.step_per_sequence, 1)} µs more for each sequence in it, and "
         f"{micro(lambda x: x.front_end_per_token)} µs of the front end's time for a token"
         + f" and {each_request} µs for a request" * (each_request != "0")
         + ", over HTTP."
+        + f" A step of the draft model costs the host {of_drafts} µs." * bool(drafted)
     )

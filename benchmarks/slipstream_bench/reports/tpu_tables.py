@@ -138,12 +138,13 @@ def _as_projected(entry: TpuEntry, projection: Projection) -> TpuEntry:
 def tpu_tables(entries: Sequence[TpuEntry]) -> list[Table]:
     """Every entry appears in at least one table, and one with a drafter only in the last."""
     plain = [x for x in entries if not x.has_drafter]
+    drafted = {x.recipe.name for x in entries if x.has_drafter}
     # Per-chip workloads have more prompts than the published one, so their ratio would be unfair.
     rivals = [x for x in plain if x.recipe.published and not x.workload.per_chip]
-    ours = (x for x in plain if x.kind != PUBLISHED and x.comparable)
+    undrafted = (x for x in entries if x.recipe.name not in drafted)
+    ours = (x for x in undrafted if x.kind != PUBLISHED and x.comparable)
     series = [each for each in grouped(ours, attrgetter(*_SERIES)) if _shows_scaling(each)]
     shown = [*rivals, *(x for each in series for x in each)]
-    drafted = {x.recipe.name for x in entries if x.has_drafter}
     rest = [
         x for x in entries if x not in shown or (x.recipe.name in drafted and x.kind != PUBLISHED)
     ]

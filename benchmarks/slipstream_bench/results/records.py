@@ -158,6 +158,7 @@ class HostCosts(Struct, frozen=True, kw_only=True):
     step: float  # The fixed cost of a turn of a replica's loop.
     step_per_sequence: float  # What each running sequence adds to a turn.
     dispatch: float = 0  # JAX's calls and uploads for a step, where its price leaves them out.
+    draft_dispatch: float = 0  # The same for a step of a draft model.
     front_end_per_request: float = 0
     front_end_per_token: float
 

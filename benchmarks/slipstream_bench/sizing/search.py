@@ -108,8 +108,10 @@ def _context(engine: EngineSpec, demand: Demand) -> int:
 
 def _host_costs(candidate: Candidate, found: Sequence[Candidate]) -> HostCosts:
     """Measuring takes seconds, so all replicas of one size use the costs of the heaviest."""
-    calls = [CallShape.of(x.costs.work, x.hosts[0]) for x in found if x.chips == candidate.chips]
-    return host_costs(found[0].limits, max(calls))
+    alike = [x for x in found if x.chips == candidate.chips]
+    calls = [CallShape.of(x.costs.work, x.hosts[0]) for x in alike]
+    drafts = [CallShape.of(x.costs.draft.work, x.hosts[0]) for x in alike if x.costs.draft]
+    return host_costs(found[0].limits, max(calls), max(drafts, default=None))
 
 
 def _log_trial(capacity: Capacity, load: float, demand: Demand) -> None:

@@ -33,7 +33,7 @@ servers.plain = {}
 """
 
 
-def run(acceptance, draft_step_cost, **shape):
+def run(acceptance, draft_step_cost, host=NO_HOST, **shape):
     """Drafts are so cheap that the scheduler takes every one that it is offered."""
     settings = Speculation(
         max_draft_tokens=3,
@@ -44,7 +44,7 @@ def run(acceptance, draft_step_cost, **shape):
     deployment = Deployment(
         replicas=1,
         limits=dataclasses.replace(limits_with(4), speculation=settings, max_step_rows=32),
-        host=NO_HOST,
+        host=host,
         price=lambda plan: {"draft": 0.1} if plan.draft else {"model": 1.0},
         acceptance=acceptance,
     )
@@ -58,6 +58,13 @@ def test_a_draft_model_is_accepted_as_stated_and_its_steps_take_time(acceptance,
     assert found.output_tokens / found.steps == pytest.approx(tokens_a_step, rel=0.04)
     assert found.output_tokens == 4 * 401 == found.steps + found.drafts.num_accepted_tokens
     assert found.duration == pytest.approx(found.steps + 0.1 * found.drafts.num_draft_tokens)
+
+
+def test_the_host_is_waited_for_before_a_draft_and_before_its_verification():
+    host = msgspec.structs.replace(NO_HOST, dispatch=0.5, draft_dispatch=0.02)
+    found = run(1, 1e-6, host, num_prompts=1)
+    # The later steps of a draft are dispatched while the first one runs.
+    assert found.duration / found.steps == pytest.approx(0.02 + 3 * 0.1 + 0.5 + 1, rel=0.008)
 
 
 def test_a_lookup_gains_as_much_as_the_answer_copies():

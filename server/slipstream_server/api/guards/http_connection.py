@@ -25,6 +25,7 @@ from slipstream_server.telemetry.metrics import FrontEndMetrics
 # Keys in a request's ASGI scope.
 IS_SURPLUS = "slipstream.is_surplus"  # Present if the connection is over the limit.
 ENTRY = "slipstream.entry"  # The request's `LogEntry`.
+WRITE_CHUNK = "slipstream.write_chunk"  # The connection's `write_chunk`.
 
 _MAX_HEAD_BYTES = 64 * 2**10
 _LARGE_HEAD = f"the request's headers are larger than {_MAX_HEAD_BYTES} bytes"
@@ -154,6 +155,7 @@ class Connection(HttpToolsProtocol):
             start = self.parser.get_method(), self.url, self.parser.get_http_version().encode()
             self._plain_head = b"%s %s HTTP/%s\r\n%s\r\n" % (*start, b"".join(kept))
             return
+        self.scope[WRITE_CHUNK] = self.write_chunk  # type: ignore[literal-required]
         super().on_headers_complete()
         # Closing under a body that is still arriving would reset the connection, and the client
         # would never see why it was refused.
@@ -171,6 +173,13 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
         if self._is_last_request:
             self.shutdown()
+
+    def write_chunk(self, body: bytes) -> bool:
+        """Writes part of a stream, unless that needs ASGI's `send`, which costs a token more."""
+        if self.flow.write_paused or self.cycle.disconnected or not self.cycle.chunked_encoding:
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        return True
 
     def _parse(self, data: bytes) -> None:
         try:

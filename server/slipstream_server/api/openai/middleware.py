@@ -19,7 +19,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from slipstream_server.api.auth import check_key
 from slipstream_server.api.guards.http_connection import ENTRY, IS_SURPLUS
 from slipstream_server.api.json_responses import error_response
-from slipstream_server.api.openai.sending import BARE_SEND
 from slipstream_server.api.origins import check_site
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, Overloaded, Unauthenticated, Unavailable
@@ -169,7 +168,7 @@ class _LogRequest:
                     message["headers"] = [*message["headers"], (b"x-request-id", entry.id.encode())]
                 await send(message)
 
-            scope[BARE_SEND], scope[ENTRY] = send, entry
+            scope[ENTRY] = entry
             try:
                 # The app has answered and logged a crash. uvicorn would log its message too.
                 with contextlib.suppress(Exception):

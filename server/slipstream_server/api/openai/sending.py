@@ -3,12 +3,13 @@
 import abc
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from slipstream_server.api.guards.http_connection import WRITE_CHUNK
 from slipstream_server.api.json_responses import error_response, json_response
 from slipstream_server.api.openai.replies import Formatter, Json, usage_json
 from slipstream_server.api.openai.requests import GenerationBody
@@ -23,8 +24,6 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Tells nginx not to buffer the stream.
 ]
-# The scope's key for uvicorn's own `send`. Streamed events use it to bypass the middleware.
-BARE_SEND = "slipstream.bare_send"
 _LARGE_ENTRIES, _ENTRY_BYTES = 2000, 32  # An entry is a token, or one of its top logprobs.
 # A proxy cuts a stream that is silent for long. Ours is silent for at most twice these seconds.
 _KEEP_ALIVE_SECONDS = 5
@@ -53,7 +52,7 @@ class AbortingResponse(Response, abc.ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(
-            self._send_events(send, scope.get(BARE_SEND, send))
+            self._send_events(send, scope[WRITE_CHUNK])
             if self._streamed
             else self._send_whole(scope, receive, send)
         )
@@ -81,15 +80,14 @@ class AbortingResponse(Response, abc.ABC):
         self._generation.close()  # From here on, the middleware counts the reply's bytes.
         await response(scope, receive, send)
 
-    async def _send_events(self, send: Send, send_body: Send) -> None:
+    async def _send_events(self, send: Send, write_chunk: Callable[[bytes], bool]) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         sent_at = time.monotonic()
         async for body in self._events():
             if body or time.monotonic() - sent_at >= _KEEP_ALIVE_SECONDS:
                 # The middleware sends a large body in parts, as fast as the client reads them.
-                await (send if len(body) > LARGE_BYTES else send_body)(
-                    {"type": "http.response.body", "body": body or _KEEP_ALIVE, "more_body": True}
-                )
+                if len(body := body or _KEEP_ALIVE) > LARGE_BYTES or not write_chunk(body):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
                 sent_at = time.monotonic()
         await send({"type": "http.response.body"})
 

@@ -129,6 +129,10 @@ def test_the_attributes_that_we_read_and_set(protocol_class):
                     getattr(cycle, name, None) is (name == "keep_alive"),
                     f"`cycle.{name}` is a flag",
                 )
+            expect_of_connection(cycle.chunked_encoding is None, "a reply sets `chunked_encoding`")
+            protocol.pause_writing()
+            expect_of_connection(protocol.flow.write_paused, "`flow.write_paused` is a flag")
+            protocol.resume_writing()
             await answer(state)
             expect_of_connection(apps, "a request goes to the protocol's `app`")
             expect_of_connection(

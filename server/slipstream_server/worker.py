@@ -3,10 +3,11 @@
 The imports are late, so that --help and a wrong flag do not wait for it.
 """
 
+import contextlib
 import gc
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from slipstream_engine.contract import Executor
@@ -22,19 +23,40 @@ if TYPE_CHECKING:
 warnings.filterwarnings("ignore", "Transparent hugepages are not enabled")
 
 
+def import_engine() -> None:
+    """For a replica's process to call while it waits to be told its model."""
+    with _rarely_collecting():
+        import slipstream_engine.startup.load  # noqa: F401
+
+
+@contextlib.contextmanager
+def _rarely_collecting() -> Iterator[None]:
+    """Importing and tracing make many objects that last, which each collection would walk."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@_rarely_collecting()
 def open_executor(
     model: "Checkpoint",
     options: EngineOptions,
     select_programs: Callable[[list[Any]], list[Any]] = list,
 ) -> Executor:
+    from slipstream_engine.platform import trace_cache
     from slipstream_engine.startup.load import load_executor
 
     model.identity.check()  # A changed config could otherwise cause some other error first.
+    trace_cache.enable()
     executor = load_executor(model, options, select_programs=select_programs)
     gc.freeze()  # Each full collection would otherwise walk all that start-up made.
     return executor
 
 
+@_rarely_collecting()
 def open_part(
     model: "Checkpoint", options: EngineOptions, hosts: HostOptions
 ) -> tuple[Executor, Mapping[str, str]]:

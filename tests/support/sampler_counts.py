@@ -21,7 +21,7 @@ from slipstream_engine.planning.sampler_work import SamplerWork
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.runtime import batch
 from slipstream_engine.sampling import processors, sampler
-from slipstream_engine.sampling.sizes import RUN, TILE_ROWS
+from slipstream_engine.sampling.sizes import RUN
 from tests.support.fake_executor import limits
 
 # Comparing all pairs reads little and computes much. A v5e's vector unit should do eight such
@@ -140,8 +140,8 @@ def sample(logits, packed):
 
 def sample_with_processors(logits, packed, counts, packed_processors, biases, banned):
     live_rows, _, options = batch.unpack_sample(packed, len(logits))
-    settings = batch.unpack_processors(packed_processors, biases, banned)
-    return processors.sample(logits, options, settings, counts, live_rows, TILE_ROWS)[0]
+    settings = batch.unpack_processors(packed_processors, biases, banned, limits())
+    return processors.sample(logits, options, settings, counts, live_rows, looped=False)[0]
 
 
 @functools.cache

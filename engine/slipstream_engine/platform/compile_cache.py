@@ -5,12 +5,14 @@ import fcntl
 import functools
 import hashlib
 import logging
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src import compilation_cache
+from jaxlib import xla_client
 
 from slipstream_engine.errors import first_line
 from slipstream_engine.platform import host
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 # short would stay for good. It has no public hook for this, so we wrap these two functions.
 _jax_read: Any = compilation_cache.get_executable_and_time
 _jax_write: Any = compilation_cache.put_executable_and_time
-_NOT_KEPT = "Compiled programs will not be kept ({}). Set XDG_CACHE_HOME."
+_last = threading.local()  # Its `keys` has the one executable that the thread last read or wrote.
 
 
 def configure(*, enabled: bool) -> None:
@@ -31,7 +33,7 @@ def configure(*, enabled: bool) -> None:
         try:
             jax.config.update("jax_compilation_cache_dir", str(host.cache_folder("xla")))
         except OSError as error:
-            _warn_once(_NOT_KEPT.format(error))
+            warn_not_kept(error)
     compilation_cache.get_executable_and_time = _read
     compilation_cache.put_executable_and_time = _write
     # Our programs are many and quick, and JAX's default keeps only the slow ones.
@@ -40,27 +42,54 @@ def configure(*, enabled: bool) -> None:
     jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
+def key_of(executable: Any) -> str:
+    """The key of the executable that this thread has just compiled."""
+    key: str = _last.keys[id(executable)]
+    return key
+
+
+def executable_at(key: str, devices: Sequence[Any]) -> Any:
+    executable, _ = _read(key, None, devices[0].client, xla_client.DeviceList(tuple(devices)))
+    if executable is None:
+        raise LookupError(f"the compile cache has no {key}")
+    return executable
+
+
 def _read(cache_key: str, *arguments: Any, **keywords: Any) -> Any:
     try:
-        return _jax_read(cache_key, *arguments, **keywords)
+        executable, seconds = _jax_read(cache_key, *arguments, **keywords)
     except Exception as error:  # The decompressor and XLA each have their own errors.
         log.debug("Cannot read %s: %s", cache_key, first_line(error))
         _delete(cache_key)
-        _warn_once("A program in the compile cache cannot be read, so it is compiled again.")
+        warn_of_damage()
         return None, None
+    _last.keys = {id(executable): cache_key}
+    return executable, seconds
 
 
-def _write(cache_key: str, *arguments: Any, **keywords: Any) -> None:
+def _write(
+    cache_key: str, module_name: str, executable: Any, *arguments: Any, **keywords: Any
+) -> None:
+    _last.keys = {id(executable): cache_key}
     try:
-        _jax_write(cache_key, *arguments, **keywords)
+        _jax_write(cache_key, module_name, executable, *arguments, **keywords)
     except OSError as error:
         _delete(cache_key)
-        _warn_once(_NOT_KEPT.format(error.strerror or error))
+        warn_not_kept(error)
 
 
 def _delete(cache_key: str) -> None:
     with contextlib.suppress(OSError):
         Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache").unlink()
+
+
+def warn_not_kept(error: OSError) -> None:
+    cause = error.strerror or error
+    _warn_once(f"Compiled programs will not be kept ({cause}). Set XDG_CACHE_HOME.")
+
+
+def warn_of_damage() -> None:
+    _warn_once("A program in the compile cache cannot be read, so it is compiled again.")
 
 
 @functools.cache

@@ -9,6 +9,7 @@ lowered from types alone, and compiled ahead of time, so a step cannot cause a c
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import re
@@ -20,20 +21,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.errors import KernelFault, OutOfMemory, SetupError, first_line
 from slipstream_engine.kernels.interface import Matrix, Pages
 from slipstream_engine.models import decoder
-from slipstream_engine.platform import host
+from slipstream_engine.platform import host, trace_cache
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.platform.progress import StageKind, enter_stage, with_progress
 from slipstream_engine.runtime import batch, buckets, page_table
 from slipstream_engine.sampling import processors, sampler
 from slipstream_engine.sampling.records import Sampled
-from slipstream_engine.sampling.sizes import TILE_ROWS
+from slipstream_engine.sampling.row_loop import row_by_row
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import ArrayType, Model
 
@@ -41,6 +42,12 @@ Cache = tuple[Pages, ...]
 
 _REPLICATED, _SHARDED = PartitionSpec(), PartitionSpec(AXIS)
 _MAX_COMPILES_AT_ONCE = 8  # Each compile takes host memory.
+# The sampler is hundreds of small fusions. With these it compiles in two thirds of the time, and
+# runs as fast. A lower level of optimization would slow top-k down.
+_CPU_SAMPLER_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 # JAX has no exception class for out of memory. A kernel that overflows vector or scalar memory gets
 # the same status.
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
@@ -63,13 +70,17 @@ ProgramFilter = Callable[[list[Program]], list[Program]]
 def start_up_programs(model: Model, limits: Limits) -> list[Program]:
     tokens, rows, smallest = limits.max_step_tokens, limits.max_step_rows, model.kernels.min_rows
     on_tpu = model.platform == "tpu"
+    forward = buckets.token_buckets(tokens, smallest, on_tpu)
+    sample = buckets.row_buckets(rows, smallest, on_tpu)
+    processed = buckets.processor_buckets(rows, smallest, on_tpu)
+    if model.platform == "cpu":
+        sample, processed = buckets.row_buckets(rows, buckets.LOOPED_ROWS, on_tpu), (rows,)
+        if model.kernels.name != "reference":
+            forward = buckets.sparse_token_buckets(tokens)
     return [
-        *(Program("forward", size) for size in buckets.token_buckets(tokens, smallest, on_tpu)),
-        *(Program("sample", size) for size in buckets.row_buckets(rows, smallest, on_tpu)),
-        *(
-            Program(WITH_PROCESSORS, size)
-            for size in buckets.processor_buckets(rows, smallest, on_tpu)
-        ),
+        *(Program("forward", size) for size in forward),
+        *(Program("sample", size) for size in sample),
+        *(Program(WITH_PROCESSORS, size) for size in processed),
         Program("recount"),
         Program("copy"),
     ]
@@ -95,20 +106,36 @@ def lower_program(model: Model, limits: Limits, program: Program) -> Lowered:
 def compile_programs(
     model: Model, limits: Limits, wanted: list[Program]
 ) -> dict[Program, Compiled]:
-    lowerings = [functools.partial(lower_program, model, limits, program) for program in wanted]
+    jobs = [functools.partial(_compile, model, limits, program) for program in wanted]
     with as_program_errors(model, running=False):
-        compiled = compile_all(lowerings, "Compiling programs", "run_programs")
+        compiled = _run_all(jobs, "Compiling programs", "run_programs")
     return dict(zip(wanted, compiled, strict=True))
+
+
+def _compile(model: Model, limits: Limits, program: Program) -> Compiled:
+    """These three values must decide the program, and show all their fields in their reprs."""
+    assert isinstance(model.mesh, Mesh)
+    return trace_cache.load_or_compile(
+        repr((model, limits, program)),
+        list(model.mesh.devices.flat),
+        lambda: lower_program(model, limits, program).compile(),
+    )
 
 
 def compile_all(
     lowerings: Sequence[Callable[[], Lowered]], description: str, kind: StageKind
 ) -> list[Compiled]:
+    return _run_all([lambda x=x: x().compile() for x in lowerings], description, kind)
+
+
+def _run_all(
+    jobs: Sequence[Callable[[], Compiled]], description: str, kind: StageKind
+) -> list[Compiled]:
     enter_stage(description.lower(), kind)  # Enter the stage now, in case the compiler crashes.
     # The compiler releases the GIL, and leaves cores idle for much of each program.
     pool = ThreadPoolExecutor(min(host.usable_cores(), _MAX_COMPILES_AT_ONCE))
     try:
-        futures = [pool.submit(lambda x: x().compile(), lowering) for lowering in lowerings]
+        futures = list(map(pool.submit, jobs))
         return [future.result() for future in with_progress(futures, description, kind)]
     finally:
         pool.shutdown(cancel_futures=True)
@@ -201,22 +228,25 @@ def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
     def sample(
         head: decoder.Head, hidden: jax.Array, last_tokens: jax.Array, packed: jax.Array
     ) -> tuple[Sampled, jax.Array]:
-        inputs = batch.unpack_sample(packed, rows)
-        logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], inputs.live_rows)
-        sampled = sampler.sample(logits, inputs.options)
-        return sampled, last_tokens.at[inputs.slots].set(sampled.tokens, mode="drop")
+        live_rows, slots, options = batch.unpack_sample(packed, rows)
+        if model.platform == "cpu" and rows <= buckets.LOOPED_ROWS:
+            logits = _live_logits(model, head, hidden[:rows], live_rows)
+            sampled = row_by_row(sampler.sample, live_rows, logits, options)
+        else:
+            logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
+            sampled = sampler.sample(logits, options)
+        return sampled, last_tokens.at[slots].set(sampled.tokens, mode="drop")
 
     arguments = (
         *_head_and_hidden_types(model, limits),
         last_tokens_type(model, limits),
         _packed_type(model, batch.sample_shapes(rows)),
     )
-    return lower(model, sample, arguments, _REPLICATED)
+    return lower(_for_sampling(model), sample, arguments, _REPLICATED)
 
 
 def lower_sample_with_processors(model: Model, limits: Limits, rows: int) -> Lowered:
-    # A CPU can read single rows, so one request need not pay for seven rows of padding.
-    block_rows = 1 if model.platform == "cpu" else TILE_ROWS
+    looped = model.platform == "cpu"
 
     def sample_with_processors(
         head: decoder.Head,
@@ -229,10 +259,13 @@ def lower_sample_with_processors(model: Model, limits: Limits, rows: int) -> Low
         banned: jax.Array,
     ) -> tuple[Sampled, jax.Array, jax.Array]:
         live_rows, slots, options = batch.unpack_sample(packed, rows)
-        logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
+        if looped:
+            logits = _live_logits(model, head, hidden[:rows], live_rows)
+        else:
+            logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
         settings = batch.unpack_processors(packed_processors, packed_biases, banned, limits)
         sampled, counts = processors.sample(
-            logits, options, settings, counts, live_rows, block_rows
+            logits, options, settings, counts, live_rows, looped=looped
         )
         return sampled, last_tokens.at[slots].set(sampled.tokens, mode="drop"), counts
 
@@ -245,9 +278,43 @@ def lower_sample_with_processors(model: Model, limits: Limits, rows: int) -> Low
         biases_type(model, rows),
         banned_type(model, rows),
     )
-    return lower(
-        model, sample_with_processors, arguments, (_REPLICATED, _REPLICATED, _SHARDED), donate=(4,)
-    )
+    out_specs = (_REPLICATED, _REPLICATED, _SHARDED)
+    return lower(_for_sampling(model), sample_with_processors, arguments, out_specs, donate=(4,))
+
+
+def _live_logits(
+    model: Model, head: decoder.Head, hidden: jax.Array, live_rows: jax.Array
+) -> jax.Array:
+    """`decoder.logits`, at the cost of the smallest bucket that holds the live rows. The rows
+    beyond it are never written."""
+
+    def of_first(rows: int) -> jax.Array:
+        logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
+        if rows == len(hidden):
+            return logits
+        whole = model.kernels.allocate((len(hidden), logits.shape[1]), logits.dtype)
+        return lax.dynamic_update_slice_in_dim(whole, logits, 0, 0)
+
+    sizes = buckets.row_buckets(len(hidden), 1, on_tpu=False)
+    branches = [functools.partial(of_first, size) for size in sizes]
+    found: jax.Array = lax.switch((live_rows > np.array(sizes)).sum(), branches)
+    return found
+
+
+def _for_sampling(model: Model) -> Model:
+    if model.platform != "cpu":
+        return model
+    return dataclasses.replace(model, compiler_options=_cpu_sampler_options())
+
+
+@functools.cache
+def _cpu_sampler_options() -> dict[str, Any]:
+    """The options only save time, so an XLA that has dropped one compiles without them."""
+    try:
+        jax.jit(abs, compiler_options=_CPU_SAMPLER_OPTIONS).lower(0).compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return _CPU_SAMPLER_OPTIONS
 
 
 def lower_recount(model: Model, limits: Limits) -> Lowered:

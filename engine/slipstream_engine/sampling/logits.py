@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -20,7 +20,6 @@ Tree = TypeVar("Tree")
 @dataclass(frozen=True)
 class Logits:
     raw: jax.Array  # [rows, vocab / shards] in float32
-    block_rows: int = field(default=TILE_ROWS, kw_only=True)
 
     @property
     def runs(self) -> int:
@@ -57,7 +56,7 @@ class Logits:
         So a row that needs a pass costs a pass over its block, and not over the step. `reduce` must
         not hold a collective, which would be paid for again in each block.
         """
-        height = math.gcd(len(needed), self.block_rows)
+        height = math.gcd(len(needed), TILE_ROWS)
 
         def one_block(block: jax.Array, out: jax.Array) -> jax.Array:
             def own(tree: Any) -> Any:

@@ -23,6 +23,7 @@ from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.sampling import sampler
 from slipstream_engine.sampling.logits import Logits, for_each, run_maxima
 from slipstream_engine.sampling.records import RowOptions, Sampled
+from slipstream_engine.sampling.row_loop import row_by_row
 from slipstream_engine.sampling.sizes import BIASES_AT_ONCE, RUN
 
 MAX_COUNT = 2**15 - 1
@@ -49,11 +50,16 @@ def sample(
     inputs: ProcessorInputs,
     counts: jax.Array,
     live_rows: jax.Array,
-    block_rows: int,
+    *,
+    looped: bool,  # Whether to sample the rows one after another.
 ) -> tuple[Sampled, jax.Array]:
     """Returns the sampled tokens, and the counts updated with them."""
-    processed = _ProcessedLogits(raw, inputs, counts, live_rows, block_rows=block_rows)
-    sampled = sampler.sample(raw, options, processed)
+
+    def draw(raw: jax.Array, options: RowOptions, inputs: ProcessorInputs) -> Sampled:
+        return sampler.sample(raw, options, _ProcessedLogits(raw, inputs, counts, live_rows))
+
+    by_row = (raw, options, inputs)
+    sampled = row_by_row(draw, live_rows, *by_row) if looped else draw(*by_row)
     slots = inputs.counted_slots
     if inputs.drafts is not None:
         slots = jnp.where(_follows_accepted(inputs.drafts, sampled.tokens), slots, len(counts))

@@ -12,6 +12,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
 from slipstream_server.config.flags import build_options, option_flags
 from slipstream_server.config.options import ServerOptions, SliceOptions
+from slipstream_server.launch.standby import replica_on_standby
 from slipstream_server.telemetry.logs import start_logging
 from slipstream_server.telemetry.stderr_relay import relay_stderr
 
@@ -47,7 +48,9 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
         raise click.UsageError(
             f"--node-rank counts from 0, so it must be below --nnodes {hosts.nnodes}"
         )
-    # These are imported late, so that --help is quick.
+    engine = build_options(EngineOptions, flags)
+    standby = click.get_current_context().with_resource(replica_on_standby(engine, hosts))
+    # These are imported late, so that --help is quick and the replica need not wait for them.
     from slipstream_engine.checkpoints.locate import Checkpoint, find_model
     from slipstream_server.launch.follower import follow
     from slipstream_server.launch.multihost import member_of_slice
@@ -57,7 +60,6 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
     from slipstream_server.service.model_text import check_tokenizer
 
     server, source = build_options(ServerOptions, flags), build_options(SourceOptions, flags)
-    engine = build_options(EngineOptions, flags)
     start_logging(server.log_format)
     for variable, value in ignored.items():
         log.warning("Ignoring %s=%s, which is not a port", variable, value)
@@ -72,7 +74,7 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
     try:
         if hosts.node_rank:
             return follow(member_of_slice(find_model(model, source), engine, hosts, secret), server)
-        launch(model, server, assign, source)
+        launch(model, server, assign, source, standby)
     except SetupError as error:
         if server.log_format != "json":
             raise

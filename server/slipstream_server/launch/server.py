@@ -20,7 +20,7 @@ from slipstream_server.launch.front_ends import front_end_specs, metrics_folder
 from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes import control
 from slipstream_server.processes.shutdown import Shutdown
-from slipstream_server.processes.spawn import allow_open_files, check_open_files
+from slipstream_server.processes.spawn import Standby, allow_open_files, check_open_files
 from slipstream_server.processes.supervisor import Child, Supervisor
 from slipstream_server.service.model_text import defaults_of, read_model
 from slipstream_server.telemetry.stderr_relay import StderrRelay, relay_stderr
@@ -35,6 +35,7 @@ def serve(
     options: ServerOptions,
     assign: Callable[[Checkpoint], Sequence[Assignment]],
     source: SourceOptions = SourceOptions(),
+    standby: Standby | None = None,
 ) -> None:
     """Serves until SIGINT or SIGTERM, or until a replica or a front end keeps failing."""
     started, relay = time.monotonic(), relay_stderr()
@@ -54,7 +55,7 @@ def serve(
     with (
         hold_ports(ports, options, shared=count > 1) as options,
         metrics_folder() if count > 1 else contextlib.nullcontext() as folder,
-        Supervisor(options) as supervisor,
+        Supervisor(options, standby) as supervisor,
     ):
         arguments = FrontEndArguments(
             model=model, checkpoint=checkpoint, defaults=defaults, options=options, started=started

@@ -10,14 +10,68 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 from slipstream_engine.errors import SetupError
 
 _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 10
+_MAX_SOCKETS = 253  # Linux passes no more in one message.
 _FILES_OF_OUR_OWN, _FILES_A_CHILD = 58, 3
+
+
+class Standby:
+    """A process of a module that calls `become_child`, which has not yet been given its work.
+
+    What it is given may name code to run, so that is pickled. It goes by the child's standard
+    input, which only its parent can write, and never by a socket.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        environment: Mapping[str, str],
+        *,
+        prepare: Callable[[], object] | None = None,  # The child calls this while it waits.
+        output: int | None = None,
+    ) -> None:
+        self.module, self.environment, self.is_waiting = module, environment, True
+        self._connection, far = socket.socketpair()
+        with far:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(os.getpid()), str(far.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, **environment},
+                pass_fds=[far.fileno()],
+                start_new_session=True,  # A terminal's Ctrl-C then does not reach it.
+            )
+        assert self._process.stdin
+        self._input = self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._input.fileno(), pickle.dumps(prepare))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Ends the process, unless it has been given work."""
+        if self.is_waiting:
+            end_all([self._process], 0)
+            self._input.close()
+            self._connection.close()
+
+    def assign(
+        self, arguments: object, sockets: Sequence[socket.socket]
+    ) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        """Returns the process and a connection to it, which will show if it has died."""
+        with contextlib.suppress(ConnectionError), self._input:
+            socket.send_fds(self._connection, [b"."], [each.fileno() for each in sockets])
+            self._input.write(pickle.dumps(arguments))
+        self.is_waiting = False
+        return self._process, self._connection
 
 
 def spawn(
@@ -28,27 +82,9 @@ def spawn(
     *,
     output: int | None = None,
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Runs a module that calls `become_child`, and returns its process and a connection to it.
-
-    `arguments` may name code to run, so they are pickled. They go by the child's standard input,
-    which only its parent can write, and never by a socket.
-    """
-    near, far = socket.socketpair()
-    with far:
-        descriptors = [each.fileno() for each in (far, *sockets)]
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(os.getpid()), *map(str, descriptors)],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env={**os.environ, **environment},
-            pass_fds=descriptors,
-            start_new_session=True,  # A terminal's Ctrl-C then does not reach it.
-        )
-    assert process.stdin
-    with contextlib.suppress(BrokenPipeError), process.stdin:  # The connection will show its death.
-        process.stdin.write(pickle.dumps(arguments))
-    return process, near
+    """Starts a child and gives it its work at once."""
+    with Standby(module, environment, output=output) as child:
+        return child.assign(arguments, sockets)
 
 
 def become_child(*, die_with_parent: bool = True) -> tuple[Any, list[socket.socket]]:
@@ -57,7 +93,7 @@ def become_child(*, die_with_parent: bool = True) -> tuple[Any, list[socket.sock
     With `die_with_parent`, the kernel kills this process when the thread that spawned it ends, even
     inside a step that never returns.
     """
-    parent, *descriptors = map(int, sys.argv[1:])
+    parent, descriptor = map(int, sys.argv[1:])
     if die_with_parent and sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
@@ -65,7 +101,13 @@ def become_child(*, die_with_parent: bool = True) -> tuple[Any, list[socket.sock
     # A signal to the whole service must not cut short the drain, which the supervisor runs.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+    connection = socket.socket(fileno=descriptor)
+    if prepare := pickle.load(sys.stdin.buffer):
+        prepare()
+    is_assigned, descriptors, *_ = socket.recv_fds(connection, 1, _MAX_SOCKETS)
+    if not is_assigned:
+        sys.exit(1)
+    sockets = [connection, *(socket.socket(fileno=each) for each in descriptors)]
     for each in sockets:
         each.set_inheritable(False)  # A compiler that we run must not keep it open after our death.
     return pickle.load(sys.stdin.buffer), sockets

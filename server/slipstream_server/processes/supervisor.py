@@ -21,7 +21,7 @@ from slipstream_server.config.options import ServerOptions
 from slipstream_server.processes import control
 from slipstream_server.processes.channel import Channel, start_thread
 from slipstream_server.processes.listener import Listener
-from slipstream_server.processes.spawn import end_all, ending, spawn
+from slipstream_server.processes.spawn import Standby, end_all, ending
 
 log = logging.getLogger(__name__)
 
@@ -90,8 +90,9 @@ class Child:
 class Supervisor:
     """Children die with the thread that starts them, which is the one in `add` or `poll`."""
 
-    def __init__(self, options: ServerOptions) -> None:
-        self.options = options
+    def __init__(self, options: ServerOptions, standby: Standby | None = None) -> None:
+        """`standby` becomes the first child that has its module and environment."""
+        self.options, self._standby = options, standby
         # They are kept by replica, and outlive the processes on both sides.
         self.listeners: defaultdict[int, Listener] = defaultdict(Listener)
         self.failure: str | None = None  # It says why a child has been given up.
@@ -188,14 +189,20 @@ class Supervisor:
 
     def _launch(self, child: Child) -> None:
         spec = child.spec
-        child.process, connection = spawn(
-            spec.module, spec.arguments(child), spec.sockets, spec.environment
-        )
+        with self._process_for(spec) as process:
+            child.process, connection = process.assign(spec.arguments(child), spec.sockets)
         child.channel, child.ready_at = Channel(connection, control.FromChild), None
         child.stage, child.silent_seconds, child.gave_a_cause = Stage(), 0, False
         start_thread(self._read, child, child.channel)
         if child.first_message:
             child.send(child.first_message)
+
+    def _process_for(self, spec: ChildSpec) -> Standby:
+        early = self._standby
+        if early and (early.module, early.environment) == (spec.module, spec.environment):
+            self._standby = None
+            return early
+        return Standby(spec.module, spec.environment)
 
     def _read(self, child: Child, channel: Channel[control.FromChild]) -> None:
         """Passes each message to the thread in `poll`, and then None for the hang-up."""

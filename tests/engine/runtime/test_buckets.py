@@ -2,7 +2,12 @@ import itertools
 
 import pytest
 
-from slipstream_engine.runtime.buckets import processor_buckets, row_buckets, token_buckets
+from slipstream_engine.runtime.buckets import (
+    processor_buckets,
+    row_buckets,
+    sparse_token_buckets,
+    token_buckets,
+)
 
 
 @pytest.mark.parametrize("buckets", [token_buckets, row_buckets])
@@ -12,6 +17,13 @@ def test_buckets_rise_to_the_limit_and_a_tpus_fill_whole_registers(buckets, larg
     *sizes, last = buckets(largest, 16, True)
     assert last == largest and all(size % 16 == 0 for size in sizes)
     assert all(a < b for a, b in itertools.pairwise([*sizes, last]))
+
+
+@pytest.mark.parametrize("largest", [1, 2, 8, 9, 512, 3000])
+def test_sparse_buckets_leave_one_token_alone_and_pad_a_large_step_at_most_fourfold(largest):
+    sizes = sparse_token_buckets(largest)
+    assert (sizes[0], sizes[-1]) == (1, largest)
+    assert all(a < b <= max(8, 4 * a) for a, b in itertools.pairwise(sizes))
 
 
 def test_a_penalty_does_not_pad_a_tpus_step_any_further():

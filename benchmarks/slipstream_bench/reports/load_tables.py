@@ -147,7 +147,7 @@ def _against(runs: Sequence[LoadResult], baseline: Sequence[LoadResult]) -> str:
 def _name(result: LoadResult) -> str:
     """A peer's dtype may differ from one workload to the next, under one label."""
     dtype = precision_text(result) if "flags" in result.server else ""
-    name = result.label + f", {dtype}" * (dtype not in result.label)
+    name = result.label + f", {dtype}" * (dtype.lower() not in result.label.lower())
     # The row of a recipe's drafter has its gain, which tells it from plain decoding.
     return name + f", {decoding_text(result)}" * (result.has_drafter and PLAIN not in result.server)
 

@@ -48,29 +48,30 @@ class DetokenizeBody(RequestModel):
 
 async def tokenize(service: Service, body: TokenizeBody) -> Response:
     tokenizer, special = service.tokenizer, body.add_special_tokens
-    if body.prompt is None:  # Parse it as a chat request, so that the two routes agree.
+
+    def reply(tokens: list[int]) -> Response:
+        spelled = (tokenizer.token_bytes(x).decode(errors="backslashreplace") for x in tokens)
+        return json_response(
+            {
+                "count": len(tokens),
+                "max_model_len": service.limits.max_model_len,
+                "tokens": tokens,
+                "token_strs": list(spelled) if body.return_token_strs else None,
+            }
+        )
+
+    if (prompt := body.prompt) is None:  # Parse it as a chat request, so that the two routes agree.
         keys = {"messages": body.messages, **(body.model_extra or {})}
         keys["add_special_tokens"] = special and "add_special_tokens" in body.model_fields_set
         chat = await service.threads.run(parse, ChatBody, keys, service.caps)
         tokens = (await prepare_chat(service, await service.threads.run(chat.chat), chat)).prompt
-    elif len(body.prompt) <= _ANY_CONTEXT_CHARACTERS:
-        tokens = await service.threads.run(
-            tokenizer.encode, body.prompt, add_special_tokens=special
+    elif len(prompt) > _ANY_CONTEXT_CHARACTERS:
+        tokens = await service.inputs.encode(prompt, add_special_tokens=special)
+    else:  # These ids may far exceed a context, so they must not wait for a second thread.
+        return await service.threads.run(
+            lambda: reply(tokenizer.encode(prompt, add_special_tokens=special))
         )
-    else:
-        tokens = await service.inputs.encode(body.prompt, add_special_tokens=special)
-
-    def spell() -> list[str]:
-        return [tokenizer.token_bytes(x).decode(errors="backslashreplace") for x in tokens]
-
-    return json_response(
-        {
-            "count": len(tokens),
-            "max_model_len": service.limits.max_model_len,
-            "tokens": tokens,
-            "token_strs": await service.threads.run(spell) if body.return_token_strs else None,
-        }
-    )
+    return await service.threads.run(reply, tokens) if body.return_token_strs else reply(tokens)
 
 
 async def detokenize(service: Service, body: DetokenizeBody) -> Response:

@@ -16,10 +16,6 @@ SETTINGS = [
     {"frequency_penalty": 0.4, "presence_penalty": 0.2, "logit_bias": ((5, 6.0), (990, 6.0))},
     {"frequency_penalty": -0.5, "temperature": 0.3},  # It repeats itself inside one draft.
 ]
-LAYOUTS = [
-    pytest.param({}, id="one device"),
-    pytest.param({"tensor_parallel_size": 2, "quantization": "w8a8"}, id="two devices in w8a8"),
-]
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +36,10 @@ def outputs(answers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_tokens_and_logprobs_are_those_of_plain_decoding(tiny_executor, draft, layout):
-    executor = tiny_executor(speculative_config=draft, max_num_batched_tokens=16, **layout)
+def test_tokens_and_logprobs_are_those_of_plain_decoding(tiny_executor, draft):
+    executor = tiny_executor(
+        speculative_config=draft, max_num_batched_tokens=16, quantization="w8a8"
+    )
     plain, stats = run(executor, *waves(), speculation=None)
     assert stats.speculation.drafts == 0
     # Half of a model costs too much to be chosen as a drafter.

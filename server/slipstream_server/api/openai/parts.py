@@ -1,5 +1,6 @@
 """A message's content, which clients give as a text or as a list of parts."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -10,8 +11,9 @@ from slipstream_server.service.unknown_keys import check_keys, note_ignored
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
 _MEDIA_PARTS = (
     *("audio", "audio_url", "document", "file", "image", "image_url", "video", "video_url"),
-    *("input_audio", "input_file", "input_image", "input_video"),
+    *("input_audio", "input_file", "input_image", "input_video", "resource", "resource_link"),
 )
+_THINKING_PARTS = ("reasoning", "redacted_thinking", "thinking")
 _KEYS_OF_A_PART = frozenset(["annotations", "logprobs", "refusal", "text", "type"])
 
 
@@ -37,10 +39,28 @@ def without_media(result: Any) -> Any:
     def readable(part: Any) -> Any:
         if not isinstance(part, dict) or (kind := part.get("type")) not in _MEDIA_PARTS:
             return part
+        resource = part.get("resource")  # MCP wraps a file's text in this.
+        if isinstance(resource, dict) and isinstance(resource.get("text"), str):
+            return {"type": "text", "text": resource["text"]}
         note_ignored("a tool result's part of the type", kind)
         return {"type": "text", "text": f"[{kind} left out: you can read only text]"}
 
+    if isinstance(result, dict):  # Some clients pass on what the tool returned as it is.
+        return json.dumps(result, ensure_ascii=False)
     return list(map(readable, result)) if isinstance(result, list) else result
+
+
+def with_thinking_apart(message: dict[str, Any]) -> dict[str, Any]:
+    """A history from another provider has an assistant's thinking among its parts."""
+    thoughts, rest = [], []
+    for part in message["content"]:
+        if not (isinstance(part, dict) and part.get("type") in _THINKING_PARTS):
+            rest.append(part)
+        elif thought := _join_parts(part.get(part["type"]) or part.get("text")):
+            thoughts.append(str(thought))
+    if not thoughts or message.get("reasoning_content") or message.get("reasoning"):
+        return message | {"content": rest}
+    return message | {"content": rest, "reasoning_content": "\n".join(thoughts)}
 
 
 def without_media_after_results(history: Any) -> Any:
@@ -54,7 +74,7 @@ def without_media_after_results(history: Any) -> Any:
         if item.get("role") != "user":
             is_output = str(item.get("type")).endswith("_call_output")
             follows_result = is_output or item.get("role") == "tool"
-        elif follows_result:
+        elif follows_result and isinstance(item.get("content"), list):
             readable[at] = item | {"content": without_media(item.get("content"))}
     return readable
 

@@ -11,7 +11,12 @@ from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.chat_tools import ChatAllowedChoice, ChatChoice, ChatTool
 from slipstream_server.api.openai.custom_calls import as_arguments
-from slipstream_server.api.openai.parts import Text, without_media, without_media_after_results
+from slipstream_server.api.openai.parts import (
+    Text,
+    with_thinking_apart,
+    without_media,
+    without_media_after_results,
+)
 from slipstream_server.api.openai.tools import MAX_TOOLS, Offer, choose
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import Chat
@@ -165,6 +170,13 @@ class ChatMessage(RequestModel):
             content = without_media(data["content"])  # It is null if the tool returns nothing.
             return data | {"content": "" if content is None else content}
         return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_thinking_parts(cls, data: Any) -> Any:
+        is_answer = isinstance(data, dict) and data.get("role") == "assistant"
+        has_parts = is_answer and isinstance(data.get("content"), list)
+        return with_thinking_apart(data) if has_parts else data
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:

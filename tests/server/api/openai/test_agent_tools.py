@@ -197,3 +197,26 @@ def test_a_picture_that_follows_a_result_is_left_out_too(model):
     model.answer("b", messages=[*HI, calling, *results, {"role": "user", "content": parts}])
     assert "[tool][tool][video_url left out" in model.prompt
     assert "[user]See:\n[image_url left out" in model.prompt
+
+
+def test_other_providers_thinking_and_mcp_results_reach_the_template(start):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.reasoning_content }}|{{ m.content }}"
+        "{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}"
+    )
+    calls = [{"id": x, "function": {"name": "f", "arguments": "{}"}} for x in "12"]
+    thinking = [{"type": "thinking", "thinking": "Hm"}, {"type": "redacted_thinking", "data": "?"}]
+    files = [{"type": "resource", "resource": x} for x in ({"text": "A file"}, {"blob": "AAAA"})]
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": [*thinking, {"type": "text", "text": "So"}]}
+        | {"tool_calls": calls},
+        {"role": "tool", "tool_call_id": "1", "content": files},
+        {"role": "tool", "tool_call_id": "2", "content": {"sum": 3}},
+    ]
+    server = start(chat_template=template, shape={"max_model_len": 1024, "page_count": 256})
+    status, reply = server.post("/tokenize", messages=messages)
+    assert status == 200, reply
+    prompt = bytes(x for x in reply["tokens"] if x < 256).decode()
+    assert "[assistant]Hm|So" in prompt and '{"sum": 3}' in prompt
+    assert "A file\n[resource left out" in prompt

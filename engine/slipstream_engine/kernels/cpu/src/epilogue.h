@@ -26,7 +26,8 @@ INLINE Floats Activate(Gate gate, Floats x) {
 
 // The weights have pushed these out of the caches since the last step.
 INLINE void PrefetchScales(const Output& to, int64_t first, int count) {
-  NO_UNROLL for (int c = 0; to.scales && c < count; c += kLineFloats) {
+  if (!to.scales) return;
+  NO_UNROLL for (int c = 0; c < count; c += kLineFloats) {
     __builtin_prefetch(to.scales + first + c);
     if (to.gate != Gate::kNone) __builtin_prefetch(to.scales + to.outputs + first + c);
   }

@@ -10,8 +10,8 @@
 
 namespace slipstream {
 
-// One core reads eight streams a third faster than one, on an Ice Lake Xeon, because the hardware's
-// prefetcher runs ahead in each. Only prefetches into the first-level cache set that going.
+// One core reads eight streams up to a third faster than one, on an Ice Lake Xeon, because the
+// hardware's prefetcher runs ahead in each. Only first-level prefetches set that going.
 constexpr int kStreams = 8;
 
 // Two equal pieces of memory, prefetched as kStreams streams.

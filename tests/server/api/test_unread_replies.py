@@ -1,5 +1,6 @@
 """What waits for a client is counted in bytes, and what nobody waits for is dropped."""
 
+import gc
 import json
 import socket
 import threading
@@ -9,6 +10,7 @@ import grpc
 import pytest
 
 from slipstream_protos import jetstream_pb2 as pb
+from slipstream_server.api.guards.http_connection import Connection
 from tests.support.fake_executor import hashed_logprob
 from tests.support.live import wait_until
 
@@ -97,3 +99,16 @@ def test_work_that_has_not_begun_is_dropped_when_its_client_hangs_up(
         go_on.set()
     assert server.post(path, prompt="b")[0] == 200 and begun == [*"aaaab"]
     wait_until(lambda: caplog.text.count(f"POST {path} - in") == 20)
+
+
+def test_a_connection_that_its_client_resets_is_not_kept(server):
+    def connections():
+        gc.collect()
+        return sum(isinstance(each, Connection) for each in gc.get_objects())
+
+    before = connections()
+    with server.connect() as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert client.recv(12) == b"HTTP/1.1 200"  # Closing with the rest unread sends a reset.
+        assert connections() > before
+    wait_until(lambda: connections() <= before, 5)

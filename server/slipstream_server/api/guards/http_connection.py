@@ -103,6 +103,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.pool.remove(self)
+        # After a reset, uvicorn's timer for idle connections would keep this one for minutes.
+        super().data_received(b"")
         super().connection_lost(exc)
 
     def check(self, now: float) -> None:

@@ -31,6 +31,7 @@ _PAGE, _PAGES, _LONG_ANSWER = 16, 24, 36
 _SUBJECTS = ("The sea", "A clock", "My cat", "Rain", "Iron", "Music", "Bread", "Paris")
 _WAVES = 20  # Each wave has 1,000 requests.
 _METRIC_TIMEOUT_SECONDS = 300
+_LASTING = ("the front end", "a replica", "the supervisor")  # As `_footprints` lists them.
 _MEMORY_SHARE = 0.05  # Growth up to this counts as flat.
 _SPARE_FILES = 8  # A front end opens its sockets to the sandboxes only as it needs them.
 
@@ -124,7 +125,10 @@ class _Soak:
             **faults,
             **self.events,
             "moved": metrics["requests_moved_total"],
-            "most growth of a process, MB": max(y.megabytes - x.megabytes for x, y in pairs),
+            **{
+                f"{name}'s growth, %": 100 * (y.megabytes / x.megabytes - 1)
+                for name, (x, y) in zip(_LASTING, pairs, strict=True)
+            },
             "most growth in open files": max(y.files - x.files for x, y in pairs),
         }
 

@@ -30,6 +30,7 @@ _TPU_PCI_DEVICES = {
     "0x0076": "7x",
 }
 _PCI = Path("/sys/bus/pci/devices")
+_M_ARENA_MAX = -8  # As in malloc.h.
 _CGROUP = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -134,6 +135,12 @@ def trim_heap() -> None:
     """Returns freed memory to the system. After compiling, glibc can hold hundreds of megabytes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
+
+
+def use_one_heap() -> None:
+    """Has later threads share glibc's main heap, which is the only one that it trims in full."""
+    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+        configure(_M_ARENA_MAX, 1)
 
 
 def cache_folder(name: str) -> Path:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import uvloop
 
 from slipstream_engine.errors import SetupError
+from slipstream_engine.platform import host
 from slipstream_server.api.front_end import listening, make_service
 from slipstream_server.api.front_end_arguments import FrontEndArguments
 from slipstream_server.api.ports import reserve_ports
@@ -71,6 +72,7 @@ async def _serve(
 
 
 def main() -> None:
+    host.use_one_heap()
     (arguments, front_end), (connection, *listeners) = become_child()
     options = arguments.options
     supervisor = control.SupervisorChannel(connection, control.FromSupervisor)

@@ -1,6 +1,6 @@
 """Gives a burst's memory back to the system once the front end is idle.
 
-Each thread's heap otherwise keeps the most that it has ever held, and their sum creeps upwards.
+The heap otherwise keeps the most that it has ever held, so the process only grows.
 """
 
 import asyncio

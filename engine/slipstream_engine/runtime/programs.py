@@ -106,10 +106,12 @@ def lower_program(model: Model, limits: Limits, program: Program) -> Lowered:
 def compile_programs(
     model: Model, limits: Limits, wanted: list[Program]
 ) -> dict[Program, Compiled]:
-    jobs = [functools.partial(_compile, model, limits, program) for program in wanted]
+    # A CPU's samplers compile slowest. If they came last, a core would be idle at the end.
+    order = wanted[::-1] if model.platform == "cpu" else wanted
+    jobs = [functools.partial(_compile, model, limits, program) for program in order]
     with as_program_errors(model, running=False):
         compiled = _run_all(jobs, "Compiling programs", "run_programs")
-    return dict(zip(wanted, compiled, strict=True))
+    return {program: compiled[order.index(program)] for program in wanted}
 
 
 def _compile(model: Model, limits: Limits, program: Program) -> Compiled:

@@ -107,8 +107,8 @@ def test_a_connection_that_its_client_resets_is_not_kept(server):
         return sum(isinstance(each, Connection) for each in gc.get_objects())
 
     before = connections()
-    with server.connect() as client:
-        client.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        assert client.recv(12) == b"HTTP/1.1 200"  # Closing with the rest unread sends a reset.
-        assert connections() > before
-    wait_until(lambda: connections() <= before, 5)
+    for _ in range(10):
+        with server.connect() as client:
+            client.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert client.recv(12) == b"HTTP/1.1 200"  # Closing with the rest unread sends a reset.
+    wait_until(lambda: connections() <= before + 1, 5)  # The sweep refers to the last that it saw.

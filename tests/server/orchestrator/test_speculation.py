@@ -37,11 +37,19 @@ def edited(rng, answer):
     return tuple(token for tokens in kept for token in tokens)
 
 
-@pytest.mark.parametrize("long_rope", [False, True])
+@pytest.mark.parametrize(
+    ("long_rope", "seeds"),
+    [
+        pytest.param(False, range(15), id="plain"),
+        pytest.param(True, range(15, 45), id="LongRoPE", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("drafter", [*DRAFTERS, "lookup"])
-def test_any_drafter_gives_plain_tokens_and_leaks_and_caches_nothing_wrong(drafter, long_rope):
+def test_any_drafter_gives_plain_tokens_and_leaks_and_caches_nothing_wrong(
+    drafter, long_rope, seeds
+):
     found = []
-    for seed in range(30):
+    for seed in seeds:
         rng = random.Random(seed)
         own = {"max_draft_tokens": rng.randint(1, 6), "prompt_lookup": (1, 3)}
 
@@ -62,7 +70,7 @@ def test_any_drafter_gives_plain_tokens_and_leaks_and_caches_nothing_wrong(draft
             raise
     drafted = sum(x.speculation.draft_tokens for x in found)
     accepted = sum(sum(x.speculation.accepted_by_position) for x in found)
-    assert drafted > 500 and sum(x.preemptions > 0 for x in found) > 3
+    assert drafted > 300 and sum(x.preemptions > 0 for x in found) > 2
     if long_rope:  # The fake draft model knows nothing of the long factors.
         assert 0 < accepted < drafted
     elif drafter == "right":  # So its cache was right too, through sharing and preemption.

@@ -166,11 +166,12 @@ def _with_mentions_labelled(message: MessageDict) -> MessageDict:
     if message["role"] != "assistant" or END_THINK not in message["content"]:
         return message
     before, end, after = message["content"].partition(END_THINK)
+    opening = before.replace(LABEL, "")
     # If the prompt opened the thinking, only a line break beside the tag shows what it is.
-    is_unopened = THINK not in before and "\n" in (before[-1:] or "\n", after[:1] or "\n")
+    is_unopened = THINK not in opening and "\n" in (opening[-1:] or "\n", after[:1] or "\n")
     has_thought = not message.get("reasoning_content") and is_unopened
     mention = END_THINK[0] + LABEL + END_THINK[1:]
-    end = end if has_thought or before.lstrip().startswith(THINK) else mention
+    end = end if has_thought or opening.lstrip().startswith(THINK) else mention
     return {**message, "content": before + end + after.replace(END_THINK, mention)}
 
 

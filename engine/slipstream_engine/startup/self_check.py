@@ -37,7 +37,7 @@ _MAX_SHORT_SEQUENCES = 160  # Their decodes fill more than one tile.
 # Scores of this spread let a few keys dominate, so that one wrong key shows in a long context.
 _SCORE_SPREAD = 3
 # The largest error of a head's result, relative to the usual size of its token's heads, and the
-# mean. Each is over three times what rounding gives on a CPU. A chip approximates exp and tanh.
+# mean. Each is about three times what rounding gives on a CPU. A chip approximates exp and tanh.
 _TOLERANCES = {"float32": (0.03, 0.005), "bfloat16": (0.15, 0.015), "int8": (0.3, 0.05)}
 
 

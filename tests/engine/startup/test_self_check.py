@@ -52,7 +52,7 @@ FAULTS = {
         lambda spans, bucket: (spans.positions > 1500) & (spans.live > 100)
     ),
     "a page's first decode in one bucket": zeros_where(
-        lambda spans, bucket: (spans.positions == 128) & (bucket == 64)
+        lambda spans, bucket: (spans.positions == 128) & (bucket == 32)
     ),
     "a window that is one key too wide": one_key_too_many,
 }
@@ -77,4 +77,5 @@ def test_a_rare_fault_is_found(check, monkeypatch, fault):
     ids=str,
 )
 def test_a_sound_kernel_passes_at_any_limits(check, settings):
-    assert 0 < check(**settings) < 0.1
+    # With an int8 cache, VNNI rounds the queries and the weights to bytes too.
+    assert 0 < check(**settings) < (0.15 if "kv_cache_dtype" in settings else 0.1)

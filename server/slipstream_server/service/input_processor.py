@@ -17,6 +17,7 @@ from slipstream_server.service.generation_options import GenerationOptions
 from slipstream_server.service.surrogates import repair_text
 from slipstream_server.service.thread_pool import ThreadPool
 from slipstream_server.text.tokenizers.base import Tokenizer
+from slipstream_server.text.tokenizers.tokenizer import NoTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,9 @@ class InputProcessor:
 
     async def with_prediction(self, options: GenerationOptions) -> GenerationOptions:
         """Gives the replica the prediction's tokens, as far as an answer could reach."""
-        if not self._limits.speculation:
-            _warn_of_predictions()
+        if not self._limits.speculation or isinstance(self._tokenizer, NoTokenizer):
+            needed = "a tokenizer" if self._limits.speculation else "--speculative-config"
+            _warn_of_predictions(needed)
             return options
         most = self._limits.max_model_len
         text = (options.prediction or "")[: most * _USUAL_TOKEN]
@@ -166,8 +168,8 @@ class InputProcessor:
 
 
 @functools.cache
-def _warn_of_predictions() -> None:
-    log.warning("Ignoring each request's prediction, since that needs --speculative-config")
+def _warn_of_predictions(needed: str) -> None:
+    log.warning("Ignoring each request's prediction, since that needs %s", needed)
 
 
 def _seed_for(prompt: Sequence[int], seed: int | None) -> int:

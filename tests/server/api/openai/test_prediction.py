@@ -3,7 +3,8 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.fake_executor import speculation
+from tests.support import live
+from tests.support.fake_executor import FakeExecutor, limits, speculation
 from tests.support.tiny_model import EOS
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -63,3 +64,14 @@ def test_a_prediction_may_be_empty_or_longer_than_the_context_but_must_be_text(s
         assert chat(server, predicted).choices[0].message.content == ANSWER
     status, reply = server.post("/v1/chat/completions", messages=HI, prediction={"content": 5})
     assert (status, reply["error"]["param"]) == (400, "prediction.content")
+
+
+def test_without_a_tokenizer_a_prediction_is_ignored_and_the_log_says_so(
+    tiny_folder, tmp_path, caplog
+):
+    (tmp_path / "config.json").write_bytes((tiny_folder / "config.json").read_bytes())
+    with live.in_thread(tmp_path, FakeExecutor(limits(**SPECULATING), lambda _: 7)) as server:
+        body = {"prompt": [1, 2], "max_tokens": 2, "prediction": {"content": "7 7"}}
+        status, reply = server.post("/v1/completions", **body)
+    assert status == 200 and reply["choices"][0]["text"].split() == ["7", "7"]
+    assert "prediction, since that needs a tokenizer" in caplog.text

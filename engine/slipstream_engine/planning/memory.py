@@ -88,7 +88,7 @@ def plan_memory(
             f"a sequence of {limits.max_model_len} tokens needs a cache of "
             f"{format_bytes(sequence_pages * page_bytes)} a device, "
             f"and there is room for {format_bytes(page_count * page_bytes)}"
-        ) + " beside the draft model" * bool(draft_bytes)
+        ) + " beside the draft model" * bool(draft_bytes and asked is None)
         if options.max_model_len or (max_model_len < _MIN_CONTEXT and asked is None):
             raise DoesNotFit(shortfall, max_model_len)
         notice = f"The context is limited to {max_model_len} tokens: {shortfall}."

@@ -68,5 +68,9 @@ def test_the_memory_plan_counts_the_draft_model_or_refuses_it(tiny_folder):
     assert 0.99 < both.total_bytes / alone.total_bytes < 1.01
     with pytest.raises(SetupError, match=r"the draft model \(.*\) and the programs .* no room"):
         memory({"model": "llama-2-13b"}, "v5e-1")
+    # The draft model's cache comes on top of a size that is given, so it is not to blame.
+    small = {"kv_cache_memory_bytes": "512M", "max_model_len": 4096, "tensor_parallel_size": 1}
+    with pytest.raises(SetupError, match=r"there is room for [\d.]+ MiB; it would fit"):
+        memory({"model": "llama-2-7b"}, **small)
     with pytest.raises(SetupError, match=r"^the draft model .*size 8 does not divide"):
         memory({"model": tiny_folder}, "v5e-8", tensor_parallel_size=8)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import queue
 import threading
 import time
@@ -19,6 +20,9 @@ from slipstream_server.orchestrator.engine_core import EngineCore
 from slipstream_server.orchestrator.grammar_store import GrammarStore
 from slipstream_server.orchestrator.masks import GrammarCompiler
 from slipstream_server.orchestrator.messages import Request, Stats, Update, Vocabulary
+from slipstream_server.orchestrator.speculation.speculator import has_idle_draft_model
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,11 @@ class Orchestrator:
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
         self._failed: list[Update] = []  # These requests never reached the scheduler.
+        if executor.limits.speculation and has_idle_draft_model(executor.limits.speculation):
+            log.warning(
+                "The draft model will never draft, since it would cost more time than it saves. "
+                "Choose a smaller one, or the method ngram."
+            )
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Must come before any request with a grammar. Each front end sends the same one."""

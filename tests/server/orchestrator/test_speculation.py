@@ -4,6 +4,8 @@ import random
 import pytest
 
 from slipstream_engine.contract import NO_TOKEN
+from slipstream_server.config.options import ServerOptions
+from slipstream_server.orchestrator.loop import Orchestrator
 from slipstream_server.orchestrator.messages import Vocabulary
 from slipstream_server.orchestrator.speculation.lookup import Lookup
 from slipstream_server.text.grammars.lark import grammar_of, regex_expression
@@ -87,6 +89,14 @@ def test_a_right_drafter_gives_several_tokens_a_step_and_a_wrong_one_is_nearly_d
     assert right.steps < 300 / 4.5 and right.speculation.accepted_by_position[3] > 55
     assert wrong.steps == 300 and wrong.speculation.draft_tokens < 100
     assert wrong.speculation.drafts > 10  # It still tries now and then.
+
+
+@pytest.mark.parametrize(("cost", "is_idle"), [(0.4, False), (0.7, True), (3, True)])
+def test_a_draft_model_that_is_too_slow_ever_to_draft_is_warned_of(cost, is_idle, caplog):
+    executor = with_draft(hashed_token, limits(**ROOMY), draft_step_cost=cost)
+    Orchestrator(executor, ServerOptions())
+    _, stats = run(executor, [request([1, 2], 40)])
+    assert ("will never draft" in caplog.text) == (stats.speculation.drafts == 0) == is_idle
 
 
 def test_a_large_batch_is_not_drafted_for_and_runs_a_step_ahead():

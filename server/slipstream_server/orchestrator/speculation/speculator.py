@@ -4,7 +4,7 @@ import itertools
 import weakref
 from typing import NamedTuple
 
-from slipstream_engine.contract import Executor, StepPlan
+from slipstream_engine.contract import Executor, Speculation, StepPlan
 from slipstream_server.orchestrator.masks import MaskMaker
 from slipstream_server.orchestrator.messages import DraftStats, Update
 from slipstream_server.orchestrator.scheduler import Drafts, Scheduler
@@ -12,6 +12,8 @@ from slipstream_server.orchestrator.sequence import Sequence
 from slipstream_server.orchestrator.speculation.acceptance import Acceptance, Offer, draft_lengths
 from slipstream_server.orchestrator.speculation.draft_model import DraftModel
 from slipstream_server.orchestrator.speculation.lookup import Lookup
+
+_MODEL_PRIOR = 0.6  # A draft model's token is taken to be this likely, until some have been tried.
 
 
 class _Drafters(NamedTuple):
@@ -31,6 +33,15 @@ class _Proposal(NamedTuple):
     slot: int
     tokens: tuple[int, ...]
     lookup: Lookup | None
+
+
+def has_idle_draft_model(settings: Speculation) -> bool:
+    """Whether the draft model costs so much that no sequence would ever try it."""
+    offer = Offer(settings.max_draft_tokens, _MODEL_PRIOR, _MODEL_PRIOR, needs_model=True)
+    return settings.draft_step_cost is not None and not any(
+        any(draft_lengths([offer] * batch, batch, batch * offer.length, settings))
+        for batch in range(1, settings.doubling_tokens)
+    )
 
 
 class Speculator:
@@ -128,7 +139,7 @@ class Speculator:
         if request.prediction:
             prediction = Lookup(tokens, request.prediction, (1, lengths[1]), len(request.prompt))
         ngram = None if self._model else Lookup(tokens, tokens, lengths)
-        self._drafters[sequence] = _Drafters(prediction, ngram, Acceptance(0.6))
+        self._drafters[sequence] = _Drafters(prediction, ngram, Acceptance(_MODEL_PRIOR))
         return self._drafters[sequence]
 
     def _is_copying(self, sequence: Sequence) -> bool:

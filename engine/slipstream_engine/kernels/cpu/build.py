@@ -25,7 +25,7 @@ from slipstream_engine.platform import host
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent / "src"
-_FLAGS = "-std=c++17 -O3 -DNDEBUG -shared -fPIC -pthread -fvisibility=hidden -ffp-contract=fast"
+_FLAGS = "-std=c++17 -O3 -DNDEBUG -fPIC -pthread -fvisibility=hidden -ffp-contract=fast"
 _DIGEST = "sha256"  # A file with this suffix lies beside each library.
 
 
@@ -94,8 +94,9 @@ def load_library(name: str) -> ctypes.CDLL:
 def compile_library(name: str) -> bytes:
     compiler = host.find_compiler()
     log.info("Compiling the %s CPU kernels, once", name)
-    inputs = ["-isystem", jax.ffi.include_dir(), str(_SOURCES / "bindings.cc")]
-    succeeded, output = run_compiler(command := [*compiler, *_flags(name), *inputs])
+    command = [*compiler, *_flags(name), "-isystem", jax.ffi.include_dir()]
+    sources = sorted(map(str, _SOURCES.glob("*.cc")))
+    succeeded, output = run_compiler(command, sources)
     if succeeded:
         return output
     messages = output.decode(errors="replace")
@@ -104,7 +105,7 @@ def compile_library(name: str) -> bytes:
     details = messages.strip().partition("\n")[0]
     with contextlib.suppress(OSError):
         report = host.cache_folder("kernels") / f"{name}.log"
-        report.write_text(f"{shlex.join(command)}\n{messages}")
+        report.write_text(f"{shlex.join(command + sources)}\n{messages}")
         details = f"see {report}"
     raise SetupError(
         f"{compiler[0]} could not compile the CPU kernels ({details}); "

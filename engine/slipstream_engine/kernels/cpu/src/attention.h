@@ -28,6 +28,8 @@ struct AttentionArgs {
   float soft_cap;  // Zero for none.
 };
 
+void Attend(const AttentionArgs& args, bool float32_cache, ThreadPool& pool);
+
 template <typename Stored>
 struct ProductsFor : FloatProducts {};
 #if defined(VARIANT_VNNI)

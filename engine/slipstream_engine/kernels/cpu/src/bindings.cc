@@ -109,13 +109,7 @@ ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_start
   if (!InBounds(args, qkv.dimensions()[0], cache->dimensions()[0])) {
     return ffi::Error::InvalidArgument("a span or a page lies outside the batch or the cache");
   }
-  if (cache->element_type() == ffi::F32) {
-    Attention<float>(args).Run(Pool());
-  } else if (args.scales) {
-    Attention<int8_t>(args).Run(Pool());
-  } else {
-    Attention<Bfloat16>(args).Run(Pool());
-  }
+  Attend(args, cache->element_type() == ffi::F32, Pool());
   return ffi::Error::Success();
 }
 

@@ -7,6 +7,8 @@ from slipstream_engine.checkpoints.draft import about_the_draft, find_draft
 from slipstream_engine.contract import Limits, Speculation
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions, Quantization
+from slipstream_engine.planning.hardware import CHIPS
+from slipstream_engine.planning.prices import ALL_REDUCE_LATENCY, MATMUL_BANDWIDTH_SHARE
 from slipstream_engine.runtime.programs import Program
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.weights import sharding
@@ -18,6 +20,9 @@ from slipstream_engine.weights.model import Model, device_bytes
 _DOUBLING_TOKENS = {"cpu": 16, "gpu": 64, "tpu": 64}
 # A draft step has costs that do not shrink with its weights, as a share of a step of the model.
 _DRAFT_STEP_OVERHEAD = 0.03
+# The host dispatches a step in this time for each layer and device, and twice more for each layer.
+# That was measured with CPU devices in the chips' place.
+_DISPATCH_SECONDS = 8e-6
 
 
 def draft_of(model: Model, options: EngineOptions) -> Model | None:
@@ -33,14 +38,16 @@ def draft_of(model: Model, options: EngineOptions) -> Model | None:
 def speculation_of(model: Model, options: EngineOptions) -> Speculation | None:
     if (asked := options.speculative_config) is None:
         return None
-    step_cost = None
+    device, host = _step_seconds(model)
+    step, step_cost = max(device, host), None
     if draft := draft_of(model, options):
-        step_cost = round(_bytes_read(draft) / _bytes_read(model) + _DRAFT_STEP_OVERHEAD, 4)
+        step_cost = round(max(_step_seconds(draft)) / step + _DRAFT_STEP_OVERHEAD, 4)
     return Speculation(
         max_draft_tokens=asked.max_draft_tokens,
         prompt_lookup=asked.prompt_lookup,
         doubling_tokens=_DOUBLING_TOKENS[model.platform],
         draft_step_cost=step_cost,
+        wait_cost=round(min(device, host) / step, 4),
     )
 
 
@@ -70,6 +77,19 @@ def _found(asked: SpeculativeConfig, usual: Quantization) -> tuple[ModelConfig, 
     draft = find_draft(EngineOptions(speculative_config=asked, quantization=usual))
     assert draft
     return draft.config, draft.options.quantization
+
+
+def _step_seconds(model: Model) -> tuple[float, float]:
+    """Roughly what a step of one token takes of the device, and of the host meanwhile.
+
+    Every device counts as a v5e chip. On a CPU only the ratio of two models' times is used.
+    """
+    layers, chips = model.config.layers, model.mesh.size
+    reading = _bytes_read(model) / (CHIPS["v5e"].bandwidth * MATMUL_BANDWIDTH_SHARE)
+    if model.platform == "cpu":  # The host shares the cores, so a plain step hides nothing.
+        return reading, 0
+    all_reduces = 2 * layers * ALL_REDUCE_LATENCY * (chips > 1)
+    return reading + all_reduces, layers * (2 + min(chips, 8)) * _DISPATCH_SECONDS
 
 
 def _bytes_read(model: Model) -> int:

@@ -91,12 +91,27 @@ def test_a_right_drafter_gives_several_tokens_a_step_and_a_wrong_one_is_nearly_d
     assert wrong.speculation.drafts > 10  # It still tries now and then.
 
 
-@pytest.mark.parametrize(("cost", "is_idle"), [(0.4, False), (0.7, True), (3, True)])
+@pytest.mark.parametrize(("cost", "is_idle"), [(0.4, False), (0.8, True), (3, True)])
 def test_a_draft_model_that_is_too_slow_ever_to_draft_is_warned_of(cost, is_idle, caplog):
     executor = with_draft(hashed_token, limits(**ROOMY), draft_step_cost=cost)
     Orchestrator(executor, ServerOptions())
     _, stats = run(executor, [request([1, 2], 40)])
     assert ("will never draft" in caplog.text) == (stats.speculation.drafts == 0) == is_idle
+
+
+def test_a_dropped_draft_model_is_taken_up_again_once_it_is_right():
+    def wrong_at_first(tokens):
+        return DRAFTERS["wrong" if len(tokens) < 100 else "right"](tokens)
+
+    _, stats = run(with_draft(wrong_at_first, limits(**ROOMY)), [request([1, 2], 300)])
+    assert stats.steps < 100 + 200 / 3
+
+
+@pytest.mark.parametrize(("wait_cost", "is_drafted"), [(0, True), (1, False)])
+def test_nothing_is_drafted_where_waiting_for_the_host_would_cost_more(wait_cost, is_drafted):
+    executor = with_draft(hashed_token, limits(**ROOMY), draft_step_cost=0.5, wait_cost=wait_cost)
+    _, stats = run(executor, [request([1, 2], 50)])
+    assert bool(stats.speculation.drafts) == is_drafted
 
 
 def test_a_large_batch_is_not_drafted_for_and_runs_a_step_ahead():

@@ -7,6 +7,7 @@ from slipstream_engine.contract import Speculation
 
 _PRIOR_TRIALS = 2  # The first guess weighs as much as this many trials.
 _KEPT = 0.96  # Each trial leaves this share of the weight of those before it.
+_KEPT_UNTRIED = 0.99  # A step without a trial leaves this share, so failed trials stay rare.
 
 
 class Acceptance:
@@ -21,14 +22,14 @@ class Acceptance:
         return (self._hits + self._prior * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)
 
     def record(self, is_hit: bool) -> None:
-        self.fade()
+        self.fade(_KEPT)
         self._hits += is_hit
         self._trials += 1
 
-    def fade(self) -> None:
+    def fade(self, kept: float = _KEPT_UNTRIED) -> None:
         """Moves back towards the prior, so that a drafter which was dropped gets another try."""
-        self._hits *= _KEPT
-        self._trials *= _KEPT
+        self._hits *= kept
+        self._trials *= kept
 
 
 class Offer(NamedTuple):
@@ -56,6 +57,7 @@ def draft_lengths(
     token_time, draft_step_time = 1 / costs.doubling_tokens, costs.draft_step_cost or 0
     tokens, time = float(decodes), 1 + (decodes - 1) * token_time
     best_rate, taken, draft_steps = tokens / time, 0, 0
+    time += costs.wait_cost
     for count, (chance, depth, index) in enumerate(candidates[:room], 1):
         tokens += chance
         time += token_time

@@ -13,7 +13,8 @@ from slipstream_server.orchestrator.speculation.acceptance import Acceptance, Of
 from slipstream_server.orchestrator.speculation.draft_model import DraftModel
 from slipstream_server.orchestrator.speculation.lookup import Lookup
 
-_MODEL_PRIOR = 0.6  # A draft model's token is taken to be this likely, until some have been tried.
+# The first guess for a draft model is hopeful, since one that is never tried is never judged.
+_MODEL_PRIOR = 0.8
 
 
 class _Drafters(NamedTuple):
@@ -125,7 +126,7 @@ class Speculator:
             if lookup and (offer := lookup.offer(most))
         ]
         if self._model and self._model.pays_for(sequence):
-            if not sequence.pending:
+            if sequence.pending:  # The step in flight is a plain one.
                 drafters.model.fade()
             offers.append((Offer(most, drafters.model.chance, drafters.model.chance, True), None))
         # The client's prediction comes first, unless it has proved unlikely.

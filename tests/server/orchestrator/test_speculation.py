@@ -107,6 +107,16 @@ def test_a_dropped_draft_model_is_taken_up_again_once_it_is_right():
     assert stats.steps < 100 + 200 / 3
 
 
+def test_a_dropped_draft_model_is_taken_up_again_beside_a_sequence_that_keeps_drafting():
+    def wrong_at_first_for_one(tokens):
+        return DRAFTERS["wrong" if tokens[0] == 1 and len(tokens) < 60 else "right"](tokens)
+
+    shape = limits(**ROOMY | {"max_model_len": 1600})
+    executor = with_draft(wrong_at_first_for_one, shape, draft_step_cost=0.2)
+    run(executor, [request([1, 2], 300), request([3, 4], 1500)])
+    assert sum(len(plan.spans) == 2 for plan in executor.plans) < 200
+
+
 @pytest.mark.parametrize(("wait_cost", "is_drafted"), [(0, True), (1, False)])
 def test_nothing_is_drafted_where_waiting_for_the_host_would_cost_more(wait_cost, is_drafted):
     executor = with_draft(hashed_token, limits(**ROOMY), draft_step_cost=0.5, wait_cost=wait_cost)

@@ -113,6 +113,10 @@ class Speculator:
                 for update in own[:accepted]:
                     update.accepted_prediction = 1
                 own[-1].rejected_prediction = len(draft) - accepted
+        # No step is in flight while any sequence drafts, so `_best_offer` would fade none.
+        for sequence in self._scheduler.decoding() if self._model else ():
+            if sequence not in self._proposals and sequence in self._drafters:
+                self._drafters[sequence].model.fade()
         self._proposals = {}
 
     def _best_offer(self, sequence: Sequence) -> tuple[Offer, Lookup | None] | None:

@@ -14,8 +14,8 @@ SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 .PHONY: serve test test-slow check-tpu check-interpreter test-tpu test-install test-deploy
 .PHONY: test-kubernetes test-newest fuzz bench peers lint reference protos pins
 
-# The tests start hundreds of processes. Without bytecode, each would compile our source again.
-test test-slow check-interpreter check-tpu: export PYTHONDONTWRITEBYTECODE :=
+# Without bytecode, each process that these start would compile our source again.
+serve bench test test-slow check-interpreter check-tpu: export PYTHONDONTWRITEBYTECODE :=
 
 serve: .venv/installed
 	exec $(BIN)/slipstream serve "$(MODEL)" --quantization $(QUANTIZATION) $(ARGS)

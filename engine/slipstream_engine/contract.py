@@ -163,6 +163,7 @@ class EngineInfo:
     fallbacks: dict[Fallback, str] = field(default_factory=dict)  # Each has its warning.
     # What the compiler made of the programs that costs speed or memory, such as a cache's copy.
     program_faults: tuple[str, ...] = ()
+    draft_bytes: int = 0  # A draft model's weights and cache, which the sizes above leave out.
 
 
 class PendingStep(Protocol):

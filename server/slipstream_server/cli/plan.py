@@ -41,8 +41,17 @@ def plan(model: str, hardware: str, compiled: bool, as_json: bool, **flags: Any)
     """
     host = find_hardware(hardware)
     source, options = build_options(SourceOptions, flags), build_options(EngineOptions, flags)
+    if options.speculative_config:
+        _check_draft(model, source, options)
     layout, proof, speeds = worker.plan(model, source, options, host, compiled=compiled)
     report = PlanReport(model, host, layout, proof, speeds)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
     if proof and proof.faults:
         raise SetupError(f"the compiled programs do not bear out the plan: {proof.faults[0]}")
+
+
+def _check_draft(model: str, source: SourceOptions, options: EngineOptions) -> None:
+    from slipstream_engine.checkpoints.locate import find_model
+    from slipstream_server.service.draft_vocabulary import check_draft_model
+
+    check_draft_model(find_model(model, source), options, fetch=False)

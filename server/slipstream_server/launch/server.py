@@ -132,9 +132,10 @@ def _describe(name: str, engines: Sequence[control.LoadedEngine]) -> None:
             speculation.doubling_tokens,
         )
     log.info(
-        "Memory: %s of weights, and %s of %s cache for %d tokens",
+        "Memory: %s of weights, and %s of %s cache for %d tokens%s",
         format_bytes(info.weight_bytes),
         format_bytes(info.cache_bytes),
         info.kv_cache_dtype,
         sum(x.limits.page_count * x.limits.page_size for x in engines),
+        f", and {format_bytes(info.draft_bytes)} for the draft model" * bool(info.draft_bytes),
     )

@@ -27,6 +27,7 @@ def combine_engines(engines: Sequence[LoadedEngine]) -> tuple[EngineInfo, Limits
         chips=first.chips * (1 if first.platform == "cpu" else count),
         weight_bytes=first.weight_bytes * count,
         cache_bytes=sum(each.cache_bytes for each in infos),
+        draft_bytes=sum(each.draft_bytes for each in infos),
         kernels=" and ".join(sorted({each.kernels for each in infos})),
         # Each kind has the warning of the first replica that took it.
         fallbacks={kind: text for each in infos[::-1] for kind, text in each.fallbacks.items()},

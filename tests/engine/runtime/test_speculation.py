@@ -42,6 +42,7 @@ def test_tokens_and_logprobs_are_those_of_plain_decoding(tiny_executor, draft):
     )
     plain, stats = run(executor, *waves(), speculation=None)
     assert stats.speculation.drafts == 0
+    assert 0 < executor.info.draft_bytes < executor.info.weight_bytes + executor.info.cache_bytes
     # Half of a model costs too much to be chosen as a drafter.
     cheap = dataclasses.replace(executor.limits.speculation, draft_step_cost=0.01)
     # The answers themselves, with every seventh token wrong.

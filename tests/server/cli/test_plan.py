@@ -88,6 +88,7 @@ def test_every_remedy_for_a_model_that_does_not_fit_works(words):
         ("llama-3.1-70b", "it would fit with --quantization int8"),
         ("llama-3.1-70b --hardware v5e-4", "or with --quantization int4"),
         ("gemma-2b --hardware v4-8", "not one of v5e-1, v5e-4"),
+        ('llama-3-8b --speculative-config {"model":"llama-2-7b"}', "has another vocabulary"),
     ],
 )
 def test_a_refusal_is_one_line_and_a_failing_status(words, cause):

@@ -55,7 +55,8 @@ def test_the_pallas_kernel_lowers_at_full_size(name, hardware, options, monkeypa
             text = programs.lower_program(model, limits, program).as_text()
             assert f"mhlo.num_partitions = {size} " in text and MOSAIC in text
             groups = re.findall(r"all_reduce.*replica_groups = .*?tensor<(\w+)xi64>", text)
-            assert set(groups) == {f"1x{size}"}  # Each sum is over all the chips.
+            # Each sum is over all the chips, and one chip has nothing to sum.
+            assert set(groups) == ({f"1x{size}"} if size > 1 else set())
 
 
 @pytest.mark.parametrize(("name", "hardware", "options"), FULL_SIZE, ids=str)

@@ -35,6 +35,7 @@ _BOOT_DISK_BYTES = 100 * 2**30
 _OTHER_FILES_BYTES = 15 * 2**30
 # The hub's client may go on trying for many minutes.
 _TIMEOUT_SECONDS = 90.0
+_timed_out = threading.Event()  # It is set once a thread has been left reading.
 
 
 class _Unknown(Exception):
@@ -52,6 +53,8 @@ def preflight(vm_type: str, new_vm: bool, arguments: tuple[str, ...]) -> None:
     click.echo(f"Checked: {'; '.join(checked)}.", err=True)
     if unchecked:
         click.echo(f"Not checked: {' '.join('; '.join(unchecked).split())}.", err=True)
+    if _timed_out.is_set():
+        os._exit(0)  # Python may abort if it shuts down while a thread is inside a C++ library.
 
 
 def _parse(arguments: Sequence[str]) -> dict[str, Any]:
@@ -241,4 +244,5 @@ def _with_timeout(read: Callable[[], Result]) -> Result:
     try:
         return outcome.result(_TIMEOUT_SECONDS)
     except TimeoutError as error:
+        _timed_out.set()
         raise _Unknown(f"no answer came in {_TIMEOUT_SECONDS:.0f} s") from error

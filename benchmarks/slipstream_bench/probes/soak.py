@@ -30,6 +30,8 @@ _CAPACITY = _REPLICAS * (_SLOTS + _QUEUE)
 _PAGE, _PAGES, _LONG_ANSWER = 16, 24, 36
 _SUBJECTS = ("The sea", "A clock", "My cat", "Rain", "Iron", "Music", "Bread", "Paris")
 _WAVES = 20  # Each wave has 1,000 requests.
+# A front end starts threads as it first needs them, and one can add 4% to its memory.
+_WARM_UP_WAVES = 5
 _METRIC_TIMEOUT_SECONDS = 300
 _LASTING = ("the front end", "a replica", "the supervisor")  # As `_footprints` lists them.
 _MEMORY_SHARE = 0.05  # Growth up to this counts as flat.
@@ -90,14 +92,14 @@ class _Soak:
     rng: random.Random = dataclasses.field(default_factory=lambda: random.Random(0))
 
     async def run(self) -> tuple[float, dict[str, float]]:
-        """Compares memory and open files after the second wave and after the last."""
+        """Compares memory and open files after the warm-up and after the last wave."""
         before = []
         for wave in range(_WAVES):
             harm = {2: "kills", 5: "freezes"}.get(wave % 6) if wave < _WAVES - 2 else None
             with misbehaving(self.server.url, self.grpc_address):
                 await self._wave(harm)
             log.info("After %d requests: %s", self.outcomes.total(), dict(self.outcomes))
-            if wave == 1:
+            if wave == _WARM_UP_WAVES - 1:
                 before = await self._footprints()
         after, metrics = await self._footprints(), await read_metrics(self.session)
         pairs = list(zip(before, after, strict=True))
@@ -129,6 +131,7 @@ class _Soak:
                 f"{name}'s growth, %": 100 * (y.megabytes / x.megabytes - 1)
                 for name, (x, y) in zip(_LASTING, pairs, strict=True)
             },
+            "the front end at the end, MB": after[0].megabytes,
             "most growth in open files": max(y.files - x.files for x, y in pairs),
         }
 

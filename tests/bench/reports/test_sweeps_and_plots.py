@@ -95,4 +95,4 @@ def test_a_peers_dtype_is_in_its_table_and_its_plot():
 def test_a_plot_of_steps_names_its_device_and_dtype():
     steps = of_type(StepsResult, read_results(ROOT / "benchmarks/results/cpu-steps.json"))
     text = words_in(plots.plot_steps(steps, ".svg"))
-    assert "AMD EPYC" in text and "int8 weights" in text
+    assert steps[0].environment.machine.processor in text and "int8 weights" in text

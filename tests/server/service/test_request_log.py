@@ -18,9 +18,12 @@ def lines(caplog):
     """Waits for so many lines about requests, and gives them without their durations."""
     caplog.set_level("INFO", "slipstream_server.requests")
 
+    def ours():  # uvicorn logs too, since only a real server's set-up quiets it.
+        return [text for name, _, text in caplog.record_tuples if name.startswith("slipstream")]
+
     def wait(count):
-        wait_until(lambda: len(caplog.messages) >= count)
-        return [re.sub(r" in \S+ s", "", line) for line in caplog.messages]
+        wait_until(lambda: len(ours()) >= count)
+        return [re.sub(r" in \S+ s", "", line) for line in ours()]
 
     return wait
 

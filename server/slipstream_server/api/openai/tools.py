@@ -4,6 +4,7 @@ A model here can only call a function with JSON. So a custom tool becomes a func
 a namespace becomes a prefix of its tools' names, and OpenAI's built-in tools are left out.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -45,8 +46,9 @@ def full_name(name: str, namespace: str | None) -> str:
 class Definition(RequestModel):
     """An item of `tools`. A `tool_choice` names a tool in the same shape, with fewer keys."""
 
+    @abstractmethod
     def offers(self) -> list[Offer]:
-        raise NotImplementedError
+        """The tools that this item shows to the model."""
 
     def named_among(self, offers: Sequence[Offer]) -> list[Offer]:
         (named,) = self.offers()

@@ -117,7 +117,8 @@ class Speculation:
     prompt_lookup: tuple[int, int]  # The fewest and the most tokens that a lookup matches.
     doubling_tokens: int  # So many more tokens double a step's time.
     draft_step_cost: float | None = None  # It is None without a draft model.
-    wait_cost: float = 0  # A step that verifies waits for the host, which a plain step hides.
+    # A step that verifies waits for the host for this share of a plain step's time.
+    wait_cost: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)

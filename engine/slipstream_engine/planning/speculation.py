@@ -20,7 +20,7 @@ from slipstream_engine.weights.model import Model, device_bytes
 _DOUBLING_TOKENS = {"cpu": 16, "gpu": 64, "tpu": 64}
 # A draft step has costs that do not shrink with its weights, as a share of a step of the model.
 _DRAFT_STEP_OVERHEAD = 0.03
-# The host dispatches a step in this time for each layer and device, and twice more for each layer.
+# For each layer of a step, the host spends this time once for each device, and twice besides.
 # That was measured with CPU devices in the chips' place.
 _DISPATCH_SECONDS = 8e-6
 

@@ -118,12 +118,12 @@ def _warmed_up(
         error.unplanned_bytes = audit.unplanned_bytes(setup.plan, executor.programs)
         raise
     faults = () if setup.model.platform == "cpu" else _audited(setup, executor)
-    small = executor.draft.info if executor.draft else None
+    draft_info = executor.draft.info if executor.draft else None
     executor.info = dataclasses.replace(
         executor.info,
         fallbacks=setup.fallbacks,
         program_faults=faults,
-        draft_bytes=small.weight_bytes + small.cache_bytes if small else 0,
+        draft_bytes=draft_info.weight_bytes + draft_info.cache_bytes if draft_info else 0,
     )
     return executor
 

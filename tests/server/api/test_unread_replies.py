@@ -95,6 +95,8 @@ def test_work_that_has_not_begun_is_dropped_when_its_client_hangs_up(
         for link in links:
             link.close()
         wait_until(lambda: not server.service.pending._count, 10)
+        # A cancellation reaches the threads in the event loop's next turn, which this waits for.
+        assert server.fetch("/health")[0] == 200
     finally:
         go_on.set()
     assert server.post(path, prompt="b")[0] == 200 and begun == [*"aaaab"]

@@ -16,7 +16,7 @@ WEIGHTS = np.random.default_rng(0).standard_t(5, size=(300, 704)) * np.arange(30
 
 @pytest.mark.parametrize("recipe", ["int8", "w8a8"])
 def test_each_channel_rounds_to_its_own_nearest_step(recipe):
-    _, values, scales = tensor = quantize(WEIGHTS, recipe)
+    _, values, scales, _ = tensor = quantize(WEIGHTS, recipe)
     assert not values[0].any() and (np.abs(values[1:]).max(axis=1) == 127).all()
     exact = rotated(WEIGHTS) if recipe == "w8a8" else WEIGHTS
     assert (np.abs(as_floats(tensor) - exact) <= 0.5001 * scales[:, None]).all()

@@ -2,11 +2,12 @@
 
 Run it from the project's root, in an environment with torch and transformers:
 
-    python -m tests.reference.make_families
+    python -m tests.reference.make_families [FOLDER_NAME ...]
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import torch
@@ -40,6 +41,25 @@ GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     },
 }
+GRANITE = {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.01,  # Large enough to show if it is not scaled with the residual stream.
+}
+# Five experts are split by width, and an even number of them are shared out whole.
+MIXTRAL = {"num_local_experts": 5, "intermediate_size": 20, "sliding_window": 14}
+QWEN3_MOE = {
+    "num_hidden_layers": 4,
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 7,
+    "decoder_sparse_step": 2,
+    "intermediate_size": 12,
+}
+GRANITE_MOE = GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 3, "intermediate_size": 13}
+SMOLLM3 = {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 12}
 
 
 def phi3(pairs, **more):
@@ -81,6 +101,18 @@ MODELS = {
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
     "phi3": ("phi3", phi3(4, sliding_window=20)),
     "phi3-partial": ("phi3", phi3(3, partial_rotary_factor=0.75, tie_word_embeddings=True)),
+    "smollm3": ("smollm3", SMOLLM3),
+    "granite": ("granite", GRANITE | {"mlp_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE_MOE | {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", MIXTRAL),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE),
+    # These are saved under the names that transformers has in memory.
+    "granitemoe-fused": ("granitemoe", GRANITE_MOE | {"attention_bias": True}),
+    "mixtral-fused": ("mixtral", MIXTRAL | {"num_local_experts": 4, "num_experts_per_tok": 1}),
+    "qwen3-moe-fused": (
+        "qwen3_moe",
+        QWEN3_MOE | {"decoder_sparse_step": 1, "mlp_only_layers": [0, 3], "norm_topk_prob": True},
+    ),
 }
 
 # For LongRoPE: a prompt's length in IDS, the tokens to generate, and the repetition penalty.
@@ -105,7 +137,7 @@ def build(family, changes):
     torch.manual_seed(0)
     for name, weights in model.named_parameters():
         if weights.ndim > 1:
-            weights.normal_(0, 1.5 / weights.shape[1] ** 0.5)
+            weights.normal_(0, 1.5 / weights.shape[-1 if weights.ndim == 3 else 1] ** 0.5)
         else:  # Norms and biases that do something.
             weights.uniform_(-0.5, 0.5)
             weights += name.endswith("weight") and not family.startswith("gemma")
@@ -133,13 +165,17 @@ def answer(model, length, count, penalty):
 
 @torch.no_grad()
 def main():
-    shutil.rmtree(FAMILIES, ignore_errors=True)
-    for name, (family, changes) in MODELS.items():
-        folder, old = FAMILIES / name, name == "llama2"
+    for name in sys.argv[1:] or MODELS:
+        (family, changes), folder, old = MODELS[name], FAMILIES / name, name == "llama2"
+        shutil.rmtree(folder, ignore_errors=True)
         model = build(family, changes).to(torch.float16 if old else torch.bfloat16)
-        model.save_pretrained(folder, max_shard_size="20KB" if old else "1GB")
+        model.save_pretrained(
+            folder,
+            max_shard_size="20KB" if old else "1GB",
+            save_original_format=not name.endswith("-fused"),
+        )
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
+            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
         found = {"whole": scores(model, IDS)}
         if family == "phi3":

@@ -1,7 +1,19 @@
-"""What the recipes mean, spelled out in float64."""
+"""What the recipes mean, spelled out in float64, and a tensor as the kernels take it."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+
+from slipstream_engine.kernels.interface import Matrix
+
+
+def packed(kernels, tensor):
+    arrays, (outputs, inputs) = kernels.pack(tensor), tensor.values.shape
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+    assert types == kernels.packed_types(outputs, inputs, tensor.recipe)
+    arrays = zip(("values", "scales", "zeros"), jax.tree.map(jnp.asarray, arrays), strict=True)
+    return Matrix(**dict(arrays), recipe=tensor.recipe, outputs=outputs, inputs=inputs)
 
 
 def rotated(rows):
@@ -10,5 +22,11 @@ def rotated(rows):
 
 def as_floats(tensor):
     """For w8a8, still rotated."""
-    scales = tensor.scales.astype(np.float64).reshape(len(tensor.values), -1)
-    return tensor.values * np.repeat(scales, tensor.values.shape[1] // scales.shape[1], axis=1)
+    outputs, inputs = tensor.values.shape
+
+    def by_weight(array):
+        array = array.astype(np.float64).reshape(outputs, -1)
+        return np.repeat(array, inputs // array.shape[1], axis=1)
+
+    zeros = 0 if tensor.zeros is None else by_weight(tensor.zeros) / 16
+    return (tensor.values - zeros) * by_weight(tensor.scales)

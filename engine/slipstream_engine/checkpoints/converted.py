@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from slipstream_engine.checkpoints.store import Store
 from slipstream_engine.checkpoints.tensors import Expected, NamedArray, checksum, read_tensors
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import ModelConfig, Shape
+from slipstream_engine.models.config import ModelConfig, Shape, layer_of, role_of
+from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import Quantization
-from slipstream_engine.quantization import GROUP, INPUT_UNITS, Tensor, recipe_for
+from slipstream_engine.quantization import GROUP, INPUT_UNITS, Recipe, Tensor
 from slipstream_engine.sizes import round_up
 
 MANIFEST = "slipstream.json"  # Written last, so only a complete checkpoint has it.
@@ -56,7 +57,7 @@ def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:
 
 def stored_arrays(name: str, tensor: Tensor) -> dict[str, NDArray[Any]]:
     """The arrays that store a tensor, by their paths in the Orbax tree."""
-    recipe, values, scales = tensor
+    recipe, values, scales, _ = tensor
     if scales is None:
         return {name: values}
     if recipe == "int4":
@@ -77,7 +78,7 @@ def read_converted(location: str, config: ModelConfig) -> Iterator[tuple[str, Te
     uses: dict[str, Expected] = {}
     recipes = {}
     for name, shape in config.tensors().items():
-        recipes[name] = recipe_for(name, shape, manifest.quantization)
+        recipes[name] = recipe_for(config, role_of(name), layer_of(name), manifest.quantization)
         uses |= _uses(name, shape, recipes[name])
     return _joined(_verified(read_tensors(location, stored, uses), manifest, location), recipes)
 
@@ -93,7 +94,7 @@ def _verified(
         yield path, array
 
 
-def _uses(name: str, shape: Shape, recipe: Quantization) -> dict[str, Expected]:
+def _uses(name: str, shape: Shape, recipe: Recipe) -> dict[str, Expected]:
     if recipe == "none":
         return {name: Expected(shape, lambda array: [(name, array)])}
 
@@ -109,7 +110,7 @@ def _uses(name: str, shape: Shape, recipe: Quantization) -> dict[str, Expected]:
 
 
 def _joined(
-    arrays: Iterable[NamedArray], recipes: dict[str, Quantization]
+    arrays: Iterable[NamedArray], recipes: dict[str, Recipe]
 ) -> Iterator[tuple[str, Tensor]]:
     """The inverse of `stored_arrays`."""
     incomplete = {}
@@ -123,4 +124,6 @@ def _joined(
             if recipes[name] == "int4":
                 nibbles = np.stack([values & 15, values >> 4], axis=-1).reshape(len(values), -1)
                 values = nibbles.view(np.int8) - np.int8(8)
-            yield name, Tensor(recipes[name], values, incomplete.pop(f"{name}/scales"))
+            scales = incomplete.pop(f"{name}/scales")
+            zeros = np.zeros(scales.shape, np.int8) if recipes[name] == "int4" else None
+            yield name, Tensor(recipes[name], values, scales, zeros)

@@ -1,9 +1,10 @@
 """Hugging Face's layout, in safetensors files."""
 
 import functools
+import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from slipstream_engine.checkpoints.tensors import (
     without_tied_head,
 )
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.models.config import ModelConfig, plain_name, role_of
+from slipstream_engine.models.config import EXPERT_ROLES, ModelConfig, role_of
 from slipstream_engine.models.folder import read_json
 
 log = logging.getLogger(__name__)
@@ -59,19 +60,44 @@ def read_huggingface(
         head = names.pop("head")
         if head in present:  # A tied pair may be saved under either name.
             names["embedding"] = head
-    # The plain names that each stored tensor holds.
-    held: dict[str, dict[str, None]] = defaultdict(dict)
-    for layer in range(config.layers):
-        for role, name in names.items():
-            held[name.format(layer=layer)][plain_name(role, layer)] = None
-    uses = {name: _use(config, list(plain)) for name, plain in held.items()}
+    uses = _uses(config, names | _expert_names(config, present))
     tensors = read_tensors(str(folder), stored, uses)
     return without_tied_head(config, str(folder), tensors) if "head" in names else tensors
 
 
+def _expert_names(config: ModelConfig, present: Collection[str]) -> dict[str, str]:
+    """The spelling that the checkpoint has, or else the published one."""
+    if not (experts := config.experts):
+        return {}
+
+    def is_present(spelling: Mapping[str, str]) -> bool:
+        name = spelling["expert_down"].format(layer=experts.layers[0], expert=0)
+        return any(each.startswith(name.removesuffix("weight")) for each in present)
+
+    return dict(next((x for x in experts.spellings if is_present(x)), experts.spellings[0]))
+
+
+def _uses(config: ModelConfig, names: Mapping[str, str]) -> dict[str, Expected]:
+    # The plain names that each stored tensor holds, for each of the experts in it.
+    held: dict[str, dict[int | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+    for layer in range(config.layers):
+        roles = {*config.roles(layer), "head"}
+        for role, name in names.items():
+            stacks_experts = role in EXPERT_ROLES and "{expert}" not in name
+            for expert, plain in enumerate(config.plain_names(role, layer) * (role in roles)):
+                stored = name.format(layer=layer, expert=expert)
+                held[stored][expert if stacks_experts else None][plain] = None
+    return {
+        name: _use(config, list(each[None]))
+        if None in each
+        else _stacked_use(config, each.values())
+        for name, each in held.items()
+    }
+
+
 def _use(config: ModelConfig, names: Sequence[str]) -> Expected:
     shapes = [config.shape_of(role_of(name)) for name in names]
-    ends = np.cumsum([shape[0] for shape in shapes]).tolist()
+    ends = list(itertools.accumulate(shape[0] for shape in shapes))
 
     def unpack(stacked: NDArray[Any]) -> Iterator[NamedArray]:
         for name, array in zip(names, np.split(stacked, ends[:-1]), strict=True):
@@ -80,6 +106,16 @@ def _use(config: ModelConfig, names: Sequence[str]) -> Expected:
             yield name, _paired(config, array) if role_of(name) in ("query", "key") else array
 
     return Expected((ends[-1], *shapes[0][1:]), unpack)
+
+
+def _stacked_use(config: ModelConfig, experts: Iterable[Iterable[str]]) -> Expected:
+    uses = [_use(config, list(names)) for names in experts]
+
+    def unpack(stacked: NDArray[Any]) -> Iterator[NamedArray]:
+        for use, array in zip(uses, stacked, strict=True):
+            yield from use.unpack(array)
+
+    return Expected((len(uses), *uses[0].shape), unpack)
 
 
 def _paired(config: ModelConfig, matrix: NDArray[Any]) -> NDArray[Any]:

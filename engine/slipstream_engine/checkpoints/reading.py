@@ -15,9 +15,10 @@ from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights, weig
 from slipstream_engine.checkpoints.store import Store
 from slipstream_engine.checkpoints.tensors import Checksums, NamedArray
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.models.config import ModelConfig, layer_of, role_of
+from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import Dtype, EngineOptions
-from slipstream_engine.quantization import Tensor, quantize, recipe_for
+from slipstream_engine.quantization import Tensor, quantize
 
 
 def read_checkpoint(
@@ -31,7 +32,8 @@ def read_checkpoint(
             tensor = Tensor("none", values.astype(np.float32))
         elif tensor.recipe == "none":
             try:
-                tensor = quantize(values, recipe_for(name, values.shape, options.quantization))
+                recipe = recipe_for(config, role_of(name), layer_of(name), options.quantization)
+                tensor = quantize(values, recipe)
             except ValueError as error:
                 raise SetupError(f"{checkpoint.name}: cannot quantize {name}: {error}") from error
         if not dummy:

@@ -8,20 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine.options import Quantization
-from slipstream_engine.quantization import Tensor
+from slipstream_engine.quantization import Recipe, Tensor
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Matrix:
-    """The weights of a matmul, [outputs, inputs] before `Kernels.pack` laid them out."""
+    """The weights of a matmul, [outputs, inputs] before `Kernels.pack` laid them out.
+
+    For a grouped matmul, each array stacks those of its `experts` along a new first axis.
+    """
 
     values: jax.Array
     scales: jax.Array | None
-    recipe: Quantization = field(metadata={"static": True})
+    zeros: jax.Array | None
+    recipe: Recipe = field(metadata={"static": True})
     outputs: int = field(metadata={"static": True})
     inputs: int = field(metadata={"static": True})  # Padded to whole quantization groups.
+    experts: int = field(default=0, metadata={"static": True})  # Zero for a plain matrix.
+
+
+Packed = tuple[NDArray[Any], NDArray[Any] | None, NDArray[Any] | None]  # As in `Matrix`.
 
 
 @dataclass(frozen=True)
@@ -93,11 +100,11 @@ class Kernels(Protocol):
     def min_rows(self) -> int:
         """The smallest bucket worth compiling, because fewer rows take as long."""
 
-    def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
+    def packed_types(self, outputs: int, inputs: int, recipe: Recipe) -> tuple[Any, Any, Any]:
         """The types of the arrays that `pack` gives."""
 
-    def pack(self, tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        """Lays out a matrix's values and scales for `linear` and `lookup`, on the host."""
+    def pack(self, tensor: Tensor) -> Packed:
+        """Lays out a matrix for the matmuls and `lookup`, on the host."""
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         """The type of one page of one layer's cache."""
@@ -123,6 +130,33 @@ class Kernels(Protocol):
         """residual + gate(norm(x) @ matrix.T + bias): [rows, outputs], or half as wide if gated.
 
         The steps around the product are part of the call so that a kernel can fuse them.
+        """
+
+    def topk_softmax(
+        self,
+        logits: jax.Array,  # [rows, experts] in float32
+        live_rows: jax.Array,  # []
+        k: int,
+        *,
+        renormalize: bool,  # The softmax is over the chosen experts, and not over all.
+    ) -> tuple[jax.Array, jax.Array]:
+        """Each row's best experts, [rows, k], and their weights. Padding rows get expert -1."""
+
+    def grouped_linear(
+        self,
+        x: jax.Array,  # [rows, up to inputs], or one for each choice: [rows, k, up to inputs]
+        matrix: Matrix,
+        choices: jax.Array,  # [rows, k] experts. One that the matrix lacks is not computed.
+        norm: RmsNorm | None = None,
+        *,
+        gate: GatedActivation | None = None,
+        weights: jax.Array | None = None,  # [rows, k] in float32
+        residual: jax.Array | None = None,  # [rows, outputs], only with `weights`
+    ) -> jax.Array:
+        """`linear` with the matrix of each chosen expert: [rows, k, outputs], which is unspecified
+        where it was not computed. With `weights`, the weighted sum of the rest: [rows, outputs].
+
+        Only chosen experts are read, and they take any number of rows.
         """
 
     def attend(

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
-from slipstream_engine.kernels import reference_attention
+from slipstream_engine.kernels import reference_attention, reference_experts
 from slipstream_engine.kernels.interface import (
     GatedActivation,
     Matrix,
+    Packed,
     Pages,
     RmsNorm,
     Rotation,
@@ -20,8 +20,7 @@ from slipstream_engine.kernels.interface import (
     biased,
     rms_norm,
 )
-from slipstream_engine.options import Quantization
-from slipstream_engine.quantization import GROUP, HADAMARD, Tensor
+from slipstream_engine.quantization import HADAMARD, INT4_GROUPS, ZERO_STEPS, Recipe, Tensor
 
 
 @dataclass(frozen=True)
@@ -32,25 +31,25 @@ class ReferenceKernels:
     name = "reference"
     min_rows = 1
 
-    def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
+    def packed_types(self, outputs: int, inputs: int, recipe: Recipe) -> tuple[Any, Any, Any]:
         array: Any = jax.ShapeDtypeStruct
         if recipe == "none":
-            return array((outputs, inputs), self.dtype), None
-        if recipe == "int4":
-            groups = inputs // GROUP
-            values = array((groups, GROUP, outputs), self.int4_dtype)
-            return values, array((groups, outputs), jnp.bfloat16)
-        return array((outputs, inputs), np.int8), array((outputs,), np.float32)
+            return array((outputs, inputs), self.dtype), None, None
+        if groups := INT4_GROUPS.get(recipe):
+            shape = (inputs // groups.size, outputs)
+            values = array((shape[0], groups.size, outputs), self.int4_dtype)
+            return values, array(shape, groups.scale_dtype), array(shape, np.int8)
+        return array((outputs, inputs), np.int8), array((outputs,), np.float32), None
 
-    def pack(self, tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        recipe, values, scales = tensor
+    def pack(self, tensor: Tensor) -> Packed:
+        recipe, values, scales, zeros = tensor
         if scales is None:
-            return values.astype(self.dtype, copy=False), None
-        if recipe == "int4":
+            return values.astype(self.dtype, copy=False), None, None
+        if zeros is not None:
             # Only in this order does the TPU compiler apply the scales inside the matmul.
-            grouped = values.T.reshape(-1, GROUP, len(values))
-            return grouped.astype(self.int4_dtype, order="C"), scales.T
-        return values, scales
+            grouped = values.T.reshape(-1, INT4_GROUPS[recipe].size, len(values))
+            return grouped.astype(self.int4_dtype, order="C"), scales.T, zeros.T
+        return values, scales, None
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         entries, scales = (page_size, 2 * kv_heads * head_size), (2 * kv_heads, page_size)
@@ -80,10 +79,33 @@ class ReferenceKernels:
         x = (rms_norm(x, norm.gain, norm.epsilon) if norm else x).astype(self.dtype)
         if missing := matrix.inputs - x.shape[1]:
             x = jnp.pad(x, ((0, 0), (0, missing)))
-        multiply = {"w8a8": _multiply_w8a8, "int4": _multiply_int4}.get(matrix.recipe, _multiply)
+        multiply = _MULTIPLIES.get(matrix.recipe, _multiply)
         out = biased(multiply(x, matrix).astype(jnp.float32 if float32 else self.dtype), bias)
         if gate:
             out = _gated(out.astype(jnp.float32), gate).astype(out.dtype)
+        return out if residual is None else residual + out
+
+    def topk_softmax(
+        self, logits: jax.Array, live_rows: jax.Array, k: int, *, renormalize: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        return reference_experts.topk_softmax(logits, live_rows, k, renormalize=renormalize)
+
+    def grouped_linear(
+        self,
+        x: jax.Array,
+        matrix: Matrix,
+        choices: jax.Array,
+        norm: RmsNorm | None = None,
+        *,
+        gate: GatedActivation | None = None,
+        weights: jax.Array | None = None,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        def linear(tile: jax.Array, expert: Matrix) -> jax.Array:
+            return self.linear(tile, expert, jnp.int32(len(tile)), gate=gate)
+
+        x = (rms_norm(x, norm.gain, norm.epsilon) if norm else x).astype(self.dtype)
+        out = reference_experts.grouped(linear, x, matrix, choices, weights)
         return out if residual is None else residual + out
 
     def attend(
@@ -127,9 +149,14 @@ def _multiply_w8a8(x: jax.Array, matrix: Matrix) -> jax.Array:
 
 
 def _multiply_int4(x: jax.Array, matrix: Matrix) -> jax.Array:
-    assert matrix.scales is not None
-    weights = matrix.values.astype(x.dtype) * matrix.scales[:, None].astype(x.dtype)
-    return reference_attention.multiply("rgi,gio->ro", x.reshape(len(x), -1, GROUP), weights)
+    assert matrix.scales is not None and matrix.zeros is not None
+    zeros = matrix.zeros[:, None].astype(jnp.float32) / ZERO_STEPS  # [groups, 1, outputs]
+    weights = (matrix.values.astype(jnp.float32) - zeros) * matrix.scales[:, None]
+    groups = x.reshape(len(x), *weights.shape[:2])  # [rows, groups, group size]
+    return reference_attention.multiply("rgi,gio->ro", groups, weights.astype(x.dtype))
+
+
+_MULTIPLIES = {"w8a8": _multiply_w8a8} | dict.fromkeys(map(str, INT4_GROUPS), _multiply_int4)
 
 
 def _gated(x: jax.Array, activation: GatedActivation) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The block sizes of the XLA attention, which bound its memory and determine its cost."""
+"""The block sizes of the XLA kernels, which bound their memory and determine their cost."""
 
 from dataclasses import dataclass
 
@@ -49,3 +49,11 @@ def choose_xla_blocking(
         decode_blocks=max(1, min(max(spans, _MIN_DECODE_BLOCKS), _MAX_DECODE_BLOCKS, fitting)),
         tile=min(_QUERY_TILE, tokens),
     )
+
+
+def expert_tile(rows: int, k: int, experts: int) -> int:
+    """The rows in a tile of the grouped matmul, which reads an expert's weights once for each.
+
+    On a v5e, multiplying 128 rows takes about as long as reading int8 weights.
+    """
+    return min(rows, 256 if rows * k >= 256 * experts else 128)

@@ -61,11 +61,27 @@ class Keys(msgspec.Struct, kw_only=True):
     query_pre_attn_scalar: _Positive | None = None
     attn_logit_softcapping: _Positive | None = None
     final_logit_softcapping: _Positive | None = None
+    num_local_experts: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    num_experts: Annotated[int, msgspec.Meta(ge=0)] | None = None  # Another name for the same.
+    num_experts_per_tok: _Size = 2
+    moe_intermediate_size: _Size = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: _Size = 1
+    mlp_only_layers: list[int] = []
+    no_rope_layers: list[int] | None = None  # Despite its name, a one marks a layer with RoPE.
+    no_rope_layer_interval: int = 0
+    attention_multiplier: _Positive = 1.0
+    embedding_multiplier: _Positive = 1.0
+    residual_multiplier: _Positive = 1.0
+    logits_scaling: _Positive = 1.0
 
 
 def read_keys(content: Json, **defaults: Any) -> Keys:
-    """A null turns a default off: Mistral has a window unless it says null."""
-    refuse_unsupported(content)
+    """A null turns a default off: Mistral has a window unless it says null.
+
+    A family honours a key that others refuse by giving it a default.
+    """
+    refuse_unsupported({key: value for key, value in content.items() if key not in defaults})
     given = {key: value for key, value in (defaults | content).items() if value is not None}
     return msgspec.convert(given, Keys)
 

@@ -1,7 +1,7 @@
 """The decoder, as one shard computes it inside `shard_map`.
 
-Heads, the MLP's width and the vocabulary are sharded. The residual stream is replicated, which
-takes two all-reduces a layer.
+Heads, the MLP's width (or whole experts) and the vocabulary are sharded. The residual stream is
+replicated, which takes two all-reduces a layer.
 """
 
 import functools
@@ -35,7 +35,8 @@ class Layer(NamedTuple, Generic[M, V]):
     """A field is None if the model's family lacks that weight."""
 
     attention_norm: V  # [width]
-    qkv: M  # width -> (heads + 2 * kv_heads) * head_size
+    # width -> (heads + 2 * kv_heads) * head_size. It is one matrix, unless their recipes differ.
+    qkv: tuple[M, ...]
     qkv_bias: V | None
     query_norm: V | None  # [head_size]
     key_norm: V | None  # [head_size]
@@ -43,6 +44,7 @@ class Layer(NamedTuple, Generic[M, V]):
     attention_out_bias: V | None
     attention_out_norm: V | None  # [width]
     mlp_norm: V  # [width]
+    router: M | None  # width -> experts. With it, `gate_up` and `down` are those of the experts.
     gate_up: M  # width -> 2 * mlp_width
     gate_up_bias: V | None
     down: M  # mlp_width -> width
@@ -101,7 +103,11 @@ def hidden_states(
         x: jax.Array, layer: Layer[Matrix, jax.Array], pages: Pages, attention: Attention
     ) -> tuple[jax.Array, Pages]:
         norm = RmsNorm(layer.attention_norm, epsilon)
-        qkv = kernels.linear(x, layer.qkv, live, norm, bias=layer.qkv_bias)
+        if len(layer.qkv) == 1:
+            qkv = kernels.linear(x, layer.qkv[0], live, norm, bias=layer.qkv_bias)
+        else:
+            parts = [kernels.linear(x, matrix, live, norm) for matrix in layer.qkv]
+            qkv = biased(jnp.concatenate(parts, axis=1), layer.qkv_bias)
         qkv = _normed_heads(config, layer, qkv)
         scoring = Scoring(window=attention.window, soft_cap=config.score_cap)
         attended, pages = kernels.attend(qkv, rotations[attention.rope], pages, spans, scoring)
@@ -110,6 +116,8 @@ def hidden_states(
         )
 
         norm, gate = RmsNorm(layer.mlp_norm, epsilon), GatedActivation(config.activation)
+        if layer.router:
+            return _add_experts(config, kernels, layer, x, live, norm, gate), pages
         wide = kernels.linear(x, layer.gate_up, live, norm, bias=layer.gate_up_bias, gate=gate)
         return add_projection(x, wide, layer.down, layer.down_bias, layer.mlp_out_norm), pages
 
@@ -129,7 +137,8 @@ def logits(
     live_rows: jax.Array,  # []
 ) -> jax.Array:
     """This shard's part of the logits, [rows, vocab / shards], with -inf for padding ids."""
-    norm = RmsNorm(head.norm, config.norm_epsilon)
+    gain = head.norm if config.logit_scale == 1 else head.norm * config.logit_scale
+    norm = RmsNorm(gain, config.norm_epsilon)
     scores = kernels.linear(hidden, head.matrix, live_rows, norm, float32=True)
     if cap := config.logit_cap:
         scores = cap * jnp.tanh(scores / cap)
@@ -141,6 +150,31 @@ def logits(
 def shard_ids(count: int) -> jax.Array:
     """This shard's indices, [count], along a dimension of which each shard has `count`."""
     return jax.lax.axis_index(AXIS) * count + jnp.arange(count)
+
+
+def _add_experts(
+    config: ModelConfig,
+    kernels: Kernels,
+    layer: Layer[Matrix, jax.Array],
+    x: jax.Array,  # [tokens, width] the residual stream
+    live: jax.Array,
+    norm: RmsNorm,
+    gate: GatedActivation,
+) -> jax.Array:
+    experts = config.experts
+    assert experts and layer.router
+    scores = kernels.linear(x, layer.router, live, norm, float32=True)  # [tokens, experts]
+    choices, weights = kernels.topk_softmax(  # [tokens, per_token]
+        scores, live, experts.per_token, renormalize=experts.renormalize
+    )
+    # Every shard routes alike, and has either its own experts or a part of each one's width.
+    if has_own := layer.down.experts < experts.count:
+        choices -= jax.lax.axis_index(AXIS) * layer.down.experts
+    wide = kernels.grouped_linear(x, layer.gate_up, choices, norm, gate=gate)
+    if jax.lax.axis_size(AXIS) == 1:
+        return kernels.grouped_linear(wide, layer.down, choices, weights=weights, residual=x)
+    wide = wide if has_own else _align(wide, layer.down)
+    return x + _all_reduce(kernels.grouped_linear(wide, layer.down, choices, weights=weights))
 
 
 def _embed(kernels: Kernels, embedding: Matrix, tokens: jax.Array) -> jax.Array:
@@ -170,11 +204,12 @@ def _normed_heads(
 def _align(x: jax.Array, matrix: Matrix) -> jax.Array:
     """Where a shard's inputs begin inside a quantized group, it holds the whole group (see
     `sharding.Part`). This moves them to their place in it, among zeros."""
-    inputs, unit = x.shape[1], INPUT_UNITS[matrix.recipe]
+    (*rows, inputs), unit = x.shape, INPUT_UNITS[matrix.recipe]
     if inputs % unit == 0 or jax.lax.axis_size(AXIS) == 1:
         return x
-    start = (0, jax.lax.axis_index(AXIS) * inputs % unit)
-    return jax.lax.dynamic_update_slice(jnp.zeros((len(x), matrix.inputs), x.dtype), x, start)
+    zeros = jnp.zeros((*rows, matrix.inputs), x.dtype)
+    start = jax.lax.axis_index(AXIS) * inputs % unit
+    return jax.lax.dynamic_update_slice_in_dim(zeros, x, start, axis=len(rows))
 
 
 def _all_reduce(x: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Refuses, by name, the features of a config.json that the decoder does not implement.
+"""Refuses, by name, the features of a config.json that its family does not implement.
 
 Configs hold many keys that change no output, so an unknown one cannot be refused. These are the
 keys that transformers, vLLM, MLX or a related family would act on.
@@ -30,10 +30,15 @@ _NEUTRAL: dict[str, object] = {
     "residual_multiplier": 1,
     "logits_scaling": 1,
     "logit_scale": 1,
+    "shared_intermediate_size": 0,
+    "shared_expert_intermediate_size": 0,
 }
 _QUANTIZED = ("quantization_config", "compression_config", "quantization")
 # transformers' classes that the decoder equals, in lower case, since Llama was once LLaMA.
-_STEMS = ("llama", "mistral", "ministral", "gemma", "gemma2", "gemma3", "qwen2", "qwen3", "phi3")
+_STEMS = (
+    *("llama", "smollm3", "mistral", "ministral", "mixtral", "granite", "granitemoe"),
+    *("gemma", "gemma2", "gemma3", "qwen2", "qwen3", "qwen3moe", "phi3"),
+)
 _CLASSES = (*(f"{stem}forcausallm" for stem in _STEMS), "gemma3forconditionalgeneration")
 
 

@@ -56,7 +56,7 @@ def _chip_work(
     """Lists what one chip computes, from the types that its programs are lowered with."""
     config, weights = model.config, model.weight_types()
     cache = model.cache_types(limits.page_size, 1)
-    matrices = [x for layer in weights.layers for x in layer if isinstance(x, Matrix)]
+    matrices = [x for x in jax.tree.leaves(weights.layers, _is_matrix) if _is_matrix(x)]
     started = select_programs(programs.start_up_programs(model, limits))
 
     def sizes(kind: str) -> tuple[int, ...]:
@@ -79,6 +79,10 @@ def _chip_work(
         cache_arrays=len(jax.tree.leaves(cache)),
         upload_bytes=4 * batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens)),
     )
+
+
+def _is_matrix(weight: object) -> bool:
+    return isinstance(weight, Matrix)
 
 
 def _matmul(matrix: Matrix) -> Matmul:

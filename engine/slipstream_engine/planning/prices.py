@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from slipstream_engine.planning.hardware import Chip
 from slipstream_engine.planning.records import Matmul
+from slipstream_engine.quantization import INT4_GROUPS
 
 # The matmul shares also agree with the compiler's four estimates for a step of Gemma 2B. Norms and
 # activations have no price of their own, because the compiler fuses them with the matmuls.
@@ -50,7 +51,7 @@ class Prices:
         """The rotation and rounding of w8a8's inputs, or the widening of int4's weights."""
         if matmul.recipe == "w8a8":
             return self._moving(rows * matmul.inputs * _ROTATION_BYTES, MATMUL_BANDWIDTH_SHARE)
-        if matmul.recipe == "int4":
+        if matmul.recipe in INT4_GROUPS:
             # Nothing has timed the widening, so we assume that it uses up all that int4 saves.
             as_int8 = matmul._replace(weight_bytes=matmul.outputs * (matmul.inputs + 4))
             return self.matmul(as_int8, rows) - self.matmul(matmul, rows)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from slipstream_engine.contract import Limits
 from slipstream_engine.kernels.reference_blocking import XlaBlocking
 from slipstream_engine.kernels.tpu.blocking import Blocking
-from slipstream_engine.options import Quantization
+from slipstream_engine.quantization import Recipe
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Matmul(NamedTuple):
     outputs: int
     inputs: int
     weight_bytes: int  # With its scales.
-    recipe: Quantization
+    recipe: Recipe
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A model on a mesh: the shapes and shardings of its weights and cache, before any allocation."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -56,19 +57,32 @@ class Model:
         )
 
     def weight_type(self, source: sharding.Source) -> Matrix | ArrayType:
-        shape, recipe = source.shard_shape(self.quantization), source.recipe(self.quantization)
-        if len(shape) == 1:
+        if len(shape := source.shard_shape()) == 1:
             return self.sharded(shape, np.float32)
-        outputs, inputs = shape
-        values, scales = jax.tree.map(
-            lambda array: self.sharded(array.shape, array.dtype),
-            self.kernels.packed_types(outputs, inputs, recipe),
+        (outputs, inputs), stacked = shape, (source.experts,) if source.experts else ()
+        values, scales, zeros = jax.tree.map(
+            lambda array: self.sharded((*stacked, *array.shape), array.dtype),
+            self.kernels.packed_types(outputs, inputs, source.recipe),
         )
-        return Matrix(values=values, scales=scales, recipe=recipe, outputs=outputs, inputs=inputs)
+        return Matrix(
+            values=values,
+            scales=scales,
+            zeros=zeros,
+            recipe=source.recipe,
+            outputs=outputs,
+            inputs=inputs,
+            experts=source.experts,
+        )
+
+    def weight_sources(self) -> Weights[sharding.Source, sharding.Source]:
+        return sharding.weight_sources(self.config, self.mesh.size, self.quantization)
 
     def weight_types(self) -> Weights[Matrix, ArrayType]:
-        sources = sharding.weight_sources(self.config, self.mesh.size)
-        types: Weights[Matrix, ArrayType] = jax.tree.map(self.weight_type, sources)
+        return self._weight_types
+
+    @functools.cached_property  # Planning asks many times, and experts have thousands of names.
+    def _weight_types(self) -> Weights[Matrix, ArrayType]:
+        types: Weights[Matrix, ArrayType] = jax.tree.map(self.weight_type, self.weight_sources())
         return types
 
     def cache_types(self, page_size: int, page_count: int) -> tuple[Pages, ...]:

@@ -3,21 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from slipstream_engine.kernels.interface import GatedActivation, Matrix, RmsNorm
+from slipstream_engine.kernels.interface import GatedActivation, RmsNorm
 from slipstream_engine.quantization import Tensor, quantize
-from tests.support.recipes import as_floats, rotated
+from tests.support.recipes import as_floats, packed, rotated
 
 RECIPES = ["int8", "w8a8", "int4"]
-
-
-def packed(kernels, tensor):
-    arrays, (outputs, inputs) = kernels.pack(tensor), tensor.values.shape
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
-    assert types == kernels.packed_types(outputs, inputs, tensor.recipe)
-    values, scales = jax.tree.map(jnp.asarray, arrays)
-    return Matrix(
-        values=values, scales=scales, recipe=tensor.recipe, outputs=outputs, inputs=inputs
-    )
 
 
 def linear(kernels, x, matrix, live=None, **fused):
@@ -114,6 +104,18 @@ def test_float_weights(kernels_for, dtype):
     np.testing.assert_array_equal(np.float64(kernels.lookup(matrix, rows)), exact[rows])
 
 
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_four_bits_with_a_checkpoints_own_groups_and_zero_points(kernels_for, group):
+    kernels, rng = kernels_for(np.float32), np.random.default_rng(0)
+    values, groups = rng.integers(-8, 8, (70, 384), np.int8), (70, 384 // group)
+    scales, zeros = np.float32(rng.normal(size=groups)), rng.integers(-128, 128, groups, np.int8)
+    tensor = Tensor(f"int4-g{group}", values, scales, zeros)
+    x = np.float32(rng.integers(-127, 128, (7, 384)))
+    x[:, ::32] = 127  # So no variant's rounding changes them.
+    found = linear(kernels, x, packed(kernels, tensor))
+    np.testing.assert_allclose(found, x @ as_floats(tensor).T, rtol=1e-5, atol=0.02)
+
+
 def test_the_largest_products_neither_saturate_nor_overflow(kernels_for):
     kernels = kernels_for(np.float32)
     values = np.repeat(np.int8([[127], [-127], [1]]), 4096, axis=1)
@@ -153,8 +155,9 @@ def test_the_extremes_of_int4_neither_saturate_nor_overflow(kernels_for):
     kernels = kernels_for(np.float32)
     values = np.repeat(np.int8([[7], [-8]]), 4096, axis=1)
     x = np.repeat(np.float32([[1], [-1]]), 4096, axis=1)
-    matrix = packed(kernels, Tensor("int4", values, np.ones((2, 128), jnp.bfloat16)))
-    expected = 4096 * np.array([[7, -8], [-7, 8]])
+    zeros = np.repeat(np.int8([[-128], [112]]), 128, axis=1)
+    matrix = packed(kernels, Tensor("int4", values, np.ones((2, 128), jnp.bfloat16), zeros))
+    expected = 4096 * np.array([[15, -15], [-15, 15]])
     np.testing.assert_allclose(linear(kernels, x, matrix), expected, rtol=1e-5)
 
 
@@ -195,7 +198,7 @@ def test_a_rotated_row_is_looked_up_alike_alone_and_in_a_batch(kernels_for):
 def test_lookup_reads_rows_back_from_the_packed_layout(kernels_for):
     kernels = kernels_for(np.float32)
     weights = np.random.default_rng(0).normal(size=(70, 50))
-    _, values, scales = tensor = quantize(weights, "int8")
+    _, values, scales, _ = tensor = quantize(weights, "int8")
     rows = np.array([69, 0, 33, 33, 15])
     found = kernels.lookup(packed(kernels, tensor), jnp.asarray(rows))
     np.testing.assert_array_equal(found, values[rows] * scales[rows, None])

@@ -134,7 +134,13 @@ TWO_THRESHOLDS = {
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("mistral", {"model_type": "mixtral"}, "model_type 'mixtral' is not supported"),
+        ("mistral", {"model_type": "jamba"}, "model_type 'jamba' is not supported"),
+        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok is 6, of 5 experts"),
+        ("mixtral", {"num_experts": 8}, "num_experts and num_local_experts differ"),
+        ("qwen3-moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier"),
+        ("llama2", {"residual_multiplier": 0.5}, "models with residual_multiplier"),
+        ("smollm3", {"no_rope_layers": [1]}, "1 entries for 2 layers"),
         ("mistral", {"hidden_size": None}, "missing required field `hidden_size`"),
         ("mistral", {"num_hidden_layers": "two"}, "num_hidden_layers"),
         ("mistral", {"head_dim": 33}, "cannot have 33 elements"),

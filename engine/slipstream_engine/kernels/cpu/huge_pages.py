@@ -5,6 +5,7 @@ fill whole ones, so they share slabs. JAX uses an aligned host array without cop
 """
 
 import contextlib
+import math
 import mmap
 import threading
 import weakref
@@ -48,9 +49,15 @@ def copy_to_huge_pages(array: NDArray[Any]) -> NDArray[Any]:
     """Returns the array's contents in C order."""
     if array.nbytes < _SMALLEST:
         return np.ascontiguousarray(array)
-    copy = _slabs.take(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy = empty_in_huge_pages(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def empty_in_huge_pages(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if (size := math.prod(shape) * dtype.itemsize) < _SMALLEST:
+        return np.empty(shape, dtype)
+    return _slabs.take(size).view(dtype).reshape(shape)
 
 
 def _new_slab(size: int) -> NDArray[np.uint8]:

@@ -16,6 +16,7 @@ from slipstream_engine.kernels.cpu.huge_pages import copy_to_huge_pages
 from slipstream_engine.kernels.interface import (
     GatedActivation,
     Matrix,
+    Packed,
     Pages,
     RmsNorm,
     Rotation,
@@ -23,12 +24,13 @@ from slipstream_engine.kernels.interface import (
     Spans,
 )
 from slipstream_engine.kernels.reference import rotate, stored_as
-from slipstream_engine.options import Quantization
-from slipstream_engine.quantization import GROUP, Tensor
+from slipstream_engine.quantization import INT4_GROUPS, Recipe, Tensor
 from slipstream_engine.sizes import ceil_div, round_up
 
 _GATE_CODES = {"silu": 1, "gelu_tanh": 2}  # As in epilogue.h.
 _INT4_DEPTH = 4  # As in dot.h.
+
+_CommonOperands = tuple[jax.Array, Matrix, RmsNorm | None, GatedActivation | None, jax.Array | None]
 
 
 class PackingLayout(NamedTuple):
@@ -51,21 +53,22 @@ class CpuKernels:
 
     min_rows = 1
 
-    def packed_types(self, outputs: int, inputs: int, recipe: Quantization) -> tuple[Any, Any]:
+    def packed_types(self, outputs: int, inputs: int, recipe: Recipe) -> tuple[Any, Any, Any]:
         array: Any = jax.ShapeDtypeStruct
         channels = self.layout.block_channels
         blocks, padded = ceil_div(outputs, channels), round_up(inputs, self.layout.input_unit)
         if recipe == "none":
-            return array((blocks, padded, channels, 1), self.dtype), None
-        if recipe == "int4":
+            return array((blocks, padded, channels, 1), self.dtype), None, None
+        if groups := INT4_GROUPS.get(recipe):
             values = array((blocks, padded // _INT4_DEPTH, channels // 2, _INT4_DEPTH), np.uint8)
-            return values, array((blocks, padded // GROUP, channels), jnp.bfloat16)
+            shape = (blocks, padded // groups.size, channels)
+            return values, array(shape, groups.scale_dtype), array(shape, np.int8)
         depth = self.layout.depth
         values = array((blocks, padded // depth, channels, depth), np.int8)
-        return values, array((outputs,), np.float32)
+        return values, array((outputs,), np.float32), None
 
-    def pack(self, tensor: Tensor) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        recipe, values, scales = tensor
+    def pack(self, tensor: Tensor) -> Packed:
+        recipe, values, scales, zeros = tensor
         outputs, inputs = values.shape
         shape = self.packed_types(outputs, inputs, recipe)[0].shape
         blocks, channels, depth = shape[0], self.layout.block_channels, shape[3]
@@ -76,16 +79,19 @@ class CpuKernels:
             return padded.reshape(blocks, channels, width)
 
         padded = in_blocks(values, shape[1] * depth, self.dtype if scales is None else np.int8)
-        if scales is not None and recipe == "int4":
+        if scales is not None and zeros is not None:
             # A byte holds one input's weights for two channels, half a block apart.
             low, high = np.split((padded + np.int8(8)).view(np.uint8), 2, axis=1)
             padded = low | high << 4
-            scales = in_blocks(scales, scales.shape[1], scales.dtype).transpose(0, 2, 1).copy()
+            scales, zeros = (
+                copy_to_huge_pages(in_blocks(x, x.shape[1], x.dtype).transpose(0, 2, 1))
+                for x in (scales, zeros)
+            )
         elif scales is not None and self.layout.offset:
             padded.view(np.uint8)[:] += self.layout.offset
         # Moving `depth` values as one word makes the transpose several times as fast.
         words = padded.view(f"u{depth * padded.itemsize}").transpose(0, 2, 1)
-        return copy_to_huge_pages(words).view(padded.dtype).reshape(shape), scales
+        return copy_to_huge_pages(words).view(padded.dtype).reshape(shape), scales, zeros
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         strip = self.layout.strip
@@ -120,14 +126,59 @@ class CpuKernels:
         residual: jax.Array | None = None,
         float32: bool = False,
     ) -> jax.Array:
-        result = jax.ShapeDtypeStruct((len(x), matrix.outputs // (2 if gate else 1)), x.dtype)
-        # The kernel always takes scales, a gain and a bias. Where it reads none, any array will do.
-        optional = (matrix.scales, norm.gain if norm else None, bias)
-        inputs = (x, matrix.values, *(x if each is None else each for each in optional), live_rows)
+        return self._multiply(
+            "linear",
+            (len(x), matrix.outputs // (2 if gate else 1)),
+            (x, matrix, norm, gate, residual),
+            (x if bias is None else bias, live_rows),
+            biased=bias is not None,
+            zero_padding=float32,  # These are logits, and the sampler reads every row of them.
+        )
+
+    def topk_softmax(
+        self, logits: jax.Array, live_rows: jax.Array, k: int, *, renormalize: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        results = [jax.ShapeDtypeStruct((len(logits), k), x) for x in (np.int32, np.float32)]
+        choices, weights = jax.ffi.ffi_call(_target(self.name, "topk_softmax"), results)(
+            logits, live_rows, renormalize=renormalize
+        )
+        return choices, weights
+
+    def grouped_linear(
+        self,
+        x: jax.Array,
+        matrix: Matrix,
+        choices: jax.Array,
+        norm: RmsNorm | None = None,
+        *,
+        gate: GatedActivation | None = None,
+        weights: jax.Array | None = None,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        rows = choices.shape if weights is None else choices.shape[:1]
+        return self._multiply(
+            "grouped_linear",
+            (*rows, matrix.outputs // (2 if gate else 1)),
+            (x, matrix, norm, gate, residual),
+            (choices, x if weights is None else weights),
+        )
+
+    def _multiply(
+        self,
+        kernel: str,
+        shape: tuple[int, ...],
+        common: _CommonOperands,
+        operands: tuple[jax.Array, ...],
+        **flags: bool,
+    ) -> jax.Array:
+        x, matrix, norm, gate, residual = common
+        # A kernel always takes all its operands. Where it reads none, any array will do.
+        optional = (matrix.scales, matrix.zeros, norm.gain if norm else None)
+        inputs = (x, matrix.values, *(x if each is None else each for each in optional), *operands)
         in_place = () if residual is None else (residual,)
         return jax.ffi.ffi_call(
-            _target(self.name, "linear"),
-            result,
+            _target(self.name, kernel),
+            jax.ShapeDtypeStruct(shape, x.dtype),
             input_output_aliases={len(inputs): 0} if in_place else {},
         )(
             *inputs,
@@ -135,9 +186,8 @@ class CpuKernels:
             gate=np.int32(_GATE_CODES[gate.activation] if gate else 0),
             epsilon=np.float32(norm.epsilon if norm else 0),
             normed=norm is not None,
-            biased=bias is not None,
             rotated=matrix.recipe == "w8a8",
-            zero_padding=float32,  # These are logits, and the sampler reads every row of them.
+            **flags,
         )
 
     def attend(
@@ -173,7 +223,7 @@ def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKer
 @functools.cache
 def _register(variant: str) -> ctypes.CDLL:
     library = load_library(variant)
-    for kernel in ("allocate", "attention", "linear"):
+    for kernel in ("allocate", "attention", "grouped_linear", "linear", "topk_softmax"):
         handler = jax.ffi.pycapsule(getattr(library, f"slipstream_{kernel}"))
         jax.ffi.register_ffi_target(_target(variant, kernel), handler, platform="cpu")
     return library

@@ -6,7 +6,8 @@
 #include <sys/mman.h>
 
 #include "attention.h"
-#include "linear.h"
+#include "grouped_linear.h"
+#include "topk_softmax.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace slipstream {
@@ -25,47 +26,104 @@ ThreadPool& Pool() {
   return *pool;
 }
 
-// An operand that a call lacks is any other array, and a flag says so.
-ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, F32 gain, F32 bias,
-                     S32 live_rows, ffi::RemainingArgs residual /* aliased to the result */,
-                     ffi::Result<F32> out, int32_t gate, float epsilon, bool normed, bool biased,
-                     bool rotated, bool zero_padding) {
-  const ffi::DataType type = weights.element_type();
-  LinearArgs args;
-  args.x = x.typed_data();
-  args.weights = weights.untyped_data();
-  args.scales = type == ffi::S8 ? static_cast<const float*>(scales.untyped_data()) : nullptr;
-  args.steps = static_cast<const Bfloat16*>(scales.untyped_data());
-  args.gain = normed ? gain.typed_data() : nullptr;
-  args.bias = biased ? bias.typed_data() : nullptr;
-  args.out = out->typed_data();
-  args.gate = static_cast<Gate>(gate);
-  args.residual = !residual.empty();
-  args.epsilon = epsilon;
-  args.rotated = rotated;
-  args.rows = std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
-  args.inputs = x.dimensions()[1];
-  args.padded_inputs = weights.dimensions()[1] * weights.dimensions()[3];
-  args.outputs = out->dimensions()[1];
-  const int64_t channels = args.outputs * (args.gate == Gate::kNone ? 1 : 2);
-  if (weights.dimensions()[0] != CeilDiv(channels, kBlockChannels) ||
-      args.padded_inputs < args.inputs ||
-      args.padded_inputs % (rotated ? kRotationBlock : kInputUnit) != 0) {
-    return ffi::Error::InvalidArgument("the packed weights do not match the input and output");
+// What the two matmuls have in common. An operand that a call lacks is any other array.
+struct Operands {
+  F32 x;
+  ffi::AnyBuffer weights, scales, zeros;
+  F32 gain;
+  ffi::Result<F32> out;
+  bool residual;  // It is aliased to the result.
+  int32_t gate;
+  float epsilon;
+  bool normed, rotated;
+
+  // Calls run(dot, args) with the weights' kind of multiply-add.
+  template <typename Run>
+  ffi::Error Dispatch(const Run& run) {
+    const ffi::DataType type = weights.element_type();
+    const auto shape = weights.dimensions().last(4);
+    LinearArgs args;
+    args.x = x.typed_data();
+    args.weights = weights.untyped_data();
+    args.scales = type == ffi::S8 ? static_cast<const float*>(scales.untyped_data()) : nullptr;
+    args.gain = normed ? gain.typed_data() : nullptr;
+    args.bias = nullptr;
+    args.out = out->typed_data();
+    args.gate = static_cast<Gate>(gate);
+    args.residual = residual;
+    args.epsilon = epsilon;
+    args.rotated = rotated;
+    args.inputs = x.dimensions().back();
+    args.padded_inputs = shape[1] * shape[3];
+    args.outputs = out->dimensions().back();
+    args.blocks = shape[0];
+    const int64_t channels = args.outputs * (args.gate == Gate::kNone ? 1 : 2);
+    if (args.blocks != CeilDiv(channels, kBlockChannels) || args.padded_inputs < args.inputs ||
+        args.padded_inputs % (rotated ? kRotationBlock : kInputUnit) != 0) {
+      return ffi::Error::InvalidArgument("the packed weights do not match the input and output");
+    }
+    if (type == ffi::U8) {
+      const int64_t count = scales.dimensions().last(2)[0];
+      args.groups = {static_cast<const char*>(scales.untyped_data()),
+                     static_cast<const int8_t*>(zeros.untyped_data()), count,
+                     __builtin_ctzll(args.padded_inputs / count / Int4Dot::kGroup),
+                     static_cast<int>(ffi::ByteWidth(scales.element_type()))};
+      run(Int4Dot{}, args);
+    } else if (rotated) {
+      run(RotatedDot{}, args);
+    } else if (type == ffi::S8) {
+      run(Int8Dot{}, args);
+    } else if (type == ffi::F32) {
+      run(FloatDot<float>{}, args);
+    } else {
+      run(FloatDot<Bfloat16>{}, args);
+    }
+    return ffi::Error::Success();
   }
-  if (type == ffi::U8) {
-    Linear<Int4Dot>(args).Run(Pool());
-  } else if (rotated) {
-    Linear<RotatedDot>(args).Run(Pool());
-  } else if (type == ffi::S8) {
-    Linear<Int8Dot>(args).Run(Pool());
-  } else if (type == ffi::F32) {
-    Linear<FloatDot<float>>(args).Run(Pool());
-  } else {
-    Linear<FloatDot<Bfloat16>>(args).Run(Pool());
-  }
-  if (zero_padding) {
-    std::fill(args.out + args.rows * args.outputs, args.out + out->element_count(), 0.0f);
+};
+
+int64_t LiveRows(S32 live_rows, F32 x) {
+  return std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
+}
+
+ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
+                     F32 gain, F32 bias, S32 live_rows, ffi::RemainingArgs residual,
+                     ffi::Result<F32> out, int32_t gate, float epsilon, bool normed, bool rotated,
+                     bool biased, bool zero_padding) {
+  Operands of{x, weights, scales, zeros, gain, out, !residual.empty(), gate, epsilon, normed, rotated};
+  return of.Dispatch([&](auto dot, LinearArgs& args) {
+    args.rows = LiveRows(live_rows, x);
+    args.bias = biased ? bias.typed_data() : nullptr;
+    Linear<decltype(dot)>(args).Run(Pool());
+    if (zero_padding) {
+      std::fill(args.out + args.rows * args.outputs, args.out + out->element_count(), 0.0f);
+    }
+  });
+}
+
+// The input's rank says whether a row's choices share it, and the result's whether they are summed.
+ffi::Error RunGroupedLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales,
+                            ffi::AnyBuffer zeros, F32 gain, S32 choices, F32 choice_weights,
+                            ffi::RemainingArgs residual, ffi::Result<F32> out, int32_t gate,
+                            float epsilon, bool normed, bool rotated) {
+  const Routing routing{choices.typed_data(),
+                        out->dimensions().size() == 2 ? choice_weights.typed_data() : nullptr,
+                        choices.dimensions()[0],
+                        choices.dimensions()[1],
+                        weights.dimensions()[0],
+                        x.dimensions().size() == 2};
+  Operands of{x, weights, scales, zeros, gain, out, !residual.empty(), gate, epsilon, normed, rotated};
+  return of.Dispatch(
+      [&](auto dot, LinearArgs& args) { RunGrouped<decltype(dot)>(args, routing, Pool()); });
+}
+
+ffi::Error RunTopKSoftmax(F32 logits, S32 live_rows, ffi::Result<S32> choices,
+                          ffi::Result<F32> weights, bool renormalize) {
+  const int64_t experts = logits.dimensions()[1], k = choices->dimensions()[1];
+  std::fill_n(choices->typed_data(), choices->element_count(), -1);
+  for (int64_t row = 0, rows = LiveRows(live_rows, logits); row < rows; ++row) {
+    TopKSoftmax(logits.typed_data() + row * experts, experts, k, renormalize,
+                choices->typed_data() + row * k, weights->typed_data() + row * k);
   }
   return ffi::Error::Success();
 }
@@ -134,11 +192,30 @@ ffi::Error RunAllocate(ffi::Result<ffi::AnyBuffer> cache) {
 
 EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind()
-                             .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<F32>()
-                             .Arg<F32>().Arg<S32>().RemainingArgs().Ret<F32>()
+                             .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                             .Arg<ffi::AnyBuffer>().Arg<F32>().Arg<F32>().Arg<S32>()
+                             .RemainingArgs().Ret<F32>()
                              .Attr<int32_t>("gate").Attr<float>("epsilon").Attr<bool>("normed")
-                             .Attr<bool>("biased").Attr<bool>("rotated").Attr<bool>("zero_padding")
+                             .Attr<bool>("rotated").Attr<bool>("biased").Attr<bool>("zero_padding")
                              .To(RunLinear).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* slipstream_grouped_linear(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+                             .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                             .Arg<ffi::AnyBuffer>().Arg<F32>().Arg<S32>().Arg<F32>()
+                             .RemainingArgs().Ret<F32>()
+                             .Attr<int32_t>("gate").Attr<float>("epsilon").Attr<bool>("normed")
+                             .Attr<bool>("rotated")
+                             .To(RunGroupedLinear).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* slipstream_topk_softmax(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+                             .Arg<F32>().Arg<S32>().Ret<S32>().Ret<F32>().Attr<bool>("renormalize")
+                             .To(RunTopKSoftmax).release();
   return handler->Call(frame);
 }
 

@@ -15,7 +15,10 @@ struct Output {
   float* out;           // [rows, outputs]
   int64_t outputs;
   Gate gate;
-  bool residual;  // The result is added to `out`.
+  bool residual;                      // The result is added to `out`.
+  const int32_t* out_rows = nullptr;  // [rows] where each row goes, if not to its own index
+
+  float* Row(int64_t row) const { return out + (out_rows ? out_rows[row] : row) * outputs; }
 };
 
 INLINE Floats Activate(Gate gate, Floats x) {
@@ -36,7 +39,7 @@ INLINE void PrefetchScales(const Output& to, int64_t first, int count) {
 // A tile's rows are far apart, so the processor cannot foresee them.
 INLINE void PrefetchOutput(const Output& to, int64_t row, int height, int64_t first, int count) {
   NO_UNROLL for (int r = 0; r < height; ++r) {
-    const float* out = to.out + (row + r) * to.outputs + first;
+    const float* out = to.Row(row + r) + first;
     NO_UNROLL for (int c = 0; c < count; c += kLineFloats) __builtin_prefetch(out + c, 1);
   }
 }
@@ -57,7 +60,7 @@ NOINLINE inline void WriteOutput(const Output to, int64_t row, int height, int64
     const Floats bias = at(to.bias, c, 0), up_bias = at(to.bias, up_channel, 0);
     NO_UNROLL for (int r = 0; r < height; ++r) {
       const float* total = totals + r * kTotalsWidth;
-      float* out = to.out + (row + r) * to.outputs + c;
+      float* out = to.Row(row + r) + c;
       Floats y = Load(total) * scale + bias;
       if (gated) y = Activate(to.gate, y) * (Load(total + up) * up_scale + up_bias);
       if (to.residual) y += LoadFirst(out, lanes);

@@ -3,6 +3,8 @@
 // No row's result depends on another row, so a request gets the same bits alone and in a batch.
 #pragma once
 
+#include <vector>
+
 #include "epilogue.h"
 #include "thread_pool.h"
 #include "tile.h"
@@ -11,9 +13,16 @@ namespace slipstream {
 
 constexpr int kInputUnit = 32;  // The packed input width is a multiple of this.
 
+// With experts, each array of the weights has a first axis for them.
 struct LinearArgs : Input, Output {
-  const void* weights;    // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
-  const Bfloat16* steps;  // [blocks, groups, kBlockChannels], for int4
+  const void* weights;  // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
+  WeightGroups groups;  // For int4.
+  int64_t blocks;
+};
+
+// Rows that stay in the second-level cache while all the weights of one expert pass by.
+struct Panel {
+  int64_t expert, begin, end;
 };
 
 template <typename Dot>
@@ -26,28 +35,47 @@ class Linear {
       : a_(args),
         rows_(args),
         passes_(args.padded_inputs / Rows::kPassInputs),
-        task_outputs_(kBlockChannels * (a_.gate == Gate::kNone ? Dot::kTileBlocks : 1)) {}
+        task_outputs_(kBlockChannels * (a_.gate == Gate::kNone ? Dot::kTileBlocks : 1)),
+        own_(MakeSchedule()) {}
 
   void Run(ThreadPool& pool) const {
     if (a_.rows == 0) return;
-    const Schedule own = MakeSchedule(), upcoming = PredictNext(own);
+    const Schedule upcoming = PredictNext(own_);
     const auto prepare = [&](const Claim& claim) {
-      for (int64_t row = claim.begin; row < claim.end; ++row) rows_.Prepare(a_, row);
+      for (int64_t row = claim.begin; row < claim.end; ++row) rows_.Prepare(a_, row, row);
     };
-    pool.For(a_.rows, prepare, own);
-    // Rows go in panels that stay in the second-level cache while all the weights pass by.
-    const int64_t panels = CeilDiv(a_.rows * rows_.row_bytes(), kPanelBytes);
-    const int64_t panel_rows = RoundUp(CeilDiv(a_.rows, panels), Dot::kTileRows);
+    pool.For(a_.rows, prepare, own_);
+    std::vector<Panel> panels;
+    AddPanels(0, 0, a_.rows, panels);
+    Multiply(pool, panels, upcoming);
+  }
+
+  const Rows& rows() const { return rows_; }
+
+  void AddPanels(int64_t expert, int64_t begin, int64_t end, std::vector<Panel>& panels) const {
+    if (begin == end) return;
+    const int64_t count = CeilDiv((end - begin) * rows_.row_bytes(), kPanelBytes);
+    const int64_t size = RoundUp(CeilDiv(end - begin, count), Dot::kTileRows);
+    for (; begin < end; begin += size) panels.push_back({expert, begin, std::min(end, begin + size)});
+  }
+
+  void Multiply(ThreadPool& pool, const std::vector<Panel>& panels, const Schedule& upcoming) const {
+    const int64_t tasks = own_.tasks, count = panels.size() * tasks;
+    const int64_t expert_bytes = a_.blocks * passes_ * Rows::kPassBytes;
+    const auto fetch_of = [&](int64_t task) {
+      Fetch fetch = own_.FetchOf(task % tasks);
+      fetch.next += panels[task % count / tasks].expert * expert_bytes;
+      return fetch;
+    };
     const auto multiply = [&](const Claim& claim) {
       for (int64_t task = claim.begin; task < claim.end; ++task) {
-        const int64_t row = task / own.tasks * panel_rows;
-        const Fetch next = task + 1 < claim.horizon || !upcoming.start
-                               ? own.FetchOf((task + 1) % own.tasks)
+        const Fetch next = task + 1 < claim.horizon || !upcoming.tasks
+                               ? fetch_of(task + 1)
                                : upcoming.FetchOf(upcoming.FirstTask(claim.thread, pool.threads()));
-        RunTask(row, std::min(a_.rows, row + panel_rows), task % own.tasks * task_outputs_, next);
+        RunTask(panels[task / tasks], task % tasks * task_outputs_, next);
       }
     };
-    pool.For(CeilDiv(a_.rows, panel_rows) * own.tasks, multiply, upcoming);
+    pool.For(count, multiply, upcoming);
   }
 
  private:
@@ -69,10 +97,12 @@ class Linear {
     return static_cast<const Stored*>(a_.weights) + block * passes_ * Rows::kPassStored;
   }
 
-  // Computes task_outputs_ outputs from `first` on, for the rows from `row` to `end`. The first of
-  // several tiles would wait for memory and the rest leave it idle, so they share the fetching of
-  // the `next` task's weights.
-  void RunTask(int64_t row, int64_t end, int64_t first, Fetch next) const {
+  // Computes task_outputs_ outputs from `first` on, for a panel's rows. The first of several
+  // tiles would wait for memory and the rest leave it idle, so they share the fetching of the
+  // `next` task's weights.
+  void RunTask(const Panel& panel, int64_t first, Fetch next) const {
+    int64_t row = panel.begin;
+    const int64_t end = panel.end;
     const int count = std::min(task_outputs_, a_.outputs - first);
     int64_t blocks[3] = {first / kBlockChannels};
     int used = 1;
@@ -81,15 +111,18 @@ class Linear {
     if (second != first) blocks[used++] = second / kBlockChannels;
     const int64_t last = (second + count - 1) / kBlockChannels;
     if (last != blocks[used - 1]) blocks[used++] = last;
+    for (int64_t& block : blocks) block += panel.expert * a_.blocks;
 
-    PrefetchScales(a_, first, count);
+    Output to = a_;
+    if (to.scales) to.scales += panel.expert * to.outputs * (to.gate == Gate::kNone ? 1 : 2);
+    PrefetchScales(to, first, count);
     const int64_t tiles = CeilDiv(end - row, Dot::kTileRows);
     const int64_t pace = CeilDiv(Rows::kPassBytes, tiles);
     alignas(64) float totals[Dot::kTileRows * kTotalsWidth];
     for (int64_t left = tiles; left > 0; --left) {
       // Even tiles: 7 rows run as 4 + 3, since a tile of one row is mostly overhead.
       const int height = CeilDiv(end - row, left);
-      PrefetchOutput(a_, row, height, first, count);
+      PrefetchOutput(to, row, height, first, count);
       for (int i = 0; i < used; i += Dot::kTileBlocks) {
         const Stored* weights = WeightsOf(blocks[i]);
         float* out = totals + i * kBlockChannels;
@@ -104,13 +137,12 @@ class Linear {
             const char* wanted = tiles == 1
                                      ? reinterpret_cast<const char*>(weights) + kPrefetchBytes
                                      : next.next + i * next.twin + (tiles - left) * passes_ * pace;
-            const int64_t groups = Dot::kNibbles ? a_.padded_inputs / Dot::kGroup : 0;
-            const Bfloat16* steps = a_.steps + blocks[i] * groups * kBlockChannels;
-            rows_.template Multiply<rows>(row, weights, steps, wanted, pace, out);
+            const WeightGroups groups = a_.groups.OfBlock(blocks[i]);
+            rows_.template Multiply<rows>(row, weights, groups, wanted, pace, out);
           }
         });
       }
-      WriteOutput(a_, row, height, first, count, totals);
+      WriteOutput(to, row, height, first, count, totals);
       row += height;
     }
   }
@@ -119,6 +151,7 @@ class Linear {
   const Rows rows_;
   const int64_t passes_;  // For each block.
   const int64_t task_outputs_;
+  const Schedule own_;  // With experts, that of the first one.
 };
 
 }  // namespace slipstream

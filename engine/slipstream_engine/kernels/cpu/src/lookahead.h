@@ -34,7 +34,7 @@ struct Fetch {
 // they may have been freed.
 struct Schedule {
   const char* start = nullptr;
-  int64_t tasks = 0, stride = 0;
+  int64_t tasks = 0, stride = 0;      // Without tasks, there is nothing to prefetch.
   int64_t piece_bytes = 0, twin = 0;  // Each task reads two pieces.
 
   int64_t FirstTask(int thread, int threads) const { return tasks * thread / threads; }
@@ -58,7 +58,7 @@ inline Schedule PredictNext(const Schedule& current) {
 class Lookahead {
  public:
   void Aim(const Schedule& schedule, int thread, int threads) {
-    if (!schedule.start || schedule.start == schedule_.start) return;
+    if (!schedule.tasks || schedule.start == schedule_.start) return;
     schedule_ = schedule;
     task_ = schedule.FirstTask(thread, threads);  // The last matmul has fetched this one.
     end_ = std::min(schedule.FirstTask(thread + 1, threads),

@@ -1,6 +1,8 @@
 // The matmul's inner loops: a few prepared rows times a block or two of weights, in registers.
 #pragma once
 
+#include <numeric>
+
 #include "dot.h"
 #include "lookahead.h"
 #include "rows.h"
@@ -9,6 +11,26 @@ namespace slipstream {
 
 // A row of totals has room for two tiles' blocks, since a gate's second half can straddle two.
 constexpr int kTotalsWidth = 4 * kBlockChannels;
+
+// The scales and zero points of int4 weights, each [blocks, count, kBlockChannels].
+struct WeightGroups {
+  static constexpr int kZeroSteps = 16;  // As in quantization.py.
+
+  const char* scales = nullptr;
+  const int8_t* zeros = nullptr;
+  int64_t count = 0;
+  int shift = 0;        // A group of weights is as long as 2^shift groups of activations.
+  int scale_bytes = 0;  // Those of a bfloat16 or a float.
+
+  WeightGroups OfBlock(int64_t block) const {
+    const int64_t first = block * count * kBlockChannels;
+    return {scales + first * scale_bytes, zeros + first, count, shift, scale_bytes};
+  }
+  INLINE Floats Scales(int64_t at) const {
+    return scale_bytes == sizeof(float) ? Load(reinterpret_cast<const float*>(scales) + at)
+                                        : Load(reinterpret_cast<const Bfloat16*>(scales) + at);
+  }
+};
 
 // A matmul's input in the form that `Dot` multiplies.
 template <typename Dot>
@@ -30,24 +52,45 @@ class PreparedRows {
     thread_local Scratch<Group> groups;
     activations_ = activations.Get(in.rows * width_);
     group_ = groups.Get(in.rows * groups_);
+    thread_local Scratch<float> zero_factors;
+    zero_factors_ = zero_factors.Get(Dot::kNibbles ? in.rows * groups_ : 0);
   }
 
   int64_t row_bytes() const { return width_ * sizeof(Activation); }
 
-  void Prepare(const Input& in, int64_t row) const {
+  // Row `from` of the input becomes the prepared row `row`.
+  void Prepare(const Input& in, int64_t from, int64_t row) const {
     thread_local Scratch<float> scratch;
     float* values = scratch.Get(in.padded_inputs);
-    Transform(in, row, values);
+    Transform(in, from, values);
     for (int64_t g = 0; g < groups_; ++g) {
       const int64_t count = std::min<int64_t>(Dot::kGroup, in.padded_inputs - g * Dot::kGroup);
-      group_[row * groups_ + g] = StoreGroup<Dot>(values + g * Dot::kGroup, count, GroupAt(row, g));
+      const float* first = values + g * Dot::kGroup;
+      const Group group = group_[row * groups_ + g] = StoreGroup<Dot>(first, count, GroupAt(row, g));
+      if constexpr (Dot::kNibbles) {
+        float sum;
+        if constexpr (Dot::kOffset != 0) {
+          sum = group.correction / -Dot::kOffset;
+        } else {
+          sum = std::accumulate(first, first + count, 0.0f);
+        }
+        zero_factors_[row * groups_ + g] = sum / -WeightGroups::kZeroSteps;
+      }
     }
   }
 
-  // Writes out[kRows, kTotalsWidth] for one block. The steps are the block's scales, for int4.
+  void Copy(int64_t from, int64_t row) const {
+    std::copy_n(GroupAt(from, 0), width_, GroupAt(row, 0));
+    std::copy_n(group_ + from * groups_, groups_, group_ + row * groups_);
+    if constexpr (Dot::kNibbles) {
+      std::copy_n(zero_factors_ + from * groups_, groups_, zero_factors_ + row * groups_);
+    }
+  }
+
+  // Writes out[kRows, kTotalsWidth] for one block, whose groups only int4 has.
   // The prefetches start at `wanted`, and move on by `pace` bytes with each pass.
   template <int kRows>
-  NOINLINE void Multiply(int64_t row, const Stored* weights, const Bfloat16* steps,
+  NOINLINE void Multiply(int64_t row, const Stored* weights, const WeightGroups of_block,
                          const char* wanted, int64_t pace, float* out) const {
     const int64_t width = width_;
     const Activation* x = GroupAt(row, 0);
@@ -78,11 +121,17 @@ class PreparedRows {
         }
       }
       UNROLL for (int v = 0; v < 2; ++v) {
-        Floats step = Splat(1);
-        if constexpr (Dot::kNibbles) step = Load(steps + g * kBlockChannels + v * kLanes);
+        Floats step = Splat(1), zero{};
+        if constexpr (Dot::kNibbles) {
+          const int64_t at = (g >> of_block.shift) * kBlockChannels + v * kLanes;
+          step = of_block.Scales(at);
+          zero = Load(of_block.zeros + at);
+        }
         UNROLL for (int r = 0; r < kRows; ++r) {
           const float scale = Dot::kLevels != 0 ? group[r * groups_].scale : 1;
-          totals[r][v] += Dot::Finish(sums[r][v]) * (step * scale);
+          Floats sum = Dot::Finish(sums[r][v]);
+          if constexpr (Dot::kNibbles) sum += zero * zero_factors_[(row + r) * groups_ + g];
+          totals[r][v] += sum * (step * scale);
         }
       }
     }
@@ -148,6 +197,7 @@ class PreparedRows {
   const int64_t width_, groups_;  // The size of a row.
   Activation* activations_;       // [rows, width]
   Group* group_;                  // [rows, groups]
+  float* zero_factors_;           // [rows, groups] what a zero point of one adds to a sum, in int4
 };
 
 }  // namespace slipstream

@@ -99,7 +99,12 @@ def widest_split(config: ModelConfig, chips: int) -> int:
 
 
 def plan(
-    model: str, source: SourceOptions, options: EngineOptions, hardware: Hardware, *, compiled: bool
+    model: "str | Checkpoint",
+    source: SourceOptions,
+    options: EngineOptions,
+    hardware: Hardware,
+    *,
+    compiled: bool,
 ) -> Plan:
     from slipstream_engine.planning.plan import plan_for_hardware
 

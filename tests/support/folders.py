@@ -14,7 +14,6 @@ from safetensors.numpy import load_file, save_file
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
 from tests.reference import FAMILIES
 
@@ -34,7 +33,7 @@ def copy_of(name, folder, edit=None, drop=(), **config_changes):
 def tensors_of(model, source=None, **options):
     checkpoint = find_model(str(model), SourceOptions(**source or {}))
     options = checkpoint.resolve(EngineOptions(**options))
-    return dict(read_checkpoint(checkpoint, read_config(checkpoint.config), options))
+    return dict(read_checkpoint(checkpoint, checkpoint.model_config(), options))
 
 
 def refused(model, message, source=None, **options):

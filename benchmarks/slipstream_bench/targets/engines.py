@@ -19,7 +19,6 @@ from slipstream_engine.checkpoints.locate import Checkpoint, find_model, find_to
 from slipstream_engine.contract import EngineInfo, Limits, Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.hardware import CHIPS, Hardware
@@ -46,7 +45,7 @@ class EngineSpec:
 
     @functools.cached_property
     def config(self) -> ModelConfig:
-        return read_config(self.checkpoint.config)
+        return self.checkpoint.model_config()
 
     @functools.cached_property
     def options(self) -> EngineOptions:

@@ -1,7 +1,8 @@
 """Slipstream's own format, which `slipstream convert` writes. docs/models.md specifies it."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -9,18 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints.store import Store
-from slipstream_engine.checkpoints.tensors import Expected, NamedArray, checksum, read_tensors
+from slipstream_engine.checkpoints.tensors import (
+    Expected,
+    NamedArray,
+    checksum,
+    read_tensors,
+    recipe_key,
+)
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import ModelConfig, Shape, layer_of, role_of
-from slipstream_engine.models.recipes import recipe_for
+from slipstream_engine.models.config import ModelConfig, Shape
 from slipstream_engine.options import Quantization
-from slipstream_engine.quantization import GROUP, INPUT_UNITS, Recipe, Tensor
+from slipstream_engine.quantization import INPUT_UNITS, INT4_GROUPS, Recipe, Tensor
 from slipstream_engine.sizes import round_up
 
 MANIFEST = "slipstream.json"  # Written last, so only a complete checkpoint has it.
 # While a conversion in a bucket is being replaced, this folder in it holds the old one.
 PREVIOUS = "slipstream.previous"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Version(msgspec.Struct):
@@ -29,10 +35,16 @@ class _Version(msgspec.Struct):
 
 class Manifest(_Version, kw_only=True):
     quantization: Quantization
+    # Each matrix's, as in `ModelConfig.stored_recipes`.
+    recipes: dict[str, Recipe]
     parts: Annotated[int, msgspec.Meta(gt=0)]
     # The CRC-32 of each array, by its path. Orbax itself checks only its metadata.
     crc32: dict[str, int]
     files: dict[str, int] | None = None  # The CRC-32 of each small file.
+
+
+class _FirstManifest(Manifest, kw_only=True):
+    recipes: dict[str, Recipe] = {}
 
 
 def part_folder(index: int) -> str:
@@ -45,25 +57,38 @@ def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:
     path, content = f"{store.location}/{name}", content.removeprefix(codecs.BOM_UTF8)
     try:
         version = msgspec.json.decode(content, type=_Version).format_version
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise SetupError(
                 f"{path} has format version {version}, and this Slipstream reads up to "
                 f"{FORMAT_VERSION}; upgrade it"
             )
+        if version == 1:
+            return _migrated(msgspec.json.decode(content, type=_FirstManifest))
         return msgspec.json.decode(content, type=Manifest)
     except msgspec.DecodeError as error:
         raise SetupError(f"{path} is damaged: {error}") from error
 
 
+def _migrated(manifest: _FirstManifest) -> Manifest:
+    """Version 1 had one recipe for all matrices, but int4 kept the embedding and head in int8."""
+    recipe = manifest.quantization
+    for path in manifest.crc32:
+        if (name := path.removesuffix("/values")) != path:
+            is_wider = recipe == "int4" and name in ("embedding", "head")
+            manifest.recipes[name] = "int8" if is_wider else recipe
+    return manifest
+
+
 def stored_arrays(name: str, tensor: Tensor) -> dict[str, NDArray[Any]]:
     """The arrays that store a tensor, by their paths in the Orbax tree."""
-    recipe, values, scales, _ = tensor
+    recipe, values, scales, zeros = tensor
     if scales is None:
         return {name: values}
-    if recipe == "int4":
+    if recipe in INT4_GROUPS:
         nibbles = (values + np.int8(8)).view(np.uint8)
         values = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-    return {f"{name}/values": values, f"{name}/scales": scales}
+    leaves = {"values": values, "scales": scales, "zeros": zeros}
+    return {f"{name}/{leaf}": array for leaf, array in leaves.items() if array is not None}
 
 
 def read_converted(location: str, config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
@@ -76,11 +101,13 @@ def read_converted(location: str, config: ModelConfig) -> Iterator[tuple[str, Te
             raise SetupError(f"{part.location} is missing or empty; copy the checkpoint again")
         stored += arrays
     uses: dict[str, Expected] = {}
-    recipes = {}
+    recipes: dict[str, Recipe] = {}
+    has_zeros = manifest.format_version > 1  # Every zero point of version 1 is 0.
     for name, shape in config.tensors().items():
-        recipes[name] = recipe_for(config, role_of(name), layer_of(name), manifest.quantization)
-        uses |= _uses(name, shape, recipes[name])
-    return _joined(_verified(read_tensors(location, stored, uses), manifest, location), recipes)
+        recipes[name] = manifest.recipes.get(recipe_key(name), "none") if shape[1:] else "none"
+        uses |= _uses(name, shape, recipes[name], has_zeros=has_zeros)
+    verified = _verified(read_tensors(location, stored, uses), manifest, location)
+    return _joined(verified, recipes, has_zeros=has_zeros)
 
 
 def _verified(
@@ -94,36 +121,45 @@ def _verified(
         yield path, array
 
 
-def _uses(name: str, shape: Shape, recipe: Recipe) -> dict[str, Expected]:
+def _uses(name: str, shape: Shape, recipe: Recipe, *, has_zeros: bool) -> dict[str, Expected]:
     if recipe == "none":
         return {name: Expected(shape, lambda array: [(name, array)])}
 
-    def use(leaf: str, shape: Shape, dtype: str) -> dict[str, Expected]:
+    def use(leaf: str, shape: Shape, dtype: Any) -> dict[str, Expected]:
         path = f"{name}/{leaf}"
-        return {path: Expected(shape, lambda array: [(path, array)], (dtype,))}
+        return {path: Expected(shape, lambda array: [(path, array)], (np.dtype(dtype).name,))}
 
     outputs, inputs = shape[0], round_up(shape[1], INPUT_UNITS[recipe])
-    if recipe == "int4":
-        scales = use("scales", (outputs, inputs // GROUP), "bfloat16")
-        return use("values", (outputs, inputs // 2), "uint8") | scales
-    return use("values", (outputs, inputs), "int8") | use("scales", (outputs,), "float32")
+    if not (groups := INT4_GROUPS.get(recipe)):
+        return use("values", (outputs, inputs), np.int8) | use("scales", (outputs,), np.float32)
+    by_group = (outputs, inputs // groups.size)
+    return (
+        use("values", (outputs, inputs // 2), np.uint8)
+        | use("scales", by_group, groups.scale_dtype)
+        | (use("zeros", by_group, np.int8) if has_zeros else {})
+    )
 
 
 def _joined(
-    arrays: Iterable[NamedArray], recipes: dict[str, Recipe]
+    arrays: Iterable[NamedArray], recipes: Mapping[str, Recipe], *, has_zeros: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """The inverse of `stored_arrays`."""
-    incomplete = {}
+    incomplete: dict[str, dict[str, NDArray[Any]]] = defaultdict(dict)
     for path, array in arrays:
         if path in recipes:
             yield path, Tensor("none", array)
             continue
-        incomplete[path], name = array, path.rpartition("/")[0]
-        if {f"{name}/values", f"{name}/scales"} <= incomplete.keys():
-            values = incomplete.pop(f"{name}/values")
-            if recipes[name] == "int4":
-                nibbles = np.stack([values & 15, values >> 4], axis=-1).reshape(len(values), -1)
-                values = nibbles.view(np.int8) - np.int8(8)
-            scales = incomplete.pop(f"{name}/scales")
-            zeros = np.zeros(scales.shape, np.int8) if recipes[name] == "int4" else None
-            yield name, Tensor(recipes[name], values, scales, zeros)
+        name, _, leaf = path.rpartition("/")
+        incomplete[name][leaf], in_four_bits = array, recipes[name] in INT4_GROUPS
+        if len(incomplete[name]) < 2 + (in_four_bits and has_zeros):
+            continue
+        tensor = Tensor(recipes[name], **incomplete.pop(name))
+        yield name, _unpacked(tensor) if in_four_bits else tensor
+
+
+def _unpacked(tensor: Tensor) -> Tensor:
+    recipe, packed, scales, zeros = tensor
+    assert scales is not None
+    nibbles = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+    zeros = np.zeros(scales.shape, np.int8) if zeros is None else zeros
+    return Tensor(recipe, nibbles.view(np.int8) - np.int8(8), scales, zeros)

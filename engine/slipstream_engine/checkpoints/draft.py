@@ -8,7 +8,6 @@ from typing import NamedTuple
 from slipstream_engine.checkpoints.locate import Checkpoint, find_model
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
 
 
@@ -27,7 +26,7 @@ def find_draft(options: EngineOptions) -> Draft | None:
         checkpoint = find_model(asked.draft_model, SourceOptions(revision=asked.revision))
         usual = options.quantization if checkpoint.quantization == "none" else "none"
         own = dataclasses.replace(options, quantization=asked.quantization or usual)
-        return Draft(checkpoint, read_config(checkpoint.config), checkpoint.resolve(own))
+        return Draft(checkpoint, checkpoint.model_config(), checkpoint.resolve(own))
 
 
 @contextlib.contextmanager

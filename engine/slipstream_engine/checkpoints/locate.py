@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -13,7 +14,10 @@ from slipstream_engine.checkpoints import converted, hub, huggingface
 from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.checkpoints.small_files import small_files
 from slipstream_engine.checkpoints.store import Store, in_bucket
+from slipstream_engine.checkpoints.tensors import matrix_keys
 from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import (
     ADAPTER,
     BESIDE_TOKENIZER,
@@ -27,6 +31,7 @@ from slipstream_engine.models.folder import (
     tokenizer_file,
 )
 from slipstream_engine.options import EngineOptions, Quantization, RopeOrder, SourceOptions
+from slipstream_engine.quantization import Recipe
 
 Format = Literal["config", "huggingface", "orbax", "converted"]
 
@@ -46,11 +51,20 @@ class Checkpoint:
     generation: Path  # The folder with generation_config.json, or else `config`.
     on_hub: bool = False
     quantization: Quantization = "none"  # As stored.
+    recipes: Mapping[str, Recipe] = field(default_factory=dict, hash=False)  # From a manifest.
     rope_order: RopeOrder = "auto"
     skip_tokenizer_init: bool = False
     token_count: int = 0  # The tokenizer's size without added tokens, once it is known.
     given: tuple[str, ...] = ()  # The folders and files that the user named for its parts.
     identity: ModelIdentity = field(default_factory=ModelIdentity, compare=False, repr=False)
+
+    def model_config(self) -> ModelConfig:
+        """The model's config, with the recipes that its stored weights have fixed."""
+        config = read_config(self.config)
+        if self.quantization == "none":
+            return config
+        stored = {key: self.recipes.get(key, "none") for key in matrix_keys(config)}
+        return dataclasses.replace(config, stored_recipes=stored)
 
     def resolve(self, options: EngineOptions) -> EngineOptions:
         """Returns the options with the checkpoint's quantization, if it was stored quantized."""
@@ -208,6 +222,7 @@ def _in_store(name: str, location: str) -> Checkpoint | None:
                 found,
                 weights=whole,
                 quantization=manifest.quantization,
+                recipes=manifest.recipes,
                 # A checkpoint stored without a tokenizer serves token ids, unless given one.
                 skip_tokenizer_init=set(manifest.files or ()).isdisjoint(TOKENIZERS),
                 identity=identity,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import ModelConfig, Shape
+from slipstream_engine.models.config import ModelConfig, Shape, layer_of, plain_name, role_of
 from slipstream_engine.platform.progress import with_progress
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,17 @@ class Expected(NamedTuple):
     shape: Shape
     unpack: Callable[[NDArray[Any]], Iterable[NamedArray]]
     dtypes: tuple[str, ...] = _FLOATS
+
+
+def recipe_key(name: str) -> str:
+    """A plain name's key in `ModelConfig.stored_recipes`."""
+    return plain_name(role_of(name), layer_of(name))
+
+
+def matrix_keys(config: ModelConfig) -> list[str]:
+    """The keys of all of a model's matrices."""
+    roles = ((role, layer) for layer in range(config.layers) for role in config.roles(layer))
+    return list({plain_name(*each): None for each in roles if config.shape_of(each[0])[1:]})
 
 
 def checksum(array: NDArray[Any]) -> int:

@@ -23,9 +23,10 @@ from slipstream_engine.checkpoints.destination import staging
 from slipstream_engine.checkpoints.locate import Checkpoint, weight_locations
 from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.checkpoints.store import Store, in_bucket
-from slipstream_engine.checkpoints.tensors import checksum
+from slipstream_engine.checkpoints.tensors import checksum, matrix_keys
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.models.families import read_config
+from slipstream_engine.models.config import layer_of, role_of
+from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.quantization import Tensor
 
@@ -44,8 +45,12 @@ def write_converted(
 ) -> int:
     """Returns the size of the written weights in bytes."""
     jax.config.update("jax_platforms", "cpu")  # Orbax starts JAX, which must not claim a chip.
-    options = checkpoint.resolve(options)
-    tensors = read_checkpoint(checkpoint, read_config(checkpoint.config), options)
+    config, options = checkpoint.model_config(), checkpoint.resolve(options)
+    tensors = read_checkpoint(checkpoint, config, options)
+    recipes = {
+        key: recipe_for(config, role_of(key), layer_of(key), options.quantization)
+        for key in matrix_keys(config)
+    }
     sizes: list[int] = []
     checksums: dict[str, int] = {}
     try:
@@ -65,6 +70,7 @@ def write_converted(
             manifest = converted.Manifest(
                 converted.FORMAT_VERSION,
                 quantization=options.quantization,
+                recipes=recipes,
                 parts=len(sizes),
                 crc32=checksums,
                 files={name: zlib.crc32(content) for name, content in small_files.items()},

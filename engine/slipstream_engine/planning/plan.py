@@ -6,11 +6,10 @@ import dataclasses
 import jax
 import numpy as np
 
-from slipstream_engine.checkpoints.locate import find_model
+from slipstream_engine.checkpoints.locate import Checkpoint, find_model
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.select import select_kernels
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.compiler_process import Job, prove
 from slipstream_engine.planning.hardware import HARDWARE, Hardware
@@ -27,11 +26,16 @@ from slipstream_engine.planning.records import Layout, LayoutSpeed, Plan
 
 
 def plan_for_hardware(
-    model: str, source: SourceOptions, options: EngineOptions, hardware: Hardware, *, compiled: bool
+    model: str | Checkpoint,
+    source: SourceOptions,
+    options: EngineOptions,
+    hardware: Hardware,
+    *,
+    compiled: bool,
 ) -> Plan:
     keep_off_devices()
-    checkpoint = find_model(model, source)
-    config, options = read_config(checkpoint.config), checkpoint.resolve(options)
+    checkpoint = find_model(model, source) if isinstance(model, str) else model
+    config, options = checkpoint.model_config(), checkpoint.resolve(options)
     layout = layout_on(config, options, hardware)
     proof = prove(Job(config, options, hardware, layout)) if compiled else None
     return Plan(layout, proof, layout_speeds(config, options, hardware, layout))

@@ -14,7 +14,6 @@ from slipstream_engine.contract import PROGRAM_FAULT_WARNING
 from slipstream_engine.errors import OutOfMemory, ProgramError, first_line
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.models import decoder
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning import audit
 from slipstream_engine.planning.hardware import CHIPS
@@ -42,7 +41,7 @@ def load_executor(
 ) -> JaxExecutor:
     """Loads a model, by its name or as `find_model` found it, and runs every program once."""
     checkpoint = find_model(source) if isinstance(source, str) else source
-    config, options = read_config(checkpoint.config), checkpoint.resolve(options)
+    config, options = checkpoint.model_config(), checkpoint.resolve(options)
     sharding.check_shard_count(config, options.tensor_parallel_size or 1)
     platform = host.choose_platform(options.device)
     enter_stage(f"opening the {platform.upper()}", "open_devices")

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.models.folder import config_file
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.planning.hardware import find_hardware
 from slipstream_engine.sizes import format_bytes
@@ -163,10 +162,8 @@ def _check_draft(main: "Checkpoint", options: EngineOptions, *, new_vm: bool) ->
 
 
 def _check_chips(checkpoint: "Checkpoint", options: EngineOptions, vm_type: str) -> str:
-    from slipstream_engine.models.families import read_config
-
-    config, options = config_file(checkpoint.config), checkpoint.resolve(options)
-    read_config(config)  # It refuses an unsupported model, whatever the hardware.
+    options = checkpoint.resolve(options)
+    checkpoint.model_config()  # It refuses an unsupported model, whatever the hardware.
     if options.device == "cpu":
         raise _Unknown("--device cpu uses the VM's own memory")
     try:
@@ -174,7 +171,7 @@ def _check_chips(checkpoint: "Checkpoint", options: EngineOptions, vm_type: str)
     except SetupError as error:
         raise _Unknown(f"the planner does not know a {vm_type}") from error
     try:
-        layout = worker.plan(str(config), SourceOptions(), options, hardware, compiled=False).layout
+        layout = worker.plan(checkpoint, SourceOptions(), options, hardware, compiled=False).layout
     except SetupError as error:
         # The remedies are worded for `plan`, and tpu.sh has other names for the hardware.
         advice = str(error).replace("--hardware v5e-", "--type v5litepod-")

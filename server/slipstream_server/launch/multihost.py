@@ -8,7 +8,6 @@ import zlib
 from slipstream_engine.checkpoints.draft import find_draft
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning.hardware import MEMORY_BYTES
 from slipstream_engine.planning.records import TargetMachine
@@ -32,7 +31,7 @@ def member_of_slice(
     """Checks all that it can now, so that a fault shows before any host waits for another."""
     shared = find_secret(secret, hosts)
     check_draft_model(model, options)
-    config, options = read_config(model.config), model.resolve(options)
+    config, options = model.model_config(), model.resolve(options)
     platform, count = host.choose_platform(options.device), hosts.nnodes
     if platform == "cpu":
         chips = max(1, (options.tensor_parallel_size or count) // count)

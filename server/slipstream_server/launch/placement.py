@@ -10,7 +10,6 @@ from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
 from slipstream_engine.contract import Executor
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import MEMORY_BYTES
 from slipstream_engine.planning.records import Layout, TargetMachine
@@ -34,7 +33,7 @@ _RESHAPE = f". Or give a replica's chips another shape in {pinning.BOUNDS}"
 def assign_replicas(model: Checkpoint, options: EngineOptions) -> list[Assignment]:
     check_tokenizer(model, options)
     check_draft_model(model, options)
-    config, options = read_config(model.config), model.resolve(options)
+    config, options = model.model_config(), model.resolve(options)
     platform = host.choose_platform(options.device)
     replicas, size = options.data_parallel_size or 1, options.tensor_parallel_size or 1
     if platform == "tpu":

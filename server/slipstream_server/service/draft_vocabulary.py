@@ -3,7 +3,6 @@
 from slipstream_engine.checkpoints.draft import about_the_draft, find_draft
 from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import tokenizer_file
 from slipstream_engine.options import EngineOptions
 from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
@@ -28,7 +27,7 @@ def _difference(draft: Checkpoint, main: Checkpoint) -> str | None:
     So the tokenizers' ordinary tokens decide, and the embeddings' sizes only without those."""
     both = (draft, main)
     if any(x.skip_tokenizer_init or not tokenizer_file(x.tokenizer) for x in both):
-        theirs, ours = (read_config(x.config).vocab_size for x in both)
+        theirs, ours = (x.model_config().vocab_size for x in both)
         return None if theirs == ours else f"its vocab_size is {theirs}, and not {ours}"
     small, large = (load_tokenizer(x.tokenizer, x.config, x.generation) for x in both)
     if small.token_count != large.token_count:

@@ -13,7 +13,6 @@ from slipstream_engine.checkpoints.locate import (
     find_model,
 )
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import GENERATION, TOKENIZERS, config_file, tokenizer_file
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.config.options import ServerOptions
@@ -43,7 +42,7 @@ def read_model(
     name: str, source: SourceOptions, chat_template: str | None, options: ServerOptions = _DEFAULTS
 ) -> ModelText:
     checkpoint = find_model(name, source)
-    read_config(checkpoint.config)  # Report an unsupported model before anything else.
+    checkpoint.model_config()  # Report an unsupported model before anything else.
     if chat_template is not None and os.path.isfile(file := os.path.expanduser(chat_template)):
         checkpoint.identity.add([os.path.abspath(file)])
     text = read_text_of(checkpoint, chat_template, options)
@@ -116,7 +115,7 @@ def check_tokenizer(checkpoint: Checkpoint, options: EngineOptions) -> None:
             f"pass --skip-tokenizer-init for token ids only. {HOW_TO_MAKE_A_TOKENIZER}"
         )
     # Added tokens may lie beyond, as Gemma 3's for images does. A prompt with one is refused.
-    elif checkpoint.token_count > (vocabulary := read_config(checkpoint.config).vocab_size):
+    elif checkpoint.token_count > (vocabulary := checkpoint.model_config().vocab_size):
         raise SetupError(
             f"{file} has {checkpoint.token_count} tokens and the model only {vocabulary}, "
             "so it is another model's; name the right one with --tokenizer"

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from slipstream_engine.checkpoints import writing
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.errors import SetupError
+from slipstream_engine.models import recipes
 from slipstream_engine.options import EngineOptions
 from tests.reference import FAMILIES
 from tests.support.folders import copy_of, refused, tensors_of
@@ -73,6 +74,40 @@ def test_the_samples_of_format_version_1_open(recipe, error):
         weights = rotated(weights) if tensor.recipe == "w8a8" else weights
         difference = weights[..., : original.shape[-1]] - original
         assert np.linalg.norm(difference) < error * np.linalg.norm(original), name
+
+
+@pytest.mark.slow
+def test_int4_of_version_1_keeps_its_answers_whatever_the_rule_is(monkeypatch):
+    """The scores are those of the code that wrote the sample."""
+    monkeypatch.setattr(recipes, "_loses_most", lambda config, role, layer: role == "down")
+    released = [
+        -6.76798,
+        -5.69144,
+        -4.55072,
+        -5.45631,
+        -4.02866,
+        -4.66797,
+    ]  # From the code that wrote it.
+    found = score(SAMPLES / "checkpoint-v1-int4", cpu_kernels="reference")
+    np.testing.assert_allclose(found[::12, 3], released, atol=1e-4)
+
+
+def test_stored_recipes_and_zero_points_outlast_the_rule(tmp_path, monkeypatch):
+    tensors = tensors_of(model := FAMILIES / "granitemoe", quantization="int4")
+    for tensor in (x for x in tensors.values() if x.recipe == "int4"):
+        tensor.zeros[:] = np.random.default_rng(0).integers(-128, 128, tensor.zeros.shape)
+    with mock.patch.object(writing, "read_checkpoint", return_value=tensors.items()):
+        out = convert(model, tmp_path / "out", "int4")
+    monkeypatch.setattr(recipes, "_loses_most", lambda config, role, layer: True)
+    np.testing.assert_equal(tensors_of(out), tensors)
+    dummy = tensors_of(out, load_format="dummy")
+    assert all(dummy[name].recipe == tensor.recipe for name, tensor in tensors.items())
+
+
+def test_the_sample_of_format_version_2_with_experts_opens():
+    """It was made from the granitemoe family's folder, and must never be written again."""
+    original = tensors_of(FAMILIES / "granitemoe", quantization="int8")
+    np.testing.assert_equal(tensors_of(SAMPLES / "checkpoint-v2-experts"), original)
 
 
 def test_a_sample_scores_as_transformers():
@@ -215,7 +250,7 @@ def test_damage_and_a_later_version_are_named(tmp_path):
     (out / "stray.safetensors").touch()
     shutil.rmtree(out / "weights")
     refused(out, "weights/00000 is missing")
-    (out / "slipstream.json").write_text(json.dumps({"format_version": 2}))
-    refused(out, "has format version 2*upgrade")
+    (out / "slipstream.json").write_text(json.dumps({"format_version": 3}))
+    refused(out, "has format version 3*upgrade")
     (out / "slipstream.json").write_text("{")
     refused(out, "slipstream.json is damaged")

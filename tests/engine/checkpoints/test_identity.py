@@ -8,7 +8,6 @@ import pytest
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.families import read_config
 from slipstream_engine.options import EngineOptions, SourceOptions
 from tests.engine.checkpoints.test_converted import SAMPLES
 from tests.reference import FAMILIES
@@ -20,7 +19,7 @@ from tests.support.orbax_trees import write_gemma, write_maxtext
 def loader(model, load_format="auto", **source):
     """Gives what starts a load, as each process does with the checkpoint that it is handed."""
     checkpoint = find_model(str(model), SourceOptions(**source))
-    config = read_config(checkpoint.config)
+    config = checkpoint.model_config()
     options = checkpoint.resolve(EngineOptions(load_format=load_format))
     return lambda: read_checkpoint(checkpoint, config, options)
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the servers that the CPU recipes run beside ours, in a folder of their own.
-# Usage: benchmarks/peers.sh [FOLDER]    (.peers unless given; about 35 minutes and 18 GB)
+# Usage: benchmarks/peers.sh [FOLDER]    (.peers unless given; about 35 minutes and 23 GB)
 # It needs Python 3.11, cmake and a C++ compiler. No peer is a dependency of the project.
 # PEERS lists the peers to build, and MODELS the hub models to convert for llama.cpp and OpenVINO,
 # with spaces between them.
@@ -14,7 +14,8 @@ OPTIMUM_INTEL=2.4.0 # These two convert a model for OpenVINO.
 NNCF=3.4.0
 PEERS=${PEERS:-vllm llama.cpp openvino}
 OPENVINO_MODELS=${MODELS:-HuggingFaceTB/SmolLM2-360M-Instruct}
-MODELS=${MODELS:-$(echo HuggingFaceTB/SmolLM2-{135M,360M,1.7B}-Instruct)}
+EXPERTS=ibm-granite/granite-3.1-1b-a400m-instruct
+MODELS=${MODELS:-$(echo HuggingFaceTB/SmolLM2-{135M,360M,1.7B}-Instruct "$EXPERTS")}
 export HF_HUB_DISABLE_TELEMETRY=1
 
 mkdir -p "${1:-.peers}"

@@ -103,8 +103,11 @@ class Kernels(Protocol):
     def packed_types(self, outputs: int, inputs: int, recipe: Recipe) -> tuple[Any, Any, Any]:
         """The types of the arrays that `pack` gives."""
 
-    def pack(self, tensor: Tensor) -> Packed:
-        """Lays out a matrix for the matmuls and `lookup`, on the host."""
+    def pack(self, tensor: Tensor, *, temporary: bool = False) -> Packed:
+        """Lays out a matrix for the matmuls and `lookup`, on the host.
+
+        A temporary result shares no memory with lasting ones, so dropping it frees all of it.
+        """
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         """The type of one page of one layer's cache."""

@@ -41,7 +41,7 @@ class ReferenceKernels:
             return values, array(shape, groups.scale_dtype), array(shape, np.int8)
         return array((outputs, inputs), np.int8), array((outputs,), np.float32), None
 
-    def pack(self, tensor: Tensor) -> Packed:
+    def pack(self, tensor: Tensor, *, temporary: bool = False) -> Packed:
         recipe, values, scales, zeros = tensor
         if scales is None:
             return values.astype(self.dtype, copy=False), None, None

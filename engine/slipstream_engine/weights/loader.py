@@ -74,7 +74,8 @@ class _Load:
         piece = self.source.cut(tensors, shard)
         if piece.values.ndim == 1:
             return [piece.values]
-        return [array for array in self._kernels.pack(piece) if array is not None]
+        packed = self._kernels.pack(piece, temporary=self.source.experts > 0)
+        return [array for array in packed if array is not None]
 
     def _stack(self, shard: int, index: int, arrays: Sequence[NDArray[Any]]) -> None:
         if shard not in self._stacks:

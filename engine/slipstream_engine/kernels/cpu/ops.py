@@ -67,7 +67,8 @@ class CpuKernels:
         values = array((blocks, padded // depth, channels, depth), np.int8)
         return values, array((outputs,), np.float32), None
 
-    def pack(self, tensor: Tensor) -> Packed:
+    def pack(self, tensor: Tensor, *, temporary: bool = False) -> Packed:
+        in_order: Any = np.ascontiguousarray if temporary else copy_to_huge_pages
         recipe, values, scales, zeros = tensor
         outputs, inputs = values.shape
         shape = self.packed_types(outputs, inputs, recipe)[0].shape
@@ -84,14 +85,14 @@ class CpuKernels:
             low, high = np.split((padded + np.int8(8)).view(np.uint8), 2, axis=1)
             padded = low | high << 4
             scales, zeros = (
-                copy_to_huge_pages(in_blocks(x, x.shape[1], x.dtype).transpose(0, 2, 1))
+                in_order(in_blocks(x, x.shape[1], x.dtype).transpose(0, 2, 1))
                 for x in (scales, zeros)
             )
         elif scales is not None and self.layout.offset:
             padded.view(np.uint8)[:] += self.layout.offset
         # Moving `depth` values as one word makes the transpose several times as fast.
         words = padded.view(f"u{depth * padded.itemsize}").transpose(0, 2, 1)
-        return copy_to_huge_pages(words).view(padded.dtype).reshape(shape), scales, zeros
+        return in_order(words).view(padded.dtype).reshape(shape), scales, zeros
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         strip = self.layout.strip

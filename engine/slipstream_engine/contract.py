@@ -117,7 +117,8 @@ class Speculation:
     prompt_lookup: tuple[int, int]  # The fewest and the most tokens that a lookup matches.
     doubling_tokens: int  # So many more tokens double a step's time.
     draft_step_cost: float | None = None  # It is None without a draft model.
-    # A step that verifies waits for the host for this share of a plain step's time.
+    # A step that verifies also takes this share of a plain step's time: it waits for the host, and
+    # its first draft tokens read more new experts than `doubling_tokens` allows for.
     wait_cost: float = 0
 
 

@@ -61,6 +61,8 @@ FULL_SIZE = [
     ("qwen2.5-7b", "v5e-4", {}),
     ("qwen3-8b", "v5e-1", {"quantization": "int8", "speculative_config": NGRAM}),
     ("phi-3-mini", "v5e-1", {}),
+    ("mixtral-8x7b", "v5e-8", {"quantization": "int8"}),  # Each expert's width is split.
+    ("qwen3-30b-a3b", "v5e-8", {}),  # Whole experts, and each KV head on two chips.
     # Its shards cut through the rotation's blocks.
     ("llama-2-7b", "v5e-8", {"quantization": "w8a8", "tensor_parallel_size": 8}),
     ("llama-2-13b", "v5e-8", {"quantization": "int4", "tensor_parallel_size": 8}),

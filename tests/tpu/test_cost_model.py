@@ -7,6 +7,7 @@ import pytest
 
 from slipstream_engine.checkpoints.locate import presets
 from slipstream_engine.contract import Sampling
+from slipstream_engine.kernels.reference_blocking import expert_tiling
 from slipstream_engine.planning import cost_model
 from slipstream_engine.planning.priced_layouts import cost_model_of
 from slipstream_engine.runtime import programs
@@ -104,3 +105,31 @@ def test_it_prices_what_the_programs_hold(tmp_path, monkeypatch, preset, hardwar
     # Padding is paid for.
     assert costs.forward(TOKENS)[cost_model.MATMULS] == costs.forward(tokens)[cost_model.MATMULS]
     assert costs.sample(Sampling(), ROWS) == costs.sample(Sampling(), rows)
+
+
+@pytest.mark.parametrize(
+    ("preset", "hardware", "options"),
+    [case("mixtral-8x7b", "v5e-8", 8), case("qwen3-30b-a3b", "v5e-4", 4, quantization="int8")],
+    ids=str,
+)
+def test_it_prices_the_tiles_and_experts_that_the_programs_hold(
+    tmp_path, monkeypatch, preset, hardware, options
+):
+    config = json.loads(presets()[preset].read_text()) | {"num_hidden_layers": 3}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = job_for(tmp_path / "config.json", hardware, options)
+    work = cost_model_of(job.config, job.options, "v5e", job.layout).work
+    model, limits = model_for_a_tpu(job, monkeypatch), job.layout.memory.limits
+    lowered = programs.lower_forward(model, limits, 2048)
+    forward = operations(lowered)
+    share, grouped = work.experts.share, work.experts.gate_up | work.experts.down
+
+    # The text holds each loop's matmul once.
+    dense = sum(2048 * count * x.outputs * x.inputs for x, count in work.matmuls.items())
+    tile, _ = expert_tiling(2048, share.per_token, share.per_chip, job.options.quantization)
+    tiled = sum(tile * count * x.outputs * x.inputs for x, count in grouped.items())
+    assert matmul_operations(forward) == 2 * (dense + tiled)
+    held = sum(size_of(x) for x in arguments_of_a_chip(forward) if x.type.rank == 3)
+    priced = share.per_chip * sum(count * x.weight_bytes for x, count in grouped.items())
+    assert held == pytest.approx(priced, rel=0.01)
+    assert len(named(forward, "stablehlo.all_reduce")) == work.all_reduces

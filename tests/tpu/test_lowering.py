@@ -11,11 +11,12 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.runtime import programs
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup.self_check import check_attention
-from tests.tpu.lowering import model_for_a_tpu
+from tests.support.folders import copy_of
+from tests.tpu.lowering import model_for_a_tpu, operations
 from tests.tpu.test_compiler import FULL_SIZE, job_for
 
 pytestmark = pytest.mark.slow
-MOSAIC = "tpu_custom_call"
+MOSAIC, SLICE = "tpu_custom_call", "stablehlo.dynamic_slice"
 HLO_TYPES = {"int8": "i8", "uint16": "ui16", "float32": "f32"}
 
 
@@ -96,3 +97,31 @@ def test_the_self_check_lowers(monkeypatch, kernels):
         check_attention(model, job.layout.memory.limits)
     # With a window and without: dense attention, and then four buckets.
     assert [MOSAIC in text for text in texts] == [False, *[kernels == "pallas"] * 4] * 2
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "w8a8", "int4"])
+@pytest.mark.parametrize(("width", "held"), [(512, 12), (96, 3)], ids=["split", "whole"])
+def test_experts_lower_to_loops_that_read_one_expert(
+    tmp_path, monkeypatch, quantization, width, held
+):
+    sizes = {"moe_intermediate_size": width, "hidden_size": 160, "num_hidden_layers": 2}
+    options = {"quantization": quantization, "tensor_parallel_size": 4}
+    job = job_for(copy_of("qwen3-moe", tmp_path, **sizes), "v5e-4", options)
+    model, limits = model_for_a_tpu(job, monkeypatch), job.layout.memory.limits
+    layer = model.weight_types().layers[1]
+    assert layer.down.experts == held
+    stacks = [[held, *matrix.values.shape[1:]] for matrix in (layer.gate_up, layer.down)]
+    for tokens in (16, 2048):
+        lowered = programs.lower_forward(model, limits, tokens)
+        found = operations(lowered)
+        assert not any(each.name.endswith(("sort", "scatter", "top_k")) for each in found)
+        users = [
+            each
+            for each in found
+            if any(getattr(x.type, "shape", None) in stacks for x in each.operands)
+            and not each.name.endswith(("call", "while", "return", "manual_computation"))
+        ]
+        assert [(x.name, x.result.type.shape[0]) for x in users] == [(SLICE, 1)] * 2
+        # A bucket of one tile is not gathered for the first matmul.
+        loops = [each for each in found if each.name == "stablehlo.while"]
+        assert ["gather" in str(loop) for loop in loops] == [tokens > 16, True]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from slipstream_bench.measures.quality import logprobs_of
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.kernels.reference import ReferenceKernels
@@ -19,9 +20,10 @@ from slipstream_engine.runtime import programs
 from slipstream_engine.runtime.executor import JaxExecutor
 from slipstream_engine.weights.loader import load_weights
 from slipstream_engine.weights.model import make_model
-from tests.reference import from_transformers
+from tests.reference import FAMILIES, IDS, from_transformers
 from tests.support import interpreted_tpu, tiny_model
 from tests.support.driver import request, run
+from tests.support.scoring import assert_as_transformers
 
 SMALL = EngineOptions(max_num_seqs=2, max_num_batched_tokens=32)
 INT8 = dataclasses.replace(SMALL, quantization="int8", kv_cache_dtype="int8")
@@ -94,6 +96,13 @@ def test_gemma_in_float32_matches_transformers(tmp_path, tpu_kernels):
     (answer,), _ = run(served, [request(expected["ids"], 0, score_prompt=True, logprobs=0)])
     found = [entry.chosen for entry in answer.prompt.logprobs]
     np.testing.assert_allclose(found, expected["logprobs"], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_experts_on_two_chips_match_transformers(tpu_kernels):
+    options = dataclasses.replace(SMALL, dtype="float32", max_num_batched_tokens=16)
+    served = executor(FAMILIES / "granitemoe", options, tpu_kernels, shards=2)
+    assert_as_transformers(np.concatenate(list(logprobs_of(served, IDS))), "granitemoe")
 
 
 @pytest.mark.parametrize("options", [SMALL, INT8], ids=["plain", "int8"])

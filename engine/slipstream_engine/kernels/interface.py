@@ -149,7 +149,7 @@ class Kernels(Protocol):
         self,
         x: jax.Array,  # [rows, up to inputs], or one for each choice: [rows, k, up to inputs]
         matrix: Matrix,
-        choices: jax.Array,  # [rows, k] experts. One that the matrix lacks is not computed.
+        choices: jax.Array,  # [rows, k] distinct experts. One that the matrix lacks is skipped.
         norm: RmsNorm | None = None,
         *,
         gate: GatedActivation | None = None,

@@ -1,6 +1,10 @@
 """The block sizes of the XLA kernels, which bound their memory and determine their cost."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from slipstream_engine.quantization import Recipe
+from slipstream_engine.sizes import ceil_div
 
 _QUERY_TILE = 128
 # A decode wastes the rest of its last block, so its blocks are small and are batched.
@@ -51,9 +55,15 @@ def choose_xla_blocking(
     )
 
 
-def expert_tile(rows: int, k: int, experts: int) -> int:
-    """The rows in a tile of the grouped matmul, which reads an expert's weights once for each.
+class ExpertTiling(NamedTuple):
+    tile: int  # Rows per iteration of the grouped matmul, which reads one expert for each.
+    most_tiles: int  # Whatever the rows choose.
 
-    On a v5e, multiplying 128 rows takes about as long as reading int8 weights.
-    """
-    return min(rows, 256 if rows * k >= 256 * experts else 128)
+
+def expert_tiling(rows: int, k: int, experts: int, recipe: Recipe) -> ExpertTiling:
+    """On a v5e, multiplying 128 rows takes about as long as reading int8 weights. With weights of
+    twice the size, or arithmetic of twice the speed, so do 256, if the experts have that many."""
+    is_large = recipe in ("none", "w8a8") and rows * k >= 256 * experts
+    tile, pairs = min(rows, 256 if is_large else 128), rows * min(k, experts)
+    # Only an expert's last tile is not full.
+    return ExpertTiling(tile, min(pairs, pairs // tile + experts, experts * ceil_div(rows, tile)))

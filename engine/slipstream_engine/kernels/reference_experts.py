@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from slipstream_engine.kernels.interface import Matrix
-from slipstream_engine.kernels.reference_blocking import expert_tile
+from slipstream_engine.kernels.reference_blocking import expert_tiling
 
 
 def topk_softmax(
@@ -34,40 +34,61 @@ def grouped(
     linear: Callable[[jax.Array, Matrix], jax.Array],  # Of a tile and one expert.
     x: jax.Array,  # [rows, inputs] or [rows, k, inputs]
     matrix: Matrix,
-    choices: jax.Array,  # [rows, k]
+    choices: jax.Array,  # [rows, k]; a row names no expert twice
     weights: jax.Array | None,  # [rows, k]
 ) -> jax.Array:
-    rows, k = choices.shape
-    tile, pairs_per_input = expert_tile(rows, k, matrix.experts), k if x.ndim == 2 else 1
-    x = x.reshape(-1, x.shape[-1])
-    # A pair is a row and one of its choices. Counting gives each its place in the experts' order.
-    members = choices.reshape(-1, 1) == jnp.arange(matrix.experts)  # [pairs, experts]
-    ranks = jnp.cumsum(members, axis=0, dtype=jnp.int32)
-    counts, is_held = ranks[-1], members.any(axis=1)
-    starts = jnp.cumsum(counts) - counts  # [experts]
-    places = jnp.where(members, starts + ranks, 0).sum(axis=1) - 1  # [pairs]; -1 if not held
-    tiles = (counts + tile - 1) // tile  # [experts]
-    tile_ends = jnp.cumsum(tiles)
-    offsets = starts - (tile_ends - tiles) * tile  # [experts]
+    """All that does not depend on the tile is computed before the loop, because on a TPU each
+    small operation in it delays the next read of weights."""
+    (rows, k), is_shared = choices.shape, x.ndim == 2
+    tile, most_tiles = expert_tiling(rows, k, matrix.experts, matrix.recipe)
+    x, row_ids = x.reshape(-1, x.shape[-1]), jnp.arange(rows)
+    matches = choices == jnp.arange(matrix.experts)[:, None, None]  # [experts, rows, k]
+    members, is_held = matches.any(axis=2), matches.any(axis=0)  # [experts, rows], [rows, k]
+    # The row of x that each expert would take for each row, [experts, rows].
+    sources = row_ids * k + (matches * jnp.arange(k)).sum(axis=2)
+    sources = jnp.broadcast_to(row_ids, members.shape) if is_shared else sources
 
-    def multiply(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A tile's first place, and its results."""
-        expert = (tile_ends <= index).sum()
-        first = offsets[expert] + index * tile
-        pairs = (first + jnp.arange(tile)[:, None] == places).argmax(axis=1)  # [tile]
-        own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, expert, keepdims=False), matrix)
-        return first, linear(x[pairs // pairs_per_input], dataclasses.replace(own, experts=0))
+    # Counting puts each expert's rows in order, without a sort. A bucket of one tile needs none.
+    ranks = row_ids if tile == rows else jnp.cumsum(members, axis=1, dtype=jnp.int32) - 1
+    tiles = (members.sum(axis=1) + tile - 1) // tile  # [experts]
+    tile_ends = jnp.cumsum(tiles)
+    owners = (tile_ends <= jnp.arange(most_tiles)[:, None]).sum(axis=1)  # [most_tiles] experts
+    # Where each expert's result for each row will lie in the tiles, [experts, rows].
+    places = jnp.where(members, (tile_ends - tiles)[:, None] * tile + ranks, -1)
+
+    def multiply(index: jax.Array) -> jax.Array:
+        def of_expert(array: jax.Array) -> jax.Array:
+            return _entry(array, expert)
+
+        expert = _entry(owners, index)
+        if tile < rows:
+            is_source = of_expert(places) == index * tile + jnp.arange(tile)[:, None]
+            inputs = _rows(x, (is_source * of_expert(sources)).sum(axis=1))  # [tile, inputs]
+        else:
+            inputs = x if is_shared else _rows(x, of_expert(sources))
+        return linear(inputs, dataclasses.replace(jax.tree.map(of_expert, matrix), experts=0))
 
     def run_tile(index: jax.Array, results: jax.Array) -> jax.Array:
-        # An expert's last tile runs past its rows, and the next expert's tiles overwrite those.
-        first, product = multiply(index)
-        return lax.dynamic_update_slice_in_dim(results, product, first, axis=0)
+        # Each tile has a block of its own, so no write begins inside one of a TPU's memory tiles.
+        return lax.dynamic_update_index_in_dim(
+            results, multiply(index), index, axis=0, allow_negative_indices=False
+        )
 
-    _, product = jax.eval_shape(multiply, jnp.int32(0))
-    unwritten = jnp.zeros((rows * k + tile, product.shape[1]), product.dtype)
+    product = jax.eval_shape(multiply, jnp.int32(0))  # [tile, outputs]
+    unwritten = jnp.zeros((most_tiles, *product.shape), product.dtype)
     results: jax.Array = lax.fori_loop(0, tile_ends[-1], run_tile, unwritten)
-    results = results[jnp.maximum(places, 0)].reshape(rows, k, -1)
+    results = results.reshape(most_tiles * tile, -1)
+    chosen = (matches * places[:, :, None]).sum(axis=0)  # [rows, k] places
     if weights is None:
-        return results
-    weighted = jnp.where(is_held.reshape(rows, k, 1), results * weights[:, :, None], 0)
-    return weighted.sum(axis=1).astype(results.dtype)
+        return _rows(results, chosen)
+    # With the choices along the first axis, their sum adds whole rows of a TPU's registers.
+    weighted = _rows(results, chosen.T) * weights.T[:, :, None]  # [k, rows, outputs]
+    return jnp.where(is_held.T[:, :, None], weighted, 0).sum(axis=0).astype(results.dtype)
+
+
+def _entry(array: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def _rows(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

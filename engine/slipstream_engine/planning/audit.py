@@ -1,13 +1,15 @@
 """Inspects a compiled TPU program for faults that would make it slow or too large."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 from jax.stages import Compiled
 
-from slipstream_engine.planning.hlo import Instruction, Module
+from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.planning.hlo import CONTROL_FLOW, Array, Instruction, Module
+from slipstream_engine.planning.matmuls import matrices_in
 from slipstream_engine.planning.records import CompiledProgram, MemoryPlan
 from slipstream_engine.runtime.programs import WITH_PROCESSORS, Program, smallest_and_largest
 from slipstream_engine.sizes import format_bytes
@@ -19,12 +21,13 @@ _ALL_REDUCES = ("all-reduce", "all-reduce-start")
 _NAMES_ONLY = ("parameter", "tuple", "get-tuple-element", "bitcast")  # These move no data.
 _COPIES = ("copy", "copy-start")
 _PALLAS = "tpu_custom_call"
+_HLO_TYPES = {"int4": "s4", "int8": "s8", "bfloat16": "bf16", "float32": "f32"}
 
 
 def audit(model: Model, plan: MemoryPlan, program: Program, compiled: Compiled) -> CompiledProgram:
     module, memory = Module(compiled.as_text() or ""), compiled.memory_analysis()
     assert memory is not None
-    faults = list(_widened_weights(module))
+    faults = list(_widened_weights(module, model))
     if program.kind != "forward" or model.kernels.name == "pallas":  # XLA's attention scatters.
         faults += _sorting(module, model, plan)
     faults += _collectives(module, model, program)
@@ -68,6 +71,7 @@ def _memory_faults(
 ) -> Iterator[str]:
     if program.kind == "forward" and module.entry:
         yield from _cache_copies(module, model, plan)
+        yield from _expert_copies(module, model)
     if program.kind in ("forward", "copy") and memory.alias_size_in_bytes < plan.cache_bytes:
         yield "the cache is not updated in place"
     if (
@@ -102,21 +106,57 @@ def _cache_copies(module: Module, model: Model, plan: MemoryPlan) -> Iterator[st
         yield f"{len(users)} kernels use the cache of {model.config.layers} layers"
 
 
-def _widened_weights(module: Module) -> Iterator[str]:
-    """Finds quantized weights that are widened outside a matmul or an embedding lookup."""
-    weights: set[str] = set()
-    for each in module.entry:
-        # A copy that runs in the background also returns a scalar, to wait on.
-        dtypes = {array.dtype for array in each.results if array.shape}
-        if each.opcode == "parameter":
-            if dtypes == {"s4"} or (dtypes == {"s8"} and len(each.results[0].shape) == 2):
-                weights.add(each.name)
-        elif weights & {*each.operands}:
-            if module.opcodes_within(each) & {"convolution", "dot", "gather"}:
+def _expert_copies(module: Module, model: Model) -> Iterator[str]:
+    """A step must read only the experts that were chosen."""
+    if not (stacks := _values_of(x for x in matrices_in(model.weight_types()) if x.experts)):
+        return
+    sizes = {math.prod(stack.shape) for stack in stacks}
+    for instructions in module.unfused():
+        holders = {each.name for each in instructions if _is_given(each, stacks)}
+        for each in instructions:
+            if holders.isdisjoint(each.operands) or each.opcode in ("tuple", *CONTROL_FLOW):
                 continue
-            if dtypes not in ({"s8"}, {"s4"}):
-                yield f"{each.name} writes a widened copy of quantized weights"
-            weights.add(each.name)
+            if each.opcode == "bitcast":
+                holders.add(each.name)
+            elif any(math.prod(array.shape) in sizes for array in each.results):
+                # The loop's matmul is fused with its write to the results, which may be as large.
+                if not module.opcodes_within(each) & {"convolution", "dot"}:
+                    yield "all the experts of a layer are copied"
+                    return
+
+
+def _widened_weights(module: Module, model: Model) -> Iterator[str]:
+    """Finds quantized weights that are widened outside a matmul or an embedding lookup.
+
+    They are known by their types, because zero points and a cache can be int8 too.
+    """
+    quantized = _values_of(x for x in matrices_in(model.weight_types()) if x.recipe != "none")
+    for instructions in module.unfused():
+        weights: set[str] = set()
+        for each in instructions:
+            if _is_given(each, quantized):
+                weights.add(each.name)
+            elif weights & {*each.operands} and each.opcode not in ("tuple", *CONTROL_FLOW):
+                if module.opcodes_within(each) & {"convolution", "dot", "gather"}:
+                    continue
+                # A copy that runs in the background also returns a scalar, to wait on.
+                if {array.dtype for array in each.results if array.shape} not in ({"s8"}, {"s4"}):
+                    yield f"{each.name} writes a widened copy of quantized weights"
+                weights.add(each.name)
+
+
+def _values_of(matrices: Iterable[Matrix]) -> set[Array]:
+    arrays = (matrix.values for matrix in matrices)
+    return {
+        Array(_HLO_TYPES.get(x.dtype.name, x.dtype.name), x.sharding.shard_shape(x.shape))
+        for x in arrays
+    }
+
+
+def _is_given(instruction: Instruction, arrays: set[Array]) -> bool:
+    """Whether it names one of the arrays, as an argument of the program or of a loop's body."""
+    is_name = instruction.opcode in ("parameter", "get-tuple-element")
+    return is_name and len(instruction.results) == 1 and instruction.results[0] in arrays
 
 
 def _sorting(module: Module, model: Model, plan: MemoryPlan) -> Iterator[str]:

@@ -14,10 +14,13 @@ from slipstream_engine.contract import Row, Sampling, StepPlan
 from slipstream_engine.kernels.reference_blocking import XlaBlocking
 from slipstream_engine.kernels.tpu.blocking import Blocking
 from slipstream_engine.planning.attention_cost import PallasAttentionCost, XlaAttentionCost
+from slipstream_engine.planning.expert_cost import expert_seconds
+from slipstream_engine.planning.expert_load import UNIFORM_ROUTING
 from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.planning.prices import ATTENTION_OVERHEAD, Prices
 from slipstream_engine.planning.records import ChipWork
 from slipstream_engine.planning.sampler_work import sampler_work
+from slipstream_engine.quantization import INT4_GROUPS
 from slipstream_engine.sampling.sizes import RUN
 
 PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLING = (
@@ -29,8 +32,9 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
     "logits",
     "sampling",
 )
+EXPERTS, ROUTING = "experts", "routing"  # Only a mixture of experts has these parts.
 DRAFT_MODEL = "draft model"  # The one part of a step that the draft model runs.
-Seconds = Mapping[str, float]  # Keyed by the names in PARTS.
+Seconds = Mapping[str, float]  # Keyed by the names of parts.
 
 _SAMPLER_SUM_BYTES = RUN * 4  # One of the sampler's all-reduces carries at most this for a row.
 _PROCESSOR_FIELDS = ("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -64,25 +68,30 @@ class CostModel:
     @property
     def unsupported_prices(self) -> dict[str, str]:
         """The prices of this replica that no published timing supports, by short name."""
-        recipes = {matmul.recipe for matmul in self.work.matmuls}
+        experts = self.work.experts
+        grouped = (*experts.gate_up, *experts.down) if experts else ()
+        recipes = {matmul.recipe for matmul in (*self.work.matmuls, *grouped)}
         blocking = self.work.blockings[self._token_buckets[0]]
         found = {
             "v6e's efficiencies": self.generation != "v5e"
             and "v6e is given the shares of peak speed that were timed on v5e",
             "w8a8's price": "w8a8" in recipes
             and "one estimate of the compiler, and no timing, is behind w8a8's rotation",
-            "int4's price": "int4" in recipes
+            "int4's price": not recipes.isdisjoint(INT4_GROUPS)
             and "nothing is known of the cost of widening int4's weights, so it is priced as int8",
             "XLA attention's price": isinstance(blocking, XlaBlocking)
             and "no timing is behind XLA's attention, which is priced by its bytes and its loops",
             "float32's price": self._prices.float32
             and "no timing is behind float32, whose product is assumed to cost six of bfloat16",
-        }
+            "the experts' price": bool(experts)
+            and "no timing is behind the loop over experts, which is priced by its tiles, "
+            "its gathers and a fixed time for each iteration",
+        } | (UNIFORM_ROUTING if experts else {})
         of_the_draft = self.draft.unsupported_prices if self.draft else {}
         return {name: reason for name, reason in found.items() if reason} | of_the_draft
 
     def step(self, plan: StepPlan) -> dict[str, float]:
-        """The seconds of device time for each of PARTS, or for DRAFT_MODEL."""
+        """The seconds of device time for each part, or for DRAFT_MODEL alone."""
         if plan.draft:
             assert self.draft
             return {DRAFT_MODEL: total([self.draft.step(plan._replace(draft=False))])}
@@ -107,12 +116,17 @@ class CostModel:
         """Prices the part of `forward` that does not depend on the spans."""
         work, prices, bucket = self.work, self._prices, _bucket(self._token_buckets, tokens)
         summed = bucket * work.width * work.activation_bytes
-        return {
+        parts = {
             MATMULS: sum(n * prices.matmul(x, bucket) for x, n in work.matmuls.items()),
             QUANTIZATION: sum(n * prices.beside_matmul(x, bucket) for x, n in work.matmuls.items()),
             ATTENTION: self._attention[bucket].of_tiles(tokens, bucket),
             ALL_REDUCES: work.all_reduces * prices.all_reduce(summed, work.chips),
         }
+        if work.experts:
+            found = expert_seconds(work.experts, prices, tokens, bucket, work.activation_bytes)
+            parts[QUANTIZATION] += found.quantization
+            parts |= {EXPERTS: found.matmuls, ROUTING: found.routing}
+        return parts
 
     def _of_rows(self, rows: Sequence[Row]) -> Seconds:
         # Hashing each row's options would take longer than all the rest of a step's price.

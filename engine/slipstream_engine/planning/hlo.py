@@ -11,6 +11,8 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,
 _ARRAY = re.compile(r"([a-z]+\d*\w*)\[([\d,]*)\]")
 _NAME = re.compile(r"%([\w.-]+)")
 
+CONTROL_FLOW = ("while", "conditional", "call")
+
 
 class Array(NamedTuple):
     dtype: str  # As HLO spells it: s8, bf16, f32.
@@ -40,6 +42,15 @@ class Module:
     def everything(self) -> Iterator[Instruction]:
         for instructions in self.computations.values():
             yield from instructions
+
+    def unfused(self) -> Iterator[list[Instruction]]:
+        """The entry, and the bodies of its loops, branches and calls, whose results are stored."""
+        waiting, seen = [self.entry], set[str]()
+        while waiting:
+            yield (instructions := waiting.pop())
+            called = {name for x in instructions if x.opcode in CONTROL_FLOW for name in x.calls}
+            waiting += [self.computations.get(name, []) for name in sorted(called - seen)]
+            seen |= called
 
     def opcodes_within(self, instruction: Instruction) -> set[str]:
         inner = (each for name in instruction.calls for each in self.computations.get(name, ()))

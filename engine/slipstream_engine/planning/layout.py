@@ -11,9 +11,11 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, needs_a_flag
+from slipstream_engine.planning.matmuls import expert_work
 from slipstream_engine.planning.memory import DoesNotFit, plan_memory
 from slipstream_engine.planning.priced_layouts import speed_of
 from slipstream_engine.planning.records import Layout, MemoryPlan, TargetMachine
+from slipstream_engine.sizes import ceil_div
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import abstract_model
 
@@ -84,7 +86,15 @@ def layout_of_size(
     memory = plan_memory(model, options, machine.free_bytes)
     # A process cannot be pinned to a group of three.
     replicas = options.data_parallel_size or (machine.chips // size if size in CHIP_BOUNDS else 1)
-    return Layout(replicas=replicas, tensor_parallel_size=size, reason=reason, memory=memory)
+    experts = expert_work(model)
+    return Layout(
+        replicas=replicas,
+        tensor_parallel_size=size,
+        reason=reason,
+        memory=memory,
+        experts=experts.share if experts else None,
+        kv_head_copies=ceil_div(size, config.kv_heads),
+    )
 
 
 def replica_sizes(config: ModelConfig, machine: TargetMachine) -> list[int]:

@@ -4,11 +4,17 @@ import dataclasses
 
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits
 from slipstream_engine.errors import SetupError
-from slipstream_engine.kernels.reference_blocking import XlaBlocking, choose_xla_blocking
+from slipstream_engine.kernels.reference import ReferenceKernels
+from slipstream_engine.kernels.reference_blocking import (
+    XlaBlocking,
+    choose_xla_blocking,
+    expert_tiling,
+)
 from slipstream_engine.kernels.tpu.blocking import Blocking
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import PLATFORM_DEFAULTS, EngineOptions, PlatformDefaults
 from slipstream_engine.planning import speculation
+from slipstream_engine.planning.matmuls import expert_work
 from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.runtime import batch, page_table, programs
 from slipstream_engine.sampling.sizes import TILE_ROWS
@@ -170,16 +176,37 @@ def _scratch_bytes(model: Model, limits: Limits) -> int:
     kv_width = 2 * sharding.kv_heads_per_shard(config, shards) * config.head_size
     logits = limits.max_step_rows * vocab
     attention = blocking_of(model, limits, limits.max_step_tokens)
+    mlp_width = config.mlp_width * any(not x.router for x in model.weight_types().layers)
     if isinstance(attention, XlaBlocking):
-        layer = 4 * config.width + 3 * config.mlp_width // shards + 6 * query_width + 2 * kv_width
+        layer = 4 * config.width + 3 * mlp_width // shards + 6 * query_width + 2 * kv_width
         forward = 4 * limits.max_step_tokens * layer + attention.scratch_bytes
     else:
         # One layer's results in float32. Fusions and the attention kernel store nothing else.
-        layer = 2 * (config.width + config.mlp_width // shards + query_width) + kv_width
+        layer = 2 * (config.width + mlp_width // shards + query_width) + kv_width
         forward = 4 * limits.max_step_tokens * layer
+    forward += _expert_scratch_bytes(model, limits.max_step_tokens)
     if model.platform == "tpu":
         return _TPU_SPARE_SCRATCH + max(forward, 5 * logits)
     return max(forward, 32 * logits)
+
+
+def _expert_scratch_bytes(model: Model, tokens: int) -> int:
+    """For one layer, in float32. Every token might choose experts of the same shard."""
+    if (work := expert_work(model)) is None:
+        return 0
+    share, width = work.share, model.config.width
+    pairs, wide = tokens * share.per_token, max(matmul.inputs for matmul in work.down)
+    routing = 2 * tokens * share.total
+    if not isinstance(model.kernels, ReferenceKernels):
+        # The C++ kernels keep each pair's inputs and results, for both matmuls.
+        return 4 * (routing + 2 * pairs * (width + wide))
+    tilings = [
+        expert_tiling(tokens, share.per_token, share.per_chip, matmul.recipe)
+        for matmul in (*work.gate_up, *work.down)
+    ]
+    # Results are stored by tile and then by pair, and XLA may copy the expert that it multiplies.
+    rows = max(tile * most_tiles for tile, most_tiles in tilings) + pairs
+    return 4 * (routing + 2 * pairs * share.per_chip + rows * (width + wide) + 2 * width * wide)
 
 
 def blocking_of(model: Model, limits: Limits, tokens: int) -> Blocking | XlaBlocking:

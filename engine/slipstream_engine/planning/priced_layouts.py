@@ -5,14 +5,14 @@ from collections import Counter
 import jax
 
 from slipstream_engine.contract import Limits, Sampling
-from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.models import decoder
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.lengths import chat_lengths
+from slipstream_engine.planning.matmuls import dense_matmuls, expert_work, matmul_of
 from slipstream_engine.planning.memory import blocking_of
-from slipstream_engine.planning.records import ChipWork, Layout, LayoutSpeed, Matmul
+from slipstream_engine.planning.records import ChipWork, Layout, LayoutSpeed
 from slipstream_engine.planning.speculation import draft_limits, draft_of, draft_programs
 from slipstream_engine.planning.steady_state import SteadyState
 from slipstream_engine.runtime import batch, programs
@@ -56,7 +56,6 @@ def _chip_work(
     """Lists what one chip computes, from the types that its programs are lowered with."""
     config, weights = model.config, model.weight_types()
     cache = model.cache_types(limits.page_size, 1)
-    matrices = [x for x in jax.tree.leaves(weights.layers, _is_matrix) if _is_matrix(x)]
     started = select_programs(programs.start_up_programs(model, limits))
 
     def sizes(kind: str) -> tuple[int, ...]:
@@ -67,8 +66,9 @@ def _chip_work(
         width=config.width,
         vocab_size=config.vocab_size,
         activation_bytes=model.dtype.itemsize,
-        matmuls=dict(Counter(map(_matmul, matrices))),
-        head=_matmul(decoder.head_of(weights).matrix),
+        matmuls=dense_matmuls(model),
+        experts=expert_work(model),
+        head=matmul_of(decoder.head_of(weights).matrix),
         all_reduces=2 * config.layers + 1,  # The embedding takes one, and each layer two.
         windows=dict(Counter(layer.window for layer in config.attention)),
         page_bytes=device_bytes(cache[0]),
@@ -79,11 +79,3 @@ def _chip_work(
         cache_arrays=len(jax.tree.leaves(cache)),
         upload_bytes=4 * batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens)),
     )
-
-
-def _is_matrix(weight: object) -> bool:
-    return isinstance(weight, Matrix)
-
-
-def _matmul(matrix: Matrix) -> Matmul:
-    return Matmul(matrix.outputs, matrix.inputs, device_bytes(matrix), matrix.recipe)

@@ -26,11 +26,20 @@ ALL_REDUCE_LATENCY = 5e-6
 # sequence, at an assumed microsecond each. A scatter is assumed to take one iteration per row.
 XLA_ITERATION = 20e-6
 XLA_SCATTERED_ROW = ATTENTION_ITERATION
+# Nor does any support those of experts, which assume the same microsecond. An iteration of the
+# grouped matmul finds its expert and its rows, gathers them, starts a matmul and stores the result.
+_SMALL_OPERATION = 1e-6
+EXPERT_ITERATION = 5 * _SMALL_OPERATION
 
 # The compiler estimated Gemma 2B's MLP at 512 tokens as 9% slower in w8a8 than in int8. This many
 # bytes moved for each matmul input reproduce that difference in our prices.
 _ROTATION_BYTES = 30.3
 _FLOAT32_PASSES = 6  # The matrix unit builds a float32 product from six of bfloat16.
+
+
+def routing_overhead(per_token: int) -> float:
+    """A layer takes two operations for each choice, and about sixteen around its two loops."""
+    return (2 * per_token + 16) * _SMALL_OPERATION
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,14 @@ class Prices:
             operations / (self._float_peak * ATTENTION_PEAK_SHARE * self.efficiency),
             iterations * ATTENTION_ITERATION,
         )
+
+    def gather(self, size: float) -> float:
+        """Reading and writing `size` bytes of rows, at the speed of attention's pages."""
+        return self._moving(2 * size, ATTENTION_BANDWIDTH_SHARE)
+
+    def stream(self, size: float) -> float:
+        """Reading or writing `size` bytes in order, at the speed of a matmul's weights."""
+        return self._moving(size, MATMUL_BANDWIDTH_SHARE)
 
     def logits_pass(self, logits: int) -> float:
         return self._moving(4 * logits, LOGITS_BANDWIDTH_SHARE)

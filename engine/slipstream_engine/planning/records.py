@@ -6,6 +6,7 @@ from typing import NamedTuple
 from slipstream_engine.contract import Limits
 from slipstream_engine.kernels.reference_blocking import XlaBlocking
 from slipstream_engine.kernels.tpu.blocking import Blocking
+from slipstream_engine.planning.expert_load import ExpertShare
 from slipstream_engine.quantization import Recipe
 
 
@@ -42,6 +43,8 @@ class Layout:
     tensor_parallel_size: int
     reason: str
     memory: MemoryPlan
+    experts: ExpertShare | None = None
+    kv_head_copies: int = 1  # Where chips outnumber KV heads, so many hold each head's cache.
 
     def __str__(self) -> str:
         return f"{self.shape(self.replicas, self.tensor_parallel_size)} ({self.reason})"
@@ -71,6 +74,13 @@ class Matmul(NamedTuple):
     recipe: Recipe
 
 
+class ExpertWork(NamedTuple):
+    share: ExpertShare
+    # The matmuls of one expert on one chip, and how many layers have each.
+    gate_up: dict[Matmul, int]
+    down: dict[Matmul, int]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChipWork:
     """What one chip of a replica computes in a step, whatever the step's size."""
@@ -79,7 +89,8 @@ class ChipWork:
     width: int
     vocab_size: int
     activation_bytes: int
-    matmuls: dict[Matmul, int]  # How many of each there are in `forward`.
+    matmuls: dict[Matmul, int]  # How many of each there are in `forward`, outside the experts.
+    experts: ExpertWork | None = None
     head: Matmul
     all_reduces: int  # In `forward`. Each sums [tokens, width].
     windows: dict[int | None, int]  # How many layers have each sliding window.

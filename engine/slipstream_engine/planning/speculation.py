@@ -7,8 +7,16 @@ from slipstream_engine.checkpoints.draft import about_the_draft, find_draft
 from slipstream_engine.contract import Limits, Speculation
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions, Quantization
+from slipstream_engine.planning.expert_load import busiest_tiles
 from slipstream_engine.planning.hardware import CHIPS
-from slipstream_engine.planning.prices import ALL_REDUCE_LATENCY, MATMUL_BANDWIDTH_SHARE
+from slipstream_engine.planning.matmuls import expert_work, matrices_in
+from slipstream_engine.planning.prices import (
+    ALL_REDUCE_LATENCY,
+    EXPERT_ITERATION,
+    MATMUL_BANDWIDTH_SHARE,
+    routing_overhead,
+)
+from slipstream_engine.planning.records import ExpertWork
 from slipstream_engine.runtime.programs import Program
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.weights import sharding
@@ -16,13 +24,14 @@ from slipstream_engine.weights.model import Model, device_bytes
 
 # So many more tokens double the time of a step that has one. A CPU's is measured. The others are
 # half of the tokens at which the chip's arithmetic takes as long as reading int8 weights, because
-# attention and sampling grow with the tokens too.
+# attention and sampling grow with the tokens too. With experts it takes fewer.
 _DOUBLING_TOKENS = {"cpu": 16, "gpu": 64, "tpu": 64}
 # A draft step has costs that do not shrink with its weights, as a share of a step of the model.
 _DRAFT_STEP_OVERHEAD = 0.03
 # For each layer of a step, the host spends this time once for each device, and twice besides.
 # That was measured with CPU devices in the chips' place.
 _DISPATCH_SECONDS = 8e-6
+_BANDWIDTH = CHIPS["v5e"].bandwidth * MATMUL_BANDWIDTH_SHARE
 
 
 def draft_of(model: Model, options: EngineOptions) -> Model | None:
@@ -42,12 +51,13 @@ def speculation_of(model: Model, options: EngineOptions) -> Speculation | None:
     step, step_cost = max(device, host), None
     if draft := draft_of(model, options):
         step_cost = round(max(_step_seconds(draft)) / step + _DRAFT_STEP_OVERHEAD, 4)
+    doubling_tokens, first_tokens_cost = _token_costs(model, step, asked.max_draft_tokens)
     return Speculation(
         max_draft_tokens=asked.max_draft_tokens,
         prompt_lookup=asked.prompt_lookup,
-        doubling_tokens=_DOUBLING_TOKENS[model.platform],
+        doubling_tokens=doubling_tokens,
         draft_step_cost=step_cost,
-        wait_cost=round(min(device, host) / step, 4),
+        wait_cost=round(min(device, host) / step + first_tokens_cost, 4),
     )
 
 
@@ -79,20 +89,49 @@ def _found(asked: SpeculativeConfig, usual: Quantization) -> tuple[ModelConfig, 
     return draft.config, draft.options.quantization
 
 
+def _token_costs(model: Model, step: float, longest_draft: int) -> tuple[int, float]:
+    """The tokens that double a step, and the most by which a draft costs more than that implies.
+
+    Each token of a draft brings in experts of its own, and the first tokens bring in the most.
+    """
+    dense = _DOUBLING_TOKENS[model.platform]
+    if (work := expert_work(model)) is None:
+        return dense, 0
+
+    def added(tokens: int) -> float:
+        experts = _expert_seconds(model, work, 1 + tokens) - _expert_seconds(model, work, 1)
+        return tokens / dense + experts / step
+
+    # Nothing is drafted unless fewer sequences run than this, so it is at least two.
+    doubling = max(n for n in range(2, dense + 1) if n == 2 or added(n) <= 1)
+    return doubling, max(added(n) - n / doubling for n in range(longest_draft + 1))
+
+
 def _step_seconds(model: Model) -> tuple[float, float]:
     """Roughly what a step of one token takes of the device, and of the host meanwhile.
 
     Every device counts as a v5e chip. On a CPU only the ratio of two models' times is used.
     """
     layers, chips = model.config.layers, model.mesh.size
-    reading = _bytes_read(model) / (CHIPS["v5e"].bandwidth * MATMUL_BANDWIDTH_SHARE)
+    reading = _bytes_always_read(model) / _BANDWIDTH
+    if work := expert_work(model):
+        reading += _expert_seconds(model, work, 1)
     if model.platform == "cpu":  # The host shares the cores, so a plain step hides nothing.
         return reading, 0
     all_reduces = 2 * layers * ALL_REDUCE_LATENCY * (chips > 1)
     return reading + all_reduces, layers * (2 + min(chips, 8)) * _DISPATCH_SECONDS
 
 
-def _bytes_read(model: Model) -> int:
-    """A step reads only a few rows of an embedding that is not also the head."""
+def _bytes_always_read(model: Model) -> int:
+    """That leaves out the experts, and an embedding that is not also the head."""
     weights = model.weight_types()
-    return device_bytes(weights) - (device_bytes(weights.embedding) if weights.head else 0)
+    experts = [matrix for matrix in matrices_in(weights.layers) if matrix.experts]
+    return device_bytes(weights) - device_bytes((experts, weights.head and weights.embedding))
+
+
+def _expert_seconds(model: Model, work: ExpertWork, tokens: int) -> float:
+    """Roughly what the experts take in a step of so few tokens that each is read at most once."""
+    read = busiest_tiles(work.share, tokens, tokens)
+    size = sum(x.weight_bytes * n for each in (work.gate_up, work.down) for x, n in each.items())
+    loops = 2 * read * EXPERT_ITERATION + routing_overhead(work.share.per_token)
+    return read * size / _BANDWIDTH + sum(work.down.values()) * loops * (model.platform != "cpu")

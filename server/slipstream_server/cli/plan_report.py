@@ -1,6 +1,7 @@
 """What `slipstream plan` prints, for people and for programs."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,8 @@ class PlanReport:
             "replicas": self.layout.replicas,
             "tensor_parallel_size": self.layout.tensor_parallel_size,
             "reason": self.layout.reason,
+            "experts": self.layout.experts and self.layout.experts._asdict(),
+            "kv_head_copies": self.layout.kv_head_copies,
             "per_chip": sizes
             | {"total_bytes": memory.total_bytes, "memory_bytes": self.hardware.memory_bytes},
             "per_replica": dataclasses.asdict(memory.limits)
@@ -60,6 +63,7 @@ class PlanReport:
             f"{self.model} on {self.hardware.name}",
             "",
             f"Layout: {layout}",
+            *self._sharing_lines(),
             f"Each chip: {self._of_the_chip(memory.total_bytes)}",
             *(f"  {name:<8}{format_bytes(size):>11}" for name, size in sizes.items()),
             f"Each replica: {limits.page_count * limits.page_size:,} tokens of cache, "
@@ -76,6 +80,18 @@ class PlanReport:
         if self.proof is None:
             lines.append("Scratch and code are estimates. --compile checks them with the compiler.")
         return "\n".join(lines + (self._proof_lines(self.proof) if self.proof else []))
+
+    def _sharing_lines(self) -> Iterator[str]:
+        layout = self.layout
+        if experts := layout.experts:
+            line = f"  A token takes {experts.per_token} of a layer's {experts.total} experts."
+            if experts.per_chip < experts.total:
+                line += f" Each chip holds {experts.per_chip} of them."
+            elif layout.tensor_parallel_size > 1:
+                line += f" Each chip holds 1/{layout.tensor_parallel_size} of every one."
+            yield line
+        if (copies := layout.kv_head_copies) > 1:
+            yield f"  Chips outnumber KV heads, so {copies} of them hold each head's cache."
 
     def _proof_lines(self, proof: Proof) -> list[str]:
         def row(*cells: object) -> str:

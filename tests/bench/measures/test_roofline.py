@@ -30,3 +30,16 @@ def test_gemma_2b_on_v5e_by_plain_arithmetic(recipe, width, peak):
     attention = 18 * 8 * 256 * 4 * 512 * 513 / 2
     seconds = 2 * (512 * in_layers + head) / peak + attention / 197e12
     assert prefill.compute_ms == pytest.approx(1000 * seconds, rel=0.005)
+
+
+def test_only_the_chosen_experts_of_mixtral_count():
+    engine = EngineSpec("", "mixtral-8x7b", {})
+    layout, info, _ = engine.planned_on(find_hardware("v5e-8"))
+    roofline = Roofline(engine.config, info, layout.memory.limits, peaks_of(info))
+    # Its makers count 46.7 billion parameters, and 12.9 billion for a token, with the embedding.
+    every, active = (count - 32_000 * 4096 for count in (46.7e9, 12.9e9))
+
+    one, chunk = (roofline.step(StepShape(1, tokens, 0), [1.0]) for tokens in (1, 256))
+    assert one.memory_ms == pytest.approx(1000 * 2 * active / 8 / 819e9, rel=0.005)
+    assert chunk.memory_ms == pytest.approx(1000 * 2 * every / 8 / 819e9, rel=0.005)
+    assert chunk.compute_ms == pytest.approx(1000 * 2 * 256 * active / 8 / 197e12, rel=0.02)

@@ -123,3 +123,22 @@ def test_fitted_prices_predict_steps_that_were_not_timed():
     for shape in (StepShape(3, 1, 500), StepShape(11, 1, 2000), StepShape(1, 200, 900)):
         predicted = sum(prices.step(plan_of(shape, LIMITS, Sampling())).values())
         assert 1000 * predicted == pytest.approx(true_ms(shape), rel=0.01)
+
+
+def test_the_fit_follows_experts_whose_cost_levels_off():
+    def true_ms(shape):
+        tokens = shape.sequences * shape.tokens
+        return 5 + tokens / 2 + 60 * (1 - 0.75**tokens)
+
+    def timed(shape):
+        times = dict.fromkeys(("median_ms", "min_ms", "max_ms"), true_ms(shape))
+        return Step(shape=shape, **times, memory_ms=None, compute_ms=None)
+
+    shapes = [StepShape(n, 1, 128) for n in (1, 2, 4, 16, 24)] + [StepShape(1, 512, 0)]
+    fields = {"label": "", "model_id": "", "temperature": 0, "top_p": 1, "peaks": None}
+    facts = {"experts": 32, "experts_per_token": 8}
+    result = StepsResult(**fields, server=facts, steps=tuple(map(timed, shapes)))
+    prices = FittedPrices(result, LIMITS)
+    for shape in (StepShape(3, 1, 128), StepShape(8, 1, 128), StepShape(1, 200, 0)):
+        predicted = sum(prices.step(plan_of(shape, LIMITS, Sampling())).values())
+        assert 1000 * predicted == pytest.approx(true_ms(shape), rel=0.01)

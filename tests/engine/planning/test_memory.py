@@ -105,3 +105,17 @@ def test_scratch_is_within_the_plan_and_the_cache_is_never_copied(tiny_folder, k
     )
     copy = programs.lower_copy(tiny, plan.limits).compile(as_served).memory_analysis()
     assert copy.temp_size_in_bytes < copy.alias_size_in_bytes / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_the_scratch_of_experts_is_within_the_plan(tmp_path, kernels):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 384, "num_experts_per_tok": 8}
+    folder = copy_of("qwen3-moe", tmp_path, decoder_sparse_step=1, **sizes)
+    model, plan = planned(folder, GIB, quantization="int8", cpu_kernels=kernels)
+    as_served = xla_flags.default_options() | {"xla_backend_optimization_level": 0}
+    compiled = programs.lower_forward(model, plan.limits, 512).compile(as_served)
+    # The C++ kernels hold each pair's inputs and results outside XLA's memory.
+    own = 4 * 512 * 8 * (256 + 384) * (kernels == "auto")
+    used = compiled.memory_analysis().temp_size_in_bytes + own
+    assert plan.scratch_bytes / 3 < used <= plan.scratch_bytes

@@ -5,7 +5,11 @@ import json
 
 import pytest
 
-from slipstream_engine.speculative_config import parse_speculative_config
+from slipstream_engine.options import EngineOptions
+from slipstream_engine.runtime import programs
+from slipstream_engine.speculative_config import SpeculativeConfig, parse_speculative_config
+from slipstream_engine.startup.load import load_executor
+from tests.reference import FAMILIES
 from tests.support import tiny_model
 from tests.support.driver import choices, request, run
 
@@ -56,3 +60,27 @@ def test_tokens_and_logprobs_are_those_of_plain_decoding(tiny_executor, draft):
         assert outputs(found) == outputs(plain)
         assert least < sum(stats.speculation.accepted_by_position) < stats.speculation.draft_tokens
         assert stats.pages_in_use == 0 and bool(stats.preemptions) == bool(tighter)
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_gives_the_tokens_of_plain_decoding():
+    options = EngineOptions(
+        device="cpu",
+        quantization="int8",
+        max_num_seqs=2,
+        max_num_batched_tokens=16,
+        speculative_config=SpeculativeConfig(method="ngram"),
+    )
+    select = programs.smallest_and_largest
+    executor = load_executor(str(FAMILIES / "qwen3-moe"), options, select_programs=select)
+    settings = [{"logprobs": 2}, {"temperature": 0.7, "seed": 1, "logprobs": 2}]
+    asked = [request([9, 8, 7, at] * 3, 40, **x) for at, x in enumerate(settings)]
+    plain, _ = run(executor, asked, speculation=None)
+    predicted = [
+        dataclasses.replace(x, prediction=tuple(y + (at % 9 == 8) for at, y in enumerate(a.tokens)))
+        for x, a in zip(asked, plain, strict=True)
+    ]
+    assert executor.limits.speculation.doubling_tokens < 16
+    found, stats = run(executor, predicted[:1], predicted[1:])
+    assert outputs(found) == outputs(plain)
+    assert 20 < sum(stats.speculation.accepted_by_position) < stats.speculation.draft_tokens

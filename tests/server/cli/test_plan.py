@@ -142,3 +142,14 @@ def test_each_layout_that_fits_has_a_speed_and_the_advice_holds():
     assert advised["max_model_len"] < default["max_model_len"] and not found["projected"]["advice"]
     ratio = advised["output_throughput"] / default["output_throughput"]
     assert ratio == pytest.approx(float(gain), abs=0.06) and ratio > 2
+
+
+@pytest.mark.slow
+def test_it_says_how_experts_and_kv_heads_are_shared():
+    found = plan("qwen3-30b-a3b")
+    assert found["experts"] == {"total": 128, "per_token": 8, "per_chip": 16}
+    assert (found["tensor_parallel_size"], found["kv_head_copies"]) == (8, 2)
+    assert found["per_chip"]["weight_bytes"] == pytest.approx(2 * 30.5e9 / 8, rel=0.02)
+    text = CliRunner().invoke(main._slipstream, ["plan", "mixtral-8x7b"]).stdout
+    assert "2 of a layer's 8 experts. Each chip holds 1/8 of every one." in text
+    assert "Doubt about uniform routing" in text and "KV heads" not in text

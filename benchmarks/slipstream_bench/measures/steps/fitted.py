@@ -8,6 +8,7 @@ from slipstream_bench.measures.steps.shapes import plan_of
 from slipstream_bench.results.records import StepsResult
 from slipstream_engine.contract import Limits, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
+from slipstream_engine.planning.expert_load import share_read
 
 # A matmul of few rows is memory-bound and one of many is compute-bound, so the fit is piecewise.
 _BENDS = (0, 2, 4, 8, 16, 32, 64)
@@ -22,20 +23,31 @@ class FittedPrices:
 
         if {each.shape.tokens == 1 for each in timed.steps} != {True, False}:
             raise SetupError("a projection needs timed steps of both kinds, decodes and prefills")
+        facts = timed.server
+        self._experts = facts.get("experts", 0)
+        self._per_token = facts.get("experts_per_token", 0)
+        self._parts = _PARTS + ("experts",) * bool(self._experts)
         plans = (plan_of(each.shape, limits, Sampling()) for each in timed.steps)
-        counts = np.array([_counts(plan) for plan in plans], float)  # [steps, costs]
+        counts = np.array([self._counts(plan) for plan in plans], float)  # [steps, costs]
         seconds = np.array([each.median_ms / 1000 for each in timed.steps])  # [steps]
         scale = np.maximum(counts.max(axis=0), 1)  # [costs]
         self._costs = nnls(counts / scale / seconds[:, None], np.ones(len(seconds)))[0] / scale
 
     def step(self, plan: StepPlan) -> dict[str, float]:
-        parts = dict.fromkeys(_PARTS, 0.0)
-        for part, count, cost in zip(_PARTS, _counts(plan), self._costs.tolist(), strict=True):
+        parts, costs = dict.fromkeys(self._parts, 0.0), self._costs.tolist()
+        for part, count, cost in zip(self._parts, self._counts(plan), costs, strict=True):
             parts[part] += count * cost
         return parts
 
+    def _counts(self, plan: StepPlan) -> Sequence[float]:
+        """Each token adds fewer experts than the last, and the bends can only make it cost more."""
+        if not self._experts:
+            return _dense_counts(plan)
+        tokens = sum(len(span.tokens) for span in plan.spans)
+        return (*_dense_counts(plan), share_read(self._experts, self._per_token, tokens))
 
-def _counts(plan: StepPlan) -> Sequence[float]:
+
+def _dense_counts(plan: StepPlan) -> Sequence[float]:
     lengths = [(len(span.tokens), span.start) for span in plan.spans]
     tokens, rows = sum(count for count, _ in lengths), len(plan.rows)
     return (

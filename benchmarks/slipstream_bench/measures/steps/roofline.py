@@ -12,7 +12,8 @@ from pathlib import Path
 from slipstream_bench.results.records import Peaks, Step, StepShape
 from slipstream_engine.contract import EngineInfo, Limits
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.models.config import OUTSIDE_LAYERS, ModelConfig
+from slipstream_engine.models.config import EXPERT_ROLES, OUTSIDE_LAYERS, ModelConfig, role_of
+from slipstream_engine.planning.expert_load import share_read
 from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.platform import host
 
@@ -72,19 +73,27 @@ class Roofline:
         return timed_step(shape, seconds, *(self.bounds(shape, self.peaks) if self.peaks else ()))
 
     def bounds(self, shape: StepShape, peaks: Peaks) -> tuple[float, float]:
-        """Returns the seconds to read the weights and the visible KV once, and to multiply."""
+        """Returns the seconds to read the weights and the visible KV once, and to multiply.
+
+        Of the experts, it counts as many as uniform routing would choose.
+        """
         config, info, end = self.config, self.info, shape.context + shape.tokens
         matrices = {name: math.prod(x) for name, x in config.tensors().items() if len(x) == 2}
         in_layers = sum(size for name, size in matrices.items() if name not in OUTSIDE_LAYERS)
-        head = matrices["embedding"]
+        head, read, multiplied = matrices["embedding"], float(in_layers), float(in_layers)
+        if experts := config.experts:
+            size = sum(x for name, x in matrices.items() if role_of(name) in EXPERT_ROLES)
+            tokens = shape.sequences * shape.tokens
+            read -= size * (1 - share_read(experts.count, experts.per_token, tokens))
+            multiplied -= size * (1 - experts.per_token / experts.count)
         # An embedding table that is not tied to the head is only indexed, so it is not counted.
-        weights = info.weight_bytes * (in_layers + head) / sum(matrices.values())
+        weights = info.weight_bytes * (read + head) / sum(matrices.values())
         entry = info.cache_bytes / (self.limits.page_count * self.limits.page_size * config.layers)
         windows = [layer.window or end for layer in config.attention]
         keys = sum(min(end, window + shape.tokens - 1) for window in windows)
         pairs = sum(min(at + 1, x) for x in windows for at in range(shape.context, end))
 
-        matmuls = 2 * shape.sequences * (shape.tokens * in_layers + head)
+        matmuls = 2 * shape.sequences * (shape.tokens * multiplied + head)
         attention = 2 * 2 * shape.sequences * pairs * config.heads * config.head_size
         # The CPU's kernels multiply integers in every quantized recipe.
         on_cpu_kernels = info.platform == "cpu" and info.kernels != "reference"

@@ -14,6 +14,7 @@ from slipstream_bench.results.records import COST_MODEL, Peaks, StepsResult
 from slipstream_bench.targets.engines import EngineSpec, facts_of
 from slipstream_bench.targets.subprocess_runner import in_subprocess
 from slipstream_engine.contract import Executor, Span, StepPlan
+from slipstream_engine.planning.expert_load import UNIFORM_ROUTING
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_server import worker
 
@@ -68,11 +69,15 @@ def timed_rounds(
 
 
 def _result(engine: EngineSpec, grid: StepGrid, roofline: Roofline, **fields: Any) -> StepsResult:
+    facts = facts_of(roofline.info, roofline.limits)
+    if experts := engine.config.experts:
+        facts |= {"experts": experts.count, "experts_per_token": experts.per_token}
+        fields["doubts"] = fields["doubts"] | UNIFORM_ROUTING
     return StepsResult(
         label=engine.label,
         model_id=engine.public_name,
         chips=roofline.info.chips,
-        server=facts_of(roofline.info, roofline.limits),
+        server=facts,
         temperature=grid.temperature,
         top_p=grid.top_p,
         peaks=roofline.peaks,

@@ -1,0 +1,42 @@
+"""Lists the matmuls of a model's layers on one chip, from the types that it is lowered with."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import jax
+
+from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.planning.expert_load import ExpertShare
+from slipstream_engine.planning.records import ExpertWork, Matmul
+from slipstream_engine.weights.model import Model, device_bytes
+
+
+def matrices_in(weights: object) -> list[Matrix]:
+    leaves = jax.tree.leaves(weights, lambda x: isinstance(x, Matrix))
+    return [x for x in leaves if isinstance(x, Matrix)]
+
+
+def matmul_of(matrix: Matrix) -> Matmul:
+    """For a stack of experts, that of each one."""
+    size = device_bytes(matrix) // max(matrix.experts, 1)
+    return Matmul(matrix.outputs, matrix.inputs, size, matrix.recipe)
+
+
+def dense_matmuls(model: Model) -> dict[Matmul, int]:
+    """Those that every token takes, the routers' among them."""
+    return _counted(x for x in matrices_in(model.weight_types().layers) if not x.experts)
+
+
+def expert_work(model: Model) -> ExpertWork | None:
+    if (experts := model.config.experts) is None:
+        return None
+    layers = [layer for layer in model.weight_types().layers if layer.router]
+    return ExpertWork(
+        ExpertShare(experts.count, experts.per_token, layers[0].down.experts),
+        gate_up=_counted(layer.gate_up for layer in layers),
+        down=_counted(layer.down for layer in layers),
+    )
+
+
+def _counted(matrices: Iterable[Matrix]) -> dict[Matmul, int]:
+    return dict(Counter(map(matmul_of, matrices)))

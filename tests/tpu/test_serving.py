@@ -41,10 +41,10 @@ def planned(folder, options, kernels, shards=1):
     return model, plan_memory(model, options, 2**33)
 
 
-def executor(folder, options, kernels, shards=1):
+def executor(folder, options, kernels, shards=1, **others):
     model, plan = planned(folder, options, kernels, shards)
     weights = load_weights(model, read_checkpoint(find_model(str(folder)), model.config, options))
-    return JaxExecutor(model, plan.limits, weights)
+    return JaxExecutor(model, plan.limits, weights, **others)
 
 
 @pytest.fixture(scope="module")
@@ -100,8 +100,9 @@ def test_gemma_in_float32_matches_transformers(tmp_path, tpu_kernels):
 
 @pytest.mark.slow
 def test_experts_on_two_chips_match_transformers(tpu_kernels):
-    options = dataclasses.replace(SMALL, dtype="float32", max_num_batched_tokens=16)
-    served = executor(FAMILIES / "granitemoe", options, tpu_kernels, shards=2)
+    options = EngineOptions(dtype="float32", max_num_seqs=1, max_num_batched_tokens=64)
+    only_forward = {"select_programs": lambda _: [programs.Program("forward", 64)]}
+    served = executor(FAMILIES / "granitemoe", options, tpu_kernels, shards=2, **only_forward)
     assert_as_transformers(np.concatenate(list(logprobs_of(served, IDS))), "granitemoe")
 
 

@@ -58,7 +58,9 @@ def grouped(
 
     def multiply(index: jax.Array) -> jax.Array:
         def of_expert(array: jax.Array) -> jax.Array:
-            return _entry(array, expert)
+            if array.dtype != jnp.bfloat16:
+                return _entry(array, expert)
+            return lax.platform_dependent(array, expert, cpu=_entry_as_bits, default=_entry)
 
         expert = _entry(owners, index)
         if tile < rows:
@@ -75,7 +77,8 @@ def grouped(
         )
 
     product = jax.eval_shape(multiply, jnp.int32(0))  # [tile, outputs]
-    unwritten = jnp.zeros((most_tiles, *product.shape), product.dtype)
+    # Any filling will do. With a constant one, XLA may make every layer's array at the start.
+    unwritten = jnp.full((most_tiles, *product.shape), tile_ends[-1], product.dtype)
     results: jax.Array = lax.fori_loop(0, tile_ends[-1], run_tile, unwritten)
     results = results.reshape(most_tiles * tile, -1)
     chosen = (matches * places[:, :, None]).sum(axis=0)  # [rows, k] places
@@ -88,6 +91,13 @@ def grouped(
 
 def _entry(array: jax.Array, index: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def _entry_as_bits(array: jax.Array, index: jax.Array) -> jax.Array:
+    """To slice bfloat16, XLA on a CPU would first widen every expert. The barrier ties the array
+    to the index, so that taking its bits cannot leave the loop and become a copy."""
+    array, index = lax.optimization_barrier((array, index))
+    return _entry(array.view(jnp.uint16), index).view(jnp.bfloat16)
 
 
 def _rows(array: jax.Array, indices: jax.Array) -> jax.Array:

@@ -118,11 +118,12 @@ def _expert_copies(module: Module, model: Model) -> Iterator[str]:
                 continue
             if each.opcode == "bitcast":
                 holders.add(each.name)
-            elif any(math.prod(array.shape) in sizes for array in each.results):
-                # The loop's matmul is fused with its write to the results, which may be as large.
-                if not module.opcodes_within(each) & {"convolution", "dot"}:
-                    yield "all the experts of a layer are copied"
-                    return
+                continue
+            is_as_large = any(math.prod(array.shape) in sizes for array in each.results)
+            # The loop's matmul is fused with its write to the results, which may be as large.
+            if is_as_large and not module.opcodes_within(each) & {"convolution", "dot"}:
+                yield "all the experts of a layer are copied"
+                return
 
 
 def _widened_weights(module: Module, model: Model) -> Iterator[str]:

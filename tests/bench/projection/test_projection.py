@@ -134,7 +134,8 @@ def test_the_fit_follows_experts_whose_cost_levels_off():
         times = dict.fromkeys(("median_ms", "min_ms", "max_ms"), true_ms(shape))
         return Step(shape=shape, **times, memory_ms=None, compute_ms=None)
 
-    shapes = [StepShape(n, 1, 128) for n in (1, 2, 4, 16, 24)] + [StepShape(1, 512, 0)]
+    shapes = [StepShape(n, 1, 128) for n in (1, 2, 4, 16, 24)]
+    shapes += [StepShape(1, n, context) for n in (64, 80, 512) for context in (0, 512)]
     fields = {"label": "", "model_id": "", "temperature": 0, "top_p": 1, "peaks": None}
     facts = {"experts": 32, "experts_per_token": 8}
     result = StepsResult(**fields, server=facts, steps=tuple(map(timed, shapes)))

@@ -109,10 +109,10 @@ def test_scratch_is_within_the_plan_and_the_cache_is_never_copied(tiny_folder, k
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_the_scratch_of_experts_is_within_the_plan(tmp_path, kernels):
+def test_the_scratch_of_experts_is_within_the_plan_and_no_layer_adds_to_it(tmp_path, kernels):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 384, "num_experts_per_tok": 8}
     folder = copy_of("qwen3-moe", tmp_path, decoder_sparse_step=1, **sizes)
-    model, plan = planned(folder, GIB, quantization="int8", cpu_kernels=kernels)
+    model, plan = planned(folder, GIB, dtype="bfloat16", cpu_kernels=kernels)
     as_served = xla_flags.default_options() | {"xla_backend_optimization_level": 0}
     compiled = programs.lower_forward(model, plan.limits, 512).compile(as_served)
     # The C++ kernels hold each pair's inputs and results outside XLA's memory.

@@ -58,9 +58,12 @@ def grouped(
 
     def multiply(index: jax.Array) -> jax.Array:
         def of_expert(array: jax.Array) -> jax.Array:
-            if array.dtype != jnp.bfloat16:
-                return _entry(array, expert)
-            return lax.platform_dependent(array, expert, cpu=_entry_as_bits, default=_entry)
+            own: jax.Array = (
+                lax.platform_dependent(array, expert, cpu=_entry_as_bits, default=_entry)
+                if array.dtype == jnp.bfloat16
+                else _entry(array, expert)
+            )
+            return own
 
         expert = _entry(owners, index)
         if tile < rows:
@@ -72,8 +75,8 @@ def grouped(
 
     def run_tile(index: jax.Array, results: jax.Array) -> jax.Array:
         # Each tile has a block of its own, so no write begins inside one of a TPU's memory tiles.
-        return lax.dynamic_update_index_in_dim(
-            results, multiply(index), index, axis=0, allow_negative_indices=False
+        return lax.dynamic_update_slice_in_dim(
+            results, multiply(index)[None], index, axis=0, allow_negative_indices=False
         )
 
     product = jax.eval_shape(multiply, jnp.int32(0))  # [tile, outputs]
@@ -90,7 +93,7 @@ def grouped(
 
 
 def _entry(array: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(array, index, 1, allow_negative_indices=False).squeeze(0)
 
 
 def _entry_as_bits(array: jax.Array, index: jax.Array) -> jax.Array:

@@ -32,7 +32,7 @@ def expert_seconds(
             outputs = matmul.outputs if is_down else matmul.outputs // 2  # The gate halves them.
             # A bucket of one tile goes into the first matmul as it is.
             gathered = pairs * outputs + tiles * tile * matmul.inputs * (is_down or tile < bucket)
-            # The array of the tiles' results is filled first, and the weighted sum reads every pair's.
+            # The array for the tiles is filled first, and the weighted sum reads every pair.
             streamed = (most_tiles * tile + pairs * is_down) * outputs
             routing += layers * (
                 tiles * EXPERT_ITERATION

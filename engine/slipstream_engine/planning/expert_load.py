@@ -46,7 +46,7 @@ def _binomial(trials: int, chance: float) -> NDArray[np.float64]:
     """The chance of each number of successes, [trials + 1]."""
     counts = np.arange(trials + 1)
     if chance == 1:
-        return (counts == trials).astype(np.float64)
+        return np.where(counts == trials, 1.0, 0.0)
     factorials = np.cumsum(np.log(np.maximum(counts, 1)))  # As logarithms.
     ways = factorials[-1] - factorials - factorials[::-1]
     chances: NDArray[np.float64] = np.exp(

@@ -38,7 +38,7 @@ def test_the_best_experts_and_their_weights(kernels_for, renormalize):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "rows"), [("none", 300), ("int8", 1), ("w8a8", 300), ("int4", 13)]
+    ("recipe", "rows"), [("none", 450), ("int8", 1), ("w8a8", 300), ("int4", 13)]
 )
 def test_each_row_meets_its_own_experts_however_uneven_their_load(kernels_for, recipe, rows):
     kernels, rng = kernels_for(np.float32), np.random.default_rng(0)
@@ -71,8 +71,9 @@ def test_each_row_meets_its_own_experts_however_uneven_their_load(kernels_for, r
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-2)
 
 
-def test_padding_and_experts_that_nobody_chose_spoil_nothing(kernels_for):
-    kernels, rng = kernels_for(np.float32), np.random.default_rng(0)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (jnp.bfloat16, 0.15)])
+def test_padding_and_experts_that_nobody_chose_spoil_nothing(kernels_for, dtype, tolerance):
+    kernels, rng = kernels_for(dtype), np.random.default_rng(0)
     weights = np.float32(rng.normal(size=(3, 40, 50)))
     weights[1] = np.nan
     each = [packed(kernels, quantize(matrix, "none")) for matrix in weights]
@@ -84,7 +85,7 @@ def test_padding_and_experts_that_nobody_chose_spoil_nothing(kernels_for):
     found = run(x, np.int32([[2, 0], [0, 2], [-1, -1], [-1, -1]]))
 
     expected = np.einsum("rk,ri,rkoi->ro", shares[:2], x[:2], weights[[[2, 0], [0, 2]]])
-    np.testing.assert_allclose(found[:2], expected, atol=1e-4)
+    np.testing.assert_allclose(np.float32(found[:2]), expected, atol=tolerance)
     assert not np.any(run(x, np.full((4, 2), 3, np.int32)))
 
 

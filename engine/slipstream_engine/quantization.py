@@ -1,6 +1,7 @@
 """Quantizes weights on the host. No recipe needs calibration data."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.platform import host
-from slipstream_engine.sizes import round_up
+from slipstream_engine.sizes import ceil_div, round_up
 
 # How a matrix is stored. A checkpoint in four bits keeps its own groups, under the last three.
 Recipe = Literal["none", "int8", "w8a8", "int4", "int4-g32", "int4-g64", "int4-g128"]
@@ -37,7 +38,9 @@ HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] *
 INPUT_UNITS: dict[Recipe, int] = {"none": 1, "int8": 1, "w8a8": len(HADAMARD)}
 INPUT_UNITS |= {recipe: groups.size for recipe, groups in INT4_GROUPS.items()}
 
-_PEAK_LEVELS = np.array([-8, -7.5, -7, -8.5], np.float32)  # Tried for a group's largest weight.
+# Where int4 tries to put a group's lowest and highest weights: inside or past the end levels.
+_END_LEVELS = tuple(itertools.product((-7.8, -8.4), (6.8, 7.4)))
+_SAMPLED_ROWS = 512  # Enough to tell the size of a matrix's columns.
 # Small enough that the float32 copies stay in the processor's cache.
 _ELEMENTS_AT_ONCE = 1 << 17
 _MAX_THREADS = 8  # More threads would only wait for the GIL.
@@ -59,6 +62,7 @@ def quantize(weights: NDArray[Any], recipe: Recipe) -> Tensor:
     """Raises ValueError for weights that are not finite."""
     if recipe == "none":
         return Tensor(recipe, weights)
+    rounding = _rounding(weights, recipe)
     outputs, inputs = weights.shape
     values = np.empty((outputs, round_up(inputs, INPUT_UNITS[recipe])), np.int8)
     step = max(1, _ELEMENTS_AT_ONCE // inputs)
@@ -68,7 +72,7 @@ def quantize(weights: NDArray[Any], recipe: Recipe) -> Tensor:
         rows = np.zeros((len(given), values.shape[1]), np.float32)
         rows[:, :inputs] = given
         with np.errstate(invalid="ignore"):  # NaN and infinity end up in a scale.
-            values[first : first + step], *of_rows = _ROUNDINGS[recipe](rows)
+            values[first : first + step], *of_rows = rounding(rows)
         return of_rows
 
     with ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS)) as pool:
@@ -77,6 +81,12 @@ def quantize(weights: NDArray[Any], recipe: Recipe) -> Tensor:
     if not np.isfinite(scales).all():
         raise ValueError("it holds NaN or infinity")
     return Tensor(recipe, values, scales, *zeros)
+
+
+def _rounding(weights: NDArray[Any], recipe: Recipe) -> Callable[[NDArray[np.float32]], _Rounded]:
+    if recipe == "int4":
+        return functools.partial(_int4, importance=_importance(weights))
+    return {"int8": _int8, "w8a8": _w8a8}[recipe]
 
 
 def _int8(rows: NDArray[np.float32]) -> _Rounded:
@@ -90,44 +100,66 @@ def _w8a8(rows: NDArray[np.float32]) -> _Rounded:
     return _int8((rows.reshape(len(rows), -1, len(HADAMARD)) @ HADAMARD).reshape(rows.shape))
 
 
-def _int4(rows: NDArray[np.float32]) -> _Rounded:
-    """Levels run from -8 to 7, and a scale's sign puts its group's largest weight near -8.
+def _importance(weights: NDArray[Any]) -> NDArray[np.float32]:
+    """Guesses how much an error in each column matters: [GROUP, groups], adding up to 1 in each.
 
-    Of a few scales, each group takes the one with the least squared error, weighted by magnitude.
-    An unweighted error would give up the largest weights, which matter most.
+    A few inputs of a trained matrix are far larger than the rest, and training tends to leave
+    their columns unusually small. The cap stops a column that is merely unused from ruling its
+    group.
     """
+    outputs, inputs = weights.shape
+    sample = weights[:: ceil_div(outputs, _SAMPLED_ROWS)].astype(np.float32)
+    sizes = np.abs(sample, out=sample).mean(axis=0, dtype=np.float64)
+    columns = np.zeros(round_up(inputs, GROUP), np.float32)  # Padding does not matter at all.
+    with np.errstate(invalid="ignore"):
+        columns[:inputs] = (np.median(sizes) / _nonzero(sizes)).clip(1, 4) ** 4
+    groups = columns.reshape(-1, GROUP).T
+    shares: NDArray[np.float32] = groups / groups.sum(axis=0)
+    return shares
+
+
+def _int4(rows: NDArray[np.float32], importance: NDArray[np.float32]) -> _Rounded:
+    """Rounds each group in a few ways, fits a line from levels to weights for each by weighted
+    least squares, and keeps the line with the least error."""
     # With a group's weights a row apart, NumPy reduces many groups at once.
     groups = np.ascontiguousarray(rows.reshape(-1, GROUP).T)  # [GROUP, groups]
-    highest, lowest = groups.max(axis=0), groups.min(axis=0)
-    peaks = np.where(highest > -lowest, highest, lowest)
-    groups /= _nonzero(peaks)
-    importance = np.abs(groups)
+    importance = np.tile(importance, len(rows))
+    # The range includes zero, since a stored zero point cannot lie outside the levels.
+    lowest, highest = groups.min(axis=0, initial=0) / 15, groups.max(axis=0, initial=0) / 15
+    steps = highest - lowest
+    in_steps = groups / _nonzero(steps)  # Now no sum can overflow.
+    mean = _dot(importance, in_steps)
+    centred, positions = in_steps - mean, in_steps / 15 - lowest / _nonzero(steps)
 
-    def levels_for(peak_level: Any) -> NDArray[np.float32]:
-        levels: NDArray[np.float32] = groups * peak_level
-        return np.clip(np.rint(levels, out=levels), -8, 7, out=levels)
-
-    scales, gains = [], []  # [candidates, groups]; the error is a constant less the gain
-    for peak_level in _PEAK_LEVELS:
-        levels = levels_for(peak_level)
+    fits = []  # [candidates, 3, groups]
+    for first, last in _END_LEVELS:
+        levels = _nearest_levels(positions * (last - first) + first)
+        mean_level = _dot(importance, levels)
+        levels -= mean_level
         weighted = importance * levels
-        overlap = np.einsum("ig,ig->g", weighted, groups)
-        scales.append(overlap / _nonzero(np.einsum("ig,ig->g", weighted, levels)))
-        gains.append(scales[-1] * overlap)
-    best = np.argmax(gains, axis=0)
-    chosen = (peaks * np.choose(best, scales)).astype(ml_dtypes.bfloat16)
-    chosen = chosen.reshape(len(rows), -1)
-    levels = levels_for(_PEAK_LEVELS[best]).T.reshape(rows.shape)
-    return levels, chosen, np.zeros(chosen.shape, np.int8)
+        # The small terms give a slope of one step to a group whose levels are all the same.
+        fits.append((mean_level, _dot(weighted, centred) + 1e-4, _dot(weighted, levels) + 1e-4))
+    best = np.argmax([covariance**2 / variance for _, covariance, variance in fits], axis=0)
+    mean_level, covariance, variance = np.take_along_axis(np.array(fits), best[None, None], 0)[0]
+
+    # Each is fitted to those before it as they are stored: zero point, scale, and then levels.
+    zeros = np.rint((mean_level - mean * variance / covariance) * ZERO_STEPS).clip(-128, 127)
+    offset = mean_level - zeros / ZERO_STEPS
+    slopes = (covariance + mean * offset) / (variance + offset**2)
+    scales = (slopes * steps).astype(ml_dtypes.bfloat16)
+    levels = _nearest_levels(groups / _nonzero(scales.astype(np.float32)) + zeros / ZERO_STEPS)
+    return tuple(x.reshape(len(rows), -1) for x in (levels.T, scales, zeros.astype(np.int8)))
+
+
+def _nearest_levels(exact: NDArray[Any]) -> NDArray[np.float32]:
+    return np.clip(np.rint(exact, out=exact), -8, 7, out=exact)
+
+
+def _dot(a: NDArray[np.float32], b: NDArray[np.float32]) -> NDArray[np.float32]:
+    sums: NDArray[np.float32] = np.einsum("ig,ig->g", a, b)
+    return sums
 
 
 def _nonzero(divisors: NDArray[np.float32]) -> NDArray[np.float32]:
     """Replaces zero divisors by one, so that an all-zero group quantizes to zeros."""
     return np.where(divisors == 0, np.float32(1), divisors)
-
-
-_ROUNDINGS: dict[Recipe, Callable[[NDArray[np.float32]], _Rounded]] = {
-    "int8": _int8,
-    "w8a8": _w8a8,
-    "int4": _int4,
-}

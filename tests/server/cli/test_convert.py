@@ -168,13 +168,15 @@ def test_a_conversion_in_a_bucket_survives_its_replacement_at_every_moment(tiny_
     assert [x.name for x in folder.rglob("slipstream*") if x.is_file()] == ["slipstream.json"]
 
 
-def test_plan_takes_a_converted_checkpoints_recipe():
+def test_plan_takes_a_converted_checkpoints_recipe(tmp_path):
     def weight_bytes(*arguments):
         done = live.command("plan", *arguments, "--json", "--hardware", "v5e-1")
         return json.loads(done.stdout)["per_chip"]["weight_bytes"]
 
-    original = weight_bytes("tests/reference/families/qwen2", "--quantization", "int4")
-    assert weight_bytes("tests/samples/checkpoint-v1-int4") == original
+    original, out = [str(FAMILIES / "qwen2"), "--quantization", "int4"], str(tmp_path / "out")
+    words = [*original, "--out", out, "--skip-tokenizer-init"]
+    assert CliRunner().invoke(convert_command, words).exit_code == 0
+    assert weight_bytes(out) == weight_bytes(*original)
 
 
 @pytest.mark.slow

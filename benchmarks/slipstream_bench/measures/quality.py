@@ -79,7 +79,7 @@ def measure_quality(
     for engine in engines:  # Refuse unusable kernels now, before minutes are spent on the others.
         check_runnable(engine.flags.get("cpu_kernels", "auto"))
     first = engines[0]
-    if first.checkpoint.quantization != "none":
+    if first.checkpoint.is_quantized():
         raise SetupError(f"{first.model} is already quantized; give the original")
     tokenizer = load_tokenizer(first.checkpoint.tokenizer, first.checkpoint.config)
     ids = {text: tokenizer.encode(read_text(text), add_special_tokens=True) for text in texts}

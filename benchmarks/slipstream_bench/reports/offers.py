@@ -11,7 +11,7 @@ from slipstream_bench.reports.words import sampling_text, shape_texts
 from slipstream_bench.sizing.candidates import sampling_of
 from slipstream_bench.sizing.demand import Demand
 from slipstream_bench.sizing.offers import Offer
-from slipstream_bench.sizing.quality import loss_text
+from slipstream_bench.sizing.quality import is_measured, loss_text, unmeasured_text
 from slipstream_bench.sizing.search import Sizing
 from slipstream_engine.sizes import format_count
 
@@ -59,7 +59,9 @@ def _offer(rank: int, offer: Offer, demand: Demand) -> str:
         f"{_load_text(offer.max_load, demand)}",
         "p99": "at most "
         + ", ".join(f"{_LATENCIES[x]} {number(ms)} ms" for x, ms in trial.p99_ms.items()),
-        "Quality": loss_text(*candidate.precision),
+        "Quality": loss_text(*candidate.precision)
+        if is_measured(candidate.engine)
+        else unmeasured_text(candidate.precision[1]),
         "Doubts": "; ".join(candidate.costs.unsupported_prices.values()),
     }
     words = ["slipstream", "serve", candidate.engine.model, *as_words(candidate.engine.flags)]

@@ -58,8 +58,8 @@ def candidates(
 
 def precisions(engine: EngineSpec) -> list[Flags]:
     """Returns the engine's flags with each precision that they allow, highest precision first."""
-    stored = engine.checkpoint.quantization
-    fixed = engine.flags | ({} if stored == "none" else {"quantization": stored})
+    stored = {"quantization": engine.options.quantization}
+    fixed = engine.flags | (stored if engine.checkpoint.is_quantized() else {})
     return list({tuple(sorted((x | fixed).items())): x | fixed for x in _PRECISIONS}.values())
 
 

@@ -1,5 +1,11 @@
 """What each precision loses, as the recipe `cpu-reference-quality` measured it."""
 
+import dataclasses
+
+from slipstream_bench.targets.engines import EngineSpec
+from slipstream_engine.models.config import layer_of, role_of
+from slipstream_engine.models.recipes import recipe_for
+
 MODEL = "SmolLM2-360M"
 
 # How much perplexity rose over float32, in percent.
@@ -19,3 +25,17 @@ def loss_text(quantization: str, kv_cache_dtype: str) -> str:
     rise = perplexity_rise(quantization, kv_cache_dtype)
     size = "a large loss" if rise > 1 else "a small loss"
     return f"{size} from {' and '.join(parts)}: {MODEL}'s perplexity rises by {rise:.1f}%"
+
+
+def is_measured(engine: EngineSpec) -> bool:
+    """Whether the weights have the recipes that were measured, and not a checkpoint's own."""
+    plain = dataclasses.replace(engine.config, stored_recipes={})
+    return not engine.checkpoint.storage() and all(
+        recipe == recipe_for(plain, role_of(key), layer_of(key), engine.options.quantization)
+        for key, recipe in engine.config.stored_recipes.items()
+    )
+
+
+def unmeasured_text(kv_cache_dtype: str) -> str:
+    cache = ", with an int8 cache" * (kv_cache_dtype == "int8")
+    return f"that of the checkpoint's own quantization{cache}, which was not measured"

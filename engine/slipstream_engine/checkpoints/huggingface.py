@@ -2,17 +2,21 @@
 
 import functools
 import itertools
+import json
 import logging
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (Teaches NumPy the name "bfloat16", which safetensors asks for.)
+import ml_dtypes  # It also teaches NumPy the name "bfloat16", which safetensors asks for.
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from slipstream_engine.checkpoints.quantized.gathering import gathered
+from slipstream_engine.checkpoints.quantized.storage import Storage
 from slipstream_engine.checkpoints.tensors import (
     Checksums,
     Expected,
@@ -32,6 +36,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_DTYPES |= {"I8": "int8", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn"}
 # Where Gemma 3 keeps its text model beside its vision tower, in old and new spellings.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 _VISION = tuple(
@@ -39,6 +44,8 @@ _VISION = tuple(
     for root in ("", "model.")
     for part in ("vision_tower", "multi_modal_projector")
 )
+# The plain names that each stored tensor holds, for each of the experts in it.
+_Held = dict[str, dict[int | None, dict[str, None]]]
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -46,7 +53,10 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_huggingface(
-    folder: Path, config: ModelConfig, checksums: Checksums | None = None
+    folder: Path,
+    config: ModelConfig,
+    checksums: Checksums | None = None,
+    storage: Storage | None = None,
 ) -> Iterator[NamedArray]:
     stored = checksums.wrap(_stored_arrays(folder)) if checksums else _stored_arrays(folder)
     stored = without(stored, _VISION, "the vision model")
@@ -60,7 +70,16 @@ def read_huggingface(
         head = names.pop("head")
         if head in present:  # A tied pair may be saved under either name.
             names["embedding"] = head
-    uses = _uses(config, names | _expert_names(config, present))
+    held = _held(config, names | _expert_names(config, present))
+    uses = {
+        name: _use(config, list(each[None]))
+        if None in each
+        else _stacked_use(config, each.values())
+        for name, each in held.items()
+    }
+    if storage:
+        firsts = {name: next(itertools.chain(*each.values())) for name, each in held.items()}
+        stored = gathered(stored, uses, firsts, storage)
     tensors = read_tensors(str(folder), stored, uses)
     return without_tied_head(config, str(folder), tensors) if "head" in names else tensors
 
@@ -77,9 +96,8 @@ def _expert_names(config: ModelConfig, present: Collection[str]) -> dict[str, st
     return dict(next((x for x in experts.spellings if is_present(x)), experts.spellings[0]))
 
 
-def _uses(config: ModelConfig, names: Mapping[str, str]) -> dict[str, Expected]:
-    # The plain names that each stored tensor holds, for each of the experts in it.
-    held: dict[str, dict[int | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+def _held(config: ModelConfig, names: Mapping[str, str]) -> _Held:
+    held: _Held = defaultdict(lambda: defaultdict(dict))
     for layer in range(config.layers):
         roles = {*config.roles(layer), "head"}
         for role, name in names.items():
@@ -87,12 +105,7 @@ def _uses(config: ModelConfig, names: Mapping[str, str]) -> dict[str, Expected]:
             for expert, plain in enumerate(config.plain_names(role, layer) * (role in roles)):
                 stored = name.format(layer=layer, expert=expert)
                 held[stored][expert if stacks_experts else None][plain] = None
-    return {
-        name: _use(config, list(each[None]))
-        if None in each
-        else _stacked_use(config, each.values())
-        for name, each in held.items()
-    }
+    return held
 
 
 def _use(config: ModelConfig, names: Sequence[str]) -> Expected:
@@ -100,7 +113,8 @@ def _use(config: ModelConfig, names: Sequence[str]) -> Expected:
     ends = list(itertools.accumulate(shape[0] for shape in shapes))
 
     def unpack(stacked: NDArray[Any]) -> Iterator[NamedArray]:
-        for name, array in zip(names, np.split(stacked, ends[:-1]), strict=True):
+        for name, start, end in zip(names, [0, *ends], ends, strict=False):
+            array = stacked[start:end]
             if name.endswith("_norm"):
                 array = array.astype(np.float32) + config.norm_gain_offset
             yield name, _paired(config, array) if role_of(name) in ("query", "key") else array
@@ -112,8 +126,8 @@ def _stacked_use(config: ModelConfig, experts: Iterable[Iterable[str]]) -> Expec
     uses = [_use(config, list(names)) for names in experts]
 
     def unpack(stacked: NDArray[Any]) -> Iterator[NamedArray]:
-        for use, array in zip(uses, stacked, strict=True):
-            yield from use.unpack(array)
+        for expert, use in enumerate(uses):
+            yield from use.unpack(stacked[expert])
 
     return Expected((len(uses), *uses[0].shape), unpack)
 
@@ -125,7 +139,7 @@ def _paired(config: ModelConfig, matrix: NDArray[Any]) -> NDArray[Any]:
     if pairs == half:
         return matrix
     order = np.r_[:pairs, 2 * pairs : half + pairs, pairs : 2 * pairs, half + pairs : 2 * half]
-    return matrix.reshape(-1, config.head_size, config.width)[:, order].reshape(matrix.shape)
+    return matrix[np.arange(len(matrix)).reshape(-1, config.head_size)[:, order].ravel()]
 
 
 def _text_name(name: str) -> str:
@@ -177,12 +191,12 @@ def _stored_arrays(folder: Path) -> list[StoredArray]:
     if not file_of and (folder / INDEX).exists():
         log.warning("Reading %s, and not the files that %s names", folder / SINGLE, INDEX)
     for path in (folder / name for name in weight_files(folder)):
-        file = _open(path)
+        file, starts = _open(path), functools.cache(functools.partial(_starts, path))
         for name in file.offset_keys():
             if file_of.get(name, path.name) == path.name:
                 header = file.get_slice(name)
                 dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
-                read = functools.partial(_read, file, path, name)
+                read = functools.partial(_read, file, path, name, starts)
                 stored.append(StoredArray(name, str(path), tuple(header.get_shape()), dtype, read))
     return stored
 
@@ -197,9 +211,23 @@ def _open(path: Path) -> Any:
         ) from error
 
 
-def _read(file: Any, path: Path, name: str) -> NDArray[Any]:
+def _read(file: Any, path: Path, name: str, starts: Callable[[], dict[str, int]]) -> NDArray[Any]:
+    header = file.get_slice(name)
     try:
-        array: NDArray[Any] = file.get_tensor(name)
-    except (SafetensorError, OSError) as error:
+        if header.get_dtype() != "F8_E4M3":
+            array: NDArray[Any] = file.get_tensor(name)
+        else:  # safetensors cannot give FP8 to NumPy.
+            shape = header.get_shape()
+            content = np.fromfile(path, np.uint8, math.prod(shape), offset=starts()[name])
+            array = content.view(ml_dtypes.float8_e4m3fn).reshape(shape)
+    except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise SetupError(f"cannot read {name} in {path}: {first_line(error)}") from error
     return array
+
+
+def _starts(path: Path) -> dict[str, int]:
+    """Where each tensor starts in a file: after the header, and the 8 bytes that give its size."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(size := int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    return {name: 8 + size + entry["data_offsets"][0] for name, entry in header.items()}

@@ -1,5 +1,6 @@
 """Resolves a model's name to the locations of its config, tokenizer and weights."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from slipstream_engine.checkpoints import converted, hub, huggingface
 from slipstream_engine.checkpoints.identity import ModelIdentity
+from slipstream_engine.checkpoints.quantized.storage import Storage, read_storage
 from slipstream_engine.checkpoints.small_files import small_files
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.checkpoints.tensors import matrix_keys
@@ -50,7 +52,7 @@ class Checkpoint:
     tokenizer: Path  # A folder or a file. Equals `config` if there is no tokenizer.
     generation: Path  # The folder with generation_config.json, or else `config`.
     on_hub: bool = False
-    quantization: Quantization = "none"  # As stored.
+    quantization: Quantization = "none"  # That of a converted checkpoint.
     recipes: Mapping[str, Recipe] = field(default_factory=dict, hash=False)  # From a manifest.
     rope_order: RopeOrder = "auto"
     skip_tokenizer_init: bool = False
@@ -58,9 +60,26 @@ class Checkpoint:
     given: tuple[str, ...] = ()  # The folders and files that the user named for its parts.
     identity: ModelIdentity = field(default_factory=ModelIdentity, compare=False, repr=False)
 
+    def storage(self) -> Storage | None:
+        """How another library has quantized the weights, if one has."""
+        if self.format not in ("huggingface", "config"):
+            return None
+        places = [self.config]
+        # A config from --hf-config-path may describe the model, and not how these files store it.
+        # It may also stand in for one that cannot be read.
+        with contextlib.suppress(SetupError):
+            if (own := Path(self.weights)) != self.config and read_json(config_file(own)):
+                places.append(own)
+        return next(filter(None, (read_storage(place, self.config) for place in places)), None)
+
+    def is_quantized(self) -> bool:
+        return self.resolve(EngineOptions()).quantization != "none"
+
     def model_config(self) -> ModelConfig:
         """The model's config, with the recipes that its stored weights have fixed."""
         config = read_config(self.config)
+        if storage := self.storage():
+            return dataclasses.replace(config, stored_recipes=storage.recipes)
         if self.quantization == "none":
             return config
         stored = {key: self.recipes.get(key, "none") for key in matrix_keys(config)}
@@ -68,6 +87,9 @@ class Checkpoint:
 
     def resolve(self, options: EngineOptions) -> EngineOptions:
         """Returns the options with the checkpoint's quantization, if it was stored quantized."""
+        if storage := self.storage():
+            quantization = storage.quantization(options.quantization)
+            return dataclasses.replace(options, quantization=quantization)
         if self.quantization == "none":
             return options
         if options.quantization not in ("none", self.quantization):
@@ -123,7 +145,7 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
     # For the chat template.
     found.identity.add(x for x in text_files(config) if x.name not in TOKENIZERS)
     if found.format == "huggingface":
-        found.identity.add([Path(found.weights, huggingface.INDEX)])
+        found.identity.add([Path(found.weights, huggingface.INDEX), config_file(found.config)])
     named = filter(None, (name, options.hf_config_path, options.tokenizer))
     places = (each if in_bucket(each) else _local_path(each) for each in named)
     return dataclasses.replace(

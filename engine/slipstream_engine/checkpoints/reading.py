@@ -1,5 +1,6 @@
 """Reads any checkpoint as a stream of plain tensors, quantized as the options ask."""
 
+import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints import converted, gemma, huggingface, maxtext
-from slipstream_engine.checkpoints.dummy import read_dummy
+from slipstream_engine.checkpoints.dummy import dummy_tensor, read_dummy
 from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights, weight_locations
+from slipstream_engine.checkpoints.quantized.levels import Levels
 from slipstream_engine.checkpoints.store import Store
 from slipstream_engine.checkpoints.tensors import Checksums, NamedArray
 from slipstream_engine.errors import SetupError
@@ -20,20 +22,27 @@ from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import Dtype, EngineOptions
 from slipstream_engine.quantization import Tensor, quantize
 
+log = logging.getLogger(__name__)
+
 
 def read_checkpoint(
     checkpoint: Checkpoint, config: ModelConfig, options: EngineOptions
 ) -> Iterator[tuple[str, Tensor]]:
     """Tensors are quantized whole, so the model is the same on any number of shards."""
     dummy = options.load_format == "dummy"
+    with checkpoint.identity.unchanged():
+        if storage := checkpoint.storage():
+            log.info("%s", storage.describe(config, options.quantization))
     for name, tensor in _as_stored(checkpoint, config, dummy=dummy):
+        recipe = recipe_for(config, role_of(name), layer_of(name), options.quantization)
+        if isinstance(tensor, Levels):
+            tensor = tensor.as_tensor(recipe)
         values = tensor.values
         if values.ndim == 1:
             tensor = Tensor("none", values.astype(np.float32))
         elif tensor.recipe == "none":
             try:
-                recipe = recipe_for(config, role_of(name), layer_of(name), options.quantization)
-                tensor = quantize(values, recipe)
+                tensor = dummy_tensor(values, recipe) if dummy else quantize(values, recipe)
             except ValueError as error:
                 raise SetupError(f"{checkpoint.name}: cannot quantize {name}: {error}") from error
         if not dummy:
@@ -45,7 +54,7 @@ def read_checkpoint(
 
 def _as_stored(
     checkpoint: Checkpoint, config: ModelConfig, *, dummy: bool
-) -> Iterator[tuple[str, Tensor]]:
+) -> Iterator[tuple[str, Tensor | Levels]]:
     identity = checkpoint.identity
     if dummy:
         with identity.unchanged():
@@ -58,17 +67,18 @@ def _as_stored(
     else:
         fetch_weights(checkpoint)
         with identity.loading(weight_locations(checkpoint)), ThreadPoolExecutor(1) as thread:
-            arrays = _unquantized(checkpoint, config, checksums := Checksums(thread))
-            yield from ((name, Tensor("none", array)) for name, array in arrays)
+            arrays = _arrays(checkpoint, config, checksums := Checksums(thread))
+            for name, array in arrays:
+                yield name, array if isinstance(array, Levels) else Tensor("none", array)
         identity.confirm_weights(checksums.by_file())
 
 
-def _unquantized(
+def _arrays(
     checkpoint: Checkpoint, config: ModelConfig, checksums: Checksums
 ) -> Iterator[NamedArray]:
     where = checkpoint.weights
     if checkpoint.format == "huggingface":
-        return huggingface.read_huggingface(Path(where), config, checksums)
+        return huggingface.read_huggingface(Path(where), config, checksums, checkpoint.storage())
     stored = checksums.wrap(Store(where).arrays())
     if maxtext.is_maxtext(stored):
         return maxtext.read_maxtext(where, stored, config, checkpoint.rope_order)

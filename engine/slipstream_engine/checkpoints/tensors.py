@@ -17,9 +17,10 @@ from slipstream_engine.platform.progress import with_progress
 
 log = logging.getLogger(__name__)
 
-NamedArray = tuple[str, NDArray[Any]]  # A plain name, and its array.
+# A plain name, and its array. That of a quantized module is `Levels`, which is indexed alike.
+NamedArray = tuple[str, Any]
 
-_FLOATS = ("bfloat16", "float16", "float32")
+FLOATS = ("bfloat16", "float16", "float32")
 _VOCAB_PADDING = 128  # Google's Gemma 1 and 2 have 256,128 rows for their 256,000 tokens.
 
 
@@ -30,7 +31,7 @@ class StoredArray(NamedTuple):
     file: str
     shape: Shape
     dtype: str
-    read: Callable[[], NDArray[Any]]
+    read: Callable[[], Any]
 
 
 class Expected(NamedTuple):
@@ -38,7 +39,7 @@ class Expected(NamedTuple):
 
     shape: Shape
     unpack: Callable[[NDArray[Any]], Iterable[NamedArray]]
-    dtypes: tuple[str, ...] = _FLOATS
+    dtypes: tuple[str, ...] = FLOATS
 
 
 def recipe_key(name: str) -> str:
@@ -76,7 +77,7 @@ class Checksums:
     def _read(self, array: StoredArray) -> NDArray[Any]:
         if self._taken:
             self._taken[-1][1].result()  # Wait, so that arrays cannot pile up in memory.
-        content = array.read()
+        content: NDArray[Any] = array.read()
         self._taken.append((array, self._thread.submit(checksum, content)))
         return content
 
@@ -96,7 +97,7 @@ def read_tensors(
         if use and array.dtype not in use.dtypes:
             raise SetupError(
                 f"{array.file}: {array.name} is stored as {array.dtype}, and not as "
-                f"{' or '.join(use.dtypes)}; weights quantized in another format cannot be loaded"
+                f"{' or '.join(use.dtypes)}; quantized weights need a quantization_config"
             )
         if use and array.shape != use.shape:
             raise SetupError(

@@ -33,7 +33,6 @@ _NEUTRAL: dict[str, object] = {
     "shared_intermediate_size": 0,
     "shared_expert_intermediate_size": 0,
 }
-_QUANTIZED = ("quantization_config", "compression_config", "quantization")
 # transformers' classes that the decoder equals, in lower case, since Llama was once LLaMA.
 _STEMS = (
     *("llama", "smollm3", "mistral", "ministral", "mixtral", "granite", "granitemoe"),
@@ -53,13 +52,11 @@ def refuse_unsupported(content: dict[str, Any]) -> None:
             raise ValueError(f"models with {key} are not supported")
     if content.get("is_causal") not in (None, True):
         raise ValueError("is_causal is false, and only causal attention is supported")
-    for key in _QUANTIZED:
-        if found := content.get(key):
-            method = found.get("quant_method") if isinstance(found, dict) else None
-            raise ValueError(
-                f"{key} says that the weights are quantized in another format"
-                f"{f' ({method})' if method else ''}; give the original model, with --quantization"
-            )
+    if content.get("quantization"):
+        raise ValueError(
+            "quantization says that the weights are in MLX's format, which is not supported; "
+            "give the original model, with --quantization"
+        )
 
 
 def refuse_other_classes(content: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 
 import jax
 import numpy as np
@@ -24,6 +25,8 @@ from slipstream_engine.planning.memory import DoesNotFit, step_sizes
 from slipstream_engine.planning.priced_layouts import speed_of
 from slipstream_engine.planning.records import Layout, LayoutSpeed, Plan
 
+log = logging.getLogger(__name__)
+
 
 def plan_for_hardware(
     model: str | Checkpoint,
@@ -36,6 +39,8 @@ def plan_for_hardware(
     keep_off_devices()
     checkpoint = find_model(model, source) if isinstance(model, str) else model
     config, options = checkpoint.model_config(), checkpoint.resolve(options)
+    if storage := checkpoint.storage():
+        log.info("%s", storage.describe(config, options.quantization))
     layout = layout_on(config, options, hardware)
     proof = prove(Job(config, options, hardware, layout)) if compiled else None
     return Plan(layout, proof, layout_speeds(config, options, hardware, layout))

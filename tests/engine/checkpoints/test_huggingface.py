@@ -85,7 +85,10 @@ def test_a_vision_tower_is_left_out_aloud(caplog):
         ({"edit": lambda x: x.pop(NORM)}, "no tensor model.norm.weight"),
         ({"edit": lambda x: x.update({"score.weight": x[NORM]})}, "holds score.weight"),
         ({"edit": lambda x: x.update({HEAD: -x[EMBEDDING]})}, "differs from the embedding"),
-        ({"edit": lambda x: x.update({NORM: np.ones(24, "i1")})}, "is stored as I8*another format"),
+        (
+            {"edit": lambda x: x.update({NORM: np.ones(24, "i1")})},
+            "is stored as int8*quantization_config",
+        ),
     ],
 )
 def test_weights_that_do_not_match_the_config_are_named(tmp_path, changes, message):

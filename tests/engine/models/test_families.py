@@ -152,7 +152,7 @@ TWO_THRESHOLDS = {
         ("mistral", {"rope_scaling": {"type": "linear"}}, "needs a factor"),
         ("mistral", {"rope_scaling": LINEAR | {"rope_thetta": 9}}, "unknown field `rope_thetta`"),
         ("mistral", {"rope_scaling": {"mrope_section": [2, 2]}}, "unknown field `mrope_section`"),
-        ("mistral", {"quantization_config": {"quant_method": "awq"}}, "another format (awq)"),
+        ("mistral", {"quantization": {"bits": 4}}, "MLX's format"),
         ("qwen2", {"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints that other libraries have quantized."""

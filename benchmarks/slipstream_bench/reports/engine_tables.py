@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from slipstream_bench.projection.simulation import IDLE, WAITING
 from slipstream_bench.reports.caveats import doubt_names
 from slipstream_bench.reports.tables import MEASURED, PROJECTED, Table, median_of, number, spread
 from slipstream_bench.reports.words import model_name, sampling_text, workload_text
@@ -152,7 +153,8 @@ def cost_text(cost: float | None) -> str:
 
 def time_table(results: Sequence[Projection]) -> Table:
     """Shows where the mean replica's time goes."""
-    parts = dict.fromkeys(part for x in results for part in x.seconds)
+    found = dict.fromkeys(part for x in results for part in x.seconds)
+    parts = dict.fromkeys(sorted(found, key=lambda part: part in (WAITING, IDLE)))
     return Table(
         {
             "Kind": PROJECTED,

@@ -19,7 +19,7 @@ from slipstream_bench.reports.load_tables import load_table
 from slipstream_bench.reports.qualification import qualification_parts
 from slipstream_bench.reports.tables import escape
 from slipstream_bench.reports.tpu_tables import beside_published, tpu_entries, tpu_tables
-from slipstream_bench.reports.words import grouped, machine_text
+from slipstream_bench.reports.words import grouped, machine_text, model_name
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import (
     LoadResult,
@@ -135,7 +135,9 @@ class Summary:
         if recipes[0].plot:
             yield from self._pictures(recipes, results)
         yield from tables[1:]
-        yield from doubt_notes(results)
+        # Where each recipe has a model of its own, a server's label does not tell them apart.
+        by_model = len({x.model for x in recipes}) == len(recipes) > 1
+        yield from doubt_notes(results, model_name if by_model else None)
         yield from _remarks(recipes)
         if results:
             yield " ".join(dict.fromkeys(_notes(results)))

@@ -62,11 +62,12 @@ def test_orbax_itself_reads_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "error"), [("none", 1e-7), ("int8", 0.01), ("w8a8", 0.01), ("int4", 0.1)]
+    ("version", "recipe", "error"),
+    [(1, "none", 1e-7), (1, "int8", 0.01), (1, "w8a8", 0.01), (1, "int4", 0.1), (2, "int4", 0.1)],
 )
-def test_the_samples_of_format_version_1_open(recipe, error):
+def test_the_samples_of_each_format_version_open(version, recipe, error):
     """These folders were made from the qwen2 family's, and must never be written again."""
-    found, originals = tensors_of(SAMPLES / f"checkpoint-v1-{recipe}"), tensors_of(QWEN)
+    found, originals = tensors_of(SAMPLES / f"checkpoint-v{version}-{recipe}"), tensors_of(QWEN)
     assert found.keys() == originals.keys() and found["layers/0/up"].recipe == recipe
     for name, tensor in found.items():
         original = np.float64(originals[name].values)
@@ -80,14 +81,7 @@ def test_the_samples_of_format_version_1_open(recipe, error):
 def test_int4_of_version_1_keeps_its_answers_whatever_the_rule_is(monkeypatch):
     """The scores are those of the code that wrote the sample."""
     monkeypatch.setattr(recipes, "_loses_most", lambda config, role, layer: role == "down")
-    released = [
-        -6.76798,
-        -5.69144,
-        -4.55072,
-        -5.45631,
-        -4.02866,
-        -4.66797,
-    ]  # From the code that wrote it.
+    released = [-6.76798, -5.69144, -4.55072, -5.45631, -4.02866, -4.66797]
     found = score(SAMPLES / "checkpoint-v1-int4", cpu_kernels="reference")
     np.testing.assert_allclose(found[::12, 3], released, atol=1e-4)
 

@@ -45,6 +45,14 @@ GRANITE = """\
 {% if tools %}[tools]{{ tools | map(attribute="function.name") | join }}<|tool_call|>{% endif %}
 {% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"""
 
+# As SmolLM3's, it shows results but no calls, and a switch in the system message hides the tools.
+SMOLLM3 = """\
+{% if tools and "/bare" not in messages[0].content -%}
+[tools]{{ tools | map(attribute="function.name") | join }}<tool_call>
+{%- endif %}
+{% for m in messages %}[{{ "user" if m.role == "tool" else m.role }}]{{ m.content }}
+{%- endfor %}[assistant]"""
+
 # It takes the tools from the system message, and knows nothing else of them.
 PHI = """\
 {% for m in messages %}[{{ m.role }}]{{ m.content }}

@@ -13,11 +13,15 @@ from slipstream_server.text.templates.chat_template import (
     TemplateRefused,
 )
 from slipstream_server.text.templates.tool_prompt import ToolPrompt, fit_tools, uses_tools
-from slipstream_server.text.templates.tracing import Trace
-from slipstream_server.text.templates.turns import REARRANGEMENTS, Turns
+from slipstream_server.text.templates.tracing import THE_TOOLS, Trace
+from slipstream_server.text.templates.turns import REARRANGEMENTS, Turns, fold_systems
 from slipstream_server.text.tools.types import Tool
 
 log = logging.getLogger(__name__)
+
+
+class _ToolsLeftOut(Exception):
+    """The template lists tools, but not in this chat, as SmolLM3's after `/system_override`."""
 
 
 def write_prompt(
@@ -41,10 +45,14 @@ def write_prompt(
             return plainly(turns)
         return render_with_call_text(plainly, turns, fitted.call_text_before)
 
-    def write(*, as_text: bool) -> tuple[str, ToolPrompt]:
-        fitted = fit_tools(template, messages, tools, as_text=as_text)
-        tagged = fit_tools(template, trace.messages, trace.tools, as_text=as_text)
-        return _first_whole(render, fitted, tagged, trace), fitted
+    def write(*, as_text: bool, teach: bool = False) -> tuple[str, ToolPrompt]:
+        fitted = fit_tools(template, messages, tools, as_text=as_text, teach=teach)
+        tagged = fit_tools(template, trace.messages, trace.tools, as_text=as_text, teach=teach)
+        try:
+            return _first_whole(render, fitted, tagged, trace), fitted
+        except _ToolsLeftOut:
+            _note("listing the tools in the system message")
+            return write(as_text=as_text, teach=True)
 
     try:
         return write(as_text=False)
@@ -62,8 +70,11 @@ def _first_whole(
 ) -> str:
     """The prompt of the mildest rearrangement that loses nothing."""
     turns, traced = fitted.messages, tagged.messages
-    refusal, changes = None, []
+    refusal, missing, changes = None, None, []
     for change, rearrange in REARRANGEMENTS.items():
+        # A template reads its switches from the system message, so the tools are moved first.
+        if rearrange is fold_systems and missing == THE_TOOLS and fitted.tools:
+            raise _ToolsLeftOut
         earlier, turns, traced = turns, list(rearrange(turns)), list(rearrange(traced))
         if turns != earlier:
             changes.append(change)

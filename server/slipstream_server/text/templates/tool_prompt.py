@@ -68,10 +68,12 @@ def fit_tools(
     tools: Sequence[Tool],
     *,
     as_text: bool = False,
+    teach: bool = False,
 ) -> ToolPrompt:
     """The messages must have been through `normalize`.
 
     `as_text` writes calls and results into the turns' texts, even if the template could show them.
+    `teach` does the same for the tools, in the system message.
     """
     fitted, described = list(messages), [tool.for_template() for tool in tools]
     if not uses_tools(messages, tools):
@@ -86,7 +88,7 @@ def fit_tools(
         fitted = list(_one_call_per_turn(fitted))
     if support.shows_history and support.call_format.opener == CALLS:
         fitted = list(map(_with_short_ids, fitted))
-    if tools and not support.lists_tools:
+    if tools and (teach or not support.lists_tools):
         system = fitted.pop(0)["content"] if fitted[0]["role"] == "system" else ""
         functions = [tool["function"] for tool in described]
         fitted, described = [_teaching(system, functions, support), *fitted], []
@@ -108,9 +110,12 @@ def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
     source = template.tool_source if with_tools else template.source
     if (call_format := call_format_of(source or "", template.tool_call_parser)) is None:
         return _Support()
-    tools = [Tool(PROBED_TOOL).for_template()] if with_tools else []
-    lists_tools = not with_tools or PROBED_TOOL in template.probe(PROBED_HISTORY[:1], tools)
     question, answer, result = PROBED_HISTORY
+    offered = [Tool(PROBED_TOOL).for_template()]
+    knows_tools = source == template.tool_source and PROBED_TOOL in template.probe(
+        [question], offered
+    )
+    tools, lists_tools = offered if with_tools else [], knows_tools or not with_tools
 
     def history(calls: list[Any], text: str = "") -> str:
         turn = {**answer, "content": text, "tool_calls": calls}
@@ -119,7 +124,6 @@ def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
     one = history([_CALL])
     up_to_call, _, rest = one.partition(PROBED_CALL)
     shows_history = PROBED_RESULT in rest and _PROBED_VALUE in history([_OTHER_CALL])
-    is_own = call_format is not ToolCallFormat.HERMES
     # Llama's and Mistral's own templates show everything, so one that does not only mentions them.
     is_certain = template.tool_call_parser or ToolCallFormat.HERMES in call_format.accepted
     if not (is_certain or (lists_tools and shows_history)):
@@ -132,9 +136,9 @@ def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
         lists_tools=lists_tools,
         lists_system_tools=PROBED_TOOL in template.probe([system, question], []),
         shows_history=shows_history,
-        # Granite's has a role for results, though it shows no calls. A template that knows no
-        # tools may print any role, and the Hermes format has a wrapper of its own.
-        shows_results=is_own and lists_tools and with_tools and PROBED_RESULT in one,
+        # Granite's and SmolLM3's have a place for results, though they show no calls. A template
+        # that knows no tools may print any role, which its model has never seen.
+        shows_results=knows_tools and PROBED_RESULT in one,
         shows_parallel_calls=PROBED_CALL in both and _PROBED_VALUE in both,
         call_text_before=None if _PROBED_TEXT in history([_CALL], _PROBED_TEXT) else opener,
     )

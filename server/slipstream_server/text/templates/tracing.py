@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from slipstream_server.text.templates.chat_template import MessageDict
 from slipstream_server.text.tools.types import Tool
 
+THE_TOOLS = "the tools"
 _PREFIX = "9471530862"  # Digits pass through every filter unchanged.
 _TAG = re.compile(rf"{_PREFIX}\d{{9}}")
 
@@ -18,7 +19,7 @@ class Trace:
     def __init__(self, messages: Sequence[MessageDict], tools: Sequence[Tool]) -> None:
         self._parts: dict[str, str] = {}  # What each tag stands for.
         self.messages = [self._tagged(each, number) for number, each in enumerate(messages, 1)]
-        self.tools = [Tool(tool.name + self._tag("the tools")) for tool in tools[:1]]
+        self.tools = [Tool(tool.name + self._tag(THE_TOOLS)) for tool in tools[:1]]
 
     def missing_from(self, prompt: str) -> str | None:
         """Names the first part that is not in a prompt that was made from the tagged copy."""

@@ -83,6 +83,25 @@ def test_a_template_that_ignores_tools_still_shows_them_and_their_history(prompt
     )
 
 
+@pytest.mark.parametrize("tools", [TOOLS, ()], ids=["offered", "withdrawn"])
+@pytest.mark.parametrize(
+    ("family", "call_format", "role"),
+    [("SMOLLM3", ToolCallFormat.HERMES, "user"), ("GRANITE", ToolCallFormat.GRANITE, "tool")],
+)
+def test_a_template_that_shows_no_calls_still_places_the_results(
+    prompt, family, call_format, role, tools
+):
+    text = prompt(getattr(tool_templates, family), HISTORY, tools, call_format)
+    assert '{"name": "f", "arguments": {"a": 1}}' in text
+    assert text.endswith(f"[{role}]of g[{role}]of f[assistant]")
+
+
+def test_a_system_message_that_hides_the_tools_stays_one_and_gets_them(prompt):
+    text = prompt(tool_templates.SMOLLM3, [{"role": "system", "content": "/bare"}, HI])
+    assert text.startswith("[system]/bare\n\nYou can call") and F_JSON in text
+    assert text.endswith("</tool_call>[user]hi[assistant]")
+
+
 def test_a_format_that_we_cannot_read_is_not_taught(prompt):
     text = prompt(tool_templates.HERMES + "{# <function= #}", [HI])
     assert "<tools>" not in text and F_JSON in text

@@ -17,7 +17,7 @@ from slipstream_server.text.tools.output_spec import CALLS, ToolCallFormat
 from slipstream_server.text.tools.types import Tool
 
 _TOOLS = "You can call these tools, each given with the JSON schema of its arguments:"
-_HOW_TO_CALL = "To call one, write this and then wait for the result:\n"
+_HOW_TO_CALL = "To call one, write this{} and then wait for the result:\n"
 _EXAMPLE = {"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
 
 # A trial chat with a call and its result, whose texts can be found again in the rendered prompt.
@@ -100,7 +100,10 @@ def _teaching(system: str, functions: Sequence[MessageDict], support: _Support) 
     listing, beside = "\n".join([_TOOLS, *map(_json, functions)]), {}
     if support.lists_system_tools:
         listing, beside = "You can call tools.", {"tools": _json(functions)}
-    parts = [system, listing, _HOW_TO_CALL + spell_calls(support.call_format, [_EXAMPLE])]
+    # Without its template's own wording, SmolLM3 leaves the tags out unless they are named.
+    tags = support.call_format.opener + support.call_format.closer
+    how = _HOW_TO_CALL.format(f", with its {tags} tags," if tags and support.lists_tools else "")
+    parts = [system, listing, how + spell_calls(support.call_format, [_EXAMPLE])]
     return {"role": "system", "content": "\n\n".join(filter(None, parts)), **beside}
 
 

@@ -99,6 +99,7 @@ def test_a_template_that_shows_no_calls_still_places_the_results(
 def test_a_system_message_that_hides_the_tools_stays_one_and_gets_them(prompt):
     text = prompt(tool_templates.SMOLLM3, [{"role": "system", "content": "/bare"}, HI])
     assert text.startswith("[system]/bare\n\nYou can call") and F_JSON in text
+    assert "with its <tool_call></tool_call> tags" in text
     assert text.endswith("</tool_call>[user]hi[assistant]")
 
 

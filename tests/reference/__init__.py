@@ -5,6 +5,15 @@ from pathlib import Path
 FAMILIES = Path(__file__).with_name("families")
 QUANTIZED = Path(__file__).with_name("quantized")
 IDS = [(37 * index**2 + 5 * index + 11) % 101 for index in range(72)]
+_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "A city's weather now.",
+        "parameters": _CITY,
+    },
+}
 
 
 def from_transformers():
@@ -20,3 +29,12 @@ def digest(name, weights):
     rows = [(row + 0).tobytes() for row in weights.astype("<f4")]  # Adding turns -0 into 0.
     rows = sorted(rows) if name.endswith(("query", "key")) else rows
     return f"{zlib.crc32(b''.join(rows)):08x}"
+
+
+def stored_chats(name):
+    return json.loads((Path(__file__).with_name("chats") / f"{name}.json").read_text())
+
+
+def with_fixed_date(template):
+    """A template that prints today's date would give other prompts and answers each day."""
+    return "{% macro strftime_now(pattern) %}1 July 2025{% endmacro %}" + template

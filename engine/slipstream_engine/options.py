@@ -92,7 +92,7 @@ class PlanOptions:
     dtype: Dtype = "auto"
     """The type of the weights and the KV cache, where auto means bfloat16."""
     quantization: Quantization = "none"
-    """How to quantize the weights as they load, unless they are quantized already."""
+    """How to quantize the weights as they load. A quantized checkpoint keeps those that it can."""
     kv_cache_dtype: KvCacheDtype = "auto"
     """The type of the KV cache, where auto means --dtype."""
     load_format: Literal["auto", "dummy"] = "auto"

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from slipstream_engine.checkpoints.quantized.gathering import gathered
+from slipstream_engine.checkpoints.quantized.gathering import gathered, refuse_packed
 from slipstream_engine.checkpoints.quantized.storage import Storage
 from slipstream_engine.checkpoints.tensors import (
     Checksums,
@@ -80,6 +80,8 @@ def read_huggingface(
     if storage:
         firsts = {name: next(itertools.chain(*each.values())) for name, each in held.items()}
         stored = gathered(stored, uses, firsts, storage)
+    else:
+        refuse_packed(stored)
     tensors = read_tensors(str(folder), stored, uses)
     return without_tied_head(config, str(folder), tensors) if "head" in names else tensors
 

@@ -142,7 +142,9 @@ def test_another_config_need_not_say_how_the_weights_are_stored(tmp_path):
     found = digests_of(QUANTIZED / "awq", {"hf_config_path": str(other)})
     assert found == expected("awq")["digests"]
     (changed("awq", tmp_path / "cut") / "config.json").write_text("{")
-    refused(tmp_path / "cut", "have no tensor", {"hf_config_path": str(other)})
+    refused(
+        tmp_path / "cut", "qweight, but * no quantization_config", {"hf_config_path": str(other)}
+    )
     assert tensors_of(tmp_path / "cut", {"hf_config_path": str(QUANTIZED / "awq")})
 
 
@@ -199,6 +201,7 @@ def one_group(**weights):
     [
         ("awq", {"quant_method": "bitsandbytes"}, "is bitsandbytes"),
         ("awq", {"quant_method": "mxfp4"}, "is mxfp4"),
+        ("awq", {"quant_method": None}, "is missing"),
         ("awq", {"version": "GEMV"}, "version gemv"),
         ("awq", {"zero_point": False}, "zero_point false"),
         ("awq", {"group_size": "big"}, "group_size"),
@@ -211,6 +214,7 @@ def one_group(**weights):
         ("fp8-phi3", {"scale_fmt": "ue8m0"}, "scale_fmt ue8m0"),
         ("compressed-phi3", one_group() | {"format": "nvfp4-pack-quantized"}, "format nvfp4"),
         ("compressed-phi3", one_group(num_bits=4, type="float"), "FP4 weights"),
+        ("compressed-phi3", one_group(num_bits=4, type="nf4"), "value 'nf4'"),
         ("compressed-phi3", one_group(strategy="tensor_group"), "strategy tensor_group"),
         ("compressed-phi3", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ("compressed-phi3", {"transform_config": {"config_groups": {}}}, "transform_config"),
@@ -230,6 +234,7 @@ def test_a_scheme_that_we_lack_is_named_from_the_config_alone(tmp_path, name, se
         (None, {"modules_to_not_convert": ["k_proj", "up"]}, "up_proj.qweight, but .* unquantized"),
         (lambda x: x.pop(f"{UP}.scales"), {}, f"have no {UP}.scales"),
         (lambda x: x.update({f"{UP}.lora": x[f"{UP}.scales"]}), {}, "lora, for which the config"),
+        (lambda x: x.update({f"{UP}.weight": x[f"{UP}.scales"]}), {}, "weight is stored too"),
     ],
 )
 def test_headers_that_contradict_the_config_stop_the_first_read(tmp_path, edit, settings, message):
@@ -247,6 +252,7 @@ def test_headers_that_contradict_the_config_stop_the_first_read(tmp_path, edit, 
             {},
             "has zero points, but the config calls it symmetric",
         ),
+        ("gptq", lambda x: x[f"{UP}.qzeros"].fill(0x66666666), {"sym": True}, "confuses gptq"),
         ("gptq-v2-act-order", None, {"desc_act": False}, "g_idx reorders the inputs"),
         ("gptq-v2-act-order", lambda x: x[DOWN_ORDER].put(0, 9), {}, "g_idx names a group"),
         ("gptq", lambda x: x.update({f"{UP}.bias": np.ones(256, "f2")}), {}, "it has a bias"),

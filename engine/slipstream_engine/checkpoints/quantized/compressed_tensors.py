@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -26,7 +26,7 @@ _CLASSES = {"linear": "Linear", "head": "Linear", "embedding": "Embedding"}
 
 class _Weights(msgspec.Struct):
     num_bits: int = 8
-    type: str = "int"
+    type: Literal["int", "float"] = "int"
     symmetric: bool = True
     strategy: str | None = None
     group_size: int | None = None

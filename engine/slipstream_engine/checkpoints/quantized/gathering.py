@@ -39,10 +39,22 @@ def gathered(
         elif not (is_float and role_of(plain) in storage.either_form):
             arrays = _take(name, scheme, use.shape, rest, uses)
             first = next(iter(arrays.values()))
+            if name in rest:
+                raise SetupError(f"{first.file} holds {first.name}, and {name} is stored too")
             read = functools.partial(_read, name, scheme, use.shape, arrays)
             modules[first.name] = StoredArray(name, first.file, use.shape, "float32", read)
     left = rest | modules
     return [left[array.name] for array in stored if array.name in left]
+
+
+def refuse_packed(stored: Sequence[StoredArray]) -> None:
+    """For a config with no quantization_config, whose matrices would only seem to be missing."""
+    for array in stored:
+        if array.name.endswith((".qweight", ".weight_packed")):
+            raise SetupError(
+                f"{array.file} holds {array.name}, but config.json has no quantization_config; "
+                "add the settings that quantized it, with their quant_method"
+            )
 
 
 def _name_of(weight: str, leaf: str) -> str:

@@ -65,6 +65,13 @@ def unpack(scheme: Scheme, shape: Shape, arrays: Mapping[str, NDArray[Any]]) -> 
     zeros = np.zeros(grid, np.int8) if zeros is None else zeros
     if scheme.recipe(inputs) == "int8" and zeros.any():
         raise ValueError("it has zero points, but the config calls it symmetric")
+    # Some asymmetric checkpoints are called symmetric, and they work. Zero points that are all one
+    # level off would shift every weight.
+    if scheme.symmetric and zeros.min() == zeros.max() != 0:
+        raise ValueError(
+            "its zero points are all off the middle level, as when the config's "
+            "checkpoint_format confuses gptq with gptq_v2"
+        )
     if scheme.bits == 4 and any(x.min() < -8 or x.max() > 7 for x in (values, zeros)):
         raise ValueError("it has values that do not fit in 4 bits")
     in_order = np.arange(inputs) // (scheme.group or inputs)

@@ -87,7 +87,7 @@ def _read_storage(path: Path, model: Path, texts: tuple[str, ...]) -> Storage | 
     if not given:
         return None
     name = given.get("quant_method") if isinstance(given, dict) else None
-    if not (read_method := _METHODS.get(name := str(name).lower())):
+    if not (read_method := _METHODS.get(name := str(name or "missing").lower())):
         raise SetupError(
             f"{path}: the quant_method of {key} is {name}, and only {', '.join(_METHODS)} are "
             "supported; give the original model, with --quantization"

@@ -41,7 +41,7 @@ class Setup:
 
 
 def without_refused_options(setup: Setup) -> Setup:
-    """Tries each compiler option on an empty program, because libtpu versions differ in them."""
+    """Tries each compiler option on an empty program, because compilers' versions differ."""
     model, kept, refusals = setup.model, {}, []
     for name, value in model.compiler_options.items():
         trial = dataclasses.replace(model, compiler_options={name: value})

@@ -83,7 +83,7 @@ def _machine_of(platform: str, found: Sequence[Any], hosts: HostOptions) -> Targ
 def _checked(setup: Setup) -> Setup:
     """Returns the first setup that passes the attention self-check. A CPU relies on the tests."""
     if setup.model.platform == "cpu":
-        return setup
+        return fallbacks.without_refused_options(setup)
     with compile_cache.compile_lock(repr((setup.model.config, setup.options))):
         enter_stage("trying the compiler's options")
         setup = fallbacks.without_refused_options(setup)

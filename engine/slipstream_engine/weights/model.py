@@ -12,6 +12,7 @@ import numpy as np
 from jax.dtypes import itemsize_bits
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from slipstream_engine.kernels.cpu.ops import CpuKernels
 from slipstream_engine.kernels.interface import Kernels, Matrix, Pages
 from slipstream_engine.kernels.select import select_kernels
 from slipstream_engine.models.config import ModelConfig
@@ -30,6 +31,9 @@ TPU_COMPILER_OPTIONS: dict[str, Any] = {
     # otherwise makes twenty times as much, in several times as long.
     "xla_tpu_enable_deduplicated_calls": "ENABLED",
 }
+# XLA on a CPU hands large sums to a library that adds in another order. In the norms that the C++
+# kernels leave to XLA, a row's result would then depend on the size of its batch.
+_CPU_NORM_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,16 +102,24 @@ def make_model(
     config: ModelConfig, mesh: Mesh | AbstractMesh, platform: str, options: EngineOptions
 ) -> Model:
     dtype = np.dtype(jnp.float32 if options.dtype == "float32" else jnp.bfloat16)
+    kernels = select_kernels(platform, dtype, options)
     return Model(
         config=config,
         mesh=mesh,
         platform=platform,
-        kernels=select_kernels(platform, dtype, options),
+        kernels=kernels,
         dtype=dtype,
         quantization=options.quantization,
         kv_cache_dtype=options.kv_cache_dtype,
-        compiler_options=TPU_COMPILER_OPTIONS if platform == "tpu" else {},
+        compiler_options=_compiler_options(config, platform, kernels),
     )
+
+
+def _compiler_options(config: ModelConfig, platform: str, kernels: Kernels) -> Mapping[str, Any]:
+    if platform == "tpu":
+        return TPU_COMPILER_OPTIONS
+    has_norms_in_xla = not {"query_norm", "mlp_out_norm"}.isdisjoint(config.tensor_names)
+    return _CPU_NORM_OPTIONS if isinstance(kernels, CpuKernels) and has_norms_in_xla else {}
 
 
 def abstract_model(

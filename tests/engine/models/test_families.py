@@ -4,12 +4,14 @@ import json
 import logging
 import math
 
+import numpy as np
 import pytest
 
 from slipstream_engine.models import families
 from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import presets
-from tests.reference import FAMILIES
+from tests.reference import FAMILIES, IDS
+from tests.support import scoring
 from tests.support.folders import copy_of, refused
 from tests.support.scoring import assert_as_transformers, score
 
@@ -36,6 +38,16 @@ def test_every_family_has_a_model_from_transformers():
 @pytest.mark.parametrize("name", NAMES)
 def test_float32_matches_transformers_beyond_every_window_and_threshold(name, layout):
     assert_as_transformers(score(FAMILIES / name, **layout), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3-moe", "gemma2"])
+def test_norms_outside_the_kernels_give_the_same_bits_in_any_bucket(name, tmp_path, monkeypatch):
+    folder, found = copy_of(name, tmp_path, hidden_size=512, head_dim=64), []
+    for step in (2, 32):
+        monkeypatch.setattr(scoring, "STEP", step)
+        found.append(score(folder, ids=IDS[:32], load_format="dummy"))
+    np.testing.assert_array_equal(*found)
 
 
 def test_plain_gelu_in_a_gemma_1_config_means_the_tanh_form(tmp_path, caplog):

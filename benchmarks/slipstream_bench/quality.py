@@ -10,9 +10,7 @@ build b9222, with f32.gguf from `convert_hf_to_gguf.py --outtype f32`:
     llama-perplexity -m f32.gguf -f TEXT -c 1024 --kl-divergence-base base.kl
     llama-perplexity -m q4.gguf -f TEXT -c 1024 --kl-divergence-base base.kl --kl-divergence
 
-The longer text is the first 70,000 bytes of testdata/Isaac.Newton-Opticks.txt in Go's source.
-llama.cpp's standard error on the rise in perplexity was 1.8 points on the short text, and 0.7 on
-the longer one.
+llama.cpp's standard error on the rise in perplexity was 1.8 points.
 """
 
 import itertools

@@ -153,6 +153,7 @@ def test_a_refused_vm_is_explained_and_not_said_to_be_billed(cloud, error, advic
     assert cloud.verbs == ["describe", "create", "describe"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["create", "scp", "install.sh", "restart", " key", "example"])
 def test_a_failed_up_says_that_the_vm_is_billed(cloud, step):
     cloud.set(errors={step: "broken"}, left_by_failure=READY)

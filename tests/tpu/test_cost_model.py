@@ -54,6 +54,7 @@ def arguments_of_a_chip(found):
     return list(sharded.regions[0].blocks[0].arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "hardware", "options"), CASES, ids=str)
 def test_it_prices_what_the_programs_hold(tmp_path, monkeypatch, preset, hardware, options):
     config = json.loads(presets()[preset].read_text()) | {"num_hidden_layers": 3}

@@ -85,6 +85,7 @@ def test_a_kernel_that_gives_finite_wrong_numbers_gives_way(start, monkeypatch, 
         start(tpu_kernels="pallas")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_mosaic_refuses_gives_way(start, monkeypatch, caplog):
     def refused(*_):
         raise MosaicError("INTERNAL: Mosaic failed to compile TPU kernel: Unsupported cast\nat ...")
@@ -226,6 +227,7 @@ def test_a_copy_of_the_cache_is_found_at_start_up(start, monkeypatch, caplog):
     assert ["the cache is copied" in x for x in caplog.messages] == [True]
 
 
+@pytest.mark.slow
 def test_warming_up_runs_every_program(tiny_executor, monkeypatch):
     executor, ran = tiny_executor(), set()
 

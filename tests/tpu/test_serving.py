@@ -106,6 +106,7 @@ def test_experts_on_two_chips_match_transformers(tpu_kernels):
     assert_as_transformers(np.concatenate(list(logprobs_of(served, IDS))), "granitemoe")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [SMALL, INT8], ids=["plain", "int8"])
 @pytest.mark.parametrize("kind", ["pallas", "reference"])
 def test_every_dot_in_float32_asks_for_the_highest_precision(

@@ -278,6 +278,7 @@ def test_a_sweep_gives_its_verdict_a_plot_and_a_spreadsheet(tmp_path):
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 1 + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_keeps_what_it_measured(tmp_path, number):
     count, stuck = itertools.count(), threading.Event()

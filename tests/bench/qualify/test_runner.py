@@ -30,6 +30,7 @@ def qualify(monkeypatch, stages, file, *flags, fails):
     return call("qualify", "--device", "cpu", "--output", file, *flags, fails=fails)
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_crash_with_the_chip_free(chip, tmp_path, monkeypatch):
     saved, file = [], tmp_path / "a.json"
 
@@ -60,6 +61,7 @@ def test_a_stage_fails_at_its_own_limit_and_is_cut_at_the_budget():
     assert "not begun" in run.results[0].cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "essential"), [(0, False), (0, True), (61, False)])
 def test_what_is_cut_fails_the_run_only_if_too_little_is_left(
     tmp_path, monkeypatch, first, essential

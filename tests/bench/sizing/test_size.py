@@ -99,6 +99,7 @@ def test_the_models_own_sampling_is_the_default(tmp_path):
     assert "Sampling  greedy\n" in offers(*small, "--temperature", 0)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

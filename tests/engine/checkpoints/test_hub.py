@@ -23,7 +23,8 @@ except SetupError as error:
 """
 
 
-@pytest.mark.parametrize("lags", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lags", [False, True])
 def test_a_gated_model_by_revision_with_only_the_files_needed_and_offline(tmp_path, lags):
     main, old = copy_of("llama2", tmp_path / "main"), copy_of("mistral", tmp_path / "old")
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "tokenizer.model"):

@@ -69,6 +69,7 @@ def fit(tokens, probabilities):
 LOGITS = np.round(np.random.default_rng(0).normal(0, 2, VOCAB) * 2) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -27,6 +27,7 @@ VALUES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ROUTES)
 def test_no_value_in_any_field_gets_a_5xx(start, path):
     server, (kind, usual) = start(), ROUTES[path]

@@ -82,6 +82,7 @@ def test_every_remedy_for_a_model_that_does_not_fit_works(words):
         assert plan(f"{words} {remedy}")["per_chip"]["cache_bytes"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -81,6 +81,7 @@ server.serve("llama-3-8b", options.ServerOptions(port=0, grpc_port=0), lambda _:
 """
 
 
+@pytest.mark.slow
 def test_the_log_the_metrics_and_the_description_cover_every_replica_as_it_is_now(tmp_path):
     cause = "it fails at /home/ann/x.py:3 (see '/home/ann lee/y' and gs://ann/z)."
     fell = {"kernels": "xla", "fallbacks": {"kernels": cause}, "program_faults": ["a copy"]}

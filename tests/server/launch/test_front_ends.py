@@ -78,6 +78,7 @@ def test_each_answer_reaches_its_own_client_and_any_scrape_counts_them_all(serve
     assert min(server.by_replica("generated_tokens_total", 2)) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", ["1", "2"])
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
 def test_a_second_server_cannot_join_the_shared_ports(server, flag, count):
@@ -126,6 +127,7 @@ def test_a_frozen_front_end_holds_up_neither_the_steps_nor_the_shutdown():
         assert "did not finish its shutdown" in server.log() and not idle.is_running()
 
 
+@pytest.mark.slow
 def test_one_signal_drains_every_front_end_even_if_it_reaches_them_all():
     with serving() as server:
         streams = [stream(server, 150) for _ in range(20)]

@@ -230,6 +230,7 @@ print(backends_are_initialized())
 """
 
 
+@pytest.mark.slow
 def test_the_supervisor_initialises_no_back_end(tpu_host, tiny_folder, monkeypatch):
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")  # In case it does.
     command = [sys.executable, "-c", SUPERVISOR, tpu_host(8), tiny_folder]

@@ -204,14 +204,13 @@ def test_only_a_host_with_the_secret_is_heard(tiny_folder, port):
             assert first.wait(300) == 1 and "differ in --quantization" in first.log()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (["--node-rank", 2], "must be below --nnodes 2"),
         (["--nnodes", 3], "cannot be split over the 3 devices of 3 hosts"),
-        pytest.param(
-            ["--master-addr", "0.0.0.0"], "the same SLIPSTREAM_SLICE_SECRET", marks=pytest.mark.slow
-        ),
+        (["--master-addr", "0.0.0.0"], "the same SLIPSTREAM_SLICE_SECRET"),
         ([], "cannot listen on --master-addr 127.0.0.1"),
     ],
 )

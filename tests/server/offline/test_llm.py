@@ -268,6 +268,7 @@ def test_a_batch_outlives_its_replica_and_an_error_carries_what_had_finished(tin
     assert replicas() <= before
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_no_close(tiny_folder, tmp_path):
     (script := tmp_path / "script.py").write_text(f"""
 import os, sys, slipstream_server

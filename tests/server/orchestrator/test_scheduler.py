@@ -12,9 +12,10 @@ from tests.support.random_load import LongRopeExecutor, expected_tokens, simulat
 @pytest.mark.parametrize(
     ("long_rope", "seeds"),
     [
-        pytest.param(False, range(100), id="plain"),
-        pytest.param(True, range(100), id="LongRoPE"),
-        pytest.param(False, range(100, 400), id="more seeds", marks=pytest.mark.slow),
+        pytest.param(False, range(40), id="plain"),
+        pytest.param(True, range(40), id="LongRoPE"),
+        pytest.param(False, range(40, 400), id="more seeds", marks=pytest.mark.slow),
+        pytest.param(True, range(40, 100), id="more seeds of LongRoPE", marks=pytest.mark.slow),
     ],
 )
 def test_random_arrivals_aborts_and_page_pressure(long_rope, seeds):

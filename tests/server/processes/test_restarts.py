@@ -45,9 +45,10 @@ def answers(server):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("harm", "logged"),
-    [("kill", "was killed"), pytest.param("suspend", "no sign of", marks=pytest.mark.slow)],
+    [("kill", "was killed"), ("suspend", "no sign of")],
 )
 def test_what_a_lost_replica_had_not_sent_moves_and_the_rest_gets_an_error(
     harm, logged, tmp_path, monkeypatch
@@ -110,6 +111,7 @@ def test_a_broken_step_fails_its_waiters_and_readiness_until_the_restart(
         assert answers(server) and server.fetch("/readyz")[0] == 200
 
 
+@pytest.mark.slow
 def test_a_request_that_brings_replicas_down_is_moved_only_once():
     with serving(3) as server:
         status, reply = server.post("/v1/completions", prompt=[faulty.CRASHES])
@@ -154,9 +156,8 @@ def test_a_restart_that_hangs_counts_as_a_failure(tmp_path, monkeypatch):
         assert "did not come back" in wait_until(lambda: watch.poll() or watch.failure)
 
 
-@pytest.mark.parametrize(
-    ("harm", "count"), [("kill", 1), pytest.param("suspend", 2, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("harm", "count"), [("kill", 1), ("suspend", 2)])
 def test_a_lost_front_end_is_replaced_and_its_requests_are_freed(harm, count):
     with serving(1, "--api-server-count", count, "--slots", 32, "--context", 10**5) as server:
         asked = {"prompt": [1], "max_tokens": 90_000, "stream": True}

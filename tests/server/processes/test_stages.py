@@ -59,6 +59,7 @@ def outlive_the_hung(supervisor, hung, alive):
 HANG = functools.partial(starts.fail, starts.CHECKING, "hang")
 
 
+@pytest.mark.slow
 def test_a_hang_ends_with_its_stage_and_slow_work_goes_on(supervised):
     slow = (starts.count_items, starts.download, starts.wait_for_another)
     supervisor, (hung, *alive) = supervised(HANG, *slow)

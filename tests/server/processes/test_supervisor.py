@@ -74,6 +74,7 @@ def test_the_compile_cache_can_be_turned_off(tiny_folder, tmp_path):
     assert not list(tmp_path.glob("slipstream/*/xla/*"))
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_killed_supervisor_even_if_it_is_stuck():
     with mock_server(3) as server:
         workers = psutil.Process(server.process.pid).children()

@@ -52,6 +52,7 @@ def test_later_turns_of_a_chat_find_their_prefix(start, system):
     assert all(server.by_replica("generated_tokens_total", 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clients", [8, 32])
 def test_one_system_prompt_for_all_still_spreads_evenly(start, clients):
     server = start(shape=SHAPE, replicas=8, step_seconds=0.004)
@@ -62,6 +63,7 @@ def test_one_system_prompt_for_all_still_spreads_evenly(start, clients):
     assert shares == pytest.approx([1 / 8] * 8, rel=0.25) and cached.count(0) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("clients", "pause"), [(24, 100), (200, 20), (256, 0), (460, 0)])
 def test_chats_of_short_turns_stay_put_at_a_tpus_page_size_and_any_load(clients, pause):
     """In steps of virtual time, with clients that allow far longer answers than they get."""

@@ -22,6 +22,7 @@ def model(tiny_folder, tiny_executor):
         yield client
 
 
+@pytest.mark.slow
 def test_the_labels_of_like_prompts_are_independent_draws_under_one_seed(model):
     pairs = [[*prompt, label] for prompt in LIKE_PROMPTS for label in LABELS]
     score = {"echo": True, "logprobs": 0, "max_tokens": 0}

@@ -39,6 +39,7 @@ def model(tiny_folder, tiny_executor):
         yield client
 
 
+@pytest.mark.slow
 def test_sampled_answers_validate_whenever_they_finish(model):
     closers = dict.fromkeys(map(str, b'"]}'), 2)  # So that it gets to the end of most.
     finished = []

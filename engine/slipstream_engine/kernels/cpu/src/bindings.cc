@@ -90,7 +90,8 @@ ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, ffi::
                      F32 gain, F32 bias, S32 live_rows, ffi::RemainingArgs residual,
                      ffi::Result<F32> out, int32_t gate, float epsilon, bool normed, bool rotated,
                      bool biased, bool zero_padding) {
-  Operands of{x, weights, scales, zeros, gain, out, !residual.empty(), gate, epsilon, normed, rotated};
+  Operands of{x, weights, scales, zeros, gain, out, !residual.empty(),
+              gate, epsilon, normed, rotated};
   return of.Dispatch([&](auto dot, LinearArgs& args) {
     args.rows = LiveRows(live_rows, x);
     args.bias = biased ? bias.typed_data() : nullptr;
@@ -112,7 +113,8 @@ ffi::Error RunGroupedLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales
                         choices.dimensions()[1],
                         weights.dimensions()[0],
                         x.dimensions().size() == 2};
-  Operands of{x, weights, scales, zeros, gain, out, !residual.empty(), gate, epsilon, normed, rotated};
+  Operands of{x, weights, scales, zeros, gain, out, !residual.empty(),
+              gate, epsilon, normed, rotated};
   return of.Dispatch(
       [&](auto dot, LinearArgs& args) { RunGrouped<decltype(dot)>(args, routing, Pool()); });
 }

@@ -56,10 +56,13 @@ class Linear {
     if (begin == end) return;
     const int64_t count = CeilDiv((end - begin) * rows_.row_bytes(), kPanelBytes);
     const int64_t size = RoundUp(CeilDiv(end - begin, count), Dot::kTileRows);
-    for (; begin < end; begin += size) panels.push_back({expert, begin, std::min(end, begin + size)});
+    for (; begin < end; begin += size) {
+      panels.push_back({expert, begin, std::min(end, begin + size)});
+    }
   }
 
-  void Multiply(ThreadPool& pool, const std::vector<Panel>& panels, const Schedule& upcoming) const {
+  void Multiply(ThreadPool& pool, const std::vector<Panel>& panels,
+                const Schedule& upcoming) const {
     const int64_t tasks = own_.tasks, count = panels.size() * tasks;
     const int64_t expert_bytes = a_.blocks * passes_ * Rows::kPassBytes;
     const auto fetch_of = [&](int64_t task) {
@@ -127,10 +130,10 @@ class Linear {
         const Stored* weights = WeightsOf(blocks[i]);
         float* out = totals + i * kBlockChannels;
         WithConstant<Dot::kTileRows>(height, [&](auto rows) {
+          const int fetching = std::min<int64_t>(tiles, kMostFetchingTiles);
           if constexpr (Dot::kTileBlocks == 2) {
             // A block without a partner is multiplied twice.
             const int64_t apart = WeightsOf(blocks[std::min(i + 1, used - 1)]) - weights;
-            const int fetching = std::min<int64_t>(tiles, kMostFetchingTiles);
             const int period = i == 0 && left <= fetching ? fetching : 0;
             rows_.template MultiplyPair<rows>(row, weights, apart, next, period, out);
           } else {
@@ -138,7 +141,8 @@ class Linear {
                                      ? reinterpret_cast<const char*>(weights) + kPrefetchBytes
                                      : next.next + i * next.twin + (tiles - left) * passes_ * pace;
             const WeightGroups groups = a_.groups.OfBlock(blocks[i]);
-            rows_.template Multiply<rows>(row, weights, groups, wanted, pace, out);
+            const int period = i < 2 && left <= fetching ? fetching : 0;
+            rows_.template Multiply<rows>(row, weights, groups, wanted, pace, next, period, out);
           }
         });
       }

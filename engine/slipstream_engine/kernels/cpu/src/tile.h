@@ -44,6 +44,9 @@ class PreparedRows {
   static constexpr int kPassInputs = Dot::kDepth * Dot::kSteps;
   static constexpr int kPassStored = kBlockChannels * kPassInputs / (Dot::kNibbles ? 2 : 1);
   static constexpr int kPassBytes = kPassStored * sizeof(Stored);
+  // Where a group's weights are as many bytes as a round of a Fetch, each group fetches one.
+  static constexpr bool kFetchesRounds =
+      Dot::kGroup / kPassInputs * kPassBytes == kStreams * kLineBytes;
 
   explicit PreparedRows(const Input& in)
       : width_(in.padded_inputs / kInputsPerActivation),
@@ -66,7 +69,8 @@ class PreparedRows {
     for (int64_t g = 0; g < groups_; ++g) {
       const int64_t count = std::min<int64_t>(Dot::kGroup, in.padded_inputs - g * Dot::kGroup);
       const float* first = values + g * Dot::kGroup;
-      const Group group = group_[row * groups_ + g] = StoreGroup<Dot>(first, count, GroupAt(row, g));
+      const Group group = StoreGroup<Dot>(first, count, GroupAt(row, g));
+      group_[row * groups_ + g] = group;
       if constexpr (Dot::kNibbles) {
         float sum;
         if constexpr (Dot::kOffset != 0) {
@@ -88,10 +92,14 @@ class PreparedRows {
   }
 
   // Writes out[kRows, kTotalsWidth] for one block, whose groups only int4 has.
-  // The prefetches start at `wanted`, and move on by `pace` bytes with each pass.
+  // The prefetches start at `wanted`, and move on by `pace` bytes with each pass. If it fetches
+  // rounds, they are of `next`, as in MultiplyPair.
   template <int kRows>
   NOINLINE void Multiply(int64_t row, const Stored* weights, const WeightGroups of_block,
-                         const char* wanted, int64_t pace, float* out) const {
+                         const char* wanted, int64_t pace, Fetch& next, int period,
+                         float* out) const {
+    int64_t wait = period;
+    Fetch fetch = next;
     const int64_t width = width_;
     const Activation* x = GroupAt(row, 0);
     Floats totals[kRows][2] = {};
@@ -104,8 +112,12 @@ class PreparedRows {
         }
       }
       const Activation* end = x + std::min<int64_t>(kGroupWidth, width - g * kGroupWidth);
+      if (kFetchesRounds && --wait == 0) {
+        fetch.Round();
+        wait = period;
+      }
       while (x < end) {
-        UNROLL for (int ahead = 0; ahead < kPassBytes; ahead += kLineBytes) {
+        UNROLL for (int ahead = 0; !kFetchesRounds && ahead < kPassBytes; ahead += kLineBytes) {
           __builtin_prefetch(wanted + ahead);
         }
         wanted += pace * kPassesPerLine;
@@ -138,6 +150,7 @@ class PreparedRows {
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < 2; ++v) Store(out + r * kTotalsWidth + v * kLanes, totals[r][v]);
     }
+    next = fetch;
   }
 
   // The same for two blocks, which lie `apart`. A period of one fetches as many bytes as it

@@ -8,7 +8,7 @@
 namespace slipstream {
 
 // Writes the k best of logits[experts] to choices[k], from the best down, and their weights[k].
-// A NaN reaches the weights, and the choices are valid even then.
+// The choices are experts even if a logit is NaN.
 inline void TopKSoftmax(const float* logits, int experts, int k, bool renormalize,
                         int32_t* choices, float* weights) {
   for (int expert = 0; expert < experts; ++expert) {

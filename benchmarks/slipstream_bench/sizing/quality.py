@@ -3,7 +3,6 @@
 import dataclasses
 
 from slipstream_bench.targets.engines import EngineSpec
-from slipstream_engine.models.config import layer_of, role_of
 from slipstream_engine.models.recipes import recipe_for
 
 MODEL = "SmolLM2-360M"
@@ -31,7 +30,7 @@ def is_measured(engine: EngineSpec) -> bool:
     """Whether the weights have the recipes that were measured, and not a checkpoint's own."""
     plain = dataclasses.replace(engine.config, stored_recipes={})
     return not engine.checkpoint.storage() and all(
-        recipe == recipe_for(plain, role_of(key), layer_of(key), engine.options.quantization)
+        recipe == recipe_for(plain, key, engine.options.quantization)
         for key, recipe in engine.config.stored_recipes.items()
     )
 

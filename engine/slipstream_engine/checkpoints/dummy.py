@@ -28,7 +28,7 @@ def read_dummy(config: ModelConfig) -> Iterator[NamedArray]:
 
 
 def dummy_tensor(weights: NDArray[Any], recipe: Recipe) -> Tensor:
-    """Also has the recipes that otherwise only a checkpoint brings, from the top half of int8."""
+    """Like `quantize`, but it also makes the `int4-g*` recipes, from the high 4 bits of int8."""
     if recipe == "int4" or recipe not in INT4_GROUPS:
         return quantize(weights, recipe)
     _, values, scales, _ = quantize(weights, "int8")

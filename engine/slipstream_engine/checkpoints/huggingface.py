@@ -103,8 +103,10 @@ def _held(config: ModelConfig, names: Mapping[str, str]) -> _Held:
     for layer in range(config.layers):
         roles = {*config.roles(layer), "head"}
         for role, name in names.items():
+            if role not in roles:
+                continue
             stacks_experts = role in EXPERT_ROLES and "{expert}" not in name
-            for expert, plain in enumerate(config.plain_names(role, layer) * (role in roles)):
+            for expert, plain in enumerate(config.plain_names(role, layer)):
                 stored = name.format(layer=layer, expert=expert)
                 held[stored][expert if stacks_experts else None][plain] = None
     return held

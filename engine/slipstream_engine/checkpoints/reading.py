@@ -17,7 +17,7 @@ from slipstream_engine.checkpoints.quantized.levels import Levels
 from slipstream_engine.checkpoints.store import Store
 from slipstream_engine.checkpoints.tensors import Checksums, NamedArray
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import ModelConfig, layer_of, role_of
+from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import Dtype, EngineOptions
 from slipstream_engine.quantization import Tensor, quantize
@@ -34,7 +34,7 @@ def read_checkpoint(
         if storage := checkpoint.storage():
             log.info("%s", storage.describe(config, options.quantization))
     for name, tensor in _as_stored(checkpoint, config, dummy=dummy):
-        recipe = recipe_for(config, role_of(name), layer_of(name), options.quantization)
+        recipe = recipe_for(config, name, options.quantization)
         if isinstance(tensor, Levels):
             tensor = tensor.as_tensor(recipe)
         values = tensor.values

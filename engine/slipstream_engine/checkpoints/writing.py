@@ -25,7 +25,6 @@ from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.checkpoints.tensors import checksum, matrix_keys
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.models.config import layer_of, role_of
 from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.quantization import Tensor
@@ -47,10 +46,7 @@ def write_converted(
     jax.config.update("jax_platforms", "cpu")  # Orbax starts JAX, which must not claim a chip.
     config, options = checkpoint.model_config(), checkpoint.resolve(options)
     tensors = read_checkpoint(checkpoint, config, options)
-    recipes = {
-        key: recipe_for(config, role_of(key), layer_of(key), options.quantization)
-        for key in matrix_keys(config)
-    }
+    recipes = {key: recipe_for(config, key, options.quantization) for key in matrix_keys(config)}
     sizes: list[int] = []
     checksums: dict[str, int] = {}
     try:

@@ -85,6 +85,11 @@ class ModelConfig:
         """LongRoPE's threshold, which all layers that have one agree on."""
         return next(filter(None, (layer.rope.long_above for layer in self.attention)), None)
 
+    @property
+    def has_dense_mlp(self) -> bool:
+        """Whether any layer has one."""
+        return not self.experts or len(self.experts.layers) < self.layers
+
     def experts_of(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
 

@@ -78,9 +78,9 @@ def _smollm3(content: Json) -> ModelConfig:
         raise ValueError(f"no_rope_layers has {len(rotates)} entries for {len(layers)} layers")
     slides = (lambda layer: not rotates[layer]) if keys.use_sliding_window else None
     config = build_config(keys, _llama_names(keys), slides)
-    still = Rope(scaling="default", frequencies=(0.0,) * (config.head_size // 2))
+    no_rope = Rope(scaling="default", frequencies=(0.0,) * (config.head_size // 2))
     attention = (
-        each if rotated else dataclasses.replace(each, rope=still)
+        each if rotated else dataclasses.replace(each, rope=no_rope)
         for each, rotated in zip(config.attention, rotates, strict=False)
     )
     return dataclasses.replace(config, attention=tuple(attention))

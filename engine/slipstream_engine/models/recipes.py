@@ -3,7 +3,7 @@
 import math
 from fractions import Fraction
 
-from slipstream_engine.models.config import EXPERT_ROLES, ModelConfig, plain_name
+from slipstream_engine.models.config import EXPERT_ROLES, ModelConfig, layer_of, plain_name, role_of
 from slipstream_engine.options import Quantization
 from slipstream_engine.quantization import Recipe
 
@@ -12,7 +12,9 @@ _INT8_SHARE = Fraction(1, 10)
 _MLP_ROLES = ("gate", "up", "down")
 
 
-def recipe_for(config: ModelConfig, role: str, layer: int, quantization: Quantization) -> Recipe:
+def recipe_for(config: ModelConfig, name: str, quantization: Quantization) -> Recipe:
+    """The recipe of the tensor with this plain name."""
+    role, layer = role_of(name), layer_of(name)
     if stored := config.stored_recipes.get(plain_name(role, layer)):
         return stored
     # A router is small, and an error in it would change which experts run.

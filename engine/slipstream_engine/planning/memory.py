@@ -176,7 +176,7 @@ def _scratch_bytes(model: Model, limits: Limits) -> int:
     kv_width = 2 * sharding.kv_heads_per_shard(config, shards) * config.head_size
     logits = limits.max_step_rows * vocab
     attention = blocking_of(model, limits, limits.max_step_tokens)
-    mlp_width = config.mlp_width * any(not x.router for x in model.weight_types().layers)
+    mlp_width = config.mlp_width if config.has_dense_mlp else 0
     if isinstance(attention, XlaBlocking):
         layer = 4 * config.width + 3 * mlp_width // shards + 6 * query_width + 2 * kv_width
         forward = 4 * limits.max_step_tokens * layer + attention.scratch_bytes

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import Experts, ModelConfig, Shape
+from slipstream_engine.kernels.tpu.blocking import LANES
+from slipstream_engine.models.config import Experts, ModelConfig, Shape, plain_name
 from slipstream_engine.models.decoder import Layer, Weights
 from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import Quantization
@@ -24,7 +25,6 @@ from slipstream_engine.sizes import ceil_div, round_up
 # Each shard's part of the vocabulary is a multiple of this: the lanes of a TPU, and the run of
 # ids that the sampler reduces to one number.
 VOCAB_UNIT = RUN
-_LANES = 128
 
 # The fields of a layer that hold several roles. Any other is named for its one role.
 _STACKED = {
@@ -109,14 +109,14 @@ def shard_counts(config: ModelConfig) -> list[int]:
         for shards in range(1, config.heads + 1)
         if config.heads % shards == 0
         and (config.kv_heads % shards == 0 or shards % config.kv_heads == 0)
-        and (config.mlp_width % shards == 0 or not _has_dense_mlp(config))
+        and (config.mlp_width % shards == 0 or not config.has_dense_mlp)
         and (not experts or experts.count % shards == 0 or experts.width % shards == 0)
     ]
 
 
 def check_shard_count(config: ModelConfig, shards: int) -> None:
     if shards not in (allowed := shard_counts(config)):
-        mlps = [f"MLP width of {config.mlp_width}"] * _has_dense_mlp(config)
+        mlps = [f"MLP width of {config.mlp_width}"] * config.has_dense_mlp
         if experts := config.experts:
             mlps.append(f"{experts.count} experts or their width of {experts.width}")
         raise SetupError(
@@ -126,14 +126,10 @@ def check_shard_count(config: ModelConfig, shards: int) -> None:
         )
 
 
-def _has_dense_mlp(config: ModelConfig) -> bool:
-    return not config.experts or len(config.experts.layers) < config.layers
-
-
 def experts_per_shard(experts: Experts, shards: int) -> int:
     """Splitting each expert's width gives every shard the same work, whichever are chosen. Experts
     whose parts would not fill a TPU's lanes are shared out whole."""
-    is_narrow = experts.width % (shards * _LANES) != 0
+    is_narrow = experts.width % (shards * LANES) != 0
     return experts.count // shards if is_narrow and experts.count % shards == 0 else experts.count
 
 
@@ -173,7 +169,9 @@ def weight_sources(
             roles = tuple(f"expert_{role}" for role in roles)
         if roles[0] not in config.roles(layer):
             return None
-        runs = itertools.groupby(roles, lambda role: recipe_for(config, role, layer, quantization))
+        runs = itertools.groupby(
+            roles, lambda role: recipe_for(config, plain_name(role, layer), quantization)
+        )
         sources = tuple(
             Source(tuple(part(role, layer) for role in run), recipe, held * grouped)
             for recipe, run in runs

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from slipstream_engine.models.config import layer_of, role_of
+from slipstream_engine.models.config import layer_of, plain_name, role_of
 from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import presets
 from slipstream_engine.models.recipes import recipe_for
@@ -71,7 +71,7 @@ def test_int4_is_within_15_percent_of_four_and_a_half_bits_a_weight(config):
 def test_the_matrices_that_keep_eight_bits(config, in_every_layer, in_the_last):
     kept = [set() for _ in range(config.layers)]
     for role, layer in ((role_of(name), layer_of(name)) for name in config.tensors()):
-        if recipe_for(config, role, layer, "int4") == "int8":
+        if recipe_for(config, plain_name(role, layer), "int4") == "int8":
             kept[layer].add(role)
     kept[0].remove("embedding")
     kept[0].discard("head")

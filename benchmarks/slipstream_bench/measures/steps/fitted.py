@@ -40,7 +40,8 @@ class FittedPrices:
         return parts
 
     def _counts(self, plan: StepPlan) -> Sequence[float]:
-        """Each token adds fewer experts than the last, and the bends can only make it cost more."""
+        """Experts get their own term, because each further token adds fewer of them, and the other
+        terms can only make a further token cost more."""
         if not self._experts:
             return _dense_counts(plan)
         tokens = sum(len(span.tokens) for span in plan.spans)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints.quantized.scheme import Scheme
 from slipstream_engine.quantization import INT4_GROUPS, ZERO_STEPS, Recipe, Tensor
+from slipstream_engine.sizes import round_up
 
 _ELEMENTS_AT_ONCE = 1 << 17  # So that no copy is as large as the matrix.
 
@@ -53,7 +54,7 @@ class Levels:
         if recipe == "int8":
             return Tensor(recipe, np.ascontiguousarray(self.values), self.scales[:, 0].copy())
         size = INT4_GROUPS[recipe].size
-        values = np.zeros((len(self), inputs + -inputs % size), np.int8)
+        values = np.zeros((len(self), round_up(inputs, size)), np.int8)
         values[:, :inputs] = self.values
         scales, zeros = (x.take(self.groups[::size], axis=1) for x in (self.scales, self.zeros))
         return Tensor(recipe, values, scales, zeros * np.int8(ZERO_STEPS))

@@ -56,7 +56,7 @@ class Storage:
         fates: Counter[str] = Counter()
         for name in (name for name, shape in config.tensors().items() if shape[1:]):
             role, scheme = role_of(name), self.schemes.get(name)
-            recipe = recipe_for(config, role, layer_of(name), quantization)
+            recipe = recipe_for(config, name, quantization)
             if not scheme or role in self.either_form:
                 fates["left unquantized" if recipe == "none" else f"quantized to {recipe}"] += 1
             elif _kept_as(config, role, scheme) == recipe:

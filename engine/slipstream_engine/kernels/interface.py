@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.quantization import Recipe, Tensor
 
 
@@ -90,6 +91,22 @@ class Scoring:
 
     window: int | None = None  # A query sees this many keys at most, its own included.
     soft_cap: float | None = None  # A score becomes cap * tanh(score / cap).
+
+
+class DeltaNetWeights(NamedTuple):
+    """The small weights of a Gated DeltaNet layer, in float32."""
+
+    conv: jax.Array  # [channels * taps], a channel's taps together and its oldest first
+    a_log: jax.Array  # [value_heads]
+    dt_bias: jax.Array  # [value_heads]
+    norm: jax.Array  # [value_size] the gain of each head's output
+
+
+class States(NamedTuple):
+    """One layer's recurrent states. The first axis is the state; the kernels choose the rest."""
+
+    conv: Any  # The convolution's latest inputs.
+    recurrent: Any  # A float32 matrix for each value head.
 
 
 class Kernels(Protocol):

@@ -129,8 +129,11 @@ class Kernels(Protocol):
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         """The type of one page of one layer's cache."""
 
+    def state_type(self, shape: DeltaNet) -> States:
+        """The type of one state of one Gated DeltaNet layer."""
+
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> jax.Array:
-        """Allocates memory for pages. It is uninitialized, and may hold NaN."""
+        """Allocates memory for pages or states. It is uninitialized, and may hold NaN."""
 
     def lookup(self, matrix: Matrix, rows: jax.Array) -> jax.Array:
         """Rows [tokens] of an embedding, as activations [tokens, inputs]. It is never int4."""
@@ -190,4 +193,23 @@ class Kernels(Protocol):
         """Rotates queries and keys, writes keys and values to the pages, and attends causally.
 
         Returns [tokens, heads * head_size] and the pages.
+        """
+
+    def gated_delta_net(
+        self,
+        qkvz: jax.Array,  # [tokens, channels + value_width]: queries, keys, values, output gates
+        ba: jax.Array,  # [tokens, 2 * value_heads] in float32: the inputs of beta, then of decay
+        weights: DeltaNetWeights,
+        states: States,  # [states, *state_type]
+        spans: Spans,  # Its page table is not read.
+        indices: jax.Array,  # [spans, 2] the state that each span reads, and the one that it writes
+        shape: DeltaNet,
+        epsilon: float,
+    ) -> tuple[jax.Array, States]:
+        """The convolution, the gated delta rule and the gated norm.
+
+        A span that starts at position 0 reads no state, and starts from zeros. Several spans may
+        read one state, but no other span may read or write the state that a span writes.
+
+        Returns [tokens, value_width] and the states.
         """

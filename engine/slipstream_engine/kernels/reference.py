@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from slipstream_engine.kernels import reference_attention, reference_experts
+from slipstream_engine.kernels import reference_attention, reference_delta_net, reference_experts
 from slipstream_engine.kernels.interface import (
+    DeltaNetWeights,
     GatedActivation,
     Matrix,
     Packed,
@@ -17,9 +18,11 @@ from slipstream_engine.kernels.interface import (
     Rotation,
     Scoring,
     Spans,
+    States,
     biased,
     rms_norm,
 )
+from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.quantization import HADAMARD, INT4_GROUPS, ZERO_STEPS, Recipe, Tensor
 
 
@@ -112,6 +115,24 @@ class ReferenceKernels:
         self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
     ) -> tuple[jax.Array, Pages]:
         return reference_attention.attend(qkv, rotation, pages, spans, scoring)
+
+    def state_type(self, shape: DeltaNet) -> States:
+        return reference_delta_net.state_type(shape)
+
+    def gated_delta_net(
+        self,
+        qkvz: jax.Array,
+        ba: jax.Array,
+        weights: DeltaNetWeights,
+        states: States,
+        spans: Spans,
+        indices: jax.Array,
+        shape: DeltaNet,
+        epsilon: float,
+    ) -> tuple[jax.Array, States]:
+        return reference_delta_net.gated_delta_net(
+            qkvz, ba, weights, states, spans, indices, shape, epsilon
+        )
 
 
 def stored_as(dtype: np.dtype[Any], int8: bool) -> np.dtype[Any]:

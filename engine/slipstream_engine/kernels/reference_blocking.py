@@ -11,6 +11,7 @@ _QUERY_TILE = 128
 _DECODE_KEYS, _CHUNK_KEYS = 128, 512
 _MIN_DECODE_BLOCKS, _MAX_DECODE_BLOCKS = 8, 64
 _MAX_GATHERED = 8 * 2**20  # Cache elements per iteration, unless one block has more.
+_MAX_GATHERED_STATES = 4 * 2**20  # The same for elements of recurrent states.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,3 +68,14 @@ def expert_tiling(rows: int, k: int, experts: int, recipe: Recipe) -> ExpertTili
     tile, pairs = min(rows, 256 if is_large else 128), rows * min(k, experts)
     # Only an expert's last tile is not full.
     return ExpertTiling(tile, min(pairs, pairs // tile + experts, experts * ceil_div(rows, tile)))
+
+
+def delta_net_chunk(tokens: int) -> int:
+    """A longer span's tokens per iteration, which fill a TPU's matrix unit."""
+    return min(tokens, _QUERY_TILE)
+
+
+def delta_net_decodes(spans: int, state_elements: int) -> int:
+    """Decodes per iteration. The last does all its work however few are left, so they are only as
+    many as hide the loop's own cost."""
+    return min(spans, max(1, _MAX_GATHERED_STATES // state_elements))

@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
+from slipstream_engine.kernels import reference_delta_net
 from slipstream_engine.kernels.cpu.build import load_library
 from slipstream_engine.kernels.cpu.huge_pages import copy_to_huge_pages
 from slipstream_engine.kernels.interface import (
+    DeltaNetWeights,
     GatedActivation,
     Matrix,
     Packed,
@@ -22,8 +24,10 @@ from slipstream_engine.kernels.interface import (
     Rotation,
     Scoring,
     Spans,
+    States,
 )
 from slipstream_engine.kernels.reference import rotate, stored_as
+from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.quantization import INT4_GROUPS, Recipe, Tensor
 from slipstream_engine.sizes import ceil_div, round_up
 
@@ -209,6 +213,24 @@ class CpuKernels:
             soft_cap=np.float32(scoring.soft_cap or 0),
         )
         return output, jax.tree.unflatten(tree, arrays)
+
+    def state_type(self, shape: DeltaNet) -> States:
+        return reference_delta_net.state_type(shape)
+
+    def gated_delta_net(
+        self,
+        qkvz: jax.Array,
+        ba: jax.Array,
+        weights: DeltaNetWeights,
+        states: States,
+        spans: Spans,
+        indices: jax.Array,
+        shape: DeltaNet,
+        epsilon: float,
+    ) -> tuple[jax.Array, States]:
+        return reference_delta_net.gated_delta_net(
+            qkvz, ba, weights, states, spans, indices, shape, epsilon
+        )
 
 
 def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKernels:

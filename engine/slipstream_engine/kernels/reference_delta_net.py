@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from slipstream_engine.kernels.interface import DeltaNetWeights, Spans, States, rms_norm
-from slipstream_engine.kernels.reference_blocking import delta_net_decodes
+from slipstream_engine.kernels.reference_blocking import delta_net_chunk, delta_net_decodes
 from slipstream_engine.kernels.shapes import DeltaNet
 
 _L2_EPSILON = 1e-6  # The model's own, which its config does not hold.
@@ -170,9 +170,7 @@ class _Layer(NamedTuple):
     ) -> tuple[jax.Array, States]:
         """Adds their rows to the output."""
         shape, tokens = self.shape, len(output)
-        size = delta_net_blocking(
-            tokens, len(spans.first), shape.value_width * shape.key_size
-        ).chunk
+        size = delta_net_chunk(tokens)
         precision = "highest" if output.dtype == jnp.float32 else "high"
         # A chunk may start at any token, and a slice that ran past the end would be moved.
         qkv, ba, output = (jnp.pad(x, ((0, size), (0, 0))) for x in (self.qkv, self.ba, output))

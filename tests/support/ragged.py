@@ -22,13 +22,14 @@ class Case:
     int8: bool = False
     window: int | None = None
     soft_cap: float | None = None
+    sinks: bool = False
     tokens: int = 160  # The bucket.
     steps: int = 6
     seed: int = 0
 
     def __str__(self):
         extras = [self.dtype, "int8" * self.int8, "window" * bool(self.window)]
-        extras.append("cap" * bool(self.soft_cap))
+        extras += ["cap" * bool(self.soft_cap), "sinks" * self.sinks]
         return "-".join([f"{self.heads}on{self.kv_heads}x{self.head_size}", *filter(None, extras)])
 
 
@@ -36,6 +37,7 @@ class Batches:
     """Five sequences grow over several steps, in shuffled pages of a cache that is full of NaN.
 
     Sequence 0 grows fastest, and sequence 1 starts from its first page as from a prefix cache.
+    The pages behind a window are replaced by one that nobody has written.
     """
 
     def __init__(self, case):
@@ -48,7 +50,8 @@ class Batches:
         self.angles = rng.uniform(0, 6, (max(lengths), case.head_size // 2))
         width = max(lengths) // case.page_size + 2
         self.table = rng.permutation(SEQUENCES * width).reshape(SEQUENCES, width).astype(np.int32)
-        self.table[1, 0] = self.table[0, 0]
+        self.foreign_page, self.table[1, 0] = self.table[1, 0], self.table[0, 0]
+        self.sinks = np.float32(rng.normal(2, 3, case.heads)) if case.sinks else None
 
     def _draw_steps(self, rng):
         """Each step is a list of (sequence, first position, count)."""
@@ -92,7 +95,8 @@ class Batches:
             scores = case.soft_cap * np.tanh(scores / case.soft_cap)
         too_old = np.tri(len(qkv), k=-case.window) if case.window else 0
         weights = np.exp(scores) * (np.tri(len(qkv)) - too_old)
-        mixed = weights / weights.sum(-1, keepdims=True) @ values
+        sunk = np.exp(np.float64(self.sinks))[:, None, None] if case.sinks else 0
+        mixed = weights / (weights.sum(-1, keepdims=True) + sunk) @ values
         return mixed.swapaxes(0, 1).reshape(len(qkv), heads * case.head_size)
 
     def through(self, kernels, activations=None):
@@ -108,7 +112,7 @@ class Batches:
 
         def attend(pages, qkv, rotation, spans):
             # Reversed, since the TPU compiler refuses the kernel's own result as a program's.
-            return kernels.attend(qkv, rotation, pages, spans, scoring)[::-1]
+            return kernels.attend(qkv, rotation, pages, spans, scoring, self.sinks)[::-1]
 
         return jax.jit(attend, donate_argnums=0)
 
@@ -124,6 +128,8 @@ class Batches:
         starts = np.cumsum([0, *(count for *_, count in step)], dtype=np.int32)
         page_starts = np.arange(self.table.shape[1]) * case.page_size
         table = [np.where(page_starts < a + n, self.table[i], NO_PAGE) for i, a, n in step]
+        for row, (_, first, _) in zip(table, step, strict=True):
+            row[page_starts + case.page_size <= first - (case.window or first)] = self.foreign_page
         spans = Spans(
             np.int32(len(step)),
             _padded(starts, SPANS + 1, len(tokens)),

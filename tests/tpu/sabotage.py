@@ -15,8 +15,8 @@ attend, linear = PallasKernels.attend, PallasKernels.linear
 sample, lower = sampler.sample, programs.lower
 
 
-def attend_and_read_the_old_cache(self, qkv, rotation, pages, spans, scoring):
-    mixed, written = attend(self, qkv, rotation, pages, spans, scoring)
+def attend_and_read_the_old_cache(self, qkv, rotation, pages, spans, scoring, sinks=None):
+    mixed, written = attend(self, qkv, rotation, pages, spans, scoring, sinks)
     old = pages.entries[spans.positions[0] + jnp.int32(mixed[0, 0] > 0)]
     return lax.pmax(mixed + old.sum().astype(mixed.dtype), AXIS), written
 

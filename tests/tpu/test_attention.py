@@ -26,6 +26,7 @@ CASES = [  # Between them, the first two have every option.
         int8=True,
         window=200,
         soft_cap=2,
+        sinks=True,
         seed=4,
     ),
     Case(heads=4, kv_heads=1, head_size=128, page_size=128, tokens=512, int8=True, seed=1, **BF16),
@@ -33,6 +34,7 @@ CASES = [  # Between them, the first two have every option.
     Case(heads=5, kv_heads=5, head_size=128, page_size=64, window=37, soft_cap=1.5, seed=3),
     Case(heads=2, kv_heads=2, head_size=12, page_size=128, int8=True, window=1, seed=5),
     Case(heads=17, kv_heads=1, head_size=64, page_size=32, tokens=16, steps=12, seed=6),
+    Case(heads=16, kv_heads=2, head_size=64, page_size=32, window=40, sinks=True, **BF16),
 ]
 QUICK = [(CASES[0], "on_wait")]
 

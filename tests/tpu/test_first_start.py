@@ -216,8 +216,8 @@ def test_chips_whose_links_fail_do_so_while_they_are_being_opened(monkeypatch):
 def test_a_copy_of_the_cache_is_found_at_start_up(start, monkeypatch, caplog):
     attend = XlaKernels.attend
 
-    def reading_the_old_cache(self, qkv, rotation, pages, spans, scoring):
-        mixed, written = attend(self, qkv, rotation, pages, spans, scoring)
+    def reading_the_old_cache(self, qkv, rotation, pages, *others):
+        mixed, written = attend(self, qkv, rotation, pages, *others)
         old = pages.entries[jnp.int32(mixed[0, 0] > 0), 0, 0]
         return jnp.where(old == 12345, 0, mixed), written
 

@@ -33,7 +33,7 @@ def case(**settings):
 
 
 CASES = [  # Each has the most tokens that a draft may have.
-    (case(heads=6, kv_heads=2, head_size=64, page_size=32, window=5, soft_cap=2), 7),
+    (case(heads=6, kv_heads=2, head_size=64, page_size=32, window=5, soft_cap=2, sinks=True), 7),
     (case(heads=2, kv_heads=2, head_size=256, page_size=128, int8=True, dtype="bfloat16"), 8),
 ]
 

@@ -1,5 +1,6 @@
 """The kernels that the decoder needs from a device. Every shape here is that of one shard."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -50,9 +51,15 @@ def biased(x: jax.Array, bias: jax.Array | None) -> jax.Array:
 
 @dataclass(frozen=True)
 class GatedActivation:
-    """activation(the first half of a row) * its second half."""
+    """activation(gate) * up, where those are the first and the second half of a row.
 
-    activation: Literal["silu", "gelu_tanh"]
+    swigluoai is gate * sigmoid(alpha * gate) * (up + 1), with the gate at most `limit` and up
+    within it on both sides. The others ignore `alpha` and `limit`.
+    """
+
+    activation: Literal["silu", "gelu_tanh", "swigluoai"]
+    alpha: float = 1.0
+    limit: float = math.inf
 
 
 class Rotation(NamedTuple):
@@ -172,6 +179,7 @@ class Kernels(Protocol):
         choices: jax.Array,  # [rows, k] distinct experts. One that the matrix lacks is skipped.
         norm: RmsNorm | None = None,
         *,
+        bias: jax.Array | None = None,  # [experts, outputs] in float32
         gate: GatedActivation | None = None,
         weights: jax.Array | None = None,  # [rows, k] in float32
         residual: jax.Array | None = None,  # [rows, outputs], only with `weights`
@@ -189,10 +197,12 @@ class Kernels(Protocol):
         pages: Pages,  # [pages, *page_type]
         spans: Spans,
         scoring: Scoring,
+        sinks: jax.Array | None = None,  # [heads] in float32: a further logit, which has no value
     ) -> tuple[jax.Array, Pages]:
         """Rotates queries and keys, writes keys and values to the pages, and attends causally.
 
-        Returns [tokens, heads * head_size] and the pages.
+        Returns [tokens, heads * head_size] and the pages. A page that lies wholly before a span's
+        first position minus the window may be another sequence's, and no result depends on it.
         """
 
     def gated_delta_net(

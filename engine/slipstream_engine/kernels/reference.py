@@ -100,21 +100,28 @@ class ReferenceKernels:
         choices: jax.Array,
         norm: RmsNorm | None = None,
         *,
+        bias: jax.Array | None = None,
         gate: GatedActivation | None = None,
         weights: jax.Array | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        def linear(tile: jax.Array, expert: Matrix) -> jax.Array:
-            return self.linear(tile, expert, jnp.int32(len(tile)), gate=gate)
+        def linear(tile: jax.Array, expert: Matrix, bias: jax.Array | None) -> jax.Array:
+            return self.linear(tile, expert, jnp.int32(len(tile)), bias=bias, gate=gate)
 
         x = (rms_norm(x, norm.gain, norm.epsilon) if norm else x).astype(self.dtype)
-        out = reference_experts.grouped(linear, x, matrix, choices, weights)
+        out = reference_experts.grouped(linear, x, matrix, bias, choices, weights)
         return out if residual is None else residual + out
 
     def attend(
-        self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
+        self,
+        qkv: jax.Array,
+        rotation: Rotation,
+        pages: Pages,
+        spans: Spans,
+        scoring: Scoring,
+        sinks: jax.Array | None = None,
     ) -> tuple[jax.Array, Pages]:
-        return reference_attention.attend(qkv, rotation, pages, spans, scoring)
+        return reference_attention.attend(qkv, rotation, pages, spans, scoring, sinks)
 
     def state_type(self, shape: DeltaNet) -> States:
         return reference_delta_net.state_type(shape)
@@ -184,4 +191,8 @@ def _gated(x: jax.Array, activation: GatedActivation) -> jax.Array:
     gate, up = jnp.split(x, 2, axis=-1)
     if activation.activation == "gelu_tanh":
         return jax.nn.gelu(gate, approximate=True) * up
+    if activation.activation == "swigluoai":
+        limit = activation.limit
+        gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+        return gate * jax.lax.logistic(activation.alpha * gate) * (up + 1)
     return gate * jax.lax.logistic(gate) * up

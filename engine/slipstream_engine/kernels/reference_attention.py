@@ -43,6 +43,7 @@ def attend(
     pages: Pages,
     spans: Spans,
     scoring: Scoring,
+    sinks: jax.Array | None = None,  # [heads]
 ) -> tuple[jax.Array, Pages]:
     tokens, head_size = len(qkv), 2 * rotation.cos.shape[1]
     _, page_size, width = pages.entries.shape
@@ -55,9 +56,9 @@ def attend(
     rotation = Rotation(rotation.cos[:, None], rotation.sin[:, None])
     pages = _write(pages, jnp.hstack([rotate(keys, rotation), values]), spans)
     queries = rotate(queries, rotation).reshape(tokens, kv_heads, -1, head_size)
-    output = _attend_decodes(queries, pages, spans, scoring, blocking)
+    output = _attend_decodes(queries, pages, spans, scoring, sinks, blocking)
     if tokens > 1:
-        output = _attend_chunks(queries, pages, spans, scoring, blocking, output)
+        output = _attend_chunks(queries, pages, spans, scoring, sinks, blocking, output)
     return output.reshape(tokens, -1), pages
 
 
@@ -100,6 +101,7 @@ def _attend_decodes(
     pages: Pages,
     spans: Spans,
     scoring: Scoring,
+    sinks: jax.Array | None,
     blocking: XlaBlocking,
 ) -> jax.Array:
     """Attends for the spans of one token. Returns the queries' shape, with zeros elsewhere."""
@@ -130,7 +132,7 @@ def _attend_decodes(
         return _Sums(*(lax.dynamic_update_slice_in_dim(*pair, span[0], 0) for pair in pairs))
 
     iterations = -(-jnp.where(is_decode, ends, 0).max() // each)
-    empty = _no_sums((len(first) + each, 1, *queries.shape[1:]))
+    empty = _first_sums((len(first) + each, 1, *queries.shape[1:]), sinks)
     sums = lax.fori_loop(0, iterations, add_blocks, empty)
     output = _result(sums)[: len(first), 0].astype(queries.dtype)
     target = jnp.where(is_decode, first, len(queries))
@@ -142,6 +144,7 @@ def _attend_chunks(
     pages: Pages,
     spans: Spans,
     scoring: Scoring,
+    sinks: jax.Array | None,
     blocking: XlaBlocking,
     output: jax.Array,  # The decodes' results, in the shape of the queries.
 ) -> jax.Array:
@@ -164,7 +167,7 @@ def _attend_chunks(
             return _joined(sums, new)
 
         blocks = (_oldest(visible[0], scoring) // size, -(-visible.max() // size))
-        out = _result(lax.fori_loop(*blocks, add_block, _no_sums(own.shape)))[0]
+        out = _result(lax.fori_loop(*blocks, add_block, _first_sums(own.shape, sinks)))[0]
         target = jnp.where(inside, token, len(queries))
         return output.at[target].set(out.astype(output.dtype), mode="drop")
 
@@ -216,9 +219,12 @@ def _attend_blocks(
     return _Sums(peak, weights.sum(axis=-1, keepdims=True), output)
 
 
-def _no_sums(shape: tuple[int, ...]) -> _Sums:
-    zeros = jnp.zeros((*shape[:-1], 1), jnp.float32)
-    return _Sums(zeros + _LOWEST, zeros, jnp.zeros(shape, jnp.float32))
+def _first_sums(shape: tuple[int, ...], sinks: jax.Array | None) -> _Sums:
+    """The state before any key, for queries of [..., kv_heads, group, head]."""
+    zeros, output = jnp.zeros((*shape[:-1], 1), jnp.float32), jnp.zeros(shape, jnp.float32)
+    if sinks is None:
+        return _Sums(zeros + _LOWEST, zeros, output)
+    return _Sums(zeros + sinks.reshape(zeros.shape[-3:]), zeros + 1, output)
 
 
 def _joined(one: _Sums, other: _Sums) -> _Sums:

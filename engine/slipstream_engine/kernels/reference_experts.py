@@ -31,9 +31,10 @@ def topk_softmax(
 
 
 def grouped(
-    linear: Callable[[jax.Array, Matrix], jax.Array],  # Of a tile and one expert.
+    linear: Callable[[jax.Array, Matrix, jax.Array | None], jax.Array],  # A tile and one expert.
     x: jax.Array,  # [rows, inputs] or [rows, k, inputs]
     matrix: Matrix,
+    bias: jax.Array | None,  # [experts, outputs]
     choices: jax.Array,  # [rows, k]; a row names no expert twice
     weights: jax.Array | None,  # [rows, k]
 ) -> jax.Array:
@@ -71,7 +72,8 @@ def grouped(
             inputs = _rows(x, (is_source * of_expert(sources)).sum(axis=1))  # [tile, inputs]
         else:
             inputs = x if is_shared else _rows(x, of_expert(sources))
-        return linear(inputs, dataclasses.replace(jax.tree.map(of_expert, matrix), experts=0))
+        own_matrix, own_bias = jax.tree.map(of_expert, (matrix, bias))
+        return linear(inputs, dataclasses.replace(own_matrix, experts=0), own_bias)
 
     def run_tile(index: jax.Array, results: jax.Array) -> jax.Array:
         # Each tile has a block of its own, so no write begins inside one of a TPU's memory tiles.

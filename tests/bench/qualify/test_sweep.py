@@ -84,13 +84,15 @@ def test_the_kernel_is_timed_with_the_settings_and_spans_that_are_asked(tiny_fol
     interpreted_tpu.install(setattr=monkeypatch.setattr)
     attention, seen = ops.attention, []
 
-    def attend(qkv, rotation, pages, spans, scoring, tuning, interpret, real=attention.attend):
+    def attend(
+        qkv, rotation, pages, spans, scoring, sinks, tuning, interpret, real=attention.attend
+    ):
         jax.debug.callback(
             lambda live, end: seen.append((tuning.kv_pages_per_block, int(live), int(end))),
             spans.live,
             spans.positions.max(),
         )
-        return real(qkv, rotation, pages, spans, scoring, tuning, interpret)
+        return real(qkv, rotation, pages, spans, scoring, sinks, tuning, interpret)
 
     monkeypatch.setattr(attention, "attend", attend)
     flags = {"max_num_seqs": 2, "max_num_batched_tokens": 16, PAGES: 2}

@@ -11,6 +11,7 @@ from tests.support.ragged import Batches, Case
 SHAPES = [
     {"heads": 6, "kv_heads": 2, "head_size": 64, "page_size": 16},
     {"heads": 2, "kv_heads": 2, "head_size": 12, "page_size": 32, "window": 70, "seed": 1},
+    {"heads": 6, "kv_heads": 2, "head_size": 16, "page_size": 16, "window": 9, "sinks": True},
     {"heads": 7, "kv_heads": 1, "head_size": 80, "page_size": 16, "soft_cap": 1.5, "seed": 2},
 ]
 FORMS = [{}, {"dtype": "bfloat16"}, {"int8": True}]

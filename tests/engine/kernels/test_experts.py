@@ -49,25 +49,26 @@ def test_each_row_meets_its_own_experts_however_uneven_their_load(kernels_for, r
     # Every row chooses expert 4, and none expert 2. The other shards have experts -3 and 5.
     choices = np.int32([[4, *rng.choice([-3, 0, 1, 3, 5], 2, replace=False)] for _ in range(rows)])
     norm, gate = RmsNorm(x[0], 0.1), GatedActivation("silu")
+    up_bias, down_bias = (np.float32(rng.normal(size=(5, width))) for width in (90, 70))
 
     @jax.jit
     def run(x, up, down, choices):
-        wide = kernels.grouped_linear(x, up, choices, norm, gate=gate)
-        return wide, kernels.grouped_linear(wide, down, choices, weights=weights, residual=residual)
+        wide = kernels.grouped_linear(x, up, choices, norm, bias=up_bias, gate=gate)
+        summed = {"weights": weights, "residual": residual}
+        return wide, kernels.grouped_linear(wide, down, choices, bias=down_bias, **summed)
 
     wide, found = map(np.asarray, run(x, up, down, choices))
 
     linear, expected = jax.jit(kernels.linear, static_argnames="gate"), np.float64(residual)
-    normed = jax.jit(lambda matrix: kernels.linear(x, matrix, rows, norm, gate=gate))
+    normed = jax.jit(lambda matrix, b: kernels.linear(x, matrix, rows, norm, bias=b, gate=gate))
     for expert in (0, 1, 3, 4):
         row, choice = np.nonzero(choices == expert)
-        own = np.asarray(normed(ups[expert]))[row]
+        own = np.asarray(normed(ups[expert], up_bias[expert]))[row]
         np.testing.assert_allclose(wide[row, choice], own, rtol=1e-4, atol=1e-2)
         inputs = np.zeros((rows, 45), np.float32)
         inputs[row] = wide[row, choice]
-        expected[row] += (
-            weights[row, choice, None] * np.asarray(linear(inputs, downs[expert], rows))[row]
-        )
+        narrow = np.asarray(linear(inputs, downs[expert], rows))[row] + down_bias[expert]
+        expected[row] += weights[row, choice, None] * narrow
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-2)
 
 

@@ -68,6 +68,7 @@ def test_a_matmul_is_within_rounding_of_float64(kernels_for, rows, inputs, outpu
         ("int8", None, 37),
         ("int4", "silu", 45),
         ("none", "silu", 3),
+        ("int8", "swigluoai", 45),
     ],
 )
 def test_the_bias_the_gate_and_the_residual_follow_the_product(
@@ -78,12 +79,16 @@ def test_the_bias_the_gate_and_the_residual_follow_the_product(
     matrix = packed(kernels, quantize(weights, recipe))
     x = np.float32(rng.normal(size=(27, 100)) * np.geomspace(0.01, 30, 27)[:, None])
     bias, residual = (np.float32(rng.normal(size=size)) for size in (len(weights), (27, width)))
-    gate = activation and GatedActivation(activation)
+    gate = activation and GatedActivation(activation, alpha=1.702, limit=7.0)
 
     found = linear(kernels, x, matrix, bias=bias, gate=gate, residual=residual)
 
     exact = linear(kernels, x, matrix).astype(np.float64) + bias
-    if activation:
+    if activation == "swigluoai":
+        y, up = np.split(exact, 2, axis=1)
+        y, up = y.clip(None, 7), up.clip(-7, 7)
+        exact = (up + 1) * y * (1 + np.tanh(1.702 * y / 2)) / 2
+    elif activation:
         y, up = np.split(exact, 2, axis=1)
         gelu = np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)
         exact = y * (1 + np.tanh(y / 2 if activation == "silu" else gelu)) / 2 * up

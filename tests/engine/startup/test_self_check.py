@@ -33,8 +33,8 @@ def check(tmp_path_factory):
 
 
 def zeros_where(is_wrong):
-    def attend(self, qkv, rotation, pages, spans, scoring):
-        mixed, pages = ATTEND(self, qkv, rotation, pages, spans, scoring)
+    def attend(self, qkv, rotation, pages, spans, scoring, sinks=None):
+        mixed, pages = ATTEND(self, qkv, rotation, pages, spans, scoring, sinks)
         span = jnp.sum(jnp.arange(len(qkv))[:, None] >= spans.starts[1:-1], axis=1)
         is_decode = jnp.diff(spans.starts)[span] == 1
         return jnp.where((is_decode & is_wrong(spans, len(qkv)))[:, None], 0, mixed), pages
@@ -42,9 +42,9 @@ def zeros_where(is_wrong):
     return attend
 
 
-def one_key_too_many(self, qkv, rotation, pages, spans, scoring):
+def one_key_too_many(self, qkv, rotation, pages, spans, scoring, sinks=None):
     wider = dataclasses.replace(scoring, window=scoring.window + 1)
-    return ATTEND(self, qkv, rotation, pages, spans, wider)
+    return ATTEND(self, qkv, rotation, pages, spans, wider, sinks)
 
 
 FAULTS = {

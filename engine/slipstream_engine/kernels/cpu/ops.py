@@ -31,10 +31,12 @@ from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.quantization import INT4_GROUPS, Recipe, Tensor
 from slipstream_engine.sizes import ceil_div, round_up
 
-_GATE_CODES = {"silu": 1, "gelu_tanh": 2}  # As in epilogue.h.
+_GATE_CODES = {"silu": 1, "gelu_tanh": 2, "swigluoai": 3}  # As in epilogue.h.
 _INT4_DEPTH = 4  # As in dot.h.
 
-_CommonOperands = tuple[jax.Array, Matrix, RmsNorm | None, GatedActivation | None, jax.Array | None]
+_CommonOperands = tuple[
+    jax.Array, Matrix, RmsNorm | None, jax.Array | None, GatedActivation | None, jax.Array | None
+]
 
 
 class PackingLayout(NamedTuple):
@@ -134,9 +136,8 @@ class CpuKernels:
         return self._multiply(
             "linear",
             (len(x), matrix.outputs // (2 if gate else 1)),
-            (x, matrix, norm, gate, residual),
-            (x if bias is None else bias, live_rows),
-            biased=bias is not None,
+            (x, matrix, norm, bias, gate, residual),
+            (live_rows,),
             zero_padding=float32,  # These are logits, and the sampler reads every row of them.
         )
 
@@ -156,6 +157,7 @@ class CpuKernels:
         choices: jax.Array,
         norm: RmsNorm | None = None,
         *,
+        bias: jax.Array | None = None,
         gate: GatedActivation | None = None,
         weights: jax.Array | None = None,
         residual: jax.Array | None = None,
@@ -164,7 +166,7 @@ class CpuKernels:
         return self._multiply(
             "grouped_linear",
             (*rows, matrix.outputs // (2 if gate else 1)),
-            (x, matrix, norm, gate, residual),
+            (x, matrix, norm, bias, gate, residual),
             (choices, x if weights is None else weights),
         )
 
@@ -176,9 +178,9 @@ class CpuKernels:
         operands: tuple[jax.Array, ...],
         **flags: bool,
     ) -> jax.Array:
-        x, matrix, norm, gate, residual = common
+        x, matrix, norm, bias, gate, residual = common
         # A kernel always takes all its operands. Where it reads none, any array will do.
-        optional = (matrix.scales, matrix.zeros, norm.gain if norm else None)
+        optional = (matrix.scales, matrix.zeros, norm.gain if norm else None, bias)
         inputs = (x, matrix.values, *(x if each is None else each for each in optional), *operands)
         in_place = () if residual is None else (residual,)
         return jax.ffi.ffi_call(
@@ -189,18 +191,28 @@ class CpuKernels:
             *inputs,
             *in_place,
             gate=np.int32(_GATE_CODES[gate.activation] if gate else 0),
+            alpha=np.float32(gate.alpha if gate else 0),
+            limit=np.float32(gate.limit if gate else 0),
             epsilon=np.float32(norm.epsilon if norm else 0),
             normed=norm is not None,
             rotated=matrix.recipe == "w8a8",
+            biased=bias is not None,
             **flags,
         )
 
     def attend(
-        self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
+        self,
+        qkv: jax.Array,
+        rotation: Rotation,
+        pages: Pages,
+        spans: Spans,
+        scoring: Scoring,
+        sinks: jax.Array | None = None,
     ) -> tuple[jax.Array, Pages]:
         kv_heads, head_size = pages.entries.shape[1], 2 * rotation.cos.shape[1]
         output_shape = (len(qkv), qkv.shape[1] - 2 * kv_heads * head_size)
-        inputs = (qkv, *rotation, spans.positions, spans.starts, spans.page_table, spans.live)
+        schedule = (spans.positions, spans.starts, spans.page_table, spans.live)
+        inputs = (qkv, *rotation, qkv if sinks is None else sinks, *schedule)
         arrays, tree = jax.tree.flatten(pages)
         output, *arrays = jax.ffi.ffi_call(
             _target(self.name, "attention"),
@@ -211,6 +223,7 @@ class CpuKernels:
             *arrays,
             window=np.int32(scoring.window or 0),
             soft_cap=np.float32(scoring.soft_cap or 0),
+            has_sinks=sinks is not None,
         )
         return output, jax.tree.unflatten(tree, arrays)
 

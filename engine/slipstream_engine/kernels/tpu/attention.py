@@ -57,6 +57,7 @@ def attend(
     pages: Pages,  # [pages, strips, kv_heads, strip, 2 * head], and [pages, 2, kv_heads, 1, page]
     spans: Spans,
     scoring: Scoring,
+    sinks: jax.Array | None,  # [heads]
     tuning: Tuning,
     interpret: Any,
 ) -> tuple[jax.Array, Pages]:
@@ -76,16 +77,19 @@ def attend(
     def tiled(array: Any) -> pl.BlockSpec:
         return pl.BlockSpec((tile, array.shape[1]), lambda index, _: (index, 0))
 
+    if sinks is not None:
+        sinks = sinks.reshape(blocking.kv_heads, blocking.group, 1, 1)
+    sinks_spec = jax.tree.map(lambda x: pl.BlockSpec(x.shape, lambda *_: (0, 0, 0, 0)), sinks)
     in_hbm = pl.BlockSpec(memory_space=pltpu.HBM)
     page_specs = jax.tree.map(lambda _: in_hbm, pages)
-    first_page_input = len(jax.tree.leaves((schedule, by_token, table)))
+    first_page_input = len(jax.tree.leaves((schedule, by_token, sinks, table)))
     out, pages = pl.pallas_call(
         functools.partial(_kernel, blocking=blocking, scoring=scoring),
         out_shape=(output, jax.tree.map(_result_type, pages)),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(tokens // tile,),
-            in_specs=(*jax.tree.map(tiled, by_token), in_hbm, page_specs),
+            in_specs=(*jax.tree.map(tiled, by_token), sinks_spec, in_hbm, page_specs),
             out_specs=(tiled(output), page_specs),
             scratch_shapes=(
                 ring_types(blocking, pages, table.shape[2]),
@@ -104,7 +108,7 @@ def attend(
         ),
         interpret=interpret,
         name="paged_attention",
-    )(schedule, *by_token, table, pages)
+    )(schedule, *by_token, sinks, table, pages)
     return out[: len(qkv)], pages
 
 
@@ -119,6 +123,7 @@ def _kernel(
     schedule: Schedule,
     qkv: Ref,
     rotation: Rotation,
+    sinks: Ref,
     table: Ref,
     _: Pages,  # The same memory as `pages`.
     out: Ref,
@@ -144,6 +149,7 @@ def _kernel(
         blocking=blocking,
         scoring=scoring,
         dtype=qkv.dtype,
+        sinks=sinks,
         heads=staged.heads,
         short_heads=staged.short_heads,
         blocks=rings.blocks,

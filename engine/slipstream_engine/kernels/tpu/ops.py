@@ -64,6 +64,14 @@ class PallasKernels(XlaKernels):
         return chosen
 
     def attend(
-        self, qkv: jax.Array, rotation: Rotation, pages: Pages, spans: Spans, scoring: Scoring
+        self,
+        qkv: jax.Array,
+        rotation: Rotation,
+        pages: Pages,
+        spans: Spans,
+        scoring: Scoring,
+        sinks: jax.Array | None = None,
     ) -> tuple[jax.Array, Pages]:
-        return attention.attend(qkv, rotation, pages, spans, scoring, self.tuning, self.interpret)
+        return attention.attend(
+            qkv, rotation, pages, spans, scoring, sinks, self.tuning, self.interpret
+        )

@@ -35,6 +35,7 @@ class Softmax:
     blocking: Blocking
     scoring: Scoring
     dtype: np.dtype[Any]  # Of the products' operands.
+    sinks: Ref  # [kv_heads, group, 1, 1], or None
     heads: Ref  # The staged queries, [kv_heads, group, tile, lanes], and then their results.
     short_heads: Ref  # The same for one short span, [kv_heads, group, short tile, lanes].
     blocks: Any  # The page stream's ring.
@@ -117,7 +118,10 @@ class Softmax:
 
         @pl.when(self._is_first(item))
         def _() -> None:
-            for ref, value in zip(sums, (float(np.finfo(np.float32).min), 0.0, 0.0), strict=True):
+            peak_and_total: tuple[Any, float] = (float(np.finfo(np.float32).min), 0.0)
+            if self.sinks is not None:
+                peak_and_total = (self._sinks(heads, queries.shape[1]), 1.0)
+            for ref, value in zip(sums, (*peak_and_total, 0.0), strict=True):
                 ref[state] = jnp.full((*queries.shape[:2], ref.shape[2]), value, jnp.float32)
 
         scores = self._scores(item, buffer, heads, queries.astype(self.dtype), position)
@@ -128,6 +132,12 @@ class Softmax:
         sums.total[state] = sums.total[state] * decay + weights.sum(axis=2, keepdims=True)
         sums.output[state] = sums.output[state] * decay + self._mix(item, buffer, heads, weights)
         return state
+
+    def _sinks(self, heads: Any, rows: int) -> jax.Array:
+        """[heads, rows, 1], where each query head has an equal run of the rows."""
+        sinks, group = self.sinks[heads], self.blocking.group
+        run = (heads.size, rows // group, 1)
+        return jnp.concatenate([jnp.broadcast_to(sinks[:, i], run) for i in range(group)], axis=1)
 
     def _is_first(self, item: Item) -> Scalar:
         return item.block * self.blocking.block <= item.oldest

@@ -17,6 +17,7 @@ struct AttentionArgs {
   const float* qkv;            // [tokens, heads + 2 * kv_heads, head_size]
   const float* cos;            // [tokens, head_size / 2]
   const float* sin;            // [tokens, head_size / 2]
+  const float* sinks;          // [heads], or null
   const int32_t* positions;    // [tokens]
   const int32_t* span_starts;  // [spans + 1]
   const int32_t* page_table;   // [spans, table_width]
@@ -283,7 +284,9 @@ class Attention {
     }
     for (int r = 0; r < task.rows; ++r) {
       float* out = ResultOf(task, r);
-      const float inverse_total = 1 / SumOf(softmax[r].total);
+      float total = SumOf(softmax[r].total);
+      if (a_.sinks) total += std::exp2(a_.sinks[head(r)] * kLog2E - softmax[r].base);
+      const float inverse_total = 1 / total;
       NO_UNROLL for (int64_t i = 0; i < a_.head_size; i += kLanes) {
         const int lanes = std::min<int64_t>(kLanes, a_.head_size - i);
         StoreFirst(out + i, Load(output + r * width + i) * inverse_total, lanes);

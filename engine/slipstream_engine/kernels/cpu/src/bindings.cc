@@ -30,12 +30,12 @@ ThreadPool& Pool() {
 struct Operands {
   F32 x;
   ffi::AnyBuffer weights, scales, zeros;
-  F32 gain;
+  F32 gain, bias;
   ffi::Result<F32> out;
   bool residual;  // It is aliased to the result.
   int32_t gate;
-  float epsilon;
-  bool normed, rotated;
+  float alpha, limit, epsilon;
+  bool normed, rotated, biased;
 
   // Calls run(dot, args) with the weights' kind of multiply-add.
   template <typename Run>
@@ -47,9 +47,11 @@ struct Operands {
     args.weights = weights.untyped_data();
     args.scales = type == ffi::S8 ? static_cast<const float*>(scales.untyped_data()) : nullptr;
     args.gain = normed ? gain.typed_data() : nullptr;
-    args.bias = nullptr;
+    args.bias = biased ? bias.typed_data() : nullptr;
     args.out = out->typed_data();
     args.gate = static_cast<Gate>(gate);
+    args.alpha = alpha;
+    args.limit = limit;
     args.residual = residual;
     args.epsilon = epsilon;
     args.rotated = rotated;
@@ -88,13 +90,12 @@ int64_t LiveRows(S32 live_rows, F32 x) {
 
 ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
                      F32 gain, F32 bias, S32 live_rows, ffi::RemainingArgs residual,
-                     ffi::Result<F32> out, int32_t gate, float epsilon, bool normed, bool rotated,
-                     bool biased, bool zero_padding) {
-  Operands of{x, weights, scales, zeros, gain, out, !residual.empty(),
-              gate, epsilon, normed, rotated};
+                     ffi::Result<F32> out, int32_t gate, float alpha, float limit, float epsilon,
+                     bool normed, bool rotated, bool biased, bool zero_padding) {
+  Operands of{x, weights, scales, zeros, gain, bias, out, !residual.empty(),
+              gate, alpha, limit, epsilon, normed, rotated, biased};
   return of.Dispatch([&](auto dot, LinearArgs& args) {
     args.rows = LiveRows(live_rows, x);
-    args.bias = biased ? bias.typed_data() : nullptr;
     Linear<decltype(dot)>(args).Run(Pool());
     if (zero_padding) {
       std::fill(args.out + args.rows * args.outputs, args.out + out->element_count(), 0.0f);
@@ -104,17 +105,18 @@ ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, ffi::
 
 // The input's rank says whether a row's choices share it, and the result's whether they are summed.
 ffi::Error RunGroupedLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales,
-                            ffi::AnyBuffer zeros, F32 gain, S32 choices, F32 choice_weights,
-                            ffi::RemainingArgs residual, ffi::Result<F32> out, int32_t gate,
-                            float epsilon, bool normed, bool rotated) {
+                            ffi::AnyBuffer zeros, F32 gain, F32 bias, S32 choices,
+                            F32 choice_weights, ffi::RemainingArgs residual, ffi::Result<F32> out,
+                            int32_t gate, float alpha, float limit, float epsilon, bool normed,
+                            bool rotated, bool biased) {
   const Routing routing{choices.typed_data(),
                         out->dimensions().size() == 2 ? choice_weights.typed_data() : nullptr,
                         choices.dimensions()[0],
                         choices.dimensions()[1],
                         weights.dimensions()[0],
                         x.dimensions().size() == 2};
-  Operands of{x, weights, scales, zeros, gain, out, !residual.empty(),
-              gate, epsilon, normed, rotated};
+  Operands of{x, weights, scales, zeros, gain, bias, out, !residual.empty(),
+              gate, alpha, limit, epsilon, normed, rotated, biased};
   return of.Dispatch(
       [&](auto dot, LinearArgs& args) { RunGrouped<decltype(dot)>(args, routing, Pool()); });
 }
@@ -143,14 +145,16 @@ bool InBounds(const AttentionArgs& a, int64_t tokens, int64_t pages) {
   return true;
 }
 
-ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, S32 positions, S32 span_starts, S32 page_table,
-                        S32 live_spans, ffi::RemainingArgs /* aliased to the results */,
-                        ffi::Result<F32> out, ffi::Result<ffi::AnyBuffer> cache,
-                        ffi::RemainingRets scales, int32_t window, float soft_cap) {
+ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, F32 sinks, S32 positions, S32 span_starts,
+                        S32 page_table, S32 live_spans,
+                        ffi::RemainingArgs /* aliased to the results */, ffi::Result<F32> out,
+                        ffi::Result<ffi::AnyBuffer> cache, ffi::RemainingRets scales,
+                        int32_t window, float soft_cap, bool has_sinks) {
   AttentionArgs args;
   args.qkv = qkv.typed_data();
   args.cos = cos.typed_data();
   args.sin = sin.typed_data();
+  args.sinks = has_sinks ? sinks.typed_data() : nullptr;
   args.positions = positions.typed_data();
   args.span_starts = span_starts.typed_data();
   args.page_table = page_table.typed_data();
@@ -197,8 +201,9 @@ EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
                              .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
                              .Arg<ffi::AnyBuffer>().Arg<F32>().Arg<F32>().Arg<S32>()
                              .RemainingArgs().Ret<F32>()
-                             .Attr<int32_t>("gate").Attr<float>("epsilon").Attr<bool>("normed")
-                             .Attr<bool>("rotated").Attr<bool>("biased").Attr<bool>("zero_padding")
+                             .Attr<int32_t>("gate").Attr<float>("alpha").Attr<float>("limit")
+                             .Attr<float>("epsilon").Attr<bool>("normed").Attr<bool>("rotated")
+                             .Attr<bool>("biased").Attr<bool>("zero_padding")
                              .To(RunLinear).release();
   return handler->Call(frame);
 }
@@ -206,10 +211,11 @@ EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
 EXPORT XLA_FFI_Error* slipstream_grouped_linear(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind()
                              .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-                             .Arg<ffi::AnyBuffer>().Arg<F32>().Arg<S32>().Arg<F32>()
+                             .Arg<ffi::AnyBuffer>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<F32>()
                              .RemainingArgs().Ret<F32>()
-                             .Attr<int32_t>("gate").Attr<float>("epsilon").Attr<bool>("normed")
-                             .Attr<bool>("rotated")
+                             .Attr<int32_t>("gate").Attr<float>("alpha").Attr<float>("limit")
+                             .Attr<float>("epsilon").Attr<bool>("normed").Attr<bool>("rotated")
+                             .Attr<bool>("biased")
                              .To(RunGroupedLinear).release();
   return handler->Call(frame);
 }
@@ -223,10 +229,11 @@ EXPORT XLA_FFI_Error* slipstream_topk_softmax(XLA_FFI_CallFrame* frame) {
 
 EXPORT XLA_FFI_Error* slipstream_attention(XLA_FFI_CallFrame* frame) {
   static auto* handler = ffi::Ffi::Bind()
-                             .Arg<F32>().Arg<F32>().Arg<F32>()
+                             .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
                              .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().RemainingArgs()
                              .Ret<F32>().Ret<ffi::AnyBuffer>().RemainingRets()
                              .Attr<int32_t>("window").Attr<float>("soft_cap")
+                             .Attr<bool>("has_sinks")
                              .To(RunAttention).release();
   return handler->Call(frame);
 }

@@ -54,6 +54,10 @@ struct Softmax {
   int visible;   // One past the last key that it sees.
   Group query;   // The query's scale, if it was rounded.
 
+  // The keys of a block's first strips that lie wholly behind the window. Their page may be another
+  // sequence's by now and hold NaN, which a weight of zero would not hide.
+  INLINE int Expired(int first_key) const { return std::max(0, oldest - first_key) & -kStrip; }
+
   // Turns a block's scores into weights. If the base moves, output[width] is scaled to match.
   INLINE void Weigh(Floats (&scores)[kBlockVectors], int first_key, float soft_cap, float* output,
                     int64_t width) {

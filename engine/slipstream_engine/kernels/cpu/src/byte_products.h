@@ -63,9 +63,10 @@ class ByteProducts {
                              const Ints (*scores)[kStrips], Softmax* softmax, Weights* weights,
                              float* output) {
     Floats key_scales[kStrips], value_scales[kStrips], scaled[kTileRows][kStrips];
+    const int expired = softmax[0].Expired(block.first_key);
     UNROLL for (int s = 0; s < kStrips; ++s) {
       key_scales[s] = Load(block.strips[s].key_scales);
-      const Ints written = LaneIndex() + s * kStrip < keys;
+      const Ints written = LaneIndex() + s * kStrip < (s * kStrip < expired ? 0 : keys);
       value_scales[s] = Select(written, Load(block.strips[s].value_scales), Floats{});
     }
     // Two short loops, since the processor can overlap more of their rows than of one long one's.

@@ -6,7 +6,7 @@
 
 namespace slipstream {
 
-enum class Gate { kNone, kSilu, kGeluTanh };
+enum class Gate { kNone, kSilu, kGeluTanh, kSwigluOai };
 
 // A gate takes two channels for each output, which are `outputs` apart.
 struct Output {
@@ -15,6 +15,7 @@ struct Output {
   float* out;           // [rows, outputs]
   int64_t outputs;
   Gate gate;
+  float alpha, limit;                 // Of kSwigluOai.
   bool residual;                      // The result is added to `out`.
   const int32_t* out_rows = nullptr;  // [rows] where each row goes, if not to its own index
 
@@ -25,6 +26,13 @@ INLINE Floats Activate(Gate gate, Floats x) {
   // GELU's (1 + tanh(y)) / 2 is the logistic function of 2y.
   const Floats odds = gate == Gate::kSilu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
   return x / (1.0f + Exp2(odds * -kLog2E));
+}
+
+// Each comparison is false for NaN, which therefore passes.
+INLINE Floats SwigluOai(Floats gate, Floats up, float alpha, Floats limit) {
+  gate = gate > limit ? limit : gate;
+  up = Max(-limit, up > limit ? limit : up);
+  return gate / (1.0f + Exp2(gate * (alpha * -kLog2E))) * (up + 1.0f);
 }
 
 // The weights have pushed these out of the caches since the last step.
@@ -62,7 +70,11 @@ NOINLINE inline void WriteOutput(const Output to, int64_t row, int height, int64
       const float* total = totals + r * kTotalsWidth;
       float* out = to.Row(row + r) + c;
       Floats y = Load(total) * scale + bias;
-      if (gated) y = Activate(to.gate, y) * (Load(total + up) * up_scale + up_bias);
+      if (to.gate == Gate::kSwigluOai) {
+        y = SwigluOai(y, Load(total + up) * up_scale + up_bias, to.alpha, Splat(to.limit));
+      } else if (gated) {
+        y = Activate(to.gate, y) * (Load(total + up) * up_scale + up_bias);
+      }
       if (to.residual) y += LoadFirst(out, lanes);
       StoreFirst(out, y, lanes);
     }

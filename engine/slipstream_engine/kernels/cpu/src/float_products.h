@@ -24,12 +24,13 @@ class FloatProducts {
       StoreSums(sums, &weights[0][key], kBlock);
     }
     Weigh(block, kRows, softmax, weights[0], output);
+    const int expired = softmax[0].Expired(block.first_key);
     int64_t column = 0;
     for (; column + kTileStrips * kStrip <= block.width; column += kTileStrips * kStrip) {
-      Mix<kTileStrips>(block, weights, keys, column, output, next);
+      Mix<kTileStrips>(block, weights, expired, keys, column, output, next);
     }
     for (; kTileStrips > 1 && column < block.width; column += kStrip) {
-      Mix<1>(block, weights, keys, column, output, next);
+      Mix<1>(block, weights, expired, keys, column, output, next);
     }
   }
 
@@ -87,7 +88,7 @@ class FloatProducts {
   // output += weights @ values, for kWide strips' width of columns.
   template <int kWide, int kRows, typename Stored>
   static INLINE void Mix(const Block<Stored>& block, const float (&weights)[kRows][kBlock],
-                         int keys, int64_t column, float* output, NextBlock& next) {
+                         int expired, int keys, int64_t column, float* output, NextBlock& next) {
     const int64_t width = block.width;
     Floats sums[kRows][kWide * kStripVectors];
     UNROLL for (int r = 0; r < kRows; ++r) {
@@ -95,7 +96,7 @@ class FloatProducts {
         sums[r][v] = Load(output + r * width + column + v * kLanes);
       }
     }
-    NO_UNROLL for (int key = 0; key < keys; key += kStrip) {
+    NO_UNROLL for (int key = expired; key < keys; key += kStrip) {
       const Stored* values = block.strips[key / kStrip].values + column;
       Accumulate(sums, &weights[0][key], kBlock, std::min(kStrip, keys - key), next,
                  [&](int i, int s) { return values + i * width + s * kStrip; });

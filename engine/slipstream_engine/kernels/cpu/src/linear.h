@@ -117,7 +117,9 @@ class Linear {
     for (int64_t& block : blocks) block += panel.expert * a_.blocks;
 
     Output to = a_;
-    if (to.scales) to.scales += panel.expert * to.outputs * (to.gate == Gate::kNone ? 1 : 2);
+    const int64_t earlier_channels = panel.expert * to.outputs * (to.gate == Gate::kNone ? 1 : 2);
+    if (to.scales) to.scales += earlier_channels;
+    if (to.bias) to.bias += earlier_channels;
     PrefetchScales(to, first, count);
     const int64_t tiles = CeilDiv(end - row, Dot::kTileRows);
     const int64_t pace = CeilDiv(Rows::kPassBytes, tiles);

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
-from slipstream_engine.kernels import reference_delta_net
 from slipstream_engine.kernels.cpu.build import load_library
 from slipstream_engine.kernels.cpu.huge_pages import copy_to_huge_pages
 from slipstream_engine.kernels.interface import (
@@ -33,6 +32,7 @@ from slipstream_engine.sizes import ceil_div, round_up
 
 _GATE_CODES = {"silu": 1, "gelu_tanh": 2, "swigluoai": 3}  # As in epilogue.h.
 _INT4_DEPTH = 4  # As in dot.h.
+_LINE_FLOATS = 16  # As in simd.h. Every variant's vectors divide it.
 
 _CommonOperands = tuple[
     jax.Array, Matrix, RmsNorm | None, jax.Array | None, GatedActivation | None, jax.Array | None
@@ -228,7 +228,10 @@ class CpuKernels:
         return output, jax.tree.unflatten(tree, arrays)
 
     def state_type(self, shape: DeltaNet) -> States:
-        return reference_delta_net.state_type(shape)
+        conv = (shape.taps - 1, shape.channels)
+        # Only the size of a head's state is as it seems here. delta_net.h has the order.
+        recurrent = (shape.value_heads, shape.key_size, round_up(shape.value_size, _LINE_FLOATS))
+        return States(*(jax.ShapeDtypeStruct(x, np.float32) for x in (conv, recurrent)))
 
     def gated_delta_net(
         self,
@@ -241,9 +244,13 @@ class CpuKernels:
         shape: DeltaNet,
         epsilon: float,
     ) -> tuple[jax.Array, States]:
-        return reference_delta_net.gated_delta_net(
-            qkvz, ba, weights, states, spans, indices, shape, epsilon
-        )
+        inputs = (qkvz, ba, *weights, spans.positions, spans.starts, indices, spans.live)
+        output, conv, recurrent = jax.ffi.ffi_call(
+            _target(self.name, "delta_net"),
+            (jax.ShapeDtypeStruct((len(qkvz), shape.value_width), qkvz.dtype), *states),
+            input_output_aliases={len(inputs): 1, len(inputs) + 1: 2},
+        )(*inputs, *states, key_heads=np.int32(shape.key_heads), epsilon=np.float32(epsilon))
+        return output, States(conv, recurrent)
 
 
 def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKernels:
@@ -259,7 +266,14 @@ def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKer
 @functools.cache
 def _register(variant: str) -> ctypes.CDLL:
     library = load_library(variant)
-    for kernel in ("allocate", "attention", "grouped_linear", "linear", "topk_softmax"):
+    for kernel in (
+        "allocate",
+        "attention",
+        "delta_net",
+        "grouped_linear",
+        "linear",
+        "topk_softmax",
+    ):
         handler = jax.ffi.pycapsule(getattr(library, f"slipstream_{kernel}"))
         jax.ffi.register_ffi_target(_target(variant, kernel), handler, platform="cpu")
     return library

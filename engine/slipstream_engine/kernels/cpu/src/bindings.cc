@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include "attention.h"
+#include "delta_net.h"
 #include "grouped_linear.h"
 #include "topk_softmax.h"
 #include "xla/ffi/api/ffi.h"
@@ -177,6 +178,42 @@ ffi::Error RunAttention(F32 qkv, F32 cos, F32 sin, F32 sinks, S32 positions, S32
   return ffi::Error::Success();
 }
 
+bool InBounds(const DeltaNetArgs& a, int64_t tokens, int64_t states) {
+  const auto exists = [&](int32_t state) { return state >= 0 && state < states; };
+  for (int64_t span = 0; span < a.spans; ++span) {
+    const int64_t begin = a.span_starts[span], end = a.span_starts[span + 1];
+    if (begin < 0 || end <= begin || end > tokens || !exists(a.indices[2 * span + 1])) return false;
+    if (a.positions[begin] != 0 && !exists(a.indices[2 * span])) return false;
+  }
+  return true;
+}
+
+ffi::Error RunDeltaNet(F32 qkvz, F32 ba, F32 kernel, F32 a_log, F32 dt_bias, F32 gain,
+                       S32 positions, S32 span_starts, S32 indices, S32 live_spans,
+                       ffi::RemainingArgs /* aliased to the results */, ffi::Result<F32> out,
+                       ffi::Result<F32> conv, ffi::Result<F32> recurrent, int32_t key_heads,
+                       float epsilon) {
+  DeltaNetArgs args{qkvz.typed_data(),      ba.typed_data(),          kernel.typed_data(),
+                    a_log.typed_data(),     dt_bias.typed_data(),     gain.typed_data(),
+                    positions.typed_data(), span_starts.typed_data(), indices.typed_data(),
+                    conv->typed_data(),     recurrent->typed_data(),  out->typed_data()};
+  args.spans = std::clamp<int64_t>(*live_spans.typed_data(), 0, indices.dimensions()[0]);
+  args.key_heads = key_heads;
+  args.value_heads = recurrent->dimensions()[1];
+  args.key_size = recurrent->dimensions()[2];
+  args.value_size = gain.dimensions()[0];
+  args.padded_value_size = recurrent->dimensions()[3];
+  args.taps = conv->dimensions()[1] + 1;
+  args.channels = conv->dimensions()[2];
+  args.epsilon = epsilon;
+  const int64_t states = std::min(conv->dimensions()[0], recurrent->dimensions()[0]);
+  if (!InBounds(args, qkvz.dimensions()[0], states)) {
+    return ffi::Error::InvalidArgument("a span or a state lies outside the batch or the cache");
+  }
+  GatedDeltaNet(args, Pool());
+  return ffi::Error::Success();
+}
+
 // Writes nothing, so the system backs a page of the cache with memory only once it is used.
 ffi::Error RunAllocate(ffi::Result<ffi::AnyBuffer> cache) {
 #if defined(MADV_HUGEPAGE)
@@ -235,6 +272,16 @@ EXPORT XLA_FFI_Error* slipstream_attention(XLA_FFI_CallFrame* frame) {
                              .Attr<int32_t>("window").Attr<float>("soft_cap")
                              .Attr<bool>("has_sinks")
                              .To(RunAttention).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* slipstream_delta_net(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+                             .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+                             .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().RemainingArgs()
+                             .Ret<F32>().Ret<F32>().Ret<F32>()
+                             .Attr<int32_t>("key_heads").Attr<float>("epsilon")
+                             .To(RunDeltaNet).release();
   return handler->Call(frame);
 }
 

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from slipstream_engine.platform import host
 from slipstream_engine.sizes import ceil_div, round_up
 
-# How a matrix is stored. A checkpoint in four bits keeps its own groups, under the last three.
-Recipe = Literal["none", "int8", "w8a8", "int4", "int4-g32", "int4-g64", "int4-g128"]
+# How a matrix is stored. A checkpoint in four bits keeps its own groups, under the last four.
+Recipe = Literal["none", "int8", "w8a8", "int4", "int4-g32", "int4-g64", "int4-g128", "mxfp4"]
 
 
 class Groups(NamedTuple):
     size: int  # The inputs that share a scale and a zero point.
     scale_dtype: Any
+    has_zeros: bool = True
 
 
 # float32 holds any checkpoint's scales exactly.
@@ -28,7 +29,12 @@ INT4_GROUPS: dict[Recipe, Groups] = {
     "int4-g32": Groups(32, np.float32),
     "int4-g64": Groups(64, np.float32),
     "int4-g128": Groups(128, np.float32),
+    "mxfp4": Groups(32, np.uint8, has_zeros=False),
 }
+# In mxfp4, a value from -7 to 7 stands for the magnitude at its index here, with its own sign. A
+# scale stands for 2 ** (scale - MXFP4_BIAS).
+MXFP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+MXFP4_BIAS = 127
 GROUP = INT4_GROUPS["int4"].size
 ZERO_STEPS = 16  # A zero point is stored in sixteenths of a level.
 # w8a8 rotates each block of 64 inputs by this matrix, in both the weights and the activations. The
@@ -49,13 +55,13 @@ _Rounded = tuple[NDArray[Any], ...]  # Levels, scales, and for int4 zero points.
 
 
 class Tensor(NamedTuple):
-    """A plain tensor on the host. A weight is (value - zero / ZERO_STEPS) * scale."""
+    """A plain tensor on the host. Outside mxfp4, weight = (value - zero / ZERO_STEPS) * scale."""
 
     recipe: Recipe
     # [outputs, inputs] or [size]. Quantized, they are int8, and in four bits from -8 to 7.
     values: NDArray[Any]
     scales: NDArray[Any] | None = None  # [outputs] in float32, or in four bits [outputs, groups]
-    zeros: NDArray[Any] | None = None  # [outputs, groups] in int8, only in four bits
+    zeros: NDArray[Any] | None = None  # [outputs, groups] in int8, if the groups have them
 
 
 def quantize(weights: NDArray[Any], recipe: Recipe) -> Tensor:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import scipy.linalg
 
@@ -28,5 +29,10 @@ def as_floats(tensor):
         array = array.astype(np.float64).reshape(outputs, -1)
         return np.repeat(array, inputs // array.shape[1], axis=1)
 
+    if tensor.recipe == "mxfp4":
+        # The three low bits of an E2M1 number count its magnitudes in order.
+        magnitudes = np.abs(tensor.values).view(ml_dtypes.float4_e2m1fn).astype(np.float64)
+        scales = by_weight(tensor.scales.view(ml_dtypes.float8_e8m0fnu))
+        return np.sign(tensor.values) * magnitudes * scales
     zeros = 0 if tensor.zeros is None else by_weight(tensor.zeros) / 16
     return (tensor.values - zeros) * by_weight(tensor.scales)

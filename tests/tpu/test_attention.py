@@ -35,6 +35,7 @@ CASES = [  # Between them, the first two have every option.
     Case(heads=2, kv_heads=2, head_size=12, page_size=128, int8=True, window=1, seed=5),
     Case(heads=17, kv_heads=1, head_size=64, page_size=32, tokens=16, steps=12, seed=6),
     Case(heads=16, kv_heads=2, head_size=64, page_size=32, window=40, sinks=True, **BF16),
+    Case(heads=4, kv_heads=2, head_size=512, page_size=32, tokens=64, steps=4, **BF16),
 ]
 QUICK = [(CASES[0], "on_wait")]
 

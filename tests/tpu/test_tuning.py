@@ -64,6 +64,24 @@ def test_the_estimate_of_vector_memory_covers_the_kernels_buffers(
     assert held < blocking.vmem_bytes(chosen) < 4 * held
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"),
+    [(32, 4, 512), (16, 2, 512), (8, 1, 512), (32, 16, 256), (24, 4, 256), (64, 8, 64)],
+)
+def test_wide_heads_and_large_groups_leave_xla_its_half_of_vector_memory(
+    heads, kv_heads, head_size
+):
+    kernels = PallasKernels(np.dtype("bfloat16"), tuning=blocking.Tuning(draft_tokens=15))
+    for chips, int8 in itertools.product((1, 4, 8), (False, True)):
+        own = -(-kv_heads // chips)
+        page = kernels.page_type(own, head_size, 128, int8=int8)
+        cache = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), page)
+        chosen = kernels.blocking_for(
+            (2048, (heads // chips + 2 * own) * head_size), head_size, cache
+        )
+        assert blocking.vmem_bytes(chosen) < blocking.VMEM_BYTES // 2
+
+
 @dataclasses.dataclass(frozen=True)
 class Chip:
     id: int

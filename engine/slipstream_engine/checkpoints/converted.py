@@ -136,7 +136,7 @@ def _uses(name: str, shape: Shape, recipe: Recipe, *, has_zeros: bool) -> dict[s
     return (
         use("values", (outputs, inputs // 2), np.uint8)
         | use("scales", by_group, groups.scale_dtype)
-        | (use("zeros", by_group, np.int8) if has_zeros else {})
+        | (use("zeros", by_group, np.int8) if has_zeros and groups.has_zeros else {})
     )
 
 
@@ -150,16 +150,17 @@ def _joined(
             yield path, Tensor("none", array)
             continue
         name, _, leaf = path.rpartition("/")
-        incomplete[name][leaf], in_four_bits = array, recipes[name] in INT4_GROUPS
-        if len(incomplete[name]) < 2 + (in_four_bits and has_zeros):
+        incomplete[name][leaf], groups = array, INT4_GROUPS.get(recipes[name])
+        if len(incomplete[name]) < 2 + bool(has_zeros and groups and groups.has_zeros):
             continue
         tensor = Tensor(recipes[name], **incomplete.pop(name))
-        yield name, _unpacked(tensor) if in_four_bits else tensor
+        yield name, _unpacked(tensor) if groups else tensor
 
 
 def _unpacked(tensor: Tensor) -> Tensor:
     recipe, packed, scales, zeros = tensor
     assert scales is not None
     nibbles = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
-    zeros = np.zeros(scales.shape, np.int8) if zeros is None else zeros
+    if zeros is None and INT4_GROUPS[recipe].has_zeros:
+        zeros = np.zeros(scales.shape, np.int8)
     return Tensor(recipe, nibbles.view(np.int8) - np.int8(8), scales, zeros)

@@ -41,17 +41,19 @@ class ReferenceKernels:
         if groups := INT4_GROUPS.get(recipe):
             shape = (inputs // groups.size, outputs)
             values = array((shape[0], groups.size, outputs), self.int4_dtype)
-            return values, array(shape, groups.scale_dtype), array(shape, np.int8)
+            zeros = array(shape, np.int8) if groups.has_zeros else None
+            return values, array(shape, groups.scale_dtype), zeros
         return array((outputs, inputs), np.int8), array((outputs,), np.float32), None
 
     def pack(self, tensor: Tensor, *, temporary: bool = False) -> Packed:
         recipe, values, scales, zeros = tensor
         if scales is None:
             return values.astype(self.dtype, copy=False), None, None
-        if zeros is not None:
+        if groups := INT4_GROUPS.get(recipe):
             # Only in this order does the TPU compiler apply the scales inside the matmul.
-            grouped = values.T.reshape(-1, INT4_GROUPS[recipe].size, len(values))
-            return grouped.astype(self.int4_dtype, order="C"), scales.T, zeros.T
+            grouped = values.T.reshape(-1, groups.size, len(values))
+            zeros = None if zeros is None else zeros.T
+            return grouped.astype(self.int4_dtype, order="C"), scales.T, zeros
         return values, scales, None
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
@@ -179,12 +181,27 @@ def _multiply_w8a8(x: jax.Array, matrix: Matrix) -> jax.Array:
 def _multiply_int4(x: jax.Array, matrix: Matrix) -> jax.Array:
     assert matrix.scales is not None and matrix.zeros is not None
     zeros = matrix.zeros[:, None].astype(jnp.float32) / ZERO_STEPS  # [groups, 1, outputs]
-    weights = (matrix.values.astype(jnp.float32) - zeros) * matrix.scales[:, None]
+    return _multiply_groups(x, (matrix.values.astype(jnp.float32) - zeros) * matrix.scales[:, None])
+
+
+def _multiply_mxfp4(x: jax.Array, matrix: Matrix) -> jax.Array:
+    assert matrix.scales is not None
+    # A table would be a gather, which cannot fuse with the matmul. MXFP4_MAGNITUDES rises in steps
+    # of a half up to index 4, of one up to index 6, and then of two.
+    levels = matrix.values.astype(jnp.float32)
+    values = 2 * levels - jnp.clip(levels, -6, 6) - jnp.clip(levels, -4, 4) / 2
+    # A scale is the exponent field of a float32.
+    scales = (matrix.scales.astype(jnp.uint32) << 23).view(jnp.float32)
+    return _multiply_groups(x, values * scales[:, None])
+
+
+def _multiply_groups(x: jax.Array, weights: jax.Array) -> jax.Array:
     groups = x.reshape(len(x), *weights.shape[:2])  # [rows, groups, group size]
     return reference_attention.multiply("rgi,gio->ro", groups, weights.astype(x.dtype))
 
 
-_MULTIPLIES = {"w8a8": _multiply_w8a8} | dict.fromkeys(map(str, INT4_GROUPS), _multiply_int4)
+_MULTIPLIES = dict.fromkeys(map(str, INT4_GROUPS), _multiply_int4)
+_MULTIPLIES |= {"w8a8": _multiply_w8a8, "mxfp4": _multiply_mxfp4}
 
 
 def _gated(x: jax.Array, activation: GatedActivation) -> jax.Array:

@@ -17,7 +17,16 @@ SHAPES = [
 FORMS = [{}, {"dtype": "bfloat16"}, {"int8": True}]
 
 
-@pytest.mark.parametrize("case", [Case(**a, **b) for a in SHAPES for b in FORMS], ids=str)
+WIDE = [  # As in Gemma 4's full layers.
+    pytest.param(
+        Case(heads=8, kv_heads=1, head_size=512, page_size=16, tokens=48, **form),
+        marks=pytest.mark.slow,
+    )
+    for form in FORMS[1:]
+]
+
+
+@pytest.mark.parametrize("case", [Case(**a, **b) for a in SHAPES for b in FORMS] + WIDE, ids=str)
 def test_paged_attention(kernels_for, case):
     kernels, batches = kernels_for(case.dtype), Batches(case)
     found = batches.through(kernels, None if kernels.name == "reference" else np.float32)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+from slipstream_engine.checkpoints.dummy import dummy_tensor
 from slipstream_engine.kernels.interface import GatedActivation, RmsNorm
 from slipstream_engine.quantization import quantize
 from tests.support.recipes import packed
@@ -15,7 +16,7 @@ from tests.support.recipes import packed
 
 def experts_of(kernels, rng, count, shape, recipe):
     """Each expert's own matrix, and their stack."""
-    each = [packed(kernels, quantize(rng.normal(size=shape), recipe)) for _ in range(count)]
+    each = [packed(kernels, dummy_tensor(rng.normal(size=shape), recipe)) for _ in range(count)]
     stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
     return each, dataclasses.replace(stack, experts=count)
 
@@ -38,7 +39,7 @@ def test_the_best_experts_and_their_weights(kernels_for, renormalize):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "rows"), [("none", 450), ("int8", 1), ("w8a8", 300), ("int4", 13)]
+    ("recipe", "rows"), [("none", 450), ("int8", 1), ("w8a8", 300), ("int4", 13), ("mxfp4", 20)]
 )
 def test_each_row_meets_its_own_experts_however_uneven_their_load(kernels_for, recipe, rows):
     kernels, rng = kernels_for(np.float32), np.random.default_rng(0)

@@ -121,6 +121,23 @@ def test_four_bits_with_a_checkpoints_own_groups_and_zero_points(kernels_for, gr
     np.testing.assert_allclose(found, x @ as_floats(tensor).T, rtol=1e-5, atol=0.02)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_mxfp4_is_exact(kernels_for, dtype):
+    kernels, rng = kernels_for(dtype), np.random.default_rng(0)
+    values, scales = (
+        rng.integers(-7, 8, (70, 96), np.int8),
+        rng.integers(125, 130, (70, 3), np.uint8),
+    )
+    x = np.float32(rng.integers(-127, 128, (7, 96)))
+    x[:, ::32] = 127  # So no variant's rounding changes them.
+    # These take each partial sum to its extreme, and the scales far to both sides.
+    values[:4] = 7 * np.tile([[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [-1, -1, 1, 1]], 24)
+    x[:4], scales[4], scales[5] = 127 * np.sign(values[:4]), 20, 230
+    tensor = Tensor("mxfp4", values, scales)
+    found = linear(kernels, x, packed(kernels, tensor), float32=True)
+    np.testing.assert_array_equal(found, x @ as_floats(tensor).T)
+
+
 def test_the_largest_products_neither_saturate_nor_overflow(kernels_for):
     kernels = kernels_for(np.float32)
     values = np.repeat(np.int8([[127], [-127], [1]]), 4096, axis=1)

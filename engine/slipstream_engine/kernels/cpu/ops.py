@@ -68,7 +68,8 @@ class CpuKernels:
         if groups := INT4_GROUPS.get(recipe):
             values = array((blocks, padded // _INT4_DEPTH, channels // 2, _INT4_DEPTH), np.uint8)
             shape = (blocks, padded // groups.size, channels)
-            return values, array(shape, groups.scale_dtype), array(shape, np.int8)
+            zeros = array(shape, np.int8) if groups.has_zeros else None
+            return values, array(shape, groups.scale_dtype), zeros
         depth = self.layout.depth
         values = array((blocks, padded // depth, channels, depth), np.int8)
         return values, array((outputs,), np.float32), None
@@ -86,13 +87,13 @@ class CpuKernels:
             return padded.reshape(blocks, channels, width)
 
         padded = in_blocks(values, shape[1] * depth, self.dtype if scales is None else np.int8)
-        if scales is not None and zeros is not None:
+        if recipe in INT4_GROUPS:
             # A byte holds one input's weights for two channels, half a block apart.
             low, high = np.split((padded + np.int8(8)).view(np.uint8), 2, axis=1)
             padded = low | high << 4
-            scales, zeros = (
-                in_order(in_blocks(x, x.shape[1], x.dtype).transpose(0, 2, 1))
-                for x in (scales, zeros)
+            scales, zeros = jax.tree.map(
+                lambda x: in_order(in_blocks(x, x.shape[1], x.dtype).transpose(0, 2, 1)),
+                (scales, zeros),
             )
         elif scales is not None and self.layout.offset:
             padded.view(np.uint8)[:] += self.layout.offset

@@ -71,7 +71,7 @@ struct Operands {
                      static_cast<const int8_t*>(zeros.untyped_data()), count,
                      __builtin_ctzll(args.padded_inputs / count / Int4Dot::kGroup),
                      static_cast<int>(ffi::ByteWidth(scales.element_type()))};
-      run(Int4Dot{}, args);
+      scales.element_type() == ffi::U8 ? run(Mxfp4Dot{}, args) : run(Int4Dot{}, args);
     } else if (rotated) {
       run(RotatedDot{}, args);
     } else if (type == ffi::S8) {

@@ -10,6 +10,7 @@
 //   kTileRows    how many rows of sums fit the registers
 //   kTileBlocks  how many blocks wide a tile is
 //   kNibbles     whether a stored byte holds two weights, with scales for each group
+//   kFp4         whether those are mxfp4's, which have no zero points
 #pragma once
 
 #include "simd.h"
@@ -28,7 +29,7 @@ struct Bundles {
 INLINE Ints Broadcast(const void* four_bytes) { return Read<int32_t>(four_bytes) + Ints{}; }
 
 struct BaseDot {
-  static constexpr bool kNibbles = false;
+  static constexpr bool kNibbles = false, kFp4 = false, kCorrectsHalves = false;
   static constexpr int kSteps = 1, kTileBlocks = 1;
 
   // A group's sums, before and after its multiply-adds. The correction cancels kOffset.
@@ -218,5 +219,47 @@ struct Int4Dot : NibbleDot {
 };
 
 #endif
+
+// Doubled, mxfp4's values are whole numbers from -12 to 12, which multiply as int4's levels do.
+struct Mxfp4Dot : Int4Dot {
+  static constexpr bool kFp4 = true;
+  static constexpr int kOffset = Int4Dot::kOffset ? 12 : 0;
+
+  static INLINE Weights LoadWeights(const uint8_t* from, int half) {
+    const Ints nibbles = Int4Dot::LoadWeights(from, half);
+#if defined(__AVX512BW__) || defined(VARIANT_AVX2)
+    const __m128i table = _mm_setr_epi8(12, 0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24);
+#endif
+#if defined(__AVX512BW__)
+    return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)nibbles);
+#elif defined(VARIANT_AVX2)
+    return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)nibbles);
+#else
+    // The steps between the values double at level 4, and again at level 6.
+    typedef int8_t Levels __attribute__((vector_size(sizeof(Ints))));
+    const Levels levels = (Levels)nibbles - 8;
+    const auto past = [levels](int8_t end) {
+      const int8_t start = -end;
+      return ((levels - end) & (levels > end)) + ((levels - start) & (levels < start));
+    };
+    return (Ints)(levels + past(4) + past(6) + past(6) + int8_t{kOffset});
+#endif
+  }
+
+#if defined(VARIANT_AVX2) || defined(VARIANT_AVX512)
+  // A lane's two 16-bit sums end within 16 * 12 * 127 only if each has its own correction.
+  static constexpr bool kCorrectsHalves = true;
+  static INLINE int32_t Correction(const int8_t* levels) {
+    int32_t sums[2] = {};
+    for (int i = 0; i < kGroup; ++i) sums[i / 2 % 2] -= kOffset * levels[i];
+    return uint32_t(sums[1]) << 16 | uint16_t(sums[0]);
+  }
+  static INLINE int32_t Start(int32_t correction) { return correction; }
+#elif !defined(VARIANT_VNNI)
+  static INLINE Sums MultiplyAdd(Sums sums, Weights weights, const Activation* x) {
+    return Int8Dot::MultiplyAdd(sums, weights, x);
+  }
+#endif
+};
 
 }  // namespace slipstream

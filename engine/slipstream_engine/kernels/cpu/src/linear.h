@@ -16,7 +16,7 @@ constexpr int kInputUnit = 32;  // The packed input width is a multiple of this.
 // With experts, each array of the weights has a first axis for them.
 struct LinearArgs : Input, Output {
   const void* weights;  // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
-  WeightGroups groups;  // For int4.
+  WeightGroups groups;  // In four bits.
   int64_t blocks;
 };
 

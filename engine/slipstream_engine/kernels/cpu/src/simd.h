@@ -83,16 +83,16 @@ INLINE Floats Load(const Bfloat16* from) {
 #endif
 }
 
-INLINE Floats Load(const int8_t* from) {
+INLINE Ints LoadInts(const int8_t* from) {
 #if defined(__AVX512F__)
-  return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(Read<__m128i>(from)), Floats);
+  return (Ints)_mm512_cvtepi8_epi32(Read<__m128i>(from));
 #elif defined(VARIANT_AVX2)
-  const __m128i bytes = _mm_cvtsi64_si128(Read<int64_t>(from));
-  return __builtin_convertvector((Ints)_mm256_cvtepi8_epi32(bytes), Floats);
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<int64_t>(from)));
 #else
-  return __builtin_convertvector(__builtin_convertvector(Read<Bytes>(from), Ints), Floats);
+  return __builtin_convertvector(Read<Bytes>(from), Ints);
 #endif
 }
+INLINE Floats Load(const int8_t* from) { return __builtin_convertvector(LoadInts(from), Floats); }
 
 INLINE void Store(Bfloat16* to, Floats v) {
   typedef uint32_t Words __attribute__((vector_size(sizeof v)));

@@ -12,7 +12,7 @@ namespace slipstream {
 // A row of totals has room for two tiles' blocks, since a gate's second half can straddle two.
 constexpr int kTotalsWidth = 4 * kBlockChannels;
 
-// The scales and zero points of int4 weights, each [blocks, count, kBlockChannels].
+// The scales and zero points of weights in four bits, each [blocks, count, kBlockChannels].
 struct WeightGroups {
   static constexpr int kZeroSteps = 16;  // As in quantization.py.
 
@@ -20,7 +20,7 @@ struct WeightGroups {
   const int8_t* zeros = nullptr;
   int64_t count = 0;
   int shift = 0;        // A group of weights is as long as 2^shift groups of activations.
-  int scale_bytes = 0;  // Those of a bfloat16 or a float.
+  int scale_bytes = 0;  // Those of a bfloat16 or a float, or one for mxfp4.
 
   WeightGroups OfBlock(int64_t block) const {
     const int64_t first = block * count * kBlockChannels;
@@ -29,6 +29,10 @@ struct WeightGroups {
   INLINE Floats Scales(int64_t at) const {
     return scale_bytes == sizeof(float) ? Load(reinterpret_cast<const float*>(scales) + at)
                                         : Load(reinterpret_cast<const Bfloat16*>(scales) + at);
+  }
+  // mxfp4's scale is a float's exponent field. It is halved, since the values were doubled.
+  INLINE Floats HalvedPowers(int64_t at) const {
+    return 0.5f * (Floats)((LoadInts(reinterpret_cast<const int8_t*>(scales) + at) & 0xff) << 23);
   }
 };
 
@@ -56,7 +60,7 @@ class PreparedRows {
     activations_ = activations.Get(in.rows * width_);
     group_ = groups.Get(in.rows * groups_);
     thread_local Scratch<float> zero_factors;
-    zero_factors_ = zero_factors.Get(Dot::kNibbles ? in.rows * groups_ : 0);
+    zero_factors_ = zero_factors.Get(kHasZeros ? in.rows * groups_ : 0);
   }
 
   int64_t row_bytes() const { return width_ * sizeof(Activation); }
@@ -69,9 +73,10 @@ class PreparedRows {
     for (int64_t g = 0; g < groups_; ++g) {
       const int64_t count = std::min<int64_t>(Dot::kGroup, in.padded_inputs - g * Dot::kGroup);
       const float* first = values + g * Dot::kGroup;
-      const Group group = StoreGroup<Dot>(first, count, GroupAt(row, g));
+      Group group = StoreGroup<Dot>(first, count, GroupAt(row, g));
+      if constexpr (Dot::kCorrectsHalves) group.correction = Dot::Correction(GroupAt(row, g));
       group_[row * groups_ + g] = group;
-      if constexpr (Dot::kNibbles) {
+      if constexpr (kHasZeros) {
         float sum;
         if constexpr (Dot::kOffset != 0) {
           sum = group.correction / -Dot::kOffset;
@@ -86,12 +91,12 @@ class PreparedRows {
   void Copy(int64_t from, int64_t row) const {
     std::copy_n(GroupAt(from, 0), width_, GroupAt(row, 0));
     std::copy_n(group_ + from * groups_, groups_, group_ + row * groups_);
-    if constexpr (Dot::kNibbles) {
+    if constexpr (kHasZeros) {
       std::copy_n(zero_factors_ + from * groups_, groups_, zero_factors_ + row * groups_);
     }
   }
 
-  // Writes out[kRows, kTotalsWidth] for one block, whose groups only int4 has.
+  // Writes out[kRows, kTotalsWidth] for one block, which has groups only in four bits.
   // The prefetches start at `wanted`, and move on by `pace` bytes with each pass. If it fetches
   // rounds, they are of `next`, as in MultiplyPair.
   template <int kRows>
@@ -134,7 +139,9 @@ class PreparedRows {
       }
       UNROLL for (int v = 0; v < 2; ++v) {
         Floats step = Splat(1), zero{};
-        if constexpr (Dot::kNibbles) {
+        if constexpr (Dot::kFp4) {
+          step = of_block.HalvedPowers(g * kBlockChannels + v * kLanes);
+        } else if constexpr (kHasZeros) {
           const int64_t at = (g >> of_block.shift) * kBlockChannels + v * kLanes;
           step = of_block.Scales(at);
           zero = Load(of_block.zeros + at);
@@ -142,7 +149,7 @@ class PreparedRows {
         UNROLL for (int r = 0; r < kRows; ++r) {
           const float scale = Dot::kLevels != 0 ? group[r * groups_].scale : 1;
           Floats sum = Dot::Finish(sums[r][v]);
-          if constexpr (Dot::kNibbles) sum += zero * zero_factors_[(row + r) * groups_ + g];
+          if constexpr (kHasZeros) sum += zero * zero_factors_[(row + r) * groups_ + g];
           totals[r][v] += sum * (step * scale);
         }
       }
@@ -199,6 +206,7 @@ class PreparedRows {
   }
 
  private:
+  static constexpr bool kHasZeros = Dot::kNibbles && !Dot::kFp4;
   static constexpr int kPassesPerLine = std::max(1, kLineBytes / kPassBytes);
   static constexpr int kInputsPerActivation = std::is_class_v<Activation> ? kPassInputs : 1;
   static constexpr int kGroupWidth = Dot::kGroup / kInputsPerActivation;

@@ -35,8 +35,26 @@ def plain_delta_net(qkvz, ba, weights, shape):
 
 
 @functools.cache
-def _program(kernels):
+def program_of(kernels):
     return jax.jit(kernels.gated_delta_net, static_argnums=(6, 7), donate_argnums=3)
+
+
+def argument_types(kernels, shape, *, bucket, spans, states):
+    def array(*sizes, dtype=np.float32):
+        return jax.ShapeDtypeStruct(sizes, dtype)
+
+    whole = functools.partial(array, dtype=np.int32)
+    sizes = (shape.channels * shape.taps, shape.value_heads, shape.value_heads, shape.value_size)
+    return (
+        array(bucket, shape.channels + shape.value_width, dtype=kernels.dtype),
+        array(bucket, 2 * shape.value_heads),
+        DeltaNetWeights(*map(array, sizes)),
+        jax.tree.map(lambda x: array(states, *x.shape), kernels.state_type(shape)),
+        Spans(whole(), whole(spans + 1), whole(bucket), whole(spans, 1)),
+        whole(spans, 2),
+        shape,
+        EPSILON,
+    )
 
 
 class Layer:
@@ -80,7 +98,7 @@ class Layer:
             positions[own] = range(first, end)
         spans = Spans(np.int32(len(pieces)), starts, positions, np.zeros((self.spans, 1), np.int32))
         before = [np.array(x) for x in self.states]
-        output, self.states = _program(self.kernels)(
+        output, self.states = program_of(self.kernels)(
             qkvz, ba, self.weights, self.states, spans, indices, self.shape, EPSILON
         )
         assert output.dtype == qkvz.dtype

@@ -30,6 +30,8 @@ XLA_SCATTERED_ROW = ATTENTION_ITERATION
 # grouped matmul finds its expert and its rows, gathers them, starts a matmul and stores the result.
 _SMALL_OPERATION = 1e-6
 EXPERT_ITERATION = 5 * _SMALL_OPERATION
+# So does each turn that inverts a Gated DeltaNet chunk's matrix, with a mask and two matmuls.
+DELTA_NET_JOIN = 3 * _SMALL_OPERATION
 
 # The compiler estimated Gemma 2B's MLP at 512 tokens as 9% slower in w8a8 than in int8. This many
 # bytes moved for each matmul input reproduce that difference in our prices.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from slipstream_engine.errors import SetupError
+from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.sizes import round_up
 
 LANES = 128
@@ -131,6 +132,11 @@ def vmem_bytes(blocking: Blocking) -> int:
     # The input and the result are each held twice, beside the staged heads and their three sums.
     tiles = 4 * b.tile * b.lanes * (8 * b.heads + 8 * b.kv_heads)
     return ring + operands + scores + tiles + 4 * b.heads * b.short_tile * b.lanes
+
+
+def fits_delta_net_kernel(shape: DeltaNet) -> bool:
+    """Every published model has such heads. Any others decode in XLA."""
+    return shape.key_size == shape.value_size == LANES
 
 
 def power_of_two_within(count: int) -> int:

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
+from slipstream_engine.sizes import ceil_div
+
 # As an input: the token last sampled for the span's slot, which the host has not seen yet.
 LAST_SAMPLED = -1
 # As a result: the row's logits were not finite, so there is no token.
@@ -54,6 +56,10 @@ class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
     start: int  # The position of the first token. Earlier positions are already in the pages.
     tokens: tuple[int, ...]  # Only the first may be LAST_SAMPLED.
     pages: tuple[int, ...]  # From position 0 to at least the end of the span.
+    # From `Limits.first_window_page` to the end of the span, each with a page for every group.
+    window_pages: tuple[int, ...] = ()
+    # The recurrent state that it reads, unless it starts at position 0, and the one that it writes.
+    states: tuple[int, int] = (0, 0)
 
 
 class History(NamedTuple):
@@ -123,6 +129,24 @@ class Speculation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Windows:
+    """The groups of layers that give back the pages behind their sliding window."""
+
+    size: int  # The keys that a query sees, its own included.
+    groups: int  # Each takes a page of its own for the same tokens.
+    # The size of their own pool, whose ids follow the main pool's. With None, they share that one.
+    page_count: int | None
+
+
+class CacheCounts(NamedTuple):
+    """An amount of each of the cache's pools."""
+
+    pages: int
+    window_pages: int
+    states: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """What an executor was built for. A plan must stay within these."""
 
@@ -137,6 +161,45 @@ class Limits:
     page_count: int
     long_rope_above: int | None = None  # LongRoPE's threshold, for a model that has one.
     speculation: Speculation | None = None
+    windows: Windows | None = None
+    state_count: int | None = None  # Recurrent states, for a model that has them.
+
+    @property
+    def pools(self) -> CacheCounts:
+        window_pages = self.windows and self.windows.page_count
+        return CacheCounts(self.page_count, window_pages or 0, self.state_count or 0)
+
+    @property
+    def cache_tokens(self) -> int:
+        """The tokens that the cache holds for every layer at once."""
+        pairs = zip(self.pools[:2], self.needs(1), strict=False)
+        return min(count // each for count, each in pairs if each) * self.page_size
+
+    def needs(self, length: int, span: int = 1) -> CacheCounts:
+        """The most that a sequence of so many tokens holds, with spans of up to `span` tokens."""
+        pages, states = ceil_div(length, self.page_size), int(self.state_count is not None)
+        if not (windows := self.windows):
+            return CacheCounts(pages, 0, states)
+        windowed = windows.groups * min(pages, self.window_span(span))
+        if windows.page_count is None:
+            return CacheCounts(pages + windowed, 0, states)
+        return CacheCounts(pages, windowed, states)
+
+    def sequences_that_fit(self, length: int) -> int:
+        """In the cache, if one of them is still reading its prompt and no page is shared."""
+        steady, peak = self.needs(length), self.needs(length, self.max_step_tokens)
+        amounts = zip(self.pools, steady, peak, strict=True)
+        return max(0, min(1 + (count - most) // each for count, each, most in amounts if each))
+
+    def first_window_page(self, position: int) -> int:
+        """The first page that a windowed layer reads for a span that starts there. The TPU's kernel
+        reads one key more than the window has."""
+        return max(position - self.windows.size, 0) // self.page_size if self.windows else 0
+
+    def window_span(self, tokens: int) -> int:
+        """The most pages from there to the end of a span of so many tokens."""
+        assert self.windows
+        return ceil_div(self.windows.size + tokens - 1, self.page_size) + 1
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of so many tokens takes LongRoPE's long factors, at every position."""

@@ -113,6 +113,8 @@ class PlanOptions:
     """Tokens in one page of the KV cache."""
     kv_cache_memory_bytes: Bytes | None = None
     """The size of the KV cache on each device, within its free memory."""
+    typical_seq_len: Count = 4096
+    """Gemma 4 and Qwen3.5 divide the cache among their kinds of layers to suit this length."""
     speculative_config: (
         Annotated[SpeculativeConfig, Flag(parse=parse_speculative_config, metavar="JSON")] | None
     ) = None

@@ -60,6 +60,96 @@ QWEN3_MOE = {
 }
 GRANITE_MOE = GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 3, "intermediate_size": 13}
 SMOLLM3 = {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 12}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA4 = {
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "sliding_window": 11,
+    "head_dim": 6,
+    "global_head_dim": 20,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 6.0,
+    "rope_parameters": {
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.35, "rope_theta": 300.0},
+        SLIDING: {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_SHARING = GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "intermediate_size": 12,
+    "hidden_size_per_layer_input": 5,
+    "vocab_size_per_layer_input": SMALL["vocab_size"],
+}
+GEMMA4_MOE = {
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 7,
+    "intermediate_size": 12,
+}
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "head_dim": 12,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 3,
+    "intermediate_size": 20,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [1, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+QWEN3_5_MOE = QWEN3_5 | {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", FULL],
+    "linear_conv_kernel_dim": 3,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 7,
+    "shared_expert_intermediate_size": 12,
+}
+GPT_OSS = {
+    "sliding_window": 10,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 12,
+    "swiglu_limit": 1.5,
+    "rope_parameters": {"rope_type": "yarn", "truncate": False} | STRETCH,
+}
+# The smallest tower of each model that has one.
+TOWER = {"hidden_size": 4, "intermediate_size": 4, "patch_size": 2}
+ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_TOWER = TOWER | {
+    "depth": 1,
+    "num_heads": 1,
+    "out_hidden_size": 4,
+    "num_position_embeddings": 4,
+}
+GEMMA4_TOWER = {"num_key_value_heads": 1, "head_dim": 4, "position_embedding_size": 4}
+WRAPPERS = {
+    "gemma3": {"vision_config": TOWER | ONE_LAYER | {"image_size": 4}, "mm_tokens_per_image": 1},
+    "gemma4": {"vision_config": TOWER | ONE_LAYER | GEMMA4_TOWER},
+    "gemma4_unified": {
+        "vision_config": {
+            "patch_size": 1,
+            "mm_embed_dim": 4,
+            "mm_posemb_size": 4,
+            "output_proj_dims": 4,
+        },
+        "audio_config": {"audio_embed_dim": 4},
+    },
+    "qwen3_5": {"vision_config": QWEN_TOWER},
+    "qwen3_5_moe": {"vision_config": QWEN_TOWER},
+}
 
 
 def phi3(pairs, **more):
@@ -106,9 +196,20 @@ MODELS = {
     "granitemoe": ("granitemoe", GRANITE_MOE | {"tie_word_embeddings": True}),
     "mixtral": ("mixtral", MIXTRAL),
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE),
+    "gemma4": ("gemma4_text", GEMMA4_SHARING),
+    "gemma4-moe": ("gemma4", GEMMA4 | KEYS_AS_VALUES | GEMMA4_MOE),
+    "gemma4-unified": ("gemma4_unified", GEMMA4 | KEYS_AS_VALUES),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "gpt-oss-odd": ("gpt_oss", GPT_OSS | {"num_local_experts": 3}),
+    "qwen3.5": ("qwen3_5", QWEN3_5),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
     # These are saved under the names that transformers has in memory.
     "granitemoe-fused": ("granitemoe", GRANITE_MOE | {"attention_bias": True}),
     "mixtral-fused": ("mixtral", MIXTRAL | {"num_local_experts": 4, "num_experts_per_tok": 1}),
+    "qwen3.5-moe-fused": (
+        "qwen3_5_moe",
+        QWEN3_5_MOE | {"num_experts": 3, "moe_intermediate_size": 8},
+    ),
     "qwen3-moe-fused": (
         "qwen3_moe",
         QWEN3_MOE | {"decoder_sparse_step": 1, "mlp_only_layers": [0, 3], "norm_topk_prob": True},
@@ -126,21 +227,29 @@ ANSWERS = {
 }
 
 
+def auto_class(family):
+    is_wrapped = family in WRAPPERS
+    return getattr(transformers, f"AutoModelFor{'ImageTextToText' if is_wrapped else 'CausalLM'}")
+
+
 def build(family, changes):
     settings = json.loads(json.dumps(SMALL | changes))  # transformers changes what it is given.
-    if family == "gemma3":
-        sizes = {"hidden_size": 4, "intermediate_size": 4, "image_size": 4, "patch_size": 2}
-        vision = sizes | {"num_hidden_layers": 1, "num_attention_heads": 1}
-        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 1}
-    config = transformers.AutoConfig.for_model(family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if family in WRAPPERS:
+        settings = {"text_config": settings, **WRAPPERS[family]}
+    model = auto_class(family).from_config(transformers.AutoConfig.for_model(family, **settings))
     torch.manual_seed(0)
     for name, weights in model.named_parameters():
         if weights.ndim > 1:
             weights.normal_(0, 1.5 / weights.shape[-1 if weights.ndim == 3 else 1] ** 0.5)
         else:  # Norms and biases that do something.
             weights.uniform_(-0.5, 0.5)
-            weights += name.endswith("weight") and not family.startswith("gemma")
+            has_offset = family.startswith(("gemma", "qwen3_5")) and not family.startswith("gemma4")
+            is_gain = name.endswith(("weight", "scale")) and not has_offset
+            weights += is_gain or name.endswith("linear_attn.norm.weight")
+            weights -= 3 * name.endswith("A_log")  # A state then remembers a whole page.
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model
 
 
@@ -174,7 +283,7 @@ def main():
             max_shard_size="20KB" if old else "1GB",
             save_original_format=not name.endswith("-fused"),
         )
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        model = auto_class(family).from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
         found = {"whole": scores(model, IDS)}

@@ -104,6 +104,9 @@ class FakeExecutor:
                 self.cache[cell] = self.stored(plan, span, known)
             context = [self.cache[cell] for cell in cells]
             self._contexts += [context[: end + 1] for end in range(span.start, len(cells))]
+        self.copy_pages(plan)
+
+    def copy_pages(self, plan):
         for source, copy in plan.page_copies:
             for at in range(self.limits.page_size):
                 self.cache[copy, at] = self.cache.get((source, at))

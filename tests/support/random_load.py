@@ -70,7 +70,11 @@ def assert_cached_pages_are_right(core, executor, requests, threshold):
             for index, key in enumerate(page_keys(root_key(asked, is_long=is_long), tokens, size)):
                 contents[key] = [x + LONG * is_long for x in tokens[index * size :][:size]]
     for key, page in core.scheduler.kv_cache.pool._page_of.items():
-        assert [executor.cache[page, at] for at in range(size)] == contents[key]
+        stored = [executor.cache[page, at] for at in range(size)]
+        if key not in contents:  # A windowed group's key ends in its number.
+            assert {group for group, _ in stored} == {int.from_bytes(key[-2:])}
+            key, stored = key[:-2], [context[-1] for _, context in stored]
+        assert stored == contents[key]
 
 
 def simulate(seed, long_rope, make_executor=LongRopeExecutor, predict=lambda answer: ()):

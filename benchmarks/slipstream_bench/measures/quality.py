@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from slipstream_bench.results.records import QualityResult
 from slipstream_bench.targets.engines import EngineSpec, facts_of
-from slipstream_engine.contract import Row, Sampling, Span, StepPlan
+from slipstream_engine.contract import Row, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.select import check_runnable
 from slipstream_engine.models.folder import read_text
 from slipstream_engine.runtime.executor import JaxExecutor
+from slipstream_engine.runtime.static_spans import static_span
 from slipstream_engine.startup.load import load_executor
 from slipstream_server.text.tokenizers.tokenizer import load_tokenizer
 
@@ -57,12 +58,13 @@ def compare(
 
 def logprobs_of(executor: JaxExecutor, ids: list[int]) -> Iterator[NDArray[np.float64]]:
     """Yields logprobs of shape [tokens of a step, vocab] for each step of one sequence."""
-    pages, step = tuple(range(executor.limits.page_count)), executor.limits.max_step_rows
+    step = executor.limits.max_step_rows
     long_slots = (0,) if executor.limits.is_long(len(ids)) else ()
     for start in range(0, len(ids), step):
         tokens = tuple(ids[start : start + step])
         rows = tuple(Row(index, 0, start + index, Sampling()) for index in range(len(tokens)))
-        plan = StepPlan((Span(0, start, tokens, pages),), rows, long_slots=long_slots)
+        span = static_span(executor.limits, 0, start, tokens, len(ids), step)
+        plan = StepPlan((span,), rows, long_slots=long_slots)
         executor.execute(plan._replace(sample=False))
         logits = executor.logits(plan).astype(np.float64)
         logits -= logits.max(axis=1, keepdims=True)

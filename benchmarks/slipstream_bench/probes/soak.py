@@ -46,7 +46,7 @@ class _Footprint(NamedTuple):
 def soak(engine: EngineSpec) -> tuple[float, dict[str, float]]:
     """Returns the number of faults, and the counts behind it."""
     config = engine.config
-    page_bytes = _PAGE * config.layers * config.kv_heads * config.head_size * 2 * 4
+    page_bytes = _PAGE * sum(x.kv_heads * x.head_size for x in config.softmax_attention) * 2 * 4
     flags: dict[str, Any] = {
         "dtype": "float32",
         "quantization": "none",

@@ -54,7 +54,7 @@ def on_one_device(engine: EngineSpec) -> "Setup":
 
     options, first = engine.options, devices.open_devices(engine.options.device, 1)[:1]
     compile_cache.configure(enabled=options.compile_cache)
-    kinds = {layer.window: layer for layer in engine.config.attention}
+    kinds = {layer.window: layer for layer in engine.config.softmax_attention}
     config = dataclasses.replace(engine.config, attention=tuple(kinds.values()))
     platform, free = host.choose_platform(options.device), devices.free_memory(first)
     model = make_model(config, devices.mesh_of(first), platform, options)

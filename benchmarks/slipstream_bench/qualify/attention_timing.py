@@ -30,7 +30,7 @@ def attention_seconds(
     for name, shape in shapes.items():
         if exceeded_limit(shape, limits):  # The kernel would read beyond the cache.
             raise SetupError(f"this model has no room for {name}")
-    config, layer = model.config, model.config.attention[-1]
+    config, layer = model.config, model.config.first_attention
     tokens = max(shape.sequences * shape.tokens for shape in shapes.values())
     scoring = Scoring(window=layer.window, soft_cap=config.score_cap)
 
@@ -38,16 +38,16 @@ def attention_seconds(
         pages: Pages, qkv: jax.Array, packed: jax.Array, whole_table: jax.Array
     ) -> tuple[jax.Array, Pages]:
         inputs = batch.unpack_forward(packed, whole_table, limits, tokens)
-        rotation = rotation_at(config, layer.rope, inputs.spans.positions, inputs.is_long)
-        return model.kernels.attend(qkv, rotation, pages, inputs.spans, scoring)
+        rotation = rotation_at(layer, inputs.spans[0].positions, inputs.is_long)
+        return model.kernels.attend(qkv, rotation, pages, inputs.spans[0], scoring)
 
-    width = (config.heads + 2 * sharding.kv_heads_per_shard(config, 1)) * config.head_size
+    width = (config.heads + 2 * sharding.kv_heads_per_shard(layer, 1)) * layer.head_size
     types = (
         model.replicated((tokens, width), model.dtype),
         model.replicated((batch.packed_size(batch.forward_shapes(limits, tokens)),), np.int32),
         programs.whole_table_type(model, limits),
     )
-    cache = model.cache_types(limits.page_size, limits.page_count)[0]
+    cache = model.cache_types(limits)[0]
     out_specs = (PartitionSpec(), PartitionSpec(AXIS))
     with programs.as_program_errors(model, running=False):
         program = programs.lower(model, attend, (cache, *types), out_specs, donate=(0,)).compile()

@@ -12,8 +12,8 @@ from slipstream_bench.qualify.stage import Findings, StageContext, start_checks
 from slipstream_bench.recipes.schema import Flags
 from slipstream_bench.results.records import Check
 from slipstream_bench.targets.engines import EngineSpec, facts_of
-from slipstream_engine.contract import Executor, Row, Sampling, Span, StepPlan
-from slipstream_engine.sizes import ceil_div
+from slipstream_engine.contract import Executor, Row, Sampling, StepPlan
+from slipstream_engine.runtime.static_spans import static_span
 from slipstream_server import worker
 
 _CHUNK, _DECODES = 64, 32
@@ -73,11 +73,10 @@ def agreement(
 def _scores(executor: Executor, ids: tuple[int, ...]) -> Iterator[float]:
     """Yields the logprob of each next token: from prefill chunks, and the last few from decodes."""
     count, sampling = len(ids) - 1, Sampling(logprobs=0)
-    # The pages are in reverse order, which exposes a kernel that ignores the page table.
-    pages = tuple(reversed(range(ceil_div(count, executor.limits.page_size))))
     starts = [*range(0, count - _DECODES, _CHUNK), *range(count - _DECODES, count)]
     for start, end in zip(starts, [*starts[1:], count], strict=True):
         rows = (Row(at - start, 0, at, sampling, ids[at + 1]) for at in range(start, end))
-        plan = StepPlan((Span(0, start, ids[start:end], pages),), tuple(rows))
+        span = static_span(executor.limits, 0, start, ids[start:end], count, _CHUNK)
+        plan = StepPlan((span,), tuple(rows))
         for each in executor.execute(plan).result().logprobs:
             yield each.chosen if each else math.nan

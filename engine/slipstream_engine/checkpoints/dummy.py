@@ -27,7 +27,7 @@ def read_dummy(config: ModelConfig) -> Iterator[NamedArray]:
     """The weights are deterministic, and small enough to keep activations finite."""
     for name, shape in with_progress(list(config.tensors().items()), "Making up weights"):
         if len(shape) == 1:
-            yield name, np.full(shape, name.endswith("_norm"), np.float32)
+            yield name, np.full(shape, not name.endswith("_bias"), np.float32)
             continue
         outputs, inputs = shape
         # Each row is the previous row shifted by one, because drawing 70 billion numbers is slow.

@@ -47,6 +47,10 @@ def read_gemma(
 ) -> Iterator[NamedArray]:
     if not config.family.startswith("gemma"):
         raise SetupError(f"{where} is a Gemma release, and the config is for {config.family}")
+    if config.family.startswith("gemma4"):
+        raise SetupError(
+            f"{where} is in Google's layout, and Gemma 4 is read only in Hugging Face's"
+        )
     if not config.tied_head or "query_bias" in config.tensor_names:
         raise SetupError("the config asks for biases or an untied head, and Gemma has neither")
     stored = [array._replace(name=_short_name(array.name)) for array in stored]
@@ -80,11 +84,11 @@ def _short_name(name: str) -> str:
 
 def _norm(config: ModelConfig, role: str) -> _Kernel:
     offset = config.norm_gain_offset
-    return _Kernel((role,), config.shape_of(role), lambda x: x.astype(np.float32) + offset)
+    return _Kernel((role,), config.shape_of(role, 0), lambda x: x.astype(np.float32) + offset)
 
 
 def _layer_kernels(config: ModelConfig, stored: Sequence[StoredArray]) -> dict[str, _Kernel]:
-    width, mlp_width, head = config.width, config.mlp_width, config.head_size
+    width, mlp_width, head = config.width, config.mlp_width, config.first_attention.head_size
 
     def heads(count: int, *roles: str) -> _Kernel:
         return _Kernel(roles, (count, width, head), lambda x: x.swapaxes(1, 2).reshape(-1, width))
@@ -97,11 +101,11 @@ def _layer_kernels(config: ModelConfig, stored: Sequence[StoredArray]) -> dict[s
         for role, path in _NORMS.items()
         if role in config.tensor_names
     }
-    if config.heads == config.kv_heads:
+    if config.heads == config.first_attention.kv_heads:
         kernels["attn/qkv_einsum"] = heads(config.heads, "query", "key", "value")
     else:
         kernels["attn/q_einsum"] = heads(config.heads, "query")
-        kernels["attn/kv_einsum"] = heads(config.kv_heads, "key", "value")
+        kernels["attn/kv_einsum"] = heads(config.first_attention.kv_heads, "key", "value")
     # Gemma 1 and the smallest Gemma 2 have the inputs first. No Gemma's MLP is square.
     inputs_first = any(array.shape == (2, width, mlp_width) for array in stored)
     return kernels | {

@@ -27,7 +27,14 @@ from slipstream_engine.checkpoints.tensors import (
     without_tied_head,
 )
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.models.config import EXPERT_ROLES, ModelConfig, role_of
+from slipstream_engine.models.config import (
+    EXPERT_ROLES,
+    Attention,
+    ModelConfig,
+    is_per_expert,
+    layer_of,
+    role_of,
+)
 from slipstream_engine.models.folder import read_json
 
 log = logging.getLogger(__name__)
@@ -37,13 +44,17 @@ INDEX = "model.safetensors.index.json"
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _DTYPES |= {"I8": "int8", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn"}
-# Where Gemma 3 keeps its text model beside its vision tower, in old and new spellings.
+# Where a release keeps its text model beside its vision tower, in old and new spellings.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
-_VISION = tuple(
-    f"{root}{part}."
-    for root in ("", "model.")
-    for part in ("vision_tower", "multi_modal_projector")
-)
+_NOT_TEXT = {
+    "the vision model": (
+        *("vision_tower", "multi_modal_projector", "visual"),
+        *("embed_vision", "vision_embedder"),
+    ),
+    "the audio model": ("audio_tower", "embed_audio"),
+    "multi-token prediction": ("mtp",),
+}
+_ROTATED = ("query", "key", "query_norm", "key_norm")
 # The plain names that each stored tensor holds, for each of the experts in it.
 _Held = dict[str, dict[int | None, dict[str, None]]]
 
@@ -59,11 +70,14 @@ def read_huggingface(
     storage: Storage | None = None,
 ) -> Iterator[NamedArray]:
     stored = checksums.wrap(_stored_arrays(folder)) if checksums else _stored_arrays(folder)
-    stored = without(stored, _VISION, "the vision model")
+    for what, parts in _NOT_TEXT.items():
+        prefixes = tuple(f"{root}{part}." for root in ("", "model.") for part in parts)
+        stored = without(stored, prefixes, what)
     # Older versions of transformers saved RoPE's frequencies, which the config gives.
     stored = [
         x._replace(name=_text_name(x.name)) for x in stored if not x.name.endswith("inv_freq")
     ]
+    stored = without(stored, _unused_keys(config), "layers that share another's keys and values")
     present = {array.name for array in stored}
     names = dict(config.tensor_names)
     if config.tied_head and not {names["embedding"], names["head"]} <= present:
@@ -86,6 +100,16 @@ def read_huggingface(
     return without_tied_head(config, str(folder), tensors) if "head" in names else tensors
 
 
+def _unused_keys(config: ModelConfig) -> tuple[str, ...]:
+    """Gemma 4's releases hold these for every layer."""
+    return tuple(
+        config.tensor_names[role].format(layer=layer).removesuffix("weight")
+        for layer, attention in enumerate(config.attention)
+        if isinstance(attention, Attention) and attention.kv_source is not None
+        for role in ("key", "value", "key_norm")
+    )
+
+
 def _expert_names(config: ModelConfig, present: Collection[str]) -> dict[str, str]:
     """The spelling that the checkpoint has, or else the published one."""
     if not (experts := config.experts):
@@ -105,7 +129,7 @@ def _held(config: ModelConfig, names: Mapping[str, str]) -> _Held:
         for role, name in names.items():
             if role not in roles:
                 continue
-            stacks_experts = role in EXPERT_ROLES and "{expert}" not in name
+            stacks_experts = is_per_expert(role) and "{expert}" not in name
             for expert, plain in enumerate(config.plain_names(role, layer)):
                 stored = name.format(layer=layer, expert=expert)
                 held[stored][expert if stacks_experts else None][plain] = None
@@ -113,17 +137,28 @@ def _held(config: ModelConfig, names: Mapping[str, str]) -> _Held:
 
 
 def _use(config: ModelConfig, names: Sequence[str]) -> Expected:
-    shapes = [config.shape_of(role_of(name)) for name in names]
+    role, attention = role_of(names[0]), config.attention[layer_of(names[0])]
+    shapes = [config.shape_of(role_of(name), layer_of(name)) for name in names]
     ends = list(itertools.accumulate(shape[0] for shape in shapes))
+    rows: list[Any] = list(map(slice, [0, *ends], ends))
+    if turn := config.interleaved.get(role):
+        rows = [np.arange(ends[-1]).reshape(-1, 2, turn)[:, which].ravel() for which in (0, 1)]
+    shape = (ends[-1], *shapes[0][1:])
+    is_transposed = role in EXPERT_ROLES and config.experts and config.experts.transposed
 
-    def unpack(stacked: NDArray[Any]) -> Iterator[NamedArray]:
-        for name, start, end in zip(names, [0, *ends], ends, strict=False):
-            array = stacked[start:end]
+    def unpack(stored: NDArray[Any]) -> Iterator[NamedArray]:
+        stacked = stored.T if is_transposed else stored.ravel() if len(shape) == 1 else stored
+        for name, own in zip(names, rows, strict=True):
+            array = stacked[own]
             if name.endswith("_norm"):
                 array = array.astype(np.float32) + config.norm_gain_offset
-            yield name, _paired(config, array) if role_of(name) in ("query", "key") else array
+            if isinstance(attention, Attention) and role_of(name) in _ROTATED:
+                array = _paired(attention, array)
+            yield name, array
 
-    return Expected((ends[-1], *shapes[0][1:]), unpack)
+    if role.endswith("_conv") and not isinstance(attention, Attention):
+        return Expected((shape[0] // attention.taps, 1, attention.taps), unpack)
+    return Expected(shape[::-1] if is_transposed else shape, unpack)
 
 
 def _stacked_use(config: ModelConfig, experts: Iterable[Iterable[str]]) -> Expected:
@@ -136,14 +171,14 @@ def _stacked_use(config: ModelConfig, experts: Iterable[Iterable[str]]) -> Expec
     return Expected((len(uses), *uses[0].shape), unpack)
 
 
-def _paired(config: ModelConfig, matrix: NDArray[Any]) -> NDArray[Any]:
+def _paired(attention: Attention, matrix: NDArray[Any]) -> NDArray[Any]:
     """Reorders each head for partial RoPE. The kernels pair element i with i + head_size / 2, so
     the second half of the rotated elements moves there. Scores do not depend on the order."""
-    pairs, half = len(config.attention[0].rope.frequencies), config.head_size // 2
+    pairs, half = len(attention.rope.frequencies), attention.head_size // 2
     if pairs == half:
         return matrix
     order = np.r_[:pairs, 2 * pairs : half + pairs, pairs : 2 * pairs, half + pairs : 2 * half]
-    return matrix[np.arange(len(matrix)).reshape(-1, config.head_size)[:, order].ravel()]
+    return matrix[np.arange(len(matrix)).reshape(-1, 2 * half)[:, order].ravel()]
 
 
 def _text_name(name: str) -> str:

@@ -104,15 +104,15 @@ def _short_name(name: str) -> str:
 
 def _layer_arrays(config: ModelConfig) -> dict[str, tuple[str, Shape]]:
     """Each role's path and shape. A scanned checkpoint adds the layers as a second axis."""
-    width, head = config.width, config.head_size
+    width, head = config.width, config.first_attention.head_size
     norms = ("pre_self_attention_layer_norm", "post_self_attention_layer_norm")
     if config.family == "gemma":
         norms = ("pre_self_attention_norm", "pre_ffw_norm")
     return {
         "attention_norm": (f"{norms[0]}/scale", (width,)),
         "query": ("self_attention/query/kernel", (width, config.heads, head)),
-        "key": ("self_attention/key/kernel", (width, config.kv_heads, head)),
-        "value": ("self_attention/value/kernel", (width, config.kv_heads, head)),
+        "key": ("self_attention/key/kernel", (width, config.first_attention.kv_heads, head)),
+        "value": ("self_attention/value/kernel", (width, config.first_attention.kv_heads, head)),
         "attention_out": ("self_attention/out/kernel", (config.heads, head, width)),
         "mlp_norm": (f"{norms[1]}/scale", (width,)),
         "gate": ("mlp/wi_0/kernel", (width, config.mlp_width)),
@@ -123,5 +123,5 @@ def _layer_arrays(config: ModelConfig) -> dict[str, tuple[str, Shape]]:
 
 def _plain(config: ModelConfig, role: str, kernel: NDArray[Any]) -> NDArray[Any]:
     if role == "query":  # MaxText's attention leaves the scaling of scores to this kernel.
-        kernel = kernel.astype(np.float32) * config.head_size**0.5
-    return kernel.reshape(config.shape_of(role)[::-1]).T
+        kernel = kernel.astype(np.float32) * config.first_attention.head_size**0.5
+    return kernel.reshape(config.shape_of(role, 0)[::-1]).T

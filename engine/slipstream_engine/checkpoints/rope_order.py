@@ -39,7 +39,7 @@ def in_halves(
     released = ((name, held.pop(name)) for name in list(held))
     for name, array in itertools.chain(released, tensors):
         if order == "interleaved" and role_of(name) in ("query", "key"):
-            by_pair = array.reshape(-1, config.head_size // 2, 2, config.width)
+            by_pair = array.reshape(-1, config.first_attention.head_size // 2, 2, config.width)
             array = by_pair.swapaxes(1, 2).reshape(array.shape)
         yield name, array
 
@@ -55,12 +55,14 @@ def _votes(config: ModelConfig, query: NDArray[Any], key: NDArray[Any]) -> NDArr
     def unit_rows(matrix: NDArray[Any]) -> NDArray[np.float32]:  # [kv_heads, group, head, width]
         rows = matrix.astype(np.float32)
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-        return rows.reshape(config.kv_heads, -1, config.head_size, config.width)
+        return rows.reshape(
+            config.first_attention.kv_heads, -1, config.first_attention.head_size, config.width
+        )
 
     with np.errstate(all="ignore"):  # A row of zeros gives NaN, which casts no vote.
         products = unit_rows(query) @ unit_rows(key).swapaxes(2, 3)
         turns = np.abs(products - products.swapaxes(2, 3)).sum(axis=1)  # [kv_heads, head, head]
-    rows = np.arange(config.head_size)
+    rows = np.arange(config.first_attention.head_size)
     votes = []
     for a, b in (rows.reshape(2, -1), rows.reshape(-1, 2).T):
         own, other = turns[:, a[1:], b[1:]].ravel(), turns[:, a[1:], b[:-1]].ravel()
@@ -88,7 +90,7 @@ def _choose_order(
         return found
     if given != "auto":
         return given
-    if config.attention[0].rope.scaling == "llama3":
+    if config.first_attention.rope.scaling == "llama3":
         raise SetupError(
             f"{where} does not show how its heads are ordered, and a wrong guess gives nonsense: "
             "pass --rope-order interleaved if it was converted from Meta's .pth files of Llama "

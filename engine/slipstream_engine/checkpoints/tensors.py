@@ -50,7 +50,7 @@ def recipe_key(name: str) -> str:
 def matrix_keys(config: ModelConfig) -> list[str]:
     """The keys of all of a model's matrices."""
     roles = ((role, layer) for layer in range(config.layers) for role in config.roles(layer))
-    return list({plain_name(*each): None for each in roles if config.shape_of(each[0])[1:]})
+    return list({plain_name(*each): None for each in roles if config.shape_of(*each)[1:]})
 
 
 def checksum(array: NDArray[Any]) -> int:

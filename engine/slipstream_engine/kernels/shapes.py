@@ -1,6 +1,6 @@
 """Sizes that a model's config and the kernels share. Plain data, and no JAX."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,3 +25,8 @@ class DeltaNet:
     def channels(self) -> int:
         """The convolution's, which are the queries, the keys and then the values."""
         return 2 * self.key_width + self.value_width
+
+    def per_shard(self, shards: int) -> "DeltaNet":
+        return replace(
+            self, key_heads=self.key_heads // shards, value_heads=self.value_heads // shards
+        )

@@ -1,18 +1,19 @@
 """The keys of a Hugging Face config.json that the families share, in old and new spellings."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
+from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.models.config import Activation, Attention, ModelConfig, Rope
 from slipstream_engine.models.rope_settings import LARGEST, read_rope
 from slipstream_engine.models.unsupported import refuse_unsupported
 
 Json = dict[str, Any]
-_Size = Annotated[int, msgspec.Meta(gt=0)]
+Size = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=LARGEST)]
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -23,23 +24,23 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class _DualChunks(msgspec.Struct):
-    chunk_size: _Size
+    chunk_size: Size
     local_size: Annotated[int, msgspec.Meta(ge=0)]
-    original_max_position_embeddings: _Size | None = None
+    original_max_position_embeddings: Size | None = None
 
 
 class Keys(msgspec.Struct, kw_only=True):
     """The defaults are transformers' for Llama. Other families pass theirs to `read_keys`."""
 
     model_type: str
-    vocab_size: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_hidden_layers: _Size
-    num_attention_heads: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    max_position_embeddings: _Size = 2048
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Size = 2048
     rms_norm_eps: Annotated[float, msgspec.Meta(ge=0, le=LARGEST)] = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
@@ -49,24 +50,24 @@ class Keys(msgspec.Struct, kw_only=True):
     rope_local_base_freq: float | None = None  # For the layers with a window.
     rope_scaling: Json | None = None
     rope_parameters: Json | None = None
-    original_max_position_embeddings: _Size | None = None
+    original_max_position_embeddings: Size | None = None
     partial_rotary_factor: float | None = None
-    sliding_window: _Size | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    sliding_window_pattern: _Size = 6
+    sliding_window: Size | None = None
+    layer_types: list[str] | None = None
+    sliding_window_pattern: Size = 6
     use_sliding_window: bool | None = None
     max_window_layers: int = 28
-    attention_chunk_size: _Size | None = None
+    attention_chunk_size: Size | None = None
     dual_chunk_attention_config: _DualChunks | None = None
     query_pre_attn_scalar: _Positive | None = None
     attn_logit_softcapping: _Positive | None = None
     final_logit_softcapping: _Positive | None = None
     num_local_experts: Annotated[int, msgspec.Meta(ge=0)] | None = None
     num_experts: Annotated[int, msgspec.Meta(ge=0)] | None = None  # Another name for the same.
-    num_experts_per_tok: _Size = 2
-    moe_intermediate_size: _Size = 768
+    num_experts_per_tok: Size = 2
+    moe_intermediate_size: Size = 768
     norm_topk_prob: bool = False
-    decoder_sparse_step: _Size = 1
+    decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] = []
     no_rope_layers: list[int] | None = None  # Despite its name, a one marks a layer with RoPE.
     no_rope_layer_interval: int = 0
@@ -74,6 +75,8 @@ class Keys(msgspec.Struct, kw_only=True):
     embedding_multiplier: _Positive = 1.0
     residual_multiplier: _Positive = 1.0
     logits_scaling: _Positive = 1.0
+    swiglu_alpha: _Positive = 1.702
+    swiglu_limit: _Positive = 7.0
 
 
 def read_keys(content: Json, **defaults: Any) -> Keys:
@@ -91,17 +94,41 @@ def build_config(
     tensor_names: Mapping[str, str],
     # Whether a layer has a window, unless layer_types is given.
     slides: Callable[[int], bool] | None = None,
+    *,
+    scaling: float | None = None,  # Of attention's scores, in place of 1 / sqrt(head_size).
+    # The KV heads and the head size of each layer that has its own.
+    heads: Mapping[int, tuple[int | None, int | None]] | None = None,
+    delta_net: DeltaNet | None = None,  # For the layers with linear attention.
 ) -> ModelConfig:
     if keys.hidden_act not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
         raise ValueError(f"the activation {keys.hidden_act!r} is not supported; these are: {known}")
-    heads = keys.num_attention_heads
-    kv_heads = keys.num_key_value_heads or heads
-    if heads % kv_heads:
-        raise ValueError(f"{heads} attention heads cannot be grouped over {kv_heads} KV heads")
-    head_size = keys.head_dim or keys.hidden_size // heads
-    kinds = _layer_types(keys, slides)
-    ropes = {kind: _rope(keys, kind, head_size) for kind in kinds}
+    layers: list[Attention | DeltaNet] = []
+    ropes = {}
+    for index, kind in enumerate(_layer_types(keys, slides, has_linear=delta_net is not None)):
+        if delta_net and kind == LINEAR:
+            layers.append(delta_net)
+            continue
+        kv_heads, size = (heads or {}).get(index, (None, None))
+        kv_heads = kv_heads or keys.num_key_value_heads or keys.num_attention_heads
+        size = size or keys.head_dim or keys.hidden_size // keys.num_attention_heads
+        if keys.num_attention_heads % kv_heads:
+            raise ValueError(
+                f"{keys.num_attention_heads} attention heads cannot be grouped "
+                f"over {kv_heads} KV heads"
+            )
+        if (kind, size) not in ropes:
+            ropes[kind, size] = _rope(keys, kind, size)
+        attention = Attention(
+            kv_heads=kv_heads,
+            head_size=size,
+            rope=ropes[kind, size][0],
+            window=keys.sliding_window if kind == SLIDING else None,
+            score_scale=scaling * size**0.5 if scaling else 1.0,
+        )
+        layers.append(attention)
+    if not ropes:
+        raise ValueError(f"layer_types needs at least one layer of {FULL}")
     if len({rope.long_above for rope, _ in ropes.values()} - {None}) > 1:
         raise ValueError("LongRoPE needs one original_max_position_embeddings for all layers")
     trained = max(length for _, length in ropes.values())
@@ -112,13 +139,8 @@ def build_config(
         vocab_size=keys.vocab_size,
         width=keys.hidden_size,
         mlp_width=keys.intermediate_size,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        attention=tuple(
-            Attention(rope=ropes[kind][0], window=keys.sliding_window if kind == _SLIDING else None)
-            for kind in kinds
-        ),
+        heads=keys.num_attention_heads,
+        attention=tuple(layers),
         max_positions=lengths[limited_by],
         limited_by=limited_by,
         activation=_ACTIVATIONS[keys.hidden_act],
@@ -141,16 +163,20 @@ def _exact_lengths(keys: Keys, *, has_windows: bool) -> dict[str | None, int]:
     if keys.attention_chunk_size:
         lengths["attention_chunk_size"] = keys.attention_chunk_size
     types = keys.layer_types
-    wants_window = _SLIDING in types if types else keys.use_sliding_window is not False
+    wants_window = SLIDING in types if types else keys.use_sliding_window is not False
     if keys.sliding_window and wants_window and not has_windows:
         lengths["sliding_window"] = keys.sliding_window
     return lengths
 
 
-def _layer_types(keys: Keys, slides: Callable[[int], bool] | None) -> list[str]:
-    layers = range(keys.num_hidden_layers)
-    if not (slides and keys.layer_types):
-        return [_SLIDING if slides and slides(layer) else _FULL for layer in layers]
+def _layer_types(
+    keys: Keys, slides: Callable[[int], bool] | None, *, has_linear: bool
+) -> list[str]:
+    layers, known = range(keys.num_hidden_layers), (FULL, LINEAR if has_linear else SLIDING)
+    if unknown := [kind for kind in keys.layer_types or () if kind not in known]:
+        raise ValueError(f"layer_types has {unknown[0]!r}, and not {' or '.join(known)}")
+    if not ((slides or has_linear) and keys.layer_types):
+        return [SLIDING if slides and slides(layer) else FULL for layer in layers]
     if len(keys.layer_types) != len(layers):
         raise ValueError(
             f"layer_types has {len(keys.layer_types)} entries for {len(layers)} layers"
@@ -160,12 +186,12 @@ def _layer_types(keys: Keys, slides: Callable[[int], bool] | None) -> list[str]:
 
 def _rope(keys: Keys, kind: str, head_size: int) -> tuple[Rope, int]:
     newer = keys.rope_parameters or {}
-    nested = bool(newer.keys() & {_FULL, _SLIDING})
+    nested = bool(newer.keys() & {FULL, SLIDING})
     if nested and (stray := _beside_layer_types(newer)):
-        raise ValueError(f"rope_parameters.{stray[0]} must be inside {_FULL} or {_SLIDING}")
+        raise ValueError(f"rope_parameters.{stray[0]} must be inside {FULL} or {SLIDING}")
     if nested and not isinstance(newer := newer.get(kind) or {}, dict):
         raise ValueError(f"rope_parameters.{kind} must be an object")
-    if kind == _SLIDING and keys.rope_local_base_freq:
+    if kind == SLIDING and keys.rope_local_base_freq:
         settings: Json = {"rope_theta": keys.rope_local_base_freq} | (newer if nested else {})
     else:
         # Where a config has both, someone added rope_scaling by hand, and it wins.
@@ -183,5 +209,5 @@ def _beside_layer_types(parameters: Json) -> list[str]:
     return [
         key
         for key, value in parameters.items()
-        if key not in (_FULL, _SLIDING, "rope_theta") and value not in (None, "default")
+        if key not in (FULL, SLIDING, "rope_theta") and value not in (None, "default")
     ]

@@ -79,7 +79,7 @@ def read_rope(given: dict[str, Any], head_size: int, max_positions: int) -> tupl
     for key, readers in _READ_BY.items():
         if key in given and kind not in readers:
             raise ValueError(f"the RoPE settings have {key}, which rope_type {kind!r} does not use")
-    rotary_dim = int(head_size * settings.partial_rotary_factor)
+    rotary_dim = int(head_size * (1 if kind == "proportional" else settings.partial_rotary_factor))
     if rotary_dim % 2 or head_size % 2 or not rotary_dim:
         raise ValueError(f"RoPE turns pairs, so a head cannot have {rotary_dim} elements")
     original = settings.original_max_position_embeddings
@@ -116,6 +116,12 @@ def _stretched(settings: _Settings, plain: _Frequencies, share: _Frequencies | f
 
 def _linear(settings: _Settings, plain: _Frequencies) -> Rope:
     return _stretched(settings, plain, 1.0)
+
+
+def _proportional(settings: _Settings, plain: _Frequencies) -> Rope:
+    """The frequencies are those of a whole head, and its slowest pairs do not turn."""
+    turns = np.arange(len(plain)) < int(settings.partial_rotary_factor * len(plain))
+    return _unscaled(settings, plain * turns / (settings.factor or 1))
 
 
 def _llama3(settings: _Settings, plain: _Frequencies) -> Rope:
@@ -176,6 +182,7 @@ def _needed(value: T | None, name: str) -> T:
 _SCALINGS: dict[str, Callable[[_Settings, _Frequencies], Rope]] = {
     "default": _unscaled,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -36,9 +36,13 @@ _NEUTRAL: dict[str, object] = {
 # transformers' classes that the decoder equals, in lower case, since Llama was once LLaMA.
 _STEMS = (
     *("llama", "smollm3", "mistral", "ministral", "mixtral", "granite", "granitemoe"),
-    *("gemma", "gemma2", "gemma3", "qwen2", "qwen3", "qwen3moe", "phi3"),
+    *("gemma", "gemma2", "qwen2", "qwen3", "qwen3moe", "phi3", "gptoss"),
 )
-_CLASSES = (*(f"{stem}forcausallm" for stem in _STEMS), "gemma3forconditionalgeneration")
+_WITH_VISION = ("gemma3", "gemma4", "gemma4unified", "qwen3_5", "qwen3_5moe")
+_CLASSES = (
+    *(f"{stem}forcausallm" for stem in (*_STEMS, *_WITH_VISION)),
+    *(f"{stem}forconditionalgeneration" for stem in _WITH_VISION),
+)
 
 
 class _Code(msgspec.Struct):

@@ -85,7 +85,7 @@ def _memory_faults(
 
 
 def _cache_copies(module: Module, model: Model, plan: MemoryPlan) -> Iterator[str]:
-    types = model.cache_types(plan.limits.page_size, plan.limits.page_count)[0]
+    types = model.cache_types(plan.limits)
     shapes = {array.sharding.shard_shape(array.shape) for array in jax.tree.leaves(types)}
     if not any(each.opcode == _PALLAS for each in module.entry):
         # XLA's attention scatters into the cache, and gathers from it in loops.

@@ -93,7 +93,7 @@ def layout_of_size(
         reason=reason,
         memory=memory,
         experts=experts.share if experts else None,
-        kv_head_copies=ceil_div(size, config.kv_heads),
+        kv_head_copies=ceil_div(size, min(x.kv_heads for x in config.softmax_attention)),
     )
 
 
@@ -195,7 +195,7 @@ def _check_slice(options: EngineOptions, machine: TargetMachine) -> None:
 def _has_enough_cache(memory: MemoryPlan, context: int) -> bool:
     limits = memory.limits
     wanted = min(_MIN_CACHE_TOKENS, limits.max_sequences * limits.max_model_len)
-    return limits.max_model_len == context and limits.page_count * limits.page_size >= wanted
+    return limits.max_model_len == context and limits.cache_tokens >= wanted
 
 
 def _remedies(

@@ -30,11 +30,11 @@ def dense_matmuls(model: Model) -> dict[Matmul, int]:
 def expert_work(model: Model) -> ExpertWork | None:
     if (experts := model.config.experts) is None:
         return None
-    layers = [layer for layer in model.weight_types().layers if layer.router]
+    layers = [layer.experts for layer in model.weight_types().layers if layer.experts]
     return ExpertWork(
-        ExpertShare(experts.count, experts.per_token, layers[0].down.experts),
-        gate_up=_counted(layer.gate_up for layer in layers),
-        down=_counted(layer.down for layer in layers),
+        ExpertShare(experts.count, experts.per_token, layers[0].expert_down.experts),
+        gate_up=_counted(layer.expert_gate_up for layer in layers),
+        down=_counted(layer.expert_down for layer in layers),
     )
 
 

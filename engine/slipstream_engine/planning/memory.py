@@ -11,14 +11,16 @@ from slipstream_engine.kernels.reference_blocking import (
     expert_tiling,
 )
 from slipstream_engine.kernels.tpu.blocking import Blocking
-from slipstream_engine.models.config import ModelConfig
+from slipstream_engine.models.cache_groups import window_groups
+from slipstream_engine.models.config import Attention, ModelConfig
 from slipstream_engine.options import PLATFORM_DEFAULTS, EngineOptions, PlatformDefaults
 from slipstream_engine.planning import speculation
+from slipstream_engine.planning.cache_size import CacheSizes
 from slipstream_engine.planning.matmuls import expert_work
 from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.runtime import batch, page_table, programs
 from slipstream_engine.sampling.sizes import TILE_ROWS
-from slipstream_engine.sizes import ceil_div, format_bytes, round_up
+from slipstream_engine.sizes import format_bytes, round_up
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import Model, device_bytes
 
@@ -46,7 +48,8 @@ def plan_memory(
 ) -> MemoryPlan:
     defaults = PLATFORM_DEFAULTS[model.platform]
     limits = _wanted_limits(model, options, defaults)
-    page_bytes = device_bytes(model.cache_types(limits.page_size, 1))
+    sizes = CacheSizes.of(model, limits)
+    page_bytes, smallest = sizes.unit_bytes.pages, sizes.sequence_bytes(1)
     bare = MemoryPlan(
         limits=limits,
         weight_bytes=device_bytes(model.weight_types()),
@@ -59,8 +62,10 @@ def plan_memory(
     )
     draft_bytes, draft_page_bytes = _draft_bytes(speculation.draft_of(model, options), bare)
     usable = int(free_bytes * _USABLE_SHARE[model.platform])
-    room = (usable - bare.total_bytes - draft_bytes) * page_bytes // (page_bytes + draft_page_bytes)
-    if room < page_bytes:
+    room = usable - bare.total_bytes - draft_bytes
+    if draft_page_bytes:
+        room = room * page_bytes // (page_bytes + draft_page_bytes)
+    if room < smallest:
         the_draft = f", the draft model ({format_bytes(draft_bytes)})" * bool(draft_bytes)
         raise DoesNotFit(
             f"the weights ({format_bytes(bare.weight_bytes)} a device){the_draft} and the programs "
@@ -68,42 +73,40 @@ def plan_memory(
             f"leave no room for a cache in {format_bytes(usable)}"
         )
 
-    sequence_pages = ceil_div(limits.max_model_len, limits.page_size)
     if (asked := options.kv_cache_memory_bytes) is not None:
-        if not page_bytes <= asked <= room:
+        if not smallest <= asked <= room:
             raise (DoesNotFit if asked > room else SetupError)(
-                f"--kv-cache-memory-bytes must be from {page_bytes} (one page) to {room} "
+                f"--kv-cache-memory-bytes must be from {smallest} (one page) to {room} "
                 f"(what the weights leave), not {asked}"
             )
-        page_count = asked // page_bytes
+        budget = ceiling = asked
     else:
-        page_count = min(room // page_bytes, limits.max_sequences * sequence_pages)
-        if defaults.kv_cache_memory_bytes:
-            capped = max(sequence_pages, defaults.kv_cache_memory_bytes // page_bytes)
-            page_count = min(page_count, capped)
-        if max_cache_bytes is not None:
-            page_count = min(page_count, max_cache_bytes // page_bytes)
-
-    # Preemption can always make progress only if one longest sequence fits.
-    max_model_len = min(limits.max_model_len, page_count * limits.page_size)
+        ceiling = min(
+            room, sizes.most_bytes(), room if max_cache_bytes is None else max_cache_bytes
+        )
+        budget = min(ceiling, defaults.kv_cache_memory_bytes or ceiling)
+    divided = sizes.divide(budget, ceiling, options.max_model_len or 0, options.typical_seq_len)
+    max_model_len, cache_bytes = divided.max_model_len, sizes.bytes_of(divided.pools)
     notice = None
     if model.config.limited_by and not options.max_model_len:
         notice = f"The context is limited to {max_model_len} tokens: {_limit_reason(model.config)}."
     if max_model_len < limits.max_model_len:
         shortfall = (
             f"a sequence of {limits.max_model_len} tokens needs a cache of "
-            f"{format_bytes(sequence_pages * page_bytes)} a device, "
-            f"and there is room for {format_bytes(page_count * page_bytes)}"
+            f"{format_bytes(sizes.sequence_bytes(limits.max_model_len))} a device, "
+            f"and there is room for {format_bytes(sizes.sequence_bytes(max_model_len))}"
         ) + " beside the draft model" * bool(draft_bytes and asked is None)
+        if not options.max_model_len and any(divided.pools[1:]) and page_bytes:
+            shortfall += " beside the other sequences' windows or states"
         if options.max_model_len or (max_model_len < _MIN_CONTEXT and asked is None):
             raise DoesNotFit(shortfall, max_model_len)
         notice = f"The context is limited to {max_model_len} tokens: {shortfall}."
     return dataclasses.replace(
         bare,
-        limits=dataclasses.replace(limits, max_model_len=max_model_len, page_count=page_count),
-        cache_bytes=page_count * page_bytes,
+        limits=divided,
+        cache_bytes=cache_bytes,
         notice=notice,
-        draft_bytes=draft_bytes + page_count * draft_page_bytes,
+        draft_bytes=draft_bytes + divided.page_count * draft_page_bytes,
     )
 
 
@@ -118,12 +121,12 @@ def _draft_bytes(draft: Model | None, main: MemoryPlan) -> tuple[int, int]:
         + len(own) * _TPU_PROGRAM_BYTES * (draft.platform == "tpu")
         + max(0, _scratch_bytes(draft, limits) - main.scratch_bytes)  # One program runs at a time.
     )
-    page_bytes = device_bytes(draft.cache_types(limits.page_size, 1))
+    page_bytes = CacheSizes.of(draft, limits).unit_bytes.pages
     return device_bytes(draft.weight_types()) + working, page_bytes
 
 
 def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefaults) -> Limits:
-    """The limits that the options ask for, before memory is considered. page_count is still 0."""
+    """The limits that the options ask for, before memory is considered. Its pools are empty."""
     trained = model.config.max_positions
     if options.max_model_len and options.max_model_len > trained:
         raise SetupError(
@@ -135,9 +138,10 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefau
     rows = max(sequences, _MIN_ROWS)
     if model.platform == "tpu":  # The sampler would copy logits that end in part of a tile.
         rows = round_up(rows, TILE_ROWS)
+    context, asked = options.max_model_len or trained, options.speculative_config
     return Limits(
         vocab_size=model.config.vocab_size,
-        max_model_len=options.max_model_len or trained,
+        max_model_len=context,
         max_sequences=sequences,
         max_step_tokens=tokens,
         max_step_rows=min(tokens, rows),
@@ -146,6 +150,9 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefau
         page_count=0,
         long_rope_above=model.config.long_rope_above,
         speculation=speculation.speculation_of(model, options),
+        # A draft model reads a sequence from its start, and into pages of the same ids.
+        windows=None if asked and asked.draft_model else window_groups(model.config, context),
+        state_count=0 if model.config.delta_net else None,
     )
 
 
@@ -170,24 +177,28 @@ def _limit_reason(config: ModelConfig) -> str:
 
 def _scratch_bytes(model: Model, limits: Limits) -> int:
     """An upper estimate of the most temporary memory that any program needs."""
-    config, shards = model.config, model.mesh.size
-    vocab = sharding.vocab_per_shard(config, shards)
-    query_width = config.heads * config.head_size // shards
-    kv_width = 2 * sharding.kv_heads_per_shard(config, shards) * config.head_size
-    logits = limits.max_step_rows * vocab
-    attention = blocking_of(model, limits, limits.max_step_tokens)
-    mlp_width = config.mlp_width if config.has_dense_mlp else 0
-    if isinstance(attention, XlaBlocking):
-        layer = 4 * config.width + 3 * mlp_width // shards + 6 * query_width + 2 * kv_width
-        forward = 4 * limits.max_step_tokens * layer + attention.scratch_bytes
-    else:
-        # One layer's results in float32. Fusions and the attention kernel store nothing else.
-        layer = 2 * (config.width + mlp_width // shards + query_width) + kv_width
-        forward = 4 * limits.max_step_tokens * layer
-    forward += _expert_scratch_bytes(model, limits.max_step_tokens)
+    config, tokens = model.config, limits.max_step_tokens
+    logits = limits.max_step_rows * sharding.vocab_per_shard(config, model.mesh.size)
+    forward = max(_layer_scratch_bytes(model, limits, x) for x in set(config.softmax_attention))
+    forward += _expert_scratch_bytes(model, tokens)
+    forward += 4 * 3 * tokens * config.layers * config.per_layer_width
     if model.platform == "tpu":
         return _TPU_SPARE_SCRATCH + max(forward, 5 * logits)
     return max(forward, 32 * logits)
+
+
+def _layer_scratch_bytes(model: Model, limits: Limits, attention: Attention) -> int:
+    config, shards = model.config, model.mesh.size
+    query_width = config.heads * attention.head_size // shards
+    kv_width = 2 * sharding.kv_heads_per_shard(attention, shards) * attention.head_size
+    blocking = blocking_of(model, limits, limits.max_step_tokens, attention)
+    mlp_width = config.mlp_width * (2 if config.double_mlp_layers else config.has_dense_mlp)
+    if isinstance(blocking, XlaBlocking):
+        layer = 4 * config.width + 3 * mlp_width // shards + 6 * query_width + 2 * kv_width
+        return 4 * limits.max_step_tokens * layer + blocking.scratch_bytes
+    # One layer's results in float32. Fusions and the attention kernel store nothing else.
+    layer = 2 * (config.width + mlp_width // shards + query_width) + kv_width
+    return 4 * limits.max_step_tokens * layer
 
 
 def _expert_scratch_bytes(model: Model, tokens: int) -> int:
@@ -209,19 +220,20 @@ def _expert_scratch_bytes(model: Model, tokens: int) -> int:
     return 4 * (routing + 2 * pairs * share.per_chip + rows * (width + wide) + 2 * width * wide)
 
 
-def blocking_of(model: Model, limits: Limits, tokens: int) -> Blocking | XlaBlocking:
+def blocking_of(
+    model: Model, limits: Limits, tokens: int, attention: Attention
+) -> Blocking | XlaBlocking:
     """Attention's block sizes for a bucket. XLA's also bound the memory of the C++ kernels."""
-    config, shards = model.config, model.mesh.size
-    heads, kv_heads = config.heads // shards, sharding.kv_heads_per_shard(config, shards)
+    shards, size = model.mesh.size, attention.head_size
+    heads, kv_heads = model.config.heads // shards, sharding.kv_heads_per_shard(attention, shards)
     if model.kernels.name == "pallas":
         from slipstream_engine.kernels.tpu.ops import PallasKernels  # Imported late, as it is slow.
 
         assert isinstance(model.kernels, PallasKernels)
-        qkv_shape = (tokens, (heads + 2 * kv_heads) * config.head_size)
-        pages = model.cache_types(limits.page_size, 1)[0]
-        return model.kernels.blocking_for(qkv_shape, config.head_size, pages)
+        pages = model.layer_cache_type(attention, limits.page_size, 1)
+        return model.kernels.blocking_for((tokens, (heads + 2 * kv_heads) * size), size, pages)
     table = (min(tokens, limits.max_sequences), page_table.whole_shape(limits)[1])
-    return choose_xla_blocking(tokens, table, heads, kv_heads, config.head_size, limits.page_size)
+    return choose_xla_blocking(tokens, table, heads, kv_heads, size, limits.page_size)
 
 
 def _code_bytes(model: Model, limits: Limits) -> int:

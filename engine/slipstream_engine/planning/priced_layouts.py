@@ -55,7 +55,7 @@ def _chip_work(
 ) -> ChipWork:
     """Lists what one chip computes, from the types that its programs are lowered with."""
     config, weights = model.config, model.weight_types()
-    cache = model.cache_types(limits.page_size, 1)
+    cache = model.cache_types(limits)
     started = select_programs(programs.start_up_programs(model, limits))
 
     def sizes(kind: str) -> tuple[int, ...]:
@@ -70,9 +70,14 @@ def _chip_work(
         experts=expert_work(model),
         head=matmul_of(decoder.head_of(weights).matrix),
         all_reduces=2 * config.layers + 1,  # The embedding takes one, and each layer two.
-        windows=dict(Counter(layer.window for layer in config.attention)),
-        page_bytes=device_bytes(cache[0]),
-        blockings={tokens: blocking_of(model, limits, tokens) for tokens in sizes("forward")},
+        windows=dict(Counter(layer.window for layer in config.softmax_attention)),
+        page_bytes=device_bytes(
+            model.layer_cache_type(config.first_attention, limits.page_size, 1)
+        ),
+        blockings={
+            tokens: blocking_of(model, limits, tokens, config.first_attention)
+            for tokens in sizes("forward")
+        },
         sample_buckets=sizes("sample"),
         processor_buckets=sizes(programs.WITH_PROCESSORS),
         weight_arrays=len(jax.tree.leaves(weights)),

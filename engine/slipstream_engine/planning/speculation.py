@@ -5,6 +5,7 @@ import functools
 
 from slipstream_engine.checkpoints.draft import about_the_draft, find_draft
 from slipstream_engine.contract import Limits, Speculation
+from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions, Quantization
 from slipstream_engine.planning.expert_load import busiest_tiles
@@ -41,12 +42,14 @@ def draft_of(model: Model, options: EngineOptions) -> Model | None:
     config, quantization = _found(asked, options.quantization)
     with about_the_draft():
         sharding.check_shard_count(config, model.mesh.size)
+        _refuse_recurrent(config)
     return dataclasses.replace(model, config=config, quantization=quantization)
 
 
 def speculation_of(model: Model, options: EngineOptions) -> Speculation | None:
     if (asked := options.speculative_config) is None:
         return None
+    _refuse_recurrent(model.config)
     device, host = _step_seconds(model)
     step, step_cost = max(device, host), None
     if draft := draft_of(model, options):
@@ -80,6 +83,14 @@ def draft_programs(every: list[Program]) -> list[Program]:
         if program.kind in ("forward", "sample")
         and (program.size.bit_count() == 1 or program.size == largest[program.kind])
     ]
+
+
+def _refuse_recurrent(config: ModelConfig) -> None:
+    if config.delta_net:
+        raise SetupError(
+            f"{config.family} has recurrent layers, whose state cannot take back a rejected draft; "
+            "leave out --speculative-config"
+        )
 
 
 @functools.cache  # A search for a layout plans the memory many times.
@@ -126,7 +137,8 @@ def _bytes_always_read(model: Model) -> int:
     """That leaves out the experts, and an embedding that is not also the head."""
     weights = model.weight_types()
     experts = [matrix for matrix in matrices_in(weights.layers) if matrix.experts]
-    return device_bytes(weights) - device_bytes((experts, weights.head and weights.embedding))
+    looked_up = (weights.head and weights.embedding, weights.per_layer and weights.per_layer[0])
+    return device_bytes(weights) - device_bytes((experts, looked_up))
 
 
 def _expert_seconds(model: Model, work: ExpertWork, tokens: int) -> float:

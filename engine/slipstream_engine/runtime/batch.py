@@ -30,7 +30,7 @@ from slipstream_engine.contract import (
     StepPlan,
 )
 from slipstream_engine.kernels.interface import Spans
-from slipstream_engine.runtime import page_table
+from slipstream_engine.runtime import page_table, window_tables
 from slipstream_engine.sampling.processors import MAX_COUNT, ProcessorInputs
 from slipstream_engine.sampling.records import RowOptions
 
@@ -62,7 +62,8 @@ _GREEDY = Sampling()
 class ForwardInputs(NamedTuple):
     tokens: jax.Array  # [tokens]
     slots: jax.Array  # [tokens] the slot of each token's sequence
-    spans: Spans
+    spans: tuple[Spans, ...]  # For each group of pages.
+    states: jax.Array | None  # [spans, 2]
     row_tokens: jax.Array  # [max rows] which tokens' hidden states to keep
     is_long: jax.Array | None  # [tokens] whether each token takes LongRoPE's long factors
 
@@ -83,7 +84,10 @@ def forward_shapes(limits: Limits, tokens: int) -> Shapes:
         "starts": (spans + 1,),
         "row_tokens": (limits.max_step_rows,),
         **page_table.shapes(limits, spans),
+        **window_tables.shapes(limits, spans, tokens),
     }
+    if limits.state_count is not None:
+        shapes["states"] = (spans, 2)
     if limits.long_rope_above:
         shapes["is_long"] = (tokens,)
     return shapes
@@ -112,6 +116,10 @@ def pack_forward(
     fields["row_tokens"][: len(plan.rows)] = [row.token_index for row in plan.rows]
     if plan.long_slots:
         fields["is_long"][:total] = np.repeat(np.isin(slots, plan.long_slots), lengths)
+    if limits.windows:
+        window_tables.pack(fields, plan.spans, lengths, limits)
+    if limits.state_count is not None:
+        fields["states"][: len(ends)] = [span.states for span in plan.spans]
     pages = _ints(itertools.chain.from_iterable(span_pages))
     return packed, page_table.pack(fields, pages, page_counts, limits)
 
@@ -122,8 +130,14 @@ def unpack_forward(
     fields = _views(packed, forward_shapes(limits, tokens))
     table = page_table.unpack(fields, whole_table)
     spans = Spans(fields["live"][0], fields["starts"], fields["positions"], table)
-    is_long = fields["is_long"] != 0 if limits.long_rope_above else None
-    return ForwardInputs(fields["tokens"], fields["slots"], spans, fields["row_tokens"], is_long)
+    return ForwardInputs(
+        tokens=fields["tokens"],
+        slots=fields["slots"],
+        spans=(spans, *window_tables.unpack(fields, spans)),
+        states=fields.get("states"),
+        row_tokens=fields["row_tokens"],
+        is_long=fields["is_long"] != 0 if limits.long_rope_above else None,
+    )
 
 
 def sample_shapes(rows: int) -> Shapes:

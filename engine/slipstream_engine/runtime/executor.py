@@ -18,16 +18,17 @@ from slipstream_engine.contract import (
     PendingStep,
     Row,
     Sampling,
-    Span,
     StepPlan,
     StepResult,
 )
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.models import decoder
+from slipstream_engine.models.parameters import Weights
 from slipstream_engine.platform import compile_cache, host
 from slipstream_engine.platform.progress import enter_stage, note_progress
 from slipstream_engine.runtime import batch, programs
 from slipstream_engine.runtime.programs import WITH_PROCESSORS, Program, ProgramFilter
+from slipstream_engine.runtime.static_spans import static_span
 from slipstream_engine.sampling.records import Sampled
 from slipstream_engine.weights.model import ArrayType, Model, device_bytes
 
@@ -37,7 +38,7 @@ class JaxExecutor:
         self,
         model: Model,
         limits: Limits,
-        weights: decoder.Weights[Matrix, jax.Array],
+        weights: Weights[Matrix, jax.Array],
         *,
         dummy: bool = False,
         select_programs: ProgramFilter = list,
@@ -75,12 +76,12 @@ class JaxExecutor:
     def warm_up(self) -> None:
         """Runs every program once, because a program may allocate its memory only on first use.
 
-        Each bucket runs one token and padding. That writes to the first page and slot, which are
+        Each bucket runs one token and padding. That writes to the first pages and slot, which are
         overwritten before any sequence reads them.
         """
         if self.draft:
             self.draft.warm_up()
-        span, history = Span(0, 0, (0,), (0,)), History((0,), ())
+        span, history = static_span(self.limits, 0, 0, (0,), 1, 1), History((0,), ())
         plain = StepPlan((span,), (Row(0, 0, 0, Sampling(logprobs=0)),))
         penalized = Sampling(presence_penalty=1, logit_bias=((0, 1),))
         processed = StepPlan((span,), (Row(0, 0, 0, penalized, history=history),))
@@ -197,7 +198,7 @@ def _zeros(array: ArrayType) -> jax.Array:
 def _describe(model: Model, limits: Limits, dummy: bool) -> EngineInfo:
     assert isinstance(model.mesh, jax.sharding.Mesh)
     on_cpu = model.platform == "cpu"
-    cache = model.cache_types(limits.page_size, limits.page_count)
+    cache = model.cache_types(limits)
     return EngineInfo(
         platform=model.platform,
         device=host.processor_name() if on_cpu else model.mesh.devices.flat[0].device_kind,

@@ -26,8 +26,11 @@ from jax.stages import Compiled, Lowered
 
 from slipstream_engine.contract import LAST_SAMPLED, Limits
 from slipstream_engine.errors import KernelFault, OutOfMemory, SetupError, first_line
-from slipstream_engine.kernels.interface import Matrix, Pages
+from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.models import decoder
+from slipstream_engine.models.cache_groups import cache_layout
+from slipstream_engine.models.decoder import Cache
+from slipstream_engine.models.parameters import Weights
 from slipstream_engine.platform import host, trace_cache
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.platform.progress import StageKind, enter_stage, with_progress
@@ -37,8 +40,6 @@ from slipstream_engine.sampling.records import Sampled
 from slipstream_engine.sampling.row_loop import row_by_row
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import ArrayType, Model
-
-Cache = tuple[Pages, ...]
 
 _REPLICATED, _SHARDED = PartitionSpec(), PartitionSpec(AXIS)
 _MAX_COMPILES_AT_ONCE = 8  # Each compile takes host memory.
@@ -191,18 +192,19 @@ def banned_type(model: Model, rows: int) -> ArrayType:
 
 
 def new_cache(model: Model, limits: Limits) -> Cache:
-    layers = model.cache_types(limits.page_size, limits.page_count)
-
     def part(array: ArrayType) -> jax.Array:
         return model.kernels.allocate(array.sharding.shard_shape(array.shape), array.dtype)
 
-    allocate = lower(model, lambda: jax.tree.map(part, layers[0]), (), _SHARDED).compile()
-    return tuple(allocate() for _ in layers)
+    @functools.cache
+    def allocator(types: Any) -> Compiled:
+        return lower(model, lambda: jax.tree.map(part, types), (), _SHARDED).compile()
+
+    return tuple(allocator(types)() for types in model.cache_types(limits))
 
 
 def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
     def forward(
-        weights: decoder.Weights[Matrix, jax.Array],
+        weights: Weights[Matrix, jax.Array],
         cache: Cache,
         last_tokens: jax.Array,
         packed: jax.Array,
@@ -210,15 +212,17 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
     ) -> tuple[jax.Array, Cache]:
         inputs = batch.unpack_forward(packed, whole_table, limits, tokens)
         ids = jnp.where(inputs.tokens == LAST_SAMPLED, last_tokens[inputs.slots], inputs.tokens)
+        step = decoder.Step(ids, inputs.spans, inputs.states, inputs.is_long)
+        places = cache_layout(model.config, limits.windows).places
         hidden, cache = decoder.hidden_states(
-            model.config, model.kernels, weights, cache, ids, inputs.spans, inputs.is_long
+            model.config, model.kernels, weights, cache, places, step
         )
         # One output shape for all buckets, so that any `sample` can follow any `forward`.
         return hidden[inputs.row_tokens].astype(jnp.float32), cache  # [max rows, width]
 
     arguments = (
         model.weight_types(),
-        model.cache_types(limits.page_size, limits.page_count),
+        model.cache_types(limits),
         last_tokens_type(model, limits),
         _packed_type(model, batch.forward_shapes(limits, tokens)),
         whole_table_type(model, limits),
@@ -329,16 +333,23 @@ def lower_recount(model: Model, limits: Limits) -> Lowered:
 
 
 def lower_copy(model: Model, limits: Limits) -> Lowered:
+    def copy_page(pair: jax.Array, pages: jax.Array) -> Any:
+        page = lax.optimization_barrier(lax.dynamic_index_in_dim(pages, pair[0]))
+        return lax.dynamic_update_index_in_dim(pages, page, pair[1], 0)
+
     def copy(cache: Cache, pair: jax.Array) -> Cache:
-        def one(pages: jax.Array) -> Any:
-            page = lax.optimization_barrier(lax.dynamic_index_in_dim(pages, pair[0]))
-            return lax.dynamic_update_index_in_dim(pages, page, pair[1], 0)
+        pairs = {"pages": pair}
+        if limits.pools.window_pages:  # In the other pool, page 0 is copied onto itself.
+            own = pair - limits.page_count
+            pairs = {"pages": jnp.where(own < 0, pair, 0), "window_pages": jnp.maximum(own, 0)}
+        pools = (pool for pool, _ in cache_layout(model.config, limits.windows).arrays)
+        return tuple(
+            jax.tree.map(functools.partial(copy_page, pairs[pool]), x) if pool in pairs else x
+            for pool, x in zip(pools, cache, strict=True)
+        )
 
-        copied: Cache = jax.tree.map(one, cache)
-        return copied
-
-    cache = model.cache_types(limits.page_size, limits.page_count)
-    return lower(model, copy, (cache, model.replicated((2,), np.int32)), _SHARDED, donate=(0,))
+    arguments = (model.cache_types(limits), model.replicated((2,), np.int32))
+    return lower(model, copy, arguments, _SHARDED, donate=(0,))
 
 
 def lower_logits(model: Model, limits: Limits) -> Lowered:

@@ -5,7 +5,7 @@ import jax
 from slipstream_engine.checkpoints.draft import about_the_draft, find_draft
 from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.kernels.interface import Matrix
-from slipstream_engine.models.decoder import Weights
+from slipstream_engine.models.parameters import Weights
 from slipstream_engine.planning.speculation import draft_limits, draft_of, draft_programs
 from slipstream_engine.platform.progress import enter_stage
 from slipstream_engine.runtime.executor import JaxExecutor

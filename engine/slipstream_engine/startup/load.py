@@ -13,7 +13,7 @@ from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.contract import PROGRAM_FAULT_WARNING
 from slipstream_engine.errors import OutOfMemory, ProgramError, first_line
 from slipstream_engine.kernels.interface import Matrix
-from slipstream_engine.models import decoder
+from slipstream_engine.models.parameters import Weights
 from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning import audit
 from slipstream_engine.planning.hardware import CHIPS
@@ -97,7 +97,7 @@ def _checked(setup: Setup) -> Setup:
 
 
 def _warmed_up(
-    setup: Setup, weights: decoder.Weights[Matrix, jax.Array], draft_weights: draft.DraftWeights
+    setup: Setup, weights: Weights[Matrix, jax.Array], draft_weights: draft.DraftWeights
 ) -> JaxExecutor:
     with programs.as_program_errors(setup.model, running=True):
         dummy = setup.options.load_format == "dummy"

@@ -66,7 +66,7 @@ def check_attention(
     model: Model, limits: Limits, select_programs: programs.ProgramFilter = list
 ) -> float:
     """Returns the largest relative error, or raises `KernelFault`."""
-    windows = dict.fromkeys(layer.window for layer in model.config.attention)
+    windows = dict.fromkeys(layer.window for layer in model.config.softmax_attention)
     windows = dict.fromkeys(window and min(window, _MAX_WINDOW) for window in windows)
     scorings = [Scoring(window=window, soft_cap=model.config.score_cap) for window in windows]
     wanted = select_programs(programs.start_up_programs(model, limits))
@@ -74,7 +74,7 @@ def check_attention(
     # The Pallas kernel has a different tile size, and so different code, at each of these buckets.
     buckets = [size for size in sizes if size in (sizes[0], 32, 64, sizes[-1])]
     longest = min(limits.max_model_len, _LONG_CONTEXT + max(window or 0 for window in windows))
-    blocking = blocking_of(model, limits, buckets[0])
+    blocking = blocking_of(model, limits, buckets[0], model.config.first_attention)
     short_tile = blocking.short_tile if isinstance(blocking, Blocking) else 0
     steps = list(_steps(longest, buckets, limits, short_tile))
     ends = {x.sequence: x.first + x.length for step in steps for x in step.pieces}
@@ -185,19 +185,21 @@ class _Check:
         config, rng = model.config, np.random.default_rng(0)
         self._model, self._limits = model, limits
         self._heads = config.heads // model.mesh.size
-        self._kv_heads = sharding.kv_heads_per_shard(config, model.mesh.size)
+        self._kv_heads = sharding.kv_heads_per_shard(config.first_attention, model.mesh.size)
         self._starts = np.cumsum([0, *lengths])
         counts = [ceil_div(length, limits.page_size) for length in lengths]
         self._page_count = max(limits.page_count, sum(counts))
         ids = rng.choice(self._page_count, sum(counts), replace=False)
         self._pages = np.split(ids, np.cumsum(counts)[:-1])
 
-        shape = (sum(lengths), self._heads + 2 * self._kv_heads, config.head_size)
+        shape = (sum(lengths), self._heads + 2 * self._kv_heads, config.first_attention.head_size)
         heads = rng.standard_normal(shape, np.float32)
         heads[:, : self._heads] *= _SCORE_SPREAD
         embedding, row = model.weight_types().embedding, model.replicated((1,), np.int32)
         activations = jax.eval_shape(model.kernels.lookup, embedding, row).dtype
-        angles = rng.uniform(0, 2 * np.pi, (len(heads), config.head_size // 2)).astype(np.float32)
+        angles = rng.uniform(
+            0, 2 * np.pi, (len(heads), config.first_attention.head_size // 2)
+        ).astype(np.float32)
         self.tokens = _TokenInputs(
             heads.reshape(len(heads), -1).astype(activations),
             Rotation(*np.stack([np.cos(angles), np.sin(angles)])),
@@ -224,7 +226,9 @@ class _Check:
     def lower(self, scoring: Scoring, bucket: int | None) -> Lowered:
         """Lowers a step. With no bucket, lowers the dense reference and an unwritten cache."""
         model, out_specs = self._model, (PartitionSpec(), PartitionSpec(AXIS))
-        cache = model.cache_types(self._limits.page_size, self._page_count)[0]
+        cache = model.layer_cache_type(
+            model.config.first_attention, self._limits.page_size, self._page_count
+        )
 
         def begin(tokens: _TokenInputs) -> tuple[jax.Array, Pages]:
             expected = _dense_attention(tokens, self._heads, self._kv_heads, scoring)
@@ -243,7 +247,7 @@ class _Check:
 
         if bucket is None:
             return programs.lower(model, begin, (types(self.tokens),), out_specs)
-        nothing = np.zeros((1, self._heads, model.config.head_size), np.float32)
+        nothing = np.zeros((1, self._heads, model.config.first_attention.head_size), np.float32)
         arguments = (cache, *types(self.inputs(_CheckStep(bucket, []), nothing)))
         return programs.lower(model, step, arguments, out_specs, donate=(0,))
 

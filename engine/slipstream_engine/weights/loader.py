@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from slipstream_engine.kernels.cpu.huge_pages import empty_in_huge_pages
 from slipstream_engine.kernels.interface import Matrix
-from slipstream_engine.models.decoder import Weights
+from slipstream_engine.models.parameters import Weights
 from slipstream_engine.quantization import Tensor
 from slipstream_engine.weights.model import Model
 from slipstream_engine.weights.sharding import Source

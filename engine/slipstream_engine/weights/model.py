@@ -12,11 +12,15 @@ import numpy as np
 from jax.dtypes import itemsize_bits
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from slipstream_engine.contract import Limits
 from slipstream_engine.kernels.cpu.ops import CpuKernels
-from slipstream_engine.kernels.interface import Kernels, Matrix, Pages
+from slipstream_engine.kernels.interface import Kernels, Matrix
 from slipstream_engine.kernels.select import select_kernels
-from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.models.decoder import Weights
+from slipstream_engine.kernels.shapes import DeltaNet
+from slipstream_engine.models.cache_groups import cache_layout
+from slipstream_engine.models.config import Attention, ModelConfig
+from slipstream_engine.models.decoder import Cache
+from slipstream_engine.models.parameters import Weights
 from slipstream_engine.options import EngineOptions, KvCacheDtype, Quantization
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.weights import sharding
@@ -61,9 +65,10 @@ class Model:
         )
 
     def weight_type(self, source: sharding.Source) -> Matrix | ArrayType:
-        if len(shape := source.shard_shape()) == 1:
-            return self.sharded(shape, np.float32)
-        (outputs, inputs), stacked = shape, (source.experts,) if source.experts else ()
+        shape, stacked = source.shard_shape(), (source.experts,) if source.experts else ()
+        if len(shape) == 1:
+            return self.sharded((*stacked, *shape), np.float32)
+        outputs, inputs = shape
         values, scales, zeros = jax.tree.map(
             lambda array: self.sharded((*stacked, *array.shape), array.dtype),
             self.kernels.packed_types(outputs, inputs, source.recipe),
@@ -89,13 +94,22 @@ class Model:
         types: Weights[Matrix, ArrayType] = jax.tree.map(self.weight_type, self.weight_sources())
         return types
 
-    def cache_types(self, page_size: int, page_count: int) -> tuple[Pages, ...]:
-        kv_heads = sharding.kv_heads_per_shard(self.config, self.mesh.size)
-        page = self.kernels.page_type(
-            kv_heads, self.config.head_size, page_size, int8=self.kv_cache_dtype == "int8"
-        )
-        layer = jax.tree.map(lambda part: self.sharded((page_count, *part.shape), part.dtype), page)
-        return (layer,) * self.config.layers
+    def cache_types(self, limits: Limits) -> Cache:
+        counts, arrays = limits.pools._asdict(), cache_layout(self.config, limits.windows).arrays
+        types = {
+            x: self.layer_cache_type(x[1], limits.page_size, counts[x[0]]) for x in set(arrays)
+        }
+        return tuple(types[array] for array in arrays)
+
+    def layer_cache_type(self, layer: Attention | DeltaNet, page_size: int, count: int) -> Any:
+        """`Pages` or `States`, with so many of them."""
+        if isinstance(layer, DeltaNet):
+            one: Any = self.kernels.state_type(layer.per_shard(self.mesh.size))
+        else:
+            kv_heads = sharding.kv_heads_per_shard(layer, self.mesh.size)
+            int8 = self.kv_cache_dtype == "int8"
+            one = self.kernels.page_type(kv_heads, layer.head_size, page_size, int8=int8)
+        return jax.tree.map(lambda part: self.sharded((count, *part.shape), part.dtype), one)
 
 
 def make_model(

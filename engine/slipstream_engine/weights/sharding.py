@@ -14,8 +14,24 @@ from numpy.typing import NDArray
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.tpu.blocking import LANES
-from slipstream_engine.models.config import Experts, ModelConfig, Shape, plain_name
-from slipstream_engine.models.decoder import Layer, Weights
+from slipstream_engine.models.config import (
+    Attention,
+    Experts,
+    ModelConfig,
+    Shape,
+    is_per_expert,
+    plain_name,
+)
+from slipstream_engine.models.parameters import (
+    Layer,
+    LayerInput,
+    LinearAttention,
+    MixtureOfExperts,
+    Mlp,
+    PerLayerEmbedding,
+    SelfAttention,
+    Weights,
+)
 from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import Quantization
 from slipstream_engine.quantization import INPUT_UNITS, Recipe, Tensor
@@ -26,13 +42,24 @@ from slipstream_engine.sizes import ceil_div, round_up
 # ids that the sampler reduces to one number.
 VOCAB_UNIT = RUN
 
-# The fields of a layer that hold several roles. Any other is named for its one role.
+# The fields of a layer that may hold several roles. Any other is named for its one role.
 _STACKED = {
-    "qkv": ("query", "key", "value"),
-    "qkv_bias": ("query_bias", "key_bias", "value_bias"),
+    "qkv": ("query", "key", "value", "output_gate"),
+    "qkvz": ("delta_query", "delta_key", "delta_value", "delta_z"),
+    "ba": ("delta_b", "delta_a"),
+    "conv": ("delta_query_conv", "delta_key_conv", "delta_value_conv"),
     "gate_up": ("gate", "up"),
-    "gate_up_bias": ("gate_bias", "up_bias"),
+    "expert_gate_up": ("expert_gate", "expert_up"),
+    "router": ("router", "shared_gate"),
 }
+_STACKED |= {f"{x}_bias": tuple(f"{role}_bias" for role in roles) for x, roles in _STACKED.items()}
+_TUPLES = ("qkv", "qkvz")  # These are several matrices if their roles' recipes differ.
+# Each shard has some heads, or a part of the MLP's width. A bias is split like the outputs.
+_SPLIT_OUTPUTS = (
+    *("query", "output_gate", "sinks", "gate", "up", "delta_a_log", "delta_dt"),
+    *(_STACKED["qkvz"] + _STACKED["ba"] + _STACKED["conv"]),
+)
+_SPLIT_INPUTS = ("attention_out", "delta_out", "down")
 
 
 @dataclass(frozen=True)
@@ -108,7 +135,8 @@ def shard_counts(config: ModelConfig) -> list[int]:
         shards
         for shards in range(1, config.heads + 1)
         if config.heads % shards == 0
-        and (config.kv_heads % shards == 0 or shards % config.kv_heads == 0)
+        and all(count % shards == 0 or shards % count == 0 for count in _kv_head_counts(config))
+        and (not config.delta_net or config.delta_net.key_heads % shards == 0)
         and (config.mlp_width % shards == 0 or not config.has_dense_mlp)
         and (not experts or experts.count % shards == 0 or experts.width % shards == 0)
     ]
@@ -119,11 +147,18 @@ def check_shard_count(config: ModelConfig, shards: int) -> None:
         mlps = [f"MLP width of {config.mlp_width}"] * config.has_dense_mlp
         if experts := config.experts:
             mlps.append(f"{experts.count} experts or their width of {experts.width}")
+        if delta_net := config.delta_net:
+            mlps.append(f"{delta_net.key_heads} key heads of linear attention")
+        kv_heads = " or ".join(map(str, _kv_head_counts(config)))
         raise SetupError(
             f"--tensor-parallel-size {shards} does not divide this model's {config.heads} heads, "
-            f"{config.kv_heads} KV heads and {' and '.join(mlps)}; "
+            f"{kv_heads} KV heads and {' and '.join(mlps)}; "
             f"the sizes that work are {', '.join(map(str, allowed))}"
         )
+
+
+def _kv_head_counts(config: ModelConfig) -> list[int]:
+    return sorted({layer.kv_heads for layer in config.softmax_attention})
 
 
 def experts_per_shard(experts: Experts, shards: int) -> int:
@@ -133,9 +168,9 @@ def experts_per_shard(experts: Experts, shards: int) -> int:
     return experts.count // shards if is_narrow and experts.count % shards == 0 else experts.count
 
 
-def kv_heads_per_shard(config: ModelConfig, shards: int) -> int:
+def kv_heads_per_shard(attention: Attention, shards: int) -> int:
     """Where shards outnumber KV heads, each head is repeated on several."""
-    return ceil_div(config.kv_heads, shards)
+    return ceil_div(attention.kv_heads, shards)
 
 
 def vocab_per_shard(config: ModelConfig, shards: int) -> int:
@@ -147,43 +182,58 @@ def weight_sources(
 ) -> Weights[Source, Source]:
     held = experts_per_shard(config.experts, shards) if config.experts else 0
     splits_experts = bool(config.experts and held == config.experts.count)
+    roles_by_layer = [set(config.roles(layer)) for layer in range(config.layers)]
 
     def part(role: str, layer: int) -> Part:
-        names, shape = tuple(config.plain_names(role, layer)), config.shape_of(role)
-        match role.removeprefix("expert_") if splits_experts else role:
-            case "embedding" | "head":
-                return Part(names, shape, 0, vocab_per_shard(config, shards))
-            case "query" | "gate" | "up" | "query_bias" | "gate_bias" | "up_bias":
-                return Part(names, shape, 0, shape[0] // shards)
-            case "key" | "value" | "key_bias" | "value_bias":
-                piece = kv_heads_per_shard(config, shards) * config.head_size
-                return Part(names, shape, 0, piece, ceil_div(shards, config.kv_heads))
-            case "attention_out" | "down":
-                return Part(names, shape, 1, shape[1] // shards)
-            case _:  # A shard that holds it holds all of it.
-                return Part(names, shape, 0, shape[0], shards)
+        names, shape = tuple(config.plain_names(role, layer)), config.shape_of(role, layer)
+        role = role.removeprefix("expert_") if splits_experts else role
+        matrix, attention = role.removesuffix("_bias"), config.attention[layer]
+        if role in ("embedding", "per_layer_embedding", "head"):
+            return Part(names, shape, 0, vocab_per_shard(config, shards))
+        if matrix in _SPLIT_OUTPUTS:
+            return Part(names, shape, 0, shape[0] // shards)
+        if matrix in ("key", "value") and isinstance(attention, Attention):
+            piece = kv_heads_per_shard(attention, shards) * attention.head_size
+            return Part(names, shape, 0, piece, ceil_div(shards, attention.kv_heads))
+        if role in _SPLIT_INPUTS:
+            return Part(names, shape, 1, shape[1] // shards)
+        return Part(names, shape, 0, shape[0], shards)  # A shard that holds it holds all of it.
 
     def source(field: str, layer: int = 0) -> Any:
-        roles = _STACKED.get(field, (field,))
-        if grouped := bool(field in ("gate_up", "down") and config.experts_of(layer)):
-            roles = tuple(f"expert_{role}" for role in roles)
-        if roles[0] not in config.roles(layer):
+        if not (roles := [x for x in _STACKED.get(field, (field,)) if x in roles_by_layer[layer]]):
             return None
         runs = itertools.groupby(
             roles, lambda role: recipe_for(config, plain_name(role, layer), quantization)
         )
         sources = tuple(
-            Source(tuple(part(role, layer) for role in run), recipe, held * grouped)
+            Source(tuple(part(role, layer) for role in run), recipe, held * is_per_expert(roles[0]))
             for recipe, run in runs
         )
-        if field != "qkv" and len(sources) > 1:
-            raise SetupError(f"layer {layer} has gate and up matrices that are quantized unalike")
-        return sources if field == "qkv" else sources[0]
+        if field not in _TUPLES and len(sources) > 1:
+            raise SetupError(
+                f"layer {layer} has {' and '.join(roles)} matrices that are quantized unalike"
+            )
+        return sources if field in _TUPLES else sources[0]
+
+    def tree(kind: Any, layer: int = 0) -> Any:
+        """A layer has a part if it has the part's first field."""
+        first, *others = (source(field, layer) for field in kind._fields)
+        return first and kind(first, *others)
 
     return Weights(
         embedding=source("embedding"),
+        per_layer=tree(PerLayerEmbedding),
         layers=tuple(
-            Layer(*(source(field, index) for field in Layer._fields))
+            Layer(
+                attention_norm=source("attention_norm", index),
+                attention=tree(SelfAttention, index) or tree(LinearAttention, index),
+                mlp_norm=source("mlp_norm", index),
+                mlp=tree(Mlp, index),
+                experts=tree(MixtureOfExperts, index),
+                mlp_out_norm=source("mlp_out_norm", index),
+                input=tree(LayerInput, index),
+                layer_scale=source("layer_scale", index),
+            )
             for index in range(config.layers)
         ),
         final_norm=source("final_norm"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_engine.planning.records import Layout, LayoutSpeed, Proof
-from slipstream_engine.sizes import ceil_div, format_bytes, format_count
+from slipstream_engine.sizes import format_bytes, format_count
 from slipstream_server.cli.plan_speeds import WORKLOAD, advice, speed_lines
 
 _FORMAT_VERSION = 1
@@ -66,7 +66,7 @@ class PlanReport:
             *self._sharing_lines(),
             f"Each chip: {self._of_the_chip(memory.total_bytes)}",
             *(f"  {name:<8}{format_bytes(size):>11}" for name, size in sizes.items()),
-            f"Each replica: {limits.page_count * limits.page_size:,} tokens of cache, "
+            f"Each replica: {limits.cache_tokens:,} tokens of cache, "
             f"and up to {format_count(limits.max_sequences, 'sequence')} at once (--max-num-seqs)",
             *(
                 f"  room for {format_count(count, 'sequence')} of {size:,} tokens"
@@ -118,7 +118,7 @@ class PlanReport:
         """How many sequences of each length fit in one replica's cache."""
         limits = self.layout.memory.limits
         lengths = (limits.max_model_len, min(limits.max_model_len, _SHORT_SEQUENCE))
-        return {size: limits.page_count // ceil_div(size, limits.page_size) for size in lengths}
+        return {size: limits.sequences_that_fit(size) for size in lengths}
 
     def _of_the_chip(self, size: int) -> str:
         return f"{size / 2**30:.2f} of {self.hardware.memory_bytes / 2**30:.2f} GiB"

@@ -136,6 +136,6 @@ def _describe(name: str, engines: Sequence[control.LoadedEngine]) -> None:
         format_bytes(info.weight_bytes),
         format_bytes(info.cache_bytes),
         info.kv_cache_dtype,
-        sum(x.limits.page_count * x.limits.page_size for x in engines),
+        sum(x.limits.cache_tokens for x in engines),
         f", and {format_bytes(info.draft_bytes)} for the draft model" * bool(info.draft_bytes),
     )

@@ -3,14 +3,20 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 
 class PagePool:
-    """A page is in use, idle (full, unheld and findable by its key) or blank."""
+    """A page is in use, idle (full, unheld and findable by its key) or blank.
 
-    def __init__(self, count: int) -> None:
-        self._holders = [0] * count
-        self._blank = list(reversed(range(count)))  # It is a stack, so warm memory is reused.
+    A pool of recurrent states works the same way.
+    """
+
+    def __init__(self, count: int, first_id: int = 0) -> None:
+        self.count = count
+        self._holders = [0] * (first_id + count)
+        # It is a stack, so warm memory is reused.
+        self._blank = list(reversed(range(first_id, first_id + count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # The longest idle comes first.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -22,15 +28,19 @@ class PagePool:
 
     @property
     def in_use(self) -> int:
-        return len(self._holders) - self.free
+        return self.count - self.free
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest run of keys, from the first, that the cache has."""
         return [self._page_of[key] for key in itertools.takewhile(self._page_of.__contains__, keys)]
 
+    def cost(self, found: Sequence[int], new: int) -> int:
+        """How many fewer pages would be free after `take`."""
+        return new + sum(page in self._idle for page in found)
+
     def take(self, found: Sequence[int], new: int, *, spare: int = 0) -> tuple[int, ...] | None:
         """Holds the pages `found` and `new` more, unless that would leave fewer than `spare`."""
-        if new + spare + sum(page in self._idle for page in found) > self.free:
+        if self.cost(found, new) + spare > self.free:
             return None
         for page in found:
             self._idle.pop(page, None)
@@ -45,6 +55,13 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
+
+    def evict(self, key: bytes) -> None:
+        if (page := self._page_of.pop(key, None)) is not None:
+            del self._key_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._blank.append(page)
 
     def release(self, pages: Sequence[int]) -> None:
         # A prefix's last page goes idle first, and so is evicted first, since it is useless alone.
@@ -63,3 +80,22 @@ class PagePool:
         page, _ = self._idle.popitem(last=False)
         del self._page_of[self._key_of.pop(page)]
         return page
+
+
+class Claim(NamedTuple):
+    """What a sequence needs of one pool to start."""
+
+    pool: PagePool
+    shared: Sequence[int]
+    new: int
+    spare: int = 0  # So many must stay free.
+
+
+def take_all(claims: Sequence[Claim]) -> list[tuple[int, ...]] | None:
+    """Meets every claim, or none. Several may be on one pool."""
+    for pool in {claim.pool for claim in claims}:
+        if sum(pool.cost(x.shared, x.new) + x.spare for x in claims if x.pool is pool) > pool.free:
+            return None
+    # The shared pages are held first, since taking a new one could evict them.
+    shared = [claim.pool.take(claim.shared, 0) or () for claim in claims]
+    return [held + (x.pool.take((), x.new) or ()) for x, held in zip(claims, shared, strict=True)]

@@ -67,7 +67,7 @@ class Scheduler:
             self._counters,
             running=len(self._running),
             waiting=len(self._waiting),
-            pages_in_use=self.kv_cache.pool.in_use,
+            pages_in_use=self.kv_cache.pages_in_use,
         )
 
     def add(self, request: Request, now: float = 0) -> None:
@@ -135,7 +135,7 @@ class Scheduler:
         return updates
 
     def _add_decodes(self, step: _Step, drafts: Drafts) -> None:
-        spans, rows, owners = step.spans, step.rows, step.owners
+        spans, rows, owners, has_groups = step.spans, step.rows, step.owners, self.kv_cache.groups
         for sequence in list(self._running.values()):
             if sequence.is_decoding() and (
                 pages := self.kv_cache.append_token(sequence) or self._preempt_for(sequence)
@@ -147,7 +147,7 @@ class Scheduler:
                     span, verifying = sequence.with_draft(span, row, drafts[sequence])
                     rows += verifying
                     owners += [sequence] * len(verifying)
-                spans.append(span)
+                spans.append(self.kv_cache.with_groups(sequence, span) if has_groups else span)
         step.tokens = len(rows)
 
     def _add_prefills(self, step: _Step) -> None:
@@ -195,8 +195,12 @@ class Scheduler:
 
     def _add_chunk(self, step: _Step, sequence: Sequence, end: int, rows: int) -> None:
         count = min(end - step.tokens, sequence.tokens_within(rows - len(step.rows)))
+        # The pages that a window gave back may be shared, and then it can be left without any.
+        if not (count := self.kv_cache.reserve_chunk(sequence, count)):
+            self._preempt(sequence.request.id)
+            return
         span, new_rows = sequence.advance(count, step.tokens, self.kv_cache.pages(sequence))
-        step.spans.append(span)
+        step.spans.append(self.kv_cache.with_groups(sequence, span))
         step.rows += new_rows
         step.owners += [sequence] * len(new_rows)
         step.tokens += count
@@ -245,12 +249,15 @@ class Scheduler:
         The newer sequences are not in the step yet, since decodes are added oldest first.
         """
         while True:
-            self._requeue(next(reversed(self._running)))
-            self._counters.preemptions += 1
+            self._preempt(next(reversed(self._running)))
             if sequence.slot == NO_SLOT:
                 return None
             if pages := self.kv_cache.append_token(sequence):
                 return pages
+
+    def _preempt(self, request_id: int) -> None:
+        self._requeue(request_id)
+        self._counters.preemptions += 1
 
     def _requeue_crossed(self) -> None:
         """Requeues those past LongRoPE's threshold. Decoding stops there, so none is in flight."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from slipstream_engine.models import families
-from slipstream_engine.models.families import read_config
+from slipstream_engine.models.families import gemma, read_config
 from slipstream_engine.models.folder import presets
 from tests.reference import FAMILIES, IDS
 from tests.support import scoring
@@ -31,7 +31,7 @@ def config_json(name):
 
 
 def test_every_family_has_a_model_from_transformers():
-    assert {config_json(name)["model_type"] for name in NAMES} == families.FAMILIES.keys()
+    assert {read_config(FAMILIES / name).family for name in NAMES} == families.FAMILIES.keys()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
@@ -51,7 +51,7 @@ def test_norms_outside_the_kernels_give_the_same_bits_in_any_bucket(name, tmp_pa
 
 
 def test_plain_gelu_in_a_gemma_1_config_means_the_tanh_form(tmp_path, caplog):
-    families._note_once.cache_clear()
+    gemma._note_once.cache_clear()
     with caplog.at_level(logging.INFO, "slipstream_engine"):
         config = read_config(copy_of("gemma", tmp_path, hidden_act="gelu"))
     assert config == read_config(FAMILIES / "gemma") and config.activation == "gelu_tanh"

@@ -89,12 +89,14 @@ class Roofline:
         # An embedding table that is not tied to the head is only indexed, so it is not counted.
         weights = info.weight_bytes * (read + head) / sum(matrices.values())
         entry = info.cache_bytes / (self.limits.page_count * self.limits.page_size * config.layers)
-        windows = [layer.window or end for layer in config.attention]
+        windows = [layer.window or end for layer in config.softmax_attention]
         keys = sum(min(end, window + shape.tokens - 1) for window in windows)
         pairs = sum(min(at + 1, x) for x in windows for at in range(shape.context, end))
 
         matmuls = 2 * shape.sequences * (shape.tokens * multiplied + head)
-        attention = 2 * 2 * shape.sequences * pairs * config.heads * config.head_size
+        attention = (
+            2 * 2 * shape.sequences * pairs * config.heads * config.first_attention.head_size
+        )
         # The CPU's kernels multiply integers in every quantized recipe.
         on_cpu_kernels = info.platform == "cpu" and info.kernels != "reference"
         integers = info.quantization == "w8a8" or (on_cpu_kernels and info.quantization != "none")

@@ -5,9 +5,9 @@ import random
 
 from slipstream_bench.recipes.schema import StepGrid
 from slipstream_bench.results.records import StepShape
-from slipstream_engine.contract import Limits, Row, Sampling, Span, StepPlan
+from slipstream_engine.contract import Limits, Row, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
-from slipstream_engine.sizes import ceil_div
+from slipstream_engine.runtime.static_spans import static_span
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +30,12 @@ def shapes_within(grid: StepGrid, limits: Limits) -> tuple[list[StepShape], dict
 def plan_of(shape: StepShape, limits: Limits, sampling: Sampling) -> StepPlan:
     """Gives each sequence its own pages. Otherwise the processor's caches would hide the reads."""
     rng, end = random.Random(0), shape.context + shape.tokens
-    each = ceil_div(end, limits.page_size)
+    prompts = [
+        rng.choices(range(limits.vocab_size), k=shape.tokens) for _ in range(shape.sequences)
+    ]
     spans = tuple(
-        Span(
-            slot,
-            shape.context,
-            tuple(rng.choices(range(limits.vocab_size), k=shape.tokens)),
-            tuple(range(slot * each, (slot + 1) * each)),
-        )
-        for slot in range(shape.sequences)
+        static_span(limits, slot, shape.context, tuple(tokens), end, shape.tokens)
+        for slot, tokens in enumerate(prompts)
     )
     rows = (Row((x.slot + 1) * shape.tokens - 1, x.slot, end - 1, sampling) for x in spans)
     return StepPlan(spans, tuple(rows))
@@ -52,7 +49,9 @@ def exceeded_limit(shape: StepShape, limits: Limits) -> str | None:
         "--max-num-batched-tokens": shape.sequences * shape.tokens <= limits.max_step_tokens
         and shape.sequences <= limits.max_step_rows,
         "--max-model-len": end <= limits.max_model_len,
-        "--kv-cache-memory-bytes": shape.sequences * ceil_div(end, limits.page_size)
-        <= limits.page_count,
+        "--kv-cache-memory-bytes": all(
+            shape.sequences * each <= count
+            for each, count in zip(limits.needs(end, shape.tokens), limits.pools, strict=True)
+        ),
     }
     return next((flag for flag, fine in fits.items() if not fine), None)

@@ -14,7 +14,7 @@ from slipstream_engine.checkpoints.quantized import awq, compressed_tensors, fp8
 from slipstream_engine.checkpoints.quantized.scheme import Method, Module, Scheme
 from slipstream_engine.checkpoints.tensors import matrix_keys, recipe_key
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import EXPERT_ROLES, ModelConfig, layer_of, role_of
+from slipstream_engine.models.config import EXPERT_ROLES, LOOKED_UP, ModelConfig, layer_of, role_of
 from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import config_file, read_json, read_text
 from slipstream_engine.models.recipes import recipe_for
@@ -59,7 +59,7 @@ class Storage:
             recipe = recipe_for(config, name, quantization)
             if not scheme or role in self.either_form:
                 fates["left unquantized" if recipe == "none" else f"quantized to {recipe}"] += 1
-            elif _kept_as(config, role, scheme) == recipe:
+            elif _kept_as(config, name, scheme) == recipe:
                 fates[f"kept as {scheme}"] += 1
             else:
                 fates[f"converted from {scheme} to {recipe.replace('none', 'floats')}"] += 1
@@ -107,7 +107,7 @@ def _storage(name: str, method: Method, config: ModelConfig) -> Storage:
     for plain, module in _modules(config):
         role, kept = role_of(plain), None
         if scheme := method.scheme_of(module):
-            schemes[plain], kept = scheme, _kept_as(config, role, scheme)
+            schemes[plain], kept = scheme, _kept_as(config, plain, scheme)
         wanted[_fused_key(plain)].add(kept if scheme and role not in either_form else "none")
     recipes: dict[str, Recipe] = {}
     keys = matrix_keys(config)
@@ -130,10 +130,11 @@ def _storage(name: str, method: Method, config: ModelConfig) -> Storage:
     )
 
 
-def _kept_as(config: ModelConfig, role: str, scheme: Scheme) -> Recipe | None:
-    recipe = scheme.recipe(config.shape_of(role)[1])
+def _kept_as(config: ModelConfig, name: str, scheme: Scheme) -> Recipe | None:
+    role = role_of(name)
+    recipe = scheme.recipe(config.shape_of(role, layer_of(name))[1])
     # The kernels cannot look up a row in four bits.
-    return None if role == "embedding" and recipe in INT4_GROUPS else recipe
+    return None if role in LOOKED_UP and recipe in INT4_GROUPS else recipe
 
 
 def _fused_key(name: str) -> str:

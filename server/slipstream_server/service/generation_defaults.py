@@ -6,9 +6,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
-from slipstream_engine.contract import Sampling
+from slipstream_engine.contract import MAX_LOGIT_BIASES, Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import GENERATION, config_file, read_json
 from slipstream_server.service.sampling_params import SAMPLING_FIELDS, SamplingParams
@@ -40,7 +40,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "num_return_sequences": (1,),
     "penalty_alpha": (0,),
     "sequence_bias": ([], {}),
-    "suppress_tokens": ([],),
     "token_healing": (False,),
     "top_h": (),
     "typical_p": (1,),
@@ -61,6 +60,7 @@ class GenerationDefaults:
     max_length: int | None = None  # Of the prompt and the output together.
     min_tokens: int = 0
     stop: tuple[str, ...] = ()  # Added to a request's own, on every protocol.
+    suppress_tokens: tuple[int, ...] = ()  # They get the lowest logit_bias.
 
 
 class _GenerationConfig(SamplingParams):
@@ -71,6 +71,7 @@ class _GenerationConfig(SamplingParams):
     max_length: PositiveInt | None = None
     min_new_tokens: NonNegativeInt = 0
     stop_strings: tuple[str, ...] = ()
+    suppress_tokens: list[NonNegativeInt] = Field([], max_length=MAX_LOGIT_BIASES)
 
     @field_validator("stop_strings", mode="before")
     @classmethod
@@ -140,4 +141,5 @@ def _parse(path: Path, settings: dict[str, Any]) -> GenerationDefaults:
         max_length=config.max_length,
         min_tokens=config.min_new_tokens,
         stop=config.stop_strings,
+        suppress_tokens=tuple(config.suppress_tokens),
     )

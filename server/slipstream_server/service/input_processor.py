@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slipstream_engine.contract import Limits
+from slipstream_engine.contract import MAX_LOGIT_BIASES, Limits
 from slipstream_server.config.caps import Caps
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.orchestrator.messages import Request
@@ -84,6 +84,7 @@ class InputProcessor:
         base, stop_ids = options.base_request, self._stop_ids(options)
         # A replica takes only 64-bit integers, and larger values of these two change nothing.
         top_k = min(base.sampling.top_k, self._limits.vocab_size)
+        sampling = replace(base.sampling, top_k=top_k, logit_bias=self._logit_bias(options))
         wanted = options.defaults.min_tokens if options.min_tokens is None else options.min_tokens
         min_tokens = min(wanted, self._limits.max_model_len)
         checked = [
@@ -97,7 +98,7 @@ class InputProcessor:
                 max_tokens=max_tokens,
                 min_tokens=min_tokens,
                 stop_ids=stop_ids,
-                sampling=replace(base.sampling, top_k=top_k, seed=seed, choice=choice),
+                sampling=replace(sampling, seed=seed, choice=choice),
             )
             for request_id, ((prompt, max_tokens, seed), choice) in zip(
                 ids, itertools.product(checked, range(options.n)), strict=True
@@ -133,6 +134,17 @@ class InputProcessor:
                 f"the prompt has {len(prompt)} tokens and max_tokens is {options.max_tokens}"
             )
         return options.max_tokens
+
+    def _logit_bias(self, options: GenerationOptions) -> tuple[tuple[int, float], ...]:
+        suppressed = (x for x in options.defaults.suppress_tokens if x < self._limits.vocab_size)
+        biases = dict.fromkeys(suppressed, -100.0) | dict(options.base_request.sampling.logit_bias)
+        if len(biases) > MAX_LOGIT_BIASES:
+            raise InvalidRequest(
+                f"logit_bias and the model's suppress_tokens have {len(biases)} tokens together, "
+                f"and the limit is {MAX_LOGIT_BIASES}",
+                param="logit_bias",
+            )
+        return tuple(biases.items())
 
     def _stop_ids(self, options: GenerationOptions) -> frozenset[int]:
         stop_ids = set(options.base_request.stop_ids)

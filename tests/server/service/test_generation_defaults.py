@@ -89,8 +89,21 @@ def test_what_cannot_be_applied_is_refused_by_name(tmp_path, caplog):
     read_generation_defaults(write(tmp_path, **QWEN, **neutral))
     assert caplog.messages[-1].endswith("=0.7, top_p=0.8, top_k=20, repetition_penalty=1.05")
     read_generation_defaults(write(tmp_path, do_sample=False, typical_p=0.5))
-    with pytest.raises(SetupError, match=r": suppress_tokens=\[5\]\. .*--generation-config none"):
-        read_generation_defaults(write(tmp_path, **QWEN, **neutral, suppress_tokens=[5]))
+    with pytest.raises(
+        SetupError, match=r": begin_suppress_tokens=\[5\]\. .*--generation-config none"
+    ):
+        read_generation_defaults(write(tmp_path, **QWEN, **neutral, begin_suppress_tokens=[5]))
+
+
+def test_suppressed_tokens_get_the_lowest_bias_beside_the_requests_own(tmp_path):
+    with serving(tmp_path, suppress_tokens=[5, 6, 5000]) as server:
+        for route in ROUTES:
+            ask(server, route, max_tokens=1, logit_bias={"6": 1, "7": 2})
+            biases = server.executor.plans[-1].rows[0].sampling.logit_bias
+            assert dict(biases) == {5: -100, 6: 1, 7: 2}
+        full = dict.fromkeys(range(7, 307), 1)
+        status, reply = server.post("/v1/completions", prompt=[1], logit_bias=full)
+        assert status == 400 and "suppress_tokens have 302" in reply["error"]["message"]
 
 
 def test_without_that_file_the_settings_in_the_config_count(tmp_path):
@@ -102,8 +115,8 @@ def test_without_that_file_the_settings_in_the_config_count(tmp_path):
     assert read(**old_defaults, repetition_penalty=1.5) == GenerationDefaults(
         sampling=Sampling(temperature=1.0, repetition_penalty=1.5)
     )
-    with pytest.raises(SetupError, match=r"/config.json has .* suppress_tokens"):
-        read(suppress_tokens=[5])
+    with pytest.raises(SetupError, match=r"/config.json has .* begin_suppress_tokens"):
+        read(begin_suppress_tokens=[5])
 
 
 def test_the_models_stop_strings_end_an_answer_on_every_protocol(tmp_path):

@@ -4,6 +4,8 @@ Run it from the project's root, in an environment with torch, transformers and 8
 
     python -m tests.reference.make_chats granite
     python -m tests.reference.make_chats smollm3
+
+`own_syntax` in place of a model writes only prompts, for the templates in support/own_syntax.py.
 """
 
 import json
@@ -14,6 +16,7 @@ import torch
 import transformers
 
 from tests.reference import WEATHER, with_fixed_date
+from tests.support import own_syntax
 
 
 def user(text):
@@ -84,7 +87,7 @@ def answer(model, tokenizer, prompt):
 
 
 @torch.no_grad()
-def main(name):
+def chats_of(name):
     repository, dtype, requests, answered = MODELS[name]
     model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
@@ -101,9 +104,50 @@ def main(name):
         chats[key] = {"request": request, "prompt": prompt}
         if key in answered:
             chats[key] |= answer(model, tokenizer, prompt)
-    path = Path(__file__).with_name("chats") / f"{name}.json"
-    path.write_text(json.dumps(reference | {"chats": chats}) + "\n")
+    return reference | {"chats": chats}
+
+
+def as_transformers_takes(messages, *, is_harmony):
+    """Arguments are mappings. Harmony's template needs a message for each call, before its result,
+    and has reasoning under another key."""
+    taken = []
+    for message in json.loads(json.dumps(messages)):
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        if is_harmony and "reasoning_content" in message:
+            message["thinking"] = message.pop("reasoning_content")
+        taken.append(message)
+    if not is_harmony:
+        return taken
+    *before, asked, first, second = taken
+    one, other = ({"role": "assistant", "tool_calls": [call]} for call in asked["tool_calls"])
+    return [*before, asked | one, first, other, second]
+
+
+def own_syntax_prompts(templates):
+    """For each family's template, the ids of a chat up to its last question, and of all of it."""
+    prompts = {}
+    for name, template in templates.items():
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=own_syntax.tokenizer(name), bos_token="<s>"
+        )
+        messages = as_transformers_takes(own_syntax.HISTORY, is_harmony=name == "harmony")
+        prompts[name] = [
+            tokenizer.apply_chat_template(
+                chat,
+                tools=own_syntax.TOOLS,
+                chat_template=template,
+                add_generation_prompt=True,
+                enable_thinking=True,
+                reasoning_effort="high",
+            )["input_ids"]
+            for chat in (messages[:4], messages)
+        ]
+    return {"made_with": f"transformers {transformers.__version__}", "prompts": prompts}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    name = sys.argv[1]
+    templates = {key: family.template for key, family in own_syntax.FAMILIES.items()}
+    reference = own_syntax_prompts(templates) if name == "own_syntax" else chats_of(name)
+    (Path(__file__).with_name("chats") / f"{name}.json").write_text(json.dumps(reference) + "\n")

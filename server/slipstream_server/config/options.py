@@ -10,9 +10,18 @@ from slipstream_server.config.caps import Caps
 from slipstream_server.config.parsing import parse_hosts, parse_key, parse_origins
 
 LogFormat = Literal["text", "json"]
-ReasoningParser = Literal["deepseek_r1", "mistral", "qwen3", "none"]
+ReasoningParser = Literal["deepseek_r1", "gemma4", "mistral", "openai_gptoss", "qwen3", "none"]
 ToolCallParser = Literal[
-    "deepseek_v3", "granite", "hermes", "llama3_json", "mistral", "phi4_mini_json"
+    "deepseek_v3",
+    "gemma4",
+    "granite",
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "openai",
+    "phi4_mini_json",
+    "qwen3_coder",
+    "qwen3_xml",
 ]
 _Port = Annotated[int, Flag(min=0, max=65535)]
 _File = Annotated[str, Flag(parse=click.Path(exists=True, dir_okay=False, resolve_path=True))]

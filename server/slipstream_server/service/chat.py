@@ -11,14 +11,21 @@ from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.service import Service
 from slipstream_server.service.tool_schemas import enforceable_grammar
 from slipstream_server.service.unknown_keys import note_ignored
+from slipstream_server.text.templates import harmony_prompt
 from slipstream_server.text.templates.chat_template import MessageDict
 from slipstream_server.text.templates.control_tokens import MarkerGuard
 from slipstream_server.text.templates.prompt import write_prompt
-from slipstream_server.text.templates.tool_prompt import arguments_in, normalize, uses_tools
+from slipstream_server.text.templates.tool_listing import unknown_keywords
+from slipstream_server.text.templates.tool_prompt import (
+    ToolPrompt,
+    arguments_in,
+    normalize,
+    uses_tools,
+)
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tools.detection import reasoning_mode, reasoning_tags
 from slipstream_server.text.tools.output_parser import OutputParser
-from slipstream_server.text.tools.output_spec import OutputSpec
+from slipstream_server.text.tools.output_spec import OutputSpec, ToolCallFormat
 from slipstream_server.text.tools.types import NamedTool, Tool, ToolChoice, callable_tools
 
 
@@ -51,12 +58,12 @@ async def prepare_chat(
     if chat.add_special_tokens:
         prompt = await service.inputs.encode(text, add_special_tokens=True)
     special_ids = _special_ids(service.tokenizer, spec.markers)
+    spec = replace(spec, marks_plain_text=spec.can_be_quoted(special_ids))
     grammar = await enforceable_grammar(service, spec, special_ids)
     options = generation_options(params, service.defaults, grammar, logprobs)
     options = replace(
         options,
-        reasoning=spec.reasoning,
-        reasoning_tags=spec.reasoning_tags,
+        output=spec,
         starts_text=not chat.continue_final_message,
         kept_special_ids=frozenset(special_ids.values()),
         stop=() if spec.must_call else options.stop,  # A stop string would cut a call short.
@@ -87,8 +94,7 @@ def _render(
     )
     text = guard.finish(text) if guard else text
     source = (template.tool_source if fitted.tools else template.source) or ""
-    for name in (name for name in variables if name not in source):
-        note_ignored("the chat template's variable", name)
+    _note_unused(source, variables, fitted)
     continued = chat.messages[-1].get("content") if chat.continue_final_message else None
     must_call, constraint = chat.tool_choice not in ("auto", "none"), params.constraint()
     parser, is_constrained = template.reasoning_parser, must_call or bool(constraint)
@@ -102,8 +108,22 @@ def _render(
         must_call=must_call,
         parallel=chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool),
         constraint=constraint,
+        is_continued=chat.continue_final_message,
     )
+    if spec.is_harmony and spec.is_continued and must_call:
+        raise InvalidRequest(
+            "in this model's format a continued message is the final one, so no call can follow it",
+            param="tool_choice",
+        )
     return text, spec, guard
+
+
+def _note_unused(source: str, variables: Mapping[str, Any], fitted: ToolPrompt) -> None:
+    ours = harmony_prompt.VARIABLES if fitted.call_format is ToolCallFormat.HARMONY else ()
+    for name in (name for name in variables if name not in source and name not in ours):
+        note_ignored("the chat template's variable", name)
+    for keyword in unknown_keywords(source, fitted.tools) if fitted.rewrites_schemas else ():
+        note_ignored("in the chat template's list of tools the keyword", keyword.lstrip("$"))
 
 
 def _special_ids(tokenizer: Tokenizer, markers: Sequence[str]) -> dict[str, int]:

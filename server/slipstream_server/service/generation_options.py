@@ -10,7 +10,7 @@ from slipstream_server.service.sampling_params import (
     SamplingParams,
     fields_shared_with,
 )
-from slipstream_server.text.tools.output_spec import END_THINK, THINK, ReasoningMode
+from slipstream_server.text.tools.output_spec import OutputSpec
 
 _REQUEST_FIELDS = fields_shared_with(Request) - {"max_tokens", "min_tokens", "prediction"}
 
@@ -29,8 +29,7 @@ class GenerationOptions:
     prediction: str | None = None
     starts_text: bool = False  # The output is a text of its own, and not a continuation.
     kept_special_ids: frozenset[int] = frozenset()  # Special tokens to keep in the output's text.
-    reasoning: ReasoningMode = "never"
-    reasoning_tags: tuple[str, str] = (THINK, END_THINK)
+    output: OutputSpec = field(default_factory=OutputSpec)
     # The characters that stand for special tokens in `stop`, by their ids.
     placeholders: Mapping[int, str] = field(default_factory=dict)
 

@@ -26,6 +26,7 @@ from slipstream_server.text.templates.template_markers import TAG, find_answer_e
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.special_tokens import Configs
 from slipstream_server.text.tokenizers.tokenizer import NoTokenizer, load_tokenizer
+from slipstream_server.text.tools.output_spec import END, ToolCallFormat
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def read_text_of(
 def open_template(
     folder: Path, tokenizer: Tokenizer, override: str | None, options: ServerOptions
 ) -> ChatTemplate:
-    """Also adds the token that ends the template's answers to the tokenizer's stop ids."""
+    """Also adds the tokens that end the template's answers to the tokenizer's stop ids."""
     template = ChatTemplate(
         folder,
         tokenizer.special_tokens,
@@ -91,6 +92,10 @@ def open_template(
             template.close()  # Its process is started again by the first chat.
         if end:
             tokenizer.stop_ids |= {others[end]}
+    if call_format := template.call_format(with_tools=True):
+        tokenizer.stop_ids |= {others[x] for x in call_format.turn_ends if x in others}
+    if call_format is ToolCallFormat.HARMONY:  # This token ends the reasoning too.
+        tokenizer.stop_ids -= {x for x, text in tokenizer.added_spellings.items() if text == END}
     return template
 
 

@@ -14,6 +14,14 @@ from slipstream_server.telemetry.metrics import FrontEndMetrics
 from slipstream_server.text.grammars.lark import unenforceable
 from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
+from slipstream_server.text.tools.output_spec import PLAIN
+
+
+class _MarkingDetokenizer(Detokenizer):
+    """Marks plain text, so that the parser does not take a marker's letters for its token."""
+
+    def add(self, token: int) -> str:
+        return super().add(token).replace(PLAIN, "\ufffd").replace("<", f"<{PLAIN}")
 
 
 class RequestState:
@@ -46,7 +54,8 @@ class RequestState:
         self.generated_tokens = 0
         # A grammar matches each token's own bytes, so the first must keep its leading space.
         starts_text = options.starts_text and self.request.grammar is None
-        self._detokenizer = Detokenizer(self._tokenizer, starts_text=starts_text)
+        kind = _MarkingDetokenizer if options.output.marks_plain_text else Detokenizer
+        self._detokenizer = kind(self._tokenizer, starts_text=starts_text)
         self._stops = StopChecker(options) if options.stop else None
 
     def _count_prediction(self, accepted: int, rejected: int) -> None:

@@ -1,14 +1,14 @@
 """Finds a request's stop strings in one choice's output."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
 from slipstream_server.service.generation_options import GenerationOptions
 from slipstream_server.text.tokenizers.detokenizer import StopStrings
 from slipstream_server.text.tools.cursor import Cursor, Step
+from slipstream_server.text.tools.layouts import layout_of
+from slipstream_server.text.tools.output_spec import PLAIN
 
-_LINE_BREAKS = re.compile(r"\n*")
 _FIRST_PLACEHOLDER = 0xD800  # Surrogates are never in a decoded text.
 
 
@@ -30,6 +30,8 @@ def with_special_stops(
         if is_hidden and spelling in all_text:
             placeholders[token] = chr(_FIRST_PLACEHOLDER + len(placeholders))
             marked = tuple(x.replace(spelling, placeholders[token]) for x in marked)
+    if options.output.marks_plain_text:
+        marked += tuple(x.replace("<", f"<{PLAIN}") for x in (*stops, *marked))
     return replace(
         options,
         base_request=replace(options.base_request, stop_ids=frozenset(stop_ids)),
@@ -43,13 +45,15 @@ class StopChecker:
 
     def __init__(self, options: GenerationOptions) -> None:
         self._placeholders = dict.fromkeys(map(ord, options.placeholders.values()))
-        reasons = options.reasoning != "never"
-        self._tags = opening, closing = options.reasoning_tags
+        spec = options.output
+        reasons, (opening, closing) = spec.reasoning != "never", spec.reasoning_tags[:2]
         anywhere = [x for x in options.stop if reasons and (opening in x or closing in x)]
         self._anywhere = StopStrings(anywhere)
         self._in_answer = StopStrings([x for x in options.stop if x not in anywhere])
         self._cursor, self._reasoning = Cursor(), list[str]()
-        self._steps = self._skip_reasoning(options.reasoning == "open") if reasons else None
+        self._steps: Step[None] | None = layout_of(spec).pass_reasoning(
+            self._cursor, spec, self._reasoning.append
+        )
 
     @property
     def found(self) -> bool:
@@ -75,12 +79,3 @@ class StopChecker:
         reasoning = "".join(self._reasoning)
         self._reasoning.clear()
         return reasoning, answer
-
-    def _skip_reasoning(self, is_open: bool) -> Step[None]:
-        """Reads what `OutputParser` does before it comes to the content."""
-        cursor, (opening, closing) = self._cursor, self._tags
-        if is_open or (yield from cursor.accept(opening)):
-            yield from cursor.stream_until(self._reasoning.append, closing)
-            yield from cursor.accept(closing)
-            yield from cursor.run(_LINE_BREAKS)
-            self._reasoning.append(cursor.take())

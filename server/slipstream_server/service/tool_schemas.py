@@ -14,7 +14,8 @@ from slipstream_server.service.unknown_keys import note_ignored
 from slipstream_server.text.grammars.lark import unenforceable
 from slipstream_server.text.grammars.schema_faults import subschemas
 from slipstream_server.text.tools.chat_grammar import chat_grammar
-from slipstream_server.text.tools.output_spec import OutputSpec
+from slipstream_server.text.tools.formats import writes_json
+from slipstream_server.text.tools.output_spec import OutputSpec, ToolCallFormat
 from slipstream_server.text.tools.types import Tool
 
 _ANY_OBJECT = {"type": "object"}
@@ -25,17 +26,21 @@ _MOST_OPTIONAL_KEYS = 400
 async def enforceable_grammar(
     service: Service, spec: OutputSpec, special_ids: Mapping[str, int]
 ) -> str | None:
-    def grammar_for(tools: Sequence[Tool]) -> str | None:
+    def grammar_for(tools: Sequence[Tool], call_format: ToolCallFormat) -> str | None:
         tools = list(map(_parsable, tools)) if spec.must_call else tools
-        return chat_grammar(replace(spec, tools=tools), special_ids)
+        changed = replace(spec, tools=tools, call_format=call_format)
+        return chat_grammar(changed, special_ids, service.caps.max_grammar_size, _lose)
 
     async def checked(tools: Sequence[Tool]) -> str | None:
-        grammar = await service.threads.run(grammar_for, tools)
-        if grammar and enforced:
-            await service.grammars.check(grammar, 1)
+        # Another syntax is made from schemas that compile as JSON, and so are known to be valid.
+        in_json = [ToolCallFormat.HERMES] if enforced and not writes_json(spec.call_format) else []
+        for call_format in (*in_json, spec.call_format):
+            grammar = await service.threads.run(grammar_for, tools, call_format)
+            if grammar and enforced:
+                await service.grammars.check(grammar, 1)
         return grammar
 
-    enforced = [x for x in spec.tools if x.parameters and (x.strict or spec.must_call)]
+    enforced = [x for x in spec.tools if x.parameters and spec.holds(x)]
     try:
         return await checked(spec.tools)
     except InvalidRequest:
@@ -51,6 +56,13 @@ async def enforceable_grammar(
     grammar = await checked([tool if tool.strict else _unconstrained(tool) for tool in spec.tools])
     note_ignored("the schemas of tools that are not strict, for their", "size")
     return grammar
+
+
+def _lose(tool: Tool, keyword: str) -> None:
+    if tool.strict:
+        reason = f"this model's syntax for calls cannot be held to its use of {keyword}"
+        raise unenforceable(f"in the strict tool {tool.name!r}, {reason}", "tools")
+    note_ignored("in a tool that is not strict the keyword", keyword.lstrip("$"))
 
 
 async def _relax(service: Service, tools: Sequence[Tool]) -> dict[str, Tool]:

@@ -20,6 +20,11 @@ _KEYS_OF_A_PART = frozenset(["annotations", "logprobs", "refusal", "text", "type
 def _join_parts(content: Any) -> Any:
     def text_of(part: Any) -> str:
         kind = part.get("type") if isinstance(part, dict) else None
+        if kind in _MEDIA_PARTS:
+            raise ValueError(
+                f"a part of type {kind!r} is not supported: models are served for text only, "
+                "even those that were trained on images or audio"
+            )
         if kind not in _TEXT_PARTS:
             raise ValueError(f"only parts of text are supported, not {kind!r}")
         if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):

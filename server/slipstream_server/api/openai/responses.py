@@ -69,7 +69,8 @@ class _ResponsesReply(AbortingResponse):
         self._custom_calls = CustomCalls(offers)
         self._output = OutputItems(offers)
         self._status: Status = "in_progress"
-        self._tokens = self._reasoning_tokens = 0
+        self._held_tokens = 0  # Those since the last piece, which count as part of the next.
+        self._reasoning_tokens = 0
 
     async def _whole(self) -> Json:
         await self._generation.finished()
@@ -103,9 +104,11 @@ class _ResponsesReply(AbortingResponse):
     def _read(self, delta: TokenDelta) -> list[Json]:
         final = delta.finish_reason is not None
         pieces = self._custom_calls.convert(self._parser.add(delta.text, final=final), final=final)
-        self._tokens += len(delta.tokens)
+        self._held_tokens += len(delta.tokens)
         if any(isinstance(piece, Reasoning) for piece in pieces):
-            self._reasoning_tokens = self._tokens  # Reasoning only ever comes first.
+            self._reasoning_tokens += self._held_tokens
+        if pieces:
+            self._held_tokens = 0
         events = [event for piece in pieces for event in self._output.add(piece)]
         if delta.finish_reason:
             self._status = "incomplete" if delta.finish_reason == "length" else "completed"

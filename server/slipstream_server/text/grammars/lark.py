@@ -46,10 +46,12 @@ UNENFORCEABLE = "the structured output cannot be enforced: "
 
 def json_expression(schema: Mapping[str, Any]) -> str:
     _check_size(schema)
-    # If additional properties stayed allowed, a small model could invent keys without end.
-    if _is_plain_record(schema):
-        schema = {**schema, "additionalProperties": False}
-    return _JSON + json.dumps({**schema, "x-guidance": _JSON_STYLE})
+    return _JSON + json.dumps(closed(schema) | {"x-guidance": _JSON_STYLE})
+
+
+def closed(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """If a record allowed additional properties, a small model could invent keys without end."""
+    return {**schema, "additionalProperties": False} if _is_plain_record(schema) else {**schema}
 
 
 def may_have_keys(expression: str, *keys: str) -> bool:

@@ -51,7 +51,7 @@ def drop_faults(schema: Schema, error_of: ErrorOf) -> list[Fault]:
     error_of, faults = functools.cache(error_of), []
     for place, each in subschemas(schema):
         found = list(_faulty_keywords(_without_subschemas(each), error_of))
-        if "$ref" in each and not _resolves(each["$ref"], schema):
+        if "$ref" in each and resolve(each["$ref"], schema) is None:
             found.append(("$ref", error_of(json.dumps({"$ref": each["$ref"]})) or ""))
         for keyword, reason in found:
             faults.append(Fault(place + keyword, keyword, reason))
@@ -93,8 +93,8 @@ def _faulty_keywords(own: Schema, error_of: ErrorOf) -> Iterator[tuple[str, str]
                 kept[keyword] = own[keyword]
 
 
-def _resolves(reference: Any, schema: Schema) -> bool:
-    """Whether it is a JSON pointer to a part of the schema."""
+def resolve(reference: Any, schema: Schema) -> Schema | bool | None:
+    """The part of the schema that a JSON pointer names, if it names one."""
     start, *steps = urllib.parse.unquote(str(reference)).split("/")
     target: Any = schema
     for step in steps:
@@ -102,4 +102,4 @@ def _resolves(reference: Any, schema: Schema) -> bool:
             target = {str(index): item for index, item in enumerate(target)}
         name = step.replace("~1", "/").replace("~0", "~")
         target = target.get(name) if isinstance(target, dict) else None
-    return start == "#" and isinstance(target, dict | bool)
+    return target if start == "#" and isinstance(target, dict | bool) else None

@@ -8,12 +8,16 @@ from slipstream_server.text.templates.chat_template import MessageDict
 
 
 def render_with_call_text(
-    render: Callable[[Sequence[MessageDict]], str], messages: Sequence[MessageDict], opener: str
+    render: Callable[[Sequence[MessageDict]], str],
+    messages: Sequence[MessageDict],
+    opener: str,
+    frame: str = "{}",
 ) -> str:
     """Puts each such text before the marker that opens its calls, where the model wrote it.
 
     A turn of its own would break the alternation that Mistral's templates insist on. It gets one
     only if there is no `opener`, since bare JSON is a call only at the start of an answer.
+    `frame` has any markup that goes around the text.
     """
     mark, texts = secrets.token_hex(8), {}
     turns: list[MessageDict] = []
@@ -21,7 +25,8 @@ def render_with_call_text(
         if "tool_calls" not in message or not message["content"]:
             turns.append(message)
         elif opener:
-            texts[str(index)], (first, *others) = message["content"], message["tool_calls"]
+            texts[str(index)] = frame.format(message["content"])
+            first, *others = message["tool_calls"]
             name = f"{mark}{index}_{first['function']['name']}"
             calls = [first | {"function": first["function"] | {"name": name}}, *others]
             turns.append({**message, "content": "", "tool_calls": calls})

@@ -14,6 +14,8 @@ from slipstream_server.config.options import ReasoningParser, ToolCallParser
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.processes.sandbox import Overrun, Sandbox
 from slipstream_server.text.templates import jinja_dialect
+from slipstream_server.text.tools.detection import call_format_of
+from slipstream_server.text.tools.output_spec import ToolCallFormat
 
 MessageDict = Mapping[str, Any]
 
@@ -53,6 +55,13 @@ class ChatTemplate:
             raise SetupError(
                 f"the chat template {origin} is not valid, at line {error.lineno}: {error}"
             ) from error
+
+    def call_format(self, *, with_tools: bool) -> ToolCallFormat | None:
+        """None if neither a flag nor the source gives a format that we can parse."""
+        if self.reasoning_parser == "openai_gptoss":  # One format holds both reasoning and calls.
+            return ToolCallFormat.HARMONY
+        source = self.tool_source if with_tools else self.source
+        return call_format_of(source or "", self.tool_call_parser)
 
     def render(
         self,

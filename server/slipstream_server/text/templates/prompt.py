@@ -6,15 +6,18 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from slipstream_server.text.templates import harmony_prompt
 from slipstream_server.text.templates.call_text import render_with_call_text
 from slipstream_server.text.templates.chat_template import (
     ChatTemplate,
     MessageDict,
     TemplateRefused,
 )
+from slipstream_server.text.templates.tool_listing import DISGUISE, disguised
 from slipstream_server.text.templates.tool_prompt import ToolPrompt, fit_tools, uses_tools
 from slipstream_server.text.templates.tracing import THE_TOOLS, Trace
 from slipstream_server.text.templates.turns import REARRANGEMENTS, Turns, fold_systems
+from slipstream_server.text.tools.output_spec import ToolCallFormat
 from slipstream_server.text.tools.types import Tool
 
 log = logging.getLogger(__name__)
@@ -38,12 +41,18 @@ def write_prompt(
     trace = Trace(messages, tools)
 
     def render(turns: Turns, fitted: ToolPrompt) -> str:
+        is_harmony = fitted.call_format is ToolCallFormat.HARMONY
+        run = functools.partial(harmony_prompt.render, template) if is_harmony else template.render
+
         def plainly(turns: Turns) -> str:
-            return template.render(turns, fitted.tools, variables, **options)
+            if not fitted.hides_parameters:
+                return run(turns, fitted.tools, variables, **options)
+            return run(turns, disguised(fitted.tools), variables, **options).replace(DISGUISE, "")
 
         if fitted.call_text_before is None:
             return plainly(turns)
-        return render_with_call_text(plainly, turns, fitted.call_text_before)
+        frame = harmony_prompt.PREAMBLE if is_harmony else "{}"
+        return render_with_call_text(plainly, turns, fitted.call_text_before, frame)
 
     def write(*, as_text: bool, teach: bool = False) -> tuple[str, ToolPrompt]:
         fitted = fit_tools(template, messages, tools, as_text=as_text, teach=teach)

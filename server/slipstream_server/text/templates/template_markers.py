@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
-from slipstream_server.text.templates.tool_prompt import (
+from slipstream_server.text.templates.tool_prompt import fit_tools
+from slipstream_server.text.templates.tool_support import (
     PROBED_CALL,
     PROBED_HISTORY,
     PROBED_RESULT,
     PROBED_TOOL,
     PROBED_USER,
-    fit_tools,
 )
 from slipstream_server.text.templates.turns import Turns, fold_systems
-from slipstream_server.text.tools.output_spec import ARGS, CALL_ID
+from slipstream_server.text.tools.output_spec import ARGS, CALL_ID, END_FUNCTION
 from slipstream_server.text.tools.types import Tool
 
 TAG = re.compile(r"<{1,2}[^\s<>]{1,40}>{1,2}|\[/?[A-Za-z_]{1,40}\]")
@@ -78,6 +78,8 @@ def find_markers(
 
     def around(text: str) -> frozenset[str]:
         sides = [history.partition(text) for history in histories if text in history]
+        # This tag is inside Qwen3.5's markers, and is also ordinary XML.
+        sides = [(before, text, after.replace(END_FUNCTION, "")) for before, _, after in sides]
         nearest = (finder.findall(x)[-1:] + finder.findall(y)[:1] for x, _, y in sides)
         return frozenset(marker for pair in nearest for marker in pair)
 

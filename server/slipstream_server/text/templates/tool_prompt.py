@@ -1,7 +1,6 @@
 """Fits tools, earlier calls and their results to what a chat template can show."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
@@ -11,26 +10,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
-from slipstream_server.text.tools.call_spelling import spell_calls
-from slipstream_server.text.tools.detection import call_format_of
+from slipstream_server.text.templates.tool_support import USUAL_FORMAT, Support, find_support
+from slipstream_server.text.tools.formats import syntax_of
 from slipstream_server.text.tools.output_spec import CALLS, ToolCallFormat
 from slipstream_server.text.tools.types import Tool
 
 _TOOLS = "You can call these tools, each given with the JSON schema of its arguments:"
 _HOW_TO_CALL = "To call one, write this{} and then wait for the result:\n"
 _EXAMPLE = {"name": "the tool's name", "arguments": {"an argument's name": "its value"}}
-
-# A trial chat with a call and its result, whose texts can be found again in the rendered prompt.
-PROBED_TOOL, PROBED_USER = "probed_tool", "probed_user"
-PROBED_CALL, PROBED_RESULT = "probed_call", "probed_result"
-_CALL = {"id": "123456789", "type": "function", "function": {"name": PROBED_CALL, "arguments": {}}}
-_PROBED_TEXT, _PROBED_VALUE = "probed_text", "probed_value"
-_OTHER_CALL = _CALL | {"function": {"name": "f", "arguments": {"a": _PROBED_VALUE}}}
-PROBED_HISTORY: list[MessageDict] = [
-    {"role": "user", "content": PROBED_USER},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": PROBED_RESULT, "tool_call_id": _CALL["id"]},
-]
 
 
 class ToolPrompt(NamedTuple):
@@ -39,16 +26,8 @@ class ToolPrompt(NamedTuple):
     call_format: ToolCallFormat
     # If the template does not show text beside calls, the marker that opens them, or else "".
     call_text_before: str | None = None
-
-
-class _Support(NamedTuple):
-    call_format: ToolCallFormat = ToolCallFormat.HERMES
-    lists_tools: bool = False
-    lists_system_tools: bool = False  # Phi-4-mini's takes them as JSON, in the system message.
-    shows_history: bool = False
-    shows_results: bool = False
-    shows_parallel_calls: bool = True
-    call_text_before: str | None = None
+    hides_parameters: bool = False  # The template drops those with a keyword's name, such as type.
+    rewrites_schemas: bool = False  # It shows only the keywords that it knows.
 
 
 def arguments_in(messages: Sequence[MessageDict]) -> list[bytes]:
@@ -77,8 +56,8 @@ def fit_tools(
     """
     fitted, described = list(messages), [tool.for_template() for tool in tools]
     if not uses_tools(messages, tools):
-        return ToolPrompt(fitted, [], ToolCallFormat.HERMES)
-    support = _support(template, with_tools=bool(tools))
+        return ToolPrompt(fitted, [], template.call_format(with_tools=False) or USUAL_FORMAT)
+    support = find_support(template, with_tools=bool(tools))
     if as_text:
         support = support._replace(shows_history=False, shows_results=False)
     if not support.shows_history:
@@ -92,10 +71,17 @@ def fit_tools(
         system = fitted.pop(0)["content"] if fitted[0]["role"] == "system" else ""
         functions = [tool["function"] for tool in described]
         fitted, described = [_teaching(system, functions, support), *fitted], []
-    return ToolPrompt(fitted, described, support.call_format, support.call_text_before)
+    return ToolPrompt(
+        fitted,
+        described,
+        support.call_format,
+        support.call_text_before,
+        support.hides_parameters,
+        support.rewrites_schemas,
+    )
 
 
-def _teaching(system: str, functions: Sequence[MessageDict], support: _Support) -> MessageDict:
+def _teaching(system: str, functions: Sequence[MessageDict], support: Support) -> MessageDict:
     """A system message that lists the tools, and says how to call them."""
     listing, beside = "\n".join([_TOOLS, *map(_json, functions)]), {}
     if support.lists_system_tools:
@@ -103,48 +89,8 @@ def _teaching(system: str, functions: Sequence[MessageDict], support: _Support) 
     # Without its template's own wording, SmolLM3 leaves the tags out unless they are named.
     tags = support.call_format.opener + support.call_format.closer
     how = _HOW_TO_CALL.format(f", with its {tags} tags," if tags and support.lists_tools else "")
-    parts = [system, listing, how + spell_calls(support.call_format, [_EXAMPLE])]
+    parts = [system, listing, how + _spell(support.call_format, [_EXAMPLE])]
     return {"role": "system", "content": "\n\n".join(filter(None, parts)), **beside}
-
-
-@functools.lru_cache(maxsize=16)
-def _support(template: ChatTemplate, *, with_tools: bool) -> _Support:
-    """A source can mention a format and still ignore tools, so this probes the template."""
-    source = template.tool_source if with_tools else template.source
-    if (call_format := call_format_of(source or "", template.tool_call_parser)) is None:
-        return _Support()
-    question, answer, result = PROBED_HISTORY
-    offered = [Tool(PROBED_TOOL).for_template()]
-    knows_tools = source == template.tool_source and PROBED_TOOL in template.probe(
-        [question], offered
-    )
-    tools, lists_tools = offered if with_tools else [], knows_tools or not with_tools
-
-    def history(calls: list[Any], text: str = "") -> str:
-        turn = {**answer, "content": text, "tool_calls": calls}
-        return template.probe([question, turn, *[result] * len(calls)], tools)
-
-    one = history([_CALL])
-    up_to_call, _, rest = one.partition(PROBED_CALL)
-    shows_history = PROBED_RESULT in rest and _PROBED_VALUE in history([_OTHER_CALL])
-    # Llama's and Mistral's own templates show everything, so one that does not only mentions them.
-    is_certain = template.tool_call_parser or ToolCallFormat.HERMES in call_format.accepted
-    if not (is_certain or (lists_tools and shows_history)):
-        return _Support()
-    system = {"role": "system", "content": "", "tools": PROBED_TOOL}
-    both = history([_CALL, _OTHER_CALL])
-    opener = call_format.opener * (call_format.opener in up_to_call.rpartition(PROBED_USER)[2])
-    return _Support(
-        call_format,
-        lists_tools=lists_tools,
-        lists_system_tools=PROBED_TOOL in template.probe([system, question], []),
-        shows_history=shows_history,
-        # Granite's and SmolLM3's have a place for results, though they show no calls. A template
-        # that knows no tools may print any role, which its model has never seen.
-        shows_results=knows_tools and PROBED_RESULT in one,
-        shows_parallel_calls=PROBED_CALL in both and _PROBED_VALUE in both,
-        call_text_before=None if _PROBED_TEXT in history([_CALL], _PROBED_TEXT) else opener,
-    )
 
 
 def normalize(message: MessageDict) -> MessageDict:
@@ -160,14 +106,15 @@ def _parsed(function: MessageDict) -> MessageDict:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):  # The JSON may be truncated.
-            arguments = msgspec.json.decode(arguments)
+            parsed = msgspec.json.decode(arguments) or {}
+            arguments = parsed if isinstance(parsed, dict) else arguments  # Templates drop a list.
     return {"name": function["name"], "arguments": arguments}
 
 
 def _with_spelled_calls(message: MessageDict, call_format: ToolCallFormat) -> MessageDict:
     rest = dict(message)
     if calls := rest.pop("tool_calls", None):
-        spelled = spell_calls(call_format, [call["function"] for call in calls])
+        spelled = _spell(call_format, [call["function"] for call in calls])
         rest["content"] = "\n".join(filter(None, [message["content"], spelled]))
     return rest
 
@@ -228,6 +175,12 @@ def _with_short_ids(message: MessageDict) -> MessageDict:
         return {**message, "tool_call_id": short(message.get("tool_call_id", ""))}
     calls = [call | {"id": short(call.get("id", ""))} for call in message.get("tool_calls", ())]
     return {**message, "tool_calls": calls} if calls else message
+
+
+def _spell(call_format: ToolCallFormat, functions: Sequence[MessageDict]) -> str:
+    if call_format is ToolCallFormat.HARMONY:  # A call is a message, and cannot be inside one.
+        return "\n".join(f"to=functions.{x['name']} {_json(x['arguments'])}" for x in functions)
+    return syntax_of(call_format).spell(call_format, functions)
 
 
 def _json(value: Any) -> str:

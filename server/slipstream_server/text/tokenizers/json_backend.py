@@ -78,7 +78,10 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, path: Path, *, normalizes:
 
 def _add_named_tokens(backend: tokenizers.Tokenizer, folder: Path, configs: Configs) -> None:
     """A special token that has no id gets the next, unless the model has no row for that."""
-    size = read_json(configs.model, optional=True).get("vocab_size")
+    config = read_json(configs.model, optional=True)
+    size = (text if isinstance(text := config.get("text_config"), dict) else config).get(
+        "vocab_size"
+    )
     rows = size if isinstance(size, int) else 0
     added = {x.content for x in backend.get_added_tokens_decoder().values()}
     for spelling, token in special_spellings(folder).items():

@@ -54,8 +54,15 @@ class Cursor:
                 self.at += 1
         return True
 
-    def stream_until(self, sink: Sink, *markers: str) -> Step[bool]:
-        """Streams text up to the whitespace before a marker. False if the text ended first."""
+    def accept_any(self, *words: str) -> Step[str]:
+        """Reads the first of the words that comes next, and returns it. Empty if none does."""
+        for word in words:
+            if (yield from self.accept(word)):
+                return word
+        return ""
+
+    def stream_until(self, sink: Sink, *markers: str, keeps_space: bool = False) -> Step[bool]:
+        """Streams text up to a marker, or the whitespace before it. False if there was none."""
         finder = _finder(markers) if markers else None
         while True:
             match = finder.search(self.text) if finder else None
@@ -63,7 +70,8 @@ class Cursor:
             if not finder or (self.final and not found):
                 self.at = len(self.text)
             else:
-                self.at = len(self.text[: match.start() if match else None].rstrip())
+                before = self.text[: match.start() if match else None]
+                self.at = len(before if keeps_space else before.rstrip())
             sink(self.take())
             if found or self.final:
                 return found

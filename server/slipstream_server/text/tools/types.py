@@ -13,6 +13,8 @@ from slipstream_server.errors import InvalidRequest
 NAME = re.compile(r"[\w.:/-]*")
 # Libraries also say "OBJECT", "dict" or null for an object, so only these types are refused.
 _NO_OBJECTS = ("array", "boolean", "integer", "null", "number", "string")
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,12 @@ class CallArguments:
 
 
 Piece = Reasoning | Content | CallStart | CallArguments
+
+
+def as_scalar(text: str) -> str:
+    """The JSON of a number or a constant, which may be in Python's spelling. Otherwise empty."""
+    text = text.strip()
+    return _CONSTANTS.get(text) or (text if _SCALAR.fullmatch(text) else "")
 
 
 def is_json(arguments: str) -> bool:

@@ -55,11 +55,17 @@ def spelled(family, *calls):
 class Model:
     """A server whose model tries to say a given text, and then to stop."""
 
+    shape = {"max_model_len": 2048, "page_count": 2048}  # noqa: RUF012  (Nothing changes it.)
+
     def __init__(self, stack, folder, family, special_tags, **options):
-        self.tokenizer = tool_templates.write(folder, getattr(tool_templates, family), special_tags)
-        executor = FakeExecutor(limits(max_model_len=2048, page_count=2048), self._next_token)
+        self.tokenizer = self.write(folder, family, special_tags)
+        executor = FakeExecutor(limits(**self.shape), self._next_token)
         self.server = stack.enter_context(live.in_thread(folder, executor, **options))
         self.sdk = self.server.openai.chat.completions
+
+    @staticmethod
+    def write(folder, family, special_tags):
+        return tool_templates.write(folder, getattr(tool_templates, family), special_tags)
 
     def will_say(self, text):
         # An answer that a stop string ended runs on until its abort arrives.

@@ -9,7 +9,7 @@ from slipstream_server.text.tools.output_spec import OutputSpec, ToolCallFormat
 from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Reasoning, Tool
 from tests.support.tool_templates import deepseek
 
-HERMES, LLAMA, MISTRAL_LIST, MISTRAL, GRANITE, PHI, FUNCTOOLS, DEEPSEEK = ToolCallFormat
+HERMES, LLAMA, MISTRAL_LIST, MISTRAL, GRANITE, PHI, FUNCTOOLS, DEEPSEEK, *_ = ToolCallFormat
 TOOLS = [Tool("f"), Tool("get.it")]
 TRICKY = r'{"a": "}</tool_call>\"\\", "b": [{}]}'
 F = '{"name": "f", "arguments": {}}'

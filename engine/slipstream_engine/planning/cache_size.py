@@ -38,7 +38,8 @@ class CacheSizes:
         fitting = bisect.bisect(
             range(1, limits.max_model_len + 1), ceiling, key=self.sequence_bytes
         )
-        least, most = self._peak(min(fitting, max(reserved, typical))), self._most()
+        fewest_pages = self._peak(min(fitting, max(reserved, typical))).pages
+        least, most = self._peak(fitting)._replace(pages=fewest_pages), self._most()
         usual = limits.needs(min(typical, limits.max_model_len))
         usual = usual._replace(states=2 * usual.states)  # The prefix cache keeps one for each, too.
         sequences = budget / self.bytes_of(usual)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from slipstream_engine.checkpoints.locate import Checkpoint
+from slipstream_engine.contract import Limits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
 from slipstream_engine.platform import host
@@ -132,10 +133,19 @@ def _describe(name: str, engines: Sequence[control.LoadedEngine]) -> None:
             speculation.doubling_tokens,
         )
     log.info(
-        "Memory: %s of weights, and %s of %s cache for %d tokens%s",
+        "Memory: %s of weights, and %s of %s cache for %d tokens%s%s",
         format_bytes(info.weight_bytes),
         format_bytes(info.cache_bytes),
         info.kv_cache_dtype,
         sum(x.limits.cache_tokens for x in engines),
+        _beside_full_pages(limits, len(engines)),
         f", and {format_bytes(info.draft_bytes)} for the draft model" * bool(info.draft_bytes),
+    )
+
+
+def _beside_full_pages(limits: Limits, replicas: int) -> str:
+    if limits.state_count:
+        return f" and {replicas * limits.state_count} recurrent states"
+    return (
+        f" (more in sequences beyond the window of {limits.windows.size})" if limits.windows else ""
     )

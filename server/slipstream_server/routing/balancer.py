@@ -213,7 +213,8 @@ class Balancer:
 
     def _remember(self, load: _Load, keys: Sequence[bytes]) -> None:
         """Evicts as a replica does: the end of a prefix before its start."""
+        capacity = self._limits.cache_tokens // self._limits.page_size
         for key in reversed(keys):
             load.pages[key] = load.pages.pop(key, _Page())
-        while len(load.pages) > max(self._limits.page_count, len(keys)):
+        while len(load.pages) > max(capacity, len(keys)):
             load.pages.popitem(last=False)

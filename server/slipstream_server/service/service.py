@@ -61,7 +61,7 @@ class Service:
             restarts=router.front_end.restarts,
         )
         self.metrics = self.exporter.metrics
-        pages = sum(replica.limits.page_count for replica in router.replicas)
+        pages = sum(x.limits.cache_tokens for x in router.replicas) // self.limits.page_size
         self.metrics.kv_cache_info.labels(self.limits.page_size, pages).set(1)
         self.template = template
         self.marker_guard = functools.cache(functools.partial(MarkerGuard, tokenizer, template))

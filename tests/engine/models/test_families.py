@@ -92,6 +92,15 @@ def test_the_older_spelling_in_a_file_from_windows(tmp_path, name, spelling):
     assert read_config(tmp_path) == read_config(FAMILIES / name)
 
 
+def test_gemma_4s_published_spelling_of_its_global_heads(tmp_path):
+    content = config_json("gemma4-moe")
+    del content["text_config"]["per_layer_config"]
+    content["text_config"] |= {"global_head_dim": 20, "num_global_key_value_heads": 1}
+    assert read_config(copy_of("gemma4-moe", tmp_path, **content)) == read_config(
+        FAMILIES / "gemma4-moe"
+    )
+
+
 def test_null_turns_off_what_is_on_by_default(tmp_path):
     def windows(**changes):
         return {x.window for x in read_config(copy_of("mistral", tmp_path, **changes)).attention}
@@ -185,6 +194,19 @@ TWO_THRESHOLDS = {
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_c"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "architectures names"),
         ("qwen3", {"architectures": ["Qwen3Model"]}, "architectures names Qwen3Model"),
+        ("llama2", {"layer_types": ["linear_attention"] * 2}, "layer_types has 'linear_attention'"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 4}, "leaves layer 1 no cache of its kind"),
+        ("gemma4", {"vocab_size_per_layer_input": 50}, "must equal vocab_size"),
+        ("gemma4", {"enable_moe_block": True}, "enable_moe_block needs num_experts"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "field `sliding_window`"),
+        ("gemma4", {"per_layer_config": {"9": {"head_dim": 4}}}, "names layer 9, of 5"),
+        ("gpt-oss", {"swiglu_limit": -1}, "swiglu_limit"),
+        ("qwen3.5-moe", {"attn_output_gate": False}, "needs attn_output_gate"),
+        ("qwen3.5-moe", {"linear_num_value_heads": 6}, "must be a multiple"),
+        ("qwen3.5-moe", {"layer_types": ["linear_attention"] * 2}, "at least one layer of full"),
+        ("qwen3.5-moe", {"layer_types": ["sliding_attention"] * 2}, "has 'sliding_attention'"),
+        ("qwen3.5-moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("llama2", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ("llama2", {"rope_parameters": {"rope_theta": float("inf")}}, "rope_theta"),
         ("llama2", OWN_CODE | {"architectures": None}, "auto_map names"),

@@ -35,7 +35,7 @@ def test_each_span_gets_its_pages_and_then_zeros(counts, bucket, fits):
     assert (whole is None) == fits
     whole = np.zeros(page_table.whole_shape(LONG), np.int32) if fits else whole
     inputs = jax.jit(batch.unpack_forward, static_argnums=(2, 3))(packed, whole, LONG, bucket)
-    np.testing.assert_array_equal(inputs.spans.page_table, expected)
+    np.testing.assert_array_equal(inputs.spans[0].page_table, expected)
 
 
 def test_a_long_context_adds_little_to_a_steps_upload():

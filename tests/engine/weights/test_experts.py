@@ -33,7 +33,12 @@ def resized(name, **experts):
 )
 def test_narrow_experts_are_shared_out_whole(count, width, held, inputs):
     config = resized("mixtral", count=count, width=width)
-    down = abstract_model(config, 4, "tpu", EngineOptions()).weight_types().layers[0].down
+    down = (
+        abstract_model(config, 4, "tpu", EngineOptions())
+        .weight_types()
+        .layers[0]
+        .experts.expert_down
+    )
     assert (down.experts, down.inputs) == (held, inputs)
     assert 4 * device_bytes(down) == 2 * count * width * config.width
 
@@ -84,5 +89,5 @@ def test_loading_holds_a_few_experts_beyond_the_model(monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < 16 * 2 * 512 * 256 < device_bytes(weights) / 20
-    assert weights.layers[1].gate_up.values.unsafe_buffer_pointer() in mapped
+    assert weights.layers[1].experts.expert_gate_up.values.unsafe_buffer_pointer() in mapped
     assert sum(mapped.values()) < device_bytes(weights) + 64 * 2**20  # One slab is partly used.

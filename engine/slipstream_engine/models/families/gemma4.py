@@ -114,6 +114,10 @@ def gemma4_unified_text(content: Json) -> ModelConfig:
 def _heads(keys: Keys, own: _Keys) -> dict[int, tuple[int | None, int | None]]:
     """The KV heads and the head size of the layers that have their own."""
     if own.per_layer_config is not None:
+        if stray := own.per_layer_config.keys() - range(keys.num_hidden_layers):
+            raise ValueError(
+                f"per_layer_config names layer {min(stray)}, of {keys.num_hidden_layers}"
+            )
         return {at: (x.num_key_value_heads, x.head_dim) for at, x in own.per_layer_config.items()}
     kv_heads = own.num_global_key_value_heads if own.attention_k_eq_v else None
     full = (layer for layer, kind in enumerate(keys.layer_types or ()) if kind == FULL)

@@ -134,7 +134,7 @@ class Windows:
 
     size: int  # The keys that a query sees, its own included.
     groups: int  # Each takes a page of its own for the same tokens.
-    # The size of their own pool, whose ids follow the main pool's. With None, they share that one.
+    # The size of their own pool, whose page i has the id ~i. With None, they share the main pool.
     page_count: int | None
 
 

@@ -54,8 +54,7 @@ class HybridExecutor(LongRopeExecutor):
         pages = -(-len(context) // size) - first // size
         assert len(set(span.window_pages)) == len(span.window_pages) == groups * pages
         assert pages <= limits.window_span(len(span.tokens))
-        own = limits.pools.window_pages
-        ids = range(limits.page_count, limits.page_count + own) if own else range(limits.page_count)
+        ids = range(-limits.pools.window_pages, 0) or range(limits.page_count)
         for position in range(first, len(context)):
             for group in range(groups):
                 page = span.window_pages[(position // size - first // size) * groups + group]

@@ -338,10 +338,8 @@ def lower_copy(model: Model, limits: Limits) -> Lowered:
         return lax.dynamic_update_index_in_dim(pages, page, pair[1], 0)
 
     def copy(cache: Cache, pair: jax.Array) -> Cache:
-        pairs = {"pages": pair}
-        if limits.pools.window_pages:  # In the other pool, page 0 is copied onto itself.
-            own = pair - limits.page_count
-            pairs = {"pages": jnp.where(own < 0, pair, 0), "window_pages": jnp.maximum(own, 0)}
+        # In the pool that the ids do not name, page 0 is copied onto itself.
+        pairs = {"pages": jnp.maximum(pair, 0), "window_pages": jnp.maximum(~pair, 0)}
         pools = (pool for pool, _ in cache_layout(model.config, limits.windows).arrays)
         return tuple(
             jax.tree.map(functools.partial(copy_page, pairs[pool]), x) if pool in pairs else x

@@ -13,8 +13,7 @@ def static_span(
     pages = range(slot * each.pages, (slot + 1) * each.pages)[::-1]
     window_pages: tuple[int, ...] = ()
     if windows := limits.windows:
-        first_id = limits.page_count + slot * each.window_pages
-        ring = range(first_id, first_id + each.window_pages)
+        ring = range(-(slot + 1) * each.window_pages, -slot * each.window_pages)
         ring = ring or pages[ceil_div(length, limits.page_size) :]
         held = range(limits.first_window_page(start) * windows.groups, end * windows.groups)
         window_pages = tuple(ring[index % len(ring)] for index in held)

@@ -43,8 +43,8 @@ def pack(
     columns = np.arange(tables.shape[2])
     held = (columns >= gaps[:, None]) & (columns < ends[:, None])  # [live spans, width]
     pages = np.array([page for span in spans for page in span.window_pages], np.int32)
-    first_id = limits.page_count if limits.pools.window_pages else 0
-    tables[:, : len(spans)][:, held] = pages.reshape(-1, len(tables)).T - first_id
+    pages = ~pages if limits.pools.window_pages else pages
+    tables[:, : len(spans)][:, held] = pages.reshape(-1, len(tables)).T
 
 
 def unpack(fields: Mapping[str, jax.Array], full: Spans) -> list[Spans]:

@@ -12,11 +12,11 @@ class PagePool:
     A pool of recurrent states works the same way.
     """
 
-    def __init__(self, count: int, first_id: int = 0) -> None:
+    def __init__(self, count: int, *, negative_ids: bool = False) -> None:
         self.count = count
-        self._holders = [0] * (first_id + count)
+        self._holders = [0] * count
         # It is a stack, so warm memory is reused.
-        self._blank = list(reversed(range(first_id, first_id + count)))
+        self._blank = [~page if negative_ids else page for page in reversed(range(count))]
         self._idle: OrderedDict[int, None] = OrderedDict()  # The longest idle comes first.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}

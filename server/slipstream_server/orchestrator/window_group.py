@@ -26,7 +26,7 @@ class WindowGroup:
     def __init__(self, limits: Limits, shared_pool: PagePool) -> None:
         assert limits.windows
         own = limits.windows.page_count
-        self.pool = shared_pool if own is None else PagePool(own, first_id=limits.page_count)
+        self.pool = shared_pool if own is None else PagePool(own, negative_ids=True)
         self._limits, self._page_size, self._groups = (
             limits,
             limits.page_size,

@@ -1,6 +1,5 @@
 """LongRoPE under the real scheduler, against transformers' forward of each sequence so far."""
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -79,10 +78,7 @@ def test_short_and_long_prompts_with_one_start_share_pages_only_with_their_own_k
 
 def test_choices_and_penalties_cross_the_threshold_while_pages_are_short(model):
     asked = [*model.ask("across", 2), *model.ask("across with a penalty", 2), *model.ask("above")]
-    few = {"page_count": 6}
-    if windows := model.executor.limits.windows:
-        few = {"windows": dataclasses.replace(windows, page_count=4)}
-    _, stats = model.check(asked, **few, max_model_len=64)
+    _, stats = model.check(asked, page_count=6, max_model_len=64)
     assert stats.preemptions > 0
     model.check(model.ask("across with a penalty", 3), prefix_caching=False)
 

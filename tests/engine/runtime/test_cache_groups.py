@@ -65,7 +65,6 @@ def test_chunks_hits_forks_and_preemptions_score_as_transformers(name, shards):
 
     answers, _ = run(replay, choices(request(IDS[:43], 9), 3), [request(IDS[:47], 20)])
     assert answers[1].prompt.is_forked and answers[-1].prompt.cached_tokens == 32
-    # A smaller main pool would move the ids of a windowed one, so that is what shrinks if it can.
     least = limits.needs(71, 8)
     tight = {"page_count": least.pages + 1}
     if least.window_pages:

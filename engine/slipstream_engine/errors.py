@@ -18,7 +18,7 @@ class ProgramError(SetupError):
 
 
 class KernelFault(ProgramError):
-    """A device's attention does not compile, does not run, or gives wrong numbers."""
+    """A device's kernel does not compile, does not run, or gives wrong numbers."""
 
 
 class OutOfMemory(ProgramError):

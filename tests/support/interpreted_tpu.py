@@ -13,6 +13,7 @@ import jax
 from jax.experimental.pallas import tpu as pltpu
 
 from slipstream_engine.kernels.tpu import ops
+from slipstream_engine.kernels.tpu.delta_net import PallasRecurrence
 from slipstream_engine.planning import audit
 from slipstream_engine.planning.hardware import MEMORY_BYTES
 from slipstream_engine.platform import devices, host
@@ -51,6 +52,7 @@ def install(chips=1, setattr=setattr):
     setattr(model, "TPU_COMPILER_OPTIONS", dict(KNOWN_OPTION))
     setattr(audit, "at_start_up", at_start_up)
     setattr(ops.attention, "attend", functools.wraps(real_attend)(interpreted))
+    setattr(ops, "PallasRecurrence", lambda _: PallasRecurrence(pltpu.InterpretParams()))
 
 
 def environment(folder, chips=1, then=""):

@@ -24,6 +24,7 @@ from slipstream_engine.platform.progress import enter_stage
 from slipstream_engine.runtime import programs
 from slipstream_engine.runtime.executor import JaxExecutor
 from slipstream_engine.startup import draft, fallbacks
+from slipstream_engine.startup.delta_net_check import check_delta_net
 from slipstream_engine.startup.fallbacks import Setup
 from slipstream_engine.startup.self_check import check_attention
 from slipstream_engine.weights import sharding
@@ -81,7 +82,7 @@ def _machine_of(platform: str, found: Sequence[Any], hosts: HostOptions) -> Targ
 
 
 def _checked(setup: Setup) -> Setup:
-    """Returns the first setup that passes the attention self-check. A CPU relies on the tests."""
+    """Returns the first setup that passes the kernels' self-checks. A CPU relies on the tests."""
     if setup.model.platform == "cpu":
         return fallbacks.without_refused_options(setup)
     with compile_cache.compile_lock(repr((setup.model.config, setup.options))):
@@ -90,6 +91,7 @@ def _checked(setup: Setup) -> Setup:
         while True:
             try:
                 check_attention(setup.model, setup.plan.limits, setup.select_programs)
+                check_delta_net(setup.model, setup.plan.limits, setup.select_programs)
                 draft.check_draft_attention(setup)
                 return setup
             except ProgramError as error:

@@ -85,7 +85,7 @@ def attend(
     first_page_input = len(jax.tree.leaves((schedule, by_token, sinks, table)))
     out, pages = pl.pallas_call(
         functools.partial(_kernel, blocking=blocking, scoring=scoring),
-        out_shape=(output, jax.tree.map(_result_type, pages)),
+        out_shape=(output, jax.tree.map(in_place_type, pages)),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(tokens // tile,),
@@ -112,7 +112,7 @@ def attend(
     return out[: len(qkv)], pages
 
 
-def _result_type(cache: jax.Array) -> Any:
+def in_place_type(cache: jax.Array) -> Any:
     """XLA would move a small array to vector memory and back, so its type pins it to HBM. A large
     one needs no pin, and gets none: vLLM's kernel pins nothing before v7, for trouble on v6."""
     is_small = cache.size * cache.dtype.itemsize <= VMEM_BYTES

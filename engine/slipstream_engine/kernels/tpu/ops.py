@@ -12,9 +12,19 @@ import jax
 import numpy as np
 
 from slipstream_engine.errors import SetupError
-from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
+from slipstream_engine.kernels import reference_delta_net
+from slipstream_engine.kernels.interface import (
+    DeltaNetWeights,
+    Pages,
+    Rotation,
+    Scoring,
+    Spans,
+    States,
+)
 from slipstream_engine.kernels.reference import ReferenceKernels
+from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.kernels.tpu import attention, blocking
+from slipstream_engine.kernels.tpu.delta_net import PallasRecurrence
 
 _MIN_PAGE, _MAX_PAGE = 32, 1024
 _MAX_PAGE_BYTES = 8 * 2**20  # The kernel keeps four pages in vector memory.
@@ -74,4 +84,21 @@ class PallasKernels(XlaKernels):
     ) -> tuple[jax.Array, Pages]:
         return attention.attend(
             qkv, rotation, pages, spans, scoring, sinks, self.tuning, self.interpret
+        )
+
+    def gated_delta_net(
+        self,
+        qkvz: jax.Array,
+        ba: jax.Array,
+        weights: DeltaNetWeights,
+        states: States,
+        spans: Spans,
+        indices: jax.Array,
+        shape: DeltaNet,
+        epsilon: float,
+    ) -> tuple[jax.Array, States]:
+        fits = blocking.fits_delta_net_kernel(shape)
+        recurrence = PallasRecurrence(self.interpret) if fits else reference_delta_net.recur
+        return reference_delta_net.gated_delta_net(
+            qkvz, ba, weights, states, spans, indices, shape, epsilon, recurrence
         )

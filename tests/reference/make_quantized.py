@@ -26,7 +26,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.reference import IDS, QUANTIZED, digest
-from tests.reference.make_families import build, phi3, scores
+from tests.reference import make_families as families
+from tests.reference.make_families import auto_class, build, phi3, scores
 
 DENSE = {"hidden_size": 32, "head_dim": 16, "intermediate_size": 64, "num_hidden_layers": 1}
 TIED = DENSE | {"tie_word_embeddings": True}
@@ -34,21 +35,75 @@ WIDE = TIED | {"intermediate_size": 256}
 PHI3 = TIED | {"head_dim": 8} | phi3(3, partial_rotary_factor=0.75)
 MIXTRAL = TIED | {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size": 32}
 QWEN3_MOE = TIED | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+TWO_LAYERS = TIED | {"num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+TWO_EXPERTS = {"num_experts": 2, "moe_intermediate_size": 32}
+# Two shards cut these experts inside a block.
+GPT_OSS = families.GPT_OSS | TIED | {"num_local_experts": 3, "intermediate_size": 96}
+QWEN3_5 = (
+    families.QWEN3_5
+    | TWO_LAYERS
+    | {
+        "layer_types": ["linear_attention", families.FULL],
+        "tie_word_embeddings": False,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 4,
+        "rope_parameters": families.QWEN3_5["rope_parameters"] | {"mrope_section": [2, 1, 1]},
+    }
+)
+QWEN3_5_MOE = (
+    QWEN3_5 | TWO_EXPERTS | {"num_experts_per_tok": 1, "shared_expert_intermediate_size": 32}
+)
+GEMMA4 = (
+    families.GEMMA4
+    | TWO_LAYERS
+    | {
+        "layer_types": [families.SLIDING, families.FULL],
+        "global_head_dim": 32,
+    }
+)
+GEMMA4_MOE = (
+    GEMMA4 | families.KEYS_AS_VALUES | TWO_EXPERTS | {"enable_moe_block": True, "top_k_experts": 1}
+)
+GEMMA4_SHARING = GEMMA4 | {
+    "layer_types": [families.FULL] * 2,
+    "num_kv_shared_layers": 1,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": families.SMALL["vocab_size"],
+}
+
+
+def unstacked(state):
+    """With a tensor for each expert's matrix, into which quantizers split a layer's stacks."""
+    found = {}
+    for name, weights in state.items():
+        module, _, stack = name.rpartition(".experts.")
+        if weights.ndim < 3 or not module:
+            found[name] = weights
+            continue
+        kinds = stack.split("_")[:-1]
+        for expert, matrix in enumerate(weights):
+            for kind, piece in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                found[f"{module}.experts.{expert}.{kind}_proj.weight"] = piece
+    return found
 
 
 def as_modules(source):
     """The model with a module for each matrix in its files, as transformers 4 had for experts."""
     root = torch.nn.Module()
-    for name, weights in load_file(source / "model.safetensors").items():
+    for name, weights in unstacked(load_file(source / "model.safetensors")).items():
         *path, leaf = name.split(".")
         node = root
         for part in path:
             if not hasattr(node, part):
-                module = torch.nn.ModuleList() if part == "experts" else torch.nn.Module()
-                if part == path[-1] and part.endswith(("proj", "head", "gate", "w1", "w2", "w3")):
-                    module = torch.nn.Linear(1, 1, bias=False)
-                elif part == "embed_tokens":
+                module = (
+                    torch.nn.ModuleList() if part in ("layers", "experts") else torch.nn.Module()
+                )
+                if part.startswith("embed_tokens"):
                     module = torch.nn.Embedding(*weights.shape)
+                elif part == path[-1] and re.search(r"proj|(head|gate|w[123])$", part):
+                    module = module if "norm" in part else torch.nn.Linear(1, 1, bias=False)
                 node.add_module(part, module)
             node = getattr(node, part)
         setattr(node, leaf, torch.nn.Parameter(weights, requires_grad=False))
@@ -61,7 +116,9 @@ def save(state, source, folder, quantization_config=None):
     config = json.loads((source / "config.json").read_text())
     config |= {"quantization_config": quantization_config}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    save_file({name: x.contiguous() for name, x in state.items()}, folder / "model.safetensors")
+    save_file(
+        {name: x.contiguous().clone() for name, x in state.items()}, folder / "model.safetensors"
+    )
 
 
 def compressed(source, folder, groups, ignore=("lm_head",), **more):
@@ -109,7 +166,7 @@ def group(target, bits, strategy, **more):
     return {"targets": [target], "weights": {"num_bits": bits, "strategy": strategy} | more} | outer
 
 
-def awq(source, folder, size, skipped=None):
+def awq(source, folder, size, skipped):
     from awq.models._config import AwqConfig
     from awq.quantize.quantizer import AwqQuantizer
     from awq.utils.module import exclude_layers_to_not_quantize, get_named_linears
@@ -117,9 +174,9 @@ def awq(source, folder, size, skipped=None):
 
     model, quantizer = as_modules(source).half(), AwqQuantizer.__new__(AwqQuantizer)
     vars(quantizer).update(w_bit=4, group_size=size, zero_point=True, version="gemm")
-    for layer in model.model.layers.children():
-        linears = exclude_layers_to_not_quantize(get_named_linears(layer), skipped)
-        quantizer._apply_quant(layer, linears)
+    quantizer._apply_quant(
+        model, exclude_layers_to_not_quantize(get_named_linears(model), [*skipped, "lm_head"])
+    )
     config = AwqConfig(q_group_size=size, modules_to_not_convert=skipped)
     save(model.state_dict(), source, folder, config.to_transformers_dict())
     return {
@@ -198,7 +255,7 @@ def fp8(source, folder, block, skipped=None):
     owner = types.SimpleNamespace(quantization_config=config)
     state, weights = load_file(source / "model.safetensors"), {}
     for name in list(state):
-        is_matrix = re.search(r"proj(\.weight)?$", name)
+        is_matrix = re.search(r"proj(_[a-z]+)?(\.weight)?$", name)
         if is_matrix and should_convert_module(name.removesuffix(".weight"), skipped):
             state |= (pair := Fp8Quantize(owner).convert({name: state[name]}))
             weights[name] = Fp8Dequantize(owner)._dequantize_one(*pair.values(), torch.float32)
@@ -206,6 +263,28 @@ def fp8(source, folder, block, skipped=None):
     return weights
 
 
+def mxfp4(source, folder):
+    """transformers makes blocks only on a GPU, so these are random. It reads them on a CPU."""
+    state = load_file(source / "model.safetensors")
+    for name in (stacks := [name for name, weights in state.items() if weights.ndim == 3]):
+        experts, inputs, outputs = state.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        state[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        state[f"{name}_scales"] = torch.randint(120, 125, shape, dtype=torch.uint8)
+    skipped = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
+    save(state, source, folder, transformers.Mxfp4Config(skipped).to_dict())
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=transformers.Mxfp4Config(dequantize=True)
+    )
+    return {name: model.get_parameter(name).data for name in stacks}
+
+
+LINEAR_ATTENTION = "model.language_model.layers.0.linear_attn"
 STATIC = {"num_bits": 8, "strategy": "tensor"}
 UNEVEN = {"symmetric": False}
 # By folder: the model_type, how it differs from SMALL, and what quantizes it.
@@ -313,6 +392,44 @@ MODELS = {
     ),
     "fp8-fused": ("granitemoe", MIXTRAL, partial(fp8, block=(16, 8))),
     "fp8-phi3": ("phi3", PHI3, partial(fp8, block=None)),
+    "mxfp4": ("gpt_oss", GPT_OSS, mxfp4),
+    "compressed-qwen3.5-moe": (
+        "qwen3_5_moe",
+        QWEN3_5_MOE,
+        partial(
+            compressed,
+            groups=[group("Linear", 4, "group", group_size=32, **UNEVEN)],
+            ignore=["lm_head", "re:.*visual.*", "re:.*mlp.gate$", f"{LINEAR_ATTENTION}.in_proj_z"],
+        ),
+    ),
+    "compressed-gemma4-moe": (
+        "gemma4",
+        GEMMA4_MOE,
+        partial(
+            compressed,
+            groups=[group("Linear", 8, "channel", type="float")],
+            ignore=["lm_head", "re:.*vision.*", "re:.*router"],
+            quantization_format="float-quantized",
+        ),
+    ),
+    "awq-qwen3.5-moe": (
+        "qwen3_5_moe",
+        QWEN3_5_MOE,
+        partial(
+            awq, size=32, skipped=["visual", "_attn", "shared_expert", "mlp.gate", "layers.0."]
+        ),
+    ),
+    "fp8-qwen3.5": (
+        "qwen3_5",
+        QWEN3_5,
+        partial(
+            fp8,
+            block=(16, 8),
+            skipped=["model.visual", *(f"{LINEAR_ATTENTION}.in_proj_{x}" for x in "ab")],
+        ),
+    ),
+    "gptq-qwen3.5": ("qwen3_5_text", QWEN3_5, partial(gptqmodel, bits=4, group_size=32)),
+    "gptq-gemma4": ("gemma4_text", GEMMA4_SHARING, partial(gptqmodel, bits=4, group_size=32)),
 }
 ROLES = {
     "embed_tokens": ["embedding"],
@@ -328,18 +445,35 @@ ROLES = {
     "down_proj": ["down"],
     "gate": ["router"],
     "router": ["router"],
+    "proj": ["router"],
+    "shared_expert_gate": ["shared_gate"],
+    "in_proj_qkv": ["delta_query", "delta_key", "delta_value"],
+    **{f"in_proj_{x}": [f"delta_{x}"] for x in "zba"},
+    "out_proj": ["delta_out"],
+    "embed_tokens_per_layer": ["per_layer_embedding"],
+    "per_layer_model_projection": ["per_layer_projection"],
+    "per_layer_input_gate": ["input_gate"],
+    "per_layer_projection": ["input_out"],
 }
 
 
 def matrices(model):
     """By plain name."""
+    config = model.config.get_text_config()
     for name, weights in model.named_parameters():
-        parts = name.removesuffix(".weight").split(".")
-        roles, layer = ROLES.get(parts[-1], []), "layers/0/" * ("layers" in parts)
-        sizes = [2, 1, 1] if len(roles) == 3 else [1] * len(roles)
-        for index, matrix in enumerate(weights.view(-1, *weights.shape[-2:]) if roles else ()):
+        module = name.removesuffix(".weight").rpartition(".")[2]
+        if not (roles := ROLES.get(module)) or re.search("visual|vision", name):
+            continue
+        layer = "".join(f"layers/{x}/" for x in re.findall(r"layers\.(\d+)", name))
+        sizes = {"qkv_proj": [2, 1, 1], "in_proj_qkv": [1, 1, 2]}.get(module, [1] * len(roles))
+        for index, matrix in enumerate(weights.view(-1, *weights.shape[-2:])):
             owner = layer + f"experts/{index}/expert_" * (weights.ndim == 3)
             pieces = matrix.split([len(matrix) * size // sum(sizes) for size in sizes])
+            if config.model_type == "gpt_oss" and weights.ndim == 3:
+                pieces = [matrix.T[first :: len(roles)] for first in range(len(roles))]
+            elif config.model_type.startswith("qwen3_5") and module == "q_proj":
+                halves = matrix.unflatten(0, (-1, 2, config.head_dim)).unbind(1)
+                roles, pieces = ["query", "output_gate"], [x.flatten(0, 1) for x in halves]
             yield from zip((owner + role for role in roles), pieces, strict=True)
 
 
@@ -355,11 +489,13 @@ def main():
             )
             dequantized = quantize(source, folder)
             stored = load_file(folder / "model.safetensors") | dequantized
-            state = {
-                x: stored[x].float().contiguous() for x in load_file(source / "model.safetensors")
-            }
+            state = {x: y.float() for x, y in load_file(source / "model.safetensors").items()}
+            for key, weights in (
+                state if state.keys() <= stored.keys() else unstacked(state)
+            ).items():
+                weights.copy_(stored[key])
             save_file(state, source / "model.safetensors")
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            model = auto_class(family).from_pretrained(
                 source,
                 dtype=torch.float32,
                 attn_implementation="eager",

@@ -23,6 +23,7 @@ from slipstream_engine.checkpoints.tensors import (
     NamedArray,
     StoredArray,
     read_tensors,
+    recipe_key,
     without,
     without_tied_head,
 )
@@ -43,7 +44,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_DTYPES |= {"I8": "int8", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn"}
+_DTYPES |= {"I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn"}
 # Where a release keeps its text model beside its vision tower, in old and new spellings.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 _NOT_TEXT = {
@@ -145,6 +146,8 @@ def _use(config: ModelConfig, names: Sequence[str]) -> Expected:
         rows = [np.arange(ends[-1]).reshape(-1, 2, turn)[:, which].ravel() for which in (0, 1)]
     shape = (ends[-1], *shapes[0][1:])
     is_transposed = role in EXPERT_ROLES and config.experts and config.experts.transposed
+    if config.stored_recipes.get(recipe_key(names[0])) == "mxfp4":
+        is_transposed = False  # Its blocks always have their inputs last.
 
     def unpack(stored: NDArray[Any]) -> Iterator[NamedArray]:
         stacked = stored.T if is_transposed else stored.ravel() if len(shape) == 1 else stored

@@ -80,9 +80,9 @@ class Checkpoint:
         config = read_config(self.config)
         if storage := self.storage():
             return dataclasses.replace(config, stored_recipes=storage.recipes)
-        if self.quantization == "none":
-            return config
         stored = {key: self.recipes.get(key, "none") for key in matrix_keys(config)}
+        if self.quantization == "none":  # Floats may still be quantized, also beside MXFP4.
+            stored = {key: recipe for key, recipe in stored.items() if recipe != "none"}
         return dataclasses.replace(config, stored_recipes=stored)
 
     def resolve(self, options: EngineOptions) -> EngineOptions:

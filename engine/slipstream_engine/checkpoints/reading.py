@@ -14,6 +14,7 @@ from slipstream_engine.checkpoints import converted, gemma, huggingface, maxtext
 from slipstream_engine.checkpoints.dummy import dummy_tensor, read_dummy
 from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights, weight_locations
 from slipstream_engine.checkpoints.quantized.levels import Levels
+from slipstream_engine.checkpoints.quantized.mxfp4 import Blocks
 from slipstream_engine.checkpoints.store import Store
 from slipstream_engine.checkpoints.tensors import Checksums, NamedArray
 from slipstream_engine.errors import SetupError
@@ -35,7 +36,7 @@ def read_checkpoint(
             log.info("%s", storage.describe(config, options.quantization))
     for name, tensor in _as_stored(checkpoint, config, dummy=dummy):
         recipe = recipe_for(config, name, options.quantization)
-        if isinstance(tensor, Levels):
+        if isinstance(tensor, Levels | Blocks):
             tensor = tensor.as_tensor(recipe)
         values = tensor.values
         if values.ndim == 1:
@@ -54,7 +55,7 @@ def read_checkpoint(
 
 def _as_stored(
     checkpoint: Checkpoint, config: ModelConfig, *, dummy: bool
-) -> Iterator[tuple[str, Tensor | Levels]]:
+) -> Iterator[tuple[str, Tensor | Levels | Blocks]]:
     identity = checkpoint.identity
     if dummy:
         with identity.unchanged():
@@ -69,7 +70,7 @@ def _as_stored(
         with identity.loading(weight_locations(checkpoint)), ThreadPoolExecutor(1) as thread:
             arrays = _arrays(checkpoint, config, checksums := Checksums(thread))
             for name, array in arrays:
-                yield name, array if isinstance(array, Levels) else Tensor("none", array)
+                yield name, Tensor("none", array) if isinstance(array, np.ndarray) else array
         identity.confirm_weights(checksums.by_file())
 
 

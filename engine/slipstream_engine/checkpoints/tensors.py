@@ -17,7 +17,7 @@ from slipstream_engine.platform.progress import with_progress
 
 log = logging.getLogger(__name__)
 
-# A plain name, and its array. That of a quantized module is `Levels`, which is indexed alike.
+# A plain name, and its array. That of a quantized module is `Levels` or `Blocks`, indexed alike.
 NamedArray = tuple[str, Any]
 
 FLOATS = ("bfloat16", "float16", "float32")

@@ -74,6 +74,8 @@ def convert(
         files["chat_template.jinja"] = source.encode()
     size = worker.convert(found.checkpoint, options, files, out, overwrite=overwrite)
     recipe = options.quantization.replace("none", "unquantized")
+    if "mxfp4" in found.checkpoint.model_config().stored_recipes.values():
+        recipe = f"MXFP4 and {recipe}"
     click.echo(
         f"Wrote {format_bytes(size)} of {recipe} weights. To use them: slipstream serve {out}"
     )

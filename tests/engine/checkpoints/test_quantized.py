@@ -25,6 +25,7 @@ from tests.support.scoring import score
 SAMPLES = sorted(path.name for path in QUANTIZED.iterdir())
 UP = "model.layers.0.mlp.up_proj"
 OUT_ZEROS = "model.layers.0.self_attn.o_proj.qzeros"
+BLOCKS, SCALES = (f"model.layers.0.mlp.experts.down_proj_{x}" for x in ("blocks", "scales"))
 DOWN_ORDER = "model.layers.0.mlp.down_proj.g_idx"
 
 
@@ -58,6 +59,17 @@ def digests_of(model, source=None):
     return found
 
 
+def peak_of_reading(model):
+    checkpoint = find_model(str(model))
+    stream = read_checkpoint(checkpoint, checkpoint.model_config(), EngineOptions())
+    next(stream)
+    tracemalloc.start()
+    deque(stream, maxlen=0)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
 @pytest.fixture
 def unconverted(monkeypatch):
     """What the kernels cannot keep stays in floats, as it is before any rounding of ours."""
@@ -72,7 +84,10 @@ def test_the_weights_are_exactly_those_of_the_library(name, unconverted):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shards"),
-    [("compressed-phi3", 1), ("compressed-mixed", 2), ("awq", 2), ("compressed-experts", 1)],
+    [
+        *[("compressed-phi3", 1), ("compressed-mixed", 2), ("awq", 2), ("compressed-experts", 1)],
+        *[("mxfp4", 2), ("compressed-qwen3.5-moe", 2), ("compressed-gemma4-moe", 1)],
+    ],
 )
 def test_they_score_as_in_transformers(name, shards, unconverted):
     layout = {"tensor_parallel_size": shards, "cpu_kernels": "reference"}
@@ -81,7 +96,7 @@ def test_they_score_as_in_transformers(name, shards, unconverted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gptq", "awq-experts", "compressed-w8a8"])
+@pytest.mark.parametrize("name", ["gptq", "awq-experts", "compressed-w8a8", "mxfp4"])
 def test_the_cpu_kernels_take_them(name):
     """These kernels round their activations, so they are only close."""
     found = score(QUANTIZED / name, ids=IDS[:16])
@@ -114,7 +129,7 @@ def test_fp8_becomes_what_its_exact_weights_would(monkeypatch):
     assert found["layers/0/attention_out"].recipe == found["layers/0/router"].recipe == "none"
 
 
-@pytest.mark.parametrize("name", ["gptq", "compressed-mixed", "awq-experts"])
+@pytest.mark.parametrize("name", ["gptq", "compressed-mixed", "awq-experts", "mxfp4"])
 def test_random_weights_have_the_same_recipes_and_shapes(name):
     real, dummy = (
         {key: [np.shape(x) for x in tensor[1:]] + [tensor.recipe] for key, tensor in found.items()}
@@ -134,6 +149,54 @@ def test_a_conversion_keeps_everything(tmp_path):
 def test_the_sample_of_format_version_2_with_groups_opens():
     """It was made from awq-experts, and must never be written again."""
     assert digests_of("tests/samples/checkpoint-v2-awq") == expected("awq-experts")["digests"]
+
+
+def test_the_sample_of_format_version_2_with_mxfp4_opens():
+    """It was made from mxfp4, and must never be written again."""
+    assert digests_of("tests/samples/checkpoint-v2-mxfp4") == expected("mxfp4")["digests"]
+
+
+def test_beside_mxfp4_the_other_matrices_follow_the_option_even_after_a_conversion(tmp_path):
+    found = recipes_of(model := QUANTIZED / "mxfp4", quantization="w8a8")
+    assert {recipe for name, recipe in found.items() if "expert" in name} == {"mxfp4"}
+    assert (found["query"], found["embedding"], found["router"]) == ("w8a8", "w8a8", "none")
+    out = convert(model, tmp_path / "out")
+    np.testing.assert_equal(*(tensors_of(x, quantization="w8a8") for x in (out, model)))
+    assert find_model(str(out)).model_config() == find_model(str(model)).model_config()
+
+
+def test_a_stack_of_mxfp4_is_unpacked_an_expert_at_a_time(tmp_path):
+    def enlarge(tensors):
+        for name, array in tensors.items():
+            if ".mlp." in name:
+                tensors[name] = np.concatenate([array] * 16)
+
+    config = json.loads((changed("mxfp4", tmp_path, enlarge) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_local_experts": 48}))
+    assert peak_of_reading(tmp_path) < 48 * 192 * 32  # A stack's weights, at a byte for each.
+
+
+def test_quantized_tensors_of_multi_token_prediction_are_skipped(tmp_path, unconverted):
+    def add(tensors):
+        copies = {x.replace("model.language_model", "mtp"): y.copy() for x, y in tensors.items()}
+        tensors.update(copies)
+
+    name = "compressed-qwen3.5-moe"
+    assert digests_of(changed(name, tmp_path, add)) == expected(name)["digests"]
+
+
+def test_experts_that_a_quantizer_left_stacked_load_once_the_config_says_so(tmp_path):
+    def stack(tensors):
+        for name in [x for x in tensors if ".experts." in x]:
+            del tensors[name]
+            module = name.partition(".experts.")[0]
+            tensors[f"{module}.experts.gate_up_proj"] = np.ones((2, 64, 32), np.float16)
+            tensors[f"{module}.experts.down_proj"] = np.ones((2, 32, 32), np.float16)
+
+    name, skipped = "awq-qwen3.5-moe", ["_attn", "shared_expert", "experts"]
+    refused(changed(name, tmp_path, stack), "the weights stack them in * list them")
+    found = recipes_of(changed(name, tmp_path, stack, modules_to_not_convert=skipped))
+    assert found["layers/1/experts/1/expert_up"] == "none"
 
 
 def test_another_config_need_not_say_how_the_weights_are_stored(tmp_path):
@@ -182,14 +245,8 @@ def test_modules_that_span_shards_are_read_one_at_a_time(tmp_path):
     for file in set(file_of.values()):
         save_file({x: tensors[x] for x in tensors if file_of[x] == file}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": file_of}))
-    checkpoint = find_model(str(tmp_path))
-    stream = read_checkpoint(checkpoint, checkpoint.model_config(), EngineOptions())
-    next(stream)
-    tracemalloc.start()
-    deque(stream, maxlen=0)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 10 * 4096 * 64  # The MLPs' 72 matrices take 36 times this product in the files.
+    # The MLPs' 72 matrices take 36 times this product in the files.
+    assert peak_of_reading(tmp_path) < 10 * 4096 * 64
 
 
 def one_group(**weights):
@@ -200,7 +257,8 @@ def one_group(**weights):
     ("name", "settings", "message"),
     [
         ("awq", {"quant_method": "bitsandbytes"}, "is bitsandbytes"),
-        ("awq", {"quant_method": "mxfp4"}, "is mxfp4"),
+        ("awq", {"quant_method": "mxfp4"}, "only for gpt-oss, and this model is qwen2"),
+        ("mxfp4", {"quant_method": "fp8"}, "can be MXFP4 or floats, but not FP8"),
         ("awq", {"quant_method": None}, "is missing"),
         ("awq", {"version": "GEMV"}, "version gemv"),
         ("awq", {"zero_point": False}, "zero_point false"),
@@ -258,6 +316,11 @@ def test_headers_that_contradict_the_config_stop_the_first_read(tmp_path, edit, 
         ("gptq", lambda x: x.update({f"{UP}.bias": np.ones(256, "f2")}), {}, "it has a bias"),
         ("awq", lambda x: x[f"{UP}.scales"].put(3, np.inf), {}, "up holds NaN or infinity"),
         ("compressed-mixed", lambda x: x[f"{UP}.weight_shape"].put(1, 31), {}, "weight_shape is"),
+        ("mxfp4", lambda x: x[SCALES].put(7, 255), {}, "down_proj: it has a scale of 255, * NaN"),
+        ("mxfp4", lambda x: x[SCALES].put(7, 253), {}, "253, which overflows"),
+        ("mxfp4", lambda x: x.update({BLOCKS: x[BLOCKS][:, 1:]}), {}, "blocks is uint8 * MXFP4"),
+        ("mxfp4", lambda x: x.pop(SCALES), {}, f"have no {SCALES}"),
+        ("mxfp4", None, {"modules_to_not_convert": ["experts"]}, "blocks, but * unquantized"),
     ],
 )
 def test_content_that_contradicts_it_is_named(tmp_path, name, edit, settings, message):

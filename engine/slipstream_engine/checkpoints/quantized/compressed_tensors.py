@@ -21,7 +21,7 @@ _LAYOUTS: dict[str, Layout] = {
     "float-quantized": "plain",
     "naive-quantized": "plain",
 }
-_CLASSES = {"linear": "Linear", "head": "Linear", "embedding": "Embedding"}
+_CLASSES = {"linear": "Linear", "outer": "Linear", "head": "Linear", "embedding": "Embedding"}
 
 
 class _Weights(msgspec.Struct):

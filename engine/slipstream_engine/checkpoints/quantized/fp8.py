@@ -1,11 +1,10 @@
 """The quantization_config of FP8, as transformers and vLLM read it."""
 
-import re
 from typing import Annotated, Any
 
 import msgspec
 
-from slipstream_engine.checkpoints.quantized.scheme import Method, Module, Scheme
+from slipstream_engine.checkpoints.quantized.scheme import Method, Module, Scheme, listed_in
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _USUAL = {"fmt": "e4m3", "scale_fmt": "float", "expert_dtype": "fp8"}
@@ -28,13 +27,10 @@ def read_method(content: dict[str, Any]) -> Method:
             raise ValueError(f"{key} is not supported")
     rows, group = config.weight_block_size or (0, 0)
     scheme = Scheme("plain", 8, is_float=True, rows=rows, group=group)
-    # An entry is the end of a name, or a regex for its first few whole parts.
-    skipped = tuple(config.modules_to_not_convert or config.ignored_layers or ())
-    starts = re.compile(rf"({'|'.join(skipped)})(\.|$|(?<=\.))")
+    is_skipped = listed_in(config.modules_to_not_convert or config.ignored_layers or ())
 
     def scheme_of(module: Module) -> Scheme | None:
-        is_skipped = any(name.endswith(skipped) or starts.match(name) for name in module.names)
-        return None if is_skipped or module.kind == "embedding" else scheme
+        return None if is_skipped(module) or module.kind == "embedding" else scheme
 
     # transformers quantizes a head that the list leaves out, and other writers never do.
     return Method(scheme_of, True, bool(content.get("kv_cache_scheme")), fixes_head=False)

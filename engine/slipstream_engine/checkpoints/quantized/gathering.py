@@ -6,6 +6,7 @@ from typing import Any
 
 from slipstream_engine.checkpoints.quantized.layouts import Leaf, leaves_of, unpack
 from slipstream_engine.checkpoints.quantized.levels import Levels
+from slipstream_engine.checkpoints.quantized.mxfp4 import Blocks
 from slipstream_engine.checkpoints.quantized.scheme import Scheme
 from slipstream_engine.checkpoints.quantized.storage import Storage
 from slipstream_engine.checkpoints.tensors import FLOATS, Expected, StoredArray
@@ -37,6 +38,12 @@ def gathered(
         if not (scheme := storage.schemes.get(plain)):
             _refuse_quantized(name, rest)
         elif not (is_float and role_of(plain) in storage.either_form):
+            if len(use.shape) == 3 and not scheme.is_float:
+                raise SetupError(
+                    f"quantization_config says that the experts are {scheme}, which needs a module "
+                    f"for each, but the weights stack them in {name}; if they are not quantized, "
+                    "list them there with the modules that it skips"
+                )
             arrays = _take(name, scheme, use.shape, rest, uses)
             first = next(iter(arrays.values()))
             if name in rest:
@@ -50,7 +57,7 @@ def gathered(
 def refuse_packed(stored: Sequence[StoredArray]) -> None:
     """For a config with no quantization_config, whose matrices would only seem to be missing."""
     for array in stored:
-        if array.name.endswith((".qweight", ".weight_packed")):
+        if array.name.endswith((".qweight", ".weight_packed", "_proj_blocks")):
             raise SetupError(
                 f"{array.file} holds {array.name}, but config.json has no quantization_config; "
                 "add the settings that quantized it, with their quant_method"
@@ -65,7 +72,7 @@ def _name_of(weight: str, leaf: str) -> str:
 
 
 def _refuse_quantized(name: str, rest: Mapping[str, StoredArray]) -> None:
-    for leaf in ("qweight", "weight_scale", "weight_scale_inv"):
+    for leaf in ("qweight", "weight_scale", "weight_scale_inv", "weight_blocks"):
         if array := rest.get(_name_of(name, leaf)):
             raise SetupError(
                 f"{array.file} holds {array.name}, but quantization_config leaves that module "
@@ -98,7 +105,9 @@ def _take(
     return arrays
 
 
-def _read(name: str, scheme: Scheme, shape: Shape, stored: Mapping[str, StoredArray]) -> Levels:
+def _read(
+    name: str, scheme: Scheme, shape: Shape, stored: Mapping[str, StoredArray]
+) -> Levels | Blocks:
     arrays: dict[str, Any] = {leaf: array.read() for leaf, array in stored.items()}
     try:
         if "bias" in arrays and arrays["bias"].any():

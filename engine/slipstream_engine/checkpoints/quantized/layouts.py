@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints.quantized.levels import Levels
+from slipstream_engine.checkpoints.quantized.mxfp4 import Blocks, unpack_blocks
 from slipstream_engine.checkpoints.quantized.scheme import Scheme
 from slipstream_engine.checkpoints.tensors import FLOATS
 from slipstream_engine.models.config import Shape
@@ -29,6 +30,11 @@ def leaves_of(scheme: Scheme, shape: Shape) -> dict[str, Leaf]:
     def words(count: int) -> int:
         return ceil_div(count * scheme.bits, 32)
 
+    if scheme.layout == "mxfp4":
+        return {
+            "weight_blocks": Leaf([("uint8", (*stack, outputs, groups, scheme.group // 2))]),
+            "weight_scales": Leaf([("uint8", (*stack, outputs, groups))]),
+        }
     order = Leaf([("int32", (inputs,)), ("int64", (inputs,))], scheme.act_order and groups > 1)
     if scheme.layout in ("awq", "gptq", "gptq_v2"):
         packed = (inputs, words(outputs)) if scheme.layout == "awq" else (words(inputs), outputs)
@@ -56,8 +62,10 @@ def leaves_of(scheme: Scheme, shape: Shape) -> dict[str, Leaf]:
     }
 
 
-def unpack(scheme: Scheme, shape: Shape, arrays: Mapping[str, NDArray[Any]]) -> Levels:
+def unpack(scheme: Scheme, shape: Shape, arrays: Mapping[str, NDArray[Any]]) -> Levels | Blocks:
     """Raises ValueError for arrays whose content contradicts the scheme."""
+    if scheme.layout == "mxfp4":
+        return unpack_blocks(arrays["weight_blocks"], arrays["weight_scales"])
     *stack, outputs, inputs = shape
     grid = (*stack, *_grid(scheme, shape))
     read = _outputs_last if "qweight" in arrays else _outputs_first

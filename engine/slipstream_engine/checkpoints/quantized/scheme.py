@@ -1,11 +1,12 @@
 """What a quantization_config says about each matrix, in the same terms for every library."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from slipstream_engine.quantization import Recipe
 
-Layout = Literal["plain", "packed", "awq", "gptq", "gptq_v2"]
+Layout = Literal["plain", "packed", "awq", "gptq", "gptq_v2", "mxfp4"]
 
 _BY_GROUP: dict[int, Recipe] = {128: "int4-g128", 64: "int4-g64", 32: "int4-g32"}
 
@@ -22,6 +23,8 @@ class Scheme(NamedTuple):
 
     def recipe(self, inputs: int) -> Recipe | None:
         """The recipe that holds these very weights, if the kernels have one."""
+        if self.layout == "mxfp4":
+            return "mxfp4"
         is_whole = not 0 < self.group < inputs
         if self.is_float or (self.act_order and not is_whole):
             return None
@@ -34,7 +37,7 @@ class Scheme(NamedTuple):
 
     def __str__(self) -> str:
         if self.is_float:
-            return "FP8"
+            return "MXFP4" if self.layout == "mxfp4" else "FP8"
         groups = f" in {'act-order ' * self.act_order}groups of {self.group}" * bool(self.group)
         return f"{'asymmetric ' * (not self.symmetric)}int{self.bits}{groups}"
 
@@ -43,8 +46,9 @@ class Module(NamedTuple):
     """A matrix, as the PyTorch module that a config's patterns are matched against."""
 
     names: tuple[str, ...]  # Versions of transformers differ.
-    # "stack" is a layer's experts in one tensor, which is no Linear.
-    kind: Literal["linear", "head", "embedding", "stack"]
+    # "stack" is a layer's experts in one tensor, which is no Linear. "outer" is a Linear outside
+    # the layers, other than the head.
+    kind: Literal["linear", "outer", "head", "embedding", "stack"]
 
 
 class Method(NamedTuple):
@@ -53,6 +57,14 @@ class Method(NamedTuple):
     activations: bool = False
     kv_cache: bool = False
     fixes_head: bool = True  # Whether the config alone tells if the head is quantized.
+    # The format has no way to store other matrices, so --quantization chooses their recipes.
+    only_experts: bool = False
+
+
+def listed_in(entries: Sequence[str]) -> Callable[[Module], bool]:
+    """As transformers reads a list: an entry is a name's end, or a regex for its first parts."""
+    ends, starts = tuple(entries), re.compile(rf"({'|'.join(entries)})(\.|$|(?<=\.))")
+    return lambda module: any(name.endswith(ends) or starts.match(name) for name in module.names)
 
 
 def check_bits(bits: float) -> None:

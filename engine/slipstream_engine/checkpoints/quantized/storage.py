@@ -10,14 +10,21 @@ from typing import Any
 
 import msgspec
 
-from slipstream_engine.checkpoints.quantized import awq, compressed_tensors, fp8, gptq
+from slipstream_engine.checkpoints.quantized import awq, compressed_tensors, fp8, gptq, mxfp4
 from slipstream_engine.checkpoints.quantized.scheme import Method, Module, Scheme
 from slipstream_engine.checkpoints.tensors import matrix_keys, recipe_key
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.config import EXPERT_ROLES, LOOKED_UP, ModelConfig, layer_of, role_of
+from slipstream_engine.models.config import (
+    EXPERT_ROLES,
+    LOOKED_UP,
+    OUTSIDE_LAYERS,
+    ModelConfig,
+    layer_of,
+    role_of,
+)
 from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import config_file, read_json, read_text
-from slipstream_engine.models.recipes import recipe_for
+from slipstream_engine.models.recipes import GATING_ROLES, recipe_for
 from slipstream_engine.options import Quantization
 from slipstream_engine.quantization import INT4_GROUPS, Recipe
 
@@ -27,6 +34,7 @@ _METHODS: dict[str, Callable[[dict[str, Any]], Method]] = {
     "awq": awq.read_method,
     "gptq": gptq.read_method,
     "fp8": fp8.read_method,
+    "mxfp4": mxfp4.read_method,
 }
 _KEYS = ("quantization_config", "compression_config")  # The second is the older name.
 # The kernels multiply these as one matrix, so they have one recipe.
@@ -42,13 +50,14 @@ class Storage:
     # As in `ModelConfig.stored_recipes`. Matrices with no entry are converted as they load.
     recipes: Mapping[str, Recipe]
     converts: bool
+    fixes_all: bool  # Whether --quantization is left nothing to choose.
     unapplied: tuple[str, ...]
 
     def quantization(self, asked: Quantization) -> Quantization:
         """The recipe of what is converted, or else the one that is nearest to what is kept."""
         if self.converts:
             return "int8" if asked == "none" else asked
-        if not self.recipes:
+        if not self.fixes_all:
             return asked
         return "int4" if any(x in INT4_GROUPS for x in self.recipes.values()) else "int8"
 
@@ -65,7 +74,7 @@ class Storage:
                 fates[f"converted from {scheme} to {recipe.replace('none', 'floats')}"] += 1
         counts = ", ".join(f"{count:,} {fate}" for fate, count in fates.most_common())
         notes = [f"Matrices of this {self.method} checkpoint: {counts}"]
-        if self.recipes and not self.converts:
+        if self.fixes_all:
             notes.append("--quantization changes none of them")
         if self.unapplied:
             notes.append(f"its quantization of {' and '.join(self.unapplied)} is not applied")
@@ -100,13 +109,15 @@ def _read_storage(path: Path, model: Path, texts: tuple[str, ...]) -> Storage | 
 
 
 def _storage(name: str, method: Method, config: ModelConfig) -> Storage:
-    # A router is a Linear in some versions of transformers only, and an error in it would change
-    # which experts run.
-    either_form = ("router",) if method.fixes_head else ("router", "head")
+    if name == "mxfp4" and config.family != "gpt_oss":
+        raise ValueError(f"it is supported only for gpt-oss, and this model is {config.family}")
+    # Some libraries skip these without saying so, and a router is not always a Linear.
+    either_form = GATING_ROLES if method.fixes_head else (*GATING_ROLES, "head")
     schemes, wanted = {}, defaultdict(set)
     for plain, module in _modules(config):
         role, kept = role_of(plain), None
         if scheme := method.scheme_of(module):
+            _check_storable(config, role, scheme)
             schemes[plain], kept = scheme, _kept_as(config, plain, scheme)
         wanted[_fused_key(plain)].add(kept if scheme and role not in either_form else "none")
     recipes: dict[str, Recipe] = {}
@@ -116,7 +127,7 @@ def _storage(name: str, method: Method, config: ModelConfig) -> Storage:
     for key in () if is_plain else keys:
         recipe, *others = each = wanted[_fused_key(key)]
         if "none" in each:
-            recipes[key] = "none"
+            recipes |= {} if method.only_experts else {key: "none"}
         elif recipe and not others:
             recipes[key] = recipe
     extras = {"activations": method.activations, "the KV cache": method.kv_cache}
@@ -125,9 +136,19 @@ def _storage(name: str, method: Method, config: ModelConfig) -> Storage:
         schemes=schemes,
         either_form=either_form,
         recipes=recipes,
-        converts=not is_plain and len(recipes) < len(keys),
+        converts=not (is_plain or method.only_experts) and len(recipes) < len(keys),
+        fixes_all=len(recipes) == len(keys),
         unapplied=tuple(what for what, is_quantized in extras.items() if is_quantized),
     )
+
+
+def _check_storable(config: ModelConfig, role: str, scheme: Scheme) -> None:
+    if role not in EXPERT_ROLES or not (config.experts and config.experts.transposed):
+        return
+    if scheme.layout != "mxfp4":
+        raise ValueError(f"the experts of {config.family} can be MXFP4 or floats, but not {scheme}")
+    if (inputs := config.shape_of(role, 0)[1]) % scheme.group:
+        raise ValueError(f"the experts' {inputs} inputs do not fill blocks of {scheme.group}")
 
 
 def _kept_as(config: ModelConfig, name: str, scheme: Scheme) -> Recipe | None:
@@ -144,20 +165,26 @@ def _fused_key(name: str) -> str:
 
 def _modules(config: ModelConfig) -> Iterator[tuple[str, Module]]:
     """Each matrix, by plain name."""
-    spellings = config.experts.spellings if config.experts else ({},)
+    spellings = list(config.experts.spellings) if config.experts else [{}]
+    # Where a family's release stacks its experts, quantizers give each a module of its own.
+    spellings.sort(key=lambda spelling: "{expert}" not in spelling.get("expert_down", ""))
     for key in matrix_keys(config):
         role, layer = role_of(key), layer_of(key)
         published, *others = (x.get(role) or config.tensor_names[role] for x in spellings)
-        module = Module((), "linear")
-        if role in ("embedding", "head"):
+        module = Module((), "outer" if role in OUTSIDE_LAYERS else "linear")
+        if role in (*LOOKED_UP, "head"):
             module = Module((), "head" if role == "head" else "embedding")
         elif role in EXPERT_ROLES:
             module = Module((), "linear" if "{expert}" in published else "stack")
             # transformers has one module for all of a layer's experts.
             others = [x.partition(".experts.")[0] + ".experts" for x in (published, *others)]
         forms = [x.removesuffix(".weight") for x in dict.fromkeys((published, *others))]
-        if config.family.startswith("gemma3"):  # Its text model may sit beside a vision tower.
-            forms += (f"language_model.{forms[0]}", forms[0].replace(".", ".language_model.", 1))
+        if config.family.endswith("_text"):  # It may sit beside a vision tower.
+            forms += [
+                wrapped
+                for form in forms
+                for wrapped in (f"language_model.{form}", form.replace(".", ".language_model.", 1))
+            ]
         for expert, plain in enumerate(config.plain_names(role, layer)):
             names = tuple(form.format(layer=layer, expert=expert) for form in forms)
             yield plain, module._replace(names=names)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from slipstream_engine.checkpoints.locate import find_model
-from slipstream_engine.models.families import read_config
 from slipstream_engine.models.folder import presets
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning import compiler_process
@@ -70,7 +69,7 @@ FULL_SIZE = [
 
 
 def job_for(model, hardware, options, ends_only=True):
-    config, host = read_config(find_model(str(model)).config), find_hardware(hardware)
+    config, host = find_model(str(model)).model_config(), find_hardware(hardware)
     options = EngineOptions(**options)
     return Job(config, options, host, choose_layout(config, options, host.machine), ends_only)
 

@@ -11,6 +11,8 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.runtime import programs
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup.self_check import check_attention
+from slipstream_engine.weights.model import device_bytes
+from tests.reference import QUANTIZED
 from tests.support.folders import copy_of
 from tests.tpu.lowering import model_for_a_tpu, operations
 from tests.tpu.test_compiler import FULL_SIZE, job_for
@@ -125,3 +127,14 @@ def test_experts_lower_to_loops_that_read_one_expert(
         # A bucket of one tile is not gathered for the first matmul.
         loops = [each for each in found if each.name == "stablehlo.while"]
         assert ["gather" in str(loop) for loop in loops] == [tokens > 16, True]
+
+
+def test_mxfp4_stays_in_four_bits_and_is_decoded_without_a_table(monkeypatch):
+    job = job_for(QUANTIZED / "mxfp4", "v5e-1", {})
+    model, limits = model_for_a_tpu(job, monkeypatch), job.layout.memory.limits
+    found = operations(programs.lower_forward(model, limits, 16))
+    down = model.weight_types().layers[0].experts.expert_down
+    assert 8 * device_bytes(down) == 4.25 * down.experts * down.outputs * down.inputs
+    # These have the shape of one expert's matrix. Only work on each element fuses with a matmul.
+    makers = {x.name for x in found if x.results and x.results[0].type.shape == [3, 32, 32]}
+    assert "stablehlo.multiply" in makers and not any("gather" in name for name in makers)

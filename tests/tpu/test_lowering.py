@@ -132,7 +132,8 @@ def test_experts_lower_to_loops_that_read_one_expert(
 def test_mxfp4_stays_in_four_bits_and_is_decoded_without_a_table(monkeypatch):
     job = job_for(QUANTIZED / "mxfp4", "v5e-1", {})
     model, limits = model_for_a_tpu(job, monkeypatch), job.layout.memory.limits
-    found = operations(programs.lower_forward(model, limits, 16))
+    lowered = programs.lower_forward(model, limits, 16)
+    found = operations(lowered)
     down = model.weight_types().layers[0].experts.expert_down
     assert 8 * device_bytes(down) == 4.25 * down.experts * down.outputs * down.inputs
     # These have the shape of one expert's matrix. Only work on each element fuses with a matmul.

@@ -17,6 +17,8 @@ LAST_SAMPLED = -1
 # As a result: the row's logits were not finite, so there is no token.
 NO_TOKEN = -1
 
+NO_ADAPTER = -1  # In place of an adapter's slot: the base model alone.
+
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 300  # As OpenAI allows.
 
@@ -86,6 +88,25 @@ class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
 Masks = Mapping[int, bytes]
 
 
+class LoraMatrix(NamedTuple):
+    """What an adapter adds to one matrix: x @ a.T @ b. Both are in the model's dtype."""
+
+    rank: int
+    a: bytes  # [rank, inputs]
+    b: bytes  # [rank, outputs], with the adapter's scale in it
+
+
+AdapterLayer = Mapping[str, LoraMatrix]  # By role. The layer's other matrices stay as they are.
+
+
+class AdapterLoad(NamedTuple):
+    """An adapter goes into its slot a layer at a time, so that steps can run in between."""
+
+    slot: int
+    layer: int
+    matrices: AdapterLayer
+
+
 class StepPlan(NamedTuple):
     """Every action of a device is a field here, so other hosts need nothing but the plan."""
 
@@ -99,6 +120,8 @@ class StepPlan(NamedTuple):
     sample: bool = True  # False leaves the rows to a later plan, which brings their masks.
     masks: Masks | None = None
     draft: bool = False  # The draft model runs it, on a cache of its own with the same page ids.
+    adapter_loads: tuple[AdapterLoad, ...] = ()  # These come first.
+    adapter_slots: tuple[int, ...] = ()  # One for each span, or none if no span has an adapter.
 
 
 class Logprobs(NamedTuple):
@@ -138,6 +161,12 @@ class Windows:
     page_count: int | None
 
 
+@dataclass(frozen=True, kw_only=True)
+class LoraLimits:
+    slots: int  # Adapters on the device.
+    rank: int  # The highest that one may have.
+
+
 class CacheCounts(NamedTuple):
     """An amount of each of the cache's pools."""
 
@@ -163,6 +192,7 @@ class Limits:
     speculation: Speculation | None = None
     windows: Windows | None = None
     state_count: int | None = None  # Recurrent states, for a model that has them.
+    lora: LoraLimits | None = None
 
     @property
     def pools(self) -> CacheCounts:

@@ -120,6 +120,12 @@ class PlanOptions:
     ) = None
     """Draft tokens and verify several in one step, as with {"method": "ngram"} or
     {"model": "DRAFT_MODEL"}. Answers stay the same."""
+    enable_lora: bool = False
+    """Serve LoRA adapters beside the base model."""
+    max_loras: Count = 4
+    """Adapters on the device at once, and so in one step."""
+    max_lora_rank: Count = 16
+    """The highest rank of an adapter. Each slot takes the memory for it."""
     tpu_kernels: Literal["auto", "pallas", "xla"] = "auto"
     """The TPU's attention kernel. With auto, it is pallas unless that fails its self-check."""
     # These four tune the Pallas kernel. Only a chip can show which values are best.

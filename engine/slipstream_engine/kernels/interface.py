@@ -15,6 +15,21 @@ from slipstream_engine.quantization import Recipe, Tensor
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
+class Lora:
+    """What the adapter in each slot adds to a matrix whose outputs are several parts side by side.
+
+    Each part has its own `a`. Past its rank, both factors are zeros. bfloat16 is kept as its bits.
+    """
+
+    a: jax.Array  # [slots, parts * highest rank, inputs]
+    b: jax.Array  # [slots, highest rank, outputs]
+    ranks: jax.Array  # [slots, parts]
+    widths: tuple[int, ...] = field(metadata={"static": True})  # The outputs of each part.
+    row_slots: jax.Array | None = None  # [rows] during a step; negative for no adapter
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
 class Matrix:
     """The weights of a matmul, [outputs, inputs] before `Kernels.pack` laid them out.
 
@@ -28,6 +43,7 @@ class Matrix:
     outputs: int = field(metadata={"static": True})
     inputs: int = field(metadata={"static": True})  # Padded to whole quantization groups.
     experts: int = field(default=0, metadata={"static": True})  # Zero for a plain matrix.
+    lora: Lora | None = None  # `linear` adds it to the product.
 
 
 Packed = tuple[NDArray[Any], NDArray[Any] | None, NDArray[Any] | None]  # As in `Matrix`.

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits
+from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits, LoraLimits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.kernels.reference_blocking import (
@@ -21,7 +21,7 @@ from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.runtime import batch, page_table, programs
 from slipstream_engine.sampling.sizes import TILE_ROWS
 from slipstream_engine.sizes import format_bytes, round_up
-from slipstream_engine.weights import sharding
+from slipstream_engine.weights import adapters, sharding
 from slipstream_engine.weights.model import Model, device_bytes
 
 # The share of free memory to plan with. The rest is for fragmentation and, off a TPU, for code.
@@ -53,6 +53,7 @@ def plan_memory(
     bare = MemoryPlan(
         limits=limits,
         weight_bytes=device_bytes(model.weight_types()),
+        adapter_bytes=device_bytes(adapters.slot_types(model, limits.lora)),
         cache_bytes=0,
         counts_bytes=device_bytes(programs.counts_type(model, limits)),
         scratch_bytes=_scratch_bytes(model, limits),
@@ -152,6 +153,9 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefau
         speculation=speculation.speculation_of(model, options),
         # A draft model reads a sequence from its start, and into pages of the same ids.
         windows=None if asked and asked.draft_model else window_groups(model.config, context),
+        lora=LoraLimits(slots=options.max_loras, rank=options.max_lora_rank)
+        if options.enable_lora
+        else None,
         state_count=0 if model.config.delta_net else None,
     )
 

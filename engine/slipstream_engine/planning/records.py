@@ -30,11 +30,13 @@ class MemoryPlan:
     output_bytes: int  # For the inputs and results of the two steps that are in flight.
     notice: str | None  # Why the context is shorter than the model's, if it is.
     draft_bytes: int = 0  # All that a draft model adds, with its own cache of as many pages.
+    adapter_bytes: int = 0  # The slots of LoRA adapters.
 
     @property
     def total_bytes(self) -> int:
         working = self.scratch_bytes + self.code_bytes + self.output_bytes + self.draft_bytes
-        return self.weight_bytes + self.cache_bytes + self.counts_bytes + working
+        held = self.weight_bytes + self.adapter_bytes + self.cache_bytes + self.counts_bytes
+        return held + working
 
 
 @dataclass(frozen=True, kw_only=True)

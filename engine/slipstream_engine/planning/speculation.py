@@ -71,6 +71,7 @@ def draft_limits(draft: Model, limits: Limits) -> Limits:
         vocab_size=draft.config.vocab_size,
         long_rope_above=draft.config.long_rope_above,
         speculation=None,
+        lora=None,
     )
 
 

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from slipstream_engine.contract import (
     MAX_LOGIT_BIASES,
+    NO_ADAPTER,
     History,
     Limits,
     Masks,
@@ -66,6 +67,7 @@ class ForwardInputs(NamedTuple):
     states: jax.Array | None  # [spans, 2]
     row_tokens: jax.Array  # [max rows] which tokens' hidden states to keep
     is_long: jax.Array | None  # [tokens] whether each token takes LongRoPE's long factors
+    adapter_slots: jax.Array | None  # [tokens]
 
 
 class SampleInputs(NamedTuple):
@@ -90,6 +92,8 @@ def forward_shapes(limits: Limits, tokens: int) -> Shapes:
         shapes["states"] = (spans, 2)
     if limits.long_rope_above:
         shapes["is_long"] = (tokens,)
+    if limits.lora:
+        shapes["adapter_slots"] = (tokens,)
     return shapes
 
 
@@ -116,6 +120,10 @@ def pack_forward(
     fields["row_tokens"][: len(plan.rows)] = [row.token_index for row in plan.rows]
     if plan.long_slots:
         fields["is_long"][:total] = np.repeat(np.isin(slots, plan.long_slots), lengths)
+    if limits.lora:
+        fields["adapter_slots"][:] = NO_ADAPTER
+        if plan.adapter_slots:
+            fields["adapter_slots"][:total] = np.repeat(plan.adapter_slots, lengths)
     if limits.windows:
         window_tables.pack(fields, plan.spans, lengths, limits)
     if limits.state_count is not None:
@@ -137,6 +145,7 @@ def unpack_forward(
         states=fields.get("states"),
         row_tokens=fields["row_tokens"],
         is_long=fields["is_long"] != 0 if limits.long_rope_above else None,
+        adapter_slots=fields.get("adapter_slots"),
     )
 
 

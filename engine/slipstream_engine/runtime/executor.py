@@ -10,6 +10,7 @@ from jax.stages import Compiled
 from numpy.typing import NDArray
 
 from slipstream_engine.contract import (
+    AdapterLoad,
     EngineInfo,
     History,
     Limits,
@@ -27,10 +28,11 @@ from slipstream_engine.models.parameters import Weights
 from slipstream_engine.platform import compile_cache, host
 from slipstream_engine.platform.progress import enter_stage, note_progress
 from slipstream_engine.runtime import batch, programs
+from slipstream_engine.runtime.adapter_slots import AdapterSlots
 from slipstream_engine.runtime.programs import WITH_PROCESSORS, Program, ProgramFilter
 from slipstream_engine.runtime.static_spans import static_span
 from slipstream_engine.sampling.records import Sampled
-from slipstream_engine.weights.model import ArrayType, Model, device_bytes
+from slipstream_engine.weights.model import Model, device_bytes, zeros_of
 
 
 class JaxExecutor:
@@ -52,14 +54,15 @@ class JaxExecutor:
         with compile_cache.compile_lock(repr((model.config, limits, self.info))):
             self.programs = programs.compile_programs(model, limits, wanted)
             self._cache = programs.new_cache(model, limits)
-        self._last_tokens = _zeros(programs.last_tokens_type(model, limits))
+        self._last_tokens = zeros_of(programs.last_tokens_type(model, limits))
         # These empty inputs stay on the device, so a step that does not need them transfers
         # nothing.
-        self._empty_table = _zeros(programs.whole_table_type(model, limits))
+        self._empty_table = zeros_of(programs.whole_table_type(model, limits))
         sizes = [size for kind, size in wanted if kind == WITH_PROCESSORS]
-        self._counts: Any = _zeros(programs.counts_type(model, limits)) if sizes else None
-        self._no_biases = {size: _zeros(programs.biases_type(model, size)) for size in sizes}
-        self._none_banned = {size: _zeros(programs.banned_type(model, size)) for size in sizes}
+        self._counts: Any = zeros_of(programs.counts_type(model, limits)) if sizes else None
+        self._no_biases = {size: zeros_of(programs.biases_type(model, size)) for size in sizes}
+        self._none_banned = {size: zeros_of(programs.banned_type(model, size)) for size in sizes}
+        self._adapters = AdapterSlots(model, limits, self.programs)
         self._hidden: Any = None  # [max rows, width], from the last forward
         self.draft: JaxExecutor | None = None  # Start-up sets it, if there is a draft model.
 
@@ -67,6 +70,8 @@ class JaxExecutor:
         if plan.draft:
             assert self.draft
             return self.draft.execute(plan._replace(draft=False))
+        for load in plan.adapter_loads:
+            self._adapters.load(load)
         if plan.spans:
             self._forward(plan, sum(len(span.tokens) for span in plan.spans))
         if not (plan.sample and plan.rows):
@@ -94,6 +99,8 @@ class JaxExecutor:
                 self._sample(plain, None, size).result()
             elif kind == WITH_PROCESSORS:  # The row's history also runs `recount`.
                 self._sample(processed, {0: b"\xff"}, size).result()
+            elif kind == "load_adapter":
+                self._adapters.load(AdapterLoad(0, size, {}))
             note_progress()
         if self._model.platform == "cpu":
             return
@@ -115,6 +122,7 @@ class JaxExecutor:
             self._last_tokens,
             packed,
             self._empty_table if whole_table is None else whole_table,
+            *self._adapters.layers,
         )
         for pair in plan.page_copies:
             copy = self.programs[Program("copy")]
@@ -185,14 +193,6 @@ class _StepInFlight:
                 top = zip(top_tokens[wanted].tolist(), top_logprobs[wanted].tolist(), strict=True)
                 logprobs[index] = Logprobs(float(chosen[index]), tuple(top))
         return StepResult(tokens, logprobs)
-
-
-def _zeros(array: ArrayType) -> jax.Array:
-    shard = array.sharding.shard_shape(array.shape)
-    zeros: jax.Array = jax.make_array_from_callback(
-        array.shape, array.sharding, lambda _: np.zeros(shard, array.dtype)
-    )
-    return zeros
 
 
 def _describe(model: Model, limits: Limits, dummy: bool) -> EngineInfo:

@@ -2,7 +2,8 @@
 
 `sample_with_processors` replaces `sample` when a row has a logit bias, a penalty or a token mask.
 `recount` sets a slot's token counts for penalties. `copy` copies a page, so that each of a
-request's `n` choices can extend the prompt's last page.
+request's `n` choices can extend the prompt's last page. `load_adapter` writes one layer of a LoRA
+adapter into its slot.
 
 Only the buckets' sizes are shapes. Context lengths and request options are data. The programs are
 lowered from types alone, and compiled ahead of time, so a step cannot cause a compile.
@@ -38,7 +39,7 @@ from slipstream_engine.runtime import batch, buckets, page_table
 from slipstream_engine.sampling import processors, sampler
 from slipstream_engine.sampling.records import Sampled
 from slipstream_engine.sampling.row_loop import row_by_row
-from slipstream_engine.weights import sharding
+from slipstream_engine.weights import adapters, sharding
 from slipstream_engine.weights.model import ArrayType, Model
 
 _REPLICATED, _SHARDED = PartitionSpec(), PartitionSpec(AXIS)
@@ -60,8 +61,8 @@ WITH_PROCESSORS: Final = "steer"
 
 
 class Program(NamedTuple):
-    kind: Literal["forward", "sample", "steer", "recount", "copy"]
-    size: int = 1  # The bucket: tokens or rows.
+    kind: Literal["forward", "sample", "steer", "recount", "copy", "load_adapter"]
+    size: int = 1  # The bucket: tokens or rows. For `load_adapter`, the first layer that it suits.
 
 
 # Chooses among the start-up programs. A measurement that knows its step sizes compiles fewer.
@@ -84,7 +85,14 @@ def start_up_programs(model: Model, limits: Limits) -> list[Program]:
         *(Program(WITH_PROCESSORS, size) for size in processed),
         Program("recount"),
         Program("copy"),
+        *dict.fromkeys(adapter_programs(model, limits)),
     ]
+
+
+def adapter_programs(model: Model, limits: Limits) -> list[Program]:
+    """By layer. Layers whose matrices have the same shapes share one."""
+    types = adapters.slot_types(model, limits.lora)
+    return [Program("load_adapter", types.index(layer)) for layer in types]
 
 
 def smallest_and_largest(every: Iterable[Program]) -> list[Program]:
@@ -100,6 +108,7 @@ def lower_program(model: Model, limits: Limits, program: Program) -> Lowered:
         "forward": lower_forward,
         "sample": lower_sample,
         WITH_PROCESSORS: lower_sample_with_processors,
+        "load_adapter": lower_load_adapter,
     }
     return by_kind[program.kind](model, limits, program.size)
 
@@ -209,8 +218,11 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
         last_tokens: jax.Array,
         packed: jax.Array,
         whole_table: jax.Array,
+        *adapter_slots: adapters.LayerSlots,
     ) -> tuple[jax.Array, Cache]:
         inputs = batch.unpack_forward(packed, whole_table, limits, tokens)
+        if inputs.adapter_slots is not None:
+            weights = adapters.with_adapters(weights, adapter_slots, inputs.adapter_slots)
         ids = jnp.where(inputs.tokens == LAST_SAMPLED, last_tokens[inputs.slots], inputs.tokens)
         step = decoder.Step(ids, inputs.spans, inputs.states, inputs.is_long)
         places = cache_layout(model.config, limits.windows).places
@@ -226,6 +238,7 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
         last_tokens_type(model, limits),
         _packed_type(model, batch.forward_shapes(limits, tokens)),
         whole_table_type(model, limits),
+        *adapters.slot_types(model, limits.lora),
     )
     return lower(model, forward, arguments, (_REPLICATED, _SHARDED), donate=(1,))
 
@@ -348,6 +361,22 @@ def lower_copy(model: Model, limits: Limits) -> Lowered:
 
     arguments = (model.cache_types(limits), model.replicated((2,), np.int32))
     return lower(model, copy, arguments, _SHARDED, donate=(0,))
+
+
+def one_adapter_types(model: Model, limits: Limits) -> tuple[adapters.LayerSlots, ...]:
+    return adapters.slot_types(model, limits.lora and dataclasses.replace(limits.lora, slots=1))
+
+
+def lower_load_adapter(model: Model, limits: Limits, layer: int) -> Lowered:
+    def load_adapter(slots: adapters.LayerSlots, slot: jax.Array, new: adapters.LayerSlots) -> Any:
+        return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, slot, 0), slots, new)
+
+    arguments = (
+        adapters.slot_types(model, limits.lora)[layer],
+        model.replicated((), np.int32),
+        one_adapter_types(model, limits)[layer],
+    )
+    return lower(model, load_adapter, arguments, _SHARDED, donate=(0,))
 
 
 def lower_logits(model: Model, limits: Limits) -> Lowered:

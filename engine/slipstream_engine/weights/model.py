@@ -143,6 +143,14 @@ def abstract_model(
     return make_model(config, AbstractMesh((shards,), (AXIS,)), platform, options)
 
 
+def zeros_of(array: ArrayType) -> jax.Array:
+    shard = array.sharding.shard_shape(array.shape)
+    zeros: jax.Array = jax.make_array_from_callback(
+        array.shape, array.sharding, lambda _: np.zeros(shard, array.dtype)
+    )
+    return zeros
+
+
 def device_bytes(types: Any) -> int:
     """The bytes that a tree of array types takes on one device."""
     return sum(

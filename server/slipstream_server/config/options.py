@@ -84,6 +84,8 @@ class ServiceOptions:
     """Whether requests take their defaults from generation_config.json."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache of prompts' common prefixes."""
+    max_cpu_loras: Annotated[int, Flag(min=1)] | None = None
+    """Adapters in each replica's host memory. By default, four times --max-loras."""
     start_timeout: Annotated[float, Flag(min=1)] = 900
     """Seconds without progress before a start counts as hung. Opening the chips gets a third."""
     step_timeout: Annotated[float, Flag(min=1)] = 300

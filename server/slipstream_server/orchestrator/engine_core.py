@@ -9,14 +9,17 @@ A draft must follow the latest token, so a turn that drafts waits for its own st
 import msgspec
 
 from slipstream_engine.contract import Executor, PendingStep, StepPlan
+from slipstream_server.orchestrator.lora_manager import Fetch, LoraManager
 from slipstream_server.orchestrator.masks import MaskMaker
-from slipstream_server.orchestrator.messages import Stats, Update
+from slipstream_server.orchestrator.messages import Request, Stats, Update
 from slipstream_server.orchestrator.scheduler import Scheduler
 from slipstream_server.orchestrator.speculation.speculator import Speculator
 
 
 class EngineCore:
-    def __init__(self, executor: Executor, *, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, executor: Executor, *, prefix_caching: bool = True, fetch_adapter: Fetch | None = None
+    ) -> None:
         self.scheduler = Scheduler(executor.limits, prefix_caching=prefix_caching)
         self.masks = MaskMaker(executor.limits.vocab_size)
         self._executor = executor
@@ -24,19 +27,50 @@ class EngineCore:
         self._speculator = None
         if executor.limits.speculation:
             self._speculator = Speculator(executor, self.scheduler, self.masks)
+        self.lora = None
+        if executor.limits.lora and fetch_adapter:
+            self.lora = LoraManager(executor.limits.lora, self.scheduler, fetch_adapter)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a turn would do nothing, until a request arrives or an adapter has been read."""
+        return self.scheduler.is_idle and not (self.lora and self.lora.has_work)
 
     def stats(self) -> Stats:
         stats = self.scheduler.stats()
+        if self.lora:
+            stats.waiting += self.lora.waiting
         if self._speculator:
             return msgspec.structs.replace(stats, speculation=self._speculator.stats)
         return stats
 
+    def add(self, request: Request, now: float = 0) -> None:
+        if request.adapter:
+            assert self.lora
+            self.lora.add(request, now)
+        else:
+            self.scheduler.add(request, now)
+
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)
+        if self.lora:
+            self.lora.release(request_id)
         self.masks.matchers.pop(request_id, None)
 
     def turn(self, now: float = 0) -> list[Update]:
         """Submits the next step if there is one, and returns the updates of the step before."""
+        if not self.lora:
+            return self._step(now)
+        loads, failed = self.lora.advance()
+        if loads:
+            self._executor.execute(StepPlan((), (), sample=False, adapter_loads=tuple(loads)))
+        updates = self._step(now) + failed
+        for update in updates:
+            if update.finish:
+                self.abort(update.request_id)
+        return updates
+
+    def _step(self, now: float) -> list[Update]:
         if not (self._speculator and self._speculator.wants_to_draft()):
             return self._submit(self.scheduler.plan(now))
         if self._in_flight:
@@ -50,7 +84,7 @@ class EngineCore:
     def _submit(self, plan: StepPlan | None) -> list[Update]:
         if plan is None:
             return self.commit()
-        updates = []
+        updates, plan = [], self.lora.with_slots(plan) if self.lora else plan
         if constrained := self.scheduler.constrained_rows():
             # The host makes the masks while the device runs the forward pass.
             self._executor.execute(plan._replace(sample=False))

@@ -16,13 +16,16 @@ from slipstream_engine.contract import Executor
 from slipstream_engine.errors import first_line
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import Overloaded
+from slipstream_server.orchestrator.adapter_store import AdapterStore, ReadAdapter
 from slipstream_server.orchestrator.engine_core import EngineCore
 from slipstream_server.orchestrator.grammar_store import GrammarStore
 from slipstream_server.orchestrator.masks import GrammarCompiler
-from slipstream_server.orchestrator.messages import Request, Stats, Update, Vocabulary
+from slipstream_server.orchestrator.messages import AdapterStats, Request, Stats, Update, Vocabulary
 from slipstream_server.orchestrator.speculation.speculator import has_idle_draft_model
 
 log = logging.getLogger(__name__)
+
+_HOST_ADAPTERS_A_SLOT = 4
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,28 @@ class _Abort:
     request_id: int
 
 
+class _Wake:
+    """The adapters in host memory have changed."""
+
+
 class Orchestrator:
     """The thread in `run` owns the engine core. The other methods are for any other thread."""
 
-    def __init__(self, executor: Executor, options: ServerOptions) -> None:
+    def __init__(
+        self, executor: Executor, options: ServerOptions, read_adapter: ReadAdapter | None = None
+    ) -> None:
         self.turn_began: float | None = None  # It is None while there is no work.
-        self._core = EngineCore(executor, prefix_caching=options.enable_prefix_caching)
+        self.adapters = None
+        if (lora := executor.limits.lora) and read_adapter:
+            capacity = options.max_cpu_loras or _HOST_ADAPTERS_A_SLOT * lora.slots
+            self.adapters = AdapterStore(read_adapter, capacity, lambda: self._inbox.put(_Wake()))
+        self._core = EngineCore(
+            executor,
+            prefix_caching=options.enable_prefix_caching,
+            fetch_adapter=self.adapters.fetch if self.adapters else None,
+        )
         self._capacity = executor.limits.max_sequences + options.max_queued_requests
-        self._inbox: queue.SimpleQueue[_Arrival | _Abort | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Arrival | _Abort | _Wake | None] = queue.SimpleQueue()
         # These are counted apart from the scheduler, so a refusal need not wait for a step to end.
         self._unfinished: set[int] = set()
         self._lock = threading.Lock()
@@ -87,15 +104,23 @@ class Orchestrator:
         self._inbox.put(None)
         self.grammars.close()
 
+    def adapter_stats(self) -> AdapterStats:
+        """Only for the thread in `run`, as from its `send`."""
+        if not (self._core.lora and self.adapters):
+            return AdapterStats()
+        return self._core.lora.stats()._replace(on_host=tuple(sorted(self.adapters.digests())))
+
     def run(self, send: Callable[[list[Update], Stats], None]) -> None:
         """Serves until `stop`. An executor's error ends it, since the cache is then lost."""
-        while self._read_inbox(wait=self._core.scheduler.is_idle):
+        while self._read_inbox(wait=self._core.is_idle):
             self.turn_began = time.monotonic()
             updates, self._failed = self._core.turn(self.turn_began) + self._failed, []
             self._finish([update for update in updates if update.finish])
             send(updates, self._core.stats())
             self.turn_began = None
         self._core.commit()  # A process that exits under a running step may crash.
+        if self.adapters:
+            self.adapters.close()
 
     def _accept(self, requests: list[Request], always: bool) -> None:
         grammar = self.grammars.acquire(requests, always=always) if requests[0].grammar else None
@@ -124,7 +149,7 @@ class Orchestrator:
             while (message := self._inbox.get(block=wait)) is not None:
                 if isinstance(message, _Abort):
                     self._core.abort(message.request_id)
-                else:
+                elif isinstance(message, _Arrival):
                     self._add(message)
                 wait = False
             return False
@@ -141,4 +166,4 @@ class Orchestrator:
                     self._failed.append(failed)
                     continue
                 self._core.masks.matchers[request.id] = compiled.result().deep_copy()
-            self._core.scheduler.add(request, arrival.at)
+            self._core.add(request, arrival.at)

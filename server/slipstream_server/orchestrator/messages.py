@@ -7,7 +7,7 @@ import msgspec
 
 from slipstream_engine.contract import Logprobs, Sampling
 
-# "error" means that the model's logits were not finite, or that the grammar failed.
+# "error" means that the model's logits were not finite, or that the grammar or the adapter failed.
 Finish = Literal["stop", "length", "error"]
 
 
@@ -17,6 +17,14 @@ class GrammarCost(NamedTuple):
     seconds: float = 0
     size: int = 0  # In bytes.
     copy_size: int = 0  # What each completion adds to that.
+
+
+class Adapter(NamedTuple):
+    """All that a replica needs to find a LoRA adapter, so that it keeps no list of them."""
+
+    name: str
+    location: str  # A folder, on disk or in a bucket.
+    digest: str  # Of its files' content. Slots and prefixes go by this, and never by the name.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,6 +42,7 @@ class Request:
     grammar_cost: GrammarCost = GrammarCost()  # noqa: RUF009  (A tuple.)
     cache_salt: str = ""  # Only requests with the same one share pages.
     prediction: tuple[int, ...] = ()  # What the client expects the answer to be, as a draft.
+    adapter: Adapter | None = None
 
 
 class Vocabulary(NamedTuple):
@@ -73,6 +82,7 @@ class Update(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     # The tokens of the request's prediction that the step verified.
     accepted_prediction: int = 0
     rejected_prediction: int = 0
+    adapter_error: str | None = None
 
 
 def share_prompt_logprobs(updates: list[Update]) -> list[Update]:
@@ -95,6 +105,15 @@ class DraftStats(NamedTuple):
     def with_draft(self, tokens: int, accepted: int) -> "DraftStats":
         counts = (count + (at < accepted) for at, count in enumerate(self.accepted_by_position))
         return DraftStats(self.drafts + 1, self.draft_tokens + tokens, tuple(counts))
+
+
+class AdapterStats(NamedTuple):
+    """Each is a sorted tuple."""
+
+    on_device: tuple[str, ...] = ()  # Digests,
+    on_host: tuple[str, ...] = ()  # as are these.
+    running: tuple[str, ...] = ()  # The names of those whose requests the scheduler has,
+    waiting: tuple[str, ...] = ()  # and of those whose requests wait for a slot.
 
 
 class Stats(msgspec.Struct, array_like=True):

@@ -14,9 +14,11 @@ from slipstream_server.orchestrator.messages import Request
 def root_key(request: Request, *, is_long: bool) -> bytes:
     """The key before the first page. It covers all else that decides whether pages may be shared.
 
-    LongRoPE's two sets of factors make different keys and values of the same tokens.
+    LongRoPE's two sets of factors make different keys and values of the same tokens, and so does
+    each adapter.
     """
-    scope = bytes([is_long]) + request.cache_salt.encode()
+    adapter = request.adapter.digest if request.adapter else ""
+    scope = f"{is_long:d}{adapter}:".encode() + request.cache_salt.encode()
     # The personalization keeps a chosen salt from giving a root that equals some page's key.
     return hashlib.blake2b(scope, digest_size=32, person=b"root").digest()
 

@@ -11,7 +11,7 @@ the threshold gives up its pages, as if preempted, and is computed again with th
 
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -58,6 +58,9 @@ class Scheduler:
     def batch_size(self) -> int:
         """The sequences that run, or will once their prompts are computed."""
         return min(len(self._running) + len(self._waiting), self._limits.max_sequences)
+
+    def running(self) -> Iterable[Sequence]:
+        return self._running.values()
 
     def decoding(self) -> list[Sequence]:
         return [sequence for sequence in self._running.values() if sequence.is_decoding()]

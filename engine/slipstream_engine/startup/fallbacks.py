@@ -78,7 +78,7 @@ def _with_xla(setup: Setup, error: ProgramError) -> Setup:
     model = dataclasses.replace(model, kernels=select_kernels("tpu", model.dtype, options))
     changed = dataclasses.replace(setup, model=model, options=options)
     changed = _replanned(changed, error, setup.plan.cache_bytes if setup.shrinks else None)
-    warning = f"Serving with XLA's attention, which is slower, since {error}."
+    warning = f"Serving with XLA's kernels, which are slower, since {error}."
     return _with_warning(setup, changed, "kernels", warning)
 
 

@@ -54,6 +54,6 @@ def with_experts(
 def text_config(content: Json) -> Json:
     """The text model of a release that also sees images."""
     text = msgspec.convert(content.get("text_config", {}), Json)
-    # Each of the two configs has this key, and transformers ties the head if either asks for it.
-    tied = {"tie_word_embeddings": True} if content.get("tie_word_embeddings") else {}
+    # Both configs may have this key, and transformers goes by the outer one.
+    tied = {key: content[key] for key in ("tie_word_embeddings",) if key in content}
     return content | text | tied | {"model_type": f"{content['model_type']}_text"}

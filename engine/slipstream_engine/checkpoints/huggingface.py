@@ -30,6 +30,7 @@ from slipstream_engine.checkpoints.tensors import (
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.models.config import (
     EXPERT_ROLES,
+    OUTSIDE_LAYERS,
     Attention,
     ModelConfig,
     is_per_expert,
@@ -43,8 +44,8 @@ log = logging.getLogger(__name__)
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_DTYPES |= {"I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn"}
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+DTYPES |= {"I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn"}
 # Where a release keeps its text model beside its vision tower, in old and new spellings.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 _NOT_TEXT = {
@@ -71,14 +72,10 @@ def read_huggingface(
     storage: Storage | None = None,
 ) -> Iterator[NamedArray]:
     stored = checksums.wrap(_stored_arrays(folder)) if checksums else _stored_arrays(folder)
-    for what, parts in _NOT_TEXT.items():
-        prefixes = tuple(f"{root}{part}." for root in ("", "model.") for part in parts)
-        stored = without(stored, prefixes, what)
     # Older versions of transformers saved RoPE's frequencies, which the config gives.
-    stored = [
-        x._replace(name=_text_name(x.name)) for x in stored if not x.name.endswith("inv_freq")
-    ]
-    stored = without(stored, _unused_keys(config), "layers that share another's keys and values")
+    stored = [x._replace(name=text_name(x.name)) for x in stored if not x.name.endswith("inv_freq")]
+    for what, prefixes in unused_prefixes(config).items():
+        stored = without(stored, prefixes, what)
     present = {array.name for array in stored}
     names = dict(config.tensor_names)
     if config.tied_head and not {names["embedding"], names["head"]} <= present:
@@ -101,14 +98,35 @@ def read_huggingface(
     return without_tied_head(config, str(folder), tensors) if "head" in names else tensors
 
 
-def _unused_keys(config: ModelConfig) -> tuple[str, ...]:
-    """Gemma 4's releases hold these for every layer."""
-    return tuple(
+def layer_matrices(config: ModelConfig) -> dict[str, Expected]:
+    """The layers' matrices other than the experts', by module, under each of their spellings.
+
+    Their `unpack` only moves rows, so it also takes an array with another number of columns.
+    """
+    found = {}
+    for spelling in config.experts.spellings if config.experts else ({},):
+        names = {**config.tensor_names, **spelling}
+        names = {x: names[x] for x in names if not (x in OUTSIDE_LAYERS or is_per_expert(x))}
+        for name, each in _held(config, names).items():
+            if len((use := _use(config, list(each[None]))).shape) == 2:
+                found[name.removesuffix(".weight")] = use
+    return found
+
+
+def unused_prefixes(config: ModelConfig) -> dict[str, tuple[str, ...]]:
+    """The starts of the names that play no part in generating text, by what they belong to."""
+    prefixes = {
+        what: tuple(f"{root}{part}." for root in ("", "model.") for part in parts)
+        for what, parts in _NOT_TEXT.items()
+    }
+    # Gemma 4's releases hold these for every layer.
+    prefixes["layers that share another's keys and values"] = tuple(
         config.tensor_names[role].format(layer=layer).removesuffix("weight")
         for layer, attention in enumerate(config.attention)
         if isinstance(attention, Attention) and attention.kv_source is not None
         for role in ("key", "value", "key_norm")
     )
+    return prefixes
 
 
 def _expert_names(config: ModelConfig, present: Collection[str]) -> dict[str, str]:
@@ -184,7 +202,8 @@ def _paired(attention: Attention, matrix: NDArray[Any]) -> NDArray[Any]:
     return matrix[np.arange(len(matrix)).reshape(-1, 2 * half)[:, order].ravel()]
 
 
-def _text_name(name: str) -> str:
+def text_name(name: str) -> str:
+    """A name as it would be without a vision wrapper around the text model."""
     for prefix, replacement in _TEXT_PREFIXES.items():
         if name.startswith(prefix):
             return replacement + name.removeprefix(prefix)
@@ -237,7 +256,7 @@ def _stored_arrays(folder: Path) -> list[StoredArray]:
         for name in file.offset_keys():
             if file_of.get(name, path.name) == path.name:
                 header = file.get_slice(name)
-                dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
+                dtype = DTYPES.get(header.get_dtype(), header.get_dtype())
                 read = functools.partial(_read, file, path, name, starts)
                 stored.append(StoredArray(name, str(path), tuple(header.get_shape()), dtype, read))
     return stored

@@ -39,6 +39,17 @@ class Store:
             found = self._result(self._files.read(name))
         return found.value if found.state == "value" else None
 
+    def read_part(self, name: str, start: int, stop: int) -> bytes | None:
+        """Gives None if the file is missing or ends before `stop`."""
+        with self._errors("read", name):
+            try:
+                found = self._result(self._files.read(name, byte_range=slice(start, stop)))
+            except ValueError as error:
+                if not str(error).startswith("OUT_OF_RANGE"):
+                    raise
+                return None
+        return found.value if found.state == "value" else None
+
     def write(self, name: str, content: bytes) -> None:
         with self._errors("write", name):
             self._result(self._files.write(name, content))

@@ -106,10 +106,10 @@ def read_tensors(
             )
     present = {array.name for array in stored}
     if missing := [name for name in uses if name not in present]:
-        raise SetupError(f"the weights in {where} have no tensor {_first_of(missing)}")
+        raise SetupError(f"the weights in {where} have no tensor {first_of(missing)}")
     if extra := [array for array in stored if array.name not in uses]:
         raise SetupError(
-            f"{extra[0].file} holds {_first_of([array.name for array in extra])}, "
+            f"{extra[0].file} holds {first_of([array.name for array in extra])}, "
             "for which the config has no place"
         )
     in_order = sorted(stored, key=lambda array: array.name not in first)
@@ -155,5 +155,5 @@ def without_tied_head(
             yield name, array
 
 
-def _first_of(names: Sequence[str]) -> str:
+def first_of(names: Sequence[str]) -> str:
     return names[0] + (f" (and {len(names) - 1} more)" if names[1:] else "")

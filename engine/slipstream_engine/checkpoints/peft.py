@@ -1,0 +1,194 @@
+"""Reads a LoRA adapter as PEFT saves it, after checking it against the base model."""
+
+import contextlib
+import hashlib
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slipstream_engine.checkpoints import huggingface
+from slipstream_engine.checkpoints.locate import Checkpoint
+from slipstream_engine.checkpoints.peft_config import MERGE, LoraConfig, parse_config
+from slipstream_engine.checkpoints.peft_files import AdapterFolder, Entry, locate, parse_header
+from slipstream_engine.checkpoints.tensors import FLOATS, Expected
+from slipstream_engine.contract import AdapterLayer, LoraMatrix
+from slipstream_engine.errors import SetupError
+from slipstream_engine.models.config import ModelConfig, layer_of, role_of
+
+log = logging.getLogger(__name__)
+
+_FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+_LAYER = re.compile(r"layers\.(\d+)\.")
+_LARGEST = float.fromhex("0x1.fep127")  # In bfloat16.
+_CHANGED = "its files have changed since it was loaded; put them back, or load it again"
+
+
+class AdapterFiles(NamedTuple):
+    location: str  # An absolute folder, or a gs:// URL.
+    digest: str
+    rank: int  # The highest of its modules'.
+    size: int  # The bytes of its factors, as they are stored.
+
+
+class _Module(NamedTuple):
+    name: str
+    matrix: Expected
+    scale: float
+    a: Entry  # [rank, inputs]
+    b: Entry  # [outputs, rank]
+
+
+def find_adapter(source: str, base: Checkpoint, max_rank: int) -> AdapterFiles:
+    """Fetches an adapter from a folder, the hub or a bucket, and checks all of it."""
+    config = base.model_config()
+    with _named(source):
+        folder = AdapterFolder(location := locate(source))
+        settings, header = parse_config(folder.config), folder.header()
+        entries, skipped = _for_text(parse_header(header), config)
+        modules = _modules(entries, settings, config)
+        if (rank := max(module.a.shape[0] for module in modules)) > max_rank:
+            raise SetupError(
+                f"its rank is {rank}, and --max-lora-rank is {max_rank}; "
+                f"start the server with --max-lora-rank {rank}"
+            )
+        tensors = folder.tensors(header, entries.values())
+        for module in modules:
+            _factors(module, tensors)
+    for what, count in skipped.items():
+        log.warning("Leaving out the %d tensors that adapter %s has for %s", count, source, what)
+    digest = _digest(folder.config, header) + _digest(*tensors.values())
+    return AdapterFiles(location, digest, rank, sum(map(len, tensors.values())))
+
+
+def read_adapter(
+    location: str, digest: str, config: ModelConfig, dtype: str
+) -> tuple[AdapterLayer, ...]:
+    """The matrices of each layer, from the very bytes that `find_adapter` checked."""
+    with _named(location):
+        folder = AdapterFolder(location)
+        header = folder.header()
+        # The header has a digest of its own, so that a changed one cannot ask for a huge read.
+        if not digest.startswith(start := _digest(folder.config, header)):
+            raise SetupError(_CHANGED)
+        entries, _ = _for_text(parse_header(header), config)
+        tensors = folder.tensors(header, entries.values())
+        if start + _digest(*tensors.values()) != digest:
+            raise SetupError(_CHANGED)
+        layers: tuple[dict[str, LoraMatrix], ...] = tuple({} for _ in range(config.layers))
+        for module in _modules(entries, parse_config(folder.config), config):
+            a, b = _factors(module, tensors)
+            shared = a.astype(dtype).tobytes()
+            for name, own in module.matrix.unpack(b.astype(dtype)):
+                layers[layer_of(name)][role_of(name)] = LoraMatrix(len(a), shared, own.T.tobytes())
+    return layers
+
+
+@contextlib.contextmanager
+def _named(source: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"cannot use the adapter {source}: {error}") from error
+
+
+def _digest(*parts: bytes | memoryview) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(len(part).to_bytes(8, "little"))
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _for_text(
+    entries: Mapping[str, Entry], config: ModelConfig
+) -> tuple[dict[str, Entry], dict[str, int]]:
+    """The tensors that bear on text, and how many others there are for each part of the model."""
+    unused = huggingface.unused_prefixes(config)
+    kept: dict[str, Entry] = {}
+    skipped: dict[str, int] = {}
+    for name, entry in entries.items():
+        plain = huggingface.text_name(name.removeprefix("base_model.model."))
+        if what := next((x for x in unused if plain.startswith(unused[x])), None):
+            skipped[what] = skipped.get(what, 0) + 1
+        else:
+            kept[name] = entry
+    return kept, skipped
+
+
+def _modules(
+    entries: Mapping[str, Entry], settings: LoraConfig, config: ModelConfig
+) -> list[_Module]:
+    """Pairs the factors, and checks their names and shapes."""
+    matrices = huggingface.layer_matrices(config)
+    pairs: dict[str, dict[str, Entry]] = {}
+    for name, entry in entries.items():
+        found = _FACTOR.fullmatch(name.removeprefix("base_model.model."))
+        if not found or huggingface.text_name(found[1]) not in matrices:
+            raise SetupError(_why_no_place(name[:200], settings))
+        pairs.setdefault(found[1], {})[found[2]] = entry
+    if not pairs:
+        raise SetupError("it has no factors for the text model")
+    modules = []
+    for name, (rank, scale) in settings.ranks_and_scales(pairs).items():
+        matrix = matrices[huggingface.text_name(name)]
+        outputs, inputs = matrix.shape
+        for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+            _check_entry(f"{name}.lora_{factor}", pairs[name].get(factor), shape, settings)
+        modules.append(_Module(name, matrix, scale, pairs[name]["A"], pairs[name]["B"]))
+    return modules
+
+
+def _why_no_place(name: str, settings: LoraConfig) -> str:
+    if "embed_tokens" in name or "lm_head" in name:
+        return f"it holds {name}, and the embedding and lm_head cannot be adapted; {MERGE}"
+    if re.search(r"\.(experts|input_linear|output_linear)\.", name):
+        return f"it holds {name}, and a mixture's experts cannot be adapted; {MERGE}"
+    if not _FACTOR.fullmatch(name):
+        return f"it holds {name}, which is not a LoRA factor; {MERGE}"
+    return f"it holds {name}, and the model's layers have no such matrix{_other_base(settings)}"
+
+
+def _other_base(settings: LoraConfig) -> str:
+    named = settings.base_model_name_or_path
+    return "; it may be for another base model" + (f" (it names {named[:200]})" if named else "")
+
+
+def _check_entry(
+    name: str, entry: Entry | None, shape: tuple[int, int], settings: LoraConfig
+) -> None:
+    if entry is None:
+        raise SetupError(f"it lacks {name}")
+    if (dtype := huggingface.DTYPES.get(entry.dtype)) not in FLOATS:
+        raise SetupError(
+            f"{name} is stored as {entry.dtype[:20]}, and not as {' or '.join(FLOATS)}"
+        )
+    if entry.shape != shape:
+        raise SetupError(
+            f"{name} has shape {list(entry.shape[:4])}, but the model and the adapter's rank imply "
+            f"{list(shape)}{_other_base(settings)}"
+        )
+    start, stop = entry.data_offsets
+    if stop - start != math.prod(shape) * np.dtype(dtype).itemsize:
+        raise SetupError(
+            f"the header gives {name} {stop - start} bytes, which do not fit its shape"
+        )
+
+
+def _factors(
+    module: _Module, tensors: Mapping[Entry, memoryview]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A, [rank, inputs], and B with the scale in it, [outputs, rank], in float32."""
+    a, b = (
+        np.frombuffer(tensors[x], huggingface.DTYPES[x.dtype]).reshape(x.shape).astype(np.float32)
+        for x in (module.a, module.b)
+    )
+    with np.errstate(all="ignore"):
+        b *= np.float32(module.scale)
+    if not (np.abs(a).max() <= _LARGEST and np.abs(b).max() <= _LARGEST):
+        raise SetupError(f"{module.name} holds NaN or infinity, or is scaled to it")
+    return a, b

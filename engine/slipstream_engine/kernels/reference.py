@@ -22,7 +22,7 @@ from slipstream_engine.kernels.interface import (
     biased,
     rms_norm,
 )
-from slipstream_engine.kernels.reference_lora import lora_term
+from slipstream_engine.kernels.reference_lora import add_lora
 from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.quantization import HADAMARD, INT4_GROUPS, ZERO_STEPS, Recipe, Tensor
 
@@ -86,10 +86,8 @@ class ReferenceKernels:
         if missing := matrix.inputs - x.shape[1]:
             x = jnp.pad(x, ((0, 0), (0, missing)))
         multiply = _MULTIPLIES.get(matrix.recipe, _multiply)
-        product = multiply(x, matrix)
-        if matrix.lora:
-            product += lora_term(x, matrix.lora)
-        out = biased(product.astype(jnp.float32 if float32 else self.dtype), bias)
+        product = multiply(x, matrix).astype(jnp.float32 if float32 else self.dtype)
+        out = biased(add_lora(product, x, matrix.lora) if matrix.lora else product, bias)
         if gate:
             out = _gated(out.astype(jnp.float32), gate).astype(out.dtype)
         return out if residual is None else residual + out

@@ -79,3 +79,9 @@ def delta_net_decodes(spans: int, state_elements: int) -> int:
     """Decodes per iteration. The last does all its work however few are left, so they are only as
     many as hide the loop's own cost."""
     return min(spans, max(1, _MAX_GATHERED_STATES // state_elements))
+
+
+def lora_tiling(rows: int, slots: int, rank: int) -> tuple[int, int]:
+    """The rows of a tile, and the slots of a block, in the loop that adds LoRA's term."""
+    # Up to about 256 rows, a v5e multiplies a matrix as fast as it reads it.
+    return min(rows, 256), min(slots, max(1, 128 // rank))

@@ -134,12 +134,15 @@ class CpuKernels:
         residual: jax.Array | None = None,
         float32: bool = False,
     ) -> jax.Array:
+        lora = matrix.lora
+        factors: tuple[Any, ...] = (lora.a, lora.b, lora.ranks, lora.row_slots) if lora else ()
         return self._multiply(
-            "linear",
+            "lora_linear" if lora else "linear",
             (len(x), matrix.outputs // (2 if gate else 1)),
             (x, matrix, norm, bias, gate, residual),
-            (live_rows,),
+            (live_rows, *factors),
             zero_padding=float32,  # These are logits, and the sampler reads every row of them.
+            **({"widths": np.array(lora.widths, np.int32)} if lora else {}),
         )
 
     def topk_softmax(
@@ -177,7 +180,7 @@ class CpuKernels:
         shape: tuple[int, ...],
         common: _CommonOperands,
         operands: tuple[jax.Array, ...],
-        **flags: bool,
+        **attributes: Any,
     ) -> jax.Array:
         x, matrix, norm, bias, gate, residual = common
         # A kernel always takes all its operands. Where it reads none, any array will do.
@@ -198,7 +201,7 @@ class CpuKernels:
             normed=norm is not None,
             rotated=matrix.recipe == "w8a8",
             biased=bias is not None,
-            **flags,
+            **attributes,
         )
 
     def attend(
@@ -273,6 +276,7 @@ def _register(variant: str) -> ctypes.CDLL:
         "delta_net",
         "grouped_linear",
         "linear",
+        "lora_linear",
         "topk_softmax",
     ):
         handler = jax.ffi.pycapsule(getattr(library, f"slipstream_{kernel}"))

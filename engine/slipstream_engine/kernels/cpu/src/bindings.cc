@@ -5,6 +5,9 @@
 
 #include <sys/mman.h>
 
+#include <numeric>
+#include <optional>
+
 #include "attention.h"
 #include "delta_net.h"
 #include "grouped_linear.h"
@@ -89,19 +92,47 @@ int64_t LiveRows(S32 live_rows, F32 x) {
   return std::clamp<int64_t>(*live_rows.typed_data(), 0, x.dimensions()[0]);
 }
 
+ffi::Error Multiply(Operands of, int64_t rows, bool zero_padding, const LoraArgs* lora) {
+  return of.Dispatch([&](auto dot, LinearArgs& args) {
+    args.rows = rows;
+    std::optional<LoraTerm> term;
+    if (lora) args.lora = &term.emplace(*lora, args);
+    Linear<decltype(dot)>(args).Run(Pool());
+    if (zero_padding) {
+      std::fill(args.out + rows * args.outputs, args.out + of.out->element_count(), 0.0f);
+    }
+  });
+}
+
 ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
                      F32 gain, F32 bias, S32 live_rows, ffi::RemainingArgs residual,
                      ffi::Result<F32> out, int32_t gate, float alpha, float limit, float epsilon,
                      bool normed, bool rotated, bool biased, bool zero_padding) {
   Operands of{x, weights, scales, zeros, gain, bias, out, !residual.empty(),
               gate, alpha, limit, epsilon, normed, rotated, biased};
-  return of.Dispatch([&](auto dot, LinearArgs& args) {
-    args.rows = LiveRows(live_rows, x);
-    Linear<decltype(dot)>(args).Run(Pool());
-    if (zero_padding) {
-      std::fill(args.out + args.rows * args.outputs, args.out + out->element_count(), 0.0f);
-    }
-  });
+  return Multiply(of, LiveRows(live_rows, x), zero_padding, nullptr);
+}
+
+ffi::Error RunLoraLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
+                         F32 gain, F32 bias, S32 live_rows, ffi::AnyBuffer a, ffi::AnyBuffer b,
+                         S32 ranks, S32 row_slots, ffi::RemainingArgs residual,
+                         ffi::Result<F32> out, int32_t gate, float alpha, float limit,
+                         float epsilon, bool normed, bool rotated, bool biased, bool zero_padding,
+                         ffi::Span<const int32_t> widths) {
+  Operands of{x, weights, scales, zeros, gain, bias, out, !residual.empty(),
+              gate, alpha, limit, epsilon, normed, rotated, biased};
+  const LoraArgs lora{a.untyped_data(),  b.untyped_data(),       ranks.typed_data(),
+                      widths.begin(),    row_slots.typed_data(), b.dimensions()[0],
+                      ranks.dimensions()[1], b.dimensions()[1],  a.dimensions()[2],
+                      b.dimensions()[2], a.element_type() == ffi::F32};
+  const int64_t rows = LiveRows(live_rows, x), channels = out->dimensions()[1] * (gate ? 2 : 1);
+  if (lora.inputs < x.dimensions()[1] || lora.channels != channels ||
+      std::accumulate(widths.begin(), widths.end(), int64_t{0}) != channels) {
+    return ffi::Error::InvalidArgument("an adapter's factors do not match the input and output");
+  }
+  const int32_t last_slot = rows ? *std::max_element(lora.row_slots, lora.row_slots + rows) : -1;
+  if (last_slot >= lora.slots) return ffi::Error::InvalidArgument("an adapter's slot does not exist");
+  return Multiply(of, rows, zero_padding, last_slot >= 0 ? &lora : nullptr);
 }
 
 // The input's rank says whether a row's choices share it, and the result's whether they are summed.
@@ -242,6 +273,20 @@ EXPORT XLA_FFI_Error* slipstream_linear(XLA_FFI_CallFrame* frame) {
                              .Attr<float>("epsilon").Attr<bool>("normed").Attr<bool>("rotated")
                              .Attr<bool>("biased").Attr<bool>("zero_padding")
                              .To(RunLinear).release();
+  return handler->Call(frame);
+}
+
+EXPORT XLA_FFI_Error* slipstream_lora_linear(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+                             .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                             .Arg<ffi::AnyBuffer>().Arg<F32>().Arg<F32>().Arg<S32>()
+                             .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>()
+                             .RemainingArgs().Ret<F32>()
+                             .Attr<int32_t>("gate").Attr<float>("alpha").Attr<float>("limit")
+                             .Attr<float>("epsilon").Attr<bool>("normed").Attr<bool>("rotated")
+                             .Attr<bool>("biased").Attr<bool>("zero_padding")
+                             .Attr<ffi::Span<const int32_t>>("widths")
+                             .To(RunLoraLinear).release();
   return handler->Call(frame);
 }
 

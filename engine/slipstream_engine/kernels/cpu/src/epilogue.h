@@ -52,9 +52,11 @@ INLINE void PrefetchOutput(const Output& to, int64_t row, int height, int64_t fi
   }
 }
 
-// Writes `count` outputs from `first` on, from totals[height, kTotalsWidth].
+// Writes `count` outputs from `first` on, from totals[height, kTotalsWidth]. LoRA's `terms`, if
+// any, have the same shape and add to the bias. A gate's second half lies kUpTerms into them.
+constexpr int kUpTerms = kTotalsWidth / 2;
 NOINLINE inline void WriteOutput(const Output to, int64_t row, int height, int64_t first,
-                                 int count, const float* totals) {
+                                 int count, const float* totals, const float* terms) {
   const int64_t end = first + count;
   const bool gated = to.gate != Gate::kNone;
   const int up = kBlockChannels + to.outputs % kBlockChannels;  // Where the second half lies.
@@ -69,11 +71,17 @@ NOINLINE inline void WriteOutput(const Output to, int64_t row, int height, int64
     NO_UNROLL for (int r = 0; r < height; ++r) {
       const float* total = totals + r * kTotalsWidth;
       float* out = to.Row(row + r) + c;
-      Floats y = Load(total) * scale + bias;
+      Floats row_bias = bias, row_up_bias = up_bias;
+      if (terms) {
+        const float* term = terms + r * kTotalsWidth + (c - first);
+        row_bias += Load(term);
+        if (gated) row_up_bias += Load(term + kUpTerms);
+      }
+      Floats y = Load(total) * scale + row_bias;
       if (to.gate == Gate::kSwigluOai) {
-        y = SwigluOai(y, Load(total + up) * up_scale + up_bias, to.alpha, Splat(to.limit));
+        y = SwigluOai(y, Load(total + up) * up_scale + row_up_bias, to.alpha, Splat(to.limit));
       } else if (gated) {
-        y = Activate(to.gate, y) * (Load(total + up) * up_scale + up_bias);
+        y = Activate(to.gate, y) * (Load(total + up) * up_scale + row_up_bias);
       }
       if (to.residual) y += LoadFirst(out, lanes);
       StoreFirst(out, y, lanes);

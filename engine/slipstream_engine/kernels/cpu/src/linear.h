@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "epilogue.h"
+#include "lora.h"
 #include "thread_pool.h"
 #include "tile.h"
 
@@ -18,6 +19,7 @@ struct LinearArgs : Input, Output {
   const void* weights;  // [blocks, padded_inputs / kDepth, kBlockChannels, kDepth]
   WeightGroups groups;  // In four bits.
   int64_t blocks;
+  const LoraTerm* lora = nullptr;  // Null if no row has an adapter.
 };
 
 // Rows that stay in the second-level cache while all the weights of one expert pass by.
@@ -44,7 +46,18 @@ class Linear {
     const auto prepare = [&](const Claim& claim) {
       for (int64_t row = claim.begin; row < claim.end; ++row) rows_.Prepare(a_, row, row);
     };
-    pool.For(a_.rows, prepare, own_);
+    const auto prepare_and_shrink = [&](const Claim& claim) {
+      for (int64_t index = claim.begin; index < claim.end; ++index) {
+        const LoraTerm::RowGroup& group = a_.lora->groups()[index];
+        for (int r = 0; r < group.count; ++r) rows_.Prepare(a_, group.rows[r], group.rows[r]);
+        a_.lora->Shrink(index);
+      }
+    };
+    if (a_.lora) {
+      pool.For(a_.lora->groups().size(), prepare_and_shrink, own_);
+    } else {
+      pool.For(a_.rows, prepare, own_);
+    }
     std::vector<Panel> panels;
     AddPanels(0, 0, a_.rows, panels);
     Multiply(pool, panels, upcoming);
@@ -123,7 +136,7 @@ class Linear {
     PrefetchScales(to, first, count);
     const int64_t tiles = CeilDiv(end - row, Dot::kTileRows);
     const int64_t pace = CeilDiv(Rows::kPassBytes, tiles);
-    alignas(64) float totals[Dot::kTileRows * kTotalsWidth];
+    alignas(64) float totals[Dot::kTileRows * kTotalsWidth], terms[Dot::kTileRows * kTotalsWidth];
     for (int64_t left = tiles; left > 0; --left) {
       // Even tiles: 7 rows run as 4 + 3, since a tile of one row is mostly overhead.
       const int height = CeilDiv(end - row, left);
@@ -148,7 +161,14 @@ class Linear {
           }
         });
       }
-      WriteOutput(to, row, height, first, count, totals);
+      const bool adapted = a_.lora && a_.lora->Adapts(row, height);
+      if (adapted) {
+        a_.lora->Expand(row, height, first, count, task_outputs_, terms);
+        if (second != first) {
+          a_.lora->Expand(row, height, second, count, task_outputs_, terms + kUpTerms);
+        }
+      }
+      WriteOutput(to, row, height, first, count, totals, adapted ? terms : nullptr);
       row += height;
     }
   }

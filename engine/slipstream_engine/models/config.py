@@ -108,6 +108,14 @@ class ModelConfig:
         return [layer for layer in self.attention if isinstance(layer, Attention)]
 
     @property
+    def attention_kinds(self) -> dict[Attention, int]:
+        """The first layer of each kind that the kernels tell apart, and how many are like it."""
+        kinds: dict[tuple[int, int, int | None], list[Attention]] = {}
+        for layer in self.softmax_attention:
+            kinds.setdefault((layer.kv_heads, layer.head_size, layer.window), []).append(layer)
+        return {alike[0]: len(alike) for alike in kinds.values()}
+
+    @property
     def first_attention(self) -> Attention:
         """For the families whose layers all have heads of one shape."""
         return self.softmax_attention[0]

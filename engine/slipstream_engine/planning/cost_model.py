@@ -12,8 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from slipstream_engine.contract import Row, Sampling, StepPlan
 from slipstream_engine.kernels.reference_blocking import XlaBlocking
-from slipstream_engine.kernels.tpu.blocking import Blocking
-from slipstream_engine.planning.attention_cost import PallasAttentionCost, XlaAttentionCost
+from slipstream_engine.planning.attention_cost import DeltaNetCost, LayersCost, attention_costs
 from slipstream_engine.planning.expert_cost import expert_seconds
 from slipstream_engine.planning.expert_load import UNIFORM_ROUTING
 from slipstream_engine.planning.hardware import CHIPS
@@ -33,6 +32,7 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
     "sampling",
 )
 EXPERTS, ROUTING = "experts", "routing"  # Only a mixture of experts has these parts.
+DELTA_NET = "Gated DeltaNet"  # Between its matmuls, in a model that has it.
 DRAFT_MODEL = "draft model"  # The one part of a step that the draft model runs.
 Seconds = Mapping[str, float]  # Keyed by the names of parts.
 
@@ -55,9 +55,8 @@ class CostModel:
         if draft:
             self.draft = CostModel(draft, generation, efficiency)
         self._prices = Prices(CHIPS[generation], efficiency, float32=work.activation_bytes == 4)
-        costs = {x: _attention_cost(work, x, self._prices) for x in work.blockings.values()}
-        self._attention = {tokens: costs[x] for tokens, x in work.blockings.items()}
-        self._token_buckets = tuple(work.blockings)
+        self._layers = _layer_costs(work, self._prices)
+        self._attention_layers = sum(kind.layers for kind in work.attention)
         self.forward = functools.cache(self._forward)
         self.sample = functools.lru_cache(2**12)(self._sample)
 
@@ -71,14 +70,16 @@ class CostModel:
         experts = self.work.experts
         grouped = (*experts.gate_up, *experts.down) if experts else ()
         recipes = {matmul.recipe for matmul in (*self.work.matmuls, *grouped)}
-        blocking = self.work.blockings[self._token_buckets[0]]
+        blocking = self.work.attention[0].blockings[self.work.token_buckets[0]]
         found = {
             "v6e's efficiencies": self.generation != "v5e"
             and "v6e is given the shares of peak speed that were timed on v5e",
             "w8a8's price": "w8a8" in recipes
             and "one estimate of the compiler, and no timing, is behind w8a8's rotation",
-            "int4's price": not recipes.isdisjoint(INT4_GROUPS)
+            "int4's price": not (recipes - {"mxfp4"}).isdisjoint(INT4_GROUPS)
             and "nothing is known of the cost of widening int4's weights, so it is priced as int8",
+            "MXFP4's price": "mxfp4" in recipes
+            and "nothing is known of the cost of widening MXFP4 weights, so it is priced as int8",
             "XLA attention's price": isinstance(blocking, XlaBlocking)
             and "no timing is behind XLA's attention, which is priced by its bytes and its loops",
             "float32's price": self._prices.float32
@@ -86,6 +87,9 @@ class CostModel:
             "the experts' price": bool(experts)
             and "no timing is behind the loop over experts, which is priced by its tiles, "
             "its gathers and a fixed time for each iteration",
+            "Gated DeltaNet's price": bool(self.work.delta_net)
+            and "no timing is behind it, so it is priced by its states' bytes, its chunks' "
+            "matmuls and a fixed time for each iteration",
         } | (UNIFORM_ROUTING if experts else {})
         of_the_draft = self.draft.unsupported_prices if self.draft else {}
         return {name: reason for name, reason in found.items() if reason} | of_the_draft
@@ -100,7 +104,7 @@ class CostModel:
         parts = dict.fromkeys(PARTS, 0.0) | dict(self.forward(tokens))
         for part, seconds in self.attention(spans, tokens).items():
             parts[part] += seconds
-        copied = 2 * len(plan.page_copies) * self.work.layers * self.work.page_bytes
+        copied = 2 * len(plan.page_copies) * self.work.copy_bytes
         parts[ATTENTION] += self._prices.attention(copied)
         for part, seconds in self._of_rows(plan.rows).items():
             parts[part] += seconds
@@ -108,20 +112,25 @@ class CostModel:
 
     def attention(self, spans: Sequence[tuple[int, int]], tokens: int) -> Seconds:
         """Prices spans, each a first position and a length, in a step of `tokens` tokens."""
-        cost = self._attention[_bucket(self._token_buckets, tokens)]
-        overhead = ATTENTION_OVERHEAD * len(spans) * self.work.layers
-        return {ATTENTION: cost.of_spans(spans), OVERHEAD: overhead}
+        parts = {OVERHEAD: ATTENTION_OVERHEAD * len(spans) * self._attention_layers}
+        bucket = _bucket(self.work.token_buckets, tokens)
+        for part, costs in self._layers:
+            parts[part] = parts.get(part, 0) + costs[bucket].of_spans(spans)
+        return parts
 
     def _forward(self, tokens: int) -> Seconds:
         """Prices the part of `forward` that does not depend on the spans."""
-        work, prices, bucket = self.work, self._prices, _bucket(self._token_buckets, tokens)
-        summed = bucket * work.width * work.activation_bytes
+        work, prices, bucket = self.work, self._prices, _bucket(self.work.token_buckets, tokens)
         parts = {
             MATMULS: sum(n * prices.matmul(x, bucket) for x, n in work.matmuls.items()),
             QUANTIZATION: sum(n * prices.beside_matmul(x, bucket) for x, n in work.matmuls.items()),
-            ATTENTION: self._attention[bucket].of_tiles(tokens, bucket),
-            ALL_REDUCES: work.all_reduces * prices.all_reduce(summed, work.chips),
+            ALL_REDUCES: sum(
+                n * prices.all_reduce(bucket * width * work.activation_bytes, work.chips)
+                for width, n in work.all_reduces.items()
+            ),
         }
+        for part, costs in self._layers:
+            parts[part] = parts.get(part, 0) + costs[bucket].of_tiles(tokens, bucket)
         if work.experts:
             found = expert_seconds(work.experts, prices, tokens, bucket, work.activation_bytes)
             parts[QUANTIZATION] += found.quantization
@@ -168,12 +177,15 @@ def total(costs: Iterable[Seconds]) -> float:
     return sum(sum(parts.values()) for parts in costs)
 
 
-def _attention_cost(
-    work: ChipWork, blocking: Blocking | XlaBlocking, prices: Prices
-) -> PallasAttentionCost | XlaAttentionCost:
-    if isinstance(blocking, XlaBlocking):
-        return XlaAttentionCost(work, blocking, prices)
-    return PallasAttentionCost(work, blocking, prices)
+def _layer_costs(work: ChipWork, prices: Prices) -> list[tuple[str, Mapping[int, LayersCost]]]:
+    """For each kind of layer, the part that it counts in and its cost in each bucket."""
+    size = work.activation_bytes
+    found: list[tuple[str, Mapping[int, LayersCost]]] = [
+        (ATTENTION, attention_costs(kind, prices, size)) for kind in work.attention
+    ]
+    if own := work.delta_net:
+        found += [(DELTA_NET, {x: DeltaNetCost(own, x, prices, size) for x in work.token_buckets})]
+    return found
 
 
 def _without_seed(sampling: Sampling) -> Sampling:

@@ -4,20 +4,23 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from slipstream_engine.contract import CacheCounts, Limits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.cache_size import CacheSizes
 from slipstream_engine.planning.hardware import CHIP_BOUNDS, needs_a_flag
 from slipstream_engine.planning.matmuls import expert_work
 from slipstream_engine.planning.memory import DoesNotFit, plan_memory
 from slipstream_engine.planning.priced_layouts import speed_of
-from slipstream_engine.planning.records import Layout, MemoryPlan, TargetMachine
+from slipstream_engine.planning.records import CacheDivision, Layout, MemoryPlan, TargetMachine
 from slipstream_engine.sizes import ceil_div
 from slipstream_engine.weights import sharding
-from slipstream_engine.weights.model import abstract_model
+from slipstream_engine.weights.model import Model, abstract_model
 
 # A one-chip replica should have at least this much cache, about forty chats of average length.
 _MIN_CACHE_TOKENS = 16_384
@@ -92,8 +95,20 @@ def layout_of_size(
         tensor_parallel_size=size,
         reason=reason,
         memory=memory,
+        cache=_cache_division(model, memory.limits),
         experts=experts.share if experts else None,
         kv_head_copies=ceil_div(size, min(x.kv_heads for x in config.softmax_attention)),
+    )
+
+
+def _cache_division(model: Model, limits: Limits) -> CacheDivision:
+    layers, units = model.config.softmax_attention, CacheSizes.of(model, limits).unit_bytes
+    windowed = [bool(x.window and limits.windows) for x in layers if x.kv_source is None]
+    return CacheDivision(
+        full_layers=windowed.count(False),
+        window_layers=windowed.count(True),
+        state_layers=model.config.layers - len(layers),
+        pool_bytes=CacheCounts(*map(operator.mul, limits.pools, units)),
     )
 
 

@@ -1,4 +1,4 @@
-"""Lists the matmuls of a model's layers on one chip, from the types that it is lowered with."""
+"""Lists a model's matmuls on one chip, from the types that it is lowered with, and its sums."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import jax
 
 from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.planning.expert_load import ExpertShare
 from slipstream_engine.planning.records import ExpertWork, Matmul
 from slipstream_engine.weights.model import Model, device_bytes
@@ -24,7 +25,18 @@ def matmul_of(matrix: Matrix) -> Matmul:
 
 def dense_matmuls(model: Model) -> dict[Matmul, int]:
     """Those that every token takes, the routers' among them."""
-    return _counted(x for x in matrices_in(model.weight_types().layers) if not x.experts)
+    weights = model.weight_types()
+    multiplied = (weights.layers, weights.per_layer and weights.per_layer.per_layer_projection)
+    return _counted(x for x in matrices_in(multiplied) if not x.experts)
+
+
+def all_reduce_widths(config: ModelConfig) -> list[int]:
+    """The numbers that each all-reduce of `forward` sums for a token. Each embedding takes one, and
+    each layer two. Gemma 4 normalizes its dense MLP and its experts apart, and so sums both."""
+    widths = [config.width, config.layers * config.per_layer_width]
+    for layer in range(config.layers):
+        widths += config.width, config.width * (1 + ("experts_out_norm" in config.roles(layer)))
+    return [width for width in widths if width]
 
 
 def expert_work(model: Model) -> ExpertWork | None:

@@ -16,9 +16,10 @@ from slipstream_engine.models.config import Attention, ModelConfig
 from slipstream_engine.options import PLATFORM_DEFAULTS, EngineOptions, PlatformDefaults
 from slipstream_engine.planning import speculation
 from slipstream_engine.planning.cache_size import CacheSizes
+from slipstream_engine.planning.delta_net_cost import delta_net_scratch_bytes
 from slipstream_engine.planning.matmuls import expert_work
 from slipstream_engine.planning.records import MemoryPlan
-from slipstream_engine.runtime import batch, page_table, programs
+from slipstream_engine.runtime import batch, page_table, programs, window_tables
 from slipstream_engine.sampling.sizes import TILE_ROWS
 from slipstream_engine.sizes import format_bytes, round_up
 from slipstream_engine.weights import adapters, sharding
@@ -183,8 +184,11 @@ def _scratch_bytes(model: Model, limits: Limits) -> int:
     """An upper estimate of the most temporary memory that any program needs."""
     config, tokens = model.config, limits.max_step_tokens
     logits = limits.max_step_rows * sharding.vocab_per_shard(config, model.mesh.size)
-    forward = max(_layer_scratch_bytes(model, limits, x) for x in set(config.softmax_attention))
+    forward = max(_layer_scratch_bytes(model, limits, x) for x in config.attention_kinds)
     forward += _expert_scratch_bytes(model, tokens)
+    if delta_net := config.delta_net:
+        shape = delta_net.per_shard(model.mesh.size)
+        forward += delta_net_scratch_bytes(shape, tokens, limits.max_sequences)
     forward += 4 * 3 * tokens * config.layers * config.per_layer_width
     if model.platform == "tpu":
         return _TPU_SPARE_SCRATCH + max(forward, 5 * logits)
@@ -237,6 +241,8 @@ def blocking_of(
         pages = model.layer_cache_type(attention, limits.page_size, 1)
         return model.kernels.blocking_for((tokens, (heads + 2 * kv_heads) * size), size, pages)
     table = (min(tokens, limits.max_sequences), page_table.whole_shape(limits)[1])
+    if attention.window and limits.windows:
+        table = (table[0], window_tables.shapes(limits, table[0], tokens)["window_tables"][2])
     return choose_xla_blocking(tokens, table, heads, kv_heads, size, limits.page_size)
 
 

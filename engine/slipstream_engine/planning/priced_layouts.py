@@ -8,11 +8,23 @@ from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.models import decoder
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions
+from slipstream_engine.planning.cache_size import CacheSizes
 from slipstream_engine.planning.cost_model import CostModel
 from slipstream_engine.planning.lengths import chat_lengths
-from slipstream_engine.planning.matmuls import dense_matmuls, expert_work, matmul_of
+from slipstream_engine.planning.matmuls import (
+    all_reduce_widths,
+    dense_matmuls,
+    expert_work,
+    matmul_of,
+)
 from slipstream_engine.planning.memory import blocking_of
-from slipstream_engine.planning.records import ChipWork, Layout, LayoutSpeed
+from slipstream_engine.planning.records import (
+    AttentionWork,
+    ChipWork,
+    DeltaNetWork,
+    Layout,
+    LayoutSpeed,
+)
 from slipstream_engine.planning.speculation import draft_limits, draft_of, draft_programs
 from slipstream_engine.planning.steady_state import SteadyState
 from slipstream_engine.runtime import batch, programs
@@ -61,6 +73,23 @@ def _chip_work(
     def sizes(kind: str) -> tuple[int, ...]:
         return tuple(program.size for program in started if program.kind == kind)
 
+    attention = tuple(
+        AttentionWork(
+            layers=count,
+            window=layer.window,
+            has_window_table=bool(layer.window and limits.windows),
+            page_bytes=device_bytes(model.layer_cache_type(layer, limits.page_size, 1)),
+            blockings={x: blocking_of(model, limits, x, layer) for x in sizes("forward")},
+        )
+        for layer, count in config.attention_kinds.items()
+    )
+    delta_net = config.delta_net and DeltaNetWork(
+        layers=config.layers - len(config.softmax_attention),
+        shape=config.delta_net.per_shard(model.mesh.size),
+        max_spans=limits.max_sequences,
+        pallas=model.kernels.name == "pallas",
+    )
+    units = CacheSizes.of(model, limits).unit_bytes
     return ChipWork(
         chips=model.mesh.size,
         width=config.width,
@@ -69,15 +98,11 @@ def _chip_work(
         matmuls=dense_matmuls(model),
         experts=expert_work(model),
         head=matmul_of(decoder.head_of(weights).matrix),
-        all_reduces=2 * config.layers + 1,  # The embedding takes one, and each layer two.
-        windows=dict(Counter(layer.window for layer in config.softmax_attention)),
-        page_bytes=device_bytes(
-            model.layer_cache_type(config.first_attention, limits.page_size, 1)
-        ),
-        blockings={
-            tokens: blocking_of(model, limits, tokens, config.first_attention)
-            for tokens in sizes("forward")
-        },
+        all_reduces=dict(Counter(all_reduce_widths(config))),
+        attention=attention,
+        delta_net=delta_net,
+        copy_bytes=units.pages + units.window_pages,  # The program copies a page of each pool.
+        token_buckets=sizes("forward"),
         sample_buckets=sizes("sample"),
         processor_buckets=sizes(programs.WITH_PROCESSORS),
         weight_arrays=len(jax.tree.leaves(weights)),

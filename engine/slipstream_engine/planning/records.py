@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slipstream_engine.contract import Limits
+from slipstream_engine.contract import CacheCounts, Limits
 from slipstream_engine.kernels.reference_blocking import XlaBlocking
+from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.kernels.tpu.blocking import Blocking
 from slipstream_engine.planning.expert_load import ExpertShare
 from slipstream_engine.quantization import Recipe
@@ -39,12 +40,22 @@ class MemoryPlan:
         return held + working
 
 
+class CacheDivision(NamedTuple):
+    """What the layers keep. A layer that reads an earlier one's cache is of none of the kinds."""
+
+    full_layers: int
+    window_layers: int
+    state_layers: int
+    pool_bytes: CacheCounts
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     replicas: int
     tensor_parallel_size: int
     reason: str
     memory: MemoryPlan
+    cache: CacheDivision
     experts: ExpertShare | None = None
     kv_head_copies: int = 1  # Where chips outnumber KV heads, so many hold each head's cache.
 
@@ -83,6 +94,24 @@ class ExpertWork(NamedTuple):
     down: dict[Matmul, int]
 
 
+class AttentionWork(NamedTuple):
+    """Layers with the same heads and window. Whether a layer's keys are its values, or are an
+    earlier layer's, changes only its matmuls: the kernels write and read both all the same."""
+
+    layers: int
+    window: int | None
+    has_window_table: bool  # Positions then count from the window's first page.
+    page_bytes: int  # In one layer.
+    blockings: dict[int, Blocking | XlaBlocking]  # For each `forward` bucket.
+
+
+class DeltaNetWork(NamedTuple):
+    layers: int
+    shape: DeltaNet  # Of one chip.
+    max_spans: int
+    pallas: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChipWork:
     """What one chip of a replica computes in a step, whatever the step's size."""
@@ -94,20 +123,17 @@ class ChipWork:
     matmuls: dict[Matmul, int]  # How many of each there are in `forward`, outside the experts.
     experts: ExpertWork | None = None
     head: Matmul
-    all_reduces: int  # In `forward`. Each sums [tokens, width].
-    windows: dict[int | None, int]  # How many layers have each sliding window.
-    page_bytes: int  # In one layer.
-    blockings: dict[int, Blocking | XlaBlocking]  # Attention's, for each `forward` bucket.
+    all_reduces: dict[int, int]  # How many in `forward` sum [tokens, width], for each width.
+    attention: tuple[AttentionWork, ...]
+    delta_net: DeltaNetWork | None = None
+    copy_bytes: int  # What a copy of a page reads, in all layers.
+    token_buckets: tuple[int, ...]
     sample_buckets: tuple[int, ...]
     processor_buckets: tuple[int, ...]
     # What the host passes to the largest `forward`.
     weight_arrays: int
     cache_arrays: int
     upload_bytes: int
-
-    @property
-    def layers(self) -> int:
-        return sum(self.windows.values())
 
 
 @dataclass(frozen=True, kw_only=True)

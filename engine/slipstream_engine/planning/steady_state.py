@@ -8,14 +8,12 @@ that every sequence always has a draft, of the length that is fastest.
 import functools
 import math
 import random
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.planning.cost_model import CostModel, total
 from slipstream_engine.planning.lengths import Lengths
-from slipstream_engine.sizes import ceil_div
 
 _POSITIONS = 8  # An answer's attention is priced at this many of its positions.
 _DRAFT_SAMPLING = ("temperature", "top_k", "top_p", "min_p")  # A draft has no logits processors.
@@ -50,16 +48,17 @@ class SteadyState:
     @property
     def most_sequences(self) -> int:
         """How many sequences the slots and the cache hold. Long answers hold pages for longer."""
-        limits = self._limits
-        held = sum(
-            x.output
-            * statistics.fmean(
-                ceil_div(at + 1 - x.shared, limits.page_size) for at in _positions(x)
-            )
-            for x in self._requests
-        )
-        each = held / self._outputs + 1  # The scheduler keeps a spare page for each sequence.
-        return max(1, min(limits.max_sequences, int(limits.page_count / each)))
+        limits, needs = self._limits, functools.cache(self._limits.needs)
+        held = [
+            (x.output, needs(at + 1 - x.shared)) for x in self._requests for at in _positions(x)
+        ]
+        # The scheduler keeps a spare page in every group for each sequence.
+        most, spare = limits.max_sequences, needs(1)._replace(states=0)
+        for pool, count in enumerate(limits.pools):
+            if total_held := sum(output * each[pool] for output, each in held):
+                mean = total_held / (_POSITIONS * self._outputs)
+                most = min(most, int(count / (mean + spare[pool])))
+        return max(1, most)
 
     def fastest(self) -> ReplicaSpeed:
         return self.at(self.most_sequences)

@@ -11,7 +11,7 @@ from slipstream_engine.sizes import format_bytes, format_count
 from slipstream_server.cli.plan_speeds import WORKLOAD, advice, speed_lines
 
 _FORMAT_VERSION = 1
-_SHORT_SEQUENCE = 1024
+_SHORTER_SEQUENCES = (32_768, 1024)
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PlanReport:
     speeds: tuple[LayoutSpeed, ...]
 
     def as_json(self) -> dict[str, Any]:
-        memory = self.layout.memory
+        memory, cache = self.layout.memory, self.layout.cache
         sizes = {k: v for k, v in dataclasses.asdict(memory).items() if k.endswith("_bytes")}
         return {
             "format_version": _FORMAT_VERSION,
@@ -35,6 +35,7 @@ class PlanReport:
             "reason": self.layout.reason,
             "experts": self.layout.experts and self.layout.experts._asdict(),
             "kv_head_copies": self.layout.kv_head_copies,
+            "cache": cache._asdict() | {"pool_bytes": cache.pool_bytes._asdict()},
             "per_chip": sizes
             | {"total_bytes": memory.total_bytes, "memory_bytes": self.hardware.memory_bytes},
             "per_replica": dataclasses.asdict(memory.limits)
@@ -68,6 +69,7 @@ class PlanReport:
             *(f"  {name:<8}{format_bytes(size):>11}" for name, size in sizes.items()),
             f"Each replica: {limits.cache_tokens:,} tokens of cache, "
             f"and up to {format_count(limits.max_sequences, 'sequence')} at once (--max-num-seqs)",
+            *self._cache_lines(),
             *(
                 f"  room for {format_count(count, 'sequence')} of {size:,} tokens"
                 for size, count in fits.items()
@@ -93,6 +95,23 @@ class PlanReport:
         if (copies := layout.kv_head_copies) > 1:
             yield f"  Chips outnumber KV heads, so {copies} of them hold each head's cache."
 
+    def _cache_lines(self) -> Iterator[str]:
+        cache, limits = self.layout.cache, self.layout.memory.limits
+        if windows := limits.windows:
+            line = f"  Layers with a window ({cache.window_layers}) keep {windows.size:,} tokens"
+            if not cache.full_layers:
+                yield f"{line} of each sequence."
+            elif size := cache.pool_bytes.window_pages:
+                yield f"{line} of each sequence, in {format_bytes(size)} a chip of their own."
+            else:
+                yield f"{line} of each sequence, and share the others' pages."
+        if states := limits.state_count:
+            yield (
+                f"  Recurrent layers ({cache.state_layers}) keep {format_count(states, 'state')} "
+                f"in {format_bytes(cache.pool_bytes.states)} a chip, "
+                "one for each sequence or cached prefix."
+            )
+
     def _proof_lines(self, proof: Proof) -> list[str]:
         def row(*cells: object) -> str:
             return "  {:<8}{:>7}{:>12}{:>12}{:>13}".format(*cells)
@@ -117,7 +136,10 @@ class PlanReport:
     def _sequences_that_fit(self) -> dict[int, int]:
         """How many sequences of each length fit in one replica's cache."""
         limits = self.layout.memory.limits
-        lengths = (limits.max_model_len, min(limits.max_model_len, _SHORT_SEQUENCE))
+        lengths = (
+            limits.max_model_len,
+            *(x for x in _SHORTER_SEQUENCES if x < limits.max_model_len),
+        )
         return {size: limits.sequences_that_fit(size) for size in lengths}
 
     def _of_the_chip(self, size: int) -> str:

@@ -228,6 +228,11 @@ PARAMETERS = {
     "gemma-3-4b": 3_880_263_168 - 64 * 2560,
     "gemma-3-12b": 11_766_034_176 - 64 * 3840,
     "gemma-3-27b": 27_009_346_304 - 64 * 5376,
+    "gemma-4-e4b": 7_463_013_376,
+    "gemma-4-26b-a4b": 25_233_141_760,
+    "gemma-4-31b": 30_697_345_280,
+    "gpt-oss-20b": 20_914_757_184,
+    "gpt-oss-120b": 116_829_156_672,
     "llama-2-7b": 6_738_415_616,
     "llama-2-13b": 13_015_864_320,
     "llama-3-8b": 8_030_261_248,
@@ -242,11 +247,16 @@ PARAMETERS = {
     "qwen2.5-7b": 7_615_616_512,
     "qwen3-8b": 8_190_735_360,
     "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.5-27b": 26_895_998_464,
+    "qwen3.5-35b-a3b": 34_660_610_688,
 }
 
 
 @pytest.mark.parametrize("preset", presets())
 def test_a_preset_has_its_models_number_of_parameters(preset):
-    shapes = read_config(presets()[preset]).tensors().values()
+    tensors = read_config(presets()[preset]).tensors()
+    # transformers holds Gemma 4's scale of a layer as a buffer.
+    shapes = [shape for name, shape in tensors.items() if not name.endswith("/layer_scale")]
     assert sum(map(math.prod, shapes)) == PARAMETERS[preset]
     assert json.loads(presets()[preset].read_text())["eos_token_id"]

@@ -1,6 +1,7 @@
 """A layer's MLP: dense, a mixture of experts, or both side by side."""
 
 import jax
+import jax.numpy as jnp
 
 from slipstream_engine.kernels.interface import GatedActivation, Matrix
 from slipstream_engine.models.config import ModelConfig
@@ -29,7 +30,7 @@ def add_mlp(
     routed, shared_gate = _routed(shard, experts, x, layer.mlp_norm)
     if shared_gate is not None:
         return x + all_reduce(routed + (jax.nn.sigmoid(shared_gate) * shared).astype(x.dtype))
-    shared, routed = all_reduce((shared, routed))
+    shared, routed = all_reduce(jnp.stack([shared, routed]))
     shared = shard.normed(shared, experts.shared_out_norm)
     routed = shard.normed(routed, experts.experts_out_norm)
     return x + shard.normed(shared + routed, layer.mlp_out_norm)

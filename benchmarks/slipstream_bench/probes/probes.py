@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import uvloop
 from huggingface_hub.constants import HF_HOME
@@ -31,6 +32,7 @@ from slipstream_bench.results.records import LoadResult, ProbeResult
 from slipstream_bench.targets import servers
 from slipstream_bench.targets.engines import EngineSpec
 from slipstream_bench.targets.mock_executor import limits_with
+from slipstream_engine.contract import Limits
 from slipstream_engine.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -125,7 +127,7 @@ def _run(target: Target, **workload: Any) -> LoadResult:
 def _spare_mb(result: LoadResult) -> float:
     """Returns the peak memory, less the weights and the KV cache that this run's tokens fill."""
     facts, tokens = result.server, (result.total_input_tokens or 0) + result.total_output_tokens
-    cache = facts["cache_bytes"] * min(1, tokens / (facts["page_count"] * facts["page_size"]))
+    cache = facts["cache_bytes"] * min(1, tokens / msgspec.convert(facts, Limits).cache_tokens)
     return float((result.peak_memory_bytes - facts["weight_bytes"] - cache) / 1e6)
 
 

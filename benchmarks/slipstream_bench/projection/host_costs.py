@@ -13,9 +13,8 @@ from slipstream_bench.projection.dispatch import CallShape, dispatch_seconds
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.targets import servers
 from slipstream_bench.targets.mock_executor import MockExecutor, MockStep
-from slipstream_engine.contract import Limits, PendingStep, Sampling, StepPlan
+from slipstream_engine.contract import CacheCounts, Limits, PendingStep, Sampling, StepPlan
 from slipstream_engine.errors import SetupError
-from slipstream_engine.sizes import ceil_div
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.orchestrator.loop import Orchestrator
 from slipstream_server.orchestrator.messages import Request, Stats, Update
@@ -71,15 +70,19 @@ class _PackingExecutor:
 
 def loop_seconds(limits: Limits, sequences: int) -> float:
     """Returns the mean time of a turn of the real loop, including the encoding of its outputs."""
+    from slipstream_engine.planning.cache_size import with_pools  # Late, since it imports JAX.
+
     roomy = dataclasses.replace(
         limits,
         max_model_len=max(limits.max_model_len, _PROMPT + _ANSWER),
         max_sequences=max(limits.max_sequences, sequences),
         max_step_rows=sequences,
         max_step_tokens=sequences * _PROMPT,
-        page_count=sequences * ceil_div(_PROMPT + _ANSWER, limits.page_size) + sequences,
         speculation=None,
     )
+    # Beside its own, each sequence has a spare page in every group and a state for its prefix.
+    each = zip(roomy.needs(_PROMPT + _ANSWER, _PROMPT), roomy.needs(1), strict=True)
+    roomy = with_pools(roomy, CacheCounts(*(sequences * sum(pair) for pair in each)))
     orchestrator, times = Orchestrator(_PackingExecutor(roomy), ServerOptions()), []
 
     def send(updates: list[Update], stats: Stats) -> None:

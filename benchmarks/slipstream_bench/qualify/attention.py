@@ -1,4 +1,4 @@
-"""The stage that runs the attention kernels' self-check, with no weights."""
+"""The stage that runs the kernels' self-checks, with no weights."""
 
 import dataclasses
 import time
@@ -32,12 +32,16 @@ def self_check(cases: Mapping[str, EngineSpec], context: StageContext) -> Findin
 
 
 def checked(subject: str, setup: "Setup") -> Check:
-    from slipstream_engine.startup.self_check import check_attention  # Late, since it imports JAX.
+    from slipstream_engine.startup.delta_net_check import check_delta_net
+    from slipstream_engine.startup.expert_check import check_experts
+    from slipstream_engine.startup.self_check import check_attention  # Late, since they import JAX.
 
     enter_stage(f"checking {subject}")
     start = time.monotonic()
     try:
         error = check_attention(setup.model, setup.plan.limits)
+        check_delta_net(setup.model, setup.plan.limits)
+        check_experts(setup.model)
     except SetupError as fault:
         log_error(fault)
         return Check(subject, "failed", str(fault))
@@ -54,8 +58,8 @@ def on_one_device(engine: EngineSpec) -> "Setup":
 
     options, first = engine.options, devices.open_devices(engine.options.device, 1)[:1]
     compile_cache.configure(enabled=options.compile_cache)
-    kinds = {layer.window: layer for layer in engine.config.softmax_attention}
-    config = dataclasses.replace(engine.config, attention=tuple(kinds.values()))
+    kinds = (*engine.config.attention_kinds, engine.config.delta_net)
+    config = dataclasses.replace(engine.config, attention=tuple(filter(None, kinds)))
     platform, free = host.choose_platform(options.device), devices.free_memory(first)
     model = make_model(config, devices.mesh_of(first), platform, options)
     plan = plan_memory(model, options, free, _CACHE_BYTES)

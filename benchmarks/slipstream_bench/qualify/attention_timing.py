@@ -13,6 +13,7 @@ from slipstream_bench.results.records import StepShape
 from slipstream_engine.contract import Limits, Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.interface import Pages, Scoring
+from slipstream_engine.models.cache_groups import cache_layout
 from slipstream_engine.models.rope import rotation_at
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.runtime import batch, programs
@@ -26,11 +27,13 @@ _CALLS = 8  # The calls are dispatched together, so that the host's time overlap
 def attention_seconds(
     model: Model, limits: Limits, shapes: Mapping[str, StepShape]
 ) -> dict[str, float]:
-    """Times each shape. All use the program of the largest, so only one is compiled."""
+    """Times each shape in the first layer with attention. All use the program of the largest, so
+    only one is compiled."""
     for name, shape in shapes.items():
         if exceeded_limit(shape, limits):  # The kernel would read beyond the cache.
             raise SetupError(f"this model has no room for {name}")
-    config, layer = model.config, model.config.first_attention
+    config, layer = model.config, model.config.softmax_attention[0]
+    array, group = cache_layout(config, limits.windows).places[config.attention.index(layer)]
     tokens = max(shape.sequences * shape.tokens for shape in shapes.values())
     scoring = Scoring(window=layer.window, soft_cap=config.score_cap)
 
@@ -39,7 +42,7 @@ def attention_seconds(
     ) -> tuple[jax.Array, Pages]:
         inputs = batch.unpack_forward(packed, whole_table, limits, tokens)
         rotation = rotation_at(layer, inputs.spans[0].positions, inputs.is_long)
-        return model.kernels.attend(qkv, rotation, pages, inputs.spans[0], scoring)
+        return model.kernels.attend(qkv, rotation, pages, inputs.spans[group], scoring)
 
     width = (config.heads + 2 * sharding.kv_heads_per_shard(layer, 1)) * layer.head_size
     types = (
@@ -47,14 +50,14 @@ def attention_seconds(
         model.replicated((batch.packed_size(batch.forward_shapes(limits, tokens)),), np.int32),
         programs.whole_table_type(model, limits),
     )
-    cache = model.cache_types(limits)[0]
+    cache = model.cache_types(limits)[array]
     out_specs = (PartitionSpec(), PartitionSpec(AXIS))
     with programs.as_program_errors(model, running=False):
         program = programs.lower(model, attend, (cache, *types), out_specs, donate=(0,)).compile()
     qkv = np.random.default_rng(0).standard_normal((tokens, width)).astype(model.dtype)
     seconds = {}
     with programs.as_program_errors(model, running=True):
-        pages = programs.new_cache(model, limits)[0]
+        pages = programs.new_cache(model, limits)[array]
         for name, shape in shapes.items():
             packed, table = batch.pack_forward(plan_of(shape, limits, Sampling()), limits, tokens)
             arrays = qkv, packed, np.zeros(types[2].shape, np.int32) if table is None else table

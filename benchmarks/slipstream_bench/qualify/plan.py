@@ -74,6 +74,12 @@ def stages_for(host: Host, sizes: Sizes) -> Iterator[StageSpec]:
             "Phi-3's heads of 96": plan.attention("phi-3-mini", pallas),
         }
         yield plan.self_check("self-check of other shapes", cases)._replace(kind="shapes")
+        cases = {
+            "Gemma 4's heads of 256 and 512": plan.attention("gemma-4-26b-a4b", pallas),
+            "Qwen3.5's Gated DeltaNet": plan.attention("qwen3.5-9b", pallas),
+            "gpt-oss's sinks and experts": plan.attention("gpt-oss-20b", pallas),
+        }
+        yield plan.self_check("self-check of other layers", cases)._replace(kind="shapes")
     if (widest := max(size for _, size in host.layouts)) > 1 and host.platform != "cpu":
         yield plan.steps(f"steps over {widest} devices", {"tensor_parallel_size": widest})
     if on_tpu:

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.stages import Compiled
 
-from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.kernels.interface import Matrix, Pages, States
 from slipstream_engine.planning.hlo import CONTROL_FLOW, Array, Instruction, Module
-from slipstream_engine.planning.matmuls import matrices_in
+from slipstream_engine.planning.matmuls import all_reduce_widths, matrices_in
 from slipstream_engine.planning.records import CompiledProgram, MemoryPlan
 from slipstream_engine.runtime.programs import WITH_PROCESSORS, Program, smallest_and_largest
 from slipstream_engine.sizes import format_bytes
@@ -71,6 +71,7 @@ def _memory_faults(
 ) -> Iterator[str]:
     if program.kind == "forward" and module.entry:
         yield from _cache_copies(module, model, plan)
+        yield from _state_copies(module, model, plan)
         yield from _expert_copies(module, model)
     if program.kind in ("forward", "copy") and memory.alias_size_in_bytes < plan.cache_bytes:
         yield "the cache is not updated in place"
@@ -85,15 +86,14 @@ def _memory_faults(
 
 
 def _cache_copies(module: Module, model: Model, plan: MemoryPlan) -> Iterator[str]:
-    types = model.cache_types(plan.limits)
-    shapes = {array.sharding.shard_shape(array.shape) for array in jax.tree.leaves(types)}
+    shapes = _shapes_of([x for x in model.cache_types(plan.limits) if isinstance(x, Pages)])
     if not any(each.opcode == _PALLAS for each in module.entry):
         # XLA's attention scatters into the cache, and gathers from it in loops.
-        copies = (x for x in module.everything() if x.opcode in _COPIES)
-        if any(shapes & {array.shape for array in each.results} for each in copies):
+        if _copies_any(module, shapes):
             yield "the cache is copied"
         return
-    # Each of the cache's arrays must go into one attention kernel, and into nothing else.
+    # Pages must go into one attention kernel for each layer, and into nothing else.
+    layers = len(model.config.softmax_attention)
     holders = {each.name for each in module.entry if shapes & {x.shape for x in each.results}}
     users = [
         each
@@ -102,8 +102,28 @@ def _cache_copies(module: Module, model: Model, plan: MemoryPlan) -> Iterator[st
     ]
     if others := [each.opcode for each in users if each.opcode != _PALLAS]:
         yield f"the cache is copied or read by a {others[0]}"
-    elif len(users) != model.config.layers:
-        yield f"{len(users)} kernels use the cache of {model.config.layers} layers"
+    elif len(users) != layers:
+        yield f"{len(users)} kernels use the cache of {layers} layers"
+
+
+def _state_copies(module: Module, model: Model, plan: MemoryPlan) -> Iterator[str]:
+    """The convolution's inputs are left out. They are small, and a step's own rows of them may have
+    the shape of the whole array."""
+    if _copies_any(module, _shapes_of([x.recurrent for x in _states_of(model, plan)])):
+        yield "the recurrent states are copied"
+
+
+def _states_of(model: Model, plan: MemoryPlan) -> list[States]:
+    return [x for x in model.cache_types(plan.limits) if isinstance(x, States)]
+
+
+def _shapes_of(types: Any) -> set[tuple[int, ...]]:
+    return {array.sharding.shard_shape(array.shape) for array in jax.tree.leaves(types)}
+
+
+def _copies_any(module: Module, shapes: set[tuple[int, ...]]) -> bool:
+    copies = (each for each in module.everything() if each.opcode in _COPIES)
+    return any(array.shape in shapes for each in copies for array in each.results)
 
 
 def _expert_copies(module: Module, model: Model) -> Iterator[str]:
@@ -162,14 +182,15 @@ def _is_given(instruction: Instruction, arrays: set[Array]) -> bool:
 
 def _sorting(module: Module, model: Model, plan: MemoryPlan) -> Iterator[str]:
     vocab = sharding.vocab_per_shard(model.config, model.mesh.size)
+    # Each slot's last token is stored by a scatter, and so are the states of decodes.
+    stored = {(plan.limits.max_sequences,), *_shapes_of(_states_of(model, plan))}
     for each in module.everything():
         if each.opcode == "sort":
             yield f"{each.name} sorts"
         elif each.opcode == "PartialReduce" or "topk" in each.opcode.lower():
             yield f"{each.name} takes a top-k"
         elif each.opcode == "scatter" and any(
-            x.shape != (plan.limits.max_sequences,) and math.prod(x.shape) >= vocab
-            for x in each.results  # Each slot's last token is stored by a scatter.
+            x.shape not in stored and math.prod(x.shape) >= vocab for x in each.results
         ):
             yield f"{each.name} scatters over the vocabulary"
 
@@ -180,8 +201,9 @@ def _collectives(module: Module, model: Model, program: Program) -> Iterator[str
             yield f"{each.name} is a collective other than an all-reduce"
     found = _all_reduces(module)
     if program.kind == "forward":
-        expected = 2 * model.config.layers + 1 if model.mesh.size > 1 else 0
-        if len(found) != expected:
+        expected = len(all_reduce_widths(model.config)) if model.mesh.size > 1 else 0
+        # The compiler may join the sums of two embeddings, since neither waits for the other.
+        if not expected - bool(model.config.per_layer_width) <= len(found) <= expected:
             yield f"it has {len(found)} all-reduces, where the layers and embedding need {expected}"
         return
     for each in found:

@@ -25,6 +25,7 @@ from slipstream_engine.runtime import programs
 from slipstream_engine.runtime.executor import JaxExecutor
 from slipstream_engine.startup import draft, fallbacks
 from slipstream_engine.startup.delta_net_check import check_delta_net
+from slipstream_engine.startup.expert_check import check_experts
 from slipstream_engine.startup.fallbacks import Setup
 from slipstream_engine.startup.self_check import check_attention
 from slipstream_engine.weights import sharding
@@ -88,6 +89,7 @@ def _checked(setup: Setup) -> Setup:
     with compile_cache.compile_lock(repr((setup.model.config, setup.options))):
         enter_stage("trying the compiler's options")
         setup = fallbacks.without_refused_options(setup)
+        check_experts(setup.model)  # They run in XLA already, so no fallback would help.
         while True:
             try:
                 check_attention(setup.model, setup.plan.limits, setup.select_programs)

@@ -1,7 +1,7 @@
 """Runs a device's attention against plain dense attention, before any request depends on it.
 
-The kernel gets the model's own head shapes, cache and page table, on every chip of the mesh. The
-pages are shuffled, and all that has not been written is NaN.
+The kernel gets the heads, window, sinks and cache of each kind of layer, on every chip of the mesh.
+The pages are shuffled. All that has not been written is NaN, and so is all behind a window.
 """
 
 import functools
@@ -23,6 +23,8 @@ from slipstream_engine.contract import Limits
 from slipstream_engine.errors import KernelFault
 from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
 from slipstream_engine.kernels.tpu.blocking import Blocking
+from slipstream_engine.models.cache_groups import cache_layout
+from slipstream_engine.models.config import Attention
 from slipstream_engine.planning.memory import blocking_of
 from slipstream_engine.platform.devices import AXIS, wait_for_hosts
 from slipstream_engine.runtime import page_table, programs
@@ -36,6 +38,7 @@ _MAX_WINDOW = 4096
 _MAX_SHORT_SEQUENCES = 160  # Their decodes fill more than one tile.
 # Scores of this spread let a few keys dominate, so that one wrong key shows in a long context.
 _SCORE_SPREAD = 3
+_SINKS = (-2, 4)  # Over this range, a sink takes from little to most of a short context's weight.
 # The largest error of a head's result, relative to the usual size of its token's heads, and the
 # mean. Each is about three times what rounding gives on a CPU. A chip approximates exp and tanh.
 _TOLERANCES = {"float32": (0.03, 0.005), "bfloat16": (0.15, 0.015), "int8": (0.3, 0.05)}
@@ -66,37 +69,27 @@ def check_attention(
     model: Model, limits: Limits, select_programs: programs.ProgramFilter = list
 ) -> float:
     """Returns the largest relative error, or raises `KernelFault`."""
-    windows = dict.fromkeys(layer.window for layer in model.config.softmax_attention)
-    windows = dict.fromkeys(window and min(window, _MAX_WINDOW) for window in windows)
-    scorings = [Scoring(window=window, soft_cap=model.config.score_cap) for window in windows]
     wanted = select_programs(programs.start_up_programs(model, limits))
     sizes = [x.size for x in wanted if x.kind == "forward"]
     # The Pallas kernel has a different tile size, and so different code, at each of these buckets.
     buckets = [size for size in sizes if size in (sizes[0], 32, 64, sizes[-1])]
-    longest = min(limits.max_model_len, _LONG_CONTEXT + max(window or 0 for window in windows))
-    blocking = blocking_of(model, limits, buckets[0], model.config.first_attention)
-    short_tile = blocking.short_tile if isinstance(blocking, Blocking) else 0
-    steps = list(_steps(longest, buckets, limits, short_tile))
-    ends = {x.sequence: x.first + x.length for step in steps for x in step.pieces}
-    lengths = [ends.get(sequence, 0) for sequence in range(max(ends) + 1)]
-    check = _Check(model, limits, lengths)
-
-    cases = list(itertools.product(scorings, [None, *buckets]))
-    lowerings = [functools.partial(check.lower, *case) for case in cases]
+    checks = [_Check(model, limits, layer, buckets) for layer in model.config.attention_kinds]
+    cases = list(itertools.product(checks, [None, *buckets]))
+    lowerings = [functools.partial(check.lower, bucket) for check, bucket in cases]
     with programs.as_program_errors(model, running=False):
         description = f"Checking the {model.kernels.name} kernels"
         done = programs.compile_all(lowerings, description, "check_kernels")
     compiled = dict(zip(cases, done, strict=True))
     wait_for_hosts()
     largest = 0.0
-    for scoring in scorings:
+    for check in checks:
         with programs.as_program_errors(model, running=True):
-            expected, pages = compiled[scoring, None](check.tokens)
+            expected, pages = compiled[check, None](check.tokens)
             expected, errors = np.asarray(expected), []
-            for step in steps:
-                found, pages = compiled[scoring, step.bucket](pages, *check.inputs(step, expected))
+            for step in check.steps:
+                found, pages = compiled[check, step.bucket](pages, *check.inputs(step, expected))
                 errors.append(np.asarray(found)[: sum(piece.length for piece in step.pieces)])
-        largest = max(largest, _check_errors(model, scoring, steps, errors, short_tile))
+        largest = max(largest, _check_errors(model, check, errors))
     return largest
 
 
@@ -179,27 +172,38 @@ def _prompt_steps(
 
 
 class _Check:
-    """The synthetic sequences, and the programs that attend to them."""
+    """The synthetic sequences for one kind of layer, and the programs that attend to them."""
 
-    def __init__(self, model: Model, limits: Limits, lengths: Sequence[int]) -> None:
+    def __init__(
+        self, model: Model, limits: Limits, layer: Attention, buckets: Sequence[int]
+    ) -> None:
         config, rng = model.config, np.random.default_rng(0)
-        self._model, self._limits = model, limits
+        self._model, self._limits, self.layer = model, limits, layer
+        window = layer.window and min(layer.window, _MAX_WINDOW)
+        self.scoring = Scoring(window=window, soft_cap=config.score_cap)
+        blocking = blocking_of(model, limits, buckets[0], layer)
+        self.short_tile = blocking.short_tile if isinstance(blocking, Blocking) else 0
+        longest = min(limits.max_model_len, _LONG_CONTEXT + (window or 0))
+        self.steps = list(_steps(longest, buckets, limits, self.short_tile))
+        ends = {x.sequence: x.first + x.length for step in self.steps for x in step.pieces}
+        lengths = [ends.get(sequence, 0) for sequence in range(max(ends) + 1)]
+
         self._heads = config.heads // model.mesh.size
-        self._kv_heads = sharding.kv_heads_per_shard(config.first_attention, model.mesh.size)
+        self._kv_heads = sharding.kv_heads_per_shard(layer, model.mesh.size)
         self._starts = np.cumsum([0, *lengths])
         counts = [ceil_div(length, limits.page_size) for length in lengths]
-        self._page_count = max(limits.page_count, sum(counts))
-        ids = rng.choice(self._page_count, sum(counts), replace=False)
-        self._pages = np.split(ids, np.cumsum(counts)[:-1])
+        arrays, places = cache_layout(config, limits.windows)
+        pool, _ = arrays[places[config.attention.index(layer)].array]
+        self._page_count = max(getattr(limits.pools, pool), sum(counts) + 1)
+        ids = rng.choice(self._page_count, sum(counts) + 1, replace=False)
+        *self._pages, self._unwritten_page = np.split(ids, np.cumsum(counts))
 
-        shape = (sum(lengths), self._heads + 2 * self._kv_heads, config.first_attention.head_size)
+        shape = (sum(lengths), self._heads + 2 * self._kv_heads, layer.head_size)
         heads = rng.standard_normal(shape, np.float32)
         heads[:, : self._heads] *= _SCORE_SPREAD
         embedding, row = model.weight_types().embedding, model.replicated((1,), np.int32)
         activations = jax.eval_shape(model.kernels.lookup, embedding, row).dtype
-        angles = rng.uniform(
-            0, 2 * np.pi, (len(heads), config.first_attention.head_size // 2)
-        ).astype(np.float32)
+        angles = rng.uniform(0, 2 * np.pi, (len(heads), layer.head_size // 2)).astype(np.float32)
         self.tokens = _TokenInputs(
             heads.reshape(len(heads), -1).astype(activations),
             Rotation(*np.stack([np.cos(angles), np.sin(angles)])),
@@ -218,26 +222,32 @@ class _Check:
             own = self._starts[sequence] + first + np.arange(length)
             index[starts[span] : starts[span + 1]] = own
             table[span, : len(self._pages[sequence])] = self._pages[sequence]
+            if window := self.scoring.window:
+                table[span, : max(first - window, 0) // limits.page_size] = self._unwritten_page
         tokens = jax.tree.map(lambda array: array[index], self.tokens)
         tokens.qkv[starts[-1] :] = np.nan
         fields: Any = (np.int32(len(step.pieces)), starts, tokens.positions, table)
         return tokens, Spans(*fields), expected[index]
 
-    def lower(self, scoring: Scoring, bucket: int | None) -> Lowered:
+    def lower(self, bucket: int | None) -> Lowered:
         """Lowers a step. With no bucket, lowers the dense reference and an unwritten cache."""
         model, out_specs = self._model, (PartitionSpec(), PartitionSpec(AXIS))
-        cache = model.layer_cache_type(
-            model.config.first_attention, self._limits.page_size, self._page_count
-        )
+        cache = model.layer_cache_type(self.layer, self._limits.page_size, self._page_count)
+
+        def sinks() -> jax.Array | None:
+            has_sinks = "sinks" in model.config.tensor_names
+            return jnp.linspace(*_SINKS, self._heads) if has_sinks else None
 
         def begin(tokens: _TokenInputs) -> tuple[jax.Array, Pages]:
-            expected = _dense_attention(tokens, self._heads, self._kv_heads, scoring)
+            expected = _dense_attention(tokens, self._heads, self._kv_heads, self.scoring, sinks())
             return expected, jax.tree.map(_unwritten, cache)
 
         def step(
             pages: Pages, tokens: _TokenInputs, spans: Spans, expected: jax.Array
         ) -> tuple[jax.Array, Pages]:
-            output, pages = model.kernels.attend(tokens.qkv, tokens.rotation, pages, spans, scoring)
+            output, pages = model.kernels.attend(
+                tokens.qkv, tokens.rotation, pages, spans, self.scoring, sinks()
+            )
             squares = jnp.square(output.reshape(expected.shape) - expected).mean(axis=2)
             errors = jnp.sqrt(squares / jnp.square(expected).mean(axis=(1, 2))[:, None])
             return lax.pmax(jnp.where(jnp.isnan(errors), jnp.inf, errors), AXIS), pages
@@ -247,13 +257,13 @@ class _Check:
 
         if bucket is None:
             return programs.lower(model, begin, (types(self.tokens),), out_specs)
-        nothing = np.zeros((1, self._heads, model.config.first_attention.head_size), np.float32)
+        nothing = np.zeros((1, self._heads, self.layer.head_size), np.float32)
         arguments = (cache, *types(self.inputs(_CheckStep(bucket, []), nothing)))
         return programs.lower(model, step, arguments, out_specs, donate=(0,))
 
 
 def _dense_attention(
-    tokens: _TokenInputs, heads: int, kv_heads: int, scoring: Scoring
+    tokens: _TokenInputs, heads: int, kv_heads: int, scoring: Scoring, sinks: jax.Array | None
 ) -> jax.Array:
     """[tokens, heads, head_size] in float32, with no pages and none of any kernel's code."""
     qkv, (cos, sin), positions = tokens
@@ -266,6 +276,7 @@ def _dense_attention(
     def one_head(head: jax.Array) -> Any:
         kv_head = heads + head // (heads // kv_heads)
         keys, values = rotated(kv_head), qkv[:, kv_head + kv_heads].astype(jnp.float32)
+        sink = -jnp.inf if sinks is None else sinks[head]
 
         def one_query(token: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
             query, at, position = token
@@ -273,7 +284,8 @@ def _dense_attention(
             if cap := scoring.soft_cap:
                 scores = cap * jnp.tanh(scores / cap)
             reach = jnp.minimum(position + 1, scoring.window or len(keys))
-            weights = jax.nn.softmax(scores, where=(index <= at) & (index > at - reach))
+            scores = jnp.where((index <= at) & (index > at - reach), scores, -jnp.inf)
+            weights = jax.nn.softmax(jnp.append(scores, sink))[:-1]
             return jnp.dot(weights, values, precision="highest")
 
         return lax.map(one_query, (rotated(head), index, positions), batch_size=256)
@@ -288,13 +300,7 @@ def _unwritten(array: Any) -> jax.Array:
     return jnp.full(array.sharding.shard_shape(array.shape), fill, array.dtype)
 
 
-def _check_errors(
-    model: Model,
-    scoring: Scoring,
-    steps: Sequence[_CheckStep],
-    errors: Sequence[NDArray[np.float32]],
-    short_tile: int,
-) -> float:
+def _check_errors(model: Model, check: _Check, errors: Sequence[NDArray[np.float32]]) -> float:
     """Takes each step's errors, [tokens, heads]. Returns the largest, or raises `KernelFault`."""
     every = np.concatenate(errors)
     most, mean = _TOLERANCES["int8" if model.kv_cache_dtype == "int8" else model.dtype.name]
@@ -302,16 +308,19 @@ def _check_errors(
         return float(every.max())
     places = [
         (piece.first + offset, piece.length, step.bucket)
-        for step in steps
+        for step in check.steps
         for piece in step.pieces
         for offset in range(piece.length)
     ]
     position, length, bucket = places[every.max(axis=1).argmax()]
-    kind = "a decode" if length == 1 else "a short span" if length <= short_tile else "a chunk"
-    window = f" with a window of {scoring.window}" if scoring.window else ""
+    kind = (
+        "a decode" if length == 1 else "a short span" if length <= check.short_tile else "a chunk"
+    )
+    window = f" with a window of {check.scoring.window}" if check.scoring.window else ""
     size = f"by {every.mean():.1%} on average and {every.max():.0%} at most"
     raise KernelFault(
         f"the {model.kernels.name} attention disagrees with dense attention, "
         f"{size if np.isfinite(every).all() else 'and is not finite'} "
-        f"(at position {position}, in {kind}{window}, in a step of {bucket} tokens)"
+        f"(at position {position}, in {kind}{window}, in a step of {bucket} tokens, "
+        f"with heads of {check.layer.head_size})"
     )

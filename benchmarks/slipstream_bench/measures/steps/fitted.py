@@ -26,7 +26,9 @@ class FittedPrices:
         facts = timed.server
         self._experts = facts.get("experts", 0)
         self._per_token = facts.get("experts_per_token", 0)
-        self._parts = _PARTS + ("experts",) * bool(self._experts)
+        self._window = limits.windows and limits.windows.size
+        self._parts = _PARTS + ("attention",) * 2 * bool(self._window)
+        self._parts += ("experts",) * bool(self._experts)
         plans = (plan_of(each.shape, limits, Sampling()) for each in timed.steps)
         counts = np.array([self._counts(plan) for plan in plans], float)  # [steps, costs]
         seconds = np.array([each.median_ms / 1000 for each in timed.steps])  # [steps]
@@ -42,10 +44,14 @@ class FittedPrices:
     def _counts(self, plan: StepPlan) -> Sequence[float]:
         """Experts get their own term, because each further token adds fewer of them, and the other
         terms can only make a further token cost more."""
+        counts = (
+            *_dense_counts(plan),
+            *(_window_counts(plan, self._window) if self._window else ()),
+        )
         if not self._experts:
-            return _dense_counts(plan)
+            return counts
         tokens = sum(len(span.tokens) for span in plan.spans)
-        return (*_dense_counts(plan), share_read(self._experts, self._per_token, tokens))
+        return (*counts, share_read(self._experts, self._per_token, tokens))
 
 
 def _dense_counts(plan: StepPlan) -> Sequence[float]:
@@ -59,6 +65,15 @@ def _dense_counts(plan: StepPlan) -> Sequence[float]:
         _bucket(rows),
         sum(start + 1 for count, start in lengths if count == 1),
         sum(count * (start + count / 2) for count, start in lengths if count > 1),
+    )
+
+
+def _window_counts(plan: StepPlan, window: int) -> Sequence[float]:
+    """The last two dense counts, for layers that see no more than a window."""
+    lengths = [(len(span.tokens), span.start) for span in plan.spans]
+    return (
+        sum(min(start + 1, window) for count, start in lengths if count == 1),
+        sum(count * min(start + count / 2, window) for count, start in lengths if count > 1),
     )
 
 

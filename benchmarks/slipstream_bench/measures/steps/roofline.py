@@ -12,7 +12,8 @@ from pathlib import Path
 from slipstream_bench.results.records import Peaks, Step, StepShape
 from slipstream_engine.contract import EngineInfo, Limits
 from slipstream_engine.errors import SetupError, first_line
-from slipstream_engine.models.config import EXPERT_ROLES, OUTSIDE_LAYERS, ModelConfig, role_of
+from slipstream_engine.models.cache_groups import cache_layout
+from slipstream_engine.models.config import EXPERT_ROLES, LOOKED_UP, Attention, ModelConfig, role_of
 from slipstream_engine.planning.expert_load import share_read
 from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.platform import host
@@ -73,13 +74,13 @@ class Roofline:
         return timed_step(shape, seconds, *(self.bounds(shape, self.peaks) if self.peaks else ()))
 
     def bounds(self, shape: StepShape, peaks: Peaks) -> tuple[float, float]:
-        """Returns the seconds to read the weights and the visible KV once, and to multiply.
+        """Returns the seconds to read the weights and the visible cache once, and to multiply.
 
         Of the experts, it counts as many as uniform routing would choose.
         """
-        config, info, end = self.config, self.info, shape.context + shape.tokens
+        config, info = self.config, self.info
         matrices = {name: math.prod(x) for name, x in config.tensors().items() if len(x) == 2}
-        in_layers = sum(size for name, size in matrices.items() if name not in OUTSIDE_LAYERS)
+        in_layers = sum(size for name, size in matrices.items() if name not in (*LOOKED_UP, "head"))
         head, read, multiplied = matrices["embedding"], float(in_layers), float(in_layers)
         if experts := config.experts:
             size = sum(x for name, x in matrices.items() if role_of(name) in EXPERT_ROLES)
@@ -88,20 +89,42 @@ class Roofline:
             multiplied -= size * (1 - experts.per_token / experts.count)
         # An embedding table that is not tied to the head is only indexed, so it is not counted.
         weights = info.weight_bytes * (read + head) / sum(matrices.values())
-        entry = info.cache_bytes / (self.limits.page_count * self.limits.page_size * config.layers)
-        windows = [layer.window or end for layer in config.softmax_attention]
-        keys = sum(min(end, window + shape.tokens - 1) for window in windows)
-        pairs = sum(min(at + 1, x) for x in windows for at in range(shape.context, end))
+        cache, attention = self._of_a_sequence(shape)
 
         matmuls = 2 * shape.sequences * (shape.tokens * multiplied + head)
-        attention = (
-            2 * 2 * shape.sequences * pairs * config.heads * config.first_attention.head_size
-        )
         # The CPU's kernels multiply integers in every quantized recipe.
         on_cpu_kernels = info.platform == "cpu" and info.kernels != "reference"
         integers = info.quantization == "w8a8" or (on_cpu_kernels and info.quantization != "none")
         peak = peaks.int8_operations if integers else peaks.float_operations
         return (
-            (weights + shape.sequences * keys * entry) / peaks.memory_bytes / info.chips,
-            (matmuls / peak + attention / peaks.float_operations) / info.chips,
+            (weights + shape.sequences * cache) / peaks.memory_bytes / info.chips,
+            (matmuls / peak + shape.sequences * attention / peaks.float_operations) / info.chips,
         )
+
+    def _of_a_sequence(self, shape: StepShape) -> tuple[float, int]:
+        """The bytes of cache that all layers move, and their operations outside the matmuls."""
+        config, limits, end = self.config, self.limits, shape.context + shape.tokens
+
+        def token_size(layer: Attention) -> int:
+            return max(layer.kv_heads, self.info.chips) * layer.head_size
+
+        state_bytes = operations = keys = 0
+        if delta_net := config.delta_net:
+            layers = config.layers - len(config.softmax_attention)
+            matrix = layers * delta_net.value_width * delta_net.key_size
+            state_bytes = 4 * (matrix + layers * (delta_net.taps - 1) * delta_net.channels)
+            operations = 2 * 3 * shape.tokens * matrix  # A token's key, its update and its query.
+        for layer, count in config.attention_kinds.items():
+            window = layer.window or end
+            keys += count * token_size(layer) * min(end, window + shape.tokens - 1)
+            pairs = sum(min(at + 1, window) for at in range(shape.context, end))
+            operations += 2 * 2 * count * pairs * config.heads * layer.head_size
+        # The pages' bytes are shared out by size, which allows for their type, scales and padding.
+        held = sum(
+            getattr(limits.pools, pool) * limits.page_size * token_size(layer)
+            for pool, layer in cache_layout(config, limits.windows).arrays
+            if isinstance(layer, Attention)
+        )
+        page_bytes = self.info.cache_bytes - limits.pools.states * state_bytes
+        # A state is written whole, and is read unless the sequence is new.
+        return keys * page_bytes / held + state_bytes * (1 + (shape.context > 0)), operations

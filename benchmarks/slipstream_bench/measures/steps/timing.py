@@ -10,10 +10,10 @@ from slipstream_bench.common.progress import progress_bar
 from slipstream_bench.measures.steps.roofline import Roofline, peaks_of
 from slipstream_bench.measures.steps.shapes import plan_of, shapes_within
 from slipstream_bench.recipes.schema import StepGrid
-from slipstream_bench.results.records import COST_MODEL, Peaks, StepsResult
+from slipstream_bench.results.records import COST_MODEL, Peaks, StepShape, StepsResult
 from slipstream_bench.targets.engines import EngineSpec, facts_of
 from slipstream_bench.targets.subprocess_runner import in_subprocess
-from slipstream_engine.contract import Executor, Span, StepPlan
+from slipstream_engine.contract import Executor, Sampling, StepPlan
 from slipstream_engine.planning.expert_load import UNIFORM_ROUTING
 from slipstream_engine.planning.hardware import Hardware
 from slipstream_server import worker
@@ -55,7 +55,7 @@ def timed_rounds(
     shapes, doubts = shapes_within(grid, limits)
     plans = [plan_of(shape, limits, grid.sampling) for shape in shapes]
     roofline = Roofline(engine.config, info, limits, peaks or peaks_of(info, options.cpu_threads))
-    _fill_cache(executor, 1 + max(plan.spans[-1].pages[-1] for plan in plans))
+    _fill_cache(executor, plans)
     times: list[Sequence[float]] = []  # [rounds, shapes]
     with progress_bar("Rounds of steps") as progress:
         for plan in plans:
@@ -85,13 +85,20 @@ def _result(engine: EngineSpec, grid: StepGrid, roofline: Roofline, **fields: An
     )
 
 
-def _fill_cache(executor: Executor, pages: int) -> None:
+def _fill_cache(executor: Executor, plans: Sequence[StepPlan]) -> None:
     """The kernel maps unwritten memory to one page of zeros, which reads unrealistically fast.
-    This computes one KV page, and copies it to the others."""
-    limits = executor.limits
-    tokens = range(min(limits.page_size, limits.max_step_tokens, limits.max_model_len))
-    span = Span(0, 0, tuple(token % limits.vocab_size for token in tokens), (0,))
-    _seconds(executor, StepPlan((span,), (), tuple((0, page) for page in range(1, pages))))
+    This computes the recurrent states and one page of each pool, and copies it to the others."""
+    limits, spans = executor.limits, [span for plan in plans for span in plan.spans]
+    if limits.state_count:
+        starts = StepShape(1 + max(span.slot for span in spans), 1, 0)
+        _seconds(executor, plan_of(starts, limits, Sampling())._replace(rows=()))
+    tokens = min(limits.page_size, limits.max_step_tokens, limits.max_model_len)
+    (first,) = plan_of(StepShape(1, tokens, 0), limits, Sampling()).spans
+    # A windowed pool's ids are negative. In a shared pool, its first group writes every array.
+    sources = {page < 0: page for page in (*first.pages, *first.window_pages[:1])}
+    used = {page for span in spans for page in (*span.pages, *span.window_pages)}
+    copies = tuple((sources[page < 0], page) for page in sorted(used - {*sources.values()}))
+    _seconds(executor, StepPlan((first,), (), copies))
 
 
 def _seconds(executor: Executor, plan: StepPlan) -> float:

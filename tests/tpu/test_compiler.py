@@ -62,6 +62,10 @@ FULL_SIZE = [
     ("phi-3-mini", "v5e-1", {}),
     ("mixtral-8x7b", "v5e-8", {"quantization": "int8"}),  # Each expert's width is split.
     ("qwen3-30b-a3b", "v5e-8", {}),  # Whole experts, and each KV head on two chips.
+    ("gemma-4-e4b", "v5e-4", {}),  # Layers share caches, and each has an embedding of its own.
+    ("gemma-4-26b-a4b", "v5e-8", {"quantization": "int8"}),
+    ("qwen3.5-35b-a3b", "v5e-8", {}),
+    ("gpt-oss-20b", "v5e-1", {}),
     # Its shards cut through the rotation's blocks.
     ("llama-2-7b", "v5e-8", {"quantization": "w8a8", "tensor_parallel_size": 8}),
     ("llama-2-13b", "v5e-8", {"quantization": "int4", "tensor_parallel_size": 8}),

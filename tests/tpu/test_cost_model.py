@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 
 import pytest
 
@@ -83,12 +84,13 @@ def test_it_prices_what_the_programs_hold(tmp_path, monkeypatch, preset, hardwar
     assert rotates == ("w8a8's price" in costs.unsupported_prices)
     calls = named(forward, "stablehlo.custom_call")
     kernels = [x for x in calls if x.attributes["call_target_name"].value == "tpu_custom_call"]
-    assert len(kernels) == work.layers == 3
+    assert len(kernels) == sum(kind.layers for kind in work.attention) == 3
 
     # Bytes. Norms and rotations are arguments too, and have no price.
     arguments = arguments_of_a_chip(forward)
     cache = sum(size_of(x) for x in arguments if x.type.rank == 5)
-    assert cache == work.layers * limits.page_count * work.page_bytes
+    pages = limits.pools.window_pages or limits.page_count
+    assert cache == 3 * pages * work.attention[0].page_bytes
     priced = sum(count * x.weight_bytes for x, count in work.matmuls.items())
     head = work.head.weight_bytes  # The embedding is as large, and `forward` reads only its rows.
     assert sum(map(size_of, arguments)) - cache - head == pytest.approx(priced, rel=0.02)
@@ -133,4 +135,45 @@ def test_it_prices_the_tiles_and_experts_that_the_programs_hold(
     held = sum(size_of(x) for x in arguments_of_a_chip(forward) if x.type.rank == 3)
     priced = share.per_chip * sum(count * x.weight_bytes for x, count in grouped.items())
     assert held == pytest.approx(priced, rel=0.01)
-    assert len(named(forward, "stablehlo.all_reduce")) == work.all_reduces
+    assert len(named(forward, "stablehlo.all_reduce")) == sum(work.all_reduces.values())
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "attention", "recurrent"),
+    [
+        ("gemma-4-e4b", {"num_hidden_layers": 8, "num_kv_shared_layers": 2}, 8, 0),
+        ("gemma-4-26b-a4b", {"num_hidden_layers": 3}, 3, 0),
+        ("qwen3.5-35b-a3b", {"num_hidden_layers": 4}, 1, 3),
+    ],
+)
+@pytest.mark.slow
+def test_it_prices_the_kernels_matrices_and_sums_of_mixed_layers(
+    tmp_path, monkeypatch, preset, changes, attention, recurrent
+):
+    config = json.loads(presets()[preset].read_text()) | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = job_for(tmp_path / "config.json", "v5e-4", {"tensor_parallel_size": 4})
+    work = cost_model_of(job.config, job.options, "v5e", job.layout).work
+    lowered = programs.lower_forward(
+        model_for_a_tpu(job, monkeypatch), job.layout.memory.limits, 64
+    )
+    forward = operations(lowered)
+
+    calls = named(forward, "stablehlo.custom_call")
+    kernels = [x for x in calls if x.attributes["call_target_name"].value == "tpu_custom_call"]
+    pages = [x for call in kernels for x in call.results if x.type.rank == 5]
+    assert (len(pages), len(kernels)) == (attention, attention + recurrent)
+    assert (work.delta_net.layers if work.delta_net else 0) == recurrent
+    priced = Counter()
+    for kind in work.attention:
+        priced[kind.page_bytes] += kind.layers
+    assert priced == Counter(size_of(x) // x.type.shape[0] for x in pages)
+
+    sums = Counter(size_of(x.result) // (2 * 64) for x in named(forward, "stablehlo.all_reduce"))
+    assert sums == work.all_reduces
+    # The other products are of one expert's tile, or within a chunk of Gated DeltaNet.
+    operands = [x.operands[1].type.shape for x in named(forward, "stablehlo.dot_general")]
+    expected = Counter({(x.outputs, x.inputs): count for x, count in work.matmuls.items()})
+    for each in work.experts[1:] if work.experts else ():
+        expected.update({(x.outputs, x.inputs): count for x, count in each.items()})
+    assert Counter(tuple(x) for x in operands if len(x) == 2 and x != [64, 64]) == expected

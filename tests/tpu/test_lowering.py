@@ -33,7 +33,7 @@ def largest_intermediate(text, model, limits):
     def shapes(array):
         return array.shape, array.sharding.shard_shape(array.shape)
 
-    cache = model.cache_types(limits.page_size, limits.page_count)
+    cache = model.cache_types(limits)
     state = jax.tree.leaves((cache, programs.counts_type(model, limits)))
     held = {(shape, HLO_TYPES[x.dtype.name]) for x in state for shape in shapes(x)}
     weights = {shape for x in jax.tree.leaves(model.weight_types()) for shape in shapes(x)}
@@ -86,13 +86,16 @@ def test_every_setting_of_the_kernel_lowers(monkeypatch):
     assert "disable_bounds_checks" in text and "disable_semaphore_checks" in text
 
 
-@pytest.mark.parametrize("kernels", ["pallas", "xla"])
-def test_the_self_check_lowers(monkeypatch, kernels):
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [("gemma-2-9b", "pallas"), ("gemma-2-9b", "xla"), ("gemma-4-26b-a4b", "pallas")],
+)
+def test_the_self_check_lowers(monkeypatch, name, kernels):
     def lower_all(lowerings, description, kind):
         texts.extend(lower().as_text() for lower in lowerings)
         raise SetupError("there is no compiler")
 
-    job = job_for("gemma-2-9b", "v5e-4", {"kv_cache_dtype": "int8", "tpu_kernels": kernels})
+    job = job_for(name, "v5e-4", {"kv_cache_dtype": "int8", "tpu_kernels": kernels})
     model, texts = model_for_a_tpu(job, monkeypatch), []
     monkeypatch.setattr(programs, "compile_all", lower_all)
     with pytest.raises(SetupError, match="no compiler"):
@@ -110,9 +113,11 @@ def test_experts_lower_to_loops_that_read_one_expert(
     options = {"quantization": quantization, "tensor_parallel_size": 4}
     job = job_for(copy_of("qwen3-moe", tmp_path, **sizes), "v5e-4", options)
     model, limits = model_for_a_tpu(job, monkeypatch), job.layout.memory.limits
-    layer = model.weight_types().layers[1]
-    assert layer.down.experts == held
-    stacks = [[held, *matrix.values.shape[1:]] for matrix in (layer.gate_up, layer.down)]
+    layer = model.weight_types().layers[1].experts
+    assert layer.expert_down.experts == held
+    stacks = [
+        [held, *matrix.values.shape[1:]] for matrix in (layer.expert_gate_up, layer.expert_down)
+    ]
     for tokens in (16, 2048):
         lowered = programs.lower_forward(model, limits, tokens)
         found = operations(lowered)

@@ -83,12 +83,14 @@ def _chip_work(
         )
         for layer, count in config.attention_kinds.items()
     )
-    delta_net = config.delta_net and DeltaNetWork(
-        layers=config.layers - len(config.softmax_attention),
-        shape=config.delta_net.per_shard(model.mesh.size),
-        max_spans=limits.max_sequences,
-        pallas=model.kernels.name == "pallas",
-    )
+    delta_net = None
+    if shape := config.delta_net:
+        delta_net = DeltaNetWork(
+            layers=config.layers - len(config.softmax_attention),
+            shape=shape.per_shard(model.mesh.size),
+            max_spans=limits.max_sequences,
+            pallas=model.kernels.name == "pallas",
+        )
     units = CacheSizes.of(model, limits).unit_bytes
     return ChipWork(
         chips=model.mesh.size,

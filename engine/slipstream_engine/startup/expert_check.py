@@ -28,7 +28,7 @@ from slipstream_engine.runtime import programs
 from slipstream_engine.weights.model import Model
 
 _WIDTH = 256
-_BUCKET, _LIVE = 256, 250  # Most experts then have more rows than one tile takes.
+_BUCKET, _LIVE = 256, 250  # An expert may then have more rows than one tile takes.
 # The largest error of a token, relative to the usual size of a result. It is about three times what
 # w8a8's rounding gives on a CPU.
 _TOLERANCE = 0.1
@@ -51,7 +51,7 @@ def _largest_error(model: Model, recipe: Recipe) -> float:
     assert config.experts
     k, renormalize = config.experts.per_token, config.experts.renormalize
     held, activation = k + 1, GatedActivation(config.activation, *config.swiglu)
-    x = (3 * rng.standard_normal((_BUCKET, _WIDTH))).astype(model.dtype)  # Some reach the clamp.
+    x = 3 * rng.standard_normal((_BUCKET, _WIDTH), np.float32)  # Some reach swigluoai's limit.
     x[_LIVE:] = np.nan
     logits = rng.standard_normal((_BUCKET, held + 1), np.float32)  # The last is another shard's.
     (gate_up, first), (down, second) = (_stack(model, recipe, held, n * _WIDTH) for n in (2, 1))
@@ -75,7 +75,7 @@ def _largest_error(model: Model, recipe: Recipe) -> float:
     shares = np.exp(logits[:_LIVE])  # [live, experts]
     chosen = shares * (shares >= np.sort(shares)[:, -k, None])
     chosen /= (chosen if renormalize else shares).sum(axis=1, keepdims=True)
-    wide = x[:_LIVE].astype(np.float32) @ first.swapaxes(1, 2) + biases[0][:, None]
+    wide = x[:_LIVE] @ first.swapaxes(1, 2) + biases[0][:, None]
     results = _gated(wide, activation) @ second.swapaxes(1, 2) + biases[1][:, None]
     expected = np.einsum("te,etw->tw", chosen[:, :held], results)
     return float(np.sqrt(np.square(found - expected).mean(axis=1).max() / np.mean(expected**2)))

@@ -43,3 +43,23 @@ def test_only_the_chosen_experts_of_mixtral_count():
     assert one.memory_ms == pytest.approx(1000 * 2 * active / 8 / 819e9, rel=0.005)
     assert chunk.memory_ms == pytest.approx(1000 * 2 * every / 8 / 819e9, rel=0.005)
     assert chunk.compute_ms == pytest.approx(1000 * 2 * 256 * active / 8 / 197e12, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "weights", "cache"),
+    [
+        # Its full layers have 2 KV heads of 512, and the others 8 of 256. Four chips repeat the 2.
+        ("gemma-4-26b-a4b", 2 * 3.82e9, 4 * (5 * 4 * 512 * 32_768 + 25 * 8 * 256 * 1024)),
+        # Each state is read and written.
+        ("qwen3.5-9b", 2 * 7.94e9, 4 * 8 * 4 * 256 * 32_768 + 8 * 24 * (32 * 128**2 + 3 * 8192)),
+        # A token reads 2.39 billion weights of experts, and 1.22 billion others.
+        ("gpt-oss-20b", 2.39e9 * 4.25 / 8 + 2 * 1.22e9, 4 * 8 * 64 * 12 * (32_768 + 128)),
+    ],
+)
+def test_each_kind_of_layer_moves_its_own_cache(model, weights, cache):
+    engine = EngineSpec("", model, {"tensor_parallel_size": 4})
+    layout, info, _ = engine.planned_on(find_hardware("v5e-4"))
+    roofline = Roofline(engine.config, info, layout.memory.limits, peaks_of(info))
+    decode = roofline.step(StepShape(1, 1, 32_767), [1.0])
+    assert decode.memory_ms == pytest.approx(1000 * (weights + cache) / 4 / 819e9, rel=0.005)

@@ -1,5 +1,7 @@
 """The simulation, against arithmetic that can be done by hand."""
 
+import dataclasses
+
 import pytest
 
 from slipstream_bench.load.prompts import make_prompts
@@ -9,7 +11,7 @@ from slipstream_bench.projection import project
 from slipstream_bench.projection.simulation import IDLE, WAITING, Deployment, simulate
 from slipstream_bench.results.records import HostCosts, Step, StepShape, StepsResult
 from slipstream_bench.targets.mock_executor import limits_with
-from slipstream_engine.contract import Sampling
+from slipstream_engine.contract import Sampling, Windows
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.cost_model import CostModel
 from tests.bench.support import workload
@@ -142,4 +144,23 @@ def test_the_fit_follows_experts_whose_cost_levels_off():
     prices = FittedPrices(result, LIMITS)
     for shape in (StepShape(3, 1, 128), StepShape(8, 1, 128), StepShape(1, 200, 0)):
         predicted = sum(prices.step(plan_of(shape, LIMITS, Sampling())).values())
+        assert 1000 * predicted == pytest.approx(true_ms(shape), rel=0.01)
+
+
+def test_the_fit_follows_attention_that_levels_off_at_a_window():
+    def true_ms(shape):
+        seen = shape.context + (shape.tokens / 2 if shape.tokens > 1 else 1)
+        return 5 + shape.sequences * shape.tokens * (1 + (seen + 5 * min(seen, 256)) / 500)
+
+    def timed(shape):
+        times = dict.fromkeys(("median_ms", "min_ms", "max_ms"), true_ms(shape))
+        return Step(shape=shape, **times, memory_ms=None, compute_ms=None)
+
+    shapes = [StepShape(n, 1, context) for n in (1, 2, 4, 16) for context in (64, 512, 1024)]
+    shapes += [StepShape(1, n, context) for n in (64, 80, 512) for context in (0, 512)]
+    fields = {"label": "", "model_id": "", "temperature": 0, "top_p": 1, "peaks": None}
+    limits = dataclasses.replace(LIMITS, windows=Windows(size=256, groups=5, page_count=None))
+    prices = FittedPrices(StepsResult(**fields, steps=tuple(map(timed, shapes))), limits)
+    for shape in (StepShape(3, 1, 200), StepShape(11, 1, 8000), StepShape(1, 200, 8000)):
+        predicted = sum(prices.step(plan_of(shape, limits, Sampling())).values())
         assert 1000 * predicted == pytest.approx(true_ms(shape), rel=0.01)

@@ -47,7 +47,7 @@ def config(name, tmp_path):
 @pytest.mark.parametrize("name", [*presets(), *SHAPES])
 def test_int4_is_within_15_percent_of_four_and_a_half_bits_a_weight(config):
     plain = sum(
-        math.prod(shape) * (8 if name in ("embedding", "head") else 4.5) / 8
+        math.prod(shape) * (8 if name.endswith(("embedding", "head")) else 4.5) / 8
         for name, shape in config.tensors().items()
     )
     model = abstract_model(config, 1, "tpu", EngineOptions(quantization="int4"))

@@ -1,10 +1,12 @@
-"""The audit of a loop over experts, on HLO in the compiler's syntax. No compiler wrote it."""
+"""The audit of experts and of the cache, on HLO in the compiler's syntax. No compiler wrote it."""
 
 from types import SimpleNamespace
 
 import pytest
 
+from slipstream_engine.models.cache_groups import cache_layout
 from slipstream_engine.models.families import read_config
+from slipstream_engine.models.folder import presets
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.audit import audit
 from slipstream_engine.planning.memory import plan_memory
@@ -56,11 +58,42 @@ def test_only_a_copy_of_the_experts_is_a_fault(place, lines, expected):
     options = EngineOptions(quantization="int8", tpu_kernels="xla")
     model = abstract_model(read_config(FAMILIES / "mixtral"), 1, "tpu", options)
     plan = plan_memory(model, options, 2**33)
+    faults = faults_of(PROGRAM.replace(place, lines), model, plan)
+    assert [x.removesuffix(" of quantized weights") for x in faults] == expected
+
+
+def faults_of(text, model, plan):
     sizes = dict.fromkeys(("argument", "generated_code", "temp"), 0)
     sizes |= dict.fromkeys(("output", "alias"), plan.cache_bytes)
     compiled = SimpleNamespace(
-        as_text=lambda: PROGRAM.replace(place, lines),
+        as_text=lambda: text,
         memory_analysis=lambda: SimpleNamespace(**{f"{x}_size_in_bytes": sizes[x] for x in sizes}),
     )
-    faults = audit(model, plan, Program("forward", 16), compiled).faults
-    assert [x.removesuffix(" of quantized weights") for x in faults] == expected
+    return list(audit(model, plan, Program("forward", 16), compiled).faults)
+
+
+@pytest.mark.parametrize(
+    ("preset", "copied", "expected"),
+    [
+        ("gemma-3-1b", None, []),  # Several layers have pages in one array.
+        ("gemma-4-e4b", None, []),  # Several have the same pages.
+        ("qwen3.5-9b", None, []),
+        ("qwen3.5-9b", "recurrent", ["the recurrent states are copied"]),
+        ("qwen3.5-9b", "entries", ["the cache is copied or read by a copy"]),
+    ],
+)
+def test_only_a_copy_of_pages_or_states_is_a_fault(preset, copied, expected):
+    options = EngineOptions(quantization="int8")
+    model = abstract_model(read_config(presets()[preset]), 1, "tpu", options)
+    plan = plan_memory(model, options, 2**34)
+    cache, lines = model.cache_types(plan.limits), []
+    kernel = 'custom-call({}), custom_call_target="tpu_custom_call"'
+    for layer, place in enumerate(cache_layout(model.config, plan.limits.windows).places):
+        for part, array in cache[place.array]._asdict().items():
+            if array is not None:
+                name, shape = f"%{part}{layer}", f"f32[{','.join(map(str, array.shape))}]"
+                update = ("scatter({})" if part == "conv" else kernel).format(name)
+                lines += [f"{name} = {shape} parameter(0)", f"{name}.new = {shape} {update}"]
+                lines += [f"{name}.old = {shape} copy({name})"] * (part == copied)
+    text = "\n  ".join(["ENTRY %main () -> f32[] {", *lines]) + "\n}\n"
+    assert faults_of(text, model, plan) == expected

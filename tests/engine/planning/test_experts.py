@@ -72,7 +72,7 @@ def test_a_step_pays_for_the_experts_that_its_live_tokens_choose():
 
 def test_chips_beyond_the_kv_heads_neither_read_nor_hold_less_cache():
     two, four, eight = (costs_of("qwen3-30b-a3b", x, quantization="int8") for x in (2, 4, 8))
-    assert two.work.page_bytes == 2 * four.work.page_bytes == 2 * eight.work.page_bytes
+    assert two.work.copy_bytes == 2 * four.work.copy_bytes == 2 * eight.work.copy_bytes
     decode = [x.attention([(8191, 1)], 1)[cost_model.ATTENTION] for x in (four, eight)]
     assert decode[0] == decode[1] >= 48 * 8192 * 2 * 128 * 2 / (0.6 * 819e9) * 0.999
 

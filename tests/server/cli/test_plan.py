@@ -47,12 +47,36 @@ def test_the_layout(words, replicas, shards):
 
 
 def test_the_default_gives_up_no_context_for_speed_unless_asked():
-    found = plan("gemma-3-12b --hardware v5e-4")  # No layout holds all of its context.
-    assert found["per_replica"]["max_model_len"] > 90_000 and "projected" in found["reason"]
+    found = plan("gemma-3-27b --hardware v5e-4")  # No layout holds all of its context.
+    assert found["per_replica"]["max_model_len"] > 50_000 and "projected" in found["reason"]
     found = plan("gemma-3-12b --quantization int8 --hardware v5e-4 --max-model-len 32768")
     layouts = [x for x in found["projected"]["layouts"] if x["max_model_len"] == 32768]
     fastest = max(layouts, key=lambda x: x["output_throughput"])
-    assert len(layouts) == 2 and found["replicas"] == fastest["replicas"] == 2
+    assert len(layouts) == 3 and found["replicas"] == fastest["replicas"] == 2
+
+
+def test_windows_make_room_for_four_times_as_many_long_sequences():
+    found = plan("gemma-3-27b --quantization int8")
+    layer_tokens = found["per_chip"]["cache_bytes"] // (2 * 2 * 128 * 2)
+    fits = found["per_replica"]["sequences_that_fit"]["32768"]
+    assert 4 * (layer_tokens // (62 * 32768)) <= fits <= layer_tokens // (10 * 32768 + 52 * 1024)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layers", "line"),
+    [
+        ("gpt-oss-20b", [12, 12, 0], r"window \(12\) keep 128 tokens .* share the others' pages"),
+        ("gemma-4-e4b", [4, 20, 0], r"window \(20\) keep 512 tokens .* GiB a chip of their own"),
+        ("qwen3.5-9b", [8, 0, 24], r"Recurrent layers \(24\) keep \d+ states in \S+ GiB"),
+    ],
+)
+def test_it_says_how_the_cache_is_divided(model, layers, line):
+    found = plan(f"{model} --hardware v5e-1 --quantization int8")
+    assert [found["cache"][f"{kind}_layers"] for kind in ("full", "window", "state")] == layers
+    assert sum(found["cache"]["pool_bytes"].values()) == found["per_chip"]["cache_bytes"]
+    words = ["plan", model, "--hardware", "v5e-1", "--quantization", "int8"]
+    assert re.search(line, CliRunner().invoke(main._slipstream, words).stdout)
 
 
 def test_the_figures_are_those_of_plain_arithmetic():

@@ -21,6 +21,7 @@ from slipstream_engine.platform import host
 log = logging.getLogger(__name__)
 
 _PROBE = Path(__file__).with_name("probe.cc")
+_MXFP4_BITS = 4.25
 
 
 def peaks_of(info: EngineInfo, threads: int | None = None) -> Peaks | None:
@@ -82,13 +83,18 @@ class Roofline:
         matrices = {name: math.prod(x) for name, x in config.tensors().items() if len(x) == 2}
         in_layers = sum(size for name, size in matrices.items() if name not in (*LOOKED_UP, "head"))
         head, read, multiplied = matrices["embedding"], float(in_layers), float(in_layers)
+        stored = float(sum(matrices.values()))
         if experts := config.experts:
             size = sum(x for name, x in matrices.items() if role_of(name) in EXPERT_ROLES)
             tokens = shape.sequences * shape.tokens
-            read -= size * (1 - share_read(experts.count, experts.per_token, tokens))
+            # The other matrices of a checkpoint in MXFP4 take more bits than its experts.
+            other_bits = 16 if info.quantization == "none" else 8
+            share = _MXFP4_BITS / other_bits if "mxfp4" in config.stored_recipes.values() else 1
+            stored -= size * (1 - share)
+            read -= size * (1 - share * share_read(experts.count, experts.per_token, tokens))
             multiplied -= size * (1 - experts.per_token / experts.count)
         # An embedding table that is not tied to the head is only indexed, so it is not counted.
-        weights = info.weight_bytes * (read + head) / sum(matrices.values())
+        weights = info.weight_bytes * (read + head) / stored
         cache, attention = self._of_a_sequence(shape)
 
         matmuls = 2 * shape.sequences * (shape.tokens * multiplied + head)

@@ -92,8 +92,11 @@ def _fill_cache(executor: Executor, plans: Sequence[StepPlan]) -> None:
     if limits.state_count:
         starts = StepShape(1 + max(span.slot for span in spans), 1, 0)
         _seconds(executor, plan_of(starts, limits, Sampling())._replace(rows=()))
-    tokens = min(limits.page_size, limits.max_step_tokens, limits.max_model_len)
-    (first,) = plan_of(StepShape(1, tokens, 0), limits, Sampling()).spans
+    end = min(limits.page_size, limits.max_model_len)
+    for start in range(0, end, limits.max_step_tokens):
+        chunk = StepShape(1, min(limits.max_step_tokens, end - start), start)
+        (first,) = plan_of(chunk, limits, Sampling()).spans
+        _seconds(executor, StepPlan((first,), ()))
     # A windowed pool's ids are negative. In a shared pool, its first group writes every array.
     sources = {page < 0: page for page in (*first.pages, *first.window_pages[:1])}
     used = {page for span in spans for page in (*span.pages, *span.window_pages)}

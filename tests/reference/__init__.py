@@ -4,6 +4,7 @@ from pathlib import Path
 
 FAMILIES = Path(__file__).with_name("families")
 QUANTIZED = Path(__file__).with_name("quantized")
+ADAPTERS = Path(__file__).with_name("adapters")
 IDS = [(37 * index**2 + 5 * index + 11) % 101 for index in range(72)]
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {

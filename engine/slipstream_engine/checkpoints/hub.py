@@ -24,6 +24,8 @@ def download(
     names: Sequence[str],
     revision: str | None,
     is_enough: Callable[[Path], bool] = lambda folder: False,
+    *,
+    has_presets: bool = True,
 ) -> Path:
     """Returns the snapshot's folder, which is named for its commit. Missing files are skipped.
 
@@ -46,32 +48,33 @@ def download(
         is_wrapped = isinstance(error, hub_errors.LocalEntryNotFoundError)
         cause = (is_wrapped and error.__cause__) or error
         if not usable:
-            raise SetupError(explain(model, cause)) from cause
-        listed = listed_files(model, usable).intersection(names)
+            raise SetupError(explain(model, cause, has_presets)) from cause
+        listed = listed_files(model, usable).keys() & names
         lacking = ", ".join(sorted(x for x in listed if not (usable / x).exists()))
         without = f", without {lacking}" if lacking else ""
-        log.warning("%s. Using the cached copy%s.", explain(model, cause), without)
+        log.warning("%s. Using the cached copy%s.", explain(model, cause, has_presets), without)
         return usable
 
 
-def listed_files(model: str, snapshot: Path) -> set[str]:
-    """The files that the hub has for a snapshot, if the cache has kept their list."""
+def listed_files(model: str, snapshot: Path) -> dict[str, int]:
+    """The size of each file that the hub has for a snapshot, if the cache has kept their list."""
     try:
-        return {x.path for x in huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)}
+        tree = huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)
     except hub_errors.CachedRepoTreeNotFoundError:
-        return set()
+        return {}
+    return {file.path: file.size for file in tree}
 
 
-def explain(model: str, error: BaseException) -> str:
+def explain(model: str, error: BaseException, has_presets: bool) -> str:
     """The cause of a failed download, and what to do."""
     unknown = (
         f"{model!r} is neither a folder nor a model on the Hugging Face hub "
-        f"(a private model needs HF_TOKEN), nor a preset ({', '.join(presets())})"
-    )
+        "(a private model needs HF_TOKEN)"
+    ) + f", nor a preset ({', '.join(presets())})" * has_presets
     if isinstance(error, hub_errors.HFValidationError):
         return unknown
     if isinstance(error, hub_errors.HfHubHTTPError):
-        return _explain_answer(model, error) or unknown
+        return _explain_answer(model, error, has_presets) or unknown
     failed = f"{model!r} is not a folder, and could not be downloaded"
     if isinstance(error, hub_errors.OfflineModeIsEnabled):
         return f"{failed}, since HF_HUB_OFFLINE is set; unset it to fetch what the cache lacks"
@@ -86,7 +89,7 @@ def explain(model: str, error: BaseException) -> str:
     )
 
 
-def _explain_answer(model: str, error: hub_errors.HfHubHTTPError) -> str | None:
+def _explain_answer(model: str, error: hub_errors.HfHubHTTPError, has_presets: bool) -> str | None:
     status, said = error.response.status_code, " ".join((error.server_message or "").split())[:300]
     answer = f"the hub answered {status} for {model}" + (f" ({said})" if said else "")
     has_token = "authorization" in error.response.request.headers
@@ -98,10 +101,10 @@ def _explain_answer(model: str, error: hub_errors.HfHubHTTPError) -> str | None:
             "HF_HUB_DISABLE_IMPLICIT_TOKEN=1 leaves it out"
         )
     if isinstance(error, hub_errors.GatedRepoError):
+        other = "; `plan` and --load-format dummy also take a preset (see `slipstream plan --help`)"
         return (
             f"{model} is gated: accept its licence on huggingface.co, and set HF_TOKEN"
-            f"{f' (the hub says: {said})' if said and has_token else ''}; "
-            "`plan` and --load-format dummy also take a preset (see `slipstream plan --help`)"
+            f"{f' (the hub says: {said})' if said and has_token else ''}{other * has_presets}"
         )
     if isinstance(error, hub_errors.RepositoryNotFoundError):
         return None

@@ -5,17 +5,17 @@ import hashlib
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine.checkpoints import huggingface
+from slipstream_engine.checkpoints import huggingface, peft_files
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.checkpoints.peft_config import MERGE, LoraConfig, parse_config
-from slipstream_engine.checkpoints.peft_files import AdapterFolder, Entry, locate, parse_header
-from slipstream_engine.checkpoints.tensors import FLOATS, Expected
+from slipstream_engine.checkpoints.peft_files import AdapterFolder, Entry, parse_header
+from slipstream_engine.checkpoints.tensors import FLOATS, Expected, first_of
 from slipstream_engine.contract import AdapterLayer, LoraMatrix
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig, layer_of, role_of
@@ -23,7 +23,8 @@ from slipstream_engine.models.config import ModelConfig, layer_of, role_of
 log = logging.getLogger(__name__)
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
-_LAYER = re.compile(r"layers\.(\d+)\.")
+_ROUTER = re.compile(r"\.(gate|router|router\.layer)$")
+_ROOM_FOR_TOWERS = 256 << 20  # Bytes of factors for vision and audio, which are left out.
 _LARGEST = float.fromhex("0x1.fep127")  # In bfloat16.
 _CHANGED = "its files have changed since it was loaded; put them back, or load it again"
 
@@ -47,20 +48,30 @@ def find_adapter(source: str, base: Checkpoint, max_rank: int) -> AdapterFiles:
     """Fetches an adapter from a folder, the hub or a bucket, and checks all of it."""
     config = base.model_config()
     with _named(source):
-        folder = AdapterFolder(location := locate(source))
-        settings, header = parse_config(folder.config), folder.header()
+        local = peft_files.locate(source)
+        folder = AdapterFolder(location := local or peft_files.fetch_config(source))
+        settings = parse_config(folder.config, source)
+        if not settings.rank_pattern:  # Then this is known without the weights.
+            _check_rank(settings.r, max_rank)
+        if not local:
+            sides = sum(sum(x.shape) for x in huggingface.layer_matrices(config).values())
+            peft_files.fetch_weights(source, location, 4 * max_rank * sides + _ROOM_FOR_TOWERS)
+        header = folder.header()
         entries, skipped = _for_text(parse_header(header), config)
         modules = _modules(entries, settings, config)
-        if (rank := max(module.a.shape[0] for module in modules)) > max_rank:
-            raise SetupError(
-                f"its rank is {rank}, and --max-lora-rank is {max_rank}; "
-                f"start the server with --max-lora-rank {rank}"
-            )
+        _check_rank(rank := max(module.a.shape[0] for module in modules), max_rank)
         tensors = folder.tensors(header, entries.values())
         for module in modules:
             _factors(module, tensors)
     for what, count in skipped.items():
-        log.warning("Leaving out the %d tensors that adapter %s has for %s", count, source, what)
+        log.info("Leaving out the %d tensors that adapter %s has for %s", count, source, what)
+    # Adapters are often trained on a copy under another name, so only shapes can refuse one.
+    if settings.names_another_base(base.name):
+        log.warning(
+            "The adapter %s was trained on %.200r, and is served on %s. Their shapes agree, but "
+            "unless their weights do too, its answers will be poor.",
+            *(source, settings.base_model_name_or_path, base.name),
+        )
     digest = _digest(folder.config, header) + _digest(*tensors.values())
     return AdapterFiles(location, digest, rank, sum(map(len, tensors.values())))
 
@@ -96,6 +107,14 @@ def _named(source: str) -> Iterator[None]:
         raise SetupError(f"cannot use the adapter {source}: {error}") from error
 
 
+def _check_rank(rank: int, max_rank: int) -> None:
+    if rank > max_rank:
+        raise SetupError(
+            f"its rank is {rank}, and --max-lora-rank is {max_rank}; "
+            f"start the server with --max-lora-rank {rank}"
+        )
+
+
 def _digest(*parts: bytes | memoryview) -> str:
     digest = hashlib.sha256()
     for part in parts:
@@ -129,8 +148,9 @@ def _modules(
     for name, entry in entries.items():
         found = _FACTOR.fullmatch(name.removeprefix("base_model.model."))
         if not found or huggingface.text_name(found[1]) not in matrices:
-            raise SetupError(_why_no_place(name[:200], settings))
-        pairs.setdefault(found[1], {})[found[2]] = entry
+            raise SetupError(_why_no_place(name.removeprefix("base_model.model.")[:200], settings))
+        if pairs.setdefault(found[1], {}).setdefault(found[2], entry) is not entry:
+            raise SetupError(f"it holds {found[1]}.lora_{found[2]} twice")
     if not pairs:
         raise SetupError("it has no factors for the text model")
     modules = []
@@ -140,14 +160,40 @@ def _modules(
         for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
             _check_entry(f"{name}.lora_{factor}", pairs[name].get(factor), shape, settings)
         modules.append(_Module(name, matrix, scale, pairs[name]["A"], pairs[name]["B"]))
+    _check_targets(pairs, matrices, settings)
     return modules
 
 
+def _check_targets(
+    stored: Collection[str], matrices: Collection[str], settings: LoraConfig
+) -> None:
+    """PEFT would pass over a module that only the config or only the file has."""
+    prefix, *others = sorted({name.partition("layers.")[0] for name in stored})
+    if others:
+        raise SetupError(f"it has factors under both {prefix}layers and {others[0]}layers")
+    ends = (name.partition("layers.")[2] for name in matrices)
+    layers = {f"{prefix}layers.{end}": int(end.partition(".")[0]) for end in ends}
+    if (targets := settings.targets(layers)) is None:
+        return
+    if extra := [name for name in stored if name not in targets]:
+        raise SetupError(
+            f"it holds factors for {first_of(extra)}, which its config does not target"
+        )
+    # PEFT finds a router only in the versions of transformers that make it a linear module.
+    if missing := [x for x in layers if x in targets and x not in stored and not _ROUTER.search(x)]:
+        raise SetupError(
+            f"its config targets {first_of(missing)}, for which it lacks factors"
+            + _other_base(settings)
+        )
+
+
 def _why_no_place(name: str, settings: LoraConfig) -> str:
-    if "embed_tokens" in name or "lm_head" in name:
-        return f"it holds {name}, and the embedding and lm_head cannot be adapted; {MERGE}"
+    if re.search("embed_tokens|lm_head|per_layer_model_projection", name):
+        return f"it holds {name}, and only matrices inside the layers can be adapted; {MERGE}"
     if re.search(r"\.(experts|input_linear|output_linear)\.", name):
         return f"it holds {name}, and a mixture's experts cannot be adapted; {MERGE}"
+    if name.endswith("bias"):
+        return f"it holds {name}, and biases (bias, lora_bias) cannot be adapted; {MERGE}"
     if not _FACTOR.fullmatch(name):
         return f"it holds {name}, which is not a LoRA factor; {MERGE}"
     return f"it holds {name}, and the model's layers have no such matrix{_other_base(settings)}"

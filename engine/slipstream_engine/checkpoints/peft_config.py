@@ -1,6 +1,7 @@
 """The rules of PEFT's adapter_config.json: which modules have factors, of what rank and scale."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -11,21 +12,23 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from slipstream_engine.errors import SetupError
 
+log = logging.getLogger(__name__)
+
 MERGE = "merge it into the weights with PEFT's merge_and_unload(), and serve those"
 
-# These do not change what a trained adapter computes. Those that go with a way to initialize it
-# count only through init_lora_weights, and a classifier's head only through modules_to_save.
+# These change nothing that a trained adapter computes, or do so only through something that is
+# checked: `bias` through its tensors, a task's head through modules_to_save, and the configs of
+# the ways to initialize through init_lora_weights.
 _HARMLESS = (
     *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "runtime_config"),
-    *("lora_dropout", "fan_in_fan_out", "ensure_weight_tying", "qalora_group_size"),
-    *("megatron_core", "velora_config"),
+    *("lora_dropout", "bias", "layers_pattern", "fan_in_fan_out", "ensure_weight_tying"),
+    *("qalora_group_size", "megatron_core", "merge_weights", "unsloth_fixed"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 )
 _REFUSED = {
     "use_dora": "DoRA rescales the base weights",
     "modules_to_save": "it replaces whole modules",
     "trainable_token_indices": "it replaces rows of the embedding",
-    "bias": "it replaces the base model's biases",
     "lora_bias": "its factors have biases",
     "target_parameters": "it adapts experts or other bare parameters",
     "layer_replication": "it adds layers",
@@ -35,12 +38,18 @@ _REFUSED = {
     "arrow_config": "it routes between several adapters",
     "kasa_config": "KaSA changes the base weights",
     "monteclora_config": "it holds a sampler's weights",
+    "velora_config": "it holds projections beside its factors",
     "megatron_config": "it was made for Megatron's layers",
 }
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Values of init_lora_weights.
+# The values of init_lora_weights that leave the base weights as they are.
+_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _MAX_PATTERNS = 4096
+# Copies of one model, also quantized ones, differ by these words of their names.
+_OF_A_COPY = re.compile(
+    r"meta|hf|unsloth|bnb|awq|gptq|quantized|dynamic|\d+bit|(int|fp|bf|w\d+a)\d+"
+)
 
-_Rank = Annotated[int, Field(gt=0)]
+_Rank = Annotated[int, Field(gt=0, lt=1 << 20)]
 _Alpha = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -56,7 +65,10 @@ class LoraConfig(BaseModel):
     target_modules: frozenset[str] | str | None = None
     exclude_modules: frozenset[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
-    layers_pattern: list[str] | str | None = None
+
+    def names_another_base(self, served: str) -> bool:
+        named = self.base_model_name_or_path
+        return bool(named and _model_words(named) != _model_words(served))
 
     def ranks_and_scales(self, modules: Collection[str]) -> dict[str, tuple[int, float]]:
         ranks = _by_pattern("rank_pattern", self.rank_pattern or {}, modules)
@@ -87,7 +99,8 @@ class LoraConfig(BaseModel):
         return {module for module in found if module in named or layers[module] in wanted}
 
 
-def parse_config(content: bytes) -> LoraConfig:
+def parse_config(content: bytes, source: str | None = None) -> LoraConfig:
+    """Without a `source` to name, it gives no warning."""
     try:
         keys = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -102,14 +115,22 @@ def parse_config(content: bytes) -> LoraConfig:
             "base weights. PEFT's save_pretrained() converts such an adapter to plain LoRA when "
             f"given path_initial_model_for_weight_conversion; or {MERGE}"
         )
+    unknown = []
     for key, value in keys.items():
-        if value and value != "none" and key not in (*LoraConfig.model_fields, *_HARMLESS):
-            if key in _REFUSED:
-                raise SetupError(f"{key} is not supported, since {_REFUSED[key]}; {MERGE}")
+        if not value or key in LoraConfig.model_fields or key in _HARMLESS:
+            continue
+        if key in _REFUSED:
+            raise SetupError(f"{key} is not supported, since {_REFUSED[key]}; {MERGE}")
+        # PEFT switches each variant on with true, a list or an object. Its numbers and strings
+        # only tune a variant, and it saves their defaults in every config.
+        if isinstance(value, bool | list | dict):
             raise SetupError(
                 f"it sets {_brief(key)}, which is unknown and may change what it computes; take "
                 f"that key out of its config if it does not, or else {MERGE}"
             )
+        unknown.append(key)
+    if unknown and source:
+        log.warning("Ignoring unknown settings of the adapter %s: %s", source, _brief(unknown))
     try:
         return LoraConfig.model_validate(keys)
     except ValidationError as error:
@@ -118,7 +139,15 @@ def parse_config(content: bytes) -> LoraConfig:
 
 
 def _brief(value: object) -> str:
-    return json.dumps(value)[:80]
+    return json.dumps(value)[:200]
+
+
+def _model_words(name: str) -> list[str]:
+    """A model's name without its owner or its folder, which may be in the hub's cache."""
+    last = name.partition("/snapshots/")[0].rstrip("/").rpartition("/")[2].rpartition("--")[2]
+    return [
+        word for word in re.findall(r"[a-z\d]+", last.lower()) if not _OF_A_COPY.fullmatch(word)
+    ]
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:

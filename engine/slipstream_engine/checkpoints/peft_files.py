@@ -1,12 +1,11 @@
 """Finds an adapter's two files, and reads no more of them than has been checked."""
 
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated
 
-from pydantic import NonNegativeInt, TypeAdapter
+import msgspec
 
 from slipstream_engine.checkpoints import hub
 from slipstream_engine.checkpoints.store import Store, in_bucket
@@ -19,19 +18,19 @@ _MAX_CONFIG = 1 << 20
 _MAX_HEADER = 16 << 20
 
 
-class Entry(NamedTuple):
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)]
+
+
+class Entry(msgspec.Struct, frozen=True):
     """A tensor in a safetensors header."""
 
     dtype: str
-    shape: tuple[NonNegativeInt, ...]
-    data_offsets: tuple[NonNegativeInt, NonNegativeInt]  # From the header's end.
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]  # From the header's end.
 
 
-_ENTRIES = TypeAdapter(dict[str, Entry])
-
-
-def locate(source: str) -> str:
-    """An absolute folder or a gs:// URL. For the hub it is a folder named for its commit."""
+def locate(source: str) -> str | None:
+    """An absolute folder or a gs:// URL, or None for a name on the hub."""
     if in_bucket(source):
         return source.rstrip("/")
     path = os.path.abspath(os.path.expanduser(source))
@@ -41,11 +40,27 @@ def locate(source: str) -> str:
         raise SetupError(f"it is a file; give the folder that holds {ADAPTER}")
     if not source or source.startswith(("/", ".", "~")):
         raise SetupError("there is no such folder")
+    return None
 
-    def is_enough(folder: Path) -> bool:
-        return (folder / ADAPTER).is_file() and (folder / WEIGHTS).is_file()
 
-    return str(hub.download(source, (ADAPTER, WEIGHTS), None, is_enough))
+def fetch_config(name: str) -> str:
+    """Returns a folder in the hub's cache, which is named for its commit."""
+    return str(hub.download(name, [ADAPTER], None, _has_weights, has_presets=False))
+
+
+def fetch_weights(name: str, location: str, largest: int) -> None:
+    """Only after a download can the header be checked, so the listed size is checked first."""
+    if _has_weights(folder := Path(location)):
+        return
+    if (size := hub.listed_files(name, folder).get(WEIGHTS, 0)) > largest:
+        raise SetupError(
+            f"its {WEIGHTS} has {size:,} bytes, far more than factors within --max-lora-rank take"
+        )
+    hub.download(name, [WEIGHTS], folder.name, has_presets=False)
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / WEIGHTS).is_file()
 
 
 class AdapterFolder:
@@ -91,7 +106,7 @@ class AdapterFolder:
         return found
 
     def _weights(self, start: int, stop: int) -> bytes:
-        if stop >= 1 << 62 or not (content := self._part(WEIGHTS, start, stop)):
+        if not (content := self._part(WEIGHTS, start, stop)):
             raise SetupError(f"its {WEIGHTS} is cut short; copy it again")
         return content
 
@@ -118,9 +133,8 @@ class AdapterFolder:
 
 def parse_header(header: bytes) -> dict[str, Entry]:
     try:
-        entries = json.loads(header)
-        if isinstance(entries, dict):
-            entries.pop("__metadata__", None)
-        return _ENTRIES.validate_python(entries)
-    except (ValueError, RecursionError) as error:
+        entries = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        entries.pop("__metadata__", None)
+        return {name: msgspec.json.decode(entry, type=Entry) for name, entry in entries.items()}
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SetupError(f"its {WEIGHTS} has a broken header: {first_line(error)}") from error

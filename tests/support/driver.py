@@ -13,7 +13,15 @@ _ids = itertools.count()
 
 
 def request(
-    prompt, max_tokens, *, stop_ids=(), score_prompt=False, min_tokens=0, grammar=None, **sampling
+    prompt,
+    max_tokens,
+    *,
+    stop_ids=(),
+    score_prompt=False,
+    min_tokens=0,
+    grammar=None,
+    adapter=None,
+    **sampling,
 ):
     return Request(
         id=next(_ids),
@@ -24,6 +32,7 @@ def request(
         score_prompt=score_prompt,
         min_tokens=min_tokens,
         grammar=grammar,
+        adapter=adapter,
     )
 
 
@@ -48,7 +57,9 @@ class Answer:
         self.finish = update.finish
 
 
-def run(executor, *waves, prefix_caching=True, vocabulary=None, **tighter_limits):
+def run(
+    executor, *waves, prefix_caching=True, vocabulary=None, read_adapter=None, **tighter_limits
+):
     """Sends each wave of requests once the one before has finished.
 
     Returns all the answers in order, and the scheduler's final figures.
@@ -58,7 +69,7 @@ def run(executor, *waves, prefix_caching=True, vocabulary=None, **tighter_limits
         execute=executor.execute,
     )
     options = ServerOptions(max_queued_requests=10_000, enable_prefix_caching=prefix_caching)
-    orchestrator = Orchestrator(narrowed, options)
+    orchestrator = Orchestrator(narrowed, options, read_adapter)
     if vocabulary:
         orchestrator.set_vocabulary(vocabulary)
     answers, unsent, stats = {}, list(waves), []

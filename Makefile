@@ -92,7 +92,7 @@ reference: .venv/installed
 
 protos: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc -I protos --python_out=protos --pyi_out=protos \
-		--grpc_python_out=protos protos/slipstream_protos/jetstream.proto
+		--grpc_python_out=protos protos/slipstream_protos/*.proto
 
 # Moves every pin to the newest version that pyproject.toml allows.
 # ml-dtypes 0.7.0 is passed over: importing it takes 0.7 s, in every process that loads JAX.

@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "Result", "ToolCall", "Usage"]
+__all__ = ["LLM", "LoRARequest", "Result", "ToolCall", "Usage"]
 
 if TYPE_CHECKING:
+    from slipstream_server.offline.adapters import LoRARequest
     from slipstream_server.offline.llm import LLM
     from slipstream_server.offline.results import Result, ToolCall, Usage
 else:
@@ -14,7 +15,7 @@ else:
         """On first use, or every command and replica would wait for the whole server to load."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = "llm" if name == "LLM" else "results"
+        module = {"LLM": "llm", "LoRARequest": "adapters"}.get(name, "results")
         return getattr(importlib.import_module(f"{__name__}.offline.{module}"), name)
 
     def __dir__() -> list[str]:

@@ -1,5 +1,7 @@
 """The ways in which a request can fail. Each front end maps them to its own codes."""
 
+import re
+
 
 class ServiceError(Exception):
     """The message is for the client, and names the cause."""
@@ -52,6 +54,11 @@ class Unavailable(ServiceError):
 
 class GenerationFailed(ServiceError):
     """The request was accepted, and could not be finished."""
+
+
+def without_local_paths(text: str) -> str:
+    """For a cause that a client is told, which may name where the server keeps its files."""
+    return re.sub(r"(?<![\w:/.-])/[^\s]*[^\s).,:;'\"]", "PATH", text)
 
 
 def _printable(text: str, length: int) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from slipstream_engine.checkpoints import converted, hub, huggingface
 from slipstream_engine.checkpoints.identity import ModelIdentity
+from slipstream_engine.checkpoints.peft_config import parse_config
+from slipstream_engine.checkpoints.peft_files import WEIGHTS, AdapterFolder
 from slipstream_engine.checkpoints.quantized.storage import Storage, read_storage
 from slipstream_engine.checkpoints.small_files import small_files
 from slipstream_engine.checkpoints.store import Store, in_bucket
@@ -57,6 +60,7 @@ class Checkpoint:
     rope_order: RopeOrder = "auto"
     skip_tokenizer_init: bool = False
     token_count: int = 0  # The tokenizer's size without added tokens, once it is known.
+    adapter_rank: int = 0  # Of a LoRA adapter beside the weights, with which the model answers.
     given: tuple[str, ...] = ()  # The folders and files that the user named for its parts.
     identity: ModelIdentity = field(default_factory=ModelIdentity, compare=False, repr=False)
 
@@ -86,7 +90,15 @@ class Checkpoint:
         return dataclasses.replace(config, stored_recipes=stored)
 
     def resolve(self, options: EngineOptions) -> EngineOptions:
-        """Returns the options with the checkpoint's quantization, if it was stored quantized."""
+        """Returns the options with the stored quantization, and room for the model's adapter."""
+        if rank := self.adapter_rank:
+            serves_others = options.enable_lora
+            options = dataclasses.replace(
+                options,
+                enable_lora=True,
+                max_loras=options.max_loras if serves_others else 1,
+                max_lora_rank=max(rank, options.max_lora_rank) if serves_others else rank,
+            )
         if storage := self.storage():
             quantization = storage.quantization(options.quantization)
             return dataclasses.replace(options, quantization=quantization)
@@ -101,8 +113,13 @@ class Checkpoint:
         return dataclasses.replace(options, quantization=self.quantization)
 
 
-def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoint:
-    """Fetches only small files, so that an unusable model is refused before a large download."""
+def find_model(
+    name: str, options: SourceOptions = SourceOptions(), *, with_adapter: bool = False
+) -> Checkpoint:
+    """Fetches only small files, so that an unusable model is refused before a large download.
+
+    A model that comes with an adapter is refused too, unless the caller will apply that.
+    """
     if options.skip_tokenizer_init and options.tokenizer:
         raise SetupError(
             f"--skip-tokenizer-init asks for no tokenizer, and --tokenizer for "
@@ -111,7 +128,7 @@ def find_model(name: str, options: SourceOptions = SourceOptions()) -> Checkpoin
     seeks_tokenizer = not (options.tokenizer or options.skip_tokenizer_init)
     found = _find(name, options.revision, tokenizer=seeks_tokenizer)
     if found.format == "huggingface":
-        _refuse_an_adapter(found)
+        found = dataclasses.replace(found, adapter_rank=_adapter_rank(found, with_adapter))
     if options.revision and not found.on_hub:
         raise SetupError(f"--revision is for a model on the hub, and {name} is not one")
     if options.rope_order != "auto" and found.format != "orbax":
@@ -192,6 +209,14 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
         files = huggingface.weight_files(folder)
     if missing := [file for file in files if not (folder / file).is_file()]:
         raise SetupError(f"{name} has no {missing[0]}{_why_missing(checkpoint)}")
+
+
+def fetch_own_adapter(checkpoint: Checkpoint) -> str:
+    """Returns the folder. From the hub, the adapter is that of the commit that gave the config."""
+    folder = Path(checkpoint.weights)
+    if checkpoint.on_hub and not (folder / WEIGHTS).is_file():
+        hub.download(checkpoint.name, [WEIGHTS], revision=folder.name)
+    return checkpoint.weights
 
 
 def _why_missing(checkpoint: Checkpoint) -> str:
@@ -305,22 +330,34 @@ def _from_hub(name: str, revision: str | None, files: tuple[str, ...], *, tokeni
     return folder
 
 
-def _refuse_an_adapter(found: Checkpoint) -> None:
-    folder = found.config
-    listed = hub.listed_files(found.name, folder) if found.on_hub else ()
+def _adapter_rank(found: Checkpoint, is_allowed: bool) -> int:
+    """The highest rank of the adapter beside the weights, or 0 if there is none."""
+    name, folder = found.name, found.config
+    listed = hub.listed_files(name, folder) if found.on_hub else set()
     if not (ADAPTER in listed or (folder / ADAPTER).is_file()):
-        return
-    if not config_file(folder).is_file():
+        return 0
+    # Some trainers save the base's config beside an adapter, without its weights.
+    weights = (huggingface.SINGLE, huggingface.INDEX)
+    has_weights = any(x in listed or (folder / x).is_file() for x in weights)
+    if not (config_file(folder).is_file() and (has_weights or (found.on_hub and not listed))):
         base = read_json(folder / ADAPTER, optional=True).get("base_model_name_or_path")
-        other = f"serve its base model{f', {base},' if base else ''} without it"
-    elif found.on_hub:
-        other = "download the model and take that file away to serve the base model"
-    else:
-        other = "take that file away to serve the base model"
-    raise SetupError(
-        f"{found.name} has an {ADAPTER}, and adapters cannot be applied. Merge it into the weights "
-        f"with PEFT's merge_and_unload() and save them in a new folder, or {other}"
-    )
+        words = (str(base or "BASE_MODEL"), "--enable-lora", "--lora-modules", f"adapter={name}")
+        raise SetupError(
+            f"{name} holds a LoRA adapter, and no base model. Serve it with "
+            f"`slipstream serve {shlex.join(words)}`, and ask for the model `adapter`"
+        )
+    if not is_allowed:
+        other = "download the model and take" if found.on_hub else "take"
+        raise SetupError(
+            f"{name} has an {ADAPTER}, and its adapter cannot be applied here. Merge it into the "
+            "weights with PEFT's merge_and_unload() and save them in a new folder, or "
+            f"{other} that file away to use the base model"
+        )
+    try:
+        settings = parse_config(AdapterFolder(str(folder)).config)
+    except SetupError as error:
+        raise SetupError(f"cannot use the adapter in {name}: {error}") from error
+    return max([settings.r, *(settings.rank_pattern or {}).values()])
 
 
 def _refuse_a_folder_of_checkpoints(name: str, folder: Path) -> None:

@@ -37,7 +37,7 @@ def plan_for_hardware(
     compiled: bool,
 ) -> Plan:
     keep_off_devices()
-    checkpoint = find_model(model, source) if isinstance(model, str) else model
+    checkpoint = find_model(model, source, with_adapter=True) if isinstance(model, str) else model
     config, options = checkpoint.model_config(), checkpoint.resolve(options)
     if storage := checkpoint.storage():
         log.info("%s", storage.describe(config, options.quantization))

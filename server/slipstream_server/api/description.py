@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from slipstream_server.config.options import ServerOptions
+from slipstream_server.processes.control import ServedAdapter
 from slipstream_server.service.service import Service
 from slipstream_server.telemetry.environment import this_environment
 
@@ -20,6 +21,18 @@ class Description:
         self._service, self._options = service, options
         self._created = int(time.time())
         self._environment = msgspec.to_builtins(this_environment())
+
+    def of_adapter(self, adapter: ServedAdapter) -> dict[str, Any]:
+        """vLLM's `root` is the adapter's path, which a client has no need of."""
+        return {
+            "id": adapter.name,
+            "object": "model",
+            "created": adapter.created,
+            "owned_by": "slipstream",
+            "root": adapter.name,
+            "parent": self._service.model_name,
+            "max_model_len": self._service.limits.max_model_len,
+        }
 
     def of_model(self) -> dict[str, Any]:
         """An entry of OpenAI's list of models. Not cached, since a restart can change it."""

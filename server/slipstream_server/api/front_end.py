@@ -12,6 +12,7 @@ from slipstream_server.config.options import ServerOptions
 from slipstream_server.routing.balancer import ONLY_FRONT_END, FrontEndRank
 from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.routing.router import Router
+from slipstream_server.service.adapter_loader import AdapterLoader
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.model_text import ModelText
 from slipstream_server.service.service import Service
@@ -30,15 +31,20 @@ def make_service(
 
 
 @contextlib.asynccontextmanager
-async def listening(service: Service, ports: Ports, options: ServerOptions) -> AsyncIterator[None]:
+async def listening(
+    service: Service, ports: Ports, options: ServerOptions, loader: AdapterLoader | None = None
+) -> AsyncIterator[None]:
     """Serves within the block. On leaving it, the ports stay open until old work has finished."""
     grpc_address = address_of(ports.grpc)
     ports.grpc.close()  # gRPC binds for itself.
+    if loader:
+        await loader.start()
     await service.start()
+    loader = loader if options.allowed_lora_paths else None  # Otherwise no client may reach it.
     listen(ports.http, "--port")
     async with (
-        serve_grpc(service, grpc_address, options, shared=ports.shared),
-        serve_http(create_app(service, options), ports.http, options, service.metrics),
+        serve_grpc(service, grpc_address, options, loader, shared=ports.shared),
+        serve_http(create_app(service, options, loader), ports.http, options, service.metrics),
     ):
         reporting = asyncio.create_task(service.monitor.run(options.stats_interval))
         try:

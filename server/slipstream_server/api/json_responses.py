@@ -18,6 +18,7 @@ from slipstream_server.errors import (
 _STATUS_OF_CODE = {
     "host_not_allowed": 403,
     "origin_not_allowed": 403,
+    "adapter_not_found": 404,
     "model_not_found": 404,
     "request_too_large": 413,
 }

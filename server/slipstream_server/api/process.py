@@ -1,7 +1,9 @@
 """A front end's process. It reads the tokenizer while the replicas load, and then serves."""
 
 import asyncio
+import contextlib
 import gc
+import itertools
 import logging
 import threading
 import time
@@ -16,10 +18,12 @@ from slipstream_server.api.front_end_arguments import FrontEndArguments
 from slipstream_server.api.ports import reserve_ports
 from slipstream_server.errors import Unavailable
 from slipstream_server.processes import control
+from slipstream_server.processes.channel import start_thread
 from slipstream_server.processes.heartbeat import start_heartbeat
 from slipstream_server.processes.spawn import become_child
 from slipstream_server.routing.balancer import FrontEndRank
 from slipstream_server.routing.replica_client import ReplicaClient
+from slipstream_server.service.adapter_loader import AdapterLoader
 from slipstream_server.service.idle_memory import release_memory_when_idle
 from slipstream_server.service.model_text import ModelText, read_text_of
 from slipstream_server.telemetry.logs import start_logging
@@ -44,14 +48,32 @@ async def _serve(
         loop.call_soon_threadsafe(responded.set)
         return responded.wait()
 
-    def wait_for_drain() -> None:
-        while isinstance(message := supervisor.receive(), control.LinesDropped):
-            service.metrics.log_lines_dropped.inc(message.count)
+    def handle(message: control.FromSupervisor) -> None:
+        match message:
+            case control.LinesDropped(count):
+                service.metrics.log_lines_dropped.inc(count)
+            case control.AdaptersChanged() | control.AdapterAnswer() if loader:
+                loader.receive(message)
+            case control.Drain() if is_draining.is_set():
+                service.fail_all(Unavailable("the server was shut down"))
+            case control.Drain():
+                is_draining.set()
 
+    def listen() -> None:
+        """A hang-up ends the drain at once, as a second signal does."""
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            for message in itertools.chain(supervisor, [control.Drain()] * 2):
+                loop.call_soon_threadsafe(handle, message)
+
+    is_draining, loader = asyncio.Event(), None
+    if service.limits.lora:
+        loader = AdapterLoader(service, arguments.checkpoint, options, supervisor.send)
+    start_thread(listen)
     if not front_end.restarts:
         service.metrics.model_load_seconds.set(time.monotonic() - arguments.started)
     try:
-        async with listening(service, reserve_ports(options, shared=front_end.count > 1), options):
+        ports = reserve_ports(options, shared=front_end.count > 1)
+        async with listening(service, ports, options, loader):
             if not front_end.restarts:
                 service.metrics.start_up_seconds.set(time.monotonic() - arguments.started)
             gc.freeze()  # Each full collection would otherwise walk all that start-up made.
@@ -59,12 +81,8 @@ async def _serve(
             releasing = asyncio.create_task(release_memory_when_idle(service.pending))
             supervisor.send(control.Ready())
             start_heartbeat(supervisor, loop_responds)
-            await loop.run_in_executor(None, wait_for_drain)  # A first `Drain` ends the block.
+            await is_draining.wait()
             releasing.cancel()
-            second_drain = loop.run_in_executor(None, wait_for_drain)
-            second_drain.add_done_callback(
-                lambda _: service.fail_all(Unavailable("the server was shut down"))
-            )
     except SetupError as error:
         supervisor.send(control.Failed(str(error)))
     finally:

@@ -54,4 +54,4 @@ def _check_draft(model: str, source: SourceOptions, options: EngineOptions) -> N
     from slipstream_engine.checkpoints.locate import find_model
     from slipstream_server.service.draft_vocabulary import check_draft_model
 
-    check_draft_model(find_model(model, source), options, fetch=False)
+    check_draft_model(find_model(model, source, with_adapter=True), options, fetch=False)

@@ -22,6 +22,7 @@ from slipstream_server import worker
 from slipstream_server.cli.serve import serve
 from slipstream_server.config.caps import flag_of
 from slipstream_server.config.flags import build_options
+from slipstream_server.config.options import ServerOptions
 
 if TYPE_CHECKING:
     from slipstream_engine.checkpoints.locate import Checkpoint
@@ -63,20 +64,24 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
         parameter.envvar = None
         if isinstance(parameter.type, click.Path):
             parameter.type = click.STRING
-    parser = click.Command("serve", params=parameters, add_help_option=False)
+    parser = type(serve)("serve", params=parameters, add_help_option=False)
     return parser.make_context("serve", list(arguments)).params
 
 
 def _check(flags: dict[str, Any], vm_type: str, *, new_vm: bool) -> tuple[list[str], list[str]]:
     """Gives what was checked, and what was not."""
+    from slipstream_server.launch.adapters import check_lora_flags
+
     model, source = flags["model"], build_options(SourceOptions, flags)
     options = build_options(EngineOptions, flags)
     if options.device == "gpu":
         raise SetupError(f"--device gpu: a {vm_type} has no GPU")
     if options.device == "cpu" and options.tpu_kernels == "pallas":
         raise SetupError("--tpu-kernels pallas needs a TPU, and --device cpu leaves it unused")
+    check_lora_flags(model, options, build_options(ServerOptions, flags))
     checked, unchecked = ["the flags"], []
     named = ["chat_template", "ssl_certfile", "ssl_keyfile", "profile_dir"]
+    named += ["lora_modules", "allowed_lora_paths"]
     if _is_path(source.tokenizer):
         named.append("tokenizer")
         source = dataclasses.replace(source, tokenizer=None, skip_tokenizer_init=True)
@@ -133,7 +138,7 @@ def _find(
     if path := next(filter(_is_path, (model, source.hf_config_path)), None):
         raise _Unknown(f"{path} is on the VM")
     try:
-        checkpoint = _with_timeout(lambda: find_model(model, source))
+        checkpoint = _with_timeout(lambda: find_model(model, source, with_adapter=True))
     except SetupError as error:
         cause = error.__cause__
         if cause is None or isinstance(

@@ -33,14 +33,20 @@ Each name starts with `slipstream_`. Its type and labels are in parentheses, and
 A replica's or a lone front end's counters start from zero when it restarts.
 
 An alias describes the whole server, with no `engine` or `idx` label: counts are summed over
-replicas, and shares are averaged. Shares run from 0 to 1, whatever their names say. Histograms keep
-Slipstream's buckets, so a query that names a bucket's `le` may find nothing.
+replicas, and shares are averaged. Shares run from 0 to 1, whatever their names say, except that
+JetStream's `kv_cache_utilization_perc` runs to 100. Histograms keep Slipstream's buckets, so a
+query that names a bucket's `le` may find nothing.
 
 vLLM's aliases use the labels `finished_reason`, `block_size` and `num_gpu_blocks`, and add
 `model_name`, which is `unnamed` for a path unless you give `--served-model-name`. There is no
 `vllm:inter_token_latency_seconds`, which would cost time on every token. JetStream's aliases have
 the label `id`, which is `$HOSTNAME` or a hash of the host's name. Its success count omits aborts
 and errors. `http_requests_total` is vLLM's too, and groups statuses as `2xx`, `4xx` and `5xx`.
+
+With LoRA on, there are two more gauges, whose value is the time and whose labels have adapters'
+names between commas. `vllm:lora_requests_info` has `running_lora_adapters`, and
+`waiting_lora_adapters` for those that wait for a slot. JetStream's `lora_request_info` has those on
+a device in `running_lora_adapters`. In both, `max_lora` is the slots of all the replicas.
 
 {metrics}
 """

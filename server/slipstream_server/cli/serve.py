@@ -11,6 +11,7 @@ import click
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
 from slipstream_server.config.flags import build_options, option_flags
+from slipstream_server.config.lora_flags import TakesLoraModules
 from slipstream_server.config.options import ServerOptions, SliceOptions
 from slipstream_server.launch.standby import replica_on_standby
 from slipstream_server.telemetry.logs import start_logging
@@ -19,7 +20,7 @@ from slipstream_server.telemetry.stderr_relay import relay_stderr
 log = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=TakesLoraModules)
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
 @option_flags(SourceOptions, EngineOptions, ServerOptions, HostOptions, SliceOptions)
 @click.pass_obj
@@ -73,8 +74,9 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
 
     try:
         if hosts.node_rank:
-            return follow(member_of_slice(find_model(model, source), engine, hosts, secret), server)
-        launch(model, server, assign, source, standby)
+            found = find_model(model, source, with_adapter=True)
+            return follow(member_of_slice(found, engine, hosts, secret), server)
+        launch(model, server, assign, source, standby, engine)
     except SetupError as error:
         if server.log_format != "json":
             raise

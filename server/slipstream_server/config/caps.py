@@ -44,6 +44,8 @@ class Caps:
     """Seconds allowed to compile a structured output's grammar, and to wait for that."""
     template_timeout: _Timeout = 5
     """Seconds allowed to apply the chat template."""
+    max_lora_modules: Count = 4096
+    """The most LoRA adapters that the server has names for."""
     max_connections: Count = 10_000
     """The most connections on each port of each front end, within the limit on open files."""
     receive_timeout: _Timeout = 30

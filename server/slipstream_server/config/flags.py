@@ -10,6 +10,7 @@ from slipstream_engine import options as engine
 from slipstream_engine.sizes import format_bytes
 from slipstream_server.config.caps import Caps, flag_of
 from slipstream_server.config.docstrings import documented_fields
+from slipstream_server.config.lora_flags import LoraModules
 from slipstream_server.config.options import ServiceOptions
 
 Decorator = Callable[[Any], Any]
@@ -65,10 +66,13 @@ def _flag(field: dataclasses.Field[Any], meaning: str) -> Decorator:
         name += f"/--no-{name.removeprefix('--')}"
     if field.name in engine.PlatformDefaults._fields:
         meaning += f" By default, {_platform_defaults(field.name)}."
+    repeats = isinstance(details.parse, LoraModules)
     return click.option(
         name,
         type=_click_type(kind, details),
         is_flag=kind is bool,
+        multiple=repeats,
+        callback=(lambda context, flag, parts: sum(parts, ())) if repeats else None,
         default=field.default,
         envvar=f"SLIPSTREAM_{field.name.upper()}",
         metavar=details.metavar,

@@ -7,6 +7,7 @@ import click
 
 from slipstream_engine.options import Flag
 from slipstream_server.config.caps import Caps
+from slipstream_server.config.lora_flags import LoraModule, LoraModules, parse_places
 from slipstream_server.config.parsing import parse_hosts, parse_key, parse_origins
 
 LogFormat = Literal["text", "json"]
@@ -27,6 +28,8 @@ _Port = Annotated[int, Flag(min=0, max=65535)]
 _File = Annotated[str, Flag(parse=click.Path(exists=True, dir_okay=False, resolve_path=True))]
 _Folder = Annotated[str, Flag(parse=click.Path(file_okay=False, writable=True, resolve_path=True))]
 _Key = Annotated[str, Flag(parse=parse_key, metavar="KEY")]
+_Places = Annotated[tuple[str, ...], Flag(parse=parse_places, metavar="PLACES")]
+_Modules = Annotated[tuple[LoraModule, ...], Flag(parse=LoraModules(), metavar="NAME=PATH ...")]
 _Secret = Annotated[str, Flag(parse=parse_key, metavar="SECRET")]
 
 # This is longer than a proxy keeps an idle connection (600 s at Google's load balancers). If the
@@ -62,6 +65,9 @@ class ApiOptions:
     allowed_hosts: Annotated[tuple[str, ...], Flag(parse=parse_hosts, metavar="NAMES")] = ()
     """Comma-separated names for the server besides localhost and its addresses, or *.
     By default, any with an API key, else none."""
+    allowed_lora_paths: _Places = ()
+    """Let clients with the API key load and unload adapters, from these comma-separated places:
+    folders, gs://BUCKET/PREFIX, or hf://OWNER for an owner on the hub."""
     profile_dir: _Folder | None = None
     """Add /start_profile and /stop_profile, which write JAX profiles to this folder."""
     log_format: LogFormat = "text"
@@ -84,6 +90,9 @@ class ServiceOptions:
     """Whether requests take their defaults from generation_config.json."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache of prompts' common prefixes."""
+    lora_modules: _Modules = ()
+    """Adapters to serve, each as NAME=PATH or {"name": NAME, "path": PATH}. A path is a folder, a
+    hub name or a gs:// URL."""
     max_cpu_loras: Annotated[int, Flag(min=1)] | None = None
     """Adapters in each replica's host memory. By default, four times --max-loras."""
     start_timeout: Annotated[float, Flag(min=1)] = 900

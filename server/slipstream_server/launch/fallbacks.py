@@ -10,17 +10,21 @@ from slipstream_engine.errors import SetupError
 from slipstream_server.launch.replicas import Assignment, replica_specs
 from slipstream_server.processes.control import LoadedEngine
 from slipstream_server.processes.supervisor import Child, Supervisor
+from slipstream_server.replica.adapters import ReadFiles
 
 log = logging.getLogger(__name__)
 
 
 def start_replicas(
-    supervisor: Supervisor, assignments: Sequence[Assignment], identity: ModelIdentity
+    supervisor: Supervisor,
+    assignments: Sequence[Assignment],
+    identity: ModelIdentity,
+    read_adapter: ReadFiles | None = None,
 ) -> list[LoadedEngine]:
     """Returns what each has loaded. After a fallback to one replica, it has the first listener."""
     taken: dict[Fallback, str] = {}
     while True:
-        specs = replica_specs(supervisor, assignments, identity, taken)
+        specs = replica_specs(supervisor, assignments, identity, taken, read_adapter)
         replicas = list(map(supervisor.add, specs))
         try:
             supervisor.await_ready(replicas)

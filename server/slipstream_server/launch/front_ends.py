@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from slipstream_engine.errors import SetupError
 from slipstream_server.api.front_end_arguments import FrontEndArguments
+from slipstream_server.processes.adapter_registry import AdapterRegistry
 from slipstream_server.processes.listener import Listener
 from slipstream_server.processes.supervisor import Child, ChildSpec
 from slipstream_server.routing.balancer import FrontEndRank
@@ -17,7 +18,11 @@ MODULE = "slipstream_server.api.process"
 
 
 def front_end_specs(
-    common: FrontEndArguments, listeners: Sequence[Listener], count: int, metrics: str | None
+    common: FrontEndArguments,
+    listeners: Sequence[Listener],
+    count: int,
+    metrics: str | None,
+    adapters: AdapterRegistry,
 ) -> list[ChildSpec]:
     """`metrics` is the folder in which several front ends add up their metrics."""
 
@@ -35,6 +40,7 @@ def front_end_specs(
             arguments=functools.partial(arguments, rank),
             sockets=[listener.client_end for listener in listeners],
             environment=environment,
+            on_message=adapters.receive,
         )
         for rank in range(count)
     ]

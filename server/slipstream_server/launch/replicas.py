@@ -8,6 +8,7 @@ from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.contract import Executor, Fallback
 from slipstream_server.multihost.member import Member
 from slipstream_server.processes.supervisor import Child, ChildSpec, Supervisor
+from slipstream_server.replica.adapters import ReadFiles
 from slipstream_server.replica.process import MODULE, ReplicaArguments
 
 
@@ -31,6 +32,7 @@ def replica_specs(
     assignments: Sequence[Assignment],
     identity: ModelIdentity,
     fallbacks: Mapping[Fallback, str],
+    read_adapter: ReadFiles | None = None,
 ) -> list[ChildSpec]:
     """`identity` is the very object in the checkpoint that the assignments open."""
     options = supervisor.options
@@ -45,6 +47,7 @@ def replica_specs(
             fallbacks=dict(fallbacks),
             restarts=child.restarts,
             promised_context=child.engine.limits.max_model_len if child.engine else 0,
+            read_adapter=read_adapter,
         )
 
     return [

@@ -9,17 +9,19 @@ from collections.abc import Callable, Sequence
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.contract import Limits
 from slipstream_engine.errors import SetupError
-from slipstream_engine.options import SourceOptions
+from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.platform import host
 from slipstream_engine.sizes import format_bytes
 from slipstream_server.api.front_end_arguments import FrontEndArguments
 from slipstream_server.api.ports import address_of, hold_ports, reserve_ports
 from slipstream_server.api.tls import tls_context
 from slipstream_server.config.options import ServerOptions, default_front_ends
+from slipstream_server.launch.adapters import check_run_time_loading, first_adapters
 from slipstream_server.launch.fallbacks import start_replicas
 from slipstream_server.launch.front_ends import front_end_specs, metrics_folder
 from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes import control
+from slipstream_server.processes.adapter_registry import AdapterRegistry
 from slipstream_server.processes.shutdown import Shutdown
 from slipstream_server.processes.spawn import Standby, allow_open_files, check_open_files
 from slipstream_server.processes.supervisor import Child, Supervisor
@@ -37,6 +39,7 @@ def serve(
     assign: Callable[[Checkpoint], Sequence[Assignment]],
     source: SourceOptions = SourceOptions(),
     standby: Standby | None = None,
+    engine: EngineOptions = EngineOptions(),  # noqa: B008  (It is frozen.)
 ) -> None:
     """Serves until SIGINT or SIGTERM, or until a replica or a front end keeps failing."""
     started, relay = time.monotonic(), relay_stderr()
@@ -45,7 +48,9 @@ def serve(
     scheme = "https" if tls_context(options) else "http"
     ports = reserve_ports(options)
     addresses = f"HTTP on {scheme}://{address_of(ports.http)}, gRPC on {address_of(ports.grpc)}"
-    checkpoint = read_model(model, source, options.chat_template).checkpoint
+    check_run_time_loading(options)
+    checkpoint = read_model(model, source, options.chat_template, with_adapter=True).checkpoint
+    adapters = first_adapters(checkpoint, engine, options)
     host.trim_heap()  # The tokenizer was read only for its faults.
     defaults, assignments = defaults_of(checkpoint, options), assign(checkpoint)
     count = options.api_server_count or default_front_ends(sum(x.chips for x in assignments))
@@ -62,8 +67,12 @@ def serve(
             model=model, checkpoint=checkpoint, defaults=defaults, options=options, started=started
         )
         listeners = [supervisor.listeners[index] for index in range(len(assignments))]
-        front_ends = list(map(supervisor.add, front_end_specs(arguments, listeners, count, folder)))
-        engines = start_replicas(supervisor, assignments, checkpoint.identity)
+        # The model's own adapter does not count against the limit.
+        limit = options.max_lora_modules + bool(checkpoint.adapter_rank)
+        registry = AdapterRegistry(adapters.served, limit)
+        specs = front_end_specs(arguments, listeners, count, folder, registry)
+        front_ends = list(map(supervisor.add, specs))
+        engines = start_replicas(supervisor, assignments, checkpoint.identity, adapters.read_files)
         for front_end in front_ends:
             front_end.first_message = control.OpenPorts(engines)
             front_end.send(front_end.first_message)
@@ -71,6 +80,7 @@ def serve(
         shutdown = Shutdown(supervisor, front_ends)
         _warn_of_risks(engines, options, open_files, spare_files)
         _describe(options.served_model_name or model, engines)
+        _describe_lora(engines[0].limits, options)
         several = f", with {count} front ends" * (count > 1)
         log.info("Ready in %.0f s%s: %s", time.monotonic() - started, several, addresses)
         shutdown.supervise(_reporter_of_dropped_lines(relay, front_ends[0]))
@@ -141,6 +151,17 @@ def _describe(name: str, engines: Sequence[control.LoadedEngine]) -> None:
         _beside_full_pages(limits, len(engines)),
         f", and {format_bytes(info.draft_bytes)} for the draft model" * bool(info.draft_bytes),
     )
+
+
+def _describe_lora(limits: Limits, options: ServerOptions) -> None:
+    if lora := limits.lora:
+        log.info(
+            "LoRA: %d slots of rank %d, %d adapters from --lora-modules, loading at run time %s",
+            lora.slots,
+            lora.rank,
+            len(options.lora_modules),
+            "on" if options.allowed_lora_paths else "off",
+        )
 
 
 def _beside_full_pages(limits: Limits, replicas: int) -> str:

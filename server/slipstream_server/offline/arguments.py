@@ -40,6 +40,10 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     _check_names(given, flags, "an option")
     checked = {}
     for name, value in given.items():
+        if name == "lora_modules" and isinstance(value, Mapping):
+            value = [{"name": key, "path": path} for key, path in value.items()]
+        if name == "lora_modules" and _is_list(value):
+            value = json.dumps(list(value), default=str)
         if isinstance(value, Mapping):  # The flag takes it as JSON.
             value = json.dumps(dict(value), default=str)
         try:

@@ -11,6 +11,7 @@ from slipstream_server.errors import ServiceError, Unavailable
 from slipstream_server.offline.arguments import CommonSettings, PromptSettings
 from slipstream_server.offline.opening import Restarts
 from slipstream_server.offline.results import Result, result_of
+from slipstream_server.orchestrator.messages import Adapter
 from slipstream_server.service.chat import prepare_chat
 from slipstream_server.service.generation_options import GenerationOptions, generation_options
 from slipstream_server.service.request_model import parse
@@ -41,7 +42,11 @@ class Batch:
         self.results: list[Result | None] = [None] * (size * choices)
 
     async def complete(
-        self, service: Service, prompts: Sequence[str | list[int]], settings: PromptSettings
+        self,
+        service: Service,
+        prompts: Sequence[str | list[int]],
+        settings: PromptSettings,
+        adapters: Sequence[Adapter | None],
     ) -> None:
         jobs = []
         options = generation_options(
@@ -53,7 +58,7 @@ class Batch:
                     special = settings.add_special_tokens
                     prompt = await service.inputs.encode(prompt, add_special_tokens=special)
                 service.inputs.max_tokens_for(prompt, options)
-            jobs.append(_Job(name, prompt, options))
+            jobs.append(_Job(name, prompt, options.with_adapter(adapters[index])))
         await self._run(service, jobs)
 
     async def converse(
@@ -62,6 +67,7 @@ class Batch:
         conversations: Sequence[list[Any]],
         settings: CommonSettings,
         chat_keywords: Mapping[str, Any],
+        adapters: Sequence[Adapter | None],
     ) -> None:
         jobs = []
         for index, messages in enumerate(conversations):
@@ -69,7 +75,8 @@ class Batch:
                 chat = parse(ChatBody, {**chat_keywords, "messages": messages}).chat()
                 ready = await prepare_chat(service, chat, settings, settings.logprobs)
                 service.inputs.max_tokens_for(ready.prompt, ready.options)
-            jobs.append(_Job(name, ready.prompt, ready.options, ready.new_parser))
+            options = ready.options.with_adapter(adapters[index])
+            jobs.append(_Job(name, ready.prompt, options, ready.new_parser))
         await self._run(service, jobs)
 
     async def _run(self, service: Service, jobs: Sequence[_Job]) -> None:

@@ -4,24 +4,29 @@ import contextlib
 import os
 import sys
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, cast
 
+from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.config.flags import build_options
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, ServiceError
 from slipstream_server.launch.placement import assign_replicas
+from slipstream_server.launch.replicas import Assignment
 from slipstream_server.offline import arguments
+from slipstream_server.offline.adapters import Choice, find_choices, list_choices
 from slipstream_server.offline.background import BackgroundService
 from slipstream_server.offline.batch import Batch
 from slipstream_server.offline.opening import Restarts, open_service
 from slipstream_server.offline.results import Result
+from slipstream_server.orchestrator.messages import Adapter
 from slipstream_server.service.service import Service
 
 Prompt = str | Iterable[int]
 Conversation = Iterable[Mapping[str, Any]]
+_Work = Callable[[Service, list[Adapter | None]], Coroutine[Any, Any, None]]
 
 
 class LLM:
@@ -41,27 +46,48 @@ class LLM:
         unlimited = ("max_queued_requests", "max_request_tokens", "max_grammar_bytes")
         server = build_options(ServerOptions, given | dict.fromkeys(unlimited, sys.maxsize))
         self._restarts = restarts = Restarts(server.max_restarts)
-        opener = open_service(
-            os.fspath(model), server, lambda found: assign_replicas(found, engine), source, restarts
-        )
+        found: list[Checkpoint] = []  # The opener must not hold `self`, or it would never be freed.
+
+        def assign(checkpoint: Checkpoint) -> list[Assignment]:
+            found.append(checkpoint)
+            return assign_replicas(checkpoint, engine)
+
+        opener = open_service(os.fspath(model), server, assign, source, restarts, engine)
         with _builtin_errors():
             self._background = BackgroundService(opener)
+        (self._base,) = found
         weakref.finalize(self, self._background.close)  # It also runs at exit.
 
-    def generate(self, prompts: Prompt | Iterable[Prompt], **settings: Any) -> list[Result]:
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        lora_request: Choice | Sequence[Choice] = None,
+        **settings: Any,
+    ) -> list[Result]:
         """Continues one prompt or many, each a text or token ids, with no chat template.
 
         `settings` are the HTTP API's, such as `max_tokens`, `temperature` and `response_format`.
         There are `n` results for each prompt, in the prompts' order.
+
+        `lora_request` picks a LoRA adapter, by its name in `lora_modules` or as a `LoRARequest`.
+        A list has one for each prompt, with None for the base model.
         """
         with _builtin_errors():
             checked = arguments.check_settings(arguments.PromptSettings, settings)
             listed = arguments.list_prompts(prompts)
         batch = Batch(self._restarts, len(listed), checked.n)
-        return self._run(batch, lambda service: batch.complete(service, listed, checked))
+        choices = list_choices(lora_request, len(listed))
+        return self._run(
+            batch, choices, lambda service, x: batch.complete(service, listed, checked, x)
+        )
 
     def chat(
-        self, messages: Conversation | Iterable[Conversation], **settings: Any
+        self,
+        messages: Conversation | Iterable[Conversation],
+        *,
+        lora_request: Choice | Sequence[Choice] = None,
+        **settings: Any,
     ) -> list[Result]:
         """Answers one conversation or many, each a list of messages in OpenAI's shape.
 
@@ -75,7 +101,10 @@ class LLM:
             )
             listed = arguments.list_conversations(messages)
         batch = Batch(self._restarts, len(listed), checked.n)
-        return self._run(batch, lambda service: batch.converse(service, listed, checked, own))
+        choices = list_choices(lora_request, len(listed))
+        return self._run(
+            batch, choices, lambda service, x: batch.converse(service, listed, checked, own, x)
+        )
 
     def close(self) -> None:
         """Ends the model's processes, which frees its devices."""
@@ -87,12 +116,13 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(
-        self, batch: Batch, work: Callable[[Service], Coroutine[Any, Any, None]]
-    ) -> list[Result]:
+    def _run(self, batch: Batch, choices: list[Choice], work: _Work) -> list[Result]:
+        async def with_adapters(service: Service) -> None:
+            await work(service, await find_choices(service, self._base, choices))
+
         try:
             with _builtin_errors():
-                self._background.call(work)
+                self._background.call(with_adapters)
         except BaseException as error:
             error.results = results = list(batch.results)  # type: ignore[attr-defined]
             if finished := len(results) - results.count(None):

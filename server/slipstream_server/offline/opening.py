@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from slipstream_engine.checkpoints.locate import Checkpoint
-from slipstream_engine.options import SourceOptions
+from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.api.front_end import make_service
 from slipstream_server.config.options import ServerOptions
+from slipstream_server.launch.adapters import first_adapters
 from slipstream_server.launch.fallbacks import start_replicas
 from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes.spawn import check_open_files
@@ -33,20 +34,26 @@ def open_service(
     assign: Callable[[Checkpoint], Sequence[Assignment]],
     source: SourceOptions,
     restarts: Restarts,
+    engine: EngineOptions = EngineOptions(),  # noqa: B008  (It is frozen.)
 ) -> Iterator[Service]:
     """Enters with the replicas ready, and the service not started. They die with this thread."""
     check_open_files(children=1)
-    text = read_model(model, source, options.chat_template, options)
+    text = read_model(model, source, options.chat_template, options, with_adapter=True)
+    adapters = first_adapters(text.checkpoint, engine, options)
     defaults, assignments = defaults_of(text.checkpoint, options), assign(text.checkpoint)
     with contextlib.ExitStack() as stack:
         supervisor = stack.enter_context(Supervisor(options))
-        engines = start_replicas(supervisor, assignments, text.checkpoint.identity)
+        engines = start_replicas(
+            supervisor, assignments, text.checkpoint.identity, adapters.read_files
+        )
         stack.enter_context(_watching(supervisor, restarts, stack.pop_all()))
         replicas = [
             ReplicaClient(supervisor.listeners[index].client_end, engine)
             for index, engine in enumerate(engines)
         ]
-        yield make_service(model, text, defaults, options, replicas)
+        service = make_service(model, text, defaults, options, replicas)
+        service.adapters.update({each.name: each for each in adapters.served})
+        yield service
 
 
 @contextlib.contextmanager

@@ -62,6 +62,7 @@ class Orchestrator:
         )
         self._capacity = executor.limits.max_sequences + options.max_queued_requests
         self._inbox: queue.SimpleQueue[_Arrival | _Abort | _Wake | None] = queue.SimpleQueue()
+        self.wake: Callable[[], None] = lambda: self._inbox.put(_Wake())  # It causes a turn.
         # These are counted apart from the scheduler, so a refusal need not wait for a step to end.
         self._unfinished: set[int] = set()
         self._lock = threading.Lock()

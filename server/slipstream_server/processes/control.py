@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -74,6 +75,48 @@ class Drain(Message):
     """The server is stopping. A second one cuts the drain short."""
 
 
-FromChild = Starting | Ready | Heartbeat | Failed | Finished
-FromSupervisor = OpenPorts | LinesDropped | Drain
+class ServedAdapter(NamedTuple):
+    name: str
+    location: str
+    digest: str
+    size: int  # The bytes of its factors.
+    created: int  # In seconds since the epoch.
+
+
+IfTaken = Literal["refuse", "replace", "accept_same"]
+Refusal = Literal["taken", "unknown", "full"]
+
+
+class WatchAdapters(Message):
+    """From a front end. It is sent the whole list, and then each change."""
+
+
+class AdaptersChanged(Message):
+    """To a front end, which confirms it with `AdaptersSeen`."""
+
+    version: int
+    changes: dict[str, ServedAdapter | None]  # None removes the name.
+
+
+class AdaptersSeen(Message):
+    version: int
+
+
+class ChangeAdapter(Message):
+    """From a front end. `AdapterAnswer` answers each, in order."""
+
+    name: str
+    adapter: ServedAdapter | None  # None unloads it.
+    if_taken: IfTaken = "refuse"
+
+
+class AdapterAnswer(Message):
+    refusal: Refusal | None
+    old: ServedAdapter | None = None
+    new: ServedAdapter | None = None
+
+
+_AboutAdapters = WatchAdapters | AdaptersSeen | ChangeAdapter
+FromChild = Starting | Ready | Heartbeat | Failed | Finished | _AboutAdapters
+FromSupervisor = OpenPorts | LinesDropped | Drain | AdaptersChanged | AdapterAnswer
 SupervisorChannel = Channel[FromSupervisor]  # This is a child's end.

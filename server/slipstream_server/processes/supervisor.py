@@ -46,6 +46,8 @@ class ChildSpec:
     # The seconds that a start may go without progress, in most stages and in opening devices.
     start_timeout: float = math.inf
     opening_timeout: float = math.inf
+    # It also gets each message of each of the child's processes, and None when one has gone.
+    on_message: Callable[[Channel[control.FromChild], control.FromChild | None], None] | None = None
 
 
 class Child:
@@ -212,6 +214,8 @@ class Supervisor:
     def _handle(
         self, child: Child, channel: Channel[control.FromChild], message: control.FromChild | None
     ) -> None:
+        if child.spec.on_message:
+            child.spec.on_message(channel, message)
         if channel is not child.channel:  # The message is from a process that has been given up.
             return
         child.silent_seconds = 0

@@ -26,6 +26,7 @@ from slipstream_server.processes.listener import accept
 from slipstream_server.processes.spawn import become_child
 from slipstream_server.processes.stages import reporting_stages
 from slipstream_server.replica import wire
+from slipstream_server.replica.adapters import ReadFiles, ReplicaAdapters, adapter_reader
 from slipstream_server.telemetry.logs import start_logging
 from slipstream_server.text.grammars.lark import CHECKING_STACK_BYTES
 
@@ -48,6 +49,7 @@ class ReplicaArguments:
     fallbacks: dict[Fallback, str] = field(default_factory=dict)  # The supervisor took these.
     restarts: int = 0
     promised_context: int = 0  # The front ends have told their clients of this length.
+    read_adapter: ReadFiles | None = None
 
 
 class Replica:
@@ -72,7 +74,10 @@ class Replica:
             return self._fail(str(error))
         info = replace(executor.info, fallbacks=executor.info.fallbacks | self._arguments.fallbacks)
         self._engine = control.LoadedEngine(executor.limits, info)
-        self._orchestrator = Orchestrator(executor, self._arguments.options)
+        read_files = self._arguments.read_adapter
+        read = adapter_reader(read_files, info.dtype) if read_files else None
+        self._orchestrator = Orchestrator(executor, self._arguments.options, read)
+        self._adapters = self._orchestrator.adapters and ReplicaAdapters(self._orchestrator)
         self._supervisor.send(control.Ready(self._engine, self._arguments.identity.weights))
         start_heartbeat(self._supervisor, self._check_deadlines)
         start_thread(self._stop_on_hang_up)
@@ -154,6 +159,8 @@ class Replica:
             if not self._has_failed:
                 front_end.send(wire.Welcome(self._engine, self._arguments.restarts))
                 front_end.send(wire.Outputs([], self._stats))
+                if self._adapters:
+                    front_end.send(wire.AdapterState(self._adapters.stats))
                 self._front_ends = self._front_ends | {block: front_end}
         try:
             yield
@@ -174,6 +181,8 @@ class Replica:
                 case wire.Submit():
                     self._orchestrator.submit(message.requests(), always=message.moved)
                     sender.send(wire.Ack())
+                case wire.HoldAdapters() if self._adapters:
+                    self._adapters.change(message)
                 case wire.Profile(folder):
                     worker.profile(folder)
                     self._is_profiling = folder is not None
@@ -183,6 +192,10 @@ class Replica:
 
     def _send_outputs(self, updates: list[Update], stats: Stats) -> None:
         """Every front end gets the stats, since any of them may be asked for the metrics."""
+        if self._adapters and self._adapters.after_turn():
+            with self._lock:  # A front end that is joining must not miss the change.
+                for front_end in self._front_ends.values():
+                    front_end.send(wire.AdapterState(self._adapters.stats))
         self._stats, front_ends = stats, self._front_ends
         shares: dict[int, list[Update]] = {block: [] for block in front_ends}
         for update in updates:

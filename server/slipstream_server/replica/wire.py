@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from slipstream_server.orchestrator.messages import Request, Stats, Update, Vocabulary
+from slipstream_server.orchestrator.messages import (
+    Adapter,
+    AdapterStats,
+    Request,
+    Stats,
+    Update,
+    Vocabulary,
+)
 from slipstream_server.processes.channel import Message
 from slipstream_server.processes.control import Failed, LoadedEngine
 
@@ -78,6 +85,19 @@ class Profile(Message):
     folder: str | None  # None stops it.
 
 
+class HoldAdapters(Message):
+    """Advice for the replica's host memory. A request brings all that is needed to read its own."""
+
+    wanted: list[Adapter]
+    retired: list[Adapter]  # No name has their digests any more.
+
+
+class AdapterState(Message):
+    """It follows `Welcome`, and then each change."""
+
+    stats: AdapterStats
+
+
 class Welcome(Message):
     engine: LoadedEngine
     restarts: int
@@ -96,5 +116,5 @@ class Outputs(Message):
     stats: Stats
 
 
-FromFrontEnd = Hello | Submit | Abort | PrefixRouted | Profile
-FromReplica = Welcome | Ack | Outputs | PrefixRouted | Failed
+FromFrontEnd = Hello | Submit | Abort | PrefixRouted | Profile | HoldAdapters
+FromReplica = Welcome | Ack | Outputs | PrefixRouted | AdapterState | Failed

@@ -4,12 +4,12 @@ Work is counted in tokens still to compute. Which replica holds which prefix is 
 what each was sent and has said. A wrong guess costs time, and never changes an answer.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from slipstream_engine.contract import Limits
-from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.orchestrator.messages import Adapter, Request, Update
 from slipstream_server.orchestrator.prefix_keys import page_keys, root_key
 
 # Chat clients allow the whole context and use little of it, so no answer counts for more.
@@ -19,6 +19,9 @@ _BUSIER_SHARE = 0.5
 # plus long answers in this share of its slots, and the tokens that it saves. That part shrinks as
 # other prompts ask for the same prefix, since a popular one is worth having everywhere.
 _BUSIER_SLOTS = 0.25
+# The same share holds for a replica that has a request's adapter, plus this much work. Beyond that
+# another replica loads it too, so a popular adapter spreads.
+_BUSIER_FOR_AN_ADAPTER = 2 * _LONGEST_ANSWER
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class _Load:
         self.foreign = 0  # So many of the sequences belong to other front ends.
         self.last_chosen = last_chosen
         self.pages: OrderedDict[bytes, _Page] = OrderedDict()  # The least recent is first.
+        self.on_device: Sequence[str] = ()  # Adapters' digests, as the replica last said.
+        self.adapter_users = Counter[str]()  # Our sequences, whose adapters it has or will load.
+
+    def has(self, adapter: Adapter) -> bool:
+        return adapter.digest in self.adapter_users or adapter.digest in self.on_device
 
     def matching(self, keys: Sequence[bytes]) -> int:
         return next((index for index, key in enumerate(keys) if key not in self.pages), len(keys))
@@ -117,11 +125,16 @@ class Balancer:
         """Remembers a prompt that another front end has sent there."""
         self._remember(self._loads[replica], keys)
 
+    def note_adapters(self, replica: int, on_device: Sequence[str]) -> None:
+        self._loads[replica].on_device = on_device
+
     def place(self, requests: Sequence[Request]) -> int:
         """Chooses the replica for requests that share a prompt. At least one must be up."""
         prompt, size = requests[0].prompt, self._limits.page_size
         keys, rest = self._keys(requests[0], prompt), prompt[len(prompt) // size * size :]
-        load = self._choose(keys, len(requests))
+        load = self._choose(keys, len(requests), adapter := requests[0].adapter)
+        if adapter:
+            load.adapter_users[adapter.digest] += len(requests)
         replica, found = self._loads.index(load), load.matching(keys)
         if keys and load.sequences + len(requests) <= self.capacity:  # It may be refused.
             if found:
@@ -158,6 +171,8 @@ class Balancer:
         load = self._loads[routed.replica]
         load.sequences -= 1
         load.work -= routed.work
+        if adapter := routed.request.adapter:
+            load.adapter_users -= Counter([adapter.digest])  # This drops a count of zero.
         if routed.started:  # A chat's next turn starts with the answer too.
             keys = self._final_keys(routed)
             self._remember(load, keys)
@@ -165,7 +180,7 @@ class Balancer:
                 load.pages[keys[-1]].rest = ()
         return routed.replica
 
-    def _choose(self, keys: Sequence[bytes], count: int) -> _Load:
+    def _choose(self, keys: Sequence[bytes], count: int, adapter: Adapter | None) -> _Load:
         slots = self._limits.max_sequences
         margin = max(2, _BUSIER_SLOTS * slots)
 
@@ -179,7 +194,10 @@ class Balancer:
         idlest = loads[0]
         if fits(idlest, slots):  # A prefix is worth only a short wait for a slot.
             loads = [load for load in loads if fits(load, slots + margin)]
-        holder = max(loads, key=lambda load: load.matching(keys))
+        if adapter:
+            most = idlest.work * (1 + _BUSIER_SHARE) + _BUSIER_FOR_AN_ADAPTER
+            idlest = next((x for x in loads if x.has(adapter) and x.work <= most), idlest)
+        holder = max([idlest, *loads], key=lambda load: load.matching(keys))
         if holder is idlest:
             return idlest
         found = holder.matching(keys)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from slipstream_server.orchestrator.messages import Stats, Update
+from slipstream_server.orchestrator.messages import AdapterStats, Stats, Update
 from slipstream_server.processes.channel import encode, receive_async
 from slipstream_server.processes.control import Failed, LoadedEngine
 from slipstream_server.processes.listener import connect
@@ -23,6 +23,7 @@ _RETRY_SECONDS = 0.5
 class Callbacks(NamedTuple):
     on_updates: Callable[[list[Update]], None]
     on_prefix_routed: Callable[[list[bytes]], None]
+    on_adapters: Callable[[AdapterStats], None]  # It is given the state before the change.
     on_up: Callable[[], None]
     on_down: Callable[[str], None]  # It is given the cause.
 
@@ -30,7 +31,7 @@ class Callbacks(NamedTuple):
 class ReplicaClient:
     def __init__(self, listener: socket.socket, engine: LoadedEngine) -> None:
         self.limits, self.info = engine.limits, engine.info
-        self.stats = Stats()
+        self.stats, self.adapters = Stats(), AdapterStats()
         self.is_up = False
         self.restarts = 0
         self._listener = listener
@@ -90,6 +91,9 @@ class ReplicaClient:
                     self._acknowledge(refusal)
                 case wire.PrefixRouted(keys):
                     self._callbacks.on_prefix_routed(keys)
+                case wire.AdapterState(adapters):
+                    before, self.adapters = self.adapters, adapters
+                    self._callbacks.on_adapters(before)
                 case wire.Welcome(engine, restarts):
                     self.limits, self.info = engine.limits, engine.info
                     self.restarts, self.is_up = restarts, True
@@ -101,6 +105,7 @@ class ReplicaClient:
     def _disconnected(self, cause: str) -> None:
         was_up, self.is_up = self.is_up, False
         self.stats = msgspec.structs.replace(self.stats, running=0, waiting=0, pages_in_use=0)
+        self.adapters = AdapterStats()
         while self._acks:
             self._acknowledge(None)
         if was_up:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from slipstream_engine.contract import EngineInfo, Limits
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, Overloaded
-from slipstream_server.orchestrator.messages import Request, Update, Vocabulary
+from slipstream_server.orchestrator.messages import AdapterStats, Request, Update, Vocabulary
 from slipstream_server.processes.control import LoadedEngine, combine_engines
 from slipstream_server.replica import wire
 from slipstream_server.routing.balancer import ONLY_FRONT_END, Balancer, FrontEndRank
@@ -54,6 +54,8 @@ class Router:
         on_updates: Callable[[list[Update]], None],
         on_loss: Callable[[list[int], str], None],  # The requests that were lost, and why.
         on_change: Callable[[], None],  # A replica has come or gone.
+        on_up: Callable[[int], None],
+        on_adapters_used: Callable[[Sequence[str]], None],
     ) -> None:
         def receive(index: int, updates: list[Update]) -> None:
             self.balancer.record(updates)
@@ -62,8 +64,14 @@ class Router:
                 self.balancer.observe(index, stats.running + stats.waiting)
             on_updates(updates)
 
+        def adapters_changed(index: int, before: AdapterStats) -> None:
+            now = self.replicas[index].adapters
+            self.balancer.note_adapters(index, now.on_device)
+            on_adapters_used(before.running + now.running)
+
         def up(index: int) -> None:
             self.balancer.regain(index)
+            on_up(index)
             on_change()
 
         def down(index: int, cause: str) -> None:
@@ -74,7 +82,7 @@ class Router:
         hello = wire.Hello(self.first_request_id, vocabulary)
         for index, replica in enumerate(self.replicas):
             self.balancer.lose(index)  # It counts as down until it answers.
-            callbacks = (receive, self.balancer.note_prefix, up, down)
+            callbacks = (receive, self.balancer.note_prefix, adapters_changed, up, down)
             replica.start(hello, Callbacks(*(functools.partial(x, index) for x in callbacks)))
 
     async def submit(self, requests: Sequence[Request]) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
-from slipstream_server.orchestrator.messages import Request
+from slipstream_server.orchestrator.messages import Adapter, Request
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.sampling_params import (
     SAMPLING_FIELDS,
@@ -32,6 +33,9 @@ class GenerationOptions:
     output: OutputSpec = field(default_factory=OutputSpec)
     # The characters that stand for special tokens in `stop`, by their ids.
     placeholders: Mapping[int, str] = field(default_factory=dict)
+
+    def with_adapter(self, adapter: Adapter | None) -> Self:
+        return replace(self, base_request=replace(self.base_request, adapter=adapter))
 
     @property
     def entries_per_token(self) -> int:

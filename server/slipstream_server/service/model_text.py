@@ -40,9 +40,14 @@ class ModelText(NamedTuple):
 
 
 def read_model(
-    name: str, source: SourceOptions, chat_template: str | None, options: ServerOptions = _DEFAULTS
+    name: str,
+    source: SourceOptions,
+    chat_template: str | None,
+    options: ServerOptions = _DEFAULTS,
+    *,
+    with_adapter: bool = False,
 ) -> ModelText:
-    checkpoint = find_model(name, source)
+    checkpoint = find_model(name, source, with_adapter=with_adapter)
     checkpoint.model_config()  # Report an unsupported model before anything else.
     if chat_template is not None and os.path.isfile(file := os.path.expanduser(chat_template)):
         checkpoint.identity.add([os.path.abspath(file)])

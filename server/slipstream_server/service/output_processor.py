@@ -4,7 +4,13 @@ import itertools
 import time
 from collections.abc import Iterable
 
-from slipstream_server.errors import GenerationFailed, Overloaded, ServiceError, Unavailable
+from slipstream_server.errors import (
+    GenerationFailed,
+    Overloaded,
+    ServiceError,
+    Unavailable,
+    without_local_paths,
+)
 from slipstream_server.orchestrator.messages import Request, Update, share_prompt_logprobs
 from slipstream_server.routing.router import Router
 from slipstream_server.service.deltas import FinishReason, TokenDelta
@@ -111,6 +117,9 @@ class OutputProcessor:
                 error: ServiceError = GenerationFailed("the model's logits were not finite")
                 if update.grammar_error:  # Reported as the client's error, so it does not retry.
                     error = unenforceable(update.grammar_error)
+                if update.adapter_error and (adapter := state.request.adapter):
+                    cause = update.adapter_error.replace(adapter.location, repr(adapter.name))
+                    error = GenerationFailed(without_local_paths(cause))
                 if update.is_overloaded:
                     error = Overloaded(str(update.grammar_error))
                 self._fail(state.generation, error)

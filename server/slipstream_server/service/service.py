@@ -13,6 +13,7 @@ from slipstream_server.orchestrator.messages import GrammarCost, Vocabulary
 from slipstream_server.routing.monitor import ReplicaMonitor
 from slipstream_server.routing.router import Router
 from slipstream_server.service import request_log
+from slipstream_server.service.adapters import Adapters
 from slipstream_server.service.generation import Generation
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.generation_options import GenerationOptions
@@ -54,9 +55,11 @@ class Service:
         self.front_end_count = router.front_end.count
         self.profile = router.profile
         self.monitor = ReplicaMonitor(router)
+        self.adapters = Adapters(model_name, router)
         self.exporter = Exporter(
             model_name,
             self.monitor.read,
+            self.adapters.use,
             front_ends=router.front_end.count,
             restarts=router.front_end.restarts,
         )
@@ -91,7 +94,12 @@ class Service:
             special = list(filter(self.tokenizer.is_special, ids))
             vocabulary = Vocabulary(tokens, special, self._stop_ids)
         router.start(
-            vocabulary, self._outputs.process, self._outputs.retry_lost, self._notify_change
+            vocabulary,
+            self._outputs.process,
+            self._outputs.retry_lost,
+            self._notify_change,
+            self.adapters.fill,
+            self.adapters.note_use,
         )
         timeout = _LATER_WAIT_SECONDS if router.front_end.restarts else _FIRST_WAIT_SECONDS
         with contextlib.suppress(TimeoutError):
@@ -134,7 +142,7 @@ class Service:
             raise Overloaded("the queue is full (--max-queued-requests); try again shortly")
 
     async def generate(
-        self, prompts: Sequence[Sequence[int]], options: GenerationOptions
+        self, prompts: Sequence[Sequence[int]], options: GenerationOptions, model: str | None = None
     ) -> Generation:
         """Returns once the request is queued, so that a refusal can still set the status code."""
         self.inputs.check_request(prompts, options)
@@ -155,6 +163,9 @@ class Service:
             options = replace(options, base_request=base)
         if problem := self.problem:
             raise Unavailable(problem)
+        # The name is looked up after the last wait, so that a replaced adapter gets no more work.
+        if not options.base_request.adapter and (adapter := self.adapters.pick(model)):
+            options = options.with_adapter(adapter)
         ids = range(self._next_id, self._next_id + count)
         self._next_id += count
         requests = self.inputs.make_requests(ids, prompts, options)

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from slipstream_server.telemetry.lora_gauges import LoraUse
 from slipstream_server.telemetry.metric_aliases import WithAliases, without_path
 from slipstream_server.telemetry.metrics import (
     FRONT_END_METRICS,
@@ -30,11 +31,13 @@ class Exporter(Collector):
         self,
         model_name: str,
         read_replicas: Callable[[], Sequence[ReplicaMetrics]],
+        read_lora: Callable[[], LoraUse | None],
         *,
         front_ends: int,
         restarts: int,  # How often this front end has been replaced.
     ) -> None:
         self._model_name, self._read_replicas = model_name, read_replicas
+        self._read_lora = read_lora
         self._registry = CollectorRegistry()
         own: CollectorRegistry | None = self._registry
         if front_ends > 1:  # Each front end counts in a file, and a scrape adds the files up.
@@ -51,7 +54,8 @@ class Exporter(Collector):
 
     def with_aliases(self, *, is_named: bool) -> Collector:
         """`is_named` says that the operator chose the model's name, which is then never hidden."""
-        return WithAliases(self, self._model_name if is_named else without_path(self._model_name))
+        name = self._model_name if is_named else without_path(self._model_name)
+        return WithAliases(self, name, self._read_lora)
 
     def collect(self) -> Iterator[Metric]:
         replicas = self._read_replicas()

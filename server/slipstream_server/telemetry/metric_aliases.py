@@ -4,12 +4,13 @@ import hashlib
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from statistics import fmean
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from slipstream_server.telemetry.lora_gauges import LoraUse, lora_gauges
 from slipstream_server.telemetry.metrics import FRONT_END_METRICS, REPLICA_METRICS
 
 _ALIASES = {metric.name: metric.aliases for metric in FRONT_END_METRICS + REPLICA_METRICS}
@@ -42,11 +43,13 @@ def _server_id() -> str:
 class WithAliases(Collector):
     """Makes the aliases at each scrape, so that nothing is counted twice or goes stale."""
 
-    def __init__(self, own: Collector, model_name: str) -> None:
-        self._own = own
+    def __init__(
+        self, own: Collector, model_name: str, read_lora: Callable[[], LoraUse | None]
+    ) -> None:
+        self._own, self._read_lora, self._id = own, read_lora, _server_id()
         self._styles = {  # By an alias's first word: the labels that it keeps, and those it adds.
             "vllm": (_VLLM_LABELS, {"model_name": model_name}),
-            "jetstream": (_JETSTREAM_LABELS, {"id": _server_id()}),
+            "jetstream": (_JETSTREAM_LABELS, {"id": self._id}),
             "http": (_HTTP_LABELS, {}),
         }
 
@@ -56,7 +59,11 @@ class WithAliases(Collector):
             family.samples = [x for x in family.samples if not x.name.endswith("_created")]
             yield family
             for name in _ALIASES.get(family.name, ()):
-                yield _alias(family, name, *self._styles[re.split("[:_]", name)[0]])
+                # Two of JetStream's names have no prefix.
+                style = self._styles.get(re.split("[:_]", name)[0], self._styles["jetstream"])
+                yield _alias(family, name, *style)
+        if use := self._read_lora():
+            yield from lora_gauges(use, self._id)
 
 
 def _alias(family: Metric, name: str, kept: Mapping[str, str], added: Mapping[str, str]) -> Metric:
@@ -67,9 +74,10 @@ def _alias(family: Metric, name: str, kept: Mapping[str, str], added: Mapping[st
         labels = tuple((kept[x], _grouped(x, y)) for x, y in sample.labels.items() if x in kept)
         series.setdefault((sample.name.removeprefix(family.name), labels), []).append(sample.value)
     merge = fmean if family.name.endswith("_ratio") else sum
+    scale = 100 if name == "kv_cache_utilization_perc" else 1
     alias = Metric(name, f"An alias of {family.name}.", family.type)
     for (suffix, labels), values in series.items():
-        alias.add_sample(name + suffix, {**added, **dict(labels)}, merge(values))
+        alias.add_sample(name + suffix, {**added, **dict(labels)}, scale * merge(values))
     return alias
 
 

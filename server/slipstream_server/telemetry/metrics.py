@@ -88,11 +88,11 @@ class ReplicaMetrics:
     requests_running: GaugeValue = metric("vllm:num_requests_running")
     """Sequences that hold a slot."""
     requests_waiting: GaugeValue = metric(
-        "vllm:num_requests_waiting", "jetstream_prefill_backlog_size"
+        "vllm:num_requests_waiting", "jetstream_prefill_backlog_size", "num_requests_waiting"
     )
     """Sequences in the queue."""
     kv_cache_usage_ratio: GaugeValue = metric(
-        "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"
+        "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "kv_cache_utilization_perc"
     )
     """The share of KV cache pages that running sequences hold."""
     slot_usage_ratio: GaugeValue = metric("jetstream_slots_used_percentage")

@@ -125,7 +125,7 @@ def test_an_adapter_is_not_left_out_in_silence(tmp_path):
     refused(tmp_path, "has an adapter_config.json*Merge it*take that file away")
     (tmp_path / "config.json").unlink()
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
-    refused(tmp_path, "Merge it*serve its base model, org/base,")
+    refused(tmp_path, "no base model*slipstream serve org/base --enable-lora --lora-modules")
 
 
 def test_missing_and_broken_files_are_named(tmp_path):

@@ -101,11 +101,12 @@ def test_aliases_have_the_labels_that_dashboards_filter_by(monkeypatch):
     monkeypatch.setenv("HOSTNAME", "slipstream-0")  # As in a pod.
     own = CollectorRegistry()
     Gauge("slipstream_requests_waiting", "", ["replica"], registry=own).labels(0).set(1)
-    families = WithAliases(own, "org/model").collect()
+    families = WithAliases(own, "org/model", lambda: None).collect()
     assert {family.name: family.samples[0].labels for family in families} == {
         "slipstream_requests_waiting": {"replica": "0"},
         "vllm:num_requests_waiting": {"model_name": "org/model"},
         "jetstream_prefill_backlog_size": {"id": "slipstream-0"},
+        "num_requests_waiting": {"id": "slipstream-0"},
     }
 
 

@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped]
 from slipstream_server.api.guards.grpc_writer import Context
 from slipstream_server.service.service import Service
 
-SERVICES = ("jetstream_proto.Orchestrator", "grpc.health.v1.Health")
+SERVICES = ("jetstream_proto.Orchestrator", "v1", "grpc.health.v1.Health")
 _KNOWN = ("", *SERVICES)  # The empty name means the whole server.
 
 
@@ -26,7 +26,7 @@ class Health:
     async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         if request.service not in _KNOWN:
             await context.abort(
-                grpc.StatusCode.NOT_FOUND, f"unknown service; there are {' and '.join(SERVICES)}"
+                grpc.StatusCode.NOT_FOUND, f"unknown service; there are {', '.join(SERVICES)}"
             )
         return HealthCheckResponse(status=self._status(request.service))
 

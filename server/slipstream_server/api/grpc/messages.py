@@ -9,7 +9,6 @@ from pydantic import Field
 from slipstream_engine.contract import MAX_TOP_LOGPROBS, Logprobs, Sampling
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.caps import Caps
-from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.deltas import TokenDelta
 from slipstream_server.service.generation import Generation
 from slipstream_server.service.generation_defaults import GenerationDefaults
@@ -18,7 +17,7 @@ from slipstream_server.service.request_model import parse
 from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.thread_pool import ThreadPool
 
-_NOT_PARAMS = ("text_content", "token_content", "has_bos", "metadata")
+_NOT_PARAMS = ("text_content", "token_content", "has_bos", "metadata", "lora_adapter_id")
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
@@ -31,10 +30,6 @@ class _DecodeParams(SamplingParams):
 def read_options(
     request: pb.DecodeRequest, model: GenerationDefaults, caps: Caps
 ) -> GenerationOptions:
-    if request.lora_adapter_id:
-        raise InvalidRequest(
-            "lora_adapter_id is not supported", param="lora_adapter_id", code="unsupported"
-        )
     asked = parse(_DecodeParams, _plain(request, caps), caps)
     logprobs = (asked.logprobs or 0) if asked.score_prompt else asked.logprobs
     # JetStream's clients send no settings and expect greedy answers, whatever the model's are.

@@ -10,7 +10,9 @@ from grpc_health.v1 import health_pb2_grpc  # type: ignore[import-untyped]
 from slipstream_engine.errors import SetupError
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_protos import jetstream_pb2_grpc as pb_grpc
+from slipstream_protos import multi_lora_pb2_grpc
 from slipstream_server.api.description import Description
+from slipstream_server.api.grpc.adapters import AdapterManager
 from slipstream_server.api.grpc.health import SERVICES, Health
 from slipstream_server.api.grpc.messages import read_options, responses
 from slipstream_server.api.guards.grpc_reflection import add_reflection
@@ -19,6 +21,7 @@ from slipstream_server.api.guards.grpc_writer import Context
 from slipstream_server.api.tls import read_key_and_chain
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest
+from slipstream_server.service.adapter_loader import AdapterLoader
 from slipstream_server.service.service import Service
 from slipstream_server.service.thread_pool import request_size
 
@@ -35,14 +38,16 @@ class _Orchestrator:
     ) -> AsyncIterator[pb.DecodeResponse]:
         service = self._service
         service.check_room()
+        service.adapters.pick(model := request.lora_adapter_id, "lora_adapter_id")
         with service.pending.track() as hold:
             hold(request_size.get())
             options = await service.threads.run(
                 read_options, request, service.defaults, service.caps
             )
             prompt = await self._prompt(request)
+            generation = await service.generate([prompt], options, model)
             # A cancellation or a deadline arrives as CancelledError, and closes it too.
-            with contextlib.closing(await service.generate([prompt], options)) as generation:
+            with contextlib.closing(generation):
                 with_text = request.HasField("text_content")
                 async for response in responses(generation, prompt, with_text, service.threads):
                     yield response
@@ -75,10 +80,16 @@ class _Orchestrator:
 
 @contextlib.asynccontextmanager
 async def serve_grpc(
-    service: Service, address: str, options: ServerOptions, *, shared: bool
+    service: Service,
+    address: str,
+    options: ServerOptions,
+    loader: AdapterLoader | None,
+    *,
+    shared: bool,
 ) -> AsyncIterator[None]:
     server = create_server(options, service.metrics, int(address.rpartition(":")[2]), shared=shared)
     pb_grpc.add_OrchestratorServicer_to_server(_Orchestrator(service, options), server)
+    multi_lora_pb2_grpc.add_v1Servicer_to_server(AdapterManager(service, loader), server)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
     add_reflection(server, SERVICES)
     try:

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import importlib.metadata
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,14 +14,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from slipstream_server.api.description import Description
 from slipstream_server.api.json_responses import error_json, error_response, json_response
-from slipstream_server.api.openai import completions, openapi, responses, tokens
+from slipstream_server.api.openai import adapters, completions, openapi, responses, tokens
 from slipstream_server.api.openai.docs_page import docs_page
 from slipstream_server.api.openai.middleware import HOLD, add_middleware, has_key
 from slipstream_server.api.openai.requests import ChatBody, CompletionBody
 from slipstream_server.api.openai.responses_body import ResponsesBody
 from slipstream_server.config.caps import Caps
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.errors import InvalidRequest, ServiceError, Unavailable
+from slipstream_server.errors import ServiceError, Unavailable
+from slipstream_server.service.adapter_loader import LOADING_IS_OFF, AdapterLoader
 from slipstream_server.service.json_shape import parsed_bytes
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.request_model import RequestModel, parse
@@ -29,8 +30,9 @@ from slipstream_server.service.service import Service
 from slipstream_server.service.thread_pool import LARGE_BYTES, request_size
 
 Handler = Callable[[Service, Any], Awaitable[Response]]
+_Posts = Mapping[str, tuple[type[RequestModel], Handler, str]]
 
-_POSTS: dict[str, tuple[type[RequestModel], Handler, str]] = {
+_POSTS: _Posts = {
     "/v1/chat/completions": (ChatBody, completions.chat, "Answer a chat"),
     "/v1/completions": (CompletionBody, completions.complete, "Continue or score a text"),
     "/v1/responses": (ResponsesBody, responses.respond, "Answer a chat, in the Responses API"),
@@ -43,7 +45,7 @@ _UNSUPPORTED_ROUTES = {
     ("/v1/audio", "/v1/realtime"): "audio is not supported",
     ("/v1/images", "/v1/videos"): "images and video are not supported",
     ("/v1/files", "/v1/batches"): "files and batches are not supported",
-    ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"): "LoRA adapters are not supported",
+    ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"): LOADING_IS_OFF,
     ("/start_profile", "/stop_profile"): "profiling needs --profile-dir, and a POST",
     ("/v1/responses/resp_", "/v1/conversations"): (
         "responses and conversations are not stored; send the whole history as input"
@@ -51,18 +53,27 @@ _UNSUPPORTED_ROUTES = {
 }
 
 
-def create_app(service: Service, options: ServerOptions) -> ASGIApp:
+def create_app(service: Service, options: ServerOptions, loader: AdapterLoader | None) -> ASGIApp:
     version = importlib.metadata.version("slipstream")
     app = FastAPI(title="Slipstream", version=version, openapi_url=None)
     _add_error_handlers(app)
-    for path, (kind, handler, summary) in _POSTS.items():
+    posts = {**_POSTS, **(_adapter_posts(loader) if loader else {})}
+    for path, (kind, handler, summary) in posts.items():
         app.post(path, summary=summary)(_endpoint(service, kind, handler))
     _add_info_routes(app, service, Description(service, options))
     _add_open_routes(app, service, options)
     if options.profile_dir:
         _add_profiling(app, service, options.profile_dir)
-    _add_docs(app, service, needs_key=options.api_key is not None)
+    _add_docs(app, service, posts, needs_key=options.api_key is not None)
     return add_middleware(app, options, service)
+
+
+def _adapter_posts(loader: AdapterLoader) -> _Posts:
+    load, unload = (functools.partial(x, loader) for x in (adapters.load, adapters.unload))
+    return {
+        "/v1/load_lora_adapter": (adapters.LoadBody, load, "Load or replace a LoRA adapter"),
+        "/v1/unload_lora_adapter": (adapters.UnloadBody, unload, "Unload a LoRA adapter"),
+    }
 
 
 def _endpoint(
@@ -79,7 +90,7 @@ def _endpoint(
             body = await service.threads.run(parse, kind, raw, service.caps)
         else:  # Not worth a thread.
             body = parse(kind, raw, service.caps)
-        _check_model(getattr(body, "model", None), service.model_name)
+        service.adapters.pick(getattr(body, "model", None))  # It refuses an unknown name.
         return await handler(service, body)
 
     return post
@@ -108,13 +119,15 @@ def _add_info_routes(app: FastAPI, service: Service, description: Description) -
     async def tokenizer_info() -> Response:
         return tokens.tokenizer_info(service)
 
-    @app.get("/v1/models", summary="The served model, in a list")
+    @app.get("/v1/models", summary="The served model, and then its adapters")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [description.of_model()]})
+        others = map(description.of_adapter, service.adapters.listed())
+        return json_response({"object": "list", "data": [description.of_model(), *others]})
 
-    @app.get("/v1/models/{name:path}", summary="The served model")
+    @app.get("/v1/models/{name:path}", summary="The served model, or an adapter")
     async def one_model(name: str) -> Response:
-        _check_model(name, service.model_name)
+        if service.adapters.pick(name) and name not in ("", service.model_name):
+            return json_response(description.of_adapter(service.adapters.by_name[name]))
         return json_response(description.of_model())
 
     @app.get("/version", summary="The server's version")
@@ -160,8 +173,8 @@ def _add_profiling(app: FastAPI, service: Service, folder: str) -> None:
         return json_response({"status": "written"})
 
 
-def _add_docs(app: FastAPI, service: Service, *, needs_key: bool) -> None:
-    bodies = {path: kind for path, (kind, _, _) in _POSTS.items()}
+def _add_docs(app: FastAPI, service: Service, posts: _Posts, *, needs_key: bool) -> None:
+    bodies = {path: kind for path, (kind, _, _) in posts.items()}
     describe = functools.cache(lambda: openapi.describe(app, bodies, needs_key=needs_key))
 
     @app.get("/openapi.json", include_in_schema=False)
@@ -184,6 +197,8 @@ def _add_error_handlers(app: FastAPI) -> None:
         lacking = next(
             (why for starts, why in _UNSUPPORTED_ROUTES.items() if path.startswith(starts)), None
         )
+        if status == 405 and lacking == LOADING_IS_OFF:  # The route exists, so loading is on.
+            lacking = None
         message = f"{request.method} {path}: {lacking or error.detail}"
         content = error_json(message, status, code=lacking and "unsupported")
         return json_response(content, status, error.headers)
@@ -208,12 +223,3 @@ async def _read_body(request: Request, caps: Caps, hold: Callable[[int], None]) 
         hold(size)
         chunks.append(chunk)
     return b"".join(chunks)
-
-
-def _check_model(asked: str | None, served: str) -> None:
-    if asked and asked != served:
-        raise InvalidRequest(
-            f"the model {asked!r} is not served here; {served!r} is",
-            param="model",
-            code="model_not_found",
-        )

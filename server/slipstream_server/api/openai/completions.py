@@ -13,7 +13,7 @@ async def chat(service: Service, body: ChatBody) -> Response:
     logprobs = body.top_logprobs if body.logprobs else None
     prepared = await prepare_chat(service, await service.threads.run(body.chat), body, logprobs)
     formatter = ChatFormatter(
-        service.model_name,
+        body.model or service.model_name,
         service.tokenizer,
         prepared.new_parser,
         body.offers,
@@ -21,7 +21,7 @@ async def chat(service: Service, body: ChatBody) -> Response:
         logprobs=body.logprobs,
         prompt_token_ids=prepared.prompt if body.return_token_ids else None,
     )
-    generation = await service.generate([prepared.prompt], prepared.options)
+    generation = await service.generate([prepared.prompt], prepared.options, body.model)
     return GenerationResponse(generation, formatter, body, service.threads)
 
 
@@ -44,12 +44,12 @@ async def complete(service: Service, body: CompletionBody) -> Response:
         service.inputs.check_length(len(ids))
         prompts.append((text, ids))
     formatter = CompletionFormatter(
-        service.model_name,
+        body.model or service.model_name,
         service.tokenizer,
         [prompt for prompt in prompts for _ in range(body.n)],
         echo=body.echo,
         logprobs=body.logprobs is not None,
         token_ids=body.return_token_ids,
     )
-    generation = await service.generate([ids for _, ids in prompts], options)
+    generation = await service.generate([ids for _, ids in prompts], options, body.model)
     return GenerationResponse(generation, formatter, body, service.threads)

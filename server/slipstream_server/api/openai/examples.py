@@ -53,4 +53,6 @@ EXAMPLES: dict[str, dict[str, Json]] = {
     },
     "/tokenize": {"A text": {"prompt": _QUESTION}, "A chat": {"messages": _CHAT}},
     "/detokenize": {"Some ids": {"tokens": [72, 105]}},
+    "/v1/load_lora_adapter": {"A folder": {"lora_name": "sql", "lora_path": "/adapters/sql"}},
+    "/v1/unload_lora_adapter": {"A name": {"lora_name": "sql"}},
 }

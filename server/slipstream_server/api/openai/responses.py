@@ -34,14 +34,14 @@ async def respond(service: Service, body: ResponsesBody) -> Response:
         "id": f"resp_{uuid.uuid4().hex}",
         "object": "response",
         "created_at": int(time.time()),
-        "model": service.model_name,
+        "model": body.model or service.model_name,
         "store": False,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         **_held(body.echo()),
     }
     parser = prepared.new_parser()
-    generation = await service.generate([prepared.prompt], prepared.options)
+    generation = await service.generate([prepared.prompt], prepared.options, body.model)
     return _ResponsesReply(generation, parser, body.offers, envelope, streamed=body.stream)
 
 

@@ -142,8 +142,11 @@ _FEATURES = {
     "truncation": UnsupportedKey(("disabled",), "shorten the input yourself"),
     **_each("add_bos_token add_special", use_instead("add_special_tokens", True)),
     "add_special_tokens": UnsupportedKey(),
+    **_each(
+        "adapter_id lora lora_adapter_id lora_path lora_request",
+        UnsupportedKey((), "give the adapter's name as model"),
+    ),
     # Whole features.
-    **_each("adapter_id lora lora_adapter_id lora_path lora_request"),
     **_each("enable_search functions mcp_servers plugins safe_prompt search_parameters"),
     "function_call": _unless("none", "auto"),
     "web_search_options": _ANY_VALUE,

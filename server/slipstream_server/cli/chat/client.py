@@ -57,9 +57,13 @@ class Client:
             urllib.request.ProxyHandler(proxies), _NoRedirects
         )
 
-    def model(self) -> str:
+    def model(self, asked: str | None = None) -> str:
+        """Returns the name that was asked for, if it is served, or with none the first."""
         with self._exchange("/v1/models", None, _LISTING_SECONDS) as response:
-            return str(json.load(response)["data"][0]["id"])
+            names = [str(each["id"]) for each in json.load(response)["data"]]
+            if asked and asked not in names:
+                raise ChatError(f"{self.url} has no model {asked!r}; it has {', '.join(names)}")
+            return asked or names[0]
 
     def answer(self, body: dict[str, Any]) -> Generator[Delta, None, None]:
         """Closing the generator closes the connection, which aborts the request."""

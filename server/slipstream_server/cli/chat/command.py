@@ -22,11 +22,17 @@ _KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D end
     help="The server's HTTP address.",
 )
 @click.option("--api-key", metavar="KEY", help="The server's key.")
+@click.option("--model", help="A LoRA adapter's name.  [default: the base model]")
 @click.option("--system", help="A system prompt.")
 @click.option("--temperature", type=click.FloatRange(min=0), help="[default: the server's]")
 @click.option("--max-tokens", type=click.IntRange(min=1), help="The longest answer.")
 def chat(
-    message: str | None, url: str, api_key: str | None, system: str | None, **settings: Any
+    message: str | None,
+    url: str,
+    api_key: str | None,
+    model: str | None,
+    system: str | None,
+    **settings: Any,
 ) -> None:
     """Talk to a running server.
 
@@ -44,7 +50,7 @@ def chat(
         if fault := encoding_fault(argument or "", sys.getfilesystemencoding().upper()):
             raise click.UsageError(f"{name} {fault}")
     client = Client(url, api_key)
-    model = client.model()
+    model = client.model(model)
     given = {name: value for name, value in settings.items() if value is not None}
     conversation = _Conversation(client, given | {"model": model}, system)
     if not sys.stdin.isatty():

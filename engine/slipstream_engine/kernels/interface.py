@@ -18,14 +18,18 @@ from slipstream_engine.quantization import Recipe, Tensor
 class Lora:
     """What the adapter in each slot adds to a matrix whose outputs are several parts side by side.
 
-    Each part has its own `a`. Past its rank, both factors are zeros. bfloat16 is kept as its bits.
+    Each part has its own `a`. Past its rank, both factors are zeros. On a CPU, bfloat16 is kept as
+    its bits. The arrays also hold the slots of other layers, so that a step has few arguments.
     """
 
-    a: jax.Array  # [slots, parts * highest rank, inputs]
-    b: jax.Array  # [slots, highest rank, outputs]
-    ranks: jax.Array  # [slots, parts]
+    a: jax.Array  # [layers * slots, parts * highest rank, inputs]
+    b: jax.Array  # [layers * slots, highest rank, outputs] before `Kernels.pack_lora` laid it out
+    ranks: jax.Array  # [layers * slots, parts]
+    slots: int = field(metadata={"static": True})
     widths: tuple[int, ...] = field(metadata={"static": True})  # The outputs of each part.
-    row_slots: jax.Array | None = None  # [rows] during a step; negative for no adapter
+    # These two are set during a step.
+    first_slot: jax.Array | None = None  # [] where this layer's slots start
+    row_slots: jax.Array | None = None  # [rows] counted from there; negative for no adapter
 
 
 @jax.tree_util.register_dataclass
@@ -148,6 +152,9 @@ class Kernels(Protocol):
 
         A temporary result shares no memory with lasting ones, so dropping it frees all of it.
         """
+
+    def pack_lora(self, b: NDArray[Any]) -> NDArray[Any]:
+        """Lays out one slot of `Lora.b`, [highest rank, outputs], on the host."""
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         """The type of one page of one layer's cache."""

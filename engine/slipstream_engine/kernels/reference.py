@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from slipstream_engine.kernels import reference_attention, reference_delta_net, reference_experts
 from slipstream_engine.kernels.interface import (
@@ -56,6 +57,9 @@ class ReferenceKernels:
             zeros = None if zeros is None else zeros.T
             return grouped.astype(self.int4_dtype, order="C"), scales.T, zeros
         return values, scales, None
+
+    def pack_lora(self, b: NDArray[Any]) -> NDArray[Any]:
+        return b
 
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         entries, scales = (page_size, 2 * kv_heads * head_size), (2 * kv_heads, page_size)

@@ -19,8 +19,9 @@ from slipstream_engine.kernels.reference_blocking import lora_tiling
 
 def add_lora(product: jax.Array, x: jax.Array, lora: Lora) -> jax.Array:
     """Adds to product [rows, outputs] the term of x [rows, inputs]. The factors must be finite."""
-    row_slots, (slots, rank, _), rows = lora.row_slots, lora.b.shape, len(x)
-    assert row_slots is not None
+    row_slots, start, slots, rank = lora.row_slots, lora.first_slot, lora.slots, lora.b.shape[1]
+    assert row_slots is not None and start is not None
+    rows = len(x)
     tile, block = lora_tiling(rows, slots, rank)
     blocks, edges = -(-slots // block), list(itertools.accumulate(lora.widths, initial=0))
 
@@ -38,7 +39,7 @@ def add_lora(product: jax.Array, x: jax.Array, lora: Lora) -> jax.Array:
         own_x, old, own_slots, own_pairs = (
             _slice(array, first_row, tile) for array in (x, product, row_slots, row_pairs)
         )
-        a, b = (_slice(array, first_slot, block).view(x.dtype) for array in (lora.a, lora.b))
+        a, b = (_slice(both, start + first_slot, block).view(x.dtype) for both in (lora.a, lora.b))
         is_own = own_slots[:, None] == first_slot + jnp.arange(block * rank) // rank
         terms = []
         # Only whole rows of a factor are sliced and merged, so nothing moves between lanes.
@@ -52,7 +53,7 @@ def add_lora(product: jax.Array, x: jax.Array, lora: Lora) -> jax.Array:
         )
 
     # Many adapters leave the MLP alone.
-    count = jnp.where(lora.ranks.any(), used_so_far[-1], 0)
+    count = jnp.where(_slice(lora.ranks, start, slots).any(), used_so_far[-1], 0)
     adapted: jax.Array = lax.fori_loop(0, count, add_pair, product)
     return adapted
 

@@ -10,7 +10,6 @@ from jax.stages import Compiled
 from numpy.typing import NDArray
 
 from slipstream_engine.contract import (
-    AdapterLoad,
     EngineInfo,
     History,
     Limits,
@@ -100,7 +99,7 @@ class JaxExecutor:
             elif kind == WITH_PROCESSORS:  # The row's history also runs `recount`.
                 self._sample(processed, {0: b"\xff"}, size).result()
             elif kind == "load_adapter":
-                self._adapters.load(AdapterLoad(0, size, {}))
+                self._adapters.warm_up(size)
             note_progress()
         if self._model.platform == "cpu":
             return
@@ -122,7 +121,7 @@ class JaxExecutor:
             self._last_tokens,
             packed,
             self._empty_table if whole_table is None else whole_table,
-            *self._adapters.layers,
+            *self._adapters.stacks,
         )
         for pair in plan.page_copies:
             copy = self.programs[Program("copy")]

@@ -62,7 +62,7 @@ WITH_PROCESSORS: Final = "steer"
 
 class Program(NamedTuple):
     kind: Literal["forward", "sample", "steer", "recount", "copy", "load_adapter"]
-    size: int = 1  # The bucket: tokens or rows. For `load_adapter`, the first layer that it suits.
+    size: int = 1  # The bucket: tokens or rows. For `load_adapter`, the stack of slots.
 
 
 # Chooses among the start-up programs. A measurement that knows its step sizes compiles fewer.
@@ -85,14 +85,8 @@ def start_up_programs(model: Model, limits: Limits) -> list[Program]:
         *(Program(WITH_PROCESSORS, size) for size in processed),
         Program("recount"),
         Program("copy"),
-        *dict.fromkeys(adapter_programs(model, limits)),
+        *(Program("load_adapter", x) for x in range(len(adapters.slot_types(model, limits.lora)))),
     ]
-
-
-def adapter_programs(model: Model, limits: Limits) -> list[Program]:
-    """By layer. Layers whose matrices have the same shapes share one."""
-    types = adapters.slot_types(model, limits.lora)
-    return [Program("load_adapter", types.index(layer)) for layer in types]
 
 
 def smallest_and_largest(every: Iterable[Program]) -> list[Program]:
@@ -201,6 +195,12 @@ def banned_type(model: Model, rows: int) -> ArrayType:
 
 
 def new_cache(model: Model, limits: Limits) -> Cache:
+    return allocate(model, model.cache_types(limits))
+
+
+def allocate(model: Model, each_types: Sequence[Any]) -> tuple[Any, ...]:
+    """Uninitialized arrays for each tree of types."""
+
     def part(array: ArrayType) -> jax.Array:
         return model.kernels.allocate(array.sharding.shard_shape(array.shape), array.dtype)
 
@@ -208,7 +208,7 @@ def new_cache(model: Model, limits: Limits) -> Cache:
     def allocator(types: Any) -> Compiled:
         return lower(model, lambda: jax.tree.map(part, types), (), _SHARDED).compile()
 
-    return tuple(allocator(types)() for types in model.cache_types(limits))
+    return tuple(allocator(types)() for types in each_types)
 
 
 def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
@@ -222,7 +222,8 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
     ) -> tuple[jax.Array, Cache]:
         inputs = batch.unpack_forward(packed, whole_table, limits, tokens)
         if inputs.adapter_slots is not None:
-            weights = adapters.with_adapters(weights, adapter_slots, inputs.adapter_slots)
+            at = adapters.places(model, limits.lora)
+            weights = adapters.with_adapters(weights, adapter_slots, at, inputs.adapter_slots)
         ids = jnp.where(inputs.tokens == LAST_SAMPLED, last_tokens[inputs.slots], inputs.tokens)
         step = decoder.Step(ids, inputs.spans, inputs.states, inputs.is_long)
         places = cache_layout(model.config, limits.windows).places
@@ -363,18 +364,14 @@ def lower_copy(model: Model, limits: Limits) -> Lowered:
     return lower(model, copy, arguments, _SHARDED, donate=(0,))
 
 
-def one_adapter_types(model: Model, limits: Limits) -> tuple[adapters.LayerSlots, ...]:
-    return adapters.slot_types(model, limits.lora and dataclasses.replace(limits.lora, slots=1))
-
-
-def lower_load_adapter(model: Model, limits: Limits, layer: int) -> Lowered:
+def lower_load_adapter(model: Model, limits: Limits, stack: int) -> Lowered:
     def load_adapter(slots: adapters.LayerSlots, slot: jax.Array, new: adapters.LayerSlots) -> Any:
         return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, slot, 0), slots, new)
 
     arguments = (
-        adapters.slot_types(model, limits.lora)[layer],
+        adapters.slot_types(model, limits.lora)[stack],
         model.replicated((), np.int32),
-        one_adapter_types(model, limits)[layer],
+        adapters.slot_types(model, limits.lora, only_one=True)[stack],
     )
     return lower(model, load_adapter, arguments, _SHARDED, donate=(0,))
 

@@ -38,10 +38,16 @@ class Case:
     def run(self, row_slots, rows=slice(None), live=None, **fused):
         x, matrix, stored = self.x[rows], self.matrix, stored_as(self.kernels.dtype, int8=False)
         if row_slots is not None:
+            a, b = self.a.reshape(len(RANKS), -1, matrix.inputs).view(stored), self.b.view(stored)
+            b = np.stack(list(map(self.kernels.pack_lora, b)))
+            # Another layer's slots come first.
+            a, b, ranks = (np.concatenate([own[::-1], own]) for own in (a, b, self.ranks))
             lora = Lora(
-                a=self.a.reshape(len(RANKS), -1, matrix.inputs).view(stored),
-                b=self.b.view(stored),
-                ranks=self.ranks,
+                a=a,
+                b=b,
+                ranks=ranks,
+                slots=len(RANKS),
+                first_slot=np.int32(len(RANKS)),
                 widths=self.widths,
                 row_slots=np.int32(row_slots),
             )

@@ -101,6 +101,14 @@ class CpuKernels:
         words = padded.view(f"u{depth * padded.itemsize}").transpose(0, 2, 1)
         return in_order(words).view(padded.dtype).reshape(shape), scales, zeros
 
+    def pack_lora(self, b: NDArray[Any]) -> NDArray[Any]:
+        channels = self.layout.block_channels
+        padded = np.pad(b, ((0, 0), (0, -b.shape[1] % channels)))
+        halves = padded.reshape(len(b), -1, 2, channels // 2).transpose(1, 0, 2, 3)
+        # In bfloat16, a word holds the factors of two channels that are half a block apart.
+        ordered = halves.swapaxes(2, 3) if b.itemsize == 2 else halves
+        return ordered.reshape(-1, len(b), channels)
+
     def page_type(self, kv_heads: int, head_size: int, page_size: int, *, int8: bool) -> Pages:
         strip = self.layout.strip
         if page_size % strip:
@@ -135,7 +143,9 @@ class CpuKernels:
         float32: bool = False,
     ) -> jax.Array:
         lora = matrix.lora
-        factors: tuple[Any, ...] = (lora.a, lora.b, lora.ranks, lora.row_slots) if lora else ()
+        factors: tuple[Any, ...] = ()
+        if lora:
+            factors = (lora.a, lora.b, lora.ranks, lora.first_slot, lora.row_slots)
         return self._multiply(
             "lora_linear" if lora else "linear",
             (len(x), matrix.outputs // (2 if gate else 1)),

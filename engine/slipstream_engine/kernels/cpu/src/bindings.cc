@@ -115,24 +115,34 @@ ffi::Error RunLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, ffi::
 
 ffi::Error RunLoraLinear(F32 x, ffi::AnyBuffer weights, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
                          F32 gain, F32 bias, S32 live_rows, ffi::AnyBuffer a, ffi::AnyBuffer b,
-                         S32 ranks, S32 row_slots, ffi::RemainingArgs residual,
+                         S32 ranks, S32 first_slot, S32 row_slots, ffi::RemainingArgs residual,
                          ffi::Result<F32> out, int32_t gate, float alpha, float limit,
                          float epsilon, bool normed, bool rotated, bool biased, bool zero_padding,
                          ffi::Span<const int32_t> widths) {
   Operands of{x, weights, scales, zeros, gain, bias, out, !residual.empty(),
               gate, alpha, limit, epsilon, normed, rotated, biased};
-  const LoraArgs lora{a.untyped_data(),  b.untyped_data(),       ranks.typed_data(),
-                      widths.begin(),    row_slots.typed_data(), b.dimensions()[0],
-                      ranks.dimensions()[1], b.dimensions()[1],  a.dimensions()[2],
-                      b.dimensions()[2], a.element_type() == ffi::F32};
   const int64_t rows = LiveRows(live_rows, x), channels = out->dimensions()[1] * (gate ? 2 : 1);
-  if (lora.inputs < x.dimensions()[1] || lora.channels != channels ||
+  const int32_t* in_use = row_slots.typed_data();
+  const int64_t last = rows ? *std::max_element(in_use, in_use + rows) : -1;
+  if (last < 0) return Multiply(of, rows, zero_padding, nullptr);
+
+  const int64_t first = *first_slot.typed_data(), slots = a.dimensions()[0];
+  const auto from_first = [&](const auto& array) {
+    return static_cast<const char*>(array.untyped_data()) + array.size_bytes() / slots * first;
+  };
+  LoraArgs lora{from_first(a), from_first(b), reinterpret_cast<const int32_t*>(from_first(ranks)),
+                widths.begin(), in_use};
+  lora.parts = ranks.dimensions()[1];
+  lora.highest_rank = b.dimensions()[2];
+  lora.inputs = a.dimensions()[2];
+  lora.blocks = b.dimensions()[1];
+  lora.float32 = a.element_type() == ffi::F32;
+  if (first < 0 || first + last >= slots || lora.inputs < x.dimensions()[1] ||
+      lora.blocks != CeilDiv(channels, kBlockChannels) ||
       std::accumulate(widths.begin(), widths.end(), int64_t{0}) != channels) {
-    return ffi::Error::InvalidArgument("an adapter's factors do not match the input and output");
+    return ffi::Error::InvalidArgument("an adapter's slot or shape does not match the matmul");
   }
-  const int32_t last_slot = rows ? *std::max_element(lora.row_slots, lora.row_slots + rows) : -1;
-  if (last_slot >= lora.slots) return ffi::Error::InvalidArgument("an adapter's slot does not exist");
-  return Multiply(of, rows, zero_padding, last_slot >= 0 ? &lora : nullptr);
+  return Multiply(of, rows, zero_padding, &lora);
 }
 
 // The input's rank says whether a row's choices share it, and the result's whether they are summed.
@@ -281,7 +291,7 @@ EXPORT XLA_FFI_Error* slipstream_lora_linear(XLA_FFI_CallFrame* frame) {
                              .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
                              .Arg<ffi::AnyBuffer>().Arg<F32>().Arg<F32>().Arg<S32>()
                              .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>()
-                             .RemainingArgs().Ret<F32>()
+                             .Arg<S32>().RemainingArgs().Ret<F32>()
                              .Attr<int32_t>("gate").Attr<float>("alpha").Attr<float>("limit")
                              .Attr<float>("epsilon").Attr<bool>("normed").Attr<bool>("rotated")
                              .Attr<bool>("biased").Attr<bool>("zero_padding")

@@ -53,8 +53,7 @@ INLINE void PrefetchOutput(const Output& to, int64_t row, int height, int64_t fi
 }
 
 // Writes `count` outputs from `first` on, from totals[height, kTotalsWidth]. LoRA's `terms`, if
-// any, have the same shape and add to the bias. A gate's second half lies kUpTerms into them.
-constexpr int kUpTerms = kTotalsWidth / 2;
+// any, have the same shape and add to the bias.
 NOINLINE inline void WriteOutput(const Output to, int64_t row, int height, int64_t first,
                                  int count, const float* totals, const float* terms) {
   const int64_t end = first + count;
@@ -75,7 +74,7 @@ NOINLINE inline void WriteOutput(const Output to, int64_t row, int height, int64
       if (terms) {
         const float* term = terms + r * kTotalsWidth + (c - first);
         row_bias += Load(term);
-        if (gated) row_up_bias += Load(term + kUpTerms);
+        if (gated) row_up_bias += Load(term + up);
       }
       Floats y = Load(total) * scale + row_bias;
       if (to.gate == Gate::kSwigluOai) {

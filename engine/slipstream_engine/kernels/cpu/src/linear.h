@@ -162,11 +162,9 @@ class Linear {
         });
       }
       const bool adapted = a_.lora && a_.lora->Adapts(row, height);
-      if (adapted) {
-        a_.lora->Expand(row, height, first, count, task_outputs_, terms);
-        if (second != first) {
-          a_.lora->Expand(row, height, second, count, task_outputs_, terms + kUpTerms);
-        }
+      for (int i = 0; adapted && i < used; ++i) {
+        static_assert(Dot::kTileRows <= LoraTerm::kMostRows);
+        a_.lora->Expand(row, height, blocks[i], terms + i * kBlockChannels);
       }
       WriteOutput(to, row, height, first, count, totals, adapted ? terms : nullptr);
       row += height;

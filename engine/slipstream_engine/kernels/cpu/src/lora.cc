@@ -7,12 +7,12 @@
 namespace slipstream {
 namespace {
 
-// Both products keep the sums of kRows rows by kVectors vectors in registers.
+// The shrink keeps the sums of kRows rows by kVectors ranks in registers.
 constexpr int kRows = kRegisters == 32 ? 6 : 2, kVectors = 4;
-constexpr int kPair = 2 * kLanes;
+constexpr int kExpandRows = 6, kPair = kBlockChannels;
 
 // One of the two vectors in kPair factors. Of bfloat16 those are the even and the odd ones, which
-// take one instruction each to widen, where neighbours take two.
+// take one instruction each to widen, where neighbours take two. `pack_lora` orders b to match.
 INLINE Floats HalfOf(const float* pair, int half) { return Load(pair + half * kLanes); }
 INLINE Floats HalfOf(const Bfloat16* pair, int half) {
   return (Floats)(half ? Read<Ints>(pair) & ~0xffff : Read<Ints>(pair) << 16);
@@ -39,14 +39,6 @@ INLINE void SplitPairs(float* values, int64_t count) {
       Store(pair + half * kLanes, Pick(first, second, 2 * LaneIndex() + half));
     }
   }
-}
-
-template <typename Stored>
-INLINE void StorePair(float* to, Floats first, Floats second) {
-  const Ints joined = (LaneIndex() >> 1) + (LaneIndex() & 1) * kLanes;
-  constexpr bool kSplit = std::is_same_v<Stored, Bfloat16>;
-  Store(to, kSplit ? Pick(first, second, joined) : first);
-  Store(to + kLanes, kSplit ? Pick(first, second, joined + kLanes / 2) : second);
 }
 
 // out[kHeight, kVectors] = x[kHeight, width] @ a.T, where `a` has kVectors rows of `inputs`.
@@ -79,35 +71,35 @@ NOINLINE void ShrinkTile(const float* x, int64_t width, const Stored* const* a, 
   }
 }
 
-// terms[kHeight, kTotalsWidth] = shrunk[kHeight, rank] @ b[rank, kPairs * kPair].
-template <int kHeight, int kPairs, typename Stored>
-NOINLINE void ExpandTile(const float* shrunk, int64_t shrunk_stride, const Stored* b,
-                         int64_t b_stride, int rank, int64_t ahead, float* terms) {
-  Floats sums[kHeight][2 * kPairs] = {};
-  NO_UNROLL for (int q = 0; q < rank; ++q, b += b_stride) {
-    Floats factors[2 * kPairs];
-    UNROLL for (int p = 0; p < kPairs; ++p) __builtin_prefetch(b + ahead + p * kPair);
-    UNROLL for (int v = 0; v < 2 * kPairs; ++v) factors[v] = HalfOf(b + v / 2 * kPair, v % 2);
+// Multiplies kHeight rows of `shrunk` by a block of b, [rank, kPair]: one for all rows if they
+// share it, and otherwise each row's own.
+template <int kHeight, bool kShared, typename Stored>
+NOINLINE void ExpandTile(const float* shrunk, int64_t stride, const Stored* const* b, int rank,
+                         float* terms) {
+  Floats sums[kHeight][2] = {};
+  NO_UNROLL for (int64_t q = 0; q < rank; ++q) {
     UNROLL for (int r = 0; r < kHeight; ++r) {
-      const Floats value = Splat(shrunk[r * shrunk_stride + q]);
-      UNROLL for (int v = 0; v < 2 * kPairs; ++v) sums[r][v] += value * factors[v];
+      const Stored* pair = b[kShared ? 0 : r] + q * kPair;
+      UNROLL for (int half : {0, 1}) sums[r][half] += shrunk[r * stride + q] * HalfOf(pair, half);
     }
   }
   UNROLL for (int r = 0; r < kHeight; ++r) {
-    UNROLL for (int p = 0; p < kPairs; ++p) {
-      StorePair<Stored>(terms + r * kTotalsWidth + p * kPair, sums[r][2 * p], sums[r][2 * p + 1]);
-    }
+    UNROLL for (int half : {0, 1}) Store(terms + r * kTotalsWidth + half * kLanes, sums[r][half]);
   }
 }
 
 }  // namespace
 
 LoraTerm::LoraTerm(const LoraArgs& args, const Input& in)
-    : l_(args), in_(in), sorted_rows_(in.rows) {
+    : l_(args), in_(in), sorted_rows_(in.rows), run_ends_(in.rows) {
   in_.rotated = false;
   in_.padded_inputs = RoundUp(l_.inputs, kPair);
   thread_local Scratch<float> shrunk;
   shrunk_ = shrunk.Get(l_.parts * in.rows * l_.highest_rank);
+  for (int64_t row = in.rows - 1; row >= 0; --row) {
+    const bool goes_on = row + 1 < in.rows && l_.row_slots[row + 1] == l_.row_slots[row];
+    run_ends_[row] = goes_on ? run_ends_[row + 1] : row + 1;
+  }
   std::iota(sorted_rows_.begin(), sorted_rows_.end(), 0);
   std::stable_sort(sorted_rows_.begin(), sorted_rows_.end(),
                    [&](int32_t x, int32_t y) { return l_.row_slots[x] < l_.row_slots[y]; });
@@ -168,39 +160,38 @@ void LoraTerm::ShrinkAs(int64_t index) const {
 }
 
 template <typename Stored>
-void LoraTerm::ExpandAs(int64_t row, int height, int64_t first, int count, int64_t ahead,
-                        float* terms) const {
+INLINE void LoraTerm::ExpandPart(int64_t row, int height, int64_t block, int part,
+                                 float* terms) const {
   const int64_t stride = l_.highest_rank;
+  const int32_t* slots = l_.row_slots + row;
+  const auto block_of = [&](int slot) {
+    return static_cast<const Stored*>(l_.b) +
+           (std::max(slot, 0) * l_.blocks + block) * stride * kPair;
+  };
   for (int r = 0, run; r < height; r += run) {
-    const int slot = l_.row_slots[row + r];
-    for (run = 1; run < kRows && r + run < height && l_.row_slots[row + r + run] == slot;) ++run;
-    const Stored* b = static_cast<const Stored*>(l_.b) + std::max(slot, 0) * stride * l_.channels;
-    // A tile may run past its part's end, where the next part then overwrites it.
-    for (int64_t part = 0, part_end = 0, c = first; c < first + count; ++part) {
-      part_end += l_.widths[part];
-      const int64_t end = std::min(part_end, first + count);
-      const float* shrunk = shrunk_ + (part * in_.rows + row + r) * stride;
-      const int rank = Rank(slot, part);
-      while (c < end) {
-        float* out = terms + r * kTotalsWidth + c - first;
-        const int pairs = end - c >= 2 * kPair ? 2 : 1;
-        const Stored* from = b + c;
-        int64_t from_stride = l_.channels;
-        if (c + kPair > l_.channels) {  // A whole pair would reach past the array's end.
-          thread_local Scratch<Stored> scratch;
-          Stored* copy = scratch.Get(stride * kPair);
-          std::fill_n(copy, rank * kPair, Stored{});
-          for (int q = 0; q < rank; ++q) {
-            std::copy_n(from + q * l_.channels, end - c, copy + q * kPair);
-          }
-          from = copy, from_stride = kPair;
-        }
-        WithConstant<kRows>(run, [&](auto rows) {
-          (pairs == 2 ? ExpandTile<rows, 2, Stored> : ExpandTile<rows, 1, Stored>)(
-              shrunk, stride, from, from_stride, rank, ahead, out);
-        });
-        c = std::min(end, c + pairs * kPair);
-      }
+    const int rank = Rank(slots[r], part), most = std::min(kExpandRows, height - r);
+    const Stored* b[kExpandRows] = {block_of(slots[r])};
+    const bool shared = run_ends_[row + r] >= row + r + most;
+    for (run = shared ? most : 1; run < most && Rank(slots[r + run], part) == rank; ++run) {
+      b[run] = block_of(slots[r + run]);
+    }
+    const float* shrunk = shrunk_ + (part * in_.rows + row + r) * stride;
+    WithConstant<kExpandRows>(run, [&](auto rows) {
+      (shared ? ExpandTile<rows, true, Stored> : ExpandTile<rows, false, Stored>)(
+          shrunk, stride, b, rank, terms + r * kTotalsWidth);
+    });
+  }
+}
+
+template <typename Stored>
+void LoraTerm::ExpandAs(int64_t row, int height, int64_t block, float* terms) const {
+  // Where a part starts inside the block, it overwrites the rest of the block.
+  for (int64_t part = 0, start = -block * kPair; part < l_.parts; start += l_.widths[part++]) {
+    if (start >= kPair || start + l_.widths[part] <= 0) continue;
+    alignas(64) float own[kMostRows * kTotalsWidth];
+    ExpandPart<Stored>(row, height, block, part, start > 0 ? own : terms);
+    for (int at = 0; start > 0 && at < height * kTotalsWidth; at += kTotalsWidth) {
+      std::copy(own + at + start, own + at + kPair, terms + at + start);
     }
   }
 }
@@ -209,10 +200,9 @@ void LoraTerm::Shrink(int64_t group) const {
   l_.float32 ? ShrinkAs<float>(group) : ShrinkAs<Bfloat16>(group);
 }
 
-void LoraTerm::Expand(int64_t row, int height, int64_t first, int count, int64_t ahead,
-                      float* terms) const {
-  l_.float32 ? ExpandAs<float>(row, height, first, count, ahead, terms)
-             : ExpandAs<Bfloat16>(row, height, first, count, ahead, terms);
+void LoraTerm::Expand(int64_t row, int height, int64_t block, float* terms) const {
+  l_.float32 ? ExpandAs<float>(row, height, block, terms)
+             : ExpandAs<Bfloat16>(row, height, block, terms);
 }
 
 }  // namespace slipstream

@@ -10,11 +10,12 @@
 
 namespace slipstream {
 
-// The arrays of interface.py's `Lora`.
+// The arrays of interface.py's `Lora`, from its first slot on.
 struct LoraArgs {
-  const void *a, *b;
+  const void* a;
+  const void* b;  // [slots, blocks, highest_rank, kBlockChannels]
   const int32_t *ranks, *widths, *row_slots;
-  int64_t slots, parts, highest_rank, inputs, channels;
+  int64_t parts, highest_rank, inputs, blocks;
   bool float32;  // The factors are otherwise bfloat16.
 };
 
@@ -33,21 +34,23 @@ class LoraTerm {
   // Multiplies a group's rows by `a`, and prefetches for the group after it.
   void Shrink(int64_t group) const;
 
-  // Writes terms[height, kTotalsWidth] for `count` channels from `first` on, and may overwrite a
-  // block's width after them. It prefetches the factors that lie `ahead` channels further on.
-  void Expand(int64_t row, int height, int64_t first, int count, int64_t ahead, float* terms) const;
+  static constexpr int kMostRows = 8;
+
+  // Writes a block's channels of terms[height, kTotalsWidth], for up to kMostRows rows. A thread
+  // reads each adapter's blocks in order, so the processor prefetches them.
+  void Expand(int64_t row, int height, int64_t block, float* terms) const;
 
   bool Adapts(int64_t row, int64_t count) const {
-    const int32_t* slots = l_.row_slots + row;
-    return std::any_of(slots, slots + count, [](int32_t slot) { return slot >= 0; });
+    return l_.row_slots[row] >= 0 || run_ends_[row] < row + count;
   }
 
  private:
   template <typename Stored>
   void ShrinkAs(int64_t group) const;
   template <typename Stored>
-  void ExpandAs(int64_t row, int height, int64_t first, int count, int64_t ahead,
-                float* terms) const;
+  void ExpandAs(int64_t row, int height, int64_t block, float* terms) const;
+  template <typename Stored>
+  void ExpandPart(int64_t row, int height, int64_t block, int part, float* terms) const;
 
   int Rank(int slot, int part) const {
     return slot < 0 ? 0 : std::clamp<int>(l_.ranks[slot * l_.parts + part], 0, l_.highest_rank);
@@ -56,6 +59,7 @@ class LoraTerm {
   const LoraArgs l_;
   Input in_;
   std::vector<int32_t> sorted_rows_;
+  std::vector<int32_t> run_ends_;  // For each row, the next one with another slot.
   std::vector<RowGroup> groups_;
   float* shrunk_;  // [parts, rows, highest rank]
 };

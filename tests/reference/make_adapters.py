@@ -36,10 +36,7 @@ CONFIGS = {
     "phi3-partial/all-linear": (ALL_LINEAR, torch.bfloat16),
     "granite/all-linear": (ALL_LINEAR, torch.bfloat16),
     "gemma3-vision/attention": ({"target_modules": ATTENTION}, torch.bfloat16),
-    "gemma4/layers": (
-        ALL_LINEAR | {"exclude_modules": ["per_layer_model_projection"]},
-        torch.bfloat16,
-    ),
+    "gemma4/all-linear": (ALL_LINEAR, torch.bfloat16),
     "gemma4-moe/text": ({"target_modules": r".*language_model\..*proj"}, torch.bfloat16),
     "qwen3.5/all-linear": (ALL_LINEAR, torch.bfloat16),
     "qwen3.5-moe/shared-expert": (

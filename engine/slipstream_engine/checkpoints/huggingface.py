@@ -30,7 +30,7 @@ from slipstream_engine.checkpoints.tensors import (
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.models.config import (
     EXPERT_ROLES,
-    OUTSIDE_LAYERS,
+    LOOKED_UP,
     Attention,
     ModelConfig,
     is_per_expert,
@@ -99,14 +99,14 @@ def read_huggingface(
 
 
 def layer_matrices(config: ModelConfig) -> dict[str, Expected]:
-    """The layers' matrices other than the experts', by module, under each of their spellings.
+    """The matrices that an adapter may change, by module, under each of their spellings.
 
     Their `unpack` only moves rows, so it also takes an array with another number of columns.
     """
     found = {}
     for spelling in config.experts.spellings if config.experts else ({},):
         names = {**config.tensor_names, **spelling}
-        names = {x: names[x] for x in names if not (x in OUTSIDE_LAYERS or is_per_expert(x))}
+        names = {x: names[x] for x in names if not (x in (*LOOKED_UP, "head") or is_per_expert(x))}
         for name, each in _held(config, names).items():
             if len((use := _use(config, list(each[None]))).shape) == 2:
                 found[name.removesuffix(".weight")] = use

@@ -168,7 +168,8 @@ def _check_targets(
     stored: Collection[str], matrices: Collection[str], settings: LoraConfig
 ) -> None:
     """PEFT would pass over a module that only the config or only the file has."""
-    prefix, *others = sorted({name.partition("layers.")[0] for name in stored})
+    stored, matrices = ([x for x in names if "layers." in x] for names in (stored, matrices))
+    prefix, *others = sorted({name.partition("layers.")[0] for name in stored}) or [""]
     if others:
         raise SetupError(f"it has factors under both {prefix}layers and {others[0]}layers")
     ends = (name.partition("layers.")[2] for name in matrices)
@@ -188,8 +189,8 @@ def _check_targets(
 
 
 def _why_no_place(name: str, settings: LoraConfig) -> str:
-    if re.search("embed_tokens|lm_head|per_layer_model_projection", name):
-        return f"it holds {name}, and only matrices inside the layers can be adapted; {MERGE}"
+    if re.search("embed_tokens|lm_head", name):
+        return f"it holds {name}, and embeddings and the head cannot be adapted; {MERGE}"
     if re.search(r"\.(experts|input_linear|output_linear)\.", name):
         return f"it holds {name}, and a mixture's experts cannot be adapted; {MERGE}"
     if name.endswith("bias"):

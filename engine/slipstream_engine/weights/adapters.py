@@ -26,11 +26,18 @@ LayerSlots = tuple[Lora, ...]
 
 
 def adapted_sources(model: Model) -> list[list[Source]]:
-    """By layer, the matrices that an adapter may change, which are all but the experts'."""
-    return [
+    """By layer, the matrices that an adapter may change, which are all but the experts'.
+
+    The one that projects to all per-layer embeddings counts as the first layer's.
+    """
+    weights = model.weight_sources()
+    sources = [
         [x for x in jax.tree.leaves(layer) if len(x.shard_shape()) == 2 and not x.experts]
-        for layer in model.weight_sources().layers
+        for layer in weights.layers
     ]
+    if weights.per_layer:
+        sources[0].insert(0, weights.per_layer.per_layer_projection)
+    return sources
 
 
 class Place(NamedTuple):
@@ -124,6 +131,9 @@ def with_adapters(
         lora = dataclasses.replace(lora, first_slot=jnp.int32(first), row_slots=row_slots)
         return dataclasses.replace(leaf, lora=lora)
 
+    if per_layer := weights.per_layer:
+        projection = adapted(per_layer.per_layer_projection)
+        weights = weights._replace(per_layer=per_layer._replace(per_layer_projection=projection))
     layers = jax.tree.map(adapted, weights.layers, is_leaf=lambda x: isinstance(x, Matrix))
     return weights._replace(layers=layers)
 

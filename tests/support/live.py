@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import http.client
 import json
 import os
@@ -23,16 +24,21 @@ import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
+from slipstream_engine.checkpoints.locate import find_model
+from slipstream_engine.options import EngineOptions
 from slipstream_protos import jetstream_pb2_grpc
 from slipstream_server.api.front_end import listening
 from slipstream_server.api.ports import address_of, reserve_ports
 from slipstream_server.config.options import ServerOptions
+from slipstream_server.launch.adapters import first_adapters
+from slipstream_server.processes.adapter_registry import AdapterRegistry
 from slipstream_server.processes.channel import Channel
 from slipstream_server.processes.control import FromChild
 from slipstream_server.processes.listener import Listener
 from slipstream_server.replica.process import Replica, ReplicaArguments
 from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.routing.router import Router
+from slipstream_server.service.adapter_loader import AdapterLoader
 from slipstream_server.service.generation_defaults import read_generation_defaults
 from slipstream_server.service.model_text import open_template
 from slipstream_server.service.service import Service
@@ -144,15 +150,29 @@ class Client:
         )
 
 
-def replica_in_thread(stack, executor, options):
+def replica_in_thread(stack, executor, options, read_adapter=None):
     """What a replica's process runs, where a test can reach the executor. None restarts it."""
     listener = stack.enter_context(contextlib.closing(Listener()))
     stack.callback(listener.server_end.shutdown, socket.SHUT_RDWR)  # It wakes the waiting thread.
     near, far = socket.socketpair()
-    replica = Replica(ReplicaArguments(open_executor=lambda: executor, options=options), far)
+    arguments = ReplicaArguments(
+        open_executor=lambda: executor, options=options, read_adapter=read_adapter
+    )
+    replica = Replica(arguments, far)
     threading.Thread(target=replica.run, args=[listener.server_end], daemon=True).start()
     ready = stack.enter_context(Channel(near, FromChild)).receive()
     return ReplicaClient(listener.client_end, ready.engine)
+
+
+class _RegistryOnTheLoop:
+    """Takes the place of the supervisor, and of both ends of the channel to it."""
+
+    def __init__(self, service, base, options, served):
+        registry = AdapterRegistry(served, options.max_lora_modules)
+        self.loader = AdapterLoader(service, base, options, lambda x: registry.receive(self, x))
+
+    def send(self, message):
+        asyncio.get_running_loop().call_soon(self.loader.receive, message)
 
 
 @contextlib.contextmanager
@@ -174,16 +194,23 @@ def in_thread(
         **options,
     )
     tokenizer, stack = load_tokenizer(folder), contextlib.ExitStack()
-    router = Router([replica_in_thread(stack, x, options) for x in executors], options)
+    read = loader = None
+    if lora := executors[0].limits.lora:
+        base = find_model(str(folder), with_adapter=True)
+        engine = EngineOptions(enable_lora=True, max_loras=lora.slots, max_lora_rank=lora.rank)
+        served, read = first_adapters(dataclasses.replace(base, name=model), engine, options)
+    router = Router([replica_in_thread(stack, x, options, read) for x in executors], options)
     defaults = read_generation_defaults(folder)
     template = open_template(folder, tokenizer, options.chat_template, options)
     service = Service(model, tokenizer, template, router, defaults, options)
+    if lora:
+        loader = _RegistryOnTheLoop(service, base, options, served).loader
     ports = reserve_ports(options)
     addresses = address_of(ports.http), address_of(ports.grpc)
     ready, stop = threading.Event(), threading.Event()
 
     async def serve():
-        async with listening(service, ports, options):
+        async with listening(service, ports, options, loader):
             ready.set()
             await asyncio.to_thread(stop.wait)
 

@@ -1,12 +1,13 @@
 """Several replicas behind one port, over executors that the tests can watch."""
 
+import dataclasses
 import logging
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from slipstream_server.orchestrator.messages import Update
+from slipstream_server.orchestrator.messages import Adapter, Update
 from slipstream_server.routing.balancer import Balancer, FrontEndRank
 from tests.support.driver import request
 from tests.support.fake_executor import limits
@@ -193,3 +194,19 @@ def test_front_ends_begin_apart_and_avoid_a_replica_that_another_has_filled():
     assert [first.place([request([n], 500)]) for n in range(2, 5)] == [0, 0, 0]
     first.observe(1, 0)
     assert first.outstanding_work()[1] == 0 and first.place([request([5], 9)]) == 1
+
+
+def test_a_replica_with_the_adapter_is_preferred_until_it_is_much_busier():
+    def adapted(digest, prompt):
+        return dataclasses.replace(request(prompt, 1), adapter=Adapter("a", "", digest))
+
+    router = balancer(max_sequences=9)
+    router.note_adapters(1, ["d"])
+    assert [router.place([adapted("d", [n] * 599)]) for n in range(3)] == [1, 1, 0]
+    # A replica that was sent an adapter counts as having it, though it has not yet said so.
+    first, second = adapted("e", [7] * 900), adapted("e", [8])
+    assert router.place([first]) == router.place([second]) == 0
+    for each in (first, second):
+        router.end(each.id)
+    router.place([request([9] * 900, 1)])
+    assert router.place([adapted("e", [8])]) == 1

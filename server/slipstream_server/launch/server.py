@@ -156,7 +156,7 @@ def _describe(name: str, engines: Sequence[control.LoadedEngine]) -> None:
 def _describe_lora(limits: Limits, options: ServerOptions) -> None:
     if lora := limits.lora:
         log.info(
-            "LoRA: %d slots of rank %d, %d adapters from --lora-modules, loading at run time %s",
+            "LoRA: slots for %d of rank %d, %d in --lora-modules, and loading at run time %s",
             lora.slots,
             lora.rank,
             len(options.lora_modules),

@@ -61,7 +61,8 @@ def only_warning(executor, caplog, kind):
 def test_a_sound_kernel_is_kept_and_nothing_is_said(start, caplog):
     executor = start(speculative_config=SpeculativeConfig(method="ngram", num_speculative_tokens=3))
     assert executor.info.kernels == "pallas"
-    assert blocking_of(executor._model, executor.limits, 16).short_tile == 8
+    model = executor._model
+    assert blocking_of(model, executor.limits, 16, model.config.attention[0]).short_tile == 8
     assert not (caplog.messages or executor.info.fallbacks)
     assert_right(executor)
 

@@ -61,7 +61,7 @@ def _offer(rank: int, offer: Offer, demand: Demand) -> str:
         + ", ".join(f"{_LATENCIES[x]} {number(ms)} ms" for x, ms in trial.p99_ms.items()),
         "Quality": loss_text(*candidate.precision)
         if is_measured(candidate.engine)
-        else unmeasured_text(candidate.precision[1]),
+        else unmeasured_text(candidate.engine),
         "Doubts": "; ".join(candidate.costs.unsupported_prices.values()),
     }
     words = ["slipstream", "serve", candidate.engine.model, *as_words(candidate.engine.flags)]

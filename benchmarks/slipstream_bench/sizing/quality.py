@@ -35,6 +35,11 @@ def is_measured(engine: EngineSpec) -> bool:
     )
 
 
-def unmeasured_text(kv_cache_dtype: str) -> str:
-    cache = ", with an int8 cache" * (kv_cache_dtype == "int8")
-    return f"that of the checkpoint's own quantization{cache}, which was not measured"
+def unmeasured_text(engine: EngineSpec) -> str:
+    options = engine.options
+    # A checkpoint in MXFP4 leaves all but its experts to --quantization.
+    adds = options.quantization != "none" and not engine.checkpoint.is_quantized()
+    parts = [f"{options.quantization} for its other weights"] * adds
+    parts += ["an int8 cache"] * (options.kv_cache_dtype == "int8")
+    more = f", with {' and '.join(parts)}" * bool(parts)
+    return f"that of the checkpoint's own quantization{more}, which was not measured"

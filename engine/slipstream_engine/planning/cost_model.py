@@ -32,7 +32,7 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
     "sampling",
 )
 EXPERTS, ROUTING = "experts", "routing"  # Only a mixture of experts has these parts.
-DELTA_NET = "Gated DeltaNet"  # Between its matmuls, in a model that has it.
+DELTA_NET = "linear attention"  # Gated DeltaNet between its matmuls, in a model that has it.
 DRAFT_MODEL = "draft model"  # The one part of a step that the draft model runs.
 Seconds = Mapping[str, float]  # Keyed by the names of parts.
 
@@ -88,8 +88,8 @@ class CostModel:
             and "no timing is behind the loop over experts, which is priced by its tiles, "
             "its gathers and a fixed time for each iteration",
             "Gated DeltaNet's price": bool(self.work.delta_net)
-            and "no timing is behind it, so it is priced by its states' bytes, its chunks' "
-            "matmuls and a fixed time for each iteration",
+            and "no timing is behind Gated DeltaNet, which is priced by its states' bytes, "
+            "its chunks' matmuls and a fixed time for each iteration",
         } | (UNIFORM_ROUTING if experts else {})
         of_the_draft = self.draft.unsupported_prices if self.draft else {}
         return {name: reason for name, reason in found.items() if reason} | of_the_draft

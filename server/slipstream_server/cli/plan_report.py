@@ -93,7 +93,9 @@ class PlanReport:
                 line += f" Each chip holds 1/{layout.tensor_parallel_size} of every one."
             yield line
         if (copies := layout.kv_head_copies) > 1:
-            yield f"  Chips outnumber KV heads, so {copies} of them hold each head's cache."
+            # Windowed layers beside full ones have a pool of their own if their heads differ.
+            most = "up to " * all(layout.cache.pool_bytes[:2])
+            yield f"  Chips outnumber KV heads, so {most}{copies} of them hold each head's cache."
 
     def _cache_lines(self) -> Iterator[str]:
         cache, limits = self.layout.cache, self.layout.memory.limits

@@ -50,6 +50,16 @@ def words_of(given: Sequence[str]) -> list[str]:
     return " ".join(given).replace(",", " ").split()
 
 
+class TakesAdapterNames(click.Group):
+    """Lets several names follow one --lora-modules, as vLLM's benchmark does."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        flag, words = "--lora-modules", list[str]()
+        for word in args:
+            words += [flag, word] if words[-2:-1] == [flag] and word[:1] != "-" else [word]
+        return super().parse_args(ctx, words)
+
+
 def _limits(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, float]:
     limits: dict[str, float] = {}
     for word in words_of(given):
@@ -159,6 +169,13 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
             metavar="FILE",
         ),
         *[tokenizer] * with_tokenizer,
+        click.option(
+            "--lora-modules",
+            multiple=True,
+            callback=lambda _, __, given: words_of(given),
+            metavar="NAME ...",
+            help="Adapters on the server. Each chat asks for one of them, at random.",
+        ),
         _shape("--api", click.Choice(get_args(Api)), "The route."),
         _shape("--ignore-eos/--no-ignore-eos", bool, "Force each answer to its full length."),
         sampling_flags,
@@ -172,7 +189,7 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
             help="Limits on each request, such as ttft:500,tpot:50,e2el:9000.",
         ),
         click.option("--seed", type=int, help="Seeds the prompts.  [default: new on every run]"),
-        _shape("--shape-seed", int, "Seeds lengths, arrivals and the choice from a data set."),
+        _shape("--shape-seed", int, "Seeds lengths, arrivals, adapters and a data set's choice."),
     )(command)
 
 

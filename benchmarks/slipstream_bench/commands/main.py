@@ -4,7 +4,7 @@ import signal
 
 import click
 
-from slipstream_bench.commands import compare, engine, load, qualify, size, summary
+from slipstream_bench.commands import compare, engine, flags, load, qualify, size, summary
 from slipstream_bench.common.progress import show_progress
 from slipstream_bench.load.generator import stop_signals
 from slipstream_server.cli.command import SETTINGS, run_command
@@ -13,6 +13,7 @@ from slipstream_server.processes.spawn import allow_open_files
 
 @click.group(
     "slipstream-bench",
+    cls=flags.TakesAdapterNames,
     context_settings=SETTINGS,
     commands=[
         load.run,

@@ -1,6 +1,7 @@
 """Runs a recipe: measures it on its hardware, or projects it for a TPU that is not here."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -20,6 +21,7 @@ from slipstream_bench.targets import servers
 from slipstream_bench.targets.engines import EngineSpec
 from slipstream_bench.targets.mock_executor import SLOTS
 from slipstream_bench.targets.peers import launch_peer
+from slipstream_bench.targets.random_adapters import adapter_names, with_random_adapters
 from slipstream_bench.targets.subprocess_runner import in_subprocess
 from slipstream_engine.errors import SetupError
 from slipstream_engine.planning.hardware import find_hardware
@@ -75,8 +77,10 @@ def projected(recipe: Recipe) -> Generator[Result, None, None]:
         if recipe.steps:
             yield price_steps(engine, recipe.steps, hardware)
         if recipe.workloads:
-            acceptance = recipe.servers[engine.label].acceptance
-            yield from _projections(recipe, Projector.on_tpu(engine, hardware, acceptance))
+            server = recipe.servers[engine.label]
+            projector = Projector.on_tpu(engine, hardware, server.acceptance)
+            adapters = adapter_names(server.random_adapters or 0)
+            yield from _projections(recipe, dataclasses.replace(projector, adapters=adapters))
 
 
 def _engines(recipe: Recipe) -> list[EngineSpec]:
@@ -94,6 +98,9 @@ def _under_load(recipe: Recipe, launches: dict[str, servers.Launch]) -> Iterator
         targets = []
         for label, launch in launches.items():
             log.info("Starting %s", label)
+            if count := recipe.servers[label].random_adapters:
+                engine = EngineSpec(label, recipe.model, recipe.engines[label])
+                launch = stack.enter_context(with_random_adapters(launch, engine, count))
             targets.append(stack.enter_context(servers.started(launch, label, _REQUEST_SECONDS)))
         for name, workload in recipe.workloads.items():
             # Two workloads may differ only in how they sample, and must not share prompts.

@@ -71,7 +71,12 @@ class LoadClient(Protocol):
         """Returns the server's totals so far, if it gives them."""
 
     async def send(
-        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()
+        self,
+        messages: Sequence[LoadMessage],
+        max_tokens: int,
+        stream: Stream,
+        tools: Tools = (),
+        adapter: str | None = None,
     ) -> TokenCounts:
         """Adds each chunk of tokens to the stream. A successful request adds at least one."""
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -52,6 +53,7 @@ class Target:
     timeout: float = 600
     pid: int | None = None  # The server's process, if we started it.
     facts: dict[str, Any] = field(default_factory=dict)  # Settings that it does not report.
+    adapters: tuple[str, ...] = ()  # Its load is spread over these, unless a workload names others.
 
     @property
     def protocol(self) -> Literal["HTTP", "gRPC"]:
@@ -113,12 +115,16 @@ async def run_load(
             raise SetupError(
                 f"{need} needs the number of chips, which the server does not report; give --chips"
             )
-        workload = workload.on(chips or 1)
+        adapters = workload.lora_modules or target.adapters
+        workload = msgspec.structs.replace(workload.on(chips or 1), lora_modules=adapters)
         # Answers come back as text, so a prompt that includes earlier answers must be text.
         as_text = has_text(dialogues) if dialogues else workload.turns > 1
         as_text = as_text or workload.api == "chat"
         ids = list(plain_ids(vocab_size)[: min(_TRIAL_LENGTH, workload.input_len)])
-        trial = await _try_once(client, target, "Hello" if as_text else ids, workload.output_len)
+        prompt: Content = "Hello" if as_text else ids
+        trial = await _try_once(client, target, prompt, workload.output_len)
+        for adapter in dict.fromkeys(adapters):
+            await _try_once(client, target, prompt, 1, adapter)
         # The trial's count shows what the server's template adds to a prompt.
         room = served.max_model_len and served.max_model_len - (trial.prompt_tokens or 0)
         chats, skipped, doubts = make_prompts(
@@ -192,7 +198,13 @@ class _Sender:
             stream = Stream()
             try:
                 usage = await _send(
-                    self.client, messages, turn.output_len, stream, self.timeout, chat.tools
+                    self.client,
+                    messages,
+                    turn.output_len,
+                    stream,
+                    self.timeout,
+                    chat.tools,
+                    chat.adapter,
                 )
             except RequestFailed as error:
                 unsent = RequestFailed(EARLIER_TURN, str(error))
@@ -236,22 +248,23 @@ async def _send(
     stream: Stream,
     timeout: float,
     tools: Tools = (),
+    adapter: str | None = None,
 ) -> TokenCounts:
     try:
         async with asyncio.timeout(timeout):
-            return await client.send(messages, max_tokens, stream, tools)
+            return await client.send(messages, max_tokens, stream, tools, adapter)
     except TimeoutError as error:
         detail = f"no whole answer in {timeout:g} s; see --timeout"
         raise RequestFailed("timeout", detail) from error
 
 
 async def _try_once(
-    client: LoadClient, target: Target, prompt: Content, output_len: int
+    client: LoadClient, target: Target, prompt: Content, output_len: int, adapter: str | None = None
 ) -> TokenCounts:
     """Sends one short request first, so that a fault that all would share is reported once."""
-    length = min(_TRIAL_LENGTH, output_len)
+    messages, length = [LoadMessage("user", prompt)], min(_TRIAL_LENGTH, output_len)
     try:
-        return await _send(client, [LoadMessage("user", prompt)], length, Stream(), target.timeout)
+        return await _send(client, messages, length, Stream(), target.timeout, adapter=adapter)
     except RequestFailed as error:
         raise SetupError(f"a trial request to {target.url} failed: {error}") from error
 

@@ -66,9 +66,15 @@ class GrpcClient:
         return None  # The protocol has no metrics.
 
     async def send(
-        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()
+        self,
+        messages: Sequence[LoadMessage],
+        max_tokens: int,
+        stream: Stream,
+        tools: Tools = (),
+        adapter: str | None = None,
     ) -> TokenCounts:
         request = pb.DecodeRequest(max_tokens=max_tokens, **self._workload.request_settings)
+        request.lora_adapter_id = adapter or ""
         if isinstance(prompt := joined(messages), str):
             request.text_content.text = prompt
         else:

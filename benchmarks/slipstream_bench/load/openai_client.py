@@ -127,9 +127,14 @@ class OpenAiClient:
         return None
 
     async def send(
-        self, messages: Sequence[LoadMessage], max_tokens: int, stream: Stream, tools: Tools = ()
+        self,
+        messages: Sequence[LoadMessage],
+        max_tokens: int,
+        stream: Stream,
+        tools: Tools = (),
+        adapter: str | None = None,
     ) -> TokenCounts:
-        body = self._settings | {"max_tokens": max_tokens}
+        body = self._settings | {"max_tokens": max_tokens} | ({"model": adapter} if adapter else {})
         if self._chats:
             body["messages"] = [{"role": x.role, "content": x.content, **x.more} for x in messages]
             body |= {"tools": tools} if tools else {}

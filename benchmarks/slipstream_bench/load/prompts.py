@@ -41,6 +41,7 @@ class Conversation(NamedTuple):
     # The chat route gets these in place of the first turn's content, which is their text.
     request: tuple[LoadMessage, ...] = ()
     tools: Tools = ()
+    adapter: str | None = None
 
 
 class Prompts(NamedTuple):
@@ -91,6 +92,8 @@ def make_prompts(
     waits = (shapes.expovariate(rate) if rate else 0.0 for _ in range(count - 1))
     times = itertools.accumulate(waits, initial=0.0)
     timed = [chat._replace(due=due) for due, chat in zip(times, chats, strict=True)]
+    if names := workload.lora_modules:  # These draws come last, so that they change no other.
+        timed = [chat._replace(adapter=shapes.choice(names)) for chat in timed]
     return Prompts(timed, skipped, doubts)
 
 

@@ -32,6 +32,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     prefix_len: Annotated[int, Meta(ge=0)] = 0  # Shared tokens, on top of `input_len`.
     num_prefixes: Count = 1
     turns: Count = 1
+    lora_modules: tuple[str, ...] = ()  # Each chat asks for one of these adapters, at random.
 
     dataset: str | None = None
     own_output_lens: bool = True  # Use the data set's answer lengths, where it has them.
@@ -47,7 +48,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     goodput: dict[Latency, Positive] = {}  # Limits, in milliseconds.
 
     seed: int = 0  # Seeds the content of the prompts.
-    shape_seed: int = 0  # Seeds lengths, arrivals and the choice from a data set.
+    shape_seed: int = 0  # Seeds lengths, arrivals, adapters and the choice from a data set.
 
     def __post_init__(self) -> None:
         for side, longest in zip(("input", "output"), self.random_limits, strict=False):

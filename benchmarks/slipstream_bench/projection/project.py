@@ -11,6 +11,7 @@ from slipstream_bench.common.progress import progress_bar
 from slipstream_bench.load.prompts import Conversation, Prompts, encoder, make_prompts
 from slipstream_bench.load.workload import Latency, Workload
 from slipstream_bench.measures.steps.fitted import FittedPrices
+from slipstream_bench.projection.adapters import fetch_for
 from slipstream_bench.projection.answers import assumption, check_acceptance
 from slipstream_bench.projection.dispatch import CallShape
 from slipstream_bench.projection.host_costs import host_costs
@@ -49,6 +50,7 @@ class Projector:
     doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # About the prices.
     drafter: str | None = None
     acceptance: float | None = None
+    adapters: tuple[str, ...] = ()  # As in `Target`.
 
     @classmethod
     def on_tpu(
@@ -100,6 +102,7 @@ class Projector:
     def project(self, workload: Workload, price: float | None = None) -> Projection:
         """`price` is the price of a chip-hour."""
         limits, load = _limits(self.facts), workload.on(self.chips)
+        load = msgspec.structs.replace(load, lora_modules=load.lora_modules or self.adapters)
         chats, _, doubts = prompts_in_ids(load, limits.vocab_size, limits.max_model_len)
         deployment = Deployment(
             replicas=self.facts["replicas"],
@@ -109,6 +112,7 @@ class Projector:
             prefix_caching=self.facts.get("prefix_caching", True),
             default_sampling=self.default_sampling,
             acceptance=self.acceptance,
+            fetch_adapter=fetch_for(load, self.prices),
         )
         with progress_bar("Projecting") as progress:
             run, halved = simulate(deployment, load, chats, progress), None

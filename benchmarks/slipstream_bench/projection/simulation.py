@@ -17,7 +17,8 @@ from slipstream_bench.targets.mock_executor import MockExecutor
 from slipstream_engine.contract import Limits, Sampling, StepPlan, StepResult
 from slipstream_engine.errors import SetupError
 from slipstream_server.orchestrator.engine_core import EngineCore
-from slipstream_server.orchestrator.messages import Request, Update
+from slipstream_server.orchestrator.lora_manager import Fetch
+from slipstream_server.orchestrator.messages import Adapter, Request, Update
 from slipstream_server.routing.balancer import Balancer
 
 WAITING, IDLE = "waiting for the host", "idle"
@@ -33,6 +34,7 @@ class Deployment:
     # This holds the settings that a workload leaves out.
     default_sampling: Sampling = field(default_factory=Sampling)
     acceptance: float | None = None  # It is required with a drafter.
+    fetch_adapter: Fetch | None = None  # It is required if a chat has an adapter.
 
 
 class Timing(NamedTuple):
@@ -104,7 +106,11 @@ class _SimulatedStep(NamedTuple):
 class _Replica:
     def __init__(self, deployment: Deployment, seconds: Counter[str], answers: Answers) -> None:
         self.executor = _SimulatedExecutor(deployment, seconds, answers)
-        self.core = EngineCore(self.executor, prefix_caching=deployment.prefix_caching)
+        self.core = EngineCore(
+            self.executor,
+            prefix_caching=deployment.prefix_caching,
+            fetch_adapter=deployment.fetch_adapter,
+        )
         self.inbox: list[Request] = []
         self.awake = False
 
@@ -194,26 +200,32 @@ class _Simulation:
                 f"of {longest}; see --max-model-len"
             )
         request = Request(
-            id=next(self._numbers), prompt=prompt, max_tokens=output_len, sampling=self._sampling
+            id=next(self._numbers),
+            prompt=prompt,
+            max_tokens=output_len,
+            sampling=self._sampling,
+            adapter=Adapter(name, name, name) if (name := chat.adapter) else None,
         )
         request = self._answers.begin(request)
         self._open[request.id] = request, chat._replace(turns=chat.turns[1:]), sent
         self._inputs += len(prompt)
-        replica = self._replicas[self._balancer.place([request])]
+        replica = self._replicas[index := self._balancer.place([request])]
         replica.inbox.append(request)
         if not replica.awake:
             replica.awake = True
-            self._resume(self._serve(replica), self._now)
+            self._resume(self._serve(index), self._now)
 
-    def _serve(self, replica: _Replica) -> Iterator[float]:
-        scheduler = replica.core.scheduler
-        while replica.inbox or not scheduler.is_idle:
+    def _serve(self, index: int) -> Iterator[float]:
+        replica = self._replicas[index]
+        while replica.inbox or not replica.core.is_idle:
             for request in replica.inbox:
-                scheduler.add(request)
+                replica.core.add(request)
             replica.inbox.clear()
             replica.executor.now = self._now
             updates = replica.core.turn()
             yield replica.executor.now
+            if lora := replica.core.lora:
+                self._balancer.note_adapters(index, lora.stats().on_device)
             self._deliver(updates)
         replica.awake = False
 

@@ -118,6 +118,11 @@ def _checked(content: dict[str, Any]) -> Recipe:
         if server.acceptance is not None and (name in plain or not recipe.on_tpu):
             cause = "an acceptance is only for the projection of a drafter on TPU `hardware`"
             raise _RecipeError(("servers", name, "acceptance"), cause)
+        has_lora = name in recipe.engines and recipe.flags_of(server).get("enable_lora")
+        only_loads = not (recipe.steps or recipe.quality or recipe.probes)
+        if server.random_adapters and not (has_lora and only_loads):
+            cause = "`random_adapters` needs `enable_lora`, and a recipe with nothing but workloads"
+            raise _RecipeError(("servers", name, "random_adapters"), cause)
     if recipe.published and not (recipe.on_tpu and recipe.workloads):
         raise _RecipeError(("published",), "a published row needs TPU `hardware` and a workload")
     if test := recipe.back_test:

@@ -56,6 +56,8 @@ class Server(_Table, frozen=True, kw_only=True):
     draft_model: str | None = None  # For llama.cpp, which reads it from the same kind of file.
     plain: str | None = None  # For a server with a drafter, the same server without it.
     acceptance: Annotated[float, Meta(ge=0, le=1)] | None = None  # What a projection assumes.
+    # It gets this many adapters of --max-lora-rank, and its requests are spread over them.
+    random_adapters: Count | None = None
     environment: dict[str, str] = {}
     waiting_ms: Positive | None = None  # Serves from mock executors, whose steps take this long.
 

@@ -8,7 +8,7 @@ import msgspec
 
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.results.records import LoadResult, Projection, Record
-from slipstream_engine.sizes import format_bytes
+from slipstream_engine.sizes import format_bytes, format_count
 from slipstream_server.telemetry.environment import MachineSpec
 
 T = TypeVar("T")
@@ -69,6 +69,7 @@ def shape_texts(load: Workload) -> list[str]:
         load.dataset or lengths,
         *[f"prefix {load.prefix_len}"] * bool(load.prefix_len),
         *[f"{load.turns} turns"] * (load.turns > 1),
+        *[format_count(len(set(load.lora_modules)), "adapter")] * bool(load.lora_modules),
     ]
 
 

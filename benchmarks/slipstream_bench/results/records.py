@@ -273,4 +273,5 @@ def public_workload(workload: Workload) -> Workload:
         workload.with_default_limits(),
         dataset=workload.dataset and PurePath(workload.dataset).name,
         tokenizer=workload.tokenizer and public_name(workload.tokenizer),
+        lora_modules=tuple(map(public_name, workload.lora_modules)),
     )

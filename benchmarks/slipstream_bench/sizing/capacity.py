@@ -13,6 +13,7 @@ import msgspec
 
 from slipstream_bench.load.workload import Latency
 from slipstream_bench.measures.sweep import ATTAINMENT
+from slipstream_bench.projection.adapters import fetch_for
 from slipstream_bench.projection.project import latencies_of
 from slipstream_bench.projection.simulation import Deployment, Timing, simulate
 from slipstream_bench.results.records import HostCosts
@@ -95,6 +96,7 @@ class Capacity:
             prefix_caching=demand.prefix_caching,
             default_sampling=candidate.engine.default_sampling,
             acceptance=demand.acceptance,
+            fetch_adapter=fetch_for(demand.workload, candidate.costs),
         )
         clients = None if demand.is_rate else int(load)
         workload = msgspec.structs.replace(demand.workload, max_concurrency=clients)

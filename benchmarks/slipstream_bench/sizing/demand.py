@@ -92,9 +92,9 @@ class Demand:
     @functools.cached_property
     def warm_up(self) -> list[Conversation]:
         """A request for each shared prefix, since a server under steady load has seen them all."""
-        uses = Counter(tuple(map(int, chat.system)) for chat in self.chats if chat.system)
-        shared = [system for system, count in uses.items() if count > 1 or self.workload.prefix_len]
-        return [Conversation(0, list(system), (Turn([0], 1),)) for system in shared]
+        uses = Counter((tuple(map(int, x.system)), x.adapter) for x in self.chats if x.system)
+        shared = [key for key, count in uses.items() if count > 1 or self.workload.prefix_len]
+        return [Conversation(0, list(ids), (Turn([0], 1),), adapter=name) for ids, name in shared]
 
     def arrivals(self, count: int, load: float, seconds_per_chat: float) -> list[Conversation]:
         """Returns the first chats at a Poisson rate. Clients start one by one, as real ones do."""

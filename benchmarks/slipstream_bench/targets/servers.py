@@ -31,6 +31,7 @@ class Launch(NamedTuple):
     facts: Mapping[str, Any] = {}
     credentials: Sequence[str] = ()  # The secret variables that it needs.
     chips: int | None = None  # For a server that does not report them.
+    adapters: tuple[str, ...] = ()  # As in `Target`.
 
     def with_grpc(self) -> tuple["Launch", str]:
         """Gives a Slipstream server a free gRPC port. Returns the new launch, and that address."""
@@ -89,6 +90,7 @@ def started(
                 pid=process.pid,
                 chips=launch.chips,
                 facts=dict(launch.facts),
+                adapters=launch.adapters,
             )
         except OSError as error:  # Such as a refused connection.
             with contextlib.suppress(subprocess.TimeoutExpired):

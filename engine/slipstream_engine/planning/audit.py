@@ -13,8 +13,8 @@ from slipstream_engine.planning.matmuls import all_reduce_widths, matrices_in
 from slipstream_engine.planning.records import CompiledProgram, MemoryPlan
 from slipstream_engine.runtime.programs import WITH_PROCESSORS, Program, smallest_and_largest
 from slipstream_engine.sizes import format_bytes
-from slipstream_engine.weights import sharding
-from slipstream_engine.weights.model import Model
+from slipstream_engine.weights import adapters, sharding
+from slipstream_engine.weights.model import Model, device_bytes
 
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-", "send", "recv")
 _ALL_REDUCES = ("all-reduce", "all-reduce-start")
@@ -80,6 +80,10 @@ def _memory_faults(
         and memory.alias_size_in_bytes < plan.counts_bytes
     ):
         yield "the counts are not updated in place"
+    if program.kind == "load_adapter":
+        stack = adapters.slot_types(model, plan.limits.lora)[program.size]
+        if memory.alias_size_in_bytes < device_bytes(stack):
+            yield "the adapters' slots are not updated in place"
     if memory.temp_size_in_bytes > plan.scratch_bytes:
         scratch = format_bytes(memory.temp_size_in_bytes)
         yield f"its scratch takes {scratch}, more than was set aside"

@@ -16,6 +16,7 @@ from slipstream_engine.planning.attention_cost import DeltaNetCost, LayersCost, 
 from slipstream_engine.planning.expert_cost import expert_seconds
 from slipstream_engine.planning.expert_load import UNIFORM_ROUTING
 from slipstream_engine.planning.hardware import CHIPS
+from slipstream_engine.planning.lora_cost import LoraCost, load_seconds
 from slipstream_engine.planning.prices import ATTENTION_OVERHEAD, Prices
 from slipstream_engine.planning.records import ChipWork
 from slipstream_engine.planning.sampler_work import sampler_work
@@ -33,6 +34,7 @@ PARTS = MATMULS, QUANTIZATION, ATTENTION, OVERHEAD, ALL_REDUCES, LOGITS, SAMPLIN
 )
 EXPERTS, ROUTING = "experts", "routing"  # Only a mixture of experts has these parts.
 DELTA_NET = "linear attention"  # Gated DeltaNet between its matmuls, in a model that has it.
+ADAPTERS, ADAPTER_LOADS = "adapters", "adapter loads"  # Only with LoRA.
 DRAFT_MODEL = "draft model"  # The one part of a step that the draft model runs.
 Seconds = Mapping[str, float]  # Keyed by the names of parts.
 
@@ -57,6 +59,11 @@ class CostModel:
         self._prices = Prices(CHIPS[generation], efficiency, float32=work.activation_bytes == 4)
         self._layers = _layer_costs(work, self._prices)
         self._attention_layers = sum(kind.layers for kind in work.attention)
+        self._lora = {
+            bucket: LoraCost(work.lora, self._prices, bucket, work.activation_bytes)
+            for bucket in work.token_buckets
+            if work.lora
+        }
         self.forward = functools.cache(self._forward)
         self.sample = functools.lru_cache(2**12)(self._sample)
 
@@ -90,6 +97,9 @@ class CostModel:
             "Gated DeltaNet's price": bool(self.work.delta_net)
             and "no timing is behind Gated DeltaNet, which is priced by its states' bytes, "
             "its chunks' matmuls and a fixed time for each iteration",
+            "LoRA's price": bool(self.work.lora)
+            and "no timing is behind the adapters' loop, which is priced by its matmuls, its "
+            "rows' bytes and a fixed time for each iteration, or behind loading them",
         } | (UNIFORM_ROUTING if experts else {})
         of_the_draft = self.draft.unsupported_prices if self.draft else {}
         return {name: reason for name, reason in found.items() if reason} | of_the_draft
@@ -99,9 +109,18 @@ class CostModel:
         if plan.draft:
             assert self.draft
             return {DRAFT_MODEL: total([self.draft.step(plan._replace(draft=False))])}
+        loading = {}
+        if plan.adapter_loads and (lora := self.work.lora):
+            layers = (load.layer for load in plan.adapter_loads)
+            loading[ADAPTER_LOADS] = load_seconds(lora, layers, self.work.chips)
+            if not plan.spans:
+                return loading
         spans = [(span.start, len(span.tokens)) for span in plan.spans]
         tokens = sum([length for _, length in spans])
-        parts = dict.fromkeys(PARTS, 0.0) | dict(self.forward(tokens))
+        parts = dict.fromkeys(PARTS, 0.0) | dict(self.forward(tokens)) | loading
+        if self._lora:
+            adapted = zip((length for _, length in spans), plan.adapter_slots, strict=False)
+            parts[ADAPTERS] = self._lora[_bucket(self.work.token_buckets, tokens)].of_spans(adapted)
         for part, seconds in self.attention(spans, tokens).items():
             parts[part] += seconds
         copied = 2 * len(plan.page_copies) * self.work.copy_bytes

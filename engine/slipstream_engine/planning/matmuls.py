@@ -5,10 +5,12 @@ from collections.abc import Iterable
 
 import jax
 
+from slipstream_engine.contract import LoraLimits
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.planning.expert_load import ExpertShare
-from slipstream_engine.planning.records import ExpertWork, Matmul
+from slipstream_engine.planning.records import ExpertWork, LoraWork, Matmul
+from slipstream_engine.weights import adapters
 from slipstream_engine.weights.model import Model, device_bytes
 
 
@@ -47,6 +49,19 @@ def expert_work(model: Model) -> ExpertWork | None:
         ExpertShare(experts.count, experts.per_token, layers[0].expert_down.experts),
         gate_up=_counted(layer.expert_gate_up for layer in layers),
         down=_counted(layer.expert_down for layer in layers),
+    )
+
+
+def lora_work(model: Model, limits: LoraLimits | None) -> LoraWork | None:
+    if limits is None:
+        return None
+    stacks = adapters.slot_types(model, limits, only_one=True)
+    layers = [stacks[place.stack] for place in adapters.places(model, limits)]
+    return LoraWork(
+        slots=limits.slots,
+        rank=adapters.highest_rank(model, limits),
+        matrices=dict(Counter((x.a.shape[2], x.widths) for layer in layers for x in layer)),
+        layer_bytes=tuple(map(device_bytes, layers)),
     )
 
 

@@ -9,6 +9,7 @@ from slipstream_engine.kernels.reference_blocking import (
     XlaBlocking,
     choose_xla_blocking,
     expert_tiling,
+    lora_tiling,
 )
 from slipstream_engine.kernels.tpu.blocking import Blocking
 from slipstream_engine.models.cache_groups import window_groups
@@ -17,7 +18,7 @@ from slipstream_engine.options import PLATFORM_DEFAULTS, EngineOptions, Platform
 from slipstream_engine.planning import speculation
 from slipstream_engine.planning.cache_size import CacheSizes
 from slipstream_engine.planning.delta_net_cost import delta_net_scratch_bytes
-from slipstream_engine.planning.matmuls import expert_work
+from slipstream_engine.planning.matmuls import expert_work, lora_work
 from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.runtime import batch, page_table, programs, window_tables
 from slipstream_engine.sampling.sizes import TILE_ROWS
@@ -69,9 +70,11 @@ def plan_memory(
         room = room * page_bytes // (page_bytes + draft_page_bytes)
     if room < smallest:
         the_draft = f", the draft model ({format_bytes(draft_bytes)})" * bool(draft_bytes)
+        slots = f", the adapters' slots ({format_bytes(bare.adapter_bytes)}; see --max-loras)"
         raise DoesNotFit(
-            f"the weights ({format_bytes(bare.weight_bytes)} a device){the_draft} and the programs "
-            f"({format_bytes(bare.total_bytes - bare.weight_bytes)}) "
+            f"the weights ({format_bytes(bare.weight_bytes)} a device){the_draft}"
+            f"{slots * bool(limits.lora)} and the programs "
+            f"({format_bytes(bare.total_bytes - bare.weight_bytes - bare.adapter_bytes)}) "
             f"leave no room for a cache in {format_bytes(usable)}"
         )
 
@@ -185,7 +188,7 @@ def _scratch_bytes(model: Model, limits: Limits) -> int:
     config, tokens = model.config, limits.max_step_tokens
     logits = limits.max_step_rows * sharding.vocab_per_shard(config, model.mesh.size)
     forward = max(_layer_scratch_bytes(model, limits, x) for x in config.attention_kinds)
-    forward += _expert_scratch_bytes(model, tokens)
+    forward += _expert_scratch_bytes(model, tokens) + _lora_scratch_bytes(model, limits)
     if delta_net := config.delta_net:
         shape = delta_net.per_shard(model.mesh.size)
         forward += delta_net_scratch_bytes(shape, tokens, limits.max_sequences)
@@ -207,6 +210,15 @@ def _layer_scratch_bytes(model: Model, limits: Limits, attention: Attention) -> 
     # One layer's results in float32. Fusions and the attention kernel store nothing else.
     layer = 2 * (config.width + mlp_width // shards + query_width) + kv_width
     return 4 * limits.max_step_tokens * layer
+
+
+def _lora_scratch_bytes(model: Model, limits: Limits) -> int:
+    """For an iteration of XLA's loop, in float32: a block of factors, and a tile's rows."""
+    if (work := lora_work(model, limits.lora)) is None:
+        return 0
+    tile, block = lora_tiling(limits.max_step_tokens, work.slots, work.rank)
+    widest = max(len(widths) * inputs + sum(widths) for inputs, widths in work.matrices)
+    return 4 * widest * (block * work.rank + 2 * tile)
 
 
 def _expert_scratch_bytes(model: Model, tokens: int) -> int:

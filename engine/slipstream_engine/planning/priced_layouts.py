@@ -15,6 +15,7 @@ from slipstream_engine.planning.matmuls import (
     all_reduce_widths,
     dense_matmuls,
     expert_work,
+    lora_work,
     matmul_of,
 )
 from slipstream_engine.planning.memory import blocking_of
@@ -28,11 +29,16 @@ from slipstream_engine.planning.records import (
 from slipstream_engine.planning.speculation import draft_limits, draft_of, draft_programs
 from slipstream_engine.planning.steady_state import SteadyState
 from slipstream_engine.runtime import batch, programs
+from slipstream_engine.weights import adapters
 from slipstream_engine.weights.model import Model, abstract_model, device_bytes
 
 _WITHOUT_DRAFTS = {
     "speculation": "these speeds are of plain decoding, in the memory that the drafter leaves; "
     "`slipstream-bench project --acceptance` prices drafts"
+}
+_WITHOUT_ADAPTERS = {
+    "adapters": "these speeds are of the base model, in the memory that the slots leave; "
+    "`slipstream-bench project --lora-modules` prices adapters"
 }
 
 
@@ -49,7 +55,9 @@ def speed_of(
         sequences=round(layout.replicas * found.sequences),
         output_throughput=layout.replicas * found.output_throughput,
         step_ms=1000 * found.step_seconds,
-        doubts=costs.unsupported_prices | (_WITHOUT_DRAFTS if limits.speculation else {}),
+        doubts=costs.unsupported_prices
+        | (_WITHOUT_DRAFTS if limits.speculation else {})
+        | (_WITHOUT_ADAPTERS if limits.lora else {}),
     )
 
 
@@ -103,11 +111,12 @@ def _chip_work(
         all_reduces=dict(Counter(all_reduce_widths(config))),
         attention=attention,
         delta_net=delta_net,
+        lora=lora_work(model, limits.lora),
         copy_bytes=units.pages + units.window_pages,  # The program copies a page of each pool.
         token_buckets=sizes("forward"),
         sample_buckets=sizes("sample"),
         processor_buckets=sizes(programs.WITH_PROCESSORS),
-        weight_arrays=len(jax.tree.leaves(weights)),
+        weight_arrays=len(jax.tree.leaves((weights, adapters.slot_types(model, limits.lora)))),
         cache_arrays=len(jax.tree.leaves(cache)),
         upload_bytes=4 * batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens)),
     )

@@ -32,6 +32,13 @@ _SMALL_OPERATION = 1e-6
 EXPERT_ITERATION = 5 * _SMALL_OPERATION
 # So does each turn that inverts a Gated DeltaNet chunk's matrix, with a mask and two matmuls.
 DELTA_NET_JOIN = 3 * _SMALL_OPERATION
+# LoRA's loop counts its iterations and tests that count, even if it is zero. An iteration finds its
+# rows and slots, makes a mask, starts two matmuls and stores the result.
+LORA_LOOP, LORA_ITERATION = 2 * _SMALL_OPERATION, 5 * _SMALL_OPERATION
+# Bytes a second at which a host lays out an adapter and uploads it. It is about what a CPU replica
+# reaches, and no TPU's host has been timed.
+ADAPTER_LOAD_RATE = 1e9
+MATRIX_UNIT = 128  # A matmul with a shorter side takes as long as one with this.
 
 # The compiler estimated Gemma 2B's MLP at 512 tokens as 9% slower in w8a8 than in int8. This many
 # bytes moved for each matmul input reproduce that difference in our prices.

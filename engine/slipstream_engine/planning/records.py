@@ -105,6 +105,13 @@ class AttentionWork(NamedTuple):
     blockings: dict[int, Blocking | XlaBlocking]  # For each `forward` bucket.
 
 
+class LoraWork(NamedTuple):
+    slots: int
+    rank: int  # As the slots are stored.
+    matrices: dict[tuple[int, tuple[int, ...]], int]  # How many have these inputs and parts.
+    layer_bytes: tuple[int, ...]  # Of one slot.
+
+
 class DeltaNetWork(NamedTuple):
     layers: int
     shape: DeltaNet  # Of one chip.
@@ -126,6 +133,7 @@ class ChipWork:
     all_reduces: dict[int, int]  # How many in `forward` sum [tokens, width], for each width.
     attention: tuple[AttentionWork, ...]
     delta_net: DeltaNetWork | None = None
+    lora: LoraWork | None = None
     copy_bytes: int  # What a copy of a page reads, in all layers.
     token_buckets: tuple[int, ...]
     sample_buckets: tuple[int, ...]

@@ -58,7 +58,9 @@ class PlanReport:
             "scratch": memory.scratch_bytes,
             "code": memory.code_bytes,
             "outputs": memory.output_bytes,
-        } | ({"draft": memory.draft_bytes} if memory.draft_bytes else {})
+        }
+        optional = {"draft": memory.draft_bytes, "adapters": memory.adapter_bytes}
+        sizes |= {name: size for name, size in optional.items() if size}
         fits = self._sequences_that_fit()
         lines = [
             f"{self.model} on {self.hardware.name}",
@@ -70,6 +72,7 @@ class PlanReport:
             f"Each replica: {limits.cache_tokens:,} tokens of cache, "
             f"and up to {format_count(limits.max_sequences, 'sequence')} at once (--max-num-seqs)",
             *self._cache_lines(),
+            *self._adapter_lines(),
             *(
                 f"  room for {format_count(count, 'sequence')} of {size:,} tokens"
                 for size, count in fits.items()
@@ -114,9 +117,16 @@ class PlanReport:
                 "one for each sequence or cached prefix."
             )
 
+    def _adapter_lines(self) -> Iterator[str]:
+        if lora := self.layout.memory.limits.lora:
+            yield (
+                f"  {format_count(lora.slots, 'LoRA adapter')} of up to rank {lora.rank} at once "
+                "(--max-loras, --max-lora-rank)"
+            )
+
     def _proof_lines(self, proof: Proof) -> list[str]:
         def row(*cells: object) -> str:
-            return "  {:<8}{:>7}{:>12}{:>12}{:>13}".format(*cells)
+            return "  {:<12}{:>7}{:>12}{:>12}{:>13}".format(*cells)
 
         return [
             f"Compiled by {proof.compiler}, and not run:",

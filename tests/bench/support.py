@@ -75,12 +75,13 @@ def mock(answer=at_once, *, entry=None, gate=lambda request: None):
 
 
 @contextlib.contextmanager
-def jetstream(gate=lambda context: None):
+def jetstream(gate=lambda context: None, on_request=lambda request: None):
     """Gives the URL of a server that has none of our fields, and so reports no usage."""
 
     class JetStream(pb_grpc.OrchestratorServicer):
         def Decode(self, request, context):
             gate(context)
+            on_request(request)
             for _ in range(request.max_tokens):
                 yield pb.DecodeResponse(stream_content={"samples": [{"token_ids": [7]}]})
 

@@ -11,6 +11,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.runtime import programs
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup.self_check import check_attention
+from slipstream_engine.weights import adapters
 from slipstream_engine.weights.model import device_bytes
 from tests.reference import QUANTIZED
 from tests.support.folders import copy_of
@@ -144,3 +145,33 @@ def test_mxfp4_stays_in_four_bits_and_is_decoded_without_a_table(monkeypatch):
     # These have the shape of one expert's matrix. Only work on each element fuses with a matmul.
     makers = {x.name for x in found if x.results and x.results[0].type.shape == [3, 32, 32]}
     assert "stablehlo.multiply" in makers and not any("gather" in name for name in makers)
+
+
+@pytest.mark.parametrize(("slots", "rank"), [(8, 16), (20, 24)])
+def test_adapters_are_read_a_block_at_a_time_and_add_no_collective(monkeypatch, slots, rank):
+    options = {"quantization": "int8", "tensor_parallel_size": 8, "enable_lora": True}
+    job = job_for("llama-3.1-8b", "v5e-8", options | {"max_loras": slots, "max_lora_rank": rank})
+    model, limits = model_for_a_tpu(job, monkeypatch), job.layout.memory.limits
+    (stack,) = adapters.slot_types(model, limits.lora)
+    factors = [list(x.sharding.shard_shape(x.shape)) for lora in stack for x in (lora.a, lora.b)]
+    assert all(shape[1] % 16 == shape[2] % 128 == 0 for shape in factors)  # They fill whole tiles.
+
+    def users(found):
+        return [
+            each
+            for each in found
+            if any(getattr(x.type, "shape", None) in factors for x in each.operands)
+            and not each.name.endswith(("call", "while", "return", "manual_computation"))
+        ]
+
+    lowered = programs.lower_forward(model, limits, limits.max_step_tokens)
+    found = operations(lowered)
+    collectives = [x.name for x in found if re.search(r"\.(all_|collective|reduce_sc)", x.name)]
+    assert collectives == ["stablehlo.all_reduce"] * (2 * 32 + 1)
+    reads = [(x.name, x.result.type.shape[0], x.parent.name) for x in users(found)]
+    assert reads == [(SLICE, 128 // factors[1][1], "stablehlo.while")] * 8 * 32
+
+    assert programs.start_up_programs(model, limits)[-1] == ("load_adapter", 0)
+    lowered = programs.lower_load_adapter(model, limits, 0)
+    assert [x.name for x in users(operations(lowered))] == ["stablehlo.dynamic_update_slice"] * 8
+    assert len(re.findall(r"buffer_donor|aliasing_output", lowered.as_text())) == 12

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from slipstream_engine.kernels import reference_lora
 from slipstream_engine.kernels.interface import GatedActivation, Lora, RmsNorm
-from slipstream_engine.kernels.reference import stored_as
+from slipstream_engine.kernels.reference import ReferenceKernels, stored_as
 from slipstream_engine.quantization import quantize
 from tests.support.recipes import packed
 
@@ -118,3 +119,18 @@ def test_nan_stays_in_its_row_and_with_its_adapter(kernels_for):
     is_spoiled = ((ROW_SLOTS == 2) | np.isnan(case.x[:, 0]))[:-1]
     np.testing.assert_array_equal(~np.isfinite(found).all(axis=1), is_spoiled)
     np.testing.assert_allclose(found[~is_spoiled], exact[:-1][~is_spoiled], atol=1e-4)
+
+
+def test_xla_visits_tiles_and_blocks_that_are_not_whole(monkeypatch):
+    monkeypatch.setattr(reference_lora, "lora_tiling", lambda *_: (16, 3))
+    case = Case(ReferenceKernels(np.dtype(np.float32)), "none", 40, (20, 12))
+    exact = case.run(None) + case.term(np.float64(case.x))
+    np.testing.assert_allclose(case.run(ROW_SLOTS), exact, atol=1e-4)
+
+
+def test_a_slot_past_the_arrays_is_refused_and_not_read(kernels_for):
+    case = Case(kernels_for(np.float32), "none", 40, (20,))
+    if case.kernels.name == "reference":
+        pytest.skip("XLA keeps every slice within its array")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="adapter's slot"):
+        case.run([len(RANKS)], [0])

@@ -7,7 +7,7 @@ from typing import Any
 
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.text.templates.chat_template import ChatTemplate, MessageDict
-from slipstream_server.text.tools.output_spec import CHANNEL, END, MESSAGE, START
+from slipstream_server.text.tools.output_spec import CHANNEL, EMPTY_ANALYSIS, END, MESSAGE, START
 
 _ROLE = f"{START}assistant"
 PREAMBLE = f"{_ROLE}{CHANNEL}commentary{MESSAGE}{{}}{END}"  # Text for the user, before a call.
@@ -37,9 +37,8 @@ def render(
     prompt = template.render(
         turns, list(map(_with_printable_defaults, tools)), variables, **options
     )
-    # The template has no switch for thinking, so the prompt has an empty thought, as Qwen's does.
     if variables.get("enable_thinking") is False and prompt.endswith(_ROLE):
-        return f"{prompt}{CHANNEL}analysis{MESSAGE}{END}{_ROLE}"
+        return prompt + EMPTY_ANALYSIS
     return prompt
 
 

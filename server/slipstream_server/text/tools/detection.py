@@ -7,6 +7,7 @@ from slipstream_server.text.tools.output_spec import (
     CALL,
     CALLS,
     CHANNEL,
+    EMPTY_ANALYSIS,
     END_PHI_CALL,
     FUNCTION,
     GEMMA_CALL,
@@ -84,8 +85,8 @@ def reasoning_mode(
     opening, closing, label, recurs = tags = reasoning_tags(source, parser)
     if parser == "none":
         return "never"
-    if tags is HARMONY_TAGS:  # Each message says what it is, so the prompt does not matter.
-        return "optional"
+    if tags is HARMONY_TAGS:  # Each message says what it is, so only a grammar rules it out.
+        return "never" if is_constrained and prompt.endswith(EMPTY_ANALYSIS) else "optional"
     if not (parser or opening in source or closing in source):
         # Such a model may still think. But a grammar that allowed for that would let every other
         # model leave the format that was asked for.

@@ -21,6 +21,8 @@ GEMMA_CALL, END_GEMMA_CALL, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 START, CHANNEL, CONSTRAIN, MESSAGE, END, HAND_OVER, RETURN = (
     f"<|{word}|>" for word in ("start", "channel", "constrain", "message", "end", "call", "return")
 )
+# Harmony has no switch for thinking, so a prompt turns it off by ending in an empty thought.
+EMPTY_ANALYSIS = f"{CHANNEL}analysis{MESSAGE}{END}{START}assistant"
 # Where markers count only as tokens, this follows each "<" that a plain token wrote.
 PLAIN = "\ufdd0"
 

@@ -309,3 +309,13 @@ def test_a_keyword_that_only_json_can_be_held_to_is_refused_if_strict(models, fa
     tools[0]["function"]["strict"] = True
     status, reply = model.server.post(CHAT, messages=HI, tools=tools)
     assert status == 400 and "strict tool 'f'" in str(reply) and "minProperties" in str(reply)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma", "harmony"])
+def test_a_model_told_not_to_think_goes_straight_to_a_format_or_a_forced_call(models, family):
+    model, off = models(family), {"reasoning_effort": "none"}
+    wants_to_think = model.thought_then("yes")
+    assert model.read(wants_to_think, guided_choice=["yes"], **off)[:2] == (None, "yes")
+    forced = model.read(wants_to_think, tools=TOOLS, tool_choice=TOOLS[1], **off)
+    assert forced == (None, None, [NOW], "tool_calls")

@@ -23,6 +23,7 @@ from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.measures.load import measure_in_full
 from slipstream_bench.probes.growth import overload_loss, tenfold_cost
+from slipstream_bench.probes.lora_soak import lora_soak
 from slipstream_bench.probes.refusals import slowest_refusal
 from slipstream_bench.probes.soak import soak
 from slipstream_bench.probes.unread import unread_memory
@@ -200,4 +201,5 @@ _PROBES: dict[
     "overload_loss": ("Throughput lost at twice the capacity, %", overload_loss),
     "unread_memory_mb": ("Memory held by 100 clients that never read, MB", unread_memory),
     "soak_faults": ("Faults in a soak", soak),
+    "lora_soak_faults": ("Faults in a soak of 100 adapters over 4 slots", lora_soak),
 }

@@ -15,7 +15,7 @@ import uvloop
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.grpc_client import open_channel
 from slipstream_bench.load.watch import running
-from slipstream_bench.probes.metrics import read_metrics
+from slipstream_bench.probes.metrics import await_metric, read_metrics
 from slipstream_bench.probes.soak_client import EXPECTED_OUTCOMES, Question, SoakClient
 from slipstream_bench.probes.soak_faults import UNREAD_COMPLETIONS, misbehaving, with_unread_log
 from slipstream_bench.targets import servers
@@ -32,7 +32,6 @@ _SUBJECTS = ("The sea", "A clock", "My cat", "Rain", "Iron", "Music", "Bread", "
 _WAVES = 20  # Each wave has 1,000 requests.
 # A front end starts threads as it first needs them, and one can add 4% to its memory.
 _WARM_UP_WAVES = 5
-_METRIC_TIMEOUT_SECONDS = 300
 _LASTING = ("the front end", "a replica", "the supervisor")  # As `_footprints` lists them.
 _MEMORY_SHARE = 0.05  # Growth up to this counts as flat.
 _SPARE_FILES = 8  # A front end opens its sockets to the sandboxes only as it needs them.
@@ -178,8 +177,5 @@ class _Soak:
         return [_Footprint(each.memory_info().rss / 1e6, each.num_fds()) for each in lasting]
 
     async def _await_metric(self, name: str, value: int) -> None:
-        for _ in range(10 * _METRIC_TIMEOUT_SECONDS):
-            if (await read_metrics(self.session))[name] == value:
-                return
-            await asyncio.sleep(0.1)
-        self.outcomes[f"{name} never came to {value}"] += 1
+        if not await await_metric(self.session, name, value):
+            self.outcomes[f"{name} never came to {value}"] += 1

@@ -40,6 +40,7 @@ ProbeName = Literal[
     "overload_loss",
     "unread_memory_mb",
     "soak_faults",
+    "lora_soak_faults",
 ]
 Options = TypeVar("Options", EngineOptions, SourceOptions)
 

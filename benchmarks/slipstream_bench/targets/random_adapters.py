@@ -27,7 +27,9 @@ def with_random_adapters(launch: Launch, engine: EngineSpec, count: int) -> Iter
     names = adapter_names(count)
     with tempfile.TemporaryDirectory(prefix="slipstream-adapters-") as root:
         for seed, name in enumerate(names):
-            _write(Path(root, name), engine.config, engine.options.max_lora_rank, seed)
+            write_random_adapter(
+                Path(root, name), engine.config, engine.options.max_lora_rank, seed
+            )
         flags = [f"--lora-modules={name}={Path(root, name)}" for name in names]
         yield launch._replace(
             command=[*launch.command, *flags],
@@ -36,7 +38,7 @@ def with_random_adapters(launch: Launch, engine: EngineSpec, count: int) -> Iter
         )
 
 
-def _write(folder: Path, config: ModelConfig, rank: int, seed: int) -> None:
+def write_random_adapter(folder: Path, config: ModelConfig, rank: int, seed: int) -> None:
     rng, tensors, modules = np.random.default_rng(seed), {}, layer_matrices(config)
     for module, matrix in modules.items():
         outputs, inputs = matrix.shape

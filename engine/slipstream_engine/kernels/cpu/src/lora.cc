@@ -10,6 +10,7 @@ namespace {
 // The shrink keeps the sums of kRows rows by kVectors ranks in registers.
 constexpr int kRows = kRegisters == 32 ? 6 : 2, kVectors = 4;
 constexpr int kExpandRows = 6, kPair = kBlockChannels;
+constexpr int kBlocksAhead = 2;  // A task may take two blocks.
 
 // One of the two vectors in kPair factors. Of bfloat16 those are the even and the odd ones, which
 // take one instruction each to widen, where neighbours take two. `pack_lora` orders b to match.
@@ -80,6 +81,7 @@ NOINLINE void ExpandTile(const float* shrunk, int64_t stride, const Stored* cons
   NO_UNROLL for (int64_t q = 0; q < rank; ++q) {
     UNROLL for (int r = 0; r < kHeight; ++r) {
       const Stored* pair = b[kShared ? 0 : r] + q * kPair;
+      if (!kShared || r == 0) __builtin_prefetch(pair + kBlocksAhead * stride * kPair);
       UNROLL for (int half : {0, 1}) sums[r][half] += shrunk[r * stride + q] * HalfOf(pair, half);
     }
   }

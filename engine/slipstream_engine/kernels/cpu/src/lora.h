@@ -37,7 +37,7 @@ class LoraTerm {
   static constexpr int kMostRows = 8;
 
   // Writes a block's channels of terms[height, kTotalsWidth], for up to kMostRows rows. A thread
-  // reads each adapter's blocks in order, so the processor prefetches them.
+  // reads each adapter's blocks in order, so it prefetches later ones.
   void Expand(int64_t row, int height, int64_t block, float* terms) const;
 
   bool Adapts(int64_t row, int64_t count) const {

@@ -9,7 +9,7 @@ from slipstream_engine.kernels import reference_attention
 from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
 from slipstream_engine.kernels.reference_blocking import choose_xla_blocking
 from slipstream_engine.planning.attention_cost import XlaAttentionCost
-from slipstream_engine.planning.records import ChipWork
+from slipstream_engine.planning.records import AttentionWork
 
 TOKENS, SPANS, WIDTH, PAGE, HEAD = 256, 32, 1024, 128, 8
 
@@ -52,10 +52,10 @@ def test_it_reads_the_blocks_in_use_and_is_priced_for_them(
     # With every span as long as the longest, the decodes would take 313 turns.
     assert (turns.count(1), turns.count(128)) == (decode_turns, chunk_turns)
 
-    work = dict.fromkeys(ChipWork.__annotations__, 0) | {"windows": {window: 1}}
+    work = AttentionWork(1, window, has_window_table=False, page_bytes=0, blockings={})
     blocking = choose_xla_blocking(TOKENS, (SPANS, WIDTH), 2, 1, HEAD, PAGE)
     monkeypatch.setattr(XlaAttentionCost, "_iteration", lambda self, keys, queries: queries)
-    priced = XlaAttentionCost(ChipWork(**work), blocking, None).of_spans(spans)
+    priced = XlaAttentionCost(work, blocking, None, 0).of_spans(spans)
     assert np.ceil(priced) == sum(turns)
 
 

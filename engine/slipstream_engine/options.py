@@ -113,6 +113,8 @@ class PlanOptions:
     """Tokens in one page of the KV cache."""
     kv_cache_memory_bytes: Bytes | None = None
     """The size of the KV cache on each device, within its free memory."""
+    gpu_memory_utilization: Annotated[float, Flag(min=0, max=1, min_open=True)] | None = None
+    """The share of each device's memory to use. By default all, or 0.3 for an LLM with devices."""
     typical_seq_len: Count = 4096
     """Gemma 4 and Qwen3.5 divide the cache among their kinds of layers to suit this length."""
     speculative_config: (
@@ -151,6 +153,9 @@ class EngineOptions(PlanOptions):
     """Which build of the C++ CPU kernels to use, or reference for plain XLA."""
     cpu_threads: Count | None = None
     """Threads of the CPU kernels. By default, one for each physical core."""
+
+
+IN_PROCESS_MEMORY_SHARE = 0.3  # A trainer's weights, gradients and optimizer take the rest.
 
 
 class PlatformDefaults(NamedTuple):

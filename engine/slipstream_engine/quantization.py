@@ -1,4 +1,7 @@
-"""Quantizes weights on the host. No recipe needs calibration data."""
+"""Quantizes weights. No recipe needs calibration data.
+
+Each way of rounding takes NumPy's arrays as a model loads, and JAX's in a program on a device.
+"""
 
 import functools
 import itertools
@@ -35,7 +38,6 @@ INT4_GROUPS: dict[Recipe, Groups] = {
 # scale stands for 2 ** (scale - MXFP4_BIAS).
 MXFP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 MXFP4_BIAS = 127
-GROUP = INT4_GROUPS["int4"].size
 ZERO_STEPS = 16  # A zero point is stored in sixteenths of a level.
 # w8a8 rotates each block of 64 inputs by this matrix, in both the weights and the activations. The
 # product stays the same, and outliers spread over the block, so one scale can serve a token.
@@ -77,6 +79,8 @@ def quantize(weights: NDArray[Any], recipe: Recipe) -> Tensor:
         given = weights[first : first + step]
         rows = np.zeros((len(given), values.shape[1]), np.float32)
         rows[:, :inputs] = given
+        if recipe == "mxfp4" and not np.isfinite(rows).all():  # Its scales could not show it.
+            raise ValueError("it holds NaN or infinity")
         with np.errstate(invalid="ignore"):  # NaN and infinity end up in a scale.
             values[first : first + step], *of_rows = rounding(rows)
         return of_rows
@@ -89,16 +93,36 @@ def quantize(weights: NDArray[Any], recipe: Recipe) -> Tensor:
     return Tensor(recipe, values, scales, *zeros)
 
 
+def quantize_traced(weights: Any, recipe: Recipe) -> Tensor:
+    """As `quantize`, for a JAX array that is known to be finite."""
+    padding = -weights.shape[1] % INPUT_UNITS[recipe]
+    rows = namespace_of(weights).pad(weights.astype(np.float32), [(0, 0), (0, padding)])
+    levels, *of_rows = _rounding(weights, recipe)(rows)
+    return Tensor(recipe, levels.astype(np.int8), *of_rows)
+
+
+def namespace_of(array: Any) -> Any:
+    """numpy or jax.numpy."""
+    return array.__array_namespace__()
+
+
 def _rounding(weights: NDArray[Any], recipe: Recipe) -> Callable[[NDArray[np.float32]], _Rounded]:
-    if recipe == "int4":
-        return functools.partial(_int4, importance=_importance(weights))
-    return {"int8": _int8, "w8a8": _w8a8}[recipe]
+    if (groups := INT4_GROUPS.get(recipe)) and groups.has_zeros:
+        importance = _importance(weights, groups.size)
+        return functools.partial(_int4, importance=importance, scale_dtype=groups.scale_dtype)
+    return {"int8": _int8, "w8a8": _w8a8, "mxfp4": _mxfp4}[recipe]
 
 
 def _int8(rows: NDArray[np.float32]) -> _Rounded:
-    scales = np.maximum(rows.max(axis=1), -rows.min(axis=1)) / 127
-    rows /= _nonzero(scales)[:, None]
-    return np.rint(rows, out=rows), scales
+    xp = namespace_of(rows)
+    scales = _divided(abs(xp.maximum(rows.max(axis=1), -rows.min(axis=1))), np.float32(127))
+    return xp.rint(_divided(rows, _nonzero(scales)[:, None])), scales
+
+
+def _divided(array: NDArray[np.float32], divisor: Any) -> NDArray[np.float32]:
+    """XLA would multiply by the inverse of a divisor that is broadcast, and so round otherwise."""
+    array /= divisor if (xp := namespace_of(array)) is np else xp.where(array == 0, 1, divisor)
+    return array
 
 
 def _w8a8(rows: NDArray[np.float32]) -> _Rounded:
@@ -106,30 +130,44 @@ def _w8a8(rows: NDArray[np.float32]) -> _Rounded:
     return _int8((rows.reshape(len(rows), -1, len(HADAMARD)) @ HADAMARD).reshape(rows.shape))
 
 
-def _importance(weights: NDArray[Any]) -> NDArray[np.float32]:
-    """Guesses how much an error in each column matters: [GROUP, groups], adding up to 1 in each.
+def _mxfp4(rows: NDArray[np.float32]) -> _Rounded:
+    """A group gets the least scale that clips nothing, so weights that were MXFP4 stay exact."""
+    xp, groups = namespace_of(rows), rows.reshape(len(rows), -1, INT4_GROUPS["mxfp4"].size)
+    fractions, exponents = xp.frexp(abs(groups).max(axis=2))
+    # The largest magnitude, 6, is 0.75 * 2 ** 3.
+    exponents = xp.maximum(exponents - 3 + (fractions > 0.75), 1 - MXFP4_BIAS)
+    sizes = abs(groups) * xp.ldexp(np.float32(1), -exponents)[..., None]
+    # MXFP4_MAGNITUDES rises in steps of a half, then of one, and then of two.
+    levels = xp.rint(xp.minimum(xp.minimum(2 * sizes, sizes + 2), sizes / 2 + 4))
+    scales = (exponents + MXFP4_BIAS).astype(np.uint8)
+    return xp.copysign(levels, groups).reshape(rows.shape), scales
+
+
+def _importance(weights: NDArray[Any], group: int) -> NDArray[np.float32]:
+    """Guesses how much an error in each column matters: [group, groups], adding up to 1 in each.
 
     A few inputs of a trained matrix are far larger than the rest, and training tends to leave
     their columns unusually small. The cap stops a column that is merely unused from ruling its
     group.
     """
-    outputs, inputs = weights.shape
+    xp, (outputs, inputs) = namespace_of(weights), weights.shape
     sample = weights[:: ceil_div(outputs, _SAMPLED_ROWS)].astype(np.float32)
-    sizes = np.abs(sample, out=sample).mean(axis=0, dtype=np.float64)
-    columns = np.zeros(round_up(inputs, GROUP), np.float32)  # Padding does not matter at all.
+    sizes = abs(sample).mean(axis=0, dtype=float)
     with np.errstate(invalid="ignore"):
-        columns[:inputs] = (np.median(sizes) / _nonzero(sizes)).clip(1, 4) ** 4
-    groups = columns.reshape(-1, GROUP).T
+        columns = (xp.median(sizes) / _nonzero(sizes)).clip(1, 4) ** 4
+    # Padding does not matter at all.
+    groups = xp.pad(columns.astype(np.float32), (0, -inputs % group)).reshape(-1, group).T
     shares: NDArray[np.float32] = groups / groups.sum(axis=0)
     return shares
 
 
-def _int4(rows: NDArray[np.float32], importance: NDArray[np.float32]) -> _Rounded:
+def _int4(rows: NDArray[np.float32], importance: NDArray[np.float32], scale_dtype: Any) -> _Rounded:
     """Rounds each group in a few ways, fits a line from levels to weights for each by weighted
     least squares, and keeps the line with the least error."""
+    xp = namespace_of(rows)
     # With a group's weights a row apart, NumPy reduces many groups at once.
-    groups = np.ascontiguousarray(rows.reshape(-1, GROUP).T)  # [GROUP, groups]
-    importance = np.tile(importance, len(rows))
+    groups = rows.reshape(-1, len(importance)).T.copy()  # [group, groups]
+    importance = xp.tile(importance, len(rows))
     # The range includes zero, since a stored zero point cannot lie outside the levels.
     lowest, highest = groups.min(axis=0, initial=0) / 15, groups.max(axis=0, initial=0) / 15
     steps = highest - lowest
@@ -145,27 +183,30 @@ def _int4(rows: NDArray[np.float32], importance: NDArray[np.float32]) -> _Rounde
         weighted = importance * levels
         # The small terms give a slope of one step to a group whose levels are all the same.
         fits.append((mean_level, _dot(weighted, centred) + 1e-4, _dot(weighted, levels) + 1e-4))
-    best = np.argmax([covariance**2 / variance for _, covariance, variance in fits], axis=0)
-    mean_level, covariance, variance = np.take_along_axis(np.array(fits), best[None, None], 0)[0]
+    table = xp.asarray(fits)
+    best = xp.argmax(table[:, 1] ** 2 / table[:, 2], axis=0)
+    mean_level, covariance, variance = xp.take_along_axis(table, best[None, None], 0)[0]
 
     # Each is fitted to those before it as they are stored: zero point, scale, and then levels.
-    zeros = np.rint((mean_level - mean * variance / covariance) * ZERO_STEPS).clip(-128, 127)
+    zeros = xp.rint((mean_level - mean * variance / covariance) * ZERO_STEPS).clip(-128, 127)
     offset = mean_level - zeros / ZERO_STEPS
     slopes = (covariance + mean * offset) / (variance + offset**2)
-    scales = (slopes * steps).astype(ml_dtypes.bfloat16)
+    scales = (slopes * steps).astype(scale_dtype)
     levels = _nearest_levels(groups / _nonzero(scales.astype(np.float32)) + zeros / ZERO_STEPS)
     return tuple(x.reshape(len(rows), -1) for x in (levels.T, scales, zeros.astype(np.int8)))
 
 
 def _nearest_levels(exact: NDArray[Any]) -> NDArray[np.float32]:
-    return np.clip(np.rint(exact, out=exact), -8, 7, out=exact)
+    levels: NDArray[np.float32] = exact.round().clip(-8, 7)
+    return levels
 
 
 def _dot(a: NDArray[np.float32], b: NDArray[np.float32]) -> NDArray[np.float32]:
-    sums: NDArray[np.float32] = np.einsum("ig,ig->g", a, b)
+    sums: NDArray[np.float32] = namespace_of(a).einsum("ig,ig->g", a, b)
     return sums
 
 
 def _nonzero(divisors: NDArray[np.float32]) -> NDArray[np.float32]:
     """Replaces zero divisors by one, so that an all-zero group quantizes to zeros."""
-    return np.where(divisors == 0, np.float32(1), divisors)
+    safe: NDArray[np.float32] = namespace_of(divisors).where(divisors == 0, np.float32(1), divisors)
+    return safe

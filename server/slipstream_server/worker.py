@@ -18,6 +18,7 @@ from slipstream_engine.planning.records import Layout, Plan, TargetMachine
 
 if TYPE_CHECKING:
     from slipstream_engine.checkpoints.locate import Checkpoint
+    from slipstream_engine.in_process.engine import InProcessEngine as InProcessEngine
 
 # JAX would say this in every process that imports it. The supervisor says it once.
 warnings.filterwarnings("ignore", "Transparent hugepages are not enabled")
@@ -77,6 +78,20 @@ def open_part(
         "the kernels": executor.info.kernels,
         "the memory plan": str(executor.limits),
     }
+
+
+def open_in_process(
+    model: "Checkpoint", source: SourceOptions, options: EngineOptions, devices: Any
+) -> "InProcessEngine":
+    from slipstream_engine.in_process.engine import InProcessEngine
+
+    return InProcessEngine(model, source, options, devices)
+
+
+def default_jax_settings() -> contextlib.AbstractContextManager[None]:
+    from slipstream_engine.platform.jax_settings import default_settings
+
+    return default_settings()
 
 
 def profile(folder: str | None) -> None:

@@ -61,7 +61,7 @@ def only_warning(executor, caplog, kind):
 def test_a_sound_kernel_is_kept_and_nothing_is_said(start, caplog):
     executor = start(speculative_config=SpeculativeConfig(method="ngram", num_speculative_tokens=3))
     assert executor.info.kernels == "pallas"
-    model = executor._model
+    model = executor.model
     assert blocking_of(model, executor.limits, 16, model.config.attention[0]).short_tile == 8
     assert not (caplog.messages or executor.info.fallbacks)
     assert_right(executor)
@@ -137,7 +137,7 @@ def test_a_compiler_option_that_is_refused_is_dropped(start, monkeypatch, caplog
     executor = start(tpu_kernels="xla")
     warning = only_warning(executor, caplog, "compiler_options")
     assert "xla_tpu_enable_deduplicated_calls (INVALID_ARGUMENT" in warning
-    assert executor._model.compiler_options == interpreted_tpu.KNOWN_OPTION
+    assert executor.model.compiler_options == interpreted_tpu.KNOWN_OPTION
     assert_right(executor)
 
 

@@ -57,7 +57,7 @@ def attention_seconds(
     qkv = np.random.default_rng(0).standard_normal((tokens, width)).astype(model.dtype)
     seconds = {}
     with programs.as_program_errors(model, running=True):
-        pages = programs.new_cache(model, limits)[array]
+        pages = programs.allocator(model, model.cache_types(limits))()[array]
         for name, shape in shapes.items():
             packed, table = batch.pack_forward(plan_of(shape, limits, Sampling()), limits, tokens)
             arrays = qkv, packed, np.zeros(types[2].shape, np.int32) if table is None else table

@@ -1,5 +1,6 @@
 """Hugging Face's layout, in safetensors files."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -83,12 +84,7 @@ def read_huggingface(
         if head in present:  # A tied pair may be saved under either name.
             names["embedding"] = head
     held = _held(config, names | _expert_names(config, present))
-    uses = {
-        name: _use(config, list(each[None]))
-        if None in each
-        else _stacked_use(config, each.values())
-        for name, each in held.items()
-    }
+    uses = {name: _any_use(config, each) for name, each in held.items()}
     if storage:
         firsts = {name: next(itertools.chain(*each.values())) for name, each in held.items()}
         stored = gathered(stored, uses, firsts, storage)
@@ -96,6 +92,17 @@ def read_huggingface(
         refuse_packed(stored)
     tensors = read_tensors(str(folder), stored, uses)
     return without_tied_head(config, str(folder), tensors) if "head" in names else tensors
+
+
+def float_tensors(config: ModelConfig) -> dict[str, Expected]:
+    """Every tensor that a checkpoint in floats may hold, under each of its spellings."""
+    config, found = dataclasses.replace(config, stored_recipes={}), {}
+    for spelling in config.experts.spellings if config.experts else ({},):
+        for name, each in _held(config, {**config.tensor_names, **spelling}).items():
+            found[name] = _any_use(config, each)._replace(holds=(*itertools.chain(*each.values()),))
+    if config.tied_head:
+        found[config.tensor_names["head"]] = found[config.tensor_names["embedding"]]
+    return found
 
 
 def layer_matrices(config: ModelConfig) -> dict[str, Expected]:
@@ -153,6 +160,10 @@ def _held(config: ModelConfig, names: Mapping[str, str]) -> _Held:
                 stored = name.format(layer=layer, expert=expert)
                 held[stored][expert if stacks_experts else None][plain] = None
     return held
+
+
+def _any_use(config: ModelConfig, held: Mapping[int | None, Iterable[str]]) -> Expected:
+    return _use(config, list(held[None])) if None in held else _stacked_use(config, held.values())
 
 
 def _use(config: ModelConfig, names: Sequence[str]) -> Expected:

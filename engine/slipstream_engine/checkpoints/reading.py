@@ -1,5 +1,6 @@
 """Reads any checkpoint as a stream of plain tensors, quantized as the options ask."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints import converted, gemma, huggingface, maxtext
-from slipstream_engine.checkpoints.dummy import dummy_tensor, read_dummy
+from slipstream_engine.checkpoints.dummy import read_dummy
 from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights, weight_locations
 from slipstream_engine.checkpoints.quantized.levels import Levels
 from slipstream_engine.checkpoints.quantized.mxfp4 import Blocks
@@ -20,7 +21,7 @@ from slipstream_engine.checkpoints.tensors import Checksums, NamedArray
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.recipes import recipe_for
-from slipstream_engine.options import Dtype, EngineOptions
+from slipstream_engine.options import Dtype, EngineOptions, Quantization
 from slipstream_engine.quantization import Tensor, quantize
 
 log = logging.getLogger(__name__)
@@ -34,16 +35,13 @@ def read_checkpoint(
     with checkpoint.identity.unchanged():
         if storage := checkpoint.storage():
             log.info("%s", storage.describe(config, options.quantization))
-    for name, tensor in _as_stored(checkpoint, config, dummy=dummy):
-        recipe = recipe_for(config, name, options.quantization)
-        if isinstance(tensor, Levels | Blocks):
-            tensor = tensor.as_tensor(recipe)
-        values = tensor.values
+    for name, tensor in read_stored(checkpoint, config, options.quantization, dummy=dummy):
+        recipe, values = recipe_for(config, name, options.quantization), tensor.values
         if values.ndim == 1:
             tensor = Tensor("none", values.astype(np.float32))
         elif tensor.recipe == "none":
             try:
-                tensor = dummy_tensor(values, recipe) if dummy else quantize(values, recipe)
+                tensor = quantize(values, recipe)
             except ValueError as error:
                 raise SetupError(f"{checkpoint.name}: cannot quantize {name}: {error}") from error
         if not dummy:
@@ -51,6 +49,19 @@ def read_checkpoint(
             _check_finite(f"{checkpoint.name}: {name}", floats, options.dtype)
         del values  # Free the unquantized array before the next one is read.
         yield name, tensor
+
+
+def read_stored(
+    checkpoint: Checkpoint, config: ModelConfig, quantization: Quantization, *, dummy: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """Gives floats, except where the checkpoint's own quantization can be kept."""
+
+    def plain(name: str, tensor: Tensor | Levels | Blocks) -> tuple[str, Tensor]:
+        if isinstance(tensor, Levels | Blocks):
+            tensor = tensor.as_tensor(recipe_for(config, name, quantization))
+        return name, tensor
+
+    return itertools.starmap(plain, _as_stored(checkpoint, config, dummy=dummy))
 
 
 def _as_stored(
@@ -93,7 +104,7 @@ def _arrays(
 
 def _check_finite(name: str, array: NDArray[Any], served_as: Dtype) -> None:
     """Refuses weights that would make every logit NaN, also once rounded to bfloat16."""
-    peak = _largest_magnitude(array)
+    peak = largest_magnitude(array)
     if not np.isfinite(peak):
         raise SetupError(f"{name} holds NaN or infinity")
     with np.errstate(over="ignore"):
@@ -101,7 +112,7 @@ def _check_finite(name: str, array: NDArray[Any], served_as: Dtype) -> None:
             raise SetupError(f"{name} holds {peak:g}, which is infinity in bfloat16")
 
 
-def _largest_magnitude(array: NDArray[Any]) -> Any:
+def largest_magnitude(array: NDArray[Any]) -> Any:
     """The largest magnitude in float32, or NaN.
 
     Without the sign bit, floats sort like their bits as integers, with NaN above infinity. NumPy

@@ -40,6 +40,7 @@ class Expected(NamedTuple):
     shape: Shape
     unpack: Callable[[NDArray[Any]], Iterable[NamedArray]]
     dtypes: tuple[str, ...] = FLOATS
+    holds: tuple[str, ...] = ()  # The plain names. Only `huggingface.float_tensors` lists them.
 
 
 def recipe_key(name: str) -> str:

@@ -48,6 +48,7 @@ class ReferenceKernels:
         return array((outputs, inputs), np.int8), array((outputs,), np.float32), None
 
     def pack(self, tensor: Tensor, *, temporary: bool = False) -> Packed:
+        """It also takes traced arrays, to pack new weights on the device."""
         recipe, values, scales, zeros = tensor
         if scales is None:
             return values.astype(self.dtype, copy=False), None, None
@@ -55,7 +56,7 @@ class ReferenceKernels:
             # Only in this order does the TPU compiler apply the scales inside the matmul.
             grouped = values.T.reshape(-1, groups.size, len(values))
             zeros = None if zeros is None else zeros.T
-            return grouped.astype(self.int4_dtype, order="C"), scales.T, zeros
+            return grouped.copy().astype(self.int4_dtype), scales.T, zeros
         return values, scales, None
 
     def pack_lora(self, b: NDArray[Any]) -> NDArray[Any]:

@@ -36,6 +36,7 @@ _SAVINGS: dict[str, Any] = {
     "max_num_seqs": None,
     "kv_cache_memory_bytes": None,
     "max_model_len": None,
+    "gpu_memory_utilization": None,
 }
 
 
@@ -238,6 +239,7 @@ def _remedies(
                 "max_num_seqs": layout.memory.limits.max_sequences,
                 "kv_cache_memory_bytes": layout.memory.cache_bytes,
                 "max_model_len": layout.memory.limits.max_model_len,
+                "gpu_memory_utilization": 1,
             }
             yield {name: values[name] for name in names}
 

@@ -64,7 +64,8 @@ def plan_memory(
         notice=None,
     )
     draft_bytes, draft_page_bytes = _draft_bytes(speculation.draft_of(model, options), bare)
-    usable = int(free_bytes * _USABLE_SHARE[model.platform])
+    share = min(_USABLE_SHARE[model.platform], options.gpu_memory_utilization or 1)
+    usable = int(free_bytes * share)
     room = usable - bare.total_bytes - draft_bytes
     if draft_page_bytes:
         room = room * page_bytes // (page_bytes + draft_page_bytes)

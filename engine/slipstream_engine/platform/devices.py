@@ -83,12 +83,12 @@ def _cpu_client(address: str) -> Any:
     return xla_bridge.make_cpu_client(gloo)
 
 
-def wait_for_hosts() -> None:
-    """Waits for all hosts, which may take far longer than a collective's timeout. JAX's public
-    barrier is itself a collective, so this uses the coordinator's private one."""
+def wait_for_hosts(mesh: Any) -> None:
+    """Waits for a mesh's hosts, which may take far longer than a collective's timeout. JAX's
+    public barrier is itself a collective, so this uses the coordinator's private one."""
     from jax._src import distributed
 
-    if client := distributed.global_state.client:
+    if (client := distributed.global_state.client) and mesh.is_multi_process:
         # A host that hangs or fails is ended by its own supervisor, which ends the others too.
         with waiting_for("the other hosts to compile"):
             client.wait_at_barrier(f"slipstream-{next(_barriers)}", _BARRIER_MILLISECONDS)
@@ -133,3 +133,10 @@ def free_memory(devices: Sequence[Any]) -> int:
         return free
     # In MiB, since JAX's integers have 32 bits.
     return int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
+
+
+def total_memory(devices: Sequence[Any]) -> int:
+    """Bytes that each of this host's devices could allocate if it held nothing."""
+    if devices[0].platform == "cpu":
+        return host.total_memory() // len(devices)
+    return int(min(device.memory_stats()["bytes_limit"] for device in devices))

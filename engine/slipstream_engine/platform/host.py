@@ -30,6 +30,7 @@ _TPU_PCI_DEVICES = {
     "0x0076": "7x",
 }
 _PCI = Path("/sys/bus/pci/devices")
+_CHIP_FILE = re.compile(r"/dev/(vfio/|accel)\d+")
 _M_ARENA_MAX = -8  # As in malloc.h.
 _CGROUP = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
@@ -64,6 +65,11 @@ def tpu_chips() -> list[TpuChip]:
         numbers = [sorted(nodes, key=int).index(node) for node in nodes]
     near = dict(enumerate(_cpu_list(_read(device / "local_cpulist")) for device in devices))
     return [TpuChip(number, near.get(at, frozenset())) for at, number in enumerate(numbers)]
+
+
+def holds_tpu(open_files: Path = Path("/proc/self/fd")) -> bool:
+    """Whether this process has opened a chip, which no other process can then open."""
+    return any(_CHIP_FILE.fullmatch(os.path.realpath(link)) for link in open_files.glob("*"))
 
 
 def lacks_huge_pages(setting: Path | None = None) -> bool:
@@ -129,6 +135,11 @@ def available_memory() -> int:
     if limit.isdigit():
         available = min(available, int(limit) - psutil.Process().memory_info().rss)
     return available
+
+
+def total_memory() -> int:
+    total, limit = psutil.virtual_memory().total, _read(_CGROUP / "memory.max")
+    return min(total, int(limit)) if limit.isdigit() else total
 
 
 def trim_heap() -> None:

@@ -15,7 +15,7 @@ class AdapterSlots:
     def __init__(
         self, model: Model, limits: Limits, compiled: Mapping[programs.Program, Compiled]
     ) -> None:
-        self.stacks = list(programs.allocate(model, adapters.slot_types(model, limits.lora)))
+        self.stacks = list(programs.allocator(model, adapters.slot_types(model, limits.lora))())
         self._kernels, self._compiled = model.kernels, compiled
         self._places = adapters.places(model, limits.lora)
         self._sources = adapters.adapted_sources(model) if limits.lora else []

@@ -46,13 +46,13 @@ class JaxExecutor:
     ) -> None:
         self.limits = limits
         self.info = _describe(model, limits, dummy)
-        self._model = model
-        self._weights = weights
-        self._head = decoder.head_of(weights)
+        self.model = model
+        self.weights = weights
         wanted = select_programs(programs.start_up_programs(model, limits))
         with compile_cache.compile_lock(repr((model.config, limits, self.info))):
             self.programs = programs.compile_programs(model, limits, wanted)
-            self._cache = programs.new_cache(model, limits)
+            self._new_cache = programs.allocator(model, model.cache_types(limits))
+        self._cache = self._new_cache()
         self._last_tokens = zeros_of(programs.last_tokens_type(model, limits))
         # These empty inputs stay on the device, so a step that does not need them transfers
         # nothing.
@@ -101,7 +101,7 @@ class JaxExecutor:
             elif kind == "load_adapter":
                 self._adapters.warm_up(size)
             note_progress()
-        if self._model.platform == "cpu":
+        if self.model.platform == "cpu":
             return
         # Reach peak memory as serving does: two steps in flight, with all programs loaded.
         in_flight = []
@@ -112,11 +112,27 @@ class JaxExecutor:
         for step in in_flight:
             step.result()
 
+    def sleep(self) -> None:
+        """Frees the cache. No step may run until `wake_up`."""
+        jax.block_until_ready((self._hidden, self._cache))
+        self._cache = ()
+        if self.draft:
+            self.draft.sleep()
+
+    def wake_up(self) -> None:
+        self._cache = jax.block_until_ready(self._new_cache())
+        if self.draft:
+            self.draft.wake_up()
+
+    def close(self) -> None:
+        """Drops every array and program, so the executor is of no further use."""
+        vars(self).clear()
+
     def _forward(self, plan: StepPlan, tokens: int) -> None:
         size, forward = self._smallest("forward", tokens)
         packed, whole_table = batch.pack_forward(plan, self.limits, size)
         self._hidden, self._cache = forward(
-            self._weights,
+            self.weights,
             self._cache,
             self._last_tokens,
             packed,
@@ -131,7 +147,7 @@ class JaxExecutor:
         with_processors = masks or batch.needs_processors(plan)
         size, program = self._smallest(WITH_PROCESSORS if with_processors else "sample", rows)
         packed = batch.pack_sample(plan, self.limits, size)
-        arguments = (self._head, self._hidden, self._last_tokens, packed)
+        arguments = (decoder.head_of(self.weights), self._hidden, self._last_tokens, packed)
         if with_processors:
             self._recount(plan.rows)
             biases, banned = batch.pack_biases(plan, size), self._none_banned[size]
@@ -149,7 +165,7 @@ class JaxExecutor:
 
     def logits(self, plan: StepPlan) -> NDArray[np.float32]:
         """The last step's logits, [rows, vocab], to measure quality. The first call compiles."""
-        padded = np.asarray(self._logits(self._head, self._hidden))
+        padded = np.asarray(self._logits(decoder.head_of(self.weights), self._hidden))
         return padded[: len(plan.rows), : self.limits.vocab_size]
 
     def _recount(self, rows: tuple[Row, ...]) -> None:
@@ -169,7 +185,7 @@ class JaxExecutor:
 
     @functools.cached_property
     def _logits(self) -> Compiled:
-        return programs.lower_logits(self._model, self.limits).compile()
+        return programs.lower_logits(self.model, self.limits).compile()
 
 
 @dataclass(frozen=True)

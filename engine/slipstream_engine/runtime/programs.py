@@ -34,6 +34,7 @@ from slipstream_engine.models.decoder import Cache
 from slipstream_engine.models.parameters import Weights
 from slipstream_engine.platform import host, trace_cache
 from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.platform.jax_settings import default_settings
 from slipstream_engine.platform.progress import StageKind, enter_stage, with_progress
 from slipstream_engine.runtime import batch, buckets, page_table
 from slipstream_engine.sampling import processors, sampler
@@ -194,21 +195,18 @@ def banned_type(model: Model, rows: int) -> ArrayType:
     return jax.ShapeDtypeStruct((rows, words), np.uint32, sharding=by_vocab)
 
 
-def new_cache(model: Model, limits: Limits) -> Cache:
-    return allocate(model, model.cache_types(limits))
-
-
-def allocate(model: Model, each_types: Sequence[Any]) -> tuple[Any, ...]:
-    """Uninitialized arrays for each tree of types."""
+def allocator(model: Model, each_types: Sequence[Any]) -> Callable[[], tuple[Any, ...]]:
+    """A function that gives uninitialized arrays for each tree of types, and compiles nothing."""
 
     def part(array: ArrayType) -> jax.Array:
         return model.kernels.allocate(array.sharding.shard_shape(array.shape), array.dtype)
 
     @functools.cache
-    def allocator(types: Any) -> Compiled:
+    def program(types: Any) -> Compiled:
         return lower(model, lambda: jax.tree.map(part, types), (), _SHARDED).compile()
 
-    return tuple(allocator(types)() for types in each_types)
+    compiled = list(map(program, each_types))
+    return lambda: tuple(each() for each in compiled)
 
 
 def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
@@ -409,5 +407,5 @@ def lower(
     )
     jitted = jax.jit(sharded, donate_argnums=donate, compiler_options=dict(model.compiler_options))
     # Pallas reads the chip's generation from the mesh in use.
-    with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
+    with default_settings(), jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
         return jitted.lower(*arguments)

@@ -55,7 +55,7 @@ def check_delta_net(
     lowerings = [functools.partial(_lower, model, shape, own[0]) for own in steps.values()]
     with programs.as_program_errors(model, running=False):
         compiled = programs.compile_all(lowerings, "Checking Gated DeltaNet", "check_kernels")
-    wait_for_hosts()
+    wait_for_hosts(model.mesh)
     for program, (tokens, own) in zip(compiled, steps.items(), strict=True):
         for step in own:
             with programs.as_program_errors(model, running=True):

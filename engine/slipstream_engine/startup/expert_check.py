@@ -12,7 +12,6 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from numpy.typing import NDArray
 
-from slipstream_engine.checkpoints.dummy import dummy_tensor
 from slipstream_engine.errors import KernelFault
 from slipstream_engine.kernels.interface import GatedActivation, Matrix
 from slipstream_engine.planning.matmuls import expert_work
@@ -23,6 +22,7 @@ from slipstream_engine.quantization import (
     MXFP4_MAGNITUDES,
     ZERO_STEPS,
     Recipe,
+    quantize,
 )
 from slipstream_engine.runtime import programs
 from slipstream_engine.weights.model import Model
@@ -68,7 +68,7 @@ def _largest_error(model: Model, recipe: Recipe) -> float:
     types = jax.tree.map(lambda array: model.replicated(array.shape, array.dtype), arguments)
     with programs.as_program_errors(model, running=False):
         program = programs.lower(model, step, types, PartitionSpec()).compile()
-    wait_for_hosts()
+    wait_for_hosts(model.mesh)
     with programs.as_program_errors(model, running=True):
         found = np.asarray(program(*arguments))[:_LIVE].astype(np.float32)
 
@@ -85,7 +85,7 @@ def _stack(model: Model, recipe: Recipe, experts: int, outputs: int) -> tuple[Ma
     """Random experts as the kernels take them, and as numbers, [experts, outputs, inputs]."""
     draws = np.random.default_rng(outputs).standard_normal((experts, outputs, _WIDTH), np.float32)
     draws *= _WIDTH**-0.5
-    tensors = [dummy_tensor(each, recipe) for each in draws]
+    tensors = [quantize(each, recipe) for each in draws]
     if groups := INT4_GROUPS.get(recipe):  # Four bits round too much for the draws to serve.
         for weights, (_, values, *of_groups) in zip(draws, tensors, strict=True):
             scales, *zeros = (

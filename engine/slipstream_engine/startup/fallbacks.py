@@ -73,7 +73,7 @@ def _with_xla(setup: Setup, error: ProgramError) -> Setup:
         raise error
     if options.tpu_kernels == "pallas":
         raise SetupError(f"{error}; --tpu-kernels auto or xla serves without it") from error
-    _check_hosts_agree(error, "--tpu-kernels xla")
+    _check_hosts_agree(setup, error, "--tpu-kernels xla")
     options = dataclasses.replace(options, tpu_kernels="xla")
     model = dataclasses.replace(model, kernels=select_kernels("tpu", model.dtype, options))
     changed = dataclasses.replace(setup, model=model, options=options)
@@ -93,16 +93,16 @@ def _shrunk(setup: Setup, error: OutOfMemory) -> Setup:
         ) from error
     unplanned = 0 if setup.shrinks else error.unplanned_bytes  # The first shrink has made room.
     kept = int(max(0, cache_bytes - unplanned) * _SHARES_KEPT[setup.shrinks])
-    _check_hosts_agree(error, f"--kv-cache-memory-bytes {kept}")
+    _check_hosts_agree(setup, error, f"--kv-cache-memory-bytes {kept}")
     changed = _replanned(dataclasses.replace(setup, shrinks=setup.shrinks + 1), error, kept)
     before, after = format_bytes(cache_bytes), format_bytes(changed.plan.cache_bytes)
     warning = f"The cache shrinks from {before} to {after} a device, since {error}."
     return _with_warning(setup, changed, "cache_size", warning)
 
 
-def _check_hosts_agree(error: ProgramError, remedy: str) -> None:
+def _check_hosts_agree(setup: Setup, error: ProgramError, remedy: str) -> None:
     """Refuses a retry on one host alone, which would enter different collectives from the rest."""
-    if error.while_running and jax.process_count() > 1:
+    if error.while_running and jax.process_count() > 1 and setup.model.mesh.is_multi_process:
         raise SetupError(f"{error}; give every host {remedy}") from error
 
 

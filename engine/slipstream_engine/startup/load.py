@@ -7,18 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from slipstream_engine.checkpoints.locate import Checkpoint, find_model
 from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.contract import PROGRAM_FAULT_WARNING
 from slipstream_engine.errors import OutOfMemory, ProgramError, first_line
 from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.models.parameters import Weights
 from slipstream_engine.options import EngineOptions, HostOptions
 from slipstream_engine.planning import audit
 from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.planning.layout import choose_layout
-from slipstream_engine.planning.records import TargetMachine
+from slipstream_engine.planning.records import MemoryPlan, TargetMachine
 from slipstream_engine.platform import compile_cache, devices, host
 from slipstream_engine.platform.progress import enter_stage
 from slipstream_engine.runtime import programs
@@ -51,16 +53,29 @@ def load_executor(
     compile_cache.configure(enabled=options.compile_cache)
     if platform == "tpu":  # The supervisor falls back from wrong pinning if this stage fails.
         devices.check_links(found, options.tensor_parallel_size or 1)
-    machine = _machine_of(platform, found, hosts)
+    machine = machine_of(platform, found, hosts.nnodes)
     enter_stage("planning the memory")
     layout = choose_layout(config, options, machine)
-    size = layout.tensor_parallel_size
-    if layout.memory.notice:
-        log.warning("%s", layout.memory.notice)
-    if size < len(found):
+    if (size := layout.tensor_parallel_size) < len(found):
         log.warning("Using %d of %d devices; see --data-parallel-size", size, len(found))
-    model = make_model(config, devices.mesh_of(found[:size]), platform, options)
-    setup = _checked(Setup(model, layout.memory, options, machine.free_bytes, select_programs))
+    mesh = devices.mesh_of(found[:size])
+    return load_on_mesh(checkpoint, config, options, mesh, machine, layout.memory, select_programs)
+
+
+def load_on_mesh(
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    options: EngineOptions,
+    mesh: Mesh,
+    machine: TargetMachine,
+    memory: MemoryPlan,
+    select_programs: programs.ProgramFilter = list,
+) -> JaxExecutor:
+    """The part of a load that changes none of the process's settings."""
+    if memory.notice:
+        log.warning("%s", memory.notice)
+    model = make_model(config, mesh, machine.platform, options)
+    setup = _checked(Setup(model, memory, options, machine.free_bytes, select_programs))
     enter_stage("loading the weights")
     weights = load_weights(setup.model, read_checkpoint(checkpoint, config, options))
     draft_weights = draft.load_draft_weights(setup)
@@ -76,10 +91,10 @@ def load_executor(
     return executor
 
 
-def _machine_of(platform: str, found: Sequence[Any], hosts: HostOptions) -> TargetMachine:
-    generation = host.tpu_generations()[0] if platform == "tpu" else None
+def machine_of(platform: str, found: Sequence[Any], hosts: int = 1) -> TargetMachine:
+    generation = next(iter(host.tpu_generations()), None) if platform == "tpu" else None
     free_bytes, known = devices.free_memory(found), generation if generation in CHIPS else None
-    return TargetMachine(platform, len(found), free_bytes, hosts.nnodes, generation=known)
+    return TargetMachine(platform, len(found), free_bytes, hosts, generation=known)
 
 
 def _checked(setup: Setup) -> Setup:
@@ -115,7 +130,7 @@ def _warmed_up(
         executor.draft = draft.draft_executor(setup, draft_weights)
     try:
         with programs.as_program_errors(setup.model, running=True):
-            devices.wait_for_hosts()
+            devices.wait_for_hosts(setup.model.mesh)
             executor.warm_up()
     except OutOfMemory as error:
         error.unplanned_bytes = audit.unplanned_bytes(setup.plan, executor.programs)

@@ -80,7 +80,7 @@ def check_attention(
         description = f"Checking the {model.kernels.name} kernels"
         done = programs.compile_all(lowerings, description, "check_kernels")
     compiled = dict(zip(cases, done, strict=True))
-    wait_for_hosts()
+    wait_for_hosts(model.mesh)
     largest = 0.0
     for check in checks:
         with programs.as_program_errors(model, running=True):

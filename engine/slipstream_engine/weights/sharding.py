@@ -34,7 +34,7 @@ from slipstream_engine.models.parameters import (
 )
 from slipstream_engine.models.recipes import recipe_for
 from slipstream_engine.options import Quantization
-from slipstream_engine.quantization import INPUT_UNITS, Recipe, Tensor
+from slipstream_engine.quantization import INPUT_UNITS, Recipe, Tensor, namespace_of
 from slipstream_engine.sampling.sizes import RUN
 from slipstream_engine.sizes import ceil_div, round_up
 
@@ -125,7 +125,9 @@ def _slice(array: NDArray[Any], axis: int, first: int, size: int) -> NDArray[Any
     piece = array[:, first : first + size] if axis else array[first : first + size]
     if piece.shape[axis] == size:
         return piece
-    return np.pad(piece, [(0, (size - n) * (each == axis)) for each, n in enumerate(piece.shape)])
+    widths = [(0, (size - n) * (each == axis)) for each, n in enumerate(piece.shape)]
+    padded: NDArray[Any] = namespace_of(piece).pad(piece, widths)
+    return padded
 
 
 def shard_counts(config: ModelConfig) -> list[int]:

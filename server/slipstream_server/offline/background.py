@@ -56,12 +56,15 @@ class BackgroundService:
         if threading.current_thread() is not self._thread:  # A finalizer may run on it.
             self._thread.join()
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("this LLM is closed")
+        if not self._thread.is_alive():
+            raise RuntimeError("an LLM cannot be used after a fork; make one in this process")
+
     def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         with self._lock:
-            if self._closed:
-                raise RuntimeError("this LLM is closed")
-            if not self._thread.is_alive():
-                raise RuntimeError("an LLM cannot be used after a fork; make one in this process")
+            self.check_open()
             future = asyncio.run_coroutine_threadsafe(work(), self._loop)
         try:
             return future.result()

@@ -39,6 +39,7 @@ class Batch:
         self._restarts = restarts
         self._choices = choices
         self._finished = 0
+        self.weights_version = 0
         self.results: list[Result | None] = [None] * (size * choices)
 
     async def complete(
@@ -104,9 +105,9 @@ class Batch:
         for _ in range(self._restarts.limit):
             await self._await_a_replica(service)
             with contextlib.suppress(Unavailable):
-                return await _answer(service, job)
+                return await _answer(service, job, self.weights_version)
         await self._await_a_replica(service)
-        return await _answer(service, job)
+        return await _answer(service, job, self.weights_version)
 
     async def _await_a_replica(self, service: Service) -> None:
         while service.problem:
@@ -115,13 +116,13 @@ class Batch:
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _answer(service: Service, job: _Job) -> list[Result]:
+async def _answer(service: Service, job: _Job, version: int) -> list[Result]:
     with (
         _errors_named(job.name),
         contextlib.closing(await service.generate([job.prompt], job.options)) as generation,
     ):
         answers = await generation.whole()
-    return [result_of(answer, job.new_parser(), len(job.prompt)) for answer in answers]
+    return [result_of(answer, job.new_parser(), len(job.prompt), version) for answer in answers]
 
 
 @contextlib.contextmanager

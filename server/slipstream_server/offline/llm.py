@@ -1,6 +1,7 @@
 """The server's engine and service, called from Python."""
 
 import contextlib
+import functools
 import os
 import sys
 import weakref
@@ -10,6 +11,7 @@ from typing import Any, Self, cast
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_engine.platform import host
 from slipstream_server.config.flags import build_options
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, ServiceError
@@ -19,40 +21,58 @@ from slipstream_server.offline import arguments
 from slipstream_server.offline.adapters import Choice, find_choices, list_choices
 from slipstream_server.offline.background import BackgroundService
 from slipstream_server.offline.batch import Batch
-from slipstream_server.offline.opening import Restarts, open_service
+from slipstream_server.offline.in_process import InProcess
+from slipstream_server.offline.opening import Restarts, open_processes, open_service
 from slipstream_server.offline.results import Result
 from slipstream_server.orchestrator.messages import Adapter
+from slipstream_server.replica.adapters import ReadFiles
 from slipstream_server.service.service import Service
 
 Prompt = str | Iterable[int]
 Conversation = Iterable[Mapping[str, Any]]
 _Work = Callable[[Service, list[Adapter | None]], Coroutine[Any, Any, None]]
+# In the caller's process, the devices and JAX's own settings decide these, and nothing restarts.
+_ONLY_FOR_PROCESSES = {
+    *("device", "compile_cache"),
+    *("max_restarts", "start_timeout", "heartbeat_timeout"),
+}
 
 
 class LLM:
-    """A loaded model, in processes of its own. Several threads may share it.
+    """A loaded model. Several threads may share it.
 
-    `model` and `options` are those of `slipstream serve`, such as `quantization="int8"`.
+    `model` and `options` are those of `slipstream serve`, such as `quantization="int8"`. It runs in
+    processes of its own, or with `devices`, such as `jax.devices()`, on those in this process.
+
     A bad argument raises TypeError or ValueError, and any other failure RuntimeError. Whatever
     ends a running batch, Ctrl-C included, has the attribute `results`: the list that the call would
     have returned, with None for each answer that had not finished.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, devices: Any = None, **options: Any
+    ) -> None:
         given = arguments.check_options(options)
+        if devices is not None and (idle := given.keys() & _ONLY_FOR_PROCESSES):
+            raise ValueError(f"{min(idle)} is for an LLM in processes of its own, without devices")
         source, engine = build_options(SourceOptions, given), build_options(EngineOptions, given)
         # A batch holds back its own prompts, so the queue need refuse none, and the caller may
         # make a batch of any size.
         unlimited = ("max_queued_requests", "max_request_tokens", "max_grammar_bytes")
         server = build_options(ServerOptions, given | dict.fromkeys(unlimited, sys.maxsize))
         self._restarts = restarts = Restarts(server.max_restarts)
+        self._in_process = None if devices is None else InProcess()
+        if self._in_process:
+            how = functools.partial(self._in_process.open, devices, source, engine)
+        else:
+            how = functools.partial(open_processes, functools.partial(_assign, options=engine))
         found: list[Checkpoint] = []  # The opener must not hold `self`, or it would never be freed.
 
-        def assign(checkpoint: Checkpoint) -> list[Assignment]:
+        def open_replicas(checkpoint: Checkpoint, read_adapter: ReadFiles | None) -> Any:
             found.append(checkpoint)
-            return assign_replicas(checkpoint, engine)
+            return how(server, restarts, checkpoint, read_adapter)
 
-        opener = open_service(os.fspath(model), server, assign, source, restarts, engine)
+        opener = open_service(os.fspath(model), server, open_replicas, source, engine)
         with _builtin_errors():
             self._background = BackgroundService(opener)
         (self._base,) = found
@@ -106,8 +126,36 @@ class LLM:
             batch, choices, lambda service, x: batch.converse(service, listed, checked, own, x)
         )
 
+    def update_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> int:
+        """Replaces some weights or all, and returns the new `weights_version`. It needs `devices`.
+
+        `weights` maps Hugging Face's tensor names to JAX or NumPy arrays, or is a checkpoint's
+        path. Running calls finish first, and later ones wait. A bad update changes nothing.
+        """
+        with self._changing("update_weights") as replicas:
+            return replicas.update_weights(weights)
+
+    @property
+    def weights_version(self) -> int:
+        """The number of updates so far."""
+        return self._in_process.version if self._in_process else 0
+
+    def sleep(self) -> None:
+        """Frees the KV cache's memory until `wake_up`. The weights stay, and may be updated."""
+        with self._changing("sleep") as replicas:
+            replicas.sleep()
+
+    def wake_up(self) -> None:
+        with self._changing("wake_up") as replicas:
+            replicas.wake_up()
+
+    def reset_prefix_cache(self) -> None:
+        """`update_weights` and `sleep` do this themselves."""
+        with self._changing("reset_prefix_cache") as replicas:
+            replicas.reset_prefix_cache()
+
     def close(self) -> None:
-        """Ends the model's processes, which frees its devices."""
+        """Frees the model's memory and devices."""
         self._background.close()
 
     def __enter__(self) -> Self:
@@ -116,12 +164,22 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @contextlib.contextmanager
+    def _changing(self, method: str) -> Iterator[InProcess]:
+        self._background.check_open()
+        if not self._in_process:
+            raise RuntimeError(f"{method} needs an LLM in this process: pass devices=jax.devices()")
+        with _builtin_errors():
+            yield self._in_process
+
     def _run(self, batch: Batch, choices: list[Choice], work: _Work) -> list[Result]:
         async def with_adapters(service: Service) -> None:
             await work(service, await find_choices(service, self._base, choices))
 
+        hold = self._in_process.generating() if self._in_process else contextlib.nullcontext(0)
         try:
-            with _builtin_errors():
+            self._background.check_open()
+            with _builtin_errors(), hold as batch.weights_version:
                 self._background.call(with_adapters)
         except BaseException as error:
             error.results = results = list(batch.results)  # type: ignore[attr-defined]
@@ -129,6 +187,15 @@ class LLM:
                 error.add_note(f"{finished} of {len(results)} answers are in this error's .results")
             raise
         return cast(list[Result], batch.results)
+
+
+def _assign(checkpoint: Checkpoint, options: EngineOptions) -> list[Assignment]:
+    if options.device in ("auto", "tpu") and host.holds_tpu():
+        raise SetupError(
+            "this process holds the TPU, so the model's own processes could not open it; "
+            "pass devices=jax.devices() to run the model in this one"
+        )
+    return assign_replicas(checkpoint, options)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from slipstream_server.launch.fallbacks import start_replicas
 from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes.spawn import check_open_files
 from slipstream_server.processes.supervisor import Supervisor
+from slipstream_server.replica.adapters import ReadFiles
 from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.service.model_text import defaults_of, read_model
 from slipstream_server.service.service import Service
@@ -27,33 +28,46 @@ class Restarts:
     failure: str | None = None  # Why no more will be started.
 
 
+Replicas = Callable[
+    [Checkpoint, ReadFiles | None], contextlib.AbstractContextManager[list[ReplicaClient]]
+]
+
+
 @contextlib.contextmanager
 def open_service(
     model: str,
     options: ServerOptions,
-    assign: Callable[[Checkpoint], Sequence[Assignment]],
+    open_replicas: Replicas,
     source: SourceOptions,
-    restarts: Restarts,
     engine: EngineOptions = EngineOptions(),  # noqa: B008  (It is frozen.)
 ) -> Iterator[Service]:
-    """Enters with the replicas ready, and the service not started. They die with this thread."""
-    check_open_files(children=1)
+    """Enters with the replicas ready, and the service not started."""
     text = read_model(model, source, options.chat_template, options, with_adapter=True)
     adapters = first_adapters(text.checkpoint, engine, options)
-    defaults, assignments = defaults_of(text.checkpoint, options), assign(text.checkpoint)
-    with contextlib.ExitStack() as stack:
-        supervisor = stack.enter_context(Supervisor(options))
-        engines = start_replicas(
-            supervisor, assignments, text.checkpoint.identity, adapters.read_files
-        )
-        stack.enter_context(_watching(supervisor, restarts, stack.pop_all()))
-        replicas = [
-            ReplicaClient(supervisor.listeners[index].client_end, engine)
-            for index, engine in enumerate(engines)
-        ]
+    defaults = defaults_of(text.checkpoint, options)
+    with open_replicas(text.checkpoint, adapters.read_files) as replicas:
         service = make_service(model, text, defaults, options, replicas)
         service.adapters.update({each.name: each for each in adapters.served})
         yield service
+
+
+@contextlib.contextmanager
+def open_processes(
+    assign: Callable[[Checkpoint], Sequence[Assignment]],
+    options: ServerOptions,
+    restarts: Restarts,
+    model: Checkpoint,
+    read_adapter: ReadFiles | None,
+) -> Iterator[list[ReplicaClient]]:
+    """Replicas in processes of their own, which die with this thread."""
+    check_open_files(children=1)
+    assignments = assign(model)
+    with contextlib.ExitStack() as stack:
+        supervisor = stack.enter_context(Supervisor(options))
+        engines = start_replicas(supervisor, assignments, model.identity, read_adapter)
+        stack.enter_context(_watching(supervisor, restarts, stack.pop_all()))
+        listeners = supervisor.listeners
+        yield [ReplicaClient(listeners[at].client_end, each) for at, each in enumerate(engines)]
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ class Result:
     reasoning: str
     tool_calls: list[ToolCall]
     usage: Usage
+    weights_version: int = 0  # The number of updates before the weights that made it.
 
     @property
     def message(self) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class Result:
         return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 
-def result_of(answer: TokenDelta, parser: OutputParser, prompt_tokens: int) -> Result:
+def result_of(answer: TokenDelta, parser: OutputParser, prompt_tokens: int, version: int) -> Result:
     """`answer` is all of one choice's deltas, joined."""
     assert answer.finish_reason and answer.prompt
     message = message_json(parser.add(answer.text, final=True), stream=False)
@@ -63,4 +64,5 @@ def result_of(answer: TokenDelta, parser: OutputParser, prompt_tokens: int) -> R
             cached_tokens=answer.prompt.cached_tokens,
             completion_tokens=len(answer.tokens),
         ),
+        weights_version=version,
     )

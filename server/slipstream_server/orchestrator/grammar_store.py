@@ -16,6 +16,8 @@ from slipstream_server.orchestrator.messages import GrammarCost, Request
 _QUICK_SECONDS = 0.1
 _QUICK_THREADS, _SLOW_THREADS = 4, 2
 _LARGE_BYTES = 2**20
+# A grammar that passed the front end's check, with half of this, must not overflow a stack here.
+_STACK_BYTES = 16 * 2**20
 # The copies of a matcher share one lexer, which grows as they are used, and which nothing can
 # measure. So a grammar is charged for some growth, is compiled afresh now and then, and only a few
 # are kept while no request uses them.
@@ -67,7 +69,11 @@ class GrammarStore:
                 )
             if not grammar.uses:
                 lane = self._slow if cost.seconds > _QUICK_SECONDS else self._quick
-                lane.submit(self._compile, grammar)
+                before = threading.stack_size(_STACK_BYTES)  # The lane may start a thread.
+                try:
+                    lane.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(before)
                 self._shared[text] = grammar
             elif not grammar.users:
                 self._idle.remove(grammar)

@@ -155,6 +155,11 @@ class KVCacheManager:
                 group.free(sequence)
             del self._allocations[sequence]
 
+    def reset_prefix_cache(self) -> None:
+        """No sequence may be running, or it would offer its pages again."""
+        for pool in (self.pool, *(group.pool for group in self.groups)):
+            pool.evict_all()
+
     def _longest_hit(self, keys: list[bytes]) -> int | None:
         """How many of these pages every group can go on after, or None to wait for a step."""
         for group in self.groups:

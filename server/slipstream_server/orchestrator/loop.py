@@ -21,6 +21,7 @@ from slipstream_server.orchestrator.engine_core import EngineCore
 from slipstream_server.orchestrator.grammar_store import GrammarStore
 from slipstream_server.orchestrator.masks import GrammarCompiler
 from slipstream_server.orchestrator.messages import AdapterStats, Request, Stats, Update, Vocabulary
+from slipstream_server.orchestrator.pause import Pause
 from slipstream_server.orchestrator.speculation.speculator import has_idle_draft_model
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class _Abort:
 
 
 class _Wake:
-    """The adapters in host memory have changed."""
+    """The adapters in host memory have changed, or a pause is wanted."""
 
 
 class Orchestrator:
@@ -70,6 +71,7 @@ class Orchestrator:
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
         self._failed: list[Update] = []  # These requests never reached the scheduler.
+        self._pause: Pause | None = None
         if executor.limits.speculation and has_idle_draft_model(executor.limits.speculation):
             log.warning(
                 "The draft model will never draft, since it would cost more time than it saves. "
@@ -101,6 +103,12 @@ class Orchestrator:
         for request_id in found:
             self.abort(request_id)
 
+    def pause(self) -> Pause:
+        """The loop goes on with an empty prefix cache when the pause ends. One runs at a time."""
+        self._pause = pause = Pause()
+        self.wake()
+        return pause
+
     def stop(self) -> None:
         self._inbox.put(None)
         self.grammars.close()
@@ -119,6 +127,10 @@ class Orchestrator:
             self._finish([update for update in updates if update.finish])
             send(updates, self._core.stats())
             self.turn_began = None
+            if self._pause and self._core.is_idle:
+                pause, self._pause = self._pause, None
+                self._core.scheduler.kv_cache.reset_prefix_cache()
+                pause.hold()
         self._core.commit()  # A process that exits under a running step may crash.
         if self.adapters:
             self.adapters.close()

@@ -63,6 +63,10 @@ class PagePool:
                 del self._idle[page]
                 self._blank.append(page)
 
+    def evict_all(self) -> None:
+        for key in list(self._page_of):
+            self.evict(key)
+
     def release(self, pages: Sequence[int]) -> None:
         # A prefix's last page goes idle first, and so is evicted first, since it is useless alone.
         for page in reversed(pages):

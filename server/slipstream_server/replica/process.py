@@ -28,7 +28,6 @@ from slipstream_server.processes.stages import reporting_stages
 from slipstream_server.replica import wire
 from slipstream_server.replica.adapters import ReadFiles, ReplicaAdapters, adapter_reader
 from slipstream_server.telemetry.logs import start_logging
-from slipstream_server.text.grammars.lark import CHECKING_STACK_BYTES
 
 MODULE = "slipstream_server.replica.process"  # Where it runs, its own name is __main__.
 
@@ -76,14 +75,14 @@ class Replica:
         self._engine = control.LoadedEngine(executor.limits, info)
         read_files = self._arguments.read_adapter
         read = adapter_reader(read_files, info.dtype) if read_files else None
-        self._orchestrator = Orchestrator(executor, self._arguments.options, read)
-        self._adapters = self._orchestrator.adapters and ReplicaAdapters(self._orchestrator)
+        self.orchestrator = Orchestrator(executor, self._arguments.options, read)
+        self._adapters = self.orchestrator.adapters and ReplicaAdapters(self.orchestrator)
         self._supervisor.send(control.Ready(self._engine, self._arguments.identity.weights))
         start_heartbeat(self._supervisor, self._check_deadlines)
         start_thread(self._stop_on_hang_up)
         start_thread(self._accept_front_ends, listener)
         try:
-            self._orchestrator.run(self._send_outputs)
+            self.orchestrator.run(self._send_outputs)
         except Exception as error:
             if not (isinstance(executor, Leader) and executor.lost_a_host()):
                 log.exception("A step failed")
@@ -93,6 +92,11 @@ class Replica:
                 executor.stop_followers()
             if self._is_profiling:
                 self._finish_profile()
+
+    def hang_up(self) -> None:
+        """Does what the end of a process would, for a replica that is a thread."""
+        self._fail("the replica has ended")
+        self._supervisor.close()
 
     def _finish_profile(self) -> None:
         try:
@@ -109,8 +113,8 @@ class Replica:
         return executor
 
     def _check_deadlines(self) -> bool:
-        self._orchestrator.grammars.expire()
-        since, timeout = self._orchestrator.turn_began, self._arguments.options.step_timeout
+        self.orchestrator.grammars.expire()
+        since, timeout = self.orchestrator.turn_began, self._arguments.options.step_timeout
         if since and time.monotonic() - since > timeout:
             self._step_failed(f"a step has not finished in {timeout:g} seconds")
             return False
@@ -118,7 +122,7 @@ class Replica:
 
     def _stop_on_hang_up(self) -> None:
         self._supervisor.receive()  # The supervisor sends a replica nothing.
-        self._orchestrator.stop()
+        self.orchestrator.stop()
 
     def _step_failed(self, cause: str) -> None:
         self._fail(cause, never_worked=not self._stats.generated_tokens)
@@ -143,7 +147,7 @@ class Replica:
                 return
             try:
                 if hello.vocabulary:
-                    self._orchestrator.set_vocabulary(hello.vocabulary)
+                    self.orchestrator.set_vocabulary(hello.vocabulary)
             except Exception as error:  # The front end would otherwise reconnect for ever.
                 return self._fail(
                     f"grammars cannot use the vocabulary: {first_line(error)}", never_worked=True
@@ -167,19 +171,19 @@ class Replica:
         finally:
             with self._lock:
                 self._front_ends = {at: x for at, x in self._front_ends.items() if at != block}
-            self._orchestrator.abort_all(range(first_id, first_id + wire.IDS_PER_FRONT_END))
+            self.orchestrator.abort_all(range(first_id, first_id + wire.IDS_PER_FRONT_END))
 
     def _handle(self, message: wire.FromFrontEnd, sender: _FrontEnd) -> None:
         try:
             match message:
                 case wire.Abort(request_id):
-                    self._orchestrator.abort(request_id)
+                    self.orchestrator.abort(request_id)
                 case wire.PrefixRouted():
                     for other in self._front_ends.values():
                         if other is not sender:
                             other.send(message)
                 case wire.Submit():
-                    self._orchestrator.submit(message.requests(), always=message.moved)
+                    self.orchestrator.submit(message.requests(), always=message.moved)
                     sender.send(wire.Ack())
                 case wire.HoldAdapters() if self._adapters:
                     self._adapters.change(message)
@@ -210,8 +214,6 @@ def main() -> None:
     if arguments.cpus:
         os.sched_setaffinity(0, arguments.cpus)
     start_logging(arguments.options.log_format, logging.ERROR if arguments.quiet else logging.INFO)
-    # A grammar that passed the front end's check must not overflow a stack here.
-    threading.stack_size(2 * CHECKING_STACK_BYTES)
     Replica(arguments, supervisor).run(listener)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import scipy.special
 
-from slipstream_engine.checkpoints.dummy import dummy_tensor
 from slipstream_engine.kernels.interface import GatedActivation, RmsNorm
 from slipstream_engine.quantization import quantize
 from tests.support.recipes import packed
@@ -16,7 +15,7 @@ from tests.support.recipes import packed
 
 def experts_of(kernels, rng, count, shape, recipe):
     """Each expert's own matrix, and their stack."""
-    each = [packed(kernels, dummy_tensor(rng.normal(size=shape), recipe)) for _ in range(count)]
+    each = [packed(kernels, quantize(rng.normal(size=shape), recipe)) for _ in range(count)]
     stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
     return each, dataclasses.replace(stack, experts=count)
 

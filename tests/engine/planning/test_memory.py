@@ -30,7 +30,7 @@ def test_the_plan_counts_what_the_executor_really_holds(tiny_folder):
     def held(arrays):
         return sum(s.data.nbytes for x in jax.tree.leaves(arrays) for s in x.addressable_shards)
 
-    assert executor.info.weight_bytes == held(executor._weights)
+    assert executor.info.weight_bytes == held(executor.weights)
     assert executor.info.cache_bytes == held(executor._cache)
 
 

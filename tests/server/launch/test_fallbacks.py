@@ -14,7 +14,7 @@ from slipstream_engine.platform.progress import Stage
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.launch.fallbacks import start_replicas
-from slipstream_server.offline.opening import Restarts, open_service
+from slipstream_server.offline.opening import Restarts, open_processes, open_service
 from slipstream_server.processes.supervisor import Supervisor
 from tests.support import interpreted_tpu, live, starts
 from tests.support.driver import request, run
@@ -54,7 +54,8 @@ def test_the_offline_service_falls_back_too(caplog):
     def assign(_):
         return pair(starts.OPENING, "error")
 
-    with open_service("llama-3-8b", ServerOptions(), assign, SourceOptions(), Restarts(0)) as found:
+    replicas = functools.partial(open_processes, assign, ServerOptions(), Restarts(0))
+    with open_service("llama-3-8b", ServerOptions(), replicas, SourceOptions()) as found:
         assert found.replica_count == 1 and "No such device" in found.info.fallbacks["layout"]
     assert caplog.text.count("Falling back to one replica") == 1
 

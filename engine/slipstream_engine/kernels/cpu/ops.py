@@ -269,7 +269,7 @@ class CpuKernels:
 
 def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKernels:
     """Loads a variant. Its threads start at the first call, and their number is then fixed."""
-    library = _register(variant)
+    library = library_of(variant)
     library.slipstream_set_threads(threads)
     library.slipstream_layout.restype = ctypes.POINTER(ctypes.c_int32)
     return CpuKernels(
@@ -278,7 +278,8 @@ def load_cpu_kernels(variant: str, dtype: np.dtype[Any], threads: int) -> CpuKer
 
 
 @functools.cache
-def _register(variant: str) -> ctypes.CDLL:
+def library_of(variant: str) -> ctypes.CDLL:
+    """The first call registers its kernels with XLA."""
     library = load_library(variant)
     for kernel in (
         "allocate",

@@ -32,7 +32,7 @@ _OPENING_KEYWORDS = frozenset(
 _MAX_PROPERTIES = 5000  # OpenAI's limit. The time to compile grows quadratically.
 # llguidance follows references by recursion, and a few thousand levels overflow a thread's stack.
 _MAX_REFERENCE_DEPTH = 1500
-CHECKING_STACK_BYTES = 8 * 2**20
+CHECKING_STACK_BYTES = 8 * 2**20  # A replica compiles with twice as much.
 MAX_NESTING = 120  # llguidance's JSON parser stops at 128.
 # llguidance's limits, in a client's terms.
 _REASONS = {

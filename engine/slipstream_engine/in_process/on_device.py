@@ -1,0 +1,118 @@
+"""Writes new weights on a TPU or a GPU, without the host.
+
+Each tensor is copied whole to a replica's devices, since a row's scale depends on all of the row.
+A program then quantizes it, cuts each device's piece, and writes that into the donated weight.
+There is one for each shape and place, which layers share, and the first update compiles them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Compiled, Lowered
+
+from slipstream_engine.in_process.places import Place, places_of
+from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.platform.devices import AXIS
+from slipstream_engine.quantization import INT4_GROUPS, Recipe, Tensor, quantize, quantize_traced
+from slipstream_engine.runtime import programs
+from slipstream_engine.runtime.executor import JaxExecutor
+from slipstream_engine.weights.model import ArrayType, Model
+
+
+class DeviceWriter:
+    def __init__(self, executors: Sequence[JaxExecutor]) -> None:
+        self._executors, self._places = executors, places_of(executors[0].model)
+        self._programs: dict[Any, Compiled] = {}
+
+    def fetch(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return array
+        first = self._executors[0].model.mesh.devices.flat[0]
+        return jax.device_put(_copy_near(replicated(array), first), first)
+
+    def write(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        """No program may be running."""
+        replicas = [
+            jax.tree.flatten(x.weights, is_leaf=lambda x: isinstance(x, Matrix))
+            for x in self._executors
+        ]
+        try:
+            for name, tensor in tensors:
+                place = self._places[name]
+                if isinstance(tensor.values, np.ndarray) and tensor.recipe == "none":
+                    tensor = quantize(tensor.values, place.source.recipe)  # Less to transfer.
+                for executor, (weights, _) in zip(self._executors, replicas, strict=True):
+                    old = weights[place.weight]
+                    weights[place.weight] = self._written(executor.model, old, place, tensor)
+                # Without the wait, whole tensors would pile up ahead of the programs.
+                jax.block_until_ready([weights[place.weight] for weights, _ in replicas])
+                del tensor
+        finally:  # The old arrays have been donated.
+            for executor, (weights, tree) in zip(self._executors, replicas, strict=True):
+                executor.weights = jax.tree.unflatten(tree, weights)
+
+    def _written(self, model: Model, weight: Any, place: Place, tensor: Tensor) -> Any:
+        everywhere = NamedSharding(model.mesh, PartitionSpec())
+        arrays = jax.device_put(tuple(tensor[1:]), everywhere)
+        types = jax.tree.map(lambda x: model.replicated(x.shape, x.dtype), arrays)
+        source, part = place.source, place.part
+        key = (
+            *(model.mesh, tensor.recipe, types, model.weight_type(source), place.first_row),
+            *(len(part.names), part.shape, part.axis, part.piece, part.copies),
+        )
+        if key not in self._programs:
+            self._programs[key] = lower_write(model, place, tensor.recipe, types).compile()
+        return self._programs[key](weight, np.int32(place.expert), arrays)
+
+
+def lower_write(model: Model, place: Place, recipe: Recipe, types: Sequence[ArrayType]) -> Lowered:
+    """`types` are those of the arrays of a whole `Tensor` in `recipe`."""
+    source, part = place.source, place.part
+
+    def write(weight: Any, expert: jax.Array, arrays: Any) -> Any:
+        tensor, shard = Tensor(recipe, *arrays), lax.axis_index(AXIS)
+        if recipe != source.recipe:
+            with jax.default_matmul_precision("highest"):
+                tensor = quantize_traced(tensor.values, source.recipe)
+        cuts = [lambda at=at: part.cut(tensor, at)[1:] for at in range(model.mesh.size)]
+        piece = Tensor(source.recipe, *lax.switch(shard, cuts))
+        packed = model.kernels.pack(piece) if piece.values.ndim == 2 else (piece.values,)
+
+        def put(old: jax.Array, new: jax.Array) -> jax.Array:
+            start: list[Any] = [0] * new.ndim
+            start[-1 if source.recipe in INT4_GROUPS else 0] = place.first_row
+            if source.experts:
+                new, start = new[None], [expert % source.experts, *start]
+                kept = lax.dynamic_slice(old, start, new.shape)
+                new = jnp.where(source.holds(expert, shard), new, kept)  # type: ignore[arg-type]
+            return lax.dynamic_update_slice(old, new.astype(old.dtype), start)
+
+        olds, tree = jax.tree.flatten(weight)
+        return jax.tree.unflatten(tree, map(put, olds, jax.tree.leaves(packed)))
+
+    arguments = (model.weight_type(source), model.replicated((), np.int32), tuple(types))
+    return programs.lower(model, write, arguments, PartitionSpec(AXIS), donate=(0,))
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """Gathers an array on its own devices. `device_put` would take its shards through the host."""
+    if array.is_fully_replicated:
+        return array
+    everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+    gathered: jax.Array = jax.jit(_same, out_shardings=everywhere)(array)
+    return gathered
+
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
+
+
+def _copy_near(array: jax.Array, device: Any) -> Any:
+    """The copy of a replicated array that is on this device, or else any."""
+    shards = array.addressable_shards
+    return next((x for x in shards if x.device == device), shards[0]).data

@@ -22,6 +22,7 @@ from slipstream_bench.load.client import LoadMessage, Stream
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.measures.load import measure_in_full
+from slipstream_bench.probes import rollouts
 from slipstream_bench.probes.growth import overload_loss, tenfold_cost
 from slipstream_bench.probes.lora_soak import lora_soak
 from slipstream_bench.probes.refusals import slowest_refusal
@@ -202,4 +203,24 @@ _PROBES: dict[
     "unread_memory_mb": ("Memory held by 100 clients that never read, MB", unread_memory),
     "soak_faults": ("Faults in a soak", soak),
     "lora_soak_faults": ("Faults in a soak of 100 adapters over 4 slots", lora_soak),
+    "update_time": (
+        "An update's time, over that of a new LLM with warm caches",
+        rollouts.alone(rollouts.update_time),
+    ),
+    "update_peak": (
+        "An update's peak memory beyond the model, in its largest tensors",
+        rollouts.alone(rollouts.update_peak),
+    ),
+    "update_growth_mb": (
+        f"Memory's growth over {rollouts.UPDATES} updates, each with a sleep, MB",
+        rollouts.alone(rollouts.update_growth),
+    ),
+    "scoring_ratio": (
+        f"Time to score {rollouts.CHOICES} choices after {rollouts.CONTEXT:,} tokens, over one's",
+        rollouts.alone(rollouts.scoring_ratio),
+    ),
+    "in_process_loss": (
+        "The batch workload's throughput lost in the caller's process, %",
+        rollouts.alone(rollouts.in_process_loss),
+    ),
 }

@@ -41,6 +41,11 @@ ProbeName = Literal[
     "unread_memory_mb",
     "soak_faults",
     "lora_soak_faults",
+    "update_time",
+    "update_peak",
+    "update_growth_mb",
+    "scoring_ratio",
+    "in_process_loss",
 ]
 Options = TypeVar("Options", EngineOptions, SourceOptions)
 

@@ -14,6 +14,7 @@ from slipstream_engine.models.folder import ADAPTER
 
 WEIGHTS = "adapter_model.safetensors"
 _PICKLE = "adapter_model.bin"
+_LFS_POINTER = b"version "
 _MAX_CONFIG = 1 << 20
 _MAX_HEADER = 16 << 20
 
@@ -35,7 +36,8 @@ def locate(source: str) -> str | None:
         return source.rstrip("/")
     path = os.path.abspath(os.path.expanduser(source))
     if source and os.path.isdir(path):
-        return path
+        # The files are read again later, when a link such as `latest` may lead elsewhere.
+        return os.path.realpath(path)
     if source and os.path.exists(path):
         raise SetupError(f"it is a file; give the folder that holds {ADAPTER}")
     if not source or source.startswith(("/", ".", "~")):
@@ -83,7 +85,9 @@ class AdapterFolder:
                 f"it has no {WEIGHTS}, and a pickle such as {_PICKLE} is never read, since it can "
                 "run code. If you trust one, load it with PEFT, and save_pretrained() converts it"
             )
-        size = int.from_bytes(self._weights(0, 8), "little")
+        if (start := self._weights(0, 8)) == _LFS_POINTER:
+            raise SetupError(f"its {WEIGHTS} is only a Git LFS pointer; run `git lfs pull`")
+        size = int.from_bytes(start, "little")
         if not 0 < size <= _MAX_HEADER:
             raise SetupError(f"its {WEIGHTS} does not start with an adapter's safetensors header")
         return self._weights(8, 8 + size)

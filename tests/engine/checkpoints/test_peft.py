@@ -304,7 +304,8 @@ def with_header(folder, edit):
         (WEIGHTS, lambda x: b"", "cut short"),
         (WEIGHTS, lambda x: x[:100], "cut short"),
         (WEIGHTS, lambda x: x[:-1], "cut short"),
-        (WEIGHTS, lambda x: b"version https://git-lfs.github.com/spec/v1", "does not start with"),
+        (WEIGHTS, lambda x: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (WEIGHTS, lambda x: b"<!DOCTYPE html>", "does not start with"),
         (WEIGHTS, lambda x: x[:8] + b"\xff" + x[9:], "broken header"),
         (WEIGHTS, lambda x: x.replace(b"[0,", b'["",'), "broken header"),
     ],
@@ -354,6 +355,16 @@ def test_changed_files_are_not_read_under_the_old_digest(tmp_path, change):
     change(folder)
     with pytest.raises(SetupError, match="have changed since it was loaded"):
         read_adapter(first.location, first.digest, base_of(MISTRAL).model_config(), "float32")
+
+
+def test_a_link_that_moves_on_leaves_the_adapter_that_was_found(tmp_path):
+    first, second = (write_adapter(tmp_path / str(x), MISTRAL, rank=x) for x in (1, 2))
+    (latest := tmp_path / "latest").symlink_to(first)
+    found = find(latest)
+    latest.unlink()
+    latest.symlink_to(second)
+    layers = read_adapter(found.location, found.digest, base_of(MISTRAL).model_config(), "float32")
+    assert (layers[0]["query"].rank, find(latest).rank) == (1, 2)
 
 
 def test_the_hub_sends_only_what_can_be_used_and_an_adapter_keeps_its_commit(tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ class _Slot:
     digest: str | None = None
     users: dict[int, Request] = field(default_factory=dict)
     source: Future[Sequence[AdapterLayer]] | None = None  # It is None once the slot is loaded.
+    location: str = ""  # Where `source` was asked to read.
     loaded_layers: int = 0
     drains_for: str | None = None  # The digest of the adapter that gets it next.
 
@@ -116,6 +117,7 @@ class LoraManager:
         drained = next((x for x in usable if x.drains_for), None)
         if not slot.users:
             slot.digest, slot.source, slot.loaded_layers = digest, self._fetch(request.adapter), 0
+            slot.location = request.adapter.location
             if drained:
                 drained.drains_for = None
         elif not drained:
@@ -139,7 +141,11 @@ class LoraManager:
             self._scheduler.add(request, arrived_at)
 
     def _fail(self, slot: _Slot, cause: str) -> list[Update]:
-        ids = self._waiting.pop(slot.digest or "", {})
+        """Another name may have the same content in files that are intact, so it tries those."""
+        requests = (request for request, _ in self._waiting.get(slot.digest or "", {}).values())
+        ids = [x.id for x in requests if x.adapter and x.adapter.location == slot.location]
+        for each in ids:
+            self.release(each)
         slot.digest = slot.source = None
         return [Update(each, (), (), "error", None, adapter_error=cause) for each in ids]
 

@@ -57,13 +57,16 @@ class AdapterRegistry:
         if refusal := _refusal_of(change, self._adapters, self._limit):
             return control.AdapterAnswer(refusal)
         name, new = change.name, change.adapter
-        old = self._adapters.pop(name, None)
+        old = self._adapters.get(name)
+        if old and new and (old.location, old.digest) == (new.location, new.digest):
+            return control.AdapterAnswer(None, old, old)  # A client may load before each use.
         if new:
             self._adapters[name] = new
             log.info(
                 "%s the adapter %s from %r", "Replaced" if old else "Loaded", name, new.location
             )
         else:
+            del self._adapters[name]
             log.info("Unloaded the adapter %s", name)
         self._version += 1
         for front_end in self._seen:

@@ -40,12 +40,14 @@ class ReplicaAdapters:
                 self._retired[adapter.digest] = adapter.name, time.monotonic()
             for adapter in message.wanted:
                 self._retired.pop(adapter.digest, None)
-                self._store.prefetch(adapter)
+                self._store.prefetch(adapter, [x.digest for x in message.retired])
         self._orchestrator.wake()
 
     def after_turn(self) -> bool:
         """Returns whether `stats` has changed."""
         before, self.stats = self.stats, self._orchestrator.adapter_stats()
+        if self.stats.on_device != before.on_device:
+            self._store.note_use(self.stats.on_device)
         if self._retired:
             self._forget(self._orchestrator.turn_began or 0)
         return self.stats != before

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -220,6 +221,62 @@ def test_files_that_changed_since_the_load_fail_only_their_own_requests(
     status, text = post(server, "/v1/completions", model="tuned", prompt="a")
     assert status == 500 and "adapter 'tuned': its files have changed" in text
     assert str(tmp_path) not in text and rank_of(server, "one") == 1
+
+
+def test_the_adapter_that_is_used_most_stays_in_host_memory(serve, tiny_folder, tmp_path):
+    server = serve(max_cpu_loras=3)
+    for rank in (4, 5, 6):
+        folder = write_adapter(tmp_path / "open" / str(rank), tiny_folder, rank=rank)
+        assert load(server, str(rank), folder)[0] == 200
+        assert (rank_of(server, "one"), rank_of(server, str(rank))) == (1, rank)
+    assert [name for name, x in infos(server).items() if x.size_cpu] == ["5", "6", "one"]
+
+
+def test_a_replacement_takes_the_old_ones_room_in_host_memory(serve, tiny_folder, tmp_path):
+    server, folder = serve(max_cpu_loras=2), tmp_path / "open" / "next"
+    write_adapter(folder, tiny_folder, rank=4)
+    assert load(server, "one", folder, load_inplace=True)[0] == 200
+    wait_until(lambda: {x.status for x in infos(server).values()} == {"loaded_cpu"})
+    shutil.rmtree(folder)  # A trainer keeps only its last few checkpoints.
+    assert rank_of(server, "one") == 4
+
+
+def test_the_last_use_outlasts_a_repeated_load_and_is_now_for_a_running_adapter(serve, adapters):
+    server = serve()
+    assert rank_of(server, "one") == 1
+    wait_until(lambda: not gauge(server, "vllm:lora_requests_info").labels["running_lora_adapters"])
+    assert load(server, "one", adapters / "1", load_inplace=True)[0] == 200
+    assert infos(server)["one"].last_accessed
+
+    body = {"model": "one", "prompt": "a", "max_tokens": 2000, "stream": True}
+    with contextlib.closing(server.send("/v1/completions", WITH_KEY, **body)) as running:
+        assert b'"1' in running.getresponse().readline()
+        server.service.adapters.last_used["one"] -= 3600  # As if it had run for an hour.
+        assert infos(server)["one"].last_accessed > time.time() - 256
+
+
+def test_the_bytes_on_the_wire_are_jetstreams(serve, adapters):
+    """Written out from its field numbers, so that our own .proto is not the judge."""
+    server = serve(lora_modules=())
+
+    def call(method, request):
+        return server.channel.unary_unary(f"/v1/{method}")(request, metadata=WITH_KEY)
+
+    name, success, path = b"\x0a\x01n", b"\x08\x01", bytes(adapters / "3")
+    length = bytes([len(path) % 128 + 128, len(path) // 128])
+    assert call("load_lora_adapter", name + b"\x12" + length + path) == success
+    wait_until(lambda: b"loaded_cpu" in call("models", b""))
+    size = b"\xe0\xc3\x01"  # 25,056 bytes, as a varint.
+    info = name + b"\x10\x01\x20" + size + b"\x32\x0aloaded_cpu"
+    assert call("models", b"") == success + b"\x1a%c" % len(info) + info
+    decode = server.channel.unary_stream("/jetstream_proto.Orchestrator/Decode")
+    (reply,) = decode(b"\x20\x01\x2a\x03\x0a\x01a" + b"\x4a\x01n", metadata=WITH_KEY)
+    assert b"\x0a\x013\x12\x013" in reply
+    wait_until(lambda: b"loaded_hbm" in call("models", b""))
+    on_device = rb"\x18%b\x20%b\x2d....\x32\x0aloaded_hbm" % (size, size)
+    assert re.search(on_device, call("models", b""), re.DOTALL)
+    assert call("unload_lora_adapter", name) == success
+    assert call("unload_lora_adapter", name).startswith(b"\x12")
 
 
 def test_jetstreams_service_and_gauges(serve, adapters):

@@ -14,6 +14,7 @@ from slipstream_server.orchestrator.engine_core import EngineCore
 from slipstream_server.orchestrator.messages import Adapter
 from tests.support.driver import Answer, choices, request
 from tests.support.fake_executor import FakeExecutor, hashed_token, limits, speculation
+from tests.support.live import wait_until
 from tests.support.random_load import random_limits
 
 LAYERS, BROKEN = 3, 13
@@ -37,8 +38,8 @@ class LoraExecutor(FakeExecutor):
         return token + 1000 * number
 
 
-def with_adapter(number, asked, name=None):
-    adapter = Adapter(name or f"a{number}", "", str(number)) if number else None
+def with_adapter(number, asked, name=None, location=""):
+    adapter = Adapter(name or f"a{number}", location, str(number)) if number else None
     return dataclasses.replace(asked, adapter=adapter)
 
 
@@ -50,7 +51,7 @@ def expected(asked):
 
 
 def layers_of(adapter):
-    if adapter.digest == str(BROKEN):
+    if adapter.digest == str(BROKEN) or adapter.location == "gone":
         raise OSError("its files are gone")
     return [{"query": LoraMatrix(1, bytes([int(adapter.digest)]), b"")}] * LAYERS
 
@@ -178,6 +179,14 @@ def test_the_least_recently_used_adapter_gives_way():
     assert replica.core.lora.stats().on_device == ("1", "2")
 
 
+def test_lost_files_do_not_fail_another_name_that_has_a_copy_of_them():
+    replica = Replica(limits(), slots=1)
+    asked = [with_adapter(1, request([1], 2), x, x) for x in ("gone", "copy")]
+    lost, spared = map(replica.add, asked)
+    replica.finish()
+    assert lost.finish == "error" and spared.tokens == expected(asked[1])
+
+
 def test_the_host_keeps_the_latest_and_reads_others_and_failures_again():
     read, changed = [], threading.Semaphore(0)
     store = AdapterStore(lambda x: read.append(int(x.digest)) or layers_of(x), 2, changed.release)
@@ -189,3 +198,27 @@ def test_the_host_keeps_the_latest_and_reads_others_and_failures_again():
     store.forget("2")
     store.close()
     assert store.digests() == []
+
+
+def test_a_request_does_not_wait_behind_the_prefetches_of_a_start():
+    read, unblocked = [], threading.Event()
+
+    def slowly(adapter):
+        read.append(adapter.digest)
+        if adapter.digest != "9":
+            unblocked.wait(10)
+        return layers_of(adapter)
+
+    store = AdapterStore(slowly, 10, lambda: None)
+    adapters = [Adapter("", "", str(number)) for number in range(10)]
+    for adapter in adapters:
+        store.prefetch(adapter)
+    store.forget("5")
+    try:
+        assert store.fetch(adapters[9]).result(timeout=5)
+    finally:
+        unblocked.set()
+    wait_until(lambda: len(store.digests()) == 9)
+    store.prefetch(Adapter("", "", "10"))  # It is read after whatever was still queued.
+    wait_until(lambda: "10" in store.digests())
+    assert sorted(map(int, read)) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]

@@ -1,5 +1,6 @@
 """JetStream's service that manages LoRA adapters. A refusal is a reply, and not a gRPC error."""
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ class AdapterManager:
         if not (use := adapters.use()):
             return pb.ListAdaptersResponse(error_message=LORA_IS_OFF)
         on_device, on_host = adapters.digests_on("device"), adapters.digests_on("host")
+        # A use is noted only when it begins and ends, and some adapters never rest.
+        last_used = adapters.last_used | dict.fromkeys(use.running, time.time())
         response = pb.ListAdaptersResponse(success=True)
         for each in adapters.listed():
             status = "loaded_cpu" if each.digest in on_host else "unloaded"
@@ -33,7 +36,7 @@ class AdapterManager:
                 loading_cost=_LOADING_COSTS[status],
                 size_hbm=each.size * (each.digest in on_device),
                 size_cpu=each.size * (each.digest in on_host),
-                last_accessed=adapters.last_used.get(each.name, 0),
+                last_accessed=last_used.get(each.name, 0),
                 status=status,
             )
         return response

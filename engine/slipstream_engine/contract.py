@@ -19,8 +19,10 @@ NO_TOKEN = -1
 
 NO_ADAPTER = -1  # In place of an adapter's slot: the base model alone.
 
-MAX_TOP_LOGPROBS = 20
-MAX_LOGIT_BIASES = 300  # As OpenAI allows.
+DEFAULT_MAX_LOGPROBS = 20  # As OpenAI allows.
+MAX_LOGIT_BIASES = 300  # Likewise.
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -125,7 +127,8 @@ class StepPlan(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """Of the model's own distribution, before any setting changes it."""
+    """Of the model's own distribution, before any setting changes it. With processed_logprobs, a
+    drawn token's are of the distribution that it came from, and `top` has only what that holds."""
 
     chosen: float
     top: tuple[tuple[int, float], ...]  # (token, logprob), most likely first
@@ -193,6 +196,8 @@ class Limits:
     windows: Windows | None = None
     state_count: int | None = None  # Recurrent states, for a model that has them.
     lora: LoraLimits | None = None
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most alternatives that a row may ask for.
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     @property
     def pools(self) -> CacheCounts:

@@ -27,7 +27,7 @@ def linear_from_a_wide_copy(self, x, matrix, *arguments, **options):
     return linear(self, x, wide, *arguments, **options)
 
 
-def sample_by_sorting(logits, options, processed=None):
+def sample_by_sorting(logits, options, processed=None, reporting=None):
     logits = logits.at[jnp.arange(len(logits)), options.target].add(options.top_p)
     whole = lax.all_gather(lax.pmax(logits, AXIS), AXIS, axis=1, tiled=True)
     return sample(jnp.sort(whole) - lax.approx_max_k(whole, 5)[0][:, 4:], options)

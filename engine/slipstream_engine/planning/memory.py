@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from slipstream_engine.contract import MAX_TOP_LOGPROBS, Limits, LoraLimits
+from slipstream_engine.contract import DEFAULT_MAX_LOGPROBS, Limits, LoraLimits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.kernels.reference_blocking import (
@@ -162,6 +162,8 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefau
         if options.enable_lora
         else None,
         state_count=0 if model.config.delta_net else None,
+        max_logprobs=min(options.max_logprobs, model.config.vocab_size),
+        logprobs_mode=options.logprobs_mode,
     )
 
 
@@ -194,9 +196,12 @@ def _scratch_bytes(model: Model, limits: Limits) -> int:
         shape = delta_net.per_shard(model.mesh.size)
         forward += delta_net_scratch_bytes(shape, tokens, limits.max_sequences)
     forward += 4 * 3 * tokens * config.layers * config.per_layer_width
+    # The loop that lists alternatives may hold two copies of their ids and logprobs. The usual
+    # number of them is within the allowance for the logits.
+    listed = 2 * 8 * limits.max_step_rows * max(0, limits.max_logprobs - DEFAULT_MAX_LOGPROBS)
     if model.platform == "tpu":
-        return _TPU_SPARE_SCRATCH + max(forward, 5 * logits)
-    return max(forward, 32 * logits)
+        return _TPU_SPARE_SCRATCH + max(forward, 5 * logits + listed)
+    return max(forward, 32 * logits + listed)
 
 
 def _layer_scratch_bytes(model: Model, limits: Limits, attention: Attention) -> int:
@@ -268,7 +273,7 @@ def _code_bytes(model: Model, limits: Limits) -> int:
 def _output_bytes(model: Model, limits: Limits) -> int:
     """The inputs and results of two steps in flight, doubled to allow for the device's padding."""
     inputs = batch.packed_size(batch.forward_shapes(limits, limits.max_step_tokens))
-    results = limits.max_step_rows * (model.config.width + 2 * MAX_TOP_LOGPROBS + 16)
+    results = limits.max_step_rows * (model.config.width + 2 * limits.max_logprobs + 16)
     inputs += batch.packed_size(batch.processor_shapes(limits, limits.max_step_rows))
     # Two steps in flight may each have these. An empty one for each bucket also stays on the
     # device, and those add up to at most three times the largest.

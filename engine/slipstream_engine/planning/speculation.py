@@ -72,6 +72,8 @@ def draft_limits(draft: Model, limits: Limits) -> Limits:
         long_rope_above=draft.config.long_rope_above,
         speculation=None,
         lora=None,
+        max_logprobs=0,
+        logprobs_mode="raw_logprobs",
     )
 
 

@@ -161,6 +161,8 @@ def pack_sample(plan: StepPlan, limits: Limits, rows: int) -> NDArray[np.int32]:
         sampling, target = row.sampling, row.target
         temperature, top_k, logprobs = sampling.temperature, sampling.top_k, sampling.logprobs
         if not (temperature >= _MIN_TEMPERATURE and target is None and top_k != 1):
+            # A top-k of 1 leaves one token for processed logprobs, and greedy choice cuts none.
+            top_k = int(top_k == 1 and temperature >= _MIN_TEMPERATURE and target is None)
             temperature = 0.0
         elif temperature > _MAX_TEMPERATURE:
             temperature = _MAX_TEMPERATURE
@@ -226,7 +228,7 @@ def pack_processors(plan: StepPlan, masks: Masks, limits: Limits, rows: int) -> 
             penalties[index] = sampling.presence_penalty, sampling.frequency_penalty, repetition
             if row.drafts:
                 fields["drafts"][index, : len(row.drafts)] = row.drafts[::-1]
-        if sampling.logit_bias:
+        if sampling.logit_bias and row.target is None:
             fields["bias_counts"][index] = len(sampling.logit_bias)
     fields["masked"][list(masks)] = True
     return packed
@@ -242,7 +244,7 @@ def pack_biases(plan: StepPlan, rows: int) -> NDArray[np.int32] | None:
         return None
     packed, fields = _new_packed(bias_shapes(rows))
     for index, row in enumerate(plan.rows):
-        if count := len(row.sampling.logit_bias):
+        if (count := len(row.sampling.logit_bias)) and row.target is None:
             tokens, biases = zip(*row.sampling.logit_bias, strict=True)
             fields["tokens"][index, :count] = tokens
             fields["biases"].view(np.float32)[index, :count] = biases

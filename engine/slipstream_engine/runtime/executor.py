@@ -1,6 +1,7 @@
 """Runs step plans on the devices, and owns the state that lives there."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -205,8 +206,11 @@ class _StepInFlight:
             _, chosen, top_tokens, top_logprobs = jax.device_get(sampled)
             for index in asking:
                 wanted = np.s_[index, : rows[index].sampling.logprobs]
-                top = zip(top_tokens[wanted].tolist(), top_logprobs[wanted].tolist(), strict=True)
-                logprobs[index] = Logprobs(float(chosen[index]), tuple(top))
+                ids, values = top_tokens[wanted].tolist(), top_logprobs[wanted].tolist()
+                while values and values[-1] == -math.inf:  # A cut or a mask left fewer tokens.
+                    values.pop()
+                top = tuple(zip(ids, values, strict=False))
+                logprobs[index] = Logprobs(float(chosen[index]), top)
         return StepResult(tokens, logprobs)
 
 

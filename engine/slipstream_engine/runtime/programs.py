@@ -38,7 +38,7 @@ from slipstream_engine.platform.jax_settings import default_settings
 from slipstream_engine.platform.progress import StageKind, enter_stage, with_progress
 from slipstream_engine.runtime import batch, buckets, page_table
 from slipstream_engine.sampling import processors, sampler
-from slipstream_engine.sampling.records import Sampled
+from slipstream_engine.sampling.records import Reporting, Sampled
 from slipstream_engine.sampling.row_loop import row_by_row
 from slipstream_engine.weights import adapters, sharding
 from slipstream_engine.weights.model import ArrayType, Model
@@ -243,16 +243,19 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
 
 
 def lower_sample(model: Model, limits: Limits, rows: int) -> Lowered:
+    reporting = Reporting.of(limits)
+    draw = functools.partial(sampler.sample, reporting=reporting)
+
     def sample(
         head: decoder.Head, hidden: jax.Array, last_tokens: jax.Array, packed: jax.Array
     ) -> tuple[Sampled, jax.Array]:
         live_rows, slots, options = batch.unpack_sample(packed, rows)
         if model.platform == "cpu" and rows <= buckets.LOOPED_ROWS:
             logits = _live_logits(model, head, hidden[:rows], live_rows)
-            sampled = row_by_row(sampler.sample, live_rows, logits, options)
+            sampled = row_by_row(draw, live_rows, reporting.width, logits, options)
         else:
             logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
-            sampled = sampler.sample(logits, options)
+            sampled = draw(logits, options)
         return sampled, last_tokens.at[slots].set(sampled.tokens, mode="drop")
 
     arguments = (
@@ -283,7 +286,13 @@ def lower_sample_with_processors(model: Model, limits: Limits, rows: int) -> Low
             logits = decoder.logits(model.config, model.kernels, head, hidden[:rows], live_rows)
         settings = batch.unpack_processors(packed_processors, packed_biases, banned, limits)
         sampled, counts = processors.sample(
-            logits, options, settings, counts, live_rows, looped=looped
+            logits,
+            options,
+            settings,
+            counts,
+            live_rows,
+            looped=looped,
+            reporting=Reporting.of(limits),
         )
         return sampled, last_tokens.at[slots].set(sampled.tokens, mode="drop"), counts
 

@@ -22,7 +22,7 @@ from slipstream_engine.models.decoder import shard_ids
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.sampling import sampler
 from slipstream_engine.sampling.logits import Logits, for_each, run_maxima
-from slipstream_engine.sampling.records import RowOptions, Sampled
+from slipstream_engine.sampling.records import DEFAULT_REPORTING, Reporting, RowOptions, Sampled
 from slipstream_engine.sampling.row_loop import row_by_row
 from slipstream_engine.sampling.sizes import BIASES_AT_ONCE, RUN
 
@@ -52,14 +52,16 @@ def sample(
     live_rows: jax.Array,
     *,
     looped: bool,  # Whether to sample the rows one after another.
+    reporting: Reporting = DEFAULT_REPORTING,
 ) -> tuple[Sampled, jax.Array]:
     """Returns the sampled tokens, and the counts updated with them."""
 
     def draw(raw: jax.Array, options: RowOptions, inputs: ProcessorInputs) -> Sampled:
-        return sampler.sample(raw, options, _ProcessedLogits(raw, inputs, counts, live_rows))
+        processed = _ProcessedLogits(raw, inputs, counts, live_rows)
+        return sampler.sample(raw, options, processed, reporting)
 
     by_row = (raw, options, inputs)
-    sampled = row_by_row(draw, live_rows, *by_row) if looped else draw(*by_row)
+    sampled = row_by_row(draw, live_rows, reporting.width, *by_row) if looped else draw(*by_row)
     slots = inputs.counted_slots
     if inputs.drafts is not None:
         slots = jnp.where(_follows_accepted(inputs.drafts, sampled.tokens), slots, len(counts))

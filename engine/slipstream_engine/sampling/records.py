@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from slipstream_engine.contract import DEFAULT_MAX_LOGPROBS, Limits
+
 NO_ID = 2**31 - 1  # Any real id wins a tie with this one.
 
 
@@ -12,7 +14,7 @@ class RowOptions(NamedTuple):
     """Each row's sampling parameters, [rows]. runtime/batch.py packs them from `Sampling`."""
 
     temperature: jax.Array  # Zero is greedy.
-    top_k: jax.Array  # Zero keeps all.
+    top_k: jax.Array  # Zero keeps all. With 1, the temperature is zero too.
     top_p: jax.Array
     log_min_p: jax.Array
     seed: jax.Array  # [rows, 2] uint32
@@ -36,11 +38,26 @@ class RowOptions(NamedTuple):
         return jnp.where(self.top_p < 1, jnp.maximum(self.top_p * mass, 0.5), jnp.inf)
 
 
+class Reporting(NamedTuple):
+    """Which logprobs a program reports. It is fixed when the program is compiled."""
+
+    width: int = DEFAULT_MAX_LOGPROBS  # Room for each row's alternatives.
+    is_processed: bool = False
+
+    @staticmethod
+    def of(limits: Limits) -> "Reporting":
+        # JAX cannot trace a write into an empty array, even in a loop that never runs.
+        return Reporting(max(1, limits.max_logprobs), limits.logprobs_mode == "processed_logprobs")
+
+
+DEFAULT_REPORTING = Reporting()
+
+
 class Sampled(NamedTuple):
     tokens: jax.Array  # [rows]
     logprobs: jax.Array  # [rows]
-    top_tokens: jax.Array  # [rows, MAX_TOP_LOGPROBS]
-    top_logprobs: jax.Array  # [rows, MAX_TOP_LOGPROBS]
+    top_tokens: jax.Array  # [rows, Reporting.width]
+    top_logprobs: jax.Array  # [rows, Reporting.width]
 
 
 class Ranked(NamedTuple):

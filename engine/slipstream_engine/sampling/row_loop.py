@@ -15,7 +15,9 @@ from slipstream_engine.sampling import logprobs
 from slipstream_engine.sampling.records import Sampled
 
 
-def row_by_row(sample: Callable[..., Sampled], live_rows: jax.Array, *by_row: Any) -> Sampled:
+def row_by_row(
+    sample: Callable[..., Sampled], live_rows: jax.Array, width: int, *by_row: Any
+) -> Sampled:
     """`sample(*by_row)`, for trees of arrays whose first axis is the row. Padding gets zeros."""
 
     def one_row(row: jax.Array, out: Sampled) -> Sampled:
@@ -23,6 +25,6 @@ def row_by_row(sample: Callable[..., Sampled], live_rows: jax.Array, *by_row: An
         pairs = zip(out, found, strict=True)
         return Sampled(*(lax.dynamic_update_slice_in_dim(*pair, row, 0) for pair in pairs))
 
-    nothing = logprobs.none(jnp.zeros(len(jax.tree.leaves(by_row)[0]), jnp.int32))
+    nothing = logprobs.none(jnp.zeros(len(jax.tree.leaves(by_row)[0]), jnp.int32), width)
     sampled: Sampled = lax.fori_loop(0, live_rows, one_row, nothing)
     return sampled

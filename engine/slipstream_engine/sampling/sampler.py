@@ -15,16 +15,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from slipstream_engine.contract import NO_TOKEN
-from slipstream_engine.sampling import logprobs, rejection, shortlist
+from slipstream_engine.sampling import logprobs, processed_logprobs, rejection, shortlist
 from slipstream_engine.sampling.logits import Logits, best_run
-from slipstream_engine.sampling.records import RowOptions, Sampled
+from slipstream_engine.sampling.records import DEFAULT_REPORTING, Reporting, RowOptions, Sampled
 from slipstream_engine.sampling.sizes import RUN, SHORTLIST
 
 
-def sample(raw: jax.Array, options: RowOptions, processed: Logits | None = None) -> Sampled:
+def sample(
+    raw: jax.Array,
+    options: RowOptions,
+    processed: Logits | None = None,
+    reporting: Reporting = DEFAULT_REPORTING,
+) -> Sampled:
     """Samples from this shard's logits, [rows, vocab / shards] in float32.
 
-    Tokens come from `processed`, if given, and logprobs always from `raw`.
+    Tokens come from `processed`, if given, and logprobs from `raw` unless `reporting` says so.
     """
     logits = processed or Logits(raw)
     maxima = logits.maxima()  # [rows, runs]
@@ -50,12 +55,15 @@ def sample(raw: jax.Array, options: RowOptions, processed: Logits | None = None)
     tokens = lax.cond(draws.any(), draw, lambda: greedy)
     tokens = jnp.where(options.target >= 0, options.target, tokens)
     tokens = jnp.where(usable, tokens, NO_TOKEN)
+
+    def report() -> Sampled:
+        if reporting.is_processed:
+            return processed_logprobs.report(logits, maxima, peak, tokens, options, reporting.width)
+        known = None if processed else maxima
+        return logprobs.report(Logits(raw), known, tokens, options.logprobs, reporting.width)
+
     sampled: Sampled = lax.cond(
-        (options.logprobs >= 0).any(),
-        lambda: logprobs.report(
-            Logits(raw), None if processed else maxima, tokens, options.logprobs
-        ),
-        lambda: logprobs.none(tokens),
+        (options.logprobs >= 0).any(), report, lambda: logprobs.none(tokens, reporting.width)
     )
     return sampled
 

@@ -22,6 +22,15 @@ def draw(
     wanted: jax.Array,  # [rows]
 ) -> jax.Array:
     """A token for each row that is `wanted`, [rows]."""
+    listed, scaled, kept = kept_tokens(logits, maxima, options, wanted)
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, (SHORTLIST,)))(keys)
+    return best_token(listed, jnp.where(kept, scaled + noise, -jnp.inf)).id
+
+
+def kept_tokens(
+    logits: Logits, maxima: jax.Array, options: RowOptions, wanted: jax.Array
+) -> tuple[Ranked, jax.Array, jax.Array]:
+    """The list, its logits after temperature, and which the cuts keep. All [rows, SHORTLIST]."""
     k = jnp.where(wanted, options.top_k, 0)
     listed = first_tokens(logits, maxima, k)
     place = jnp.arange(SHORTLIST)
@@ -32,8 +41,7 @@ def draw(
     mass_above = jnp.where(place[:, None] < place, weights[:, :, None], 0).sum(axis=1)
     kept = mass_above < options.top_p_limit(weights.sum(axis=1))[:, None]
     kept &= scaled >= options.log_min_p[:, None]
-    noise = jax.vmap(lambda key: jax.random.gumbel(key, (SHORTLIST,)))(keys)
-    return best_token(listed, jnp.where(kept, scaled + noise, -jnp.inf)).id
+    return listed, scaled, kept
 
 
 def first_tokens(logits: Logits, maxima: jax.Array, k: jax.Array) -> Ranked:

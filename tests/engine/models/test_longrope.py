@@ -38,7 +38,7 @@ class Model:
         for asked, answer in zip([x for wave in waves for x in wave], answers, strict=True):
             expected, length = self.cases[asked.id], len(asked.prompt)
             found = [entry.chosen for entry in (*answer.prompt.logprobs, *answer.logprobs)]
-            first = 0 if asked.score_prompt else length - 1
+            first = length - 1 if asked.prompt_logprobs is None else 0
             wanted = expected["logprobs"][first : length - 1 + asked.max_tokens]
             np.testing.assert_allclose(found, wanted, atol=TOLERANCE)
             assert answer.tokens == expected["ids"][length:][: asked.max_tokens]

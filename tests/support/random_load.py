@@ -55,6 +55,7 @@ def random_request(rng, history, max_len, threshold):
         rng.randint(0, max_len - len(prompt)),
         stop_ids=rng.choice([(), (), (0,)]),
         score_prompt=rng.random() < 0.25,
+        prompt_logprobs_start=max(1, len(prompt) - sum(prompt[-4:])) if len(prompt) % 2 else 1,
         logprobs=0,
     )
     history.append(prompt + expected_tokens(asked, threshold))
@@ -131,7 +132,8 @@ def simulate(seed, long_rope, make_executor=LongRopeExecutor, predict=lambda ans
             continue
         assert answer.tokens == expected
         assert answer.finish == ("stop" if asked.stop_ids.intersection(expected) else "length")
-        scored = range(1, len(asked.prompt)) if asked.score_prompt else ()
+        is_scored = asked.prompt_logprobs is not None
+        scored = range(asked.prompt_logprobs_start, len(asked.prompt)) if is_scored else ()
         prompt = as_stored(asked.prompt, threshold)
         assert [entry.chosen for entry in answer.prompt.logprobs] == [
             hashed_logprob(prompt[:at], asked.prompt[at]) for at in scored

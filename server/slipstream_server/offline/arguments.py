@@ -4,16 +4,17 @@ import difflib
 import json
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import click
-import numpy as np
 from pydantic import Field
 
-from slipstream_engine.contract import MAX_TOP_LOGPROBS
+from slipstream_engine.sizes import format_count
 from slipstream_server.api.openai.requests import ChatBody, GenerationBody
 from slipstream_server.config.caps import DEFAULT_CAPS
 from slipstream_server.config.flags import llm_flags
+from slipstream_server.errors import InvalidRequest
+from slipstream_server.offline.arrays import is_array, start_transfers, to_plain
 from slipstream_server.service.request_model import parse
 from slipstream_server.service.sampling_params import SamplingParams
 
@@ -22,7 +23,8 @@ Checked = TypeVar("Checked", bound=SamplingParams)
 
 class CommonSettings(SamplingParams):
     n: Annotated[int, Field(ge=1, le=DEFAULT_CAPS.max_completions)] = 1
-    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Field(ge=0)] | None = None
+    detokenize: bool = True
 
 
 class PromptSettings(CommonSettings):
@@ -54,24 +56,56 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def check_settings(
-    kind: type[Checked], given: Mapping[str, Any], others: Collection[str] = ()
-) -> Checked:
-    _check_names(given, [*kind.model_fields, *others], "a setting")
-    return parse(kind, _as_json({name: x for name, x in given.items() if name not in others}))
+class Settings(NamedTuple, Generic[Checked]):
+    """One prompt's. Prompts that have none of their own share one object."""
+
+    checked: Checked
+    others: dict[str, Any]  # Those that a later step checks.
 
 
-def _as_json(value: Any) -> Any:
-    """Converts tuples and NumPy's values to plain lists and numbers."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {_as_json(key): _as_json(each) for key, each in value.items()}
-    return list(map(_as_json, value)) if isinstance(value, list | tuple) else value
+def list_settings(
+    kind: type[Checked],
+    sampling_params: Any,
+    keywords: Mapping[str, Any],
+    count: int,
+    noun: str,  # What errors call one of the `count` prompts.
+    others: Collection[str] = (),
+) -> list[Settings[Checked]]:
+    """The settings of each prompt, where those in `sampling_params` replace the keywords."""
+
+    def check(own: Mapping[str, Any]) -> Settings[Checked]:
+        given = {**keywords, **own}
+        _check_names(given, [*kind.model_fields, *others], "a setting")
+        rest = {name: given.pop(name) for name in others if name in given}
+        return Settings(parse(kind, to_plain(given)), rest)
+
+    if sampling_params is None or isinstance(sampling_params, Mapping):
+        return [check(sampling_params or {})] * count
+    if not _is_list(sampling_params):
+        found = type(sampling_params).__name__
+        raise TypeError(f"sampling_params must be a mapping or a list of them, not {found}")
+    if len(each := list(sampling_params)) != count:
+        given = format_count(len(each), "item")
+        raise ValueError(f"sampling_params has {given} for {format_count(count, noun)}")
+    _check_names(keywords, [*kind.model_fields, *others], "a setting")
+    start_transfers(each)
+    listed = []
+    for index, own in enumerate(each):
+        try:
+            if not isinstance(own, Mapping):
+                raise TypeError(f"its sampling_params must be a mapping, not {type(own).__name__}")
+            listed.append(check(own))
+        except (TypeError, InvalidRequest) as error:
+            raise type(error)(f"{noun} {index}: {error}") from None
+    return listed
 
 
 def list_prompts(prompts: Any) -> list[str | list[int]]:
-    items = [prompts] if isinstance(prompts, str) else _listed(prompts, "prompts")
+    if is_array(prompts):
+        prompts = to_plain(prompts)
+    items = [prompts] if isinstance(prompts, str | Mapping) else _listed(prompts, "prompts")
+    start_transfers(items)
+    items = to_plain(items)
     if items and isinstance(items[0], numbers.Integral):
         items = [items]
     return [_prompt(item, f"prompt {index}") for index, item in enumerate(items)]
@@ -85,6 +119,13 @@ def list_conversations(conversations: Any) -> list[list[Any]]:
 
 
 def _prompt(given: Any, name: str) -> str | list[int]:
+    if isinstance(given, Mapping):
+        if (keys := list(given)) not in (["prompt"], ["prompt_token_ids"]):
+            raise TypeError(f"{name} must have one key, prompt or prompt_token_ids, not {keys}")
+        given, needs_text = given[keys[0]], keys == ["prompt"]
+        if isinstance(given, str) != needs_text:
+            wanted = "a text" if needs_text else "a list of token ids"
+            raise TypeError(f"{name}: {keys[0]} must be {wanted}, not {given!r:.60}")
     if isinstance(given, str):
         return given
     tokens: Sequence[Any] = list(given) if _is_list(given) else [None]

@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+import msgspec
 
 from slipstream_server.api.openai.requests import ChatBody
 from slipstream_server.errors import ServiceError, Unavailable
-from slipstream_server.offline.arguments import CommonSettings, PromptSettings
+from slipstream_server.offline.arguments import CommonSettings, PromptSettings, Settings
 from slipstream_server.offline.opening import Restarts
 from slipstream_server.offline.results import Result, result_of
 from slipstream_server.orchestrator.messages import Adapter
@@ -25,38 +29,44 @@ _LOG_EVERY = 100
 _POLL_SECONDS = 0.05  # The supervisor runs on its own thread, and notifies no event loop.
 
 
+def _plain_parser() -> OutputParser:
+    return OutputParser(OutputSpec())
+
+
 class _Job(NamedTuple):
     name: str
     prompt: list[int]
     options: GenerationOptions
-    new_parser: Callable[[], OutputParser] = lambda: OutputParser(OutputSpec())
+    new_parser: Callable[[], OutputParser] = _plain_parser
 
 
 class Batch:
     """One call's prompts. It keeps finished results, so that an error does not lose them."""
 
-    def __init__(self, restarts: Restarts, size: int, choices: int) -> None:
+    def __init__(self, restarts: Restarts, choices: Sequence[int]) -> None:
+        """`choices` has each prompt's `n`."""
         self._restarts = restarts
-        self._choices = choices
+        self._starts = [0, *itertools.accumulate(choices)]  # Of each prompt's results.
         self._finished = 0
         self.weights_version = 0
-        self.results: list[Result | None] = [None] * (size * choices)
+        self.on_answered: Callable[[], None] = lambda: None
+        self.results: list[Result | None] = [None] * self._starts[-1]
 
     async def complete(
         self,
         service: Service,
         prompts: Sequence[str | list[int]],
-        settings: PromptSettings,
+        settings: Sequence[Settings[PromptSettings]],
         adapters: Sequence[Adapter | None],
     ) -> None:
-        jobs = []
-        options = generation_options(
-            settings, service.defaults, settings.grammar(), settings.logprobs
-        )
-        for index, prompt in enumerate(prompts):
+        jobs, shared = [], None
+        if settings and all(each is settings[0] for each in settings):
+            shared = _prompt_options(service, settings[0].checked)
+        for index, (prompt, (own, _)) in enumerate(zip(prompts, settings, strict=True)):
             with _errors_named(name := f"prompt {index}"):
+                options = shared or _prompt_options(service, own)
                 if isinstance(prompt, str):
-                    special = settings.add_special_tokens
+                    special = own.add_special_tokens
                     prompt = await service.inputs.encode(prompt, add_special_tokens=special)
                 service.inputs.max_tokens_for(prompt, options)
             jobs.append(_Job(name, prompt, options.with_adapter(adapters[index])))
@@ -66,33 +76,39 @@ class Batch:
         self,
         service: Service,
         conversations: Sequence[list[Any]],
-        settings: CommonSettings,
-        chat_keywords: Mapping[str, Any],
+        settings: Sequence[Settings[CommonSettings]],
         adapters: Sequence[Adapter | None],
     ) -> None:
         jobs = []
         for index, messages in enumerate(conversations):
+            own, chat_keywords = settings[index]
             with _errors_named(name := f"conversation {index}"):
                 chat = parse(ChatBody, {**chat_keywords, "messages": messages}).chat()
-                ready = await prepare_chat(service, chat, settings, settings.logprobs)
+                ready = await prepare_chat(service, chat, own, own.logprobs)
+                service.inputs.check_options(ready.options)
                 service.inputs.max_tokens_for(ready.prompt, ready.options)
-            options = ready.options.with_adapter(adapters[index])
-            jobs.append(_Job(name, ready.prompt, options, ready.new_parser))
+            options = replace(ready.options, detokenize=own.detokenize)
+            jobs.append(
+                _Job(name, ready.prompt, options.with_adapter(adapters[index]), ready.new_parser)
+            )
         await self._run(service, jobs)
 
     async def _run(self, service: Service, jobs: Sequence[_Job]) -> None:
-        queue, choices = iter(enumerate(jobs)), self._choices
+        await _check_grammars(service, jobs)
+        queue = iter(enumerate(jobs))
 
         async def work() -> None:
             for index, job in queue:
                 answers = await self._answer_through_restarts(service, job)
-                self.results[index * choices : (index + 1) * choices] = answers
+                self.results[self._starts[index] : self._starts[index + 1]] = answers
                 self._finished += 1
+                self.on_answered()
                 if self._finished % _LOG_EVERY == 0:
                     log.info("Answered %d of %d", self._finished, len(jobs))
 
-        # Submit twice as many as can run, so that a free slot never waits for this loop.
+        # Submit at least twice as many as can run, so that a free slot never waits for this loop.
         room = 2 * service.replica_count * service.limits.max_sequences
+        choices = min((job.options.n for job in jobs), default=1)
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in jobs[: max(2, room // choices)]:
@@ -116,13 +132,33 @@ class Batch:
             await asyncio.sleep(_POLL_SECONDS)
 
 
+def _prompt_options(service: Service, settings: PromptSettings) -> GenerationOptions:
+    options = generation_options(settings, service.defaults, settings.grammar(), settings.logprobs)
+    service.inputs.check_options(options)
+    return replace(options, detokenize=settings.detokenize)
+
+
+async def _check_grammars(service: Service, jobs: Sequence[_Job]) -> None:
+    """Otherwise a late prompt's own grammar would be refused only when its turn came."""
+    checked = set()
+    for name, _, options, _ in jobs:
+        grammar = options.base_request.grammar
+        if grammar and (grammar, options.n) not in checked:
+            checked.add((grammar, options.n))
+            with _errors_named(name):
+                await service.grammars.check(grammar, options.n)
+
+
 async def _answer(service: Service, job: _Job, version: int) -> list[Result]:
     with (
         _errors_named(job.name),
         contextlib.closing(await service.generate([job.prompt], job.options)) as generation,
     ):
         answers = await generation.whole()
-    return [result_of(answer, job.new_parser(), len(job.prompt), version) for answer in answers]
+    new_parser = job.new_parser
+    if not job.options.detokenize:  # There may be text anyway, if it was searched for stop strings.
+        answers, new_parser = (msgspec.structs.replace(x, text="") for x in answers), _plain_parser
+    return [result_of(answer, new_parser(), job.prompt, version) for answer in answers]
 
 
 @contextlib.contextmanager

@@ -23,12 +23,14 @@ from slipstream_server.offline.background import BackgroundService
 from slipstream_server.offline.batch import Batch
 from slipstream_server.offline.in_process import InProcess
 from slipstream_server.offline.opening import Restarts, open_processes, open_service
+from slipstream_server.offline.progress import progress_bar
 from slipstream_server.offline.results import Result
 from slipstream_server.orchestrator.messages import Adapter
 from slipstream_server.replica.adapters import ReadFiles
 from slipstream_server.service.service import Service
 
-Prompt = str | Iterable[int]
+Prompt = str | Iterable[int] | Mapping[str, Any]
+Settings = Mapping[str, Any]
 Conversation = Iterable[Mapping[str, Any]]
 _Work = Callable[[Service, list[Adapter | None]], Coroutine[Any, Any, None]]
 # In the caller's process, the devices and JAX's own settings decide these, and nothing restarts.
@@ -81,49 +83,65 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
+        sampling_params: Settings | Iterable[Settings] | None = None,
         *,
+        use_tqdm: bool | None = None,
         lora_request: Choice | Sequence[Choice] = None,
         **settings: Any,
     ) -> list[Result]:
-        """Continues one prompt or many, each a text or token ids, with no chat template.
+        """Continues one prompt or many, with no chat template.
+
+        A prompt is a text, token ids in a list or in a JAX or NumPy array, `{"prompt": text}` or
+        `{"prompt_token_ids": ids}`. Each row of a 2-D array is a prompt, padding and all.
 
         `settings` are the HTTP API's, such as `max_tokens`, `temperature` and `response_format`.
+        `sampling_params` has settings that replace those: one mapping, or one for each prompt.
         There are `n` results for each prompt, in the prompts' order.
+
+        `use_tqdm` says whether to draw a progress bar. By default, it is drawn on a terminal.
 
         `lora_request` picks a LoRA adapter, by its name in `lora_modules` or as a `LoRARequest`.
         A list has one for each prompt, with None for the base model.
         """
         with _builtin_errors():
-            checked = arguments.check_settings(arguments.PromptSettings, settings)
             listed = arguments.list_prompts(prompts)
-        batch = Batch(self._restarts, len(listed), checked.n)
+            each = arguments.list_settings(
+                arguments.PromptSettings, sampling_params, settings, len(listed), "prompt"
+            )
+        batch = Batch(self._restarts, [own.checked.n for own in each])
         choices = list_choices(lora_request, len(listed))
         return self._run(
-            batch, choices, lambda service, x: batch.complete(service, listed, checked, x)
+            batch, choices, use_tqdm, lambda service, x: batch.complete(service, listed, each, x)
         )
 
     def chat(
         self,
         messages: Conversation | Iterable[Conversation],
+        sampling_params: Settings | Iterable[Settings] | None = None,
         *,
+        use_tqdm: bool | None = None,
         lora_request: Choice | Sequence[Choice] = None,
         **settings: Any,
     ) -> list[Result]:
         """Answers one conversation or many, each a list of messages in OpenAI's shape.
 
-        `settings` and the results are as for `generate`. It also takes the chat route's own, such
-        as `tools`, `tool_choice` and `chat_template_kwargs`.
+        The other arguments and the results are as for `generate`. The settings also include the
+        chat route's own, such as `tools`, `tool_choice` and `chat_template_kwargs`.
         """
-        own = {name: settings[name] for name in arguments.CHAT_KEYWORDS & settings.keys()}
         with _builtin_errors():
-            checked = arguments.check_settings(
-                arguments.CommonSettings, settings, arguments.CHAT_KEYWORDS
-            )
             listed = arguments.list_conversations(messages)
-        batch = Batch(self._restarts, len(listed), checked.n)
+            each = arguments.list_settings(
+                arguments.CommonSettings,
+                sampling_params,
+                settings,
+                len(listed),
+                "conversation",
+                arguments.CHAT_KEYWORDS,
+            )
+        batch = Batch(self._restarts, [own.checked.n for own in each])
         choices = list_choices(lora_request, len(listed))
         return self._run(
-            batch, choices, lambda service, x: batch.converse(service, listed, checked, own, x)
+            batch, choices, use_tqdm, lambda service, x: batch.converse(service, listed, each, x)
         )
 
     def update_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> int:
@@ -172,14 +190,23 @@ class LLM:
         with _builtin_errors():
             yield self._in_process
 
-    def _run(self, batch: Batch, choices: list[Choice], work: _Work) -> list[Result]:
+    def _run(
+        self, batch: Batch, choices: list[Choice], use_tqdm: bool | None, work: _Work
+    ) -> list[Result]:
+        if not isinstance(use_tqdm, bool | None):
+            raise TypeError(f"use_tqdm must be True, False or None, not {use_tqdm!r:.60}")
+
         async def with_adapters(service: Service) -> None:
             await work(service, await find_choices(service, self._base, choices))
 
         hold = self._in_process.generating() if self._in_process else contextlib.nullcontext(0)
         try:
             self._background.check_open()
-            with _builtin_errors(), hold as batch.weights_version:
+            with (
+                _builtin_errors(),
+                hold as batch.weights_version,
+                progress_bar(len(choices), use_tqdm) as batch.on_answered,
+            ):
                 self._background.call(with_adapters)
         except BaseException as error:
             error.results = results = list(batch.results)  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """What `LLM` gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from slipstream_server.api.openai.replies import message_json
@@ -35,6 +35,10 @@ class Result:
     tool_calls: list[ToolCall]
     usage: Usage
     weights_version: int = 0  # The number of updates before the weights that made it.
+    prompt_token_ids: list[int] = field(default_factory=list)
+    # If they were asked for, one for each of prompt_token_ids[prompt_logprobs_start:].
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -47,7 +51,7 @@ class Result:
         return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 
-def result_of(answer: TokenDelta, parser: OutputParser, prompt_tokens: int, version: int) -> Result:
+def result_of(answer: TokenDelta, parser: OutputParser, prompt: list[int], version: int) -> Result:
     """`answer` is all of one choice's deltas, joined."""
     assert answer.finish_reason and answer.prompt
     message = message_json(parser.add(answer.text, final=True), stream=False)
@@ -60,9 +64,12 @@ def result_of(answer: TokenDelta, parser: OutputParser, prompt_tokens: int, vers
         reasoning=message.get("reasoning_content", ""),
         tool_calls=[ToolCall(id=x["id"], **x["function"]) for x in message.get("tool_calls", ())],
         usage=Usage(
-            prompt_tokens=prompt_tokens,
+            prompt_tokens=len(prompt),
             cached_tokens=answer.prompt.cached_tokens,
             completion_tokens=len(answer.tokens),
         ),
         weights_version=version,
+        prompt_token_ids=list(prompt),
+        prompt_logprobs=[entry.chosen for entry in answer.prompt.logprobs],
+        prompt_top_logprobs=[dict(entry.top) for entry in answer.prompt.logprobs],
     )

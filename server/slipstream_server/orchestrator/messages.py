@@ -36,13 +36,18 @@ class Request:
     max_tokens: int  # May be zero, to score the prompt and nothing else.
     sampling: Sampling
     stop_ids: frozenset[int] = frozenset()
-    score_prompt: bool = False
+    prompt_logprobs: int | None = None  # Alternatives for each scored token. None scores none.
+    prompt_logprobs_start: int = 1  # The index of the first token to score.
     min_tokens: int = 0  # Tokens to draw before any of `stop_ids`.
     grammar: str | None = None  # With one, `stop_ids` must hold the tokenizer's stop tokens.
     grammar_cost: GrammarCost = GrammarCost()  # noqa: RUF009  (A tuple.)
     cache_salt: str = ""  # Only requests with the same one share pages.
     prediction: tuple[int, ...] = ()  # What the client expects the answer to be, as a draft.
     adapter: Adapter | None = None
+
+    def scored_indices(self, length: int) -> range:
+        """Which tokens of a prompt of this length get logprobs."""
+        return range(length if self.prompt_logprobs is None else self.prompt_logprobs_start, length)
 
 
 class Vocabulary(NamedTuple):
@@ -64,7 +69,7 @@ class ConstrainedRow(NamedTuple):
 
 class PromptReport(NamedTuple):
     cached_tokens: int
-    logprobs: tuple[Logprobs, ...]  # From the second token on, if the prompt was scored.
+    logprobs: tuple[Logprobs, ...]  # One for each of the request's `scored_indices`.
     queued_seconds: float = 0.0  # From its arrival to its first step.
     is_forked: bool = False  # If so, its logprobs are left out. They are in the report before it.
 

@@ -1,6 +1,15 @@
 """A request's tokens, and how many of them are in the KV cache."""
 
-from slipstream_engine.contract import LAST_SAMPLED, NO_TOKEN, History, Limits, Logprobs, Row, Span
+from slipstream_engine.contract import (
+    LAST_SAMPLED,
+    NO_TOKEN,
+    History,
+    Limits,
+    Logprobs,
+    Row,
+    Sampling,
+    Span,
+)
 from slipstream_server.orchestrator.messages import Finish, PromptReport, Request, Update
 
 NO_SLOT = -1  # A sequence has a slot only while it runs.
@@ -16,7 +25,7 @@ class Sequence:
         self.pending = 0  # Tokens that are being sampled, and are not in `tokens` yet.
         self.computed = 0  # Tokens whose keys and values are in the pages.
         # Positions whose logits were used to score the next prompt token, or need not be.
-        self.scored = 0 if request.score_prompt else len(request.prompt) - 1
+        self.scored = request.scored_indices(len(request.prompt)).start - 1
         self.slot = NO_SLOT
         self.cached_tokens: int | None = None  # What the prefix cache gave on first admission.
         self.overtaken_by = 0  # The tokens of later requests that started while this one could not.
@@ -84,10 +93,13 @@ class Sequence:
         return self._draw(token_index)
 
     @property
+    def is_scoring(self) -> bool:
+        return self.scored < self._prompt_length - 1
+
+    @property
     def reusable_tokens(self) -> int:
         """How many tokens may come from the prefix cache, which has no logits for them."""
-        is_scoring = self.scored < len(self.request.prompt) - 1
-        return self.scored if is_scoring else len(self.tokens) - 1
+        return self.scored if self.is_scoring else len(self.tokens) - 1
 
     def tokens_within(self, rows: int) -> int:
         """How many tokens can be computed next, given at least one row of logits."""
@@ -100,10 +112,12 @@ class Sequence:
         """Plans the next `count` tokens, the first of which is the step's `token_index`."""
         start, end = self.computed, self.computed + count
         ids = tuple(self.tokens[start:end]) or (LAST_SAMPLED,)
-        offset, slot, sampling = token_index - start, self.slot, self.request.sampling
-        scoring = range(self.scored, min(end, len(self.request.prompt) - 1))
-        rows = [Row(offset + at, slot, at, sampling, self.tokens[at + 1]) for at in scoring]
-        self.scored += len(scoring)
+        offset, slot, rows = token_index - start, self.slot, []
+        if scoring := range(self.scored, min(end, self._prompt_length - 1)):
+            # The request's other settings are for draws, and some would take a slower program.
+            plain = Sampling(logprobs=self.request.prompt_logprobs)
+            rows = [Row(offset + at, slot, at, plain, self.tokens[at + 1]) for at in scoring]
+            self.scored += len(scoring)
         draws, self.computed = count == self.uncomputed, end
         if draws:
             rows.append(self._draw(offset + end - 1))

@@ -6,7 +6,8 @@ prompt share a state in the same way.
 
 Snapshots lie at page edges, where prefixes have keys. A prompt's chunks are cut to end at two: near
 its end, for the next turn of a chat, and where it parts from an earlier prompt, as after a common
-system prompt. An answer keeps only its latest edge, which also serves after a preemption.
+system prompt. One that is scored from an offset has a third before that, for the other choices of
+its context. An answer keeps only its latest edge, which also serves after a preemption.
 """
 
 from dataclasses import dataclass
@@ -53,7 +54,9 @@ class StateGroup:
 
     def start(self, sequence: Sequence, taken: tuple[int, ...], hit: int, common: int) -> None:
         last = (len(sequence.tokens) - _UNSTABLE_TOKENS) // self._page_size
-        stops = sorted(x * self._page_size for x in {common, last} if x > hit and self._key_of)
+        context = sequence.scored // self._page_size if sequence.is_scoring else 0
+        edges = {common, last, context}
+        stops = sorted(x * self._page_size for x in edges if x > hit and self._key_of)
         self._held[sequence] = _Held(taken[-1], taken[0] if hit else None, tuple(stops))
 
     def claim_fork(self, parent: Sequence, spare: int) -> Claim:

@@ -57,8 +57,9 @@ class DeltaQueue:
         """Returns whether `packed_bytes` grew."""
         self.count += 1
         self._latest.append(delta)
-        tokens = 1 + len(delta.prompt.logprobs) if delta.prompt else len(delta.tokens)
-        self._latest_entries += tokens * self._entries_per_token
+        self._latest_entries += (1 if delta.prompt else len(delta.tokens)) * self._entries_per_token
+        if delta.prompt and (scored := delta.prompt.logprobs):
+            self._latest_entries += len(scored) * (1 + len(scored[0].top))
         if self._latest_entries <= _BATCH_ENTRIES:
             return False
         self._packed.append((batch := pack(self._latest), self._latest_entries))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from slipstream_server.errors import InvalidRequest
 from slipstream_server.orchestrator.messages import Adapter, Request
 from slipstream_server.service.generation_defaults import GenerationDefaults
 from slipstream_server.service.sampling_params import (
@@ -13,7 +14,8 @@ from slipstream_server.service.sampling_params import (
 )
 from slipstream_server.text.tools.output_spec import OutputSpec
 
-_REQUEST_FIELDS = fields_shared_with(Request) - {"max_tokens", "min_tokens", "prediction"}
+_SET_APART = {"max_tokens", "min_tokens", "prediction", "prompt_logprobs"}
+_REQUEST_FIELDS = fields_shared_with(Request) - _SET_APART
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,9 @@ class GenerationOptions:
     n: int  # Completions for each prompt.
     stop: tuple[str, ...]
     ignore_eos: bool
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True  # Without it, text is made only to search it for stop strings.
     prediction: str | None = None
     starts_text: bool = False  # The output is a text of its own, and not a continuation.
     kept_special_ids: frozenset[int] = frozenset()  # Special tokens to keep in the output's text.
@@ -42,6 +47,11 @@ class GenerationOptions:
         """A token and the top logprobs beside it, which is how limits count a reply's size."""
         return 1 + (self.base_request.sampling.logprobs or 0)
 
+    def prompt_entries(self, length: int) -> int:
+        """The same count for a prompt of so many tokens."""
+        request = self.base_request
+        return length + len(request.scored_indices(length)) * (request.prompt_logprobs or 0)
+
 
 def generation_options(
     params: SamplingParams,
@@ -51,7 +61,16 @@ def generation_options(
     *,
     score_prompt: bool = False,
 ) -> GenerationOptions:
-    """The last three arguments are not in `params` because each API states them differently."""
+    """The last three arguments are not in `params` because each API states them differently.
+
+    With `score_prompt`, the prompt's tokens get at least as many alternatives as the output's.
+    """
+    prompt_logprobs = params.prompt_logprobs
+    if score_prompt:
+        prompt_logprobs = max(prompt_logprobs or 0, logprobs or 0)
+    if prompt_logprobs is None and params.prompt_logprobs_start is not None:
+        message = "prompt_logprobs_start needs prompt_logprobs, which may be 0"
+        raise InvalidRequest(message, param="prompt_logprobs_start")
     sampling = replace(
         defaults.sampling,
         logit_bias=tuple(params.logit_bias.items()),
@@ -64,7 +83,7 @@ def generation_options(
         max_tokens=0,
         sampling=sampling,
         stop_ids=frozenset(params.stop_token_ids),
-        score_prompt=score_prompt,
+        prompt_logprobs=prompt_logprobs,
         grammar=grammar,
         **params.given(_REQUEST_FIELDS),
     )
@@ -79,5 +98,7 @@ def generation_options(
         n=params.n,
         stop=(*filter(None, params.stop), *model_stops),
         ignore_eos=params.ignore_eos,
+        include_stop_str_in_output=params.include_stop_str_in_output,
+        skip_special_tokens=params.skip_special_tokens,
         prediction=params.prediction.text if params.prediction else None,
     )

@@ -57,11 +57,25 @@ class InputProcessor:
     def check_request(self, prompts: Sequence[Sequence[int]], options: GenerationOptions) -> None:
         """The quick checks, which come before a grammar is compiled."""
         self.check_counts(len(prompts), options.n)
+        self.check_options(options)
+        entries = sum(options.prompt_entries(len(prompt)) for prompt in prompts)
+        has_alternatives = bool(options.base_request.prompt_logprobs)
+        what = f"prompt tokens{' and logprobs' * has_alternatives} over all its completions"
+        self._caps.check("max_request_tokens", entries * options.n, what)
+
+    def check_options(self, options: GenerationOptions) -> None:
+        """Checks the settings whose range depends on the model or on how it was started."""
         base = options.base_request
-        each = options.entries_per_token if base.score_prompt else 1
-        what = f"prompt tokens{' and logprobs' * (each > 1)} over all its completions"
-        self._caps.check("max_request_tokens", sum(map(len, prompts)) * options.n * each, what)
-        self.check_ids([token for token, _ in base.sampling.logit_bias], "logit_bias")
+        self.check_logprobs(base.sampling.logprobs, "logprobs")
+        self.check_logprobs(base.prompt_logprobs, "prompt_logprobs")
+        if base.sampling.logit_bias:
+            self.check_ids([token for token, _ in base.sampling.logit_bias], "logit_bias")
+            self._logit_bias(options)
+
+    def check_logprobs(self, alternatives: int | None, param: str) -> None:
+        if (alternatives or 0) > (limit := self._limits.max_logprobs):
+            message = f"{param}: {alternatives} is more than the limit of {limit} (--max-logprobs)"
+            raise InvalidRequest(message, param=param)
 
     def check_length(self, tokens: int) -> None:
         if tokens > self._limits.max_model_len:
@@ -113,6 +127,11 @@ class InputProcessor:
         if room < 0 or (room == 0 and options.max_tokens is None):
             raise self._too_long(f"the prompt has {len(prompt)} tokens, which leaves no room")
         self.check_ids(prompt, "prompt")
+        if (start := options.base_request.prompt_logprobs_start) > len(prompt):
+            raise InvalidRequest(
+                f"prompt_logprobs_start is {start}, but the prompt has {len(prompt)} tokens",
+                param="prompt_logprobs_start",
+            )
         min_tokens = options.min_tokens or 0
         if options.max_tokens is None:
             if min_tokens > room:

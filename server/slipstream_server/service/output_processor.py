@@ -61,8 +61,21 @@ class RequestState:
         # A grammar matches each token's own bytes, so the first must keep its leading space.
         starts_text = options.starts_text and self.request.grammar is None
         kind = _MarkingDetokenizer if options.output.marks_plain_text else Detokenizer
-        self._detokenizer = kind(self._tokenizer, starts_text=starts_text)
-        self._stops = StopChecker(options) if options.stop else None
+        keep_special = not options.skip_special_tokens
+        self._detokenizer = kind(
+            self._tokenizer, starts_text=starts_text, keep_special=keep_special
+        )
+        self._stops = StopChecker(options, self._spell_special) if options.stop else None
+        self._needs_text = options.detokenize or bool(options.stop)
+
+    def _spell_special(self, token: int) -> str:
+        is_skipped = self.generation.options.skip_special_tokens
+        return "" if is_skipped else self._tokenizer.token_bytes(token).decode(errors="replace")
+
+    def _says_stop_token(self, token: int) -> bool:
+        options = self.generation.options
+        is_skipped = options.skip_special_tokens and self._tokenizer.is_special(token)
+        return options.include_stop_str_in_output and not is_skipped
 
     def _count_prediction(self, accepted: int, rejected: int) -> None:
         self._accepted += accepted
@@ -79,9 +92,11 @@ class RequestState:
                 self.generation.usage.cached_tokens += prompt.cached_tokens
         if update.accepted_prediction or update.rejected_prediction:
             self._count_prediction(update.accepted_prediction, update.rejected_prediction)
-        text = ""
-        # A stop token is delivered as an id, and never as text.
-        for token in tokens[:-1] if ending == "stop" else tokens:
+        text, unsaid, said = "", "", tokens if self._needs_text else ()
+        if ending == "stop" and not self._says_stop_token(tokens[-1]):
+            # The stop token is delivered only as an id, but a stop string may end with it.
+            said, unsaid = said[:-1], self.generation.options.placeholders.get(tokens[-1], "")
+        for token in said:
             if token in self._spellings:
                 text += self._detokenizer.flush() + self._spellings[token]
             else:
@@ -90,10 +105,8 @@ class RequestState:
             text += self._detokenizer.flush()
         finish: FinishReason | None = ending and ("length" if ending == "length" else "stop")
         if self._stops:
-            if ending == "stop":  # A stop string may end with the stop token.
-                text += self.generation.options.placeholders.get(tokens[-1], "")
             search = self.generated_tokens > self._min_tokens
-            text = self._stops.add(text, search=search, final=ending is not None)
+            text = self._stops.add(text, search=search, final=ending is not None, unsaid=unsaid)
             finish = "stop" if self._stops.found else finish
         self.generation.put(TokenDelta(self.index, text, tokens, update.logprobs, finish, prompt))
         return finish

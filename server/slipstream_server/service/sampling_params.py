@@ -51,7 +51,11 @@ class SamplingParams(RequestModel):
     n: Annotated[int, Field(ge=1)] = 1
     stop: list[Annotated[str, Field(max_length=1024)]] = Field([], fail_fast=True)
     stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     ignore_eos: bool = False
+    prompt_logprobs: _Count | None = None
+    prompt_logprobs_start: Annotated[int, Field(ge=1)] | None = None
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     prediction: Prediction | None = None
     user: Any = None

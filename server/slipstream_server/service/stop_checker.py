@@ -1,6 +1,6 @@
 """Finds a request's stop strings in one choice's output."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from slipstream_server.service.generation_options import GenerationOptions
@@ -43,13 +43,15 @@ def with_special_stops(
 class StopChecker:
     """Stop strings apply to the answer. In reasoning, only those that spell its markers do."""
 
-    def __init__(self, options: GenerationOptions) -> None:
-        self._placeholders = dict.fromkeys(map(ord, options.placeholders.values()))
-        spec = options.output
+    def __init__(self, options: GenerationOptions, spell: Callable[[int], str]) -> None:
+        """`spell` gives what a special token adds to the output's text."""
+        self._placeholders = {ord(x): spell(token) for token, x in options.placeholders.items()}
+        spec, include = options.output, options.include_stop_str_in_output
         reasons, (opening, closing) = spec.reasoning != "never", spec.reasoning_tags[:2]
         anywhere = [x for x in options.stop if reasons and (opening in x or closing in x)]
-        self._anywhere = StopStrings(anywhere)
-        self._in_answer = StopStrings([x for x in options.stop if x not in anywhere])
+        self._anywhere = StopStrings(anywhere, include=include)
+        in_answer = [x for x in options.stop if x not in anywhere]
+        self._in_answer = StopStrings(in_answer, include=include)
         self._cursor, self._reasoning = Cursor(), list[str]()
         self._steps: Step[None] | None = layout_of(spec).pass_reasoning(
             self._cursor, spec, self._reasoning.append
@@ -59,8 +61,12 @@ class StopChecker:
     def found(self) -> bool:
         return self._anywhere.found or self._in_answer.found
 
-    def add(self, text: str, *, search: bool, final: bool) -> str:
-        """Returns the text that is sure to come before any stop string."""
+    def add(self, text: str, *, search: bool, final: bool, unsaid: str = "") -> str:
+        """Returns the text that is sure to come before any stop string, or to end with the first.
+
+        `unsaid` follows the final text. It may complete a stop string, and is never returned.
+        """
+        text += unsaid
         if search:
             text = self._anywhere.add(text) + (self._anywhere.flush() if final else "")
         final = final or self._anywhere.found
@@ -68,6 +74,8 @@ class StopChecker:
         if search:
             text = self._in_answer.add(text) + (self._in_answer.flush() if final else "")
         text = reasoning + text
+        if unsaid and not self.found:
+            text = text.removesuffix(unsaid)
         return text.translate(self._placeholders) if self._placeholders else text
 
     def _split(self, text: str, final: bool) -> tuple[str, str]:

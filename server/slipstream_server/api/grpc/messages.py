@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from google.protobuf.message import Message
 from pydantic import Field
 
-from slipstream_engine.contract import MAX_TOP_LOGPROBS, Logprobs, Sampling
+from slipstream_engine.contract import Logprobs, Sampling
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.caps import Caps
 from slipstream_server.service.deltas import TokenDelta
@@ -23,7 +23,7 @@ _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LEN
 
 class _DecodeParams(SamplingParams):
     n: Annotated[int, Field(ge=0, alias="num_samples")] = 1
-    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Field(ge=0)] | None = None
     score_prompt: bool = False
 
 
@@ -53,7 +53,8 @@ def _plain(value: Any, caps: Caps) -> Any:
 async def responses(
     generation: Generation, prompt: Sequence[int], with_text: bool, threads: ThreadPool
 ) -> AsyncIterator[pb.DecodeResponse]:
-    unfinished, scores_prompt = len(generation.ids), generation.options.base_request.score_prompt
+    unfinished = len(generation.ids)
+    scores_prompt = generation.options.base_request.prompt_logprobs is not None
     has_several = unfinished > 1
 
     def respond(deltas: list[TokenDelta]) -> pb.DecodeResponse:

@@ -10,6 +10,7 @@ from slipstream_server.service.service import Service
 
 
 async def chat(service: Service, body: ChatBody) -> Response:
+    service.inputs.check_logprobs(body.top_logprobs, "top_logprobs")
     logprobs = body.top_logprobs if body.logprobs else None
     prepared = await prepare_chat(service, await service.threads.run(body.chat), body, logprobs)
     formatter = ChatFormatter(
@@ -19,7 +20,9 @@ async def chat(service: Service, body: ChatBody) -> Response:
         body.offers,
         stream=body.stream,
         logprobs=body.logprobs,
-        prompt_token_ids=prepared.prompt if body.return_token_ids else None,
+        prompt=prepared.prompt,
+        token_ids=body.return_token_ids,
+        prompt_logprobs=body.prompt_logprobs,
     )
     generation = await service.generate([prepared.prompt], prepared.options, body.model)
     return GenerationResponse(generation, formatter, body, service.threads)
@@ -48,8 +51,10 @@ async def complete(service: Service, body: CompletionBody) -> Response:
         service.tokenizer,
         [prompt for prompt in prompts for _ in range(body.n)],
         echo=body.echo,
-        logprobs=body.logprobs is not None,
+        logprobs=body.logprobs,
         token_ids=body.return_token_ids,
+        prompt_logprobs=body.prompt_logprobs,
+        skip_special_tokens=body.skip_special_tokens,
     )
     generation = await service.generate([ids for _, ids in prompts], options, body.model)
     return GenerationResponse(generation, formatter, body, service.threads)

@@ -4,7 +4,7 @@ import abc
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -34,7 +34,7 @@ class Formatter(abc.ABC):
         self.envelope = {"id": identifier, "object": kind, "created": created, "model": model}
         self.opening: Json = {}  # More such keys, which in a stream only the first chunk has.
         self.token_ids = token_ids  # If so, a token that adds no text must be sent too.
-        self.echoes = False  # Whether each choice repeats its prompt.
+        self.echoes = False  # Whether the reply repeats its prompts, or scores them.
 
     @abc.abstractmethod
     def choice(self, delta: TokenDelta) -> Json:
@@ -49,18 +49,24 @@ class CompletionFormatter(Formatter):
         prompts: Sequence[tuple[str | None, Sequence[int]]],  # Each choice's text, if any, and ids.
         *,
         echo: bool,
-        logprobs: bool,
+        logprobs: int | None,
         token_ids: bool,
+        prompt_logprobs: int | None,
+        skip_special_tokens: bool,
     ) -> None:
         super().__init__("cmpl", "text_completion", model, token_ids=token_ids)
         self._tokenizer = tokenizer
         self._prompts = prompts
         self._echo = echo
-        self.echoes = echo or token_ids
+        self.echoes = echo or token_ids or prompt_logprobs is not None
         self._logprobs = logprobs
+        self._prompt_logprobs = prompt_logprobs
         # For text_offset: each choice's text so far, measured token by token.
         self._lengths = [0] * len(prompts)
-        self._measures = [Detokenizer(tokenizer, starts_text=False) for _ in prompts]
+        self._measures = [
+            Detokenizer(tokenizer, starts_text=False, keep_special=not skip_special_tokens)
+            for _ in prompts
+        ]
 
     def choice(self, delta: TokenDelta) -> Json:
         text = delta.text
@@ -71,9 +77,9 @@ class CompletionFormatter(Formatter):
             decoded, offsets = self._decode_prompt(ids, given)
             text = (given or decoded) + text
             self._lengths[delta.choice] = len(given or decoded)
-            scored += zip(ids, (None, *delta.prompt.logprobs), strict=False)
+            scored += _aligned(ids, delta.prompt.logprobs)
         logprobs = None
-        if self._logprobs:
+        if self._logprobs is not None:
             scored += zip(delta.tokens, delta.logprobs, strict=True)
             for token in delta.tokens:
                 offsets.append(self._lengths[delta.choice])
@@ -93,6 +99,13 @@ class CompletionFormatter(Formatter):
         if self.token_ids:
             choice["prompt_token_ids"] = self._prompts[delta.choice][1] if delta.prompt else None
             choice["token_ids"] = delta.tokens
+        if self._prompt_logprobs is not None and delta.prompt:
+            choice["prompt_logprobs"] = _prompt_logprobs_json(
+                self._tokenizer,
+                self._prompts[delta.choice][1],
+                delta.prompt.logprobs,
+                self._prompt_logprobs,
+            )
         return choice
 
     def _decode_prompt(self, ids: Sequence[int], given: str | None) -> tuple[str, list[int]]:
@@ -110,7 +123,7 @@ class CompletionFormatter(Formatter):
 
     def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        for candidate, logprob in (*entry.top, (token, entry.chosen)):
+        for candidate, logprob in (*entry.top[: self._logprobs], (token, entry.chosen)):
             top.setdefault(_token_text(self._tokenizer, candidate), _finite(logprob))
         return top
 
@@ -125,12 +138,17 @@ class ChatFormatter(Formatter):
         *,
         stream: bool,
         logprobs: bool,
-        prompt_token_ids: Sequence[int] | None,  # With these, each choice has its own ids too.
+        prompt: Sequence[int],
+        token_ids: bool,
+        prompt_logprobs: int | None,
     ) -> None:
         kind = "chat.completion.chunk" if stream else "chat.completion"
-        super().__init__("chatcmpl", kind, model, token_ids=prompt_token_ids is not None)
+        super().__init__("chatcmpl", kind, model, token_ids=token_ids)
         if self.token_ids:
-            self.opening["prompt_token_ids"] = prompt_token_ids
+            self.opening["prompt_token_ids"] = prompt
+        self.echoes = prompt_logprobs is not None
+        self._prompt = prompt
+        self._prompt_logprobs = prompt_logprobs
         self._tokenizer = tokenizer
         self._parsers: dict[int, OutputParser] = defaultdict(new_parser)
         self._custom_calls: dict[int, CustomCalls] = defaultdict(lambda: CustomCalls(offers))
@@ -139,6 +157,10 @@ class ChatFormatter(Formatter):
 
     def choice(self, delta: TokenDelta) -> Json:
         parser, finish = self._parsers[delta.choice], delta.finish_reason
+        if self._prompt_logprobs is not None and delta.prompt and delta.choice == 0:
+            self.opening["prompt_logprobs"] = _prompt_logprobs_json(
+                self._tokenizer, self._prompt, delta.prompt.logprobs, self._prompt_logprobs
+            )
         # The role goes with the first token. Benchmarks would time an earlier chunk as a token.
         message: Json = {"role": "assistant"} if delta.prompt else {}
         pieces = parser.add(delta.text, final=finish is not None)
@@ -211,6 +233,33 @@ def usage_json(usage: TokenUsage) -> Json:
             "rejected_prediction_tokens": usage.rejected_prediction_tokens,
         }
     return counts
+
+
+def _aligned(
+    prompt: Sequence[int], scored: Sequence[Logprobs]
+) -> Iterator[tuple[int, Logprobs | None]]:
+    """Each token with its logprobs. The scored ones are the last."""
+    return zip(prompt, [*[None] * (len(prompt) - len(scored)), *scored], strict=True)
+
+
+def _prompt_logprobs_json(
+    tokenizer: Tokenizer, prompt: Sequence[int], scored: Sequence[Logprobs], alternatives: int
+) -> msgspec.Raw:
+    """In vLLM's shape. A token's rank is known only if it is among the alternatives."""
+
+    def described(token: int, logprob: float, rank: int | None) -> Json:
+        text = _token_text(tokenizer, token)
+        return {"logprob": _finite(logprob), "rank": rank, "decoded_token": text}
+
+    def position(token: int, entry: Logprobs | None) -> bytes:
+        if entry is None:
+            return b"null"
+        found = {token: described(token, entry.chosen, None)}  # Clients expect it to come first.
+        for rank, (other, logprob) in enumerate(entry.top[:alternatives], 1):
+            found[other] = described(other, logprob, rank)
+        return msgspec.json.encode(found)  # At once, since dicts take five times the memory.
+
+    return msgspec.Raw(b"[%s]" % b",".join(position(*x) for x in _aligned(prompt, scored)))
 
 
 def _token_text(tokenizer: Tokenizer, token: int) -> str:

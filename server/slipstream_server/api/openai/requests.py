@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from slipstream_engine.contract import MAX_TOP_LOGPROBS
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.chat_tools import ChatAllowedChoice, ChatChoice, ChatTool
 from slipstream_server.api.openai.custom_calls import as_arguments
@@ -33,7 +32,7 @@ def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, A
 
 _MAX_MESSAGES = 10_000
 _COMPLETION_TOKENS = 16  # OpenAI's default.
-_TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_TopCount = Annotated[int, Field(ge=0)]  # The service checks it against --max-logprobs.
 
 
 class StreamOptions(RequestModel):
@@ -66,6 +65,13 @@ class GenerationBody(SamplingParams):
         if any(name not in (None, "") for name in names):
             rest["user"] = [data.get("user"), *names]
         return rest
+
+    @model_validator(mode="after")
+    def _no_streamed_prompt_logprobs(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            message = "prompt_logprobs cannot be streamed; a completion's echo with logprobs can"
+            raise InvalidRequest(message, param="prompt_logprobs")
+        return self
 
 
 class CompletionBody(GenerationBody):

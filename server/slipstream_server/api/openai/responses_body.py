@@ -3,7 +3,7 @@
 import functools
 from typing import Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.parts import without_media_after_results
@@ -67,6 +67,12 @@ class ResponsesBody(GenerationBody):
             message = "return_token_ids is not supported: /v1/chat/completions has token ids"
             raise InvalidRequest(message, param="return_token_ids", code="unsupported")
         return asked
+
+    @field_validator("prompt_logprobs", "prompt_logprobs_start")
+    @classmethod
+    def _no_prompt_logprobs(cls, _: int, info: ValidationInfo) -> int:
+        message = f"{info.field_name} is not supported: /v1/chat/completions has it"
+        raise InvalidRequest(message, param=info.field_name, code="unsupported")
 
     @field_validator("input", mode="before")
     @classmethod

@@ -115,20 +115,24 @@ class GenerationResponse(AbortingResponse):
             return msgspec.json.encode(self._formatter.choice(next(answers)))
 
         echoed = self._formatter.echoes * usage.prompt_tokens * generation.options.n
-        is_large = self._is_large(usage.completion_tokens + echoed)
+        is_large = self._is_large(usage.completion_tokens, echoed)
         for _ in generation.ids:
             choice = await self._threads.run(encode_next) if is_large else encode_next()
             generation.hold(len(choice))
             choices.append(msgspec.Raw(choice))
+        if scored := self._formatter.opening.get("prompt_logprobs"):
+            generation.hold(len(scored))
         return self._formatter.envelope | {
             **self._formatter.opening,
             "choices": choices,
             "usage": usage_json(self._generation.usage),
         }
 
-    def _is_large(self, tokens: int) -> bool:
+    def _is_large(self, tokens: int, prompt_tokens: int) -> bool:
         """Whether encoding so many on the event loop would delay the other streams."""
-        entries = tokens * self._generation.options.entries_per_token
+        options = self._generation.options
+        entries = tokens * options.entries_per_token
+        entries += prompt_tokens * (1 + (options.base_request.prompt_logprobs or 0))
         if entries > _LARGE_ENTRIES:
             request_size.set(entries * _ENTRY_BYTES)
         return entries > _LARGE_ENTRIES
@@ -180,7 +184,7 @@ class GenerationResponse(AbortingResponse):
                     yield encode(deltas)
                     continue
                 for delta in deltas:  # Each may repeat a long prompt.
-                    if delta.prompt and self._is_large(usage.prompt_tokens * len(deltas)):
+                    if delta.prompt and self._is_large(0, usage.prompt_tokens * len(deltas)):
                         body = await self._threads.run(encode, [delta])
                     else:
                         body = encode([delta])

@@ -124,14 +124,11 @@ _FEATURES = {
     **_each("ebnf grammar guided_grammar guided_whitespace_pattern structural_tag"),
     # What a reply holds.
     **_each(
-        "include_stop_str_in_output no_stop_trim return_full_text return_hidden_states "
-        "return_token_ids return_tokens return_tokens_as_token_ids"
+        "return_full_text return_hidden_states return_token_ids return_tokens "
+        "return_tokens_as_token_ids"
     ),
-    **_each(
-        "include_reasoning separate_reasoning skip_special_tokens spaces_between_special_tokens",
-        _unless(True),
-    ),
-    "prompt_logprobs": UnsupportedKey((), "use echo with logprobs on /v1/completions"),
+    "no_stop_trim": use_instead("include_stop_str_in_output", False),
+    **_each("include_reasoning separate_reasoning spaces_between_special_tokens", _unless(True)),
     **_each("reasoning_budget thinking_budget thinking_token_budget", _unless(-1)),
     **_each("modalities response_modalities", _unless(["text"], ["TEXT"])),
     "reasoning_format": _unless("auto", "deepseek", "parsed"),

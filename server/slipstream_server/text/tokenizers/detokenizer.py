@@ -59,7 +59,9 @@ class StopStrings:
     Holds back only an ending that could still grow into one.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, include: bool = False) -> None:
+        """With `include`, the cut is after the stop string."""
+        self._include = include
         self.found = False
         self._stops = stops
         self._held = ""
@@ -73,7 +75,8 @@ class StopStrings:
         text, pairs = self._held + text, list(zip(self._stops, self._starts, strict=True))
         if ends := [(at + len(x), at) for x, start in pairs if (at := text.find(x, start)) >= 0]:
             self.found, self._held = True, ""
-            return text[: min(ends)[1]]
+            end, start = min(ends)
+            return text[: end if self._include else start]
         starts = [_possible_start(text, stop, start) for stop, start in pairs]
         safe = min(starts)
         self._held, self._starts = text[safe:], [start - safe for start in starts]

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
-from slipstream_engine.sizes import ceil_div
+from slipstream_engine.sizes import DEFAULT_MAX_LOGPROBS, ceil_div
 
 # As an input: the token last sampled for the span's slot, which the host has not seen yet.
 LAST_SAMPLED = -1
@@ -19,10 +19,7 @@ NO_TOKEN = -1
 
 NO_ADAPTER = -1  # In place of an adapter's slot: the base model alone.
 
-DEFAULT_MAX_LOGPROBS = 20  # As OpenAI allows.
-MAX_LOGIT_BIASES = 300  # Likewise.
-
-LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+MAX_LOGIT_BIASES = 300  # As OpenAI allows.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -197,7 +194,7 @@ class Limits:
     state_count: int | None = None  # Recurrent states, for a model that has them.
     lora: LoraLimits | None = None
     max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most alternatives that a row may ask for.
-    logprobs_mode: LogprobsMode = "raw_logprobs"
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
 
     @property
     def pools(self) -> CacheCounts:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
-from slipstream_engine.contract import DEFAULT_MAX_LOGPROBS, LogprobsMode
+from slipstream_engine.sizes import DEFAULT_MAX_LOGPROBS
 from slipstream_engine.speculative_config import SpeculativeConfig, parse_speculative_config
 
 
@@ -123,7 +123,7 @@ class PlanOptions:
     ) = None
     """Draft tokens and verify several in one step, as with {"method": "ngram"} or
     {"model": "DRAFT_MODEL"}. Answers stay the same."""
-    logprobs_mode: LogprobsMode = "raw_logprobs"
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     """Whether a drawn token's logprobs come before penalties, temperature and cuts, or after."""
     max_logprobs: Annotated[int, Flag(min=0)] = DEFAULT_MAX_LOGPROBS
     """The most alternatives that a request may ask for beside each token."""

@@ -1,5 +1,7 @@
 """Rounds and formats sizes."""
 
+DEFAULT_MAX_LOGPROBS = 20  # Alternatives beside a token, as OpenAI allows.
+
 
 def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)

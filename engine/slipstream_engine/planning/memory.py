@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from slipstream_engine.contract import DEFAULT_MAX_LOGPROBS, Limits, LoraLimits
+from slipstream_engine.contract import Limits, LoraLimits
 from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.reference import ReferenceKernels
 from slipstream_engine.kernels.reference_blocking import (
@@ -22,7 +22,7 @@ from slipstream_engine.planning.matmuls import expert_work, lora_work
 from slipstream_engine.planning.records import MemoryPlan
 from slipstream_engine.runtime import batch, page_table, programs, window_tables
 from slipstream_engine.sampling.sizes import TILE_ROWS
-from slipstream_engine.sizes import format_bytes, round_up
+from slipstream_engine.sizes import DEFAULT_MAX_LOGPROBS, format_bytes, round_up
 from slipstream_engine.weights import adapters, sharding
 from slipstream_engine.weights.model import Model, device_bytes
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from slipstream_engine.contract import DEFAULT_MAX_LOGPROBS, Limits
+from slipstream_engine.contract import Limits
+from slipstream_engine.sizes import DEFAULT_MAX_LOGPROBS
 
 NO_ID = 2**31 - 1  # Any real id wins a tie with this one.
 

@@ -26,7 +26,7 @@ from slipstream_engine.models.layers.attention import add_attention
 from slipstream_engine.models.layers.delta_net import add_delta_net
 from slipstream_engine.models.layers.mlp import add_mlp
 from slipstream_engine.models.layers.per_layer_inputs import add_layer_input, per_layer_inputs
-from slipstream_engine.models.layers.shard import Shard
+from slipstream_engine.models.layers.shard import Shard, rounded
 from slipstream_engine.models.parameters import Layer, Weights
 from slipstream_engine.models.rope import rotation_at
 from slipstream_engine.platform.devices import AXIS
@@ -91,10 +91,12 @@ def hidden_states(
         if layer.input and own_input is not None:
             x = add_layer_input(shard, layer.input, x, own_input)
         if layer.layer_scale is not None:
-            x = (x * layer.layer_scale).astype(x.dtype)
+            x = rounded(x * layer.layer_scale).astype(x.dtype)
         return x, stored, kv
 
-    x = shard.embed(weights.embedding, step.tokens, config.width) * config.embedding_scale
+    x = shard.embed(weights.embedding, step.tokens, config.width)
+    if config.embedding_scale != 1:
+        x = rounded(x * config.embedding_scale)
     inputs = weights.per_layer and per_layer_inputs(shard, weights.per_layer, step.tokens, x)
     arrays = list(cache)
     kvs: dict[int, jax.Array | None] = {}

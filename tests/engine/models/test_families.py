@@ -50,6 +50,23 @@ def test_norms_outside_the_kernels_give_the_same_bits_in_any_bucket(name, tmp_pa
     np.testing.assert_array_equal(*found)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("default_xla_flags")  # The quick ones fuse no multiply-add.
+@pytest.mark.parametrize("name", ["gemma2", "gemma4", "gemma4-moe"])
+def test_a_lone_row_has_the_bits_that_it_has_in_a_batch(name, tmp_path, monkeypatch):
+    """The embedding's scale is the root of the width, and a power of two would hide a fused sum."""
+    content, found = config_json(name), []
+    content.get("text_config", content)["hidden_size"] = 192
+    for folder, load_format in (
+        (FAMILIES / name, "auto"),
+        (copy_of(name, tmp_path, **content), "dummy"),
+    ):
+        for step in (1, 4):
+            monkeypatch.setattr(scoring, "STEP", step)
+            found.append(score(folder, ids=IDS[:8], load_format=load_format))
+        np.testing.assert_array_equal(*found[-2:])
+
+
 def test_plain_gelu_in_a_gemma_1_config_means_the_tanh_form(tmp_path, caplog):
     gemma._note_once.cache_clear()
     with caplog.at_level(logging.INFO, "slipstream_engine"):

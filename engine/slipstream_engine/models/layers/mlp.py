@@ -30,10 +30,11 @@ def add_mlp(
     routed, shared_gate = _routed(shard, experts, x, layer.mlp_norm)
     if shared_gate is not None:
         return x + all_reduce(routed + (jax.nn.sigmoid(shared_gate) * shared).astype(x.dtype))
-    shared, routed = all_reduce(jnp.stack([shared, routed]))
-    shared = shard.normed(shared, experts.shared_out_norm)
-    routed = shard.normed(routed, experts.experts_out_norm)
-    return x + shard.normed(shared + routed, layer.mlp_out_norm)
+    assert experts.shared_out_norm is not None and experts.experts_out_norm is not None
+    gains = jnp.stack([experts.shared_out_norm, experts.experts_out_norm])[:, None]
+    both = shard.normed(all_reduce(jnp.stack([shared, routed])), gains)  # [2, tokens, width]
+    # Unlike a plain sum of two products, a reduction rounds alike in every bucket on a CPU.
+    return x + shard.normed(both.sum(axis=0), layer.mlp_out_norm)
 
 
 def _routed(

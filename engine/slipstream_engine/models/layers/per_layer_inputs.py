@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from slipstream_engine.kernels.interface import Matrix
-from slipstream_engine.models.layers.shard import Shard
+from slipstream_engine.models.layers.shard import Shard, rounded
 from slipstream_engine.models.parameters import LayerInput, PerLayerEmbedding
 
 
@@ -22,7 +22,7 @@ def per_layer_inputs(
     looked_up = shard.embed(weights.per_layer_embedding, tokens, shape[1] * shape[2])
     projected = shard.kernels.linear(embedded, weights.per_layer_projection, shard.live)
     normed = shard.normed(projected.reshape(shape) * config.width**-0.5, weights.per_layer_norm)
-    mixed: jax.Array = (normed + looked_up.reshape(shape) * shape[2] ** 0.5) * 0.5**0.5
+    mixed: jax.Array = (rounded(normed) + looked_up.reshape(shape) * shape[2] ** 0.5) * 0.5**0.5
     return mixed
 
 

@@ -77,6 +77,18 @@ def align(x: jax.Array, matrix: Matrix) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(zeros, x, start, axis=len(rows))
 
 
+def rounded(product: jax.Array) -> jax.Array:
+    """The same numbers, which a later sum cannot fuse into a multiply-add.
+
+    In a sum of two products, XLA on a CPU fuses one or the other depending on the bucket, and a
+    row's result would then depend on its batch. It drops a barrier too early to prevent that.
+    """
+    same: jax.Array = jax.lax.platform_dependent(
+        product, cpu=lambda x: jnp.where(x == x, x, jnp.nan), default=lambda x: x
+    )
+    return same
+
+
 def all_reduce(x: Tree) -> Tree:
     # XLA on a CPU would keep a sum over one device, as a copy and a rendezvous.
     total: Tree = x if shard_count() == 1 else jax.lax.psum(x, AXIS)

@@ -62,6 +62,7 @@ class PlanReport:
         optional = {"draft": memory.draft_bytes, "adapters": memory.adapter_bytes}
         sizes |= {name: size for name, size in optional.items() if size}
         fits = self._sequences_that_fit()
+        longer = " (more in sequences beyond the window)" * bool(limits.windows)
         lines = [
             f"{self.model} on {self.hardware.name}",
             "",
@@ -69,7 +70,7 @@ class PlanReport:
             *self._sharing_lines(),
             f"Each chip: {self._of_the_chip(memory.total_bytes)}",
             *(f"  {name:<8}{format_bytes(size):>11}" for name, size in sizes.items()),
-            f"Each replica: {limits.cache_tokens:,} tokens of cache, "
+            f"Each replica: {limits.cache_tokens:,} tokens of cache{longer}, "
             f"and up to {format_count(limits.max_sequences, 'sequence')} at once (--max-num-seqs)",
             *self._cache_lines(),
             *self._adapter_lines(),
@@ -116,6 +117,8 @@ class PlanReport:
                 f"in {format_bytes(cache.pool_bytes.states)} a chip, "
                 "one for each sequence or cached prefix."
             )
+        if sum(map(bool, cache.pool_bytes)) > 1:
+            yield "  A lower --typical-seq-len gives those layers more of the cache."
 
     def _adapter_lines(self) -> Iterator[str]:
         if lora := self.layout.memory.limits.lora:

@@ -79,6 +79,22 @@ def test_it_says_how_the_cache_is_divided(model, layers, line):
     assert re.search(line, CliRunner().invoke(main._slipstream, words).stdout)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["gemma-4-e4b", "qwen3.5-9b"])
+def test_it_names_the_flag_that_moves_memory_between_pools(model):
+    def report(name, *flags):
+        words = ["plan", name, "--hardware", "v5e-1", "--quantization", "int8", *flags]
+        return CliRunner().invoke(main._slipstream, [*words, "--max-model-len", "32768"]).stdout
+
+    def own_pool(text):
+        return float(re.search(r"(\S+) GiB a chip", text)[1])
+
+    usual = report(model)
+    assert "A lower --typical-seq-len" in usual and "--typical" not in report("gemma-3-4b")
+    assert ("more in sequences beyond the window" in usual) == (model == "gemma-4-e4b")
+    assert own_pool(report(model, "--typical-seq-len", "1024")) > own_pool(usual)
+
+
 def test_the_figures_are_those_of_plain_arithmetic():
     found = plan("llama-3-8b --hardware v5e-4 --tensor-parallel-size 4")
     assert found["per_chip"]["weight_bytes"] == pytest.approx(8.03e9 * 2 / 4, rel=0.005)

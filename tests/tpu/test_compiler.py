@@ -65,7 +65,9 @@ FULL_SIZE = [
     ("gemma-4-e4b", "v5e-4", {}),  # Layers share caches, and each has an embedding of its own.
     ("gemma-4-26b-a4b", "v5e-8", {"quantization": "int8"}),
     ("qwen3.5-35b-a3b", "v5e-8", {}),
+    ("qwen3.5-27b", "v5e-8", INT8),
     ("gpt-oss-20b", "v5e-1", {}),
+    ("gpt-oss-120b", "v5e-8", {}),  # Whole experts, since no shard of 2880 fills the lanes.
     # Its shards cut through the rotation's blocks.
     ("llama-2-7b", "v5e-8", {"quantization": "w8a8", "tensor_parallel_size": 8}),
     ("llama-2-13b", "v5e-8", {"quantization": "int4", "tensor_parallel_size": 8}),

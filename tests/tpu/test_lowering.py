@@ -89,7 +89,13 @@ def test_every_setting_of_the_kernel_lowers(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "kernels"),
-    [("gemma-2-9b", "pallas"), ("gemma-2-9b", "xla"), ("gemma-4-26b-a4b", "pallas")],
+    [
+        ("gemma-2-9b", "pallas"),
+        ("gemma-2-9b", "xla"),
+        ("gemma-4-26b-a4b", "pallas"),
+        ("gpt-oss-20b", "pallas"),
+        ("gpt-oss-20b", "xla"),
+    ],
 )
 def test_the_self_check_lowers(monkeypatch, name, kernels):
     def lower_all(lowerings, description, kind):

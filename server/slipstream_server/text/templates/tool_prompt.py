@@ -60,12 +60,15 @@ def fit_tools(
     support = find_support(template, with_tools=bool(tools))
     if as_text:
         support = support._replace(shows_history=False, shows_results=False)
+    shows_ids = support.shows_history and support.call_format.opener == CALLS
+    if not shows_ids and (support.shows_parallel_calls or not support.shows_history):
+        fitted = list(_results_in_order_of_calls(fitted))
     if not support.shows_history:
         fitted = [_with_spelled_calls(each, support.call_format) for each in fitted]
         fitted = fitted if support.shows_results else list(_with_results_as_user(fitted))
     elif not support.shows_parallel_calls:
         fitted = list(_one_call_per_turn(fitted))
-    if support.shows_history and support.call_format.opener == CALLS:
+    if shows_ids:
         fitted = list(map(_with_short_ids, fitted))
     if tools and (teach or not support.lists_tools):
         system = fitted.pop(0)["content"] if fitted[0]["role"] == "system" else ""
@@ -109,6 +112,20 @@ def _parsed(function: MessageDict) -> MessageDict:
             parsed = msgspec.json.decode(arguments) or {}
             arguments = parsed if isinstance(parsed, dict) else arguments  # Templates drop a list.
     return {"name": function["name"], "arguments": arguments}
+
+
+def _results_in_order_of_calls(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:
+    """A client may send results as they finish. A prompt without ids pairs them only by order."""
+    places: dict[object, int] = {}  # Of the latest message's calls, by id.
+    for are_results, group in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        turns = list(group)
+        if not are_results:
+            ids = [call.get("id") for call in turns[-1].get("tool_calls", ())]
+            is_clear = len(set(ids)) == len(ids)
+            places = {each: place for place, each in enumerate(ids)} if is_clear else {}
+        elif all(turn.get("tool_call_id") in places for turn in turns):
+            turns.sort(key=lambda turn: places[turn.get("tool_call_id")])
+        yield from turns
 
 
 def _with_spelled_calls(message: MessageDict, call_format: ToolCallFormat) -> MessageDict:

@@ -8,7 +8,7 @@ from slipstream_server.text.templates.prompt import write_prompt
 from slipstream_server.text.templates.tool_prompt import normalize
 from slipstream_server.text.tools.output_spec import ToolCallFormat
 from slipstream_server.text.tools.types import Tool
-from tests.support import tool_templates
+from tests.support import own_syntax, tool_templates
 
 HI = {"role": "user", "content": "hi"}
 TOOLS = [Tool("f", "é < 3", {"z": 1, "a": 2})]
@@ -40,7 +40,7 @@ def test_null_content_is_not_printed_and_arguments_are_a_mapping(prompt):
     assert prompt(tool_templates.HERMES, HISTORY) == (
         f'<tools>[{{"type": "function", "function": {F_JSON}}}]</tools>[user]hi[assistant]'
         '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
-        '<tool_call>{"name": "g", "arguments": {}}</tool_call>[tool]of g[tool]of f[assistant]'
+        '<tool_call>{"name": "g", "arguments": {}}</tool_call>[tool]of f[tool]of g[assistant]'
     )
 
 
@@ -61,6 +61,24 @@ def test_llama_gets_each_parallel_call_just_before_its_result(prompt):
     assert re.findall(r'"name": "(.)"|\[user\]', unanswered) == ["", "f", "g", ""]
 
 
+@pytest.mark.parametrize(
+    ("source", "call_format"),
+    [
+        (tool_templates.HERMES, ToolCallFormat.HERMES),
+        (own_syntax.QWEN, ToolCallFormat.QWEN_XML),
+    ],
+    ids=["hermes", "qwen"],
+)
+def test_results_that_show_no_ids_come_in_the_order_of_their_calls(prompt, source, call_format):
+    def results(messages):
+        return re.findall(r"of [fg]\b", prompt(source, messages, call_format=call_format))
+
+    assert [x["content"] for x in HISTORY[2:]] == ["of g", "of f"]
+    assert results(HISTORY) == ["of f", "of g"]
+    unknown = [*HISTORY[:3], HISTORY[3] | {"tool_call_id": "another"}]
+    assert results(unknown) == ["of g", "of f"]
+
+
 @pytest.mark.parametrize("family", ["MISTRAL", "MISTRAL_LIST"])
 def test_mistral_gets_short_ids_that_still_pair_up(prompt, family):
     text = prompt(getattr(tool_templates, family), HISTORY, call_format=ToolCallFormat[family])
@@ -78,7 +96,7 @@ def test_a_template_that_ignores_tools_still_shows_them_and_their_history(prompt
     assert text.endswith(
         'hi[assistant]<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>\n'
         '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>[user]'
-        "<tool_response>\nof g\n</tool_response>\n<tool_response>\nof f\n</tool_response>\n"
+        "<tool_response>\nof f\n</tool_response>\n<tool_response>\nof g\n</tool_response>\n"
         "hi[assistant]"
     )
 
@@ -93,7 +111,7 @@ def test_a_template_that_shows_no_calls_still_places_the_results(
 ):
     text = prompt(getattr(tool_templates, family), HISTORY, tools, call_format)
     assert '{"name": "f", "arguments": {"a": 1}}' in text
-    assert text.endswith(f"[{role}]of g[{role}]of f[assistant]")
+    assert text.endswith(f"[{role}]of f[{role}]of g[assistant]")
 
 
 def test_a_system_message_that_hides_the_tools_stays_one_and_gets_them(prompt):

@@ -1,4 +1,4 @@
-"""Rounds and formats sizes."""
+"""Rounds and formats sizes, and holds one that the options and the contract share."""
 
 DEFAULT_MAX_LOGPROBS = 20  # Alternatives beside a token, as OpenAI allows.
 

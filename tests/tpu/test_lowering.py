@@ -77,6 +77,21 @@ def test_every_kind_of_program_lowers_without_mosaic_and_within_the_plan(
         assert largest_intermediate(text, model, plan.limits) <= plan.scratch_bytes, program
 
 
+def test_processed_logprobs_lower_within_a_plan_that_counts_their_alternatives(monkeypatch):
+    options = {"tensor_parallel_size": 4, "logprobs_mode": "processed_logprobs"}
+    usual = job_for("llama-3-8b", "v5e-4", options).layout.memory
+    job = job_for("llama-3-8b", "v5e-4", options | {"max_logprobs": 10**6})
+    plan, model = job.layout.memory, model_for_a_tpu(job, monkeypatch)
+    rows, vocab = plan.limits.max_step_rows, plan.limits.vocab_size
+    # Each of two steps in flight has an id and a logprob for every token but the usual twenty.
+    assert plan.output_bytes - usual.output_bytes >= 2 * rows * (vocab - 20) * 8
+    assert plan.cache_bytes < usual.cache_bytes
+    for lower in (programs.lower_sample, programs.lower_sample_with_processors):
+        text = lower(model, plan.limits, rows).as_text()
+        assert f"tensor<{rows}x{vocab}xi32>" in text and not re.search(r"\.sort|top_k", text)
+        assert largest_intermediate(text, model, plan.limits) <= plan.scratch_bytes
+
+
 def test_every_setting_of_the_kernel_lowers(monkeypatch):
     tuning = {"tpu_kv_pages_per_block": 16, "tpu_queries_per_block": 32, "tpu_unroll": True}
     options = tuning | {"tpu_bounds_checks": False, "quantization": "int8"}

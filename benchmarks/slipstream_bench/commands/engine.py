@@ -89,7 +89,7 @@ def step(
 @flags.price_flag
 @flags.acceptance_flag
 @flags.pace_flags
-@functools.partial(flags.workload_flags, with_tokenizer=False)
+@functools.partial(flags.workload_flags, is_sent=False)
 @option_flags(SourceOptions, PlanOptions)
 @flags.out_flag
 def project(

@@ -148,7 +148,9 @@ sampling_flags = flag_group(
 )
 
 
-def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
+def workload_flags(command: Any, *, is_sent: bool = True) -> Any:
+    """A workload that is not sent is projected, with the model's own tokenizer and one choice."""
+    choices = _shape("--n", COUNT, "Choices in each request, as a trainer's rollouts have.")
     tokenizer = _shape("--tokenizer", str, "To measure a data set's texts with.", metavar="PATH")
     return flag_group(
         click.option("--recipe", help="Start from the workload of this recipe, or RECIPE:NAME."),
@@ -162,13 +164,14 @@ def workload_flags(command: Any, *, with_tokenizer: bool = True) -> Any:
         _shape("--prefix-len", click.IntRange(min=0), "Shared tokens before each prompt."),
         _shape("--num-prefixes", COUNT, "How many different prefixes there are."),
         _shape("--turns", COUNT, "Turns in each chat. A turn sends the history again."),
+        *[choices] * is_sent,
         _shape(
             "--dataset",
             str,
             "Prompts, chats or a request log: .json, .jsonl, .csv, .txt.",
             metavar="FILE",
         ),
-        *[tokenizer] * with_tokenizer,
+        *[tokenizer] * is_sent,
         click.option(
             "--lora-modules",
             multiple=True,

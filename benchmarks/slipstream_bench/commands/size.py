@@ -56,7 +56,7 @@ def _hardware(_: click.Context, __: click.Parameter, given: Sequence[str]) -> li
 )
 @flags.acceptance_flag
 @flags.pace_flags
-@functools.partial(flags.workload_flags, with_tokenizer=False)
+@functools.partial(flags.workload_flags, is_sent=False)
 @option_flags(SourceOptions, PlanOptions)
 def size(
     model: str,

@@ -47,10 +47,17 @@ class TokenCounts(NamedTuple):
 
 @dataclass(slots=True)
 class Stream:
-    """The chunks of an answer, and their arrival times."""
+    """The chunks of an answer's first choice, and their arrival times."""
 
     arrivals: "array[float]" = field(default_factory=lambda: array("d"))
     texts: list[str] = field(default_factory=list)
+    reached_limit: bool = False  # The server said that it ended for its length.
+    later_choices: list["Stream"] = field(default_factory=list)
+
+    def choices(self, count: int) -> list["Stream"]:
+        """Itself, and then a stream for each later choice."""
+        self.later_choices += (Stream() for _ in range(1 + len(self.later_choices), count))
+        return [self, *self.later_choices]
 
     def add(self, text: str) -> None:
         self.arrivals.append(time.perf_counter())
@@ -78,7 +85,13 @@ class LoadClient(Protocol):
         tools: Tools = (),
         adapter: str | None = None,
     ) -> TokenCounts:
-        """Adds each chunk of tokens to the stream. A successful request adds at least one."""
+        """Adds each chunk of tokens to its choice's stream. Success adds at least one to each."""
+
+
+def check_choices(streams: Sequence[Stream]) -> None:
+    if 0 < (answered := sum(bool(stream.texts) for stream in streams)) < len(streams):
+        detail = f"it has {answered} of {len(streams)}; the server may not know n"
+        raise RequestFailed("missing choices", detail)
 
 
 def joined(messages: Sequence[LoadMessage]) -> Content:

@@ -61,17 +61,19 @@ class Target:
 
 
 class Answer(NamedTuple):
-    """Times are seconds from when the request was due."""
+    """All the choices of a request. Times are seconds from when it was due."""
 
     first_token: float
     last_token: float
-    gaps: NDArray[np.float64]  # [arrivals - 1]
+    gaps: NDArray[np.float64]  # [arrivals - choices], each within one choice
     usage: TokenCounts
-    asked_tokens: int
+    asked_tokens: int  # Over all its choices.
     sent_tokens: int | None = None  # Not known for a prompt of text.
     least_tokens: int = 0  # If the server counts fewer prompt tokens, it truncated the prompt.
     due: float = 0  # This one is from the start of the run.
     text_digest: bytes = b""
+    choices: int = 1
+    cut_choices: int = 0  # Those that the server said had reached the limit on their length.
 
 
 @dataclass(kw_only=True)
@@ -212,14 +214,12 @@ class _Sender:
                 self._ended()
                 return
             sent = None if isinstance(turn.content, str) else len(chat.system) + len(turn.content)
-            times = _token_times(stream, usage.output_tokens) - due  # [arrivals]
-            end = stream.arrivals[-1] - due
             least = int(_TOKENS_A_WORD * len(str(turn.content).split())) if sent is None else sent
-            answer = Answer(times[0], end, np.diff(times), usage, turn.output_len, sent, least)
-            text = "".join(stream.texts)
-            digest = hashlib.sha256(text.encode()).digest()
-            self.run.answers.append(answer._replace(due=due - self._start, text_digest=digest))
-            messages.append(LoadMessage("assistant", text))
+            answer = _answer_of(stream, usage, turn.output_len, due)
+            self.run.answers.append(
+                answer._replace(sent_tokens=sent, least_tokens=least, due=due - self._start)
+            )
+            messages.append(LoadMessage("assistant", "".join(stream.texts)))
             due = self._ended()
 
     def _ended(self) -> float:
@@ -227,6 +227,24 @@ class _Sender:
         self.run.duration = now - self._start
         self.progress(len(self.run.answers) + len(self.run.failures), self._total)
         return now
+
+
+def _answer_of(stream: Stream, usage: TokenCounts, output_len: int, due: float) -> Answer:
+    choices = [stream, *stream.later_choices]
+    # A server counts only the tokens of all choices together.
+    most = output_len if stream.later_choices else usage.output_tokens
+    times = [_token_times(choice, most) - due for choice in choices]  # [arrivals] for each
+    texts = "\0".join("".join(choice.texts) for choice in choices)
+    return Answer(
+        first_token=min(each[0] for each in times),
+        last_token=max(choice.arrivals[-1] for choice in choices) - due,
+        gaps=np.concatenate([np.diff(each) for each in times]),
+        usage=usage,
+        asked_tokens=output_len * len(choices),
+        text_digest=hashlib.sha256(texts.encode()).digest(),
+        choices=len(choices),
+        cut_choices=sum(choice.reached_limit for choice in choices),
+    )
 
 
 def _token_times(stream: Stream, tokens: int) -> NDArray[np.float64]:

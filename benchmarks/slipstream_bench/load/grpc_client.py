@@ -14,6 +14,7 @@ from slipstream_bench.load.client import (
     Stream,
     TokenCounts,
     Tools,
+    check_choices,
     joined,
 )
 from slipstream_bench.load.draft_counts import DraftCounts
@@ -75,6 +76,8 @@ class GrpcClient:
     ) -> TokenCounts:
         request = pb.DecodeRequest(max_tokens=max_tokens, **self._workload.request_settings)
         request.lora_adapter_id = adapter or ""
+        if len(streams := stream.choices(self._workload.n)) > 1:
+            request.num_samples = len(streams)
         if isinstance(prompt := joined(messages), str):
             request.text_content.text = prompt
         else:
@@ -84,10 +87,11 @@ class GrpcClient:
         call = self._stub.Decode(request, metadata=self._metadata)
         try:
             async for reply in call:
-                for sample in reply.stream_content.samples[:1]:
+                for own, sample in zip(streams, reply.stream_content.samples, strict=False):
                     if sample.token_ids:
                         tokens += len(sample.token_ids)
-                        stream.add(sample.text)
+                        own.add(sample.text)
+                    own.reached_limit |= sample.finish_reason == pb.FINISH_REASON_LENGTH
                 if reply.HasField("usage"):
                     usage = reply.usage
         except grpc.aio.AioRpcError as error:
@@ -96,6 +100,7 @@ class GrpcClient:
             call.cancel()
         if not tokens:
             raise RequestFailed("broken stream", "it ended without a token")
+        check_choices(streams)
         if usage is None:
             return TokenCounts(None, None, tokens)
         return TokenCounts(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)

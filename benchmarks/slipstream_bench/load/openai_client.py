@@ -16,6 +16,7 @@ from slipstream_bench.load.client import (
     Stream,
     TokenCounts,
     Tools,
+    check_choices,
     joined,
 )
 from slipstream_bench.load.draft_counts import DraftCounts, draft_counts_in
@@ -36,6 +37,7 @@ class _Delta(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
+    index: int | None = None
     text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
@@ -87,8 +89,10 @@ class OpenAiClient:
         self._session = session
         self._root = root
         self._chats = workload.api == "chat"
+        self._n = workload.n
         self._settings: dict[str, Any] = {
             **workload.request_settings,
+            **({"n": workload.n} if workload.n > 1 else {}),
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -146,15 +150,15 @@ class OpenAiClient:
             # A redirect would take the key and the prompts to a server that the user did not name.
             async with self._session.post(url, data=data, allow_redirects=False) as response:
                 await _check_status(response)
-                return await _read(response, stream)
+                return await _read(response, stream.choices(self._n))
         except aiohttp.ClientError as error:
             raise RequestFailed("connection", first_line(error)) from error
         except (msgspec.DecodeError, RecursionError, ValueError, HttpProcessingError) as error:
             raise RequestFailed("unreadable event", first_line(error)) from error
 
 
-async def _read(response: aiohttp.ClientResponse, stream: Stream) -> TokenCounts:
-    usage, opened, finished = None, False, False
+async def _read(response: aiohttp.ClientResponse, streams: Sequence[Stream]) -> TokenCounts:
+    usage, opened, finished = None, [False] * len(streams), [False] * len(streams)
     async for line in response.content:
         # A line without its ending was cut off, and is reported as a broken stream below.
         is_event = line.startswith(b"data:") and line.endswith(b"\n")
@@ -164,15 +168,22 @@ async def _read(response: aiohttp.ClientResponse, stream: Stream) -> TokenCounts
             raise RequestFailed("error in the stream", _message(chunk.error))
         usage = chunk.usage or usage
         for choice in chunk.choices or ():
-            if choice.finish_reason in ("error", "abort"):
-                raise RequestFailed("error in the stream", f"it ended in {choice.finish_reason}")
+            if (ending := choice.finish_reason) in ("error", "abort"):
+                raise RequestFailed("error in the stream", f"it ended in {ending}")
+            at = (choice.index or 0) if len(streams) > 1 else 0
+            if not 0 <= at < len(streams):
+                raise RequestFailed("unreadable event", f"it is for choice {at} of {len(streams)}")
             # A special token has no text, but is still timed. A chat's opening chunk, which has
             # only the role, is not a token, and neither is an empty chunk after the end.
-            is_opening = not (opened or choice.finish_reason) and choice.delta and choice.delta.role
-            if (text := choice.content) or not (finished or is_opening):
-                stream.add(text or "")
-            opened, finished = True, finished or bool(choice.finish_reason)
-    if not finished:
+            is_opening = not (opened[at] or ending) and choice.delta and choice.delta.role
+            if (text := choice.content) or not (finished[at] or is_opening):
+                streams[at].add(text or "")
+            opened[at] = True
+            if ending:
+                finished[at], streams[at].reached_limit = True, ending == "length"
+    if usage:  # Without it, the stream may just have broken off.
+        check_choices(streams)
+    if not all(finished):
         raise RequestFailed("broken stream", "it broke off before a finish reason")
     if usage is None:
         raise RequestFailed("no usage", "the server sent none, so its tokens cannot be counted")

@@ -32,6 +32,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     prefix_len: Annotated[int, Meta(ge=0)] = 0  # Shared tokens, on top of `input_len`.
     num_prefixes: Count = 1
     turns: Count = 1
+    n: Count = 1  # Choices in each request. A later turn follows the first of them.
     lora_modules: tuple[str, ...] = ()  # Each chat asks for one of these adapters, at random.
 
     dataset: str | None = None

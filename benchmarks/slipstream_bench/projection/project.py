@@ -175,6 +175,8 @@ class Projector:
 
 
 def prompts_in_ids(load: Workload, vocab_size: int, context: int) -> Prompts:
+    if load.n > 1:
+        raise SetupError(f"a projection has one choice in each request, and n is {load.n}")
     prompts = make_prompts(load, vocab_size, room=context)
     if not any(isinstance(chat.turns[0].content, str) for chat in prompts.chats):
         return prompts

@@ -125,7 +125,8 @@ def _rows(results: Sequence[LoadResult], interleaved: bool) -> Iterator[dict[str
             "Gain over plain (95%)": _against(runs, plain) if plain else "",
             **acceptance_cells(runs),
             "Same answers as plain": same_answers(runs, plain),
-            "Cut at the limit": f"{cut} of {sum(run.completed for run in runs)}" if cut else "",
+            "Cut at the limit": f"{cut} of {sum(x.completed * x.workload.n for x in runs)}"
+            * bool(cut),
             "All tokens/s": number(median_of(run.total_token_throughput for run in runs)),
             "First token, ms": number(median_of(run.median_ttft_ms for run in runs)),
             "Per token, ms": number(median_of(run.median_tpot_ms for run in runs)),

@@ -69,6 +69,7 @@ def shape_texts(load: Workload) -> list[str]:
         load.dataset or lengths,
         *[f"prefix {load.prefix_len}"] * bool(load.prefix_len),
         *[f"{load.turns} turns"] * (load.turns > 1),
+        *[f"{load.n} choices"] * (load.n > 1),
         *[format_count(len(set(load.lora_modules)), "adapter")] * bool(load.lora_modules),
     ]
 

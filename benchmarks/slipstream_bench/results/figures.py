@@ -26,7 +26,7 @@ def summarize(
     outputs = sum(answer.usage.output_tokens for answer in answers)
     tokens = None if inputs is None else inputs + outputs
     good = sum(_is_good(answer, workload) for answer in answers) if workload.goodput else None
-    streamed = [x for x in answers if x.usage.output_tokens > 1 and not _came_whole(x)]
+    streamed = [x for x in answers if x.usage.output_tokens > x.choices and not _came_whole(x)]
 
     def rate(count: int) -> float:
         return count / run.duration if run.duration else 0.0
@@ -58,7 +58,7 @@ def summarize(
         total_input_tokens=inputs,
         total_cached_tokens=total(answer.usage.cached_tokens for answer in answers),
         total_output_tokens=outputs,
-        total_events=sum(len(answer.gaps) + 1 for answer in answers),
+        total_events=sum(len(answer.gaps) + answer.choices for answer in answers),
         request_throughput=rate(len(answers)),
         output_throughput=rate(outputs),
         total_token_throughput=None if tokens is None else rate(tokens),
@@ -99,10 +99,11 @@ def _endings(answers: list[Answer], workload: Workload) -> dict[str, Any]:
     excesses = [answer.usage.output_tokens - answer.asked_tokens for answer in answers]
     if workload.ignore_eos:
         return {"wrong_length": sum(map(bool, excesses))}
+    cut = excesses.count(0) if workload.n == 1 else sum(answer.cut_choices for answer in answers)
     digests = sorted(answer.text_digest for answer in answers)
     return {
         "wrong_length": sum(excess > 0 for excess in excesses),
-        "cut_answers": excesses.count(0),
+        "cut_answers": cut,
         "answers_sha256": hashlib.sha256(b"".join(digests)).hexdigest(),
     }
 
@@ -112,7 +113,7 @@ def _doubts(run: LoadRun, result: LoadResult) -> Iterator[tuple[str, str]]:
     answers = run.answers
     yield from doubts.cache_doubt(result, sum(x.usage.cached_tokens or 0 for x in answers)).items()
     if not run.cut_short:
-        paces = (Pace(x.due, x.first_token, _per_token(x), x.usage.output_tokens) for x in answers)
+        paces = (Pace(x.due, x.first_token, _per_token(x), _length(x)) for x in answers)
         yield from pace_doubts(
             result.workload, run.chats, run.last_due, run.duration, paces
         ).items()
@@ -134,13 +135,23 @@ def _doubts(run: LoadRun, result: LoadResult) -> Iterator[tuple[str, str]]:
 
 
 def _came_whole(answer: Answer) -> bool:
+    if answer.choices > 1:
+        return answer.usage.output_tokens > answer.choices and not len(answer.gaps)
     return answer.usage.output_tokens > 1 and answer.first_token == answer.last_token
 
 
+def _length(answer: Answer) -> int:
+    """Of its mean choice."""
+    return answer.usage.output_tokens // answer.choices
+
+
 def _per_token(answer: Answer) -> float:
+    later_tokens = max(1, answer.usage.output_tokens - answer.choices)
     if _came_whole(answer):  # This is an upper bound, which is enough to check a goodput limit.
-        return answer.last_token / (answer.usage.output_tokens - 1)
-    return (answer.last_token - answer.first_token) / max(1, answer.usage.output_tokens - 1)
+        return answer.last_token * answer.choices / later_tokens
+    if answer.choices > 1:  # They stream side by side, and may start and end at different times.
+        return float(answer.gaps.sum()) / later_tokens
+    return (answer.last_token - answer.first_token) / later_tokens
 
 
 def _is_good(answer: Answer, workload: Workload) -> bool:

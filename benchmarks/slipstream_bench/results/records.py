@@ -65,7 +65,7 @@ class LoadResult(Record, frozen=True, kw_only=True, tag="load"):
     failures: dict[str, int] = {}
     wrong_length: int = 0  # Answers that were not as long as was asked.
     # These two are only known where the model ends its answers.
-    cut_answers: int | None = None  # Answers that reached the limit on their length.
+    cut_answers: int | None = None  # Choices that reached the limit on their length.
     answers_sha256: str | None = None  # Of their texts, in any order.
     speculation: DraftCounts | None = None  # What the server's counters gained in the run.
     total_input_tokens: int | None

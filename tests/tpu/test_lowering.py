@@ -78,7 +78,8 @@ def test_every_kind_of_program_lowers_without_mosaic_and_within_the_plan(
 
 
 def test_processed_logprobs_lower_within_a_plan_that_counts_their_alternatives(monkeypatch):
-    options = {"tensor_parallel_size": 4, "logprobs_mode": "processed_logprobs"}
+    options = {"tensor_parallel_size": 4, "tpu_kernels": "xla"}
+    options |= {"logprobs_mode": "processed_logprobs"}
     usual = job_for("llama-3-8b", "v5e-4", options).layout.memory
     job = job_for("llama-3-8b", "v5e-4", options | {"max_logprobs": 10**6})
     plan, model = job.layout.memory, model_for_a_tpu(job, monkeypatch)

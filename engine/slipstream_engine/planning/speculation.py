@@ -19,6 +19,7 @@ from slipstream_engine.planning.prices import (
 )
 from slipstream_engine.planning.records import ExpertWork
 from slipstream_engine.runtime.programs import Program
+from slipstream_engine.sizes import DEFAULT_MAX_LOGPROBS
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import Model, device_bytes
@@ -72,7 +73,7 @@ def draft_limits(draft: Model, limits: Limits) -> Limits:
         long_rope_above=draft.config.long_rope_above,
         speculation=None,
         lora=None,
-        max_logprobs=0,
+        max_logprobs=DEFAULT_MAX_LOGPROBS,
         logprobs_mode="raw_logprobs",
     )
 

@@ -54,6 +54,20 @@ class Replay:
         return SimpleNamespace(result=lambda: result)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3.5"])
+def test_scores_from_an_offset_after_a_cached_context_are_those_of_transformers(name):
+    replay = Replay(load(name))
+    scoring = {"score_prompt": True, "logprobs": 0, "prompt_logprobs_start": 40}
+    answers, _ = run(replay, [request(IDS[:length], 0, **scoring) for length in (70, 45, 60)])
+    assert [x.prompt.cached_tokens for x in answers] == [0, 32, 32]
+    assert [len(x.prompt.logprobs) for x in answers] == [30, 5, 20]
+    positions, found = zip(*replay.rows, strict=True)
+    np.testing.assert_allclose(
+        found, np.array(family_scores(name, "whole"))[[*positions]], atol=1e-4
+    )
+
+
 @pytest.mark.parametrize(("name", "shards"), CASES)
 def test_chunks_hits_forks_and_preemptions_score_as_transformers(name, shards):
     replay = Replay(load(name, tensor_parallel_size=shards))

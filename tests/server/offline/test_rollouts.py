@@ -1,4 +1,4 @@
-"""What a trainer passes to `LLM`, and what it gets back. The executor is a fake one."""
+"""What a trainer passes to `LLM`, and what it gets back, mostly over a fake executor."""
 
 import io
 import sys
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from slipstream_server import LLM
 from tests.server.offline.test_llm import HI, TEMPLATE, TOOLS, fake, open_over, service_of
 from tests.support.fake_executor import hashed_logprob
 from tests.support.tiny_model import BOS
@@ -110,6 +111,20 @@ def test_a_bar_is_drawn_on_a_terminal_or_when_asked(llm, monkeypatch, is_termina
     llm.generate(["a", "b", "c"], max_tokens=1, n=2, use_tqdm=use_tqdm)
     is_drawn = is_terminal if use_tqdm is None else use_tqdm
     assert "3/3" in screen.getvalue() if is_drawn else not screen.getvalue()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most", [0, 25])
+def test_the_flags_for_logprobs_are_options_of_a_real_engine(tiny_folder, most):
+    small = {"dtype": "float32", "max_num_seqs": 2, "max_num_batched_tokens": 8}
+    options = {"logprobs_mode": "processed_logprobs", "max_logprobs": most}
+    with LLM(tiny_folder, devices=jax.devices()[:1], **small, **options) as real:
+        each = [{"top_k": 1}, {"top_k": 3}, {}]
+        results = real.generate(["Hi"] * 3, each, temperature=0.7, logprobs=most, max_tokens=1)
+        with pytest.raises(ValueError, match=f"limit of {most} "):
+            real.generate("Hi", logprobs=most + 1)
+    assert results[0].logprobs == [0] and results[2].logprobs[0] < 0
+    assert [len(x.top_logprobs[0]) for x in results] == [min(most, x) for x in (1, 3, 25)]
 
 
 LAST = [{}] * 99

@@ -202,7 +202,8 @@ def in_thread(
     router = Router([replica_in_thread(stack, x, options, read) for x in executors], options)
     defaults = read_generation_defaults(folder)
     template = open_template(folder, tokenizer, options.chat_template, options)
-    service = Service(model, tokenizer, template, router, defaults, options)
+    names = options.model_names(model)
+    service = Service(names, tokenizer, template, router, defaults, options, options.seed)
     if lora:
         loader = _RegistryOnTheLoop(service, base, options, served).loader
     ports = reserve_ports(options)

@@ -34,11 +34,11 @@ class Description:
             "max_model_len": self._service.limits.max_model_len,
         }
 
-    def of_model(self) -> dict[str, Any]:
+    def of_model(self, name: str = "") -> dict[str, Any]:
         """An entry of OpenAI's list of models. Not cached, since a restart can change it."""
         service, info = self._service, self._service.info
         return {
-            "id": service.model_name,
+            "id": name or service.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "slipstream",

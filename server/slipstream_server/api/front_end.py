@@ -26,8 +26,8 @@ def make_service(
     replicas: Sequence[ReplicaClient],
     front_end: FrontEndRank = ONLY_FRONT_END,
 ) -> Service:
-    router, name = Router(replicas, options, front_end), options.served_model_name or model
-    return Service(name, text.tokenizer, text.template, router, defaults, options)
+    router, names = Router(replicas, options, front_end), options.model_names(model)
+    return Service(names, text.tokenizer, text.template, router, defaults, options, options.seed)
 
 
 @contextlib.asynccontextmanager

@@ -12,6 +12,7 @@ from slipstream_server.config.parsing import parse_hosts, parse_key, parse_origi
 
 LogFormat = Literal["text", "json"]
 ReasoningParser = Literal["deepseek_r1", "gemma4", "mistral", "openai_gptoss", "qwen3", "none"]
+SchedulingPolicy = Literal["fcfs", "priority"]
 ToolCallParser = Literal[
     "deepseek_v3",
     "gemma4",
@@ -30,6 +31,8 @@ _Folder = Annotated[str, Flag(parse=click.Path(file_okay=False, writable=True, r
 _Key = Annotated[str, Flag(parse=parse_key, metavar="KEY")]
 _Places = Annotated[tuple[str, ...], Flag(parse=parse_places, metavar="PLACES")]
 _Modules = Annotated[tuple[LoraModule, ...], Flag(parse=LoraModules(), metavar="NAME=PATH ...")]
+# A name may have spaces and commas, so one value is one name.
+_Names = Annotated[tuple[str, ...], Flag(parse=lambda x: (x,) if x else (), metavar="NAME ...")]
 _Secret = Annotated[str, Flag(parse=parse_key, metavar="SECRET")]
 
 # This is longer than a proxy keeps an idle connection (600 s at Google's load balancers). If the
@@ -50,8 +53,8 @@ class ApiOptions:
     """The gRPC port. 0 picks a free one."""
     api_server_count: Annotated[int, Flag(min=1, max=64)] | None = None
     """API server processes (front ends). By default, one for every two chips, and 1 on CPU."""
-    served_model_name: str | None = None
-    """The name that clients ask for. By default, MODEL."""
+    served_model_name: _Names = ()
+    """The names that clients may ask for. Replies and metrics have the first. By default, MODEL."""
     api_key: _Key | None = field(default=None, repr=False)
     """The key that clients must send. SLIPSTREAM_API_KEY keeps it off the command line."""
     no_api_key: bool = False
@@ -75,6 +78,9 @@ class ApiOptions:
     enable_log_requests: bool = True
     """Log a line for each request."""
 
+    def model_names(self, model: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.served_model_name)) or (model,)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceOptions:
@@ -88,6 +94,10 @@ class ServiceOptions:
     """How the model writes tool calls. By default, read from the chat template."""
     generation_config: Literal["auto", "none"] = "auto"
     """Whether requests take their defaults from generation_config.json."""
+    seed: int | None = None
+    """Makes requests without a seed repeat from run to run, if they come in the same order."""
+    scheduling_policy: SchedulingPolicy = "fcfs"
+    """Serve in order of arrival, or by each request's priority, lowest first."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache of prompts' common prefixes."""
     lora_modules: _Modules = ()

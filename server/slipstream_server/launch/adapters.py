@@ -46,7 +46,7 @@ def check_lora_flags(model: str, engine: EngineOptions, options: ServerOptions) 
             f"{options.max_lora_modules}"
         )
     for name, uses in Counter(module.name for module in options.lora_modules).items():
-        if name == (options.served_model_name or model):
+        if name in options.model_names(model):
             raise SetupError(f"--lora-modules: {name} is the base model's name; choose another")
         if uses > 1:
             raise SetupError(f"--lora-modules has {uses} adapters named {name}")
@@ -84,10 +84,11 @@ def first_adapters(
         log.warning("--max-loras, --max-lora-rank and --max-cpu-loras need --enable-lora")
     if not (engine.enable_lora or base.adapter_rank):
         return FirstAdapters([], None)
-    name, rank = options.served_model_name or base.name, base.resolve(engine).max_lora_rank
+    name, *other_names = options.model_names(base.name)
+    rank = base.resolve(engine).max_lora_rank
 
     def find(module: LoraModule) -> ServedAdapter:
-        if module.base_model_name not in (None, name, base.name):
+        if module.base_model_name not in (None, name, *other_names, base.name):
             log.warning(
                 "The adapter %s is served on %s, although its base_model_name is %s",
                 module.name,

@@ -79,7 +79,7 @@ def serve(
         supervisor.await_ready(front_ends)
         shutdown = Shutdown(supervisor, front_ends)
         _warn_of_risks(engines, options, open_files, spare_files)
-        _describe(options.served_model_name or model, engines)
+        _describe(options.model_names(model)[0], engines)
         _describe_lora(engines[0].limits, options)
         several = f", with {count} front ends" * (count > 1)
         log.info("Ready in %.0f s%s: %s", time.monotonic() - started, several, addresses)

@@ -69,7 +69,7 @@ class AdapterLoader:
         await self._commit(ChangeAdapter(name, None))
 
     def _check_name(self, name: str) -> None:
-        if name == self._service.model_name:
+        if name in self._service.model_names:
             raise InvalidRequest(f"{name!r} is the base model's name", param="lora_name")
         try:
             check_adapter_name(name)

@@ -1,7 +1,7 @@
 """The models that a front end serves by name: the base, and its LoRA adapters."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from slipstream_engine.checkpoints import peft
@@ -31,13 +31,15 @@ def for_replica(served: ServedAdapter) -> Adapter:
 class Adapters:
     """An adapter that came in the model's own folder is in the list under the model's name."""
 
-    def __init__(self, model_name: str, router: Router) -> None:
+    def __init__(self, model_names: Sequence[str], router: Router) -> None:
         self.by_name: dict[str, ServedAdapter] = {}
         self.last_used: dict[str, float] = {}  # In seconds since the epoch.
-        self._model_name, self._router = model_name, router
+        self._model_name, self._other_names = model_names[0], model_names[1:]
+        self._router = router
 
     def pick(self, name: str | None, param: str = "model") -> Adapter | None:
         """Returns None for the base alone."""
+        name = None if name in self._other_names else name
         if served := self.by_name.get(name or self._model_name):
             return for_replica(served)
         if not name or name == self._model_name:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import random
 import secrets
 from array import array
 from collections.abc import Sequence
@@ -92,7 +93,11 @@ class InputProcessor:
                 )
 
     def make_requests(
-        self, ids: range, prompts: Sequence[Sequence[int]], options: GenerationOptions
+        self,
+        ids: range,
+        prompts: Sequence[Sequence[int]],
+        options: GenerationOptions,
+        seeds: random.Random | None = None,  # For a request that has no seed.
     ) -> list[Request]:
         """One request for each completion, with each prompt's completions together."""
         base, stop_ids = options.base_request, self._stop_ids(options)
@@ -102,7 +107,8 @@ class InputProcessor:
         wanted = options.defaults.min_tokens if options.min_tokens is None else options.min_tokens
         min_tokens = min(wanted, self._limits.max_model_len)
         checked = [
-            (tuple(x), self.max_tokens_for(x, options), _seed_for(x, options.seed)) for x in prompts
+            (tuple(x), self.max_tokens_for(x, options), _seed_for(x, options.seed, seeds))
+            for x in prompts
         ]
         return [
             replace(
@@ -203,9 +209,9 @@ def _warn_of_predictions(needed: str) -> None:
     log.warning("Ignoring each request's prediction, since that needs %s", needed)
 
 
-def _seed_for(prompt: Sequence[int], seed: int | None) -> int:
+def _seed_for(prompt: Sequence[int], seed: int | None, seeds: random.Random | None) -> int:
     """Mixes the prompt into the seed, so that the draws for different prompts are independent."""
     if seed is None:
-        return secrets.randbits(64)
+        return seeds.getrandbits(64) if seeds else secrets.randbits(64)
     key = (seed % 2**64).to_bytes(8)
     return int.from_bytes(hashlib.blake2b(array("i", prompt), digest_size=8, key=key).digest())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -39,14 +40,15 @@ class Service:
 
     def __init__(
         self,
-        model_name: str,
+        model_names: Sequence[str],
         tokenizer: Tokenizer,
         template: ChatTemplate,
         router: Router,
         defaults: GenerationDefaults = GenerationDefaults(),  # noqa: B008  (It is frozen.)
         caps: Caps = DEFAULT_CAPS,
+        seed: int | None = None,
     ) -> None:
-        self.model_name = model_name
+        self.model_names, self.model_name = model_names, model_names[0]
         self.tokenizer = tokenizer
         self.defaults = defaults
         self.caps = caps
@@ -55,9 +57,9 @@ class Service:
         self.front_end_count = router.front_end.count
         self.profile = router.profile
         self.monitor = ReplicaMonitor(router)
-        self.adapters = Adapters(model_name, router)
+        self.adapters = Adapters(model_names, router)
         self.exporter = Exporter(
-            model_name,
+            self.model_name,
             self.monitor.read,
             self.adapters.use,
             front_ends=router.front_end.count,
@@ -83,6 +85,8 @@ class Service:
         self._outputs = OutputProcessor(router, self.metrics)
         self.fail_all = self._outputs.fail_all
         self._next_id = router.first_request_id
+        # Each front end has a series of its own, or two of them would give the same answers.
+        self._seeds = None if seed is None else random.Random(f"{seed} {self._next_id}")
         self.is_draining = False
         self._changed = asyncio.Event()
 
@@ -129,6 +133,9 @@ class Service:
         """Why the server takes no requests, or None if it takes them."""
         return "the server is shutting down" if self.is_draining else self._router.problem
 
+    def name_in_reply(self, asked: str | None) -> str:
+        return asked if asked and asked not in self.model_names else self.model_name
+
     async def next_change(self) -> None:
         """Returns when `problem` may have changed."""
         await self._changed.wait()
@@ -146,6 +153,8 @@ class Service:
     ) -> Generation:
         """Returns once the request is queued, so that a refusal can still set the status code."""
         self.inputs.check_request(prompts, options)
+        # This comes before any wait, so that the seeds follow the order of arrival.
+        seeds = random.Random(self._seeds.getrandbits(64)) if self._seeds else None
         if options.stop:
             options = with_special_stops(options, self.inputs.special_ids)
         if options.prediction:
@@ -168,7 +177,7 @@ class Service:
             options = options.with_adapter(adapter)
         ids = range(self._next_id, self._next_id + count)
         self._next_id += count
-        requests = self.inputs.make_requests(ids, prompts, options)
+        requests = self.inputs.make_requests(ids, prompts, options, seeds)
         generation = Generation(
             ids,
             sum(map(len, prompts)),

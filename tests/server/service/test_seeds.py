@@ -59,3 +59,15 @@ def test_one_prompt_and_seed_give_the_same_tokens_alone_in_a_batch_and_after_a_p
         assert tokens(server, prompts[::-1]) == alone[::-1]
         assert server.metric("preemptions_total") > 0
     assert len(set(alone)) == 4
+
+
+def test_the_servers_seed_repeats_a_run_and_yields_to_a_requests_own(start):
+    def drawn(seed):
+        server = start(seed=seed)
+        for body in ({"prompt": ["a", "a"]}, {"prompt": "a"}, {"prompt": "a", "seed": 3}):
+            choices(server, max_tokens=1, **body)
+        return [row.sampling.seed for plan in server.executor.plans for row in plan.rows]
+
+    first, again, other, unseeded, unseeded_again = map(drawn, (0, 0, 1, None, None))
+    assert first == again and len(set(first)) == 4
+    assert set(first) & set(other) == set(unseeded) & set(unseeded_again) == {first[-1]}

@@ -137,7 +137,7 @@ def test_a_scraper_gets_a_models_name_and_never_its_path(
 ):
     (tmp_path / "someone/model").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
-    server = start(model=model, served_model_name=model if is_chosen else None)
+    server = start(model=model, served_model_name=(model,) * is_chosen)
     assert series(server, "vllm:num_requests_running")[0].labels == {"model_name": label}
     assert (model in server.fetch("/metrics")[1]) == (model == label)
     assert server.post(COMPLETE, model=model, prompt="a", max_tokens=1)[1]["model"] == model

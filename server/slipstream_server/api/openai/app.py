@@ -121,14 +121,15 @@ def _add_info_routes(app: FastAPI, service: Service, description: Description) -
 
     @app.get("/v1/models", summary="The served model, and then its adapters")
     async def models() -> Response:
+        names = map(description.of_model, service.model_names)
         others = map(description.of_adapter, service.adapters.listed())
-        return json_response({"object": "list", "data": [description.of_model(), *others]})
+        return json_response({"object": "list", "data": [*names, *others]})
 
     @app.get("/v1/models/{name:path}", summary="The served model, or an adapter")
     async def one_model(name: str) -> Response:
-        if service.adapters.pick(name) and name not in ("", service.model_name):
+        if service.adapters.pick(name) and name not in ("", *service.model_names):
             return json_response(description.of_adapter(service.adapters.by_name[name]))
-        return json_response(description.of_model())
+        return json_response(description.of_model(name))
 
     @app.get("/version", summary="The server's version")
     async def version() -> Response:

@@ -14,7 +14,7 @@ async def chat(service: Service, body: ChatBody) -> Response:
     logprobs = body.top_logprobs if body.logprobs else None
     prepared = await prepare_chat(service, await service.threads.run(body.chat), body, logprobs)
     formatter = ChatFormatter(
-        body.model or service.model_name,
+        service.name_in_reply(body.model),
         service.tokenizer,
         prepared.new_parser,
         body.offers,
@@ -47,7 +47,7 @@ async def complete(service: Service, body: CompletionBody) -> Response:
         service.inputs.check_length(len(ids))
         prompts.append((text, ids))
     formatter = CompletionFormatter(
-        body.model or service.model_name,
+        service.name_in_reply(body.model),
         service.tokenizer,
         [prompt for prompt in prompts for _ in range(body.n)],
         echo=body.echo,

@@ -34,7 +34,7 @@ async def respond(service: Service, body: ResponsesBody) -> Response:
         "id": f"resp_{uuid.uuid4().hex}",
         "object": "response",
         "created_at": int(time.time()),
-        "model": body.model or service.model_name,
+        "model": service.name_in_reply(body.model),
         "store": False,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
 from slipstream_engine.in_process.places import Place, places_of
@@ -33,6 +33,13 @@ class DeviceWriter:
         if isinstance(array, np.ndarray):
             return array
         first = self._executors[0].model.mesh.devices.flat[0]
+        own = array.sharding.addressable_devices
+        # A trainer may have offloaded the array to the host's memory, where no program reads it.
+        if array.sharding.memory_kind != (kind := next(iter(own)).default_memory().kind):
+            array = jax.device_put(array, array.sharding.with_memory_kind(kind))
+        if array.dtype == np.float64:  # The engine's programs are compiled without 64-bit types.
+            with jax.enable_x64(True):
+                array = array.astype(np.float32)
         return jax.device_put(_copy_near(replicated(array), first), first)
 
     def write(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
@@ -103,7 +110,9 @@ def replicated(array: jax.Array) -> jax.Array:
     """Gathers an array on its own devices. `device_put` would take its shards through the host."""
     if array.is_fully_replicated:
         return array
-    everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+    # A program's result has no mesh if the compiler split it in a way that no spec can name.
+    own = np.array(list(array.sharding.devices_indices_map(array.shape)))
+    everywhere = NamedSharding(getattr(array.sharding, "mesh", Mesh(own, (AXIS,))), PartitionSpec())
     gathered: jax.Array = jax.jit(_same, out_shardings=everywhere)(array)
     return gathered
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
@@ -105,7 +106,8 @@ def _check_finite(name: str, array: Any) -> None:
 
 @jax.jit
 def _peak(array: jax.Array) -> jax.Array:
-    return abs(array).max()
+    """XLA's maximum can pass over a NaN, as it does on a CPU, so each becomes infinity first."""
+    return jnp.where(jnp.isnan(array), jnp.inf, abs(array)).max()
 
 
 def from_checkpoint(

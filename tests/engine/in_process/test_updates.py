@@ -10,7 +10,8 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax._src.sharding_impls import GSPMDSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from safetensors.numpy import load_file, save_file
 
 from slipstream_engine.checkpoints.locate import find_model
@@ -127,6 +128,44 @@ def test_an_accelerator_writes_the_same_bytes_without_the_host(
     assert bytes_of(executor) == bytes_of(loaded(folder, **options))
     for name, array in tensors_of(folder).items():
         np.testing.assert_array_equal(given[name], array)
+
+
+def held_as(kind, array):
+    axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
+    mesh = Mesh(np.reshape(jax.devices()[:3:-1], (2, 2)), ("x", "y"), (axis_type,) * 2)
+    split = NamedSharding(mesh, PartitionSpec(None, ("y", "x")))
+    if kind == "offloaded":
+        split = split.with_memory_kind("pinned_host")
+    if kind == "no mesh":
+        split = GSPMDSharding(list(mesh.devices.flat), split._to_xla_hlo_sharding(2))
+    with jax.enable_x64(kind == "float64"):
+        return jax.device_put(array.astype(np.float64 if kind == "float64" else np.float32), split)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_an_array_may_be_held_in_any_way_and_donated_afterwards(kernels):
+    executor = loaded(FAMILIES / "llama3", 2, cpu_kernels=kernels)
+    key, expected = tensors_of(FAMILIES / "llama3")[KEY], bytes_of(executor)
+    for kind in ("explicit", "offloaded", "no mesh", "float64"):
+        update(executor, {KEY: held_as("explicit", -key)})
+        assert bytes_of(executor) != expected
+        update(executor, {KEY: (given := held_as(kind, key))})
+        if kind == "explicit":
+            jax.jit(jax.numpy.negative, donate_argnums=0)(given)
+            assert given.is_deleted()
+        assert bytes_of(executor) == expected, kind
+
+
+@pytest.mark.parametrize("at", [0, 77, -1])
+def test_one_nan_is_found_in_a_large_array_on_a_device(tmp_path, at):
+    """XLA reduces a large array in another way than a small one."""
+    wide = saved(tmp_path / "wide", FAMILIES / "llama3", {}, intermediate_size=4096)
+    config = find_model(str(wide), SourceOptions(skip_tokenizer_init=True)).model_config()
+    array = np.ones((4096, 24), np.float32)
+    array.flat[at] = np.nan
+    weights = {"model.layers.0.mlp.up_proj.weight": jax.numpy.array(array)}
+    with pytest.raises(ValueError, match="holds NaN"):
+        updates.from_arrays(config, weights, lambda x: x)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

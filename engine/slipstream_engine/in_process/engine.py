@@ -74,7 +74,7 @@ class InProcessEngine:
         try:
             for executor in self.executors:
                 executor.wake_up()
-        except jax.errors.JaxRuntimeError as error:
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX has both for no memory.
             self.sleep()
             size = format_bytes(self.executors[0].info.cache_bytes // self._model.mesh.size)
             raise SetupError(f"the cache cannot have its {size} a device back: {error}") from error

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import threading
+import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, wait
 from typing import Any, TypeVar
 
 from slipstream_engine.checkpoints.locate import Checkpoint
@@ -79,8 +81,7 @@ class InProcess:
                 self._call_ended.notify_all()
 
     def update_weights(self, weights: Any) -> int:
-        def update() -> int:
-            checked = self._engine.check(weights)
+        def update(checked: Any) -> int:
             with self._paused():
                 try:
                     self._engine.apply(checked)
@@ -92,10 +93,10 @@ class InProcess:
                 self.version += 1
             return self.version
 
-        return self._change(update)
+        return self._change(update, lambda: self._engine.check(weights))
 
     def sleep(self) -> None:
-        def sleep() -> None:
+        def sleep(_: None) -> None:
             with self._paused():
                 self._is_asleep = True
                 self._engine.sleep()
@@ -103,7 +104,7 @@ class InProcess:
         self._change(sleep)
 
     def wake_up(self) -> None:
-        def wake_up() -> None:
+        def wake_up(_: None) -> None:
             if self._is_asleep:
                 with self._paused():
                     self._engine.wake_up()
@@ -112,22 +113,39 @@ class InProcess:
         self._change(wake_up)
 
     def reset_prefix_cache(self) -> None:
-        def reset() -> None:
+        def reset(_: None) -> None:
             with self._paused():
                 pass
 
         self._change(reset)
 
-    def _change(self, work: Callable[[], T]) -> T:
+    def _change(self, work: Callable[[Any], T], check: Callable[[], Any] = lambda: None) -> T:
+        """Ctrl-C cancels a change that has not begun, and waits for one that has.
+
+        A change that went on behind the caller's back would read arrays that are no longer valid.
+        """
+        permit: Future[None] = Future()  # Either this thread cancels it, or the other one uses it.
+
         def alone() -> T:
             with self._gate:
                 with self._call_ended:
-                    self._call_ended.wait_for(lambda: not self._calls)
+                    self._call_ended.wait_for(lambda: permit.cancelled() or not self._calls)
                 if self._is_closed:
                     raise RuntimeError("this LLM is closed")
-                return work()
+                checked = None if permit.cancelled() else check()
+                if not permit.set_running_or_notify_cancel():
+                    raise CancelledError
+                return work(checked)
 
-        return _on_a_new_thread(alone).result()
+        outcome: Future[T] = Future()
+        try:
+            start_thread(_settle, outcome, alone)
+            return outcome.result()
+        finally:
+            if not permit.cancel():
+                wait([outcome])
+            with self._call_ended:
+                self._call_ended.notify_all()
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -144,11 +162,11 @@ class InProcess:
                 replica.resume()
 
 
-def _load(work: Callable[[], T]) -> T:
+def _load(work: Callable[[], "worker.InProcessEngine"]) -> "worker.InProcessEngine":
     """After Ctrl-C, loading ends at its next sign of progress, and so frees the devices."""
     is_abandoned = threading.Event()
 
-    def load() -> T:
+    def load() -> "worker.InProcessEngine":
         loader = threading.current_thread()
 
         def check(_: progress.Stage) -> None:
@@ -158,22 +176,31 @@ def _load(work: Callable[[], T]) -> T:
         with progress.listening(check):
             return work()
 
+    outcome: Future[worker.InProcessEngine] = Future()
+    start_thread(_settle, outcome, load)
     try:
-        return _on_a_new_thread(load).result()
-    finally:
+        return outcome.result()
+    except BaseException:
         is_abandoned.set()
+        # The caller may load again at once, or exit, which a thread inside XLA would not survive.
+        if not outcome.exception():
+            outcome.result().close()
+        gc.collect()
+        raise
 
 
-def _on_a_new_thread(work: Callable[[], T]) -> Future[T]:
-    """The caller's thread may be inside a mesh or a trace, and Ctrl-C could stop it half-way."""
-    future: Future[T] = Future()
+def _settle(outcome: Future[T], work: Callable[[], T]) -> None:
+    """Runs on a new thread: the caller's may be in a mesh or a trace, and Ctrl-C could stop it."""
+    try:
+        with worker.default_jax_settings():
+            outcome.set_result(work())
+    except BaseException as error:
+        _drop_locals(error)
+        outcome.set_exception(error)
 
-    def run() -> None:
-        try:
-            with worker.default_jax_settings():
-                future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
 
-    start_thread(run)
-    return future
+def _drop_locals(error: BaseException | None) -> None:
+    """A notebook keeps the last error, and so would keep the arrays in its frames on the chips."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

@@ -149,6 +149,7 @@ class LLM:
 
         `weights` maps Hugging Face's tensor names to JAX or NumPy arrays, or is a checkpoint's
         path. Running calls finish first, and later ones wait. A bad update changes nothing.
+        After Ctrl-C, all of the update has been made or none, and `weights_version` says which.
         """
         with self._changing("update_weights") as replicas:
             return replicas.update_weights(weights)

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import shutil
+import signal
 import threading
 import time
 
@@ -14,6 +15,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from slipstream_engine.errors import SetupError
 from slipstream_engine.platform import host
 from slipstream_engine.runtime.executor import JaxExecutor
 from slipstream_server import LLM
@@ -261,3 +263,77 @@ def test_a_process_that_holds_the_chips_is_told_what_to_pass(tiny_folder, tmp_pa
     monkeypatch.setattr(host.holds_tpu, "__defaults__", (tmp_path,))
     with pytest.raises(RuntimeError, match=r"pass devices=jax.devices\(\)"):
         LLM(tiny_folder)
+
+
+def press_ctrl_c():
+    """From another thread. It returns once the main thread has had time to react."""
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(0.2)
+
+
+@pytest.mark.parametrize("stage", ["checking", "writing"])
+def test_after_ctrl_c_an_update_is_whole_or_absent_and_reads_no_more(llm, tiny_folder, stage):
+    weights = load_file(tiny_folder / "model.safetensors")
+    before, version, reads = drawn(answers(llm)), llm.weights_version, []
+    negated = {name: -x for name, x in weights.items()}
+
+    class Interrupted(dict):
+        def __getitem__(self, name):
+            reads.append(name)
+            if len(reads) == (2 if stage == "checking" else len(self) + 4):
+                press_ctrl_c()
+            return super().__getitem__(name)
+
+    with pytest.raises(KeyboardInterrupt):
+        llm.update_weights(Interrupted(negated))
+    assert llm.weights_version == version + (stage == "writing")
+    for array in negated.values():  # The trainer goes on, and uses its buffers again.
+        array[...] = 0
+    after = drawn(answers(llm))
+    if stage == "checking":
+        assert after == before and llm.weights_version == version
+    else:
+        llm.update_weights({name: -x for name, x in weights.items()})
+        assert after == drawn(answers(llm)) != before
+
+
+def test_ctrl_c_withdraws_a_sleep_that_waits_for_a_call(llm):
+    with llm._in_process.generating():
+        threading.Timer(0.1, press_ctrl_c).start()
+        with pytest.raises(KeyboardInterrupt):
+            llm.sleep()
+        assert answers(llm)
+    assert answers(llm)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_a_load_that_ends_early_holds_no_memory_while_its_error_is_kept(
+    tiny_folder, monkeypatch, error
+):
+    def warm_up(executor):
+        if error is RuntimeError:
+            raise SetupError("no luck")
+        press_ctrl_c()
+
+    held = live_bytes()
+    monkeypatch.setattr(JaxExecutor, "warm_up", warm_up)
+    with pytest.raises(error) as kept:
+        LLM(tiny_folder, devices=jax.devices()[1:2], **SMALL)
+    assert live_bytes() == held and kept.value
+
+
+@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
+def test_a_wake_up_without_memory_stays_asleep_and_may_be_tried_again(llm, monkeypatch, error):
+    def wake_up(executor, original=JaxExecutor.wake_up):
+        original(executor)  # As when only the draft model's cache does not fit.
+        raise error("RESOURCE_EXHAUSTED: Error allocating device buffer")
+
+    before = drawn(answers(llm))
+    llm.sleep()
+    asleep = live_bytes()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="cache cannot have its"):
+        patch.setattr(JaxExecutor, "wake_up", wake_up)
+        llm.wake_up()
+    assert live_bytes() == asleep
+    llm.wake_up()
+    assert drawn(answers(llm)) == before

@@ -12,7 +12,7 @@ QUICK := -m "not slow" $(SPREAD)
 SETUP := PYTHON="$(PYTHON)" deploy/setup.sh
 
 .PHONY: serve test test-slow check-tpu check-interpreter test-tpu test-install test-deploy
-.PHONY: test-kubernetes test-newest fuzz bench peers lint reference protos pins
+.PHONY: test-kubernetes test-newest test-tunix fuzz bench peers lint reference protos pins
 
 # Without bytecode, each process that these start would compile our source again.
 serve bench test test-slow check-interpreter check-tpu: export PYTHONDONTWRITEBYTECODE :=
@@ -34,6 +34,14 @@ test-newest: $(BIN)/uv
 		--editable '.[dev]' transformers
 	.venv/newest/bin/python -c 'import jax, transformers; print("JAX", jax.__version__)'
 	.venv/newest/bin/pytest $(QUICK) --default-xla-flags $(ARGS)
+
+# Trains with Tunix through our adapter, in an environment of its own. Tunix asks for a safetensors
+# below 0.8, which neither we nor transformers can use, and it works with ours.
+test-tunix: $(BIN)/uv
+	$(BIN)/uv venv --quiet --no-project --clear --python $(BIN)/python .venv/tunix
+	echo 'safetensors>=0.8' | $(BIN)/uv pip install --quiet --python .venv/tunix --overrides - \
+		--constraints constraints.txt --editable . hypothesis pytest pytest-xdist google-tunix==0.1.7
+	.venv/tunix/bin/pytest tests/check_tunix.py $(ARGS)
 
 # Ten minutes for each parser of ours, and schemathesis against a server on loopback.
 fuzz: .venv/installed-dev

@@ -78,12 +78,16 @@ def assert_cached_pages_are_right(core, executor, requests, threshold):
         assert stored == contents[key]
 
 
-def simulate(seed, long_rope, make_executor=LongRopeExecutor, predict=lambda answer: ()):
+def simulate(
+    seed, long_rope, make_executor=LongRopeExecutor, predict=lambda answer: (), by_priority=None
+):
+    """Unless told, every third seed has the policy "priority"."""
+    by_priority = seed % 3 == 2 if by_priority is None else by_priority
     rng = random.Random(seed)
     shape = random_limits(rng)
     threshold = rng.randint(2, shape.max_model_len) if long_rope else None
     executor = make_executor(dataclasses.replace(shape, long_rope_above=threshold))
-    core = EngineCore(executor, prefix_caching=rng.random() < 0.8)
+    core = EngineCore(executor, prefix_caching=rng.random() < 0.8, by_priority=by_priority)
     scheduler = core.scheduler
     answers, requests, aborted, history, groups = {}, [], set(), [[]], []
 
@@ -111,6 +115,7 @@ def simulate(seed, long_rope, make_executor=LongRopeExecutor, predict=lambda ans
     for _ in range(60):
         for _ in range(rng.choice([0, 0, 0, 1, 2])):
             first = random_request(rng, history, shape.max_model_len, threshold)
+            first = dataclasses.replace(first, priority=sum(first.prompt) % 3 - 1)
             groups.append(choices(first, rng.choice([1, 1, 1, 2, 5])))
             for asked in groups[-1]:
                 add(asked)

@@ -25,6 +25,7 @@ from slipstream_bench.measures.load import measure_in_full
 from slipstream_bench.probes import rollouts
 from slipstream_bench.probes.growth import overload_loss, tenfold_cost
 from slipstream_bench.probes.lora_soak import lora_soak
+from slipstream_bench.probes.priority import urgent_wait
 from slipstream_bench.probes.refusals import slowest_refusal
 from slipstream_bench.probes.soak import soak
 from slipstream_bench.probes.unread import unread_memory
@@ -222,5 +223,9 @@ _PROBES: dict[
     "in_process_loss": (
         "The batch workload's throughput lost in the caller's process, %",
         rollouts.alone(rollouts.in_process_loss),
+    ),
+    "urgent_wait": (
+        "An urgent request's time to first token under load, over that without priority",
+        urgent_wait,
     ),
 }

@@ -46,6 +46,7 @@ ProbeName = Literal[
     "update_growth_mb",
     "scoring_ratio",
     "in_process_loss",
+    "urgent_wait",
 ]
 Options = TypeVar("Options", EngineOptions, SourceOptions)
 

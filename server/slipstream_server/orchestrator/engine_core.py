@@ -12,15 +12,22 @@ from slipstream_engine.contract import Executor, PendingStep, StepPlan
 from slipstream_server.orchestrator.lora_manager import Fetch, LoraManager
 from slipstream_server.orchestrator.masks import MaskMaker
 from slipstream_server.orchestrator.messages import Request, Stats, Update
+from slipstream_server.orchestrator.priority import PriorityScheduler
 from slipstream_server.orchestrator.scheduler import Scheduler
 from slipstream_server.orchestrator.speculation.speculator import Speculator
 
 
 class EngineCore:
     def __init__(
-        self, executor: Executor, *, prefix_caching: bool = True, fetch_adapter: Fetch | None = None
+        self,
+        executor: Executor,
+        *,
+        prefix_caching: bool = True,
+        fetch_adapter: Fetch | None = None,
+        by_priority: bool = False,
     ) -> None:
-        self.scheduler = Scheduler(executor.limits, prefix_caching=prefix_caching)
+        kind = PriorityScheduler if by_priority else Scheduler
+        self.scheduler = kind(executor.limits, prefix_caching=prefix_caching)
         self.masks = MaskMaker(executor.limits.vocab_size)
         self._executor = executor
         self._in_flight: PendingStep | None = None
@@ -29,7 +36,9 @@ class EngineCore:
             self._speculator = Speculator(executor, self.scheduler, self.masks)
         self.lora = None
         if executor.limits.lora and fetch_adapter:
-            self.lora = LoraManager(executor.limits.lora, self.scheduler, fetch_adapter)
+            self.lora = LoraManager(
+                executor.limits.lora, self.scheduler, fetch_adapter, by_priority
+            )
 
     @property
     def is_idle(self) -> bool:

@@ -22,6 +22,7 @@ from slipstream_server.orchestrator.grammar_store import GrammarStore
 from slipstream_server.orchestrator.masks import GrammarCompiler
 from slipstream_server.orchestrator.messages import AdapterStats, Request, Stats, Update, Vocabulary
 from slipstream_server.orchestrator.pause import Pause
+from slipstream_server.orchestrator.priority import has_room
 from slipstream_server.orchestrator.speculation.speculator import has_idle_draft_model
 
 log = logging.getLogger(__name__)
@@ -56,16 +57,18 @@ class Orchestrator:
         if (lora := executor.limits.lora) and read_adapter:
             capacity = options.max_cpu_loras or _HOST_ADAPTERS_A_SLOT * lora.slots
             self.adapters = AdapterStore(read_adapter, capacity, lambda: self._inbox.put(_Wake()))
+        self._by_priority = options.scheduling_policy == "priority"
         self._core = EngineCore(
             executor,
             prefix_caching=options.enable_prefix_caching,
             fetch_adapter=self.adapters.fetch if self.adapters else None,
+            by_priority=self._by_priority,
         )
         self._capacity = executor.limits.max_sequences + options.max_queued_requests
         self._inbox: queue.SimpleQueue[_Arrival | _Abort | _Wake | None] = queue.SimpleQueue()
         self.wake: Callable[[], None] = lambda: self._inbox.put(_Wake())  # It causes a turn.
         # These are counted apart from the scheduler, so a refusal need not wait for a step to end.
-        self._unfinished: set[int] = set()
+        self._unfinished: dict[int, int] = {}  # The priority of each, by its id.
         self._lock = threading.Lock()
         self.grammars = GrammarStore(self._compile, options)
         self._compiler: GrammarCompiler | None = None
@@ -86,14 +89,14 @@ class Orchestrator:
     def submit(self, requests: Sequence[Request], *, always: bool = False) -> None:
         """Of requests with one grammar, as a client's completions are, it accepts all or none."""
         with self._lock:
-            if len(self._unfinished) + len(requests) > self._capacity and not always:
+            if not (always or self._has_room(requests)):
                 raise Overloaded("the queue is full (--max-queued-requests); try again shortly")
             for _, alike in itertools.groupby(requests, lambda request: request.grammar):
                 self._accept(list(alike), always)
 
     def abort(self, request_id: int) -> None:
         with self._lock:
-            self._unfinished.discard(request_id)
+            self._unfinished.pop(request_id, None)
         self.grammars.release(request_id)
         self._inbox.put(_Abort(request_id))
 
@@ -135,9 +138,15 @@ class Orchestrator:
         if self.adapters:
             self.adapters.close()
 
+    def _has_room(self, requests: Sequence[Request]) -> bool:
+        held, count = self._unfinished.values(), len(requests)
+        return len(held) + count <= self._capacity or (
+            self._by_priority and has_room(held, count, requests[0].priority, self._capacity)
+        )
+
     def _accept(self, requests: list[Request], always: bool) -> None:
         grammar = self.grammars.acquire(requests, always=always) if requests[0].grammar else None
-        self._unfinished.update(request.id for request in requests)
+        self._unfinished.update((request.id, request.priority) for request in requests)
         now = time.monotonic()
         if not grammar:
             return self._inbox.put(_Arrival(requests, now))
@@ -148,7 +157,8 @@ class Orchestrator:
 
     def _finish(self, updates: list[Update]) -> None:
         with self._lock:
-            self._unfinished -= {update.request_id for update in updates}
+            for update in updates:
+                self._unfinished.pop(update.request_id, None)
         for update in updates:
             self.grammars.release(update.request_id, failed=update.finish == "error")
 

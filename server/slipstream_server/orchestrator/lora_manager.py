@@ -4,7 +4,8 @@ A request with an adapter waits here until that adapter is in a slot, and only t
 scheduler, so it holds up no other. It keeps the slot in use until it ends.
 
 When every slot is in use, the one with the fewest requests is drained for the adapter that has
-waited longest: it takes no new requests. So no adapter waits for ever behind popular ones.
+waited longest: it takes no new requests. So no adapter waits for ever behind popular ones. By
+priority, the adapter with the most urgent request chooses first.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -33,7 +34,10 @@ class _Slot:
 
 
 class LoraManager:
-    def __init__(self, limits: LoraLimits, scheduler: Scheduler, fetch: Fetch) -> None:
+    def __init__(
+        self, limits: LoraLimits, scheduler: Scheduler, fetch: Fetch, by_priority: bool = False
+    ) -> None:
+        self._by_priority = by_priority
         self._scheduler, self._fetch = scheduler, fetch
         self._slots = [_Slot(index) for index in range(limits.slots)]  # The least recent is first.
         self._slot_of: dict[int, _Slot] = {}  # By request id.
@@ -83,7 +87,10 @@ class LoraManager:
         for slot in self._slots:
             if slot.drains_for not in self._waiting:
                 slot.drains_for = None
-        for digest in list(self._waiting):
+        digests = list(self._waiting)
+        if self._by_priority:
+            digests.sort(key=lambda x: min(each.priority for each, _ in self._waiting[x].values()))
+        for digest in digests:
             self._find_slot(digest)
         loads: list[AdapterLoad] = []
         failed: list[Update] = []

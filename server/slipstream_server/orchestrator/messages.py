@@ -44,6 +44,7 @@ class Request:
     cache_salt: str = ""  # Only requests with the same one share pages.
     prediction: tuple[int, ...] = ()  # What the client expects the answer to be, as a draft.
     adapter: Adapter | None = None
+    priority: int = 0  # Lower goes first, and only under --scheduling-policy priority.
 
     def scored_indices(self, length: int) -> range:
         """Which tokens of a prompt of this length get logprobs."""

@@ -27,7 +27,7 @@ _SHORTER = 4  # A prompt that is this many times shorter may overtake a long one
 _LOOK_AHEAD = 256  # The search for such short prompts goes so far into the queue.
 
 
-class _Step:
+class Step:
     """A plan being built, and the sequence that each of its rows belongs to."""
 
     def __init__(self, now: float) -> None:
@@ -47,7 +47,7 @@ class Scheduler:
         # Both are keyed by request id. The first is in order of starting, the second of arrival.
         self._running: dict[int, Sequence] = {}
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._uncommitted: deque[_Step] = deque()
+        self._uncommitted: deque[Step] = deque()
         self._counters = Stats()
 
     @property
@@ -87,12 +87,15 @@ class Scheduler:
 
         A plan with drafts must be the only one that is uncommitted, and they must have their pages.
         """
-        step, long_rope = _Step(now), self._limits.long_rope_above is not None
+        step, long_rope = Step(now), self._limits.long_rope_above is not None
         if long_rope:
             self._requeue_crossed()
+        self._make_room(step)
         self._add_decodes(step, drafts or {})
         decodes = step.tokens
-        self._add_prefills(step)
+        # A sequence with no token being sampled by now is still in its prefill.
+        unfinished = [each for each in self._running.values() if not each.pending]
+        self._add_prefills(step, unfinished, beside_decodes=decodes > 0)
         self._counters.prefill_tokens += step.tokens - decodes
         if not step.spans:
             return None
@@ -137,7 +140,10 @@ class Scheduler:
                     self.abort(request_id)
         return updates
 
-    def _add_decodes(self, step: _Step, drafts: Drafts) -> None:
+    def _make_room(self, step: Step) -> None:
+        """In order of arrival, no running sequence gives way to a waiting one."""
+
+    def _add_decodes(self, step: Step, drafts: Drafts) -> None:
         spans, rows, owners, has_groups = step.spans, step.rows, step.owners, self.kv_cache.groups
         for sequence in list(self._running.values()):
             if sequence.is_decoding() and (
@@ -153,13 +159,11 @@ class Scheduler:
                 spans.append(self.kv_cache.with_groups(sequence, span) if has_groups else span)
         step.tokens = len(rows)
 
-    def _add_prefills(self, step: _Step) -> None:
+    def _add_prefills(self, step: Step, unfinished: list[Sequence], beside_decodes: bool) -> None:
         limits = self._limits
         end = limits.max_step_tokens
-        if step.tokens:
+        if beside_decodes:
             end = min(end, step.tokens + limits.max_prefill_beside_decodes)
-        # A sequence with no token being sampled by now is still in its prefill.
-        unfinished = [each for each in self._running.values() if not each.pending]
         if not unfinished and step.tokens < end and (first := self._admit(step)):
             unfinished.append(first)
         overtaking = self._add_short_prompts(step, unfinished, end)
@@ -170,7 +174,7 @@ class Scheduler:
                 return
             self._add_chunk(step, sequence, end, limits.max_step_rows)
 
-    def _add_short_prompts(self, step: _Step, started: list[Sequence], end: int) -> list[Sequence]:
+    def _add_short_prompts(self, step: Step, started: list[Sequence], end: int) -> list[Sequence]:
         """If it is a long prompt's turn, adds the short ones that overtake it, and returns them."""
         long = started[0] if started else next(iter(self._waiting.values()), None)
         if long is None or len(long.tokens) <= _LONG_STEPS * (end - step.tokens):
@@ -196,7 +200,7 @@ class Scheduler:
             overtaking.append(sequence)
         return overtaking
 
-    def _add_chunk(self, step: _Step, sequence: Sequence, end: int, rows: int) -> None:
+    def _add_chunk(self, step: Step, sequence: Sequence, end: int, rows: int) -> None:
         count = min(end - step.tokens, sequence.tokens_within(rows - len(step.rows)))
         # The pages that a window gave back may be shared, and then it can be left without any.
         if not (count := self.kv_cache.reserve_chunk(sequence, count)):
@@ -211,7 +215,7 @@ class Scheduler:
         if sequence.pending and not sequence.generated:
             self._fork_choices(step, sequence)
 
-    def _fork_choices(self, step: _Step, parent: Sequence) -> None:
+    def _fork_choices(self, step: Step, parent: Sequence) -> None:
         """Starts the other choices of a prompt that the step completes, as far as there is room."""
         in_full_pages = parent.computed - parent.computed % self._limits.page_size
         for choice in map(self._waiting.get, itertools.count(parent.request.id + 1)):
@@ -225,7 +229,7 @@ class Scheduler:
             step.rows.append(choice.fork(parent, step.tokens - 1))
             step.owners.append(choice)
 
-    def _admit(self, step: _Step, sequence: Sequence | None = None) -> Sequence | None:
+    def _admit(self, step: Step, sequence: Sequence | None = None) -> Sequence | None:
         """Starts a waiting sequence, or the first, with pages for all its tokens, if it can."""
         sequence = sequence or next(iter(self._waiting.values()), None)
         # A preempted sequence cannot be recomputed until the host has seen its last token.

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from slipstream_engine.contract import Limits
 from slipstream_server.orchestrator.messages import Adapter, Request, Update
 from slipstream_server.orchestrator.prefix_keys import page_keys, root_key
+from slipstream_server.orchestrator.priority import CAPACITIES
 
 # Chat clients allow the whole context and use little of it, so no answer counts for more.
 _LONGEST_ANSWER = 512
@@ -52,6 +53,13 @@ class _Load:
         self.pages: OrderedDict[bytes, _Page] = OrderedDict()  # The least recent is first.
         self.on_device: Sequence[str] = ()  # Adapters' digests, as the replica last said.
         self.adapter_users = Counter[str]()  # Our sequences, whose adapters it has or will load.
+        self.priorities = Counter[int]()  # Of our sequences, under that policy.
+
+    def ahead_of(self, priority: int) -> tuple[int, float]:
+        """Its sequences and its work, without the share of those that would give way."""
+        if not (behind := sum(n for other, n in self.priorities.items() if other > priority)):
+            return self.sequences, self.work
+        return self.sequences - behind, self.work * (1 - behind / self.sequences)
 
     def has(self, adapter: Adapter) -> bool:
         return adapter.digest in self.adapter_users or adapter.digest in self.on_device
@@ -80,7 +88,11 @@ class Balancer:
         queue: int,
         prefix_caching: bool,
         front_end: FrontEndRank = ONLY_FRONT_END,
+        by_priority: bool = False,
     ) -> None:
+        self._by_priority = by_priority
+        # Before a request is read, it may be the most urgent of all.
+        self._most_held = (limits.max_sequences + queue) * (CAPACITIES if by_priority else 1)
         self.capacity = limits.max_sequences + queue  # Of each replica.
         self._limits = limits
         self._follows_prefixes = prefix_caching and replicas > 1
@@ -95,7 +107,7 @@ class Balancer:
 
     @property
     def is_full(self) -> bool:
-        return all(load.sequences >= self.capacity for load in self._loads if load.is_up)
+        return all(load.sequences >= self._most_held for load in self._loads if load.is_up)
 
     def lose(self, replica: int) -> list[int]:
         """Forgets a replica's cache and its requests, whose ids this gives."""
@@ -132,11 +144,15 @@ class Balancer:
         """Chooses the replica for requests that share a prompt. At least one must be up."""
         prompt, size = requests[0].prompt, self._limits.page_size
         keys, rest = self._keys(requests[0], prompt), prompt[len(prompt) // size * size :]
-        load = self._choose(keys, len(requests), adapter := requests[0].adapter)
+        adapter, priority = requests[0].adapter, requests[0].priority
+        load = self._choose(keys, len(requests), adapter, priority)
+        is_taken = load.ahead_of(priority)[0] + len(requests) <= self.capacity
+        if self._by_priority:
+            load.priorities[priority] += len(requests)
         if adapter:
             load.adapter_users[adapter.digest] += len(requests)
         replica, found = self._loads.index(load), load.matching(keys)
-        if keys and load.sequences + len(requests) <= self.capacity:  # It may be refused.
+        if keys and is_taken:
             if found:
                 self._count_use(load.pages[keys[found - 1]], prompt[found * size :])
             self._remember(load, keys)
@@ -173,6 +189,8 @@ class Balancer:
         load.work -= routed.work
         if adapter := routed.request.adapter:
             load.adapter_users -= Counter([adapter.digest])  # This drops a count of zero.
+        if self._by_priority:
+            load.priorities -= Counter([routed.request.priority])
         if routed.started:  # A chat's next turn starts with the answer too.
             keys = self._final_keys(routed)
             self._remember(load, keys)
@@ -180,23 +198,28 @@ class Balancer:
                 load.pages[keys[-1]].rest = ()
         return routed.replica
 
-    def _choose(self, keys: Sequence[bytes], count: int, adapter: Adapter | None) -> _Load:
+    def _choose(
+        self, keys: Sequence[bytes], count: int, adapter: Adapter | None, priority: int
+    ) -> _Load:
         slots = self._limits.max_sequences
         margin = max(2, _BUSIER_SLOTS * slots)
+        sequences, work = dict[_Load, int](), dict[_Load, float]()
+        for load in self._loads:
+            sequences[load], work[load] = load.ahead_of(priority)
 
         def fits(load: _Load, room: float) -> bool:
-            return load.sequences + count <= min(room, self.capacity)
+            return sequences[load] + count <= min(room, self.capacity)
 
         # Best of all is to start at once, and next best is not to be refused.
         loads = [load for load in self._loads if load.is_up]
         loads = [load for load in loads if fits(load, self.capacity)] or loads
-        loads = sorted(loads, key=lambda x: (not fits(x, slots), x.work, x.last_chosen))
+        loads = sorted(loads, key=lambda x: (not fits(x, slots), work[x], x.work, x.last_chosen))
         idlest = loads[0]
         if fits(idlest, slots):  # A prefix is worth only a short wait for a slot.
             loads = [load for load in loads if fits(load, slots + margin)]
         if adapter:
-            most = idlest.work * (1 + _BUSIER_SHARE) + _BUSIER_FOR_AN_ADAPTER
-            idlest = next((x for x in loads if x.has(adapter) and x.work <= most), idlest)
+            most = work[idlest] * (1 + _BUSIER_SHARE) + _BUSIER_FOR_AN_ADAPTER
+            idlest = next((x for x in loads if x.has(adapter) and work[x] <= most), idlest)
         holder = max([idlest, *loads], key=lambda load: load.matching(keys))
         if holder is idlest:
             return idlest
@@ -204,7 +227,7 @@ class Balancer:
         saved = (found - idlest.matching(keys)) * self._limits.page_size
         uses = sum(page.uses for x in self._loads if (page := x.pages.get(keys[found - 1])))
         slack = (margin * _LONGEST_ANSWER + saved) / (1 + uses) ** 2
-        return holder if holder.work <= idlest.work * (1 + _BUSIER_SHARE) + slack else idlest
+        return holder if work[holder] <= work[idlest] * (1 + _BUSIER_SHARE) + slack else idlest
 
     @staticmethod
     def _count_use(page: _Page, after: tuple[int, ...]) -> None:

@@ -33,6 +33,7 @@ class Router:
             queue=options.max_queued_requests,
             prefix_caching=options.enable_prefix_caching,
             front_end=front_end,
+            by_priority=options.scheduling_policy == "priority",
         )
         self._last_loss = "they are starting"
 

@@ -48,6 +48,7 @@ class SamplingParams(RequestModel):
     repeat_penalty: _Factor | None = None  # llama.cpp's name for repetition_penalty.
     logit_bias: dict[Annotated[int, Field(strict=False)], _Bias] = Field({})
     seed: int | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     n: Annotated[int, Field(ge=1)] = 1
     stop: list[Annotated[str, Field(max_length=1024)]] = Field([], fail_fast=True)
     stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)

@@ -59,11 +59,11 @@ def layers_of(adapter):
 class Replica:
     """A read ends when the test says so, or at once."""
 
-    def __init__(self, shape, slots, *, reads_at_once=True):
+    def __init__(self, shape, slots, *, reads_at_once=True, by_priority=False):
         self.executor = LoraExecutor(
             dataclasses.replace(shape, lora=LoraLimits(slots=slots, rank=1))
         )
-        self.core = EngineCore(self.executor, fetch_adapter=self.fetch)
+        self.core = EngineCore(self.executor, fetch_adapter=self.fetch, by_priority=by_priority)
         self.reads, self.reads_at_once, self.answers, self.errors = [], reads_at_once, {}, {}
 
     def fetch(self, adapter):
@@ -115,13 +115,18 @@ def test_random_adapters_aborts_and_slow_reads(seeds):
         shape = dataclasses.replace(
             random_limits(rng), speculation=speculation() if seed % 2 else None
         )
-        replica, asked, aborted = Replica(shape, rng.randint(1, 3), reads_at_once=False), [], set()
+        replica, asked, aborted = (
+            Replica(shape, rng.randint(1, 3), reads_at_once=False, by_priority=seed % 3 == 2),
+            [],
+            set(),
+        )
         for _ in range(80):
             if rng.random() < 0.4:
                 prompt = [1] * rng.randint(1, min(20, shape.max_model_len - 1))
                 first = request(prompt, rng.randint(1, min(9, shape.max_model_len - len(prompt))))
                 # One name for all, as when an adapter is replaced.
                 first = with_adapter(rng.choice([0, 1, 1, 2, 3, 4, 5, BROKEN]), first, "same")
+                first = dataclasses.replace(first, priority=len(prompt) % 3)
                 for each in choices(first, rng.choice([1, 1, 3])):
                     asked.append(each)
                     replica.add(each)
@@ -222,3 +227,13 @@ def test_a_request_does_not_wait_behind_the_prefetches_of_a_start():
     store.prefetch(Adapter("", "", "10"))  # It is read after whatever was still queued.
     wait_until(lambda: "10" in store.digests())
     assert sorted(map(int, read)) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
+
+
+@pytest.mark.parametrize(("by_priority", "order"), [(False, "123"), (True, "231")])
+def test_the_adapter_of_the_most_urgent_request_gets_the_slot_first(by_priority, order):
+    replica = Replica(limits(), 1, reads_at_once=False, by_priority=by_priority)
+    for number, priority in [(1, 2), (2, 0), (3, 1)]:
+        replica.add(dataclasses.replace(with_adapter(number, request([1], 2)), priority=priority))
+    replica.finish()
+    adapters = [list(replica.answers).index(x) + 1 for x in replica.errors]
+    assert "".join(map(str, adapters)) == order

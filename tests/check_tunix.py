@@ -376,3 +376,9 @@ def test_offloading_is_refused(tmp_path):
         cluster_of(folder, mesh_of(), {}, offload_to_cpu=True) as cluster,
     ):
         cluster.generate(PROMPTS)
+
+
+@pytest.mark.parametrize("theta", [THETA, 1e5])
+def test_a_rope_that_the_actor_lacks_is_warned_of(tmp_path, caplog, theta):
+    with rollout_of(actor_of("llama"), folder_of("llama", tmp_path, rope_theta=theta)).llm:
+        assert ("RoPE base" in caplog.text) == (theta != THETA)

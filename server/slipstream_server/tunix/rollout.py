@@ -1,6 +1,7 @@
 """Tunix's `BaseRollout`, over an `LLM` in the trainer's process."""
 
 import itertools
+import logging
 import os
 from typing import Any
 
@@ -19,6 +20,9 @@ from slipstream_server.offline.llm import LLM
 from slipstream_server.tunix import settings
 from slipstream_server.tunix.weights import HuggingFaceWeights
 
+log = logging.getLogger(__name__)
+
+_TUNIX_ROPE_BASE = 1e6
 # Tunix has the weights and the tokenizer, and its loss knows nothing of generation_config.json.
 _FIXED = {"load_format": "dummy", "skip_tokenizer_init": True, "generation_config": "none"}
 
@@ -43,6 +47,7 @@ class SlipstreamRollout(BaseRollout):  # type: ignore[misc, unused-ignore]
         self._tokenizer, self._at_start, self._calls = tokenizer, rollout_config, itertools.count()
         config = _read_config(model, options)
         self._model_type = config.family
+        _warn_of_another_rope(config, model)
         decided = settings.llm_options(rollout_config, config.max_positions) | _FIXED
         if twice := options.keys() & {*decided, "devices"}:
             raise ValueError(f"leave out {min(twice)}, which Tunix's config or the adapter sets")
@@ -142,6 +147,18 @@ def _read_config(model: str | os.PathLike[str], options: dict[str, Any]) -> Mode
         return find_model(os.fspath(model), source).model_config()
     except SetupError as error:
         raise RuntimeError(str(error)) from None
+
+
+def _warn_of_another_rope(config: ModelConfig, model: object) -> None:
+    frequencies = config.first_attention.rope.frequencies
+    actors = _TUNIX_ROPE_BASE ** -np.linspace(0, 1, len(frequencies), endpoint=False)
+    if config.family in ("llama", "qwen3") and not np.allclose(frequencies, actors, atol=0):
+        log.warning(
+            "Tunix 0.1.7 trains this family with an unscaled RoPE base of 1,000,000, and %s has "
+            "another, so the actor's logprobs will differ from the rollouts'. To match the actor, "
+            "give `model` a config.json with that rope_theta.",
+            model,
+        )
 
 
 def _check_complete(config: ModelConfig, weights: HuggingFaceWeights, model: object) -> None:

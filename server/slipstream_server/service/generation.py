@@ -47,6 +47,9 @@ class Generation:
         self.usage = TokenUsage(prompt_tokens, has_prediction=options.prediction is not None)
         self.error: ServiceError | None = None
         self.is_being_read = False  # Some of it may have reached the client.
+        # These two are of the choice that started first. The second is on the monotonic clock.
+        self.queued_seconds = 0.0
+        self.first_token_at: float | None = None
         self._abort = abort
         self._caps = caps
         self._unfinished = len(ids)

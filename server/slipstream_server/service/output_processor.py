@@ -177,6 +177,9 @@ class OutputProcessor:
             self._fail(generation, error)
 
     def _count_start(self, state: RequestState, queued_seconds: float) -> None:
+        if (generation := state.generation).first_token_at is None:
+            generation.queued_seconds = queued_seconds
+            generation.first_token_at = state.first_token_at
         self._metrics.prompt_tokens.inc(state.prompt_tokens)
         if state.prompt_tokens:  # Only a prompt's first choice counts it.
             self._metrics.prompt_length_tokens.observe(state.prompt_tokens)

@@ -15,6 +15,7 @@ from prometheus_client import Counter
 
 from slipstream_server.errors import GenerationFailed, InvalidRequest, ServiceError, Unavailable
 from slipstream_server.service.generation import Generation
+from slipstream_server.service.unknown_keys import note_ignored
 from slipstream_server.telemetry import logs
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 
@@ -22,6 +23,10 @@ log = logging.getLogger(logs.REQUEST_LOGGER)
 
 _VALID_ID = re.compile(r"[!-~]{1,128}")
 _NAME = re.compile(r"[\w\[\],-]{1,40}", re.ASCII)  # A key that looks otherwise may be a prompt.
+# W3C's format, without the ids that it forbids. Any other value may be a user's text.
+_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+)
 _LONGEST = 200
 _METHODS = ("GET", "HEAD", "OPTIONS", "POST")
 
@@ -35,6 +40,8 @@ class LogEntry:
     status: int | str | None = None  # None if the client left before one was sent.
     generation: Generation | None = None
     cause: str | None = None  # Why the request was refused.
+    reply_id: str | None = None
+    traceparent: str | None = None
 
     def record_error(self, error: ServiceError) -> None:
         """Records the final error."""
@@ -62,7 +69,12 @@ _current = contextvars.ContextVar[LogEntry | None]("entry", default=None)
 
 @contextlib.contextmanager
 def logged(
-    given_id: str, method: str | None, metrics: FrontEndMetrics, *, quiet: bool = False
+    given_id: str,
+    method: str | None,
+    metrics: FrontEndMetrics,
+    *,
+    quiet: bool = False,
+    traceparent: str = "",
 ) -> Iterator[LogEntry]:
     """`quiet` is for probes, whose lines would flood the log."""
     entry = LogEntry(
@@ -70,13 +82,17 @@ def logged(
     )
     start = time.monotonic()
     entry_token, id_token = _current.set(entry), logs.request_id.set(entry.id)
+    if _TRACEPARENT.fullmatch(traceparent):
+        entry.traceparent = traceparent
+    elif traceparent:
+        note_ignored("a malformed value of the header", "traceparent")
     try:
         yield entry
     finally:
         if not quiet:
             counter = metrics.grpc_requests if method is None else metrics.http_requests
             _series(counter, method, entry.route, entry.status).inc()
-            _write(entry, time.monotonic() - start)
+            _write(entry, start)
         _current.reset(entry_token)
         logs.request_id.reset(id_token)
 
@@ -90,6 +106,12 @@ def _series(counter: Counter, method: str | None, *others: object) -> Counter:
 def attach(generation: Generation) -> None:
     if entry := _current.get():
         entry.generation = generation
+
+
+def name_reply(reply_id: str) -> None:
+    """The id in the reply's body is often all that a client has kept."""
+    if entry := _current.get():
+        entry.reply_id = reply_id
 
 
 def as_service_error(error: Exception) -> ServiceError:
@@ -106,8 +128,8 @@ def as_service_error(error: Exception) -> ServiceError:
     )
 
 
-def _write(entry: LogEntry, seconds: float) -> None:
-    generation = entry.generation
+def _write(entry: LogEntry, start: float) -> None:
+    generation, seconds = entry.generation, time.monotonic() - start
     is_our_fault = generation and isinstance(generation.error, GenerationFailed | Unavailable)
     has_failed = is_our_fault or entry.status in (500, 503, "INTERNAL", "UNAVAILABLE")
     if not log.isEnabledFor(level := logging.WARNING if has_failed else logging.INFO):
@@ -130,6 +152,13 @@ def _write(entry: LogEntry, seconds: float) -> None:
     elif entry.cause:
         fields["cause"] = entry.cause
         line += f": {entry.cause}"
+    details: dict[str, object] = {}
+    if generation and generation.first_token_at is not None:
+        details["queue_seconds"] = round(generation.queued_seconds, 3)
+        details["first_token_seconds"] = round(generation.first_token_at - start, 3)
+    details |= {"reply_id": entry.reply_id, "traceparent": entry.traceparent}
+    if said := [f"{key}={value}" for key, value in details.items() if value is not None]:
+        line += f"; {' '.join(said)}"
     if not line.isprintable():  # A replica's error may span lines.
         line = line.encode("unicode_escape").decode()
-    log.log(level, "%s", line, extra={"fields": fields})
+    log.log(level, "%s", line, extra={"fields": fields | details})

@@ -1,6 +1,8 @@
-"""What an operator learns of a request that was refused: a line in the log, and a count."""
+"""What an operator learns of a request: a line in the log, and a count."""
 
+import json
 import re
+import time
 
 import grpc
 import pytest
@@ -124,3 +126,43 @@ def test_grpc_refusals_have_them_too(start, lines):
         f"{DECODE} INVALID_ARGUMENT": 1,
         "none UNIMPLEMENTED": 2,
     }
+
+
+TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+
+
+def test_a_line_has_the_waits_the_replys_id_and_the_trace(start, lines, caplog):
+    server, ids = start(shape={"max_sequences": 1}), []
+    server.executor.unblocked.clear()
+    running = server.send(prompt="a", max_tokens=5, stream=True).getresponse()
+    wait_until(lambda: server.executor.blocked)
+    sent_at = time.monotonic()
+    queued = server.send(
+        "/v1/responses", {"traceparent": TRACE}, input="b", max_tokens=1, stream=True
+    )
+    replies, held_from = [running, queued.getresponse()], time.monotonic()
+    time.sleep(0.05)
+    held = time.monotonic() - held_from
+    server.executor.unblocked.set()
+    for reply in replies:
+        event = json.loads(re.search(rb"data: (.*)", reply.read())[1])
+        ids.append(event.get("response", event)["id"])
+    found, whole = lines(2), time.monotonic() - sent_at
+    fields = {x.fields["reply_id"]: x.fields for x in caplog.records if hasattr(x, "fields")}
+    first, second = (fields[x] for x in ids)
+    assert first["first_token_seconds"] - first["queue_seconds"] >= held - 0.002
+    assert held - 0.001 <= second["queue_seconds"] <= second["first_token_seconds"] <= whole + 0.001
+    assert (first["traceparent"], second["traceparent"]) == (None, TRACE)
+    assert any(x.endswith(f" reply_id={ids[1]} traceparent={TRACE}") for x in found)
+
+
+def test_only_a_valid_traceparent_is_logged_on_either_port(server, lines):
+    request = pb.DecodeRequest(text_content={"text": "a"}, max_tokens=1)
+    list(server.stub.Decode(request, metadata=[("traceparent", TRACE)]))
+    assert re.search(
+        rf"queue_seconds=\S+ first_token_seconds=\S+ traceparent={TRACE}$", lines(1)[0]
+    )
+    for given in (f"{TRACE} SECRET", f"00-{'0' * 32}{TRACE[35:]}", TRACE.upper()):
+        server.send(COMPLETE, {"traceparent": given}, prompt="a", max_tokens=1).getresponse().read()
+    wait_until(lambda: sum(COMPLETE in x for x in lines(4)) == 3)
+    assert "traceparent=" not in str(lines(4)[1:]) and "SECRET" not in str(lines(4))

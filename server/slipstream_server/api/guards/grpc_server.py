@@ -120,7 +120,8 @@ class _Interceptor(grpc.aio.ServerInterceptor):
     ) -> tuple[grpc.StatusCode, str] | None:
         """Returns the status and its details, if the call has failed."""
         metadata, is_probe = _as_dict(context.invocation_metadata()), method.startswith(_OPEN)
-        with logged(metadata.get("x-request-id", ""), None, self._metrics, quiet=is_probe) as entry:
+        given_id, trace = metadata.get("x-request-id", ""), metadata.get("traceparent", "")
+        with logged(given_id, None, self._metrics, quiet=is_probe, traceparent=trace) as entry:
             entry.route = method
             context.set_trailing_metadata([("x-request-id", entry.id)])
             self._open[method] += 1

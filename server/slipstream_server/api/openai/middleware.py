@@ -157,8 +157,13 @@ class _LogRequest:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given, is_probe = _header(scope, b"x-request-id"), scope["path"] in OPEN_PATHS
+        trace = _header(scope, b"traceparent").decode("latin-1")
         with logged(
-            given.decode("latin-1"), scope["method"], self.metrics, quiet=is_probe
+            given.decode("latin-1"),
+            scope["method"],
+            self.metrics,
+            quiet=is_probe,
+            traceparent=trace,
         ) as entry:
 
             async def send_with_id(message: Message) -> None:

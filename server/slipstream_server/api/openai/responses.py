@@ -19,7 +19,7 @@ from slipstream_server.service.chat import prepare_chat
 from slipstream_server.service.deltas import TokenDelta
 from slipstream_server.service.generation import Generation
 from slipstream_server.service.pending import current_reservation
-from slipstream_server.service.request_log import as_service_error
+from slipstream_server.service.request_log import as_service_error, name_reply
 from slipstream_server.service.service import Service
 from slipstream_server.text.tools.output_parser import OutputParser
 from slipstream_server.text.tools.types import Content, Reasoning
@@ -64,6 +64,7 @@ class _ResponsesReply(AbortingResponse):
         streamed: bool,
     ) -> None:
         super().__init__(generation, streamed=streamed)
+        name_reply(envelope["id"])
         self._parser = parser
         self._envelope = envelope
         self._custom_calls = CustomCalls(offers)

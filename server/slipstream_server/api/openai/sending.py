@@ -16,7 +16,7 @@ from slipstream_server.api.openai.requests import GenerationBody
 from slipstream_server.errors import ServiceError
 from slipstream_server.service.deltas import TokenDelta
 from slipstream_server.service.generation import Generation
-from slipstream_server.service.request_log import as_service_error
+from slipstream_server.service.request_log import as_service_error, name_reply
 from slipstream_server.service.thread_pool import LARGE_BYTES, ThreadPool, request_size
 
 _EVENT_HEADERS = [
@@ -103,6 +103,7 @@ class GenerationResponse(AbortingResponse):
         threads: ThreadPool,
     ) -> None:
         super().__init__(generation, streamed=body.stream)
+        name_reply(str(formatter.envelope["id"]))
         self._formatter = formatter
         self._threads = threads
         self._options = body.stream_options

@@ -114,6 +114,7 @@ write_unit() {
 [[ ${slice[*]} =~ ^([1-9][0-9]*\ (0|[1-9][0-9]*)\ [A-Za-z0-9.:-]+)?$ ]] ||
   die "--slice ${slice[*]} is not a count, a rank and an address"
 for argument; do
+  argument=$(in_full "$argument")
   [[ ! $argument =~ ^--(nnodes|node-rank|master-addr)(=|$) ]] || die "use --slice for $argument"
   [[ $argument != --api-key* ]] || die "a flag would show the key. Put it in $config/environment"
   [[ $argument != --slice-secret* ]] || die "a flag would show the secret. Use --secret-stdin"

@@ -47,6 +47,7 @@ up() {
   [[ $model == /* || ! -e $model ]] ||
     die "--model $model is on this machine. Give a hub name, or an absolute path on the VM"
   for flag; do
+    flag=$(in_full "$flag")
     [[ $flag != --api-key* ]] || die "--api-key would show in command lines. The VM makes a key"
     [[ $flag != --slice-secret* ]] || die "--slice-secret would show in command lines. Host 0 makes one"
     [[ ! $flag =~ ^--(nnodes|node-rank|master-addr)(=|$) ]] || die "--type sets ${flag%%=*}"

@@ -13,6 +13,7 @@ import ipaddress
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Literal, NamedTuple
 
 from slipstream_engine.sizes import DEFAULT_MAX_LOGPROBS
@@ -30,7 +31,17 @@ class Flag:
     metavar: str | None = None
 
 
+def scaled(text: str) -> int | None:
+    """As vLLM reads a number with a letter after it: 8k is 8000, and 8K is 8192."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text.strip())):
+        return None
+    base = 1000 if match[2].islower() else 1024
+    return int(Decimal(match[1]) * base ** " KMGT".index(match[2].upper()))
+
+
 def parse_bytes(text: str) -> int:
+    if (size := scaled(text)) is not None:
+        return size
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)(?:i?B)?", text.strip(), re.IGNORECASE)
     if not match:
         raise ValueError(f"{text!r} is not a size such as 500M or 4G")

@@ -17,7 +17,7 @@ _PAGE = """# Reference
 
 These are the flags of `slipstream serve`, with defaults in parentheses. `--max-num-seqs` is also
 the variable `SLIPSTREAM_MAX_NUM_SEQS` and the `LLM` argument `max_num_seqs`. A switch has a `--no-`
-form, and a size may be written as `4G`. The `--help` of `serve` also shows each number's range.
+form. `4K` is 4096 and `4k` 4000, and so with M and G. `--help=all` shows each number's range.
 
 ### For `serve` and `LLM`
 

@@ -10,9 +10,15 @@ import click
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
+from slipstream_server.cli.vllm.command import (
+    TakesVllmFlags,
+    file_flags,
+    log_notices,
+    use_download_dir,
+)
 from slipstream_server.config.flags import build_options, option_flags
-from slipstream_server.config.lora_flags import TakesLoraModules
 from slipstream_server.config.options import ServerOptions, SliceOptions
+from slipstream_server.config.parsing import parse_key
 from slipstream_server.launch.standby import replica_on_standby
 from slipstream_server.telemetry.logs import start_logging
 from slipstream_server.telemetry.stderr_relay import relay_stderr
@@ -20,11 +26,19 @@ from slipstream_server.telemetry.stderr_relay import relay_stderr
 log = logging.getLogger(__name__)
 
 
-@click.command(cls=TakesLoraModules)
+@click.command(cls=TakesVllmFlags)
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
+@file_flags
 @option_flags(SourceOptions, EngineOptions, ServerOptions, HostOptions, SliceOptions)
 @click.pass_obj
-def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **flags: Any) -> None:
+def serve(
+    ignored: dict[str, str],
+    /,
+    model: str,
+    slice_secret: str | None,
+    download_dir: str | None,
+    **flags: Any,
+) -> None:
     """Serve MODEL over OpenAI HTTP and JetStream gRPC.
 
     MODEL is a Hugging Face name or folder, or the folder or gs:// path of a MaxText checkpoint, a
@@ -39,8 +53,11 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
     """
     if flags["api_key"] is None and "SLIPSTREAM_API_KEY" in os.environ:
         raise click.UsageError("SLIPSTREAM_API_KEY is empty. To serve without a key, unset it")
+    if flags["api_key"] is None and not flags["no_api_key"]:
+        flags["api_key"] = _key_for_vllm()
     if slice_secret is None and "SLIPSTREAM_SLICE_SECRET" in os.environ:
         raise click.UsageError("SLIPSTREAM_SLICE_SECRET is empty. Give it a value, or unset it")
+    use_download_dir(download_dir)
     relay_stderr()
     for number in (signal.SIGINT, signal.SIGTERM):  # The server replaces these once it is ready.
         signal.signal(number, _abandon_start_up)
@@ -62,6 +79,7 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
 
     server, source = build_options(ServerOptions, flags), build_options(SourceOptions, flags)
     start_logging(server.log_format)
+    log_notices()
     for variable, value in ignored.items():
         log.warning("Ignoring %s=%s, which is not a port", variable, value)
     secret = slice_secret or server.api_key
@@ -82,6 +100,14 @@ def serve(ignored: dict[str, str], /, model: str, slice_secret: str | None, **fl
             raise
         log.error("%s", error)
         sys.exit(1)
+
+
+def _key_for_vllm() -> str | None:
+    """A server that vLLM kept behind this variable must not come up open."""
+    try:
+        return parse_key(key) if (key := os.environ.get("VLLM_API_KEY")) else None
+    except ValueError as error:
+        raise click.UsageError(f"VLLM_API_KEY: {error}") from None
 
 
 def _abandon_start_up(number: int, frame: object) -> None:

@@ -1,7 +1,7 @@
 """Makes a click flag, with its SLIPSTREAM_ variable, from each field of an options class."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import click
@@ -10,7 +10,6 @@ from slipstream_engine import options as engine
 from slipstream_engine.sizes import format_bytes
 from slipstream_server.config.caps import Caps, flag_of
 from slipstream_server.config.docstrings import documented_fields
-from slipstream_server.config.lora_flags import LoraModules
 from slipstream_server.config.options import ServiceOptions
 
 Decorator = Callable[[Any], Any]
@@ -66,7 +65,7 @@ def _flag(field: dataclasses.Field[Any], meaning: str) -> Decorator:
         name += f"/--no-{name.removeprefix('--')}"
     if field.name in engine.PlatformDefaults._fields:
         meaning += f" By default, {_platform_defaults(field.name)}."
-    repeats = isinstance(details.parse, LoraModules)
+    repeats = str(details.metavar).endswith(" ...")  # Each value is parsed into a tuple.
     return click.option(
         name,
         type=_click_type(kind, details),
@@ -84,14 +83,37 @@ def _click_type(kind: Any, details: engine.Flag) -> Any:
     if isinstance(details.parse, click.ParamType):
         return details.parse
     if parse := details.parse:
-        # Click converts the default too, which is not text.
-        return lambda given: parse(given) if isinstance(given, str) else given
+        return _Parsed(parse)
     if get_origin(kind) is Literal:
         return click.Choice(get_args(kind))
+    if kind is int and details.min is not None and details.max is None:
+        return _Count(int(details.min), min_open=details.min_open)
     if details.min is not None or details.max is not None:
         numbers: Any = click.IntRange if kind is int else click.FloatRange
         return numbers(details.min, details.max, min_open=details.min_open)
     return kind
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    name = "text"
+
+    def __init__(self, parse: Callable[[str], object]) -> None:
+        self._parse = parse
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return [rv]  # A value may have spaces.
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        try:  # Click converts the default too, which is not text.
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+class _Count(click.IntRange):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        count = engine.scaled(value) if isinstance(value, str) else None
+        return super().convert(value if count is None else count, param, ctx)
 
 
 def _platform_defaults(name: str) -> str:

@@ -73,15 +73,9 @@ def _module(item: Any) -> LoraModule:
     return module
 
 
-class TakesLoraModules(click.Command):
-    """Lets several values follow one --lora-modules, which click alone cannot do."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        flag, words = "--lora-modules", list[str]()
-        for word in args:
-            follows_a_value = words[-2:-1] == [flag] or "".join(words[-1:]).startswith(f"{flag}=")
-            words += [flag, word] if follows_a_value and re.match(_MODULE_START, word) else [word]
-        return super().parse_args(ctx, words)
+def is_module(word: str) -> bool:
+    """Whether a word after --lora-modules is one more of them, and not MODEL or a flag."""
+    return bool(re.match(_MODULE_START, word))
 
 
 def parse_places(text: str) -> tuple[str, ...]:

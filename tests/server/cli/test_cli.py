@@ -33,7 +33,7 @@ def fails(*arguments, **env):
         (["nobody/nothing"], "'nobody/nothing' is not a folder, and could not be downloaded"),
         (["./nowhere"], "there is no folder ./nowhere"),
         (["m", "--quantisation", "int8"], "--quantization"),
-        (["m", "--dtype", "float16"], "'float16' is not one of"),
+        (["m", "--dtype", "int4"], "choose one of auto, bfloat16, float32"),
         (["m", "--kv-cache-memory-bytes", "lots"], "not a size"),
         (["m", "--api-key", "two words"], "visible ASCII"),
         ([], "MODEL"),

@@ -53,7 +53,7 @@ def hub(monkeypatch, tmp_path):
     ("flags", "cause"),
     [
         (["--quantisation", "int8"], "No such option"),
-        (["--quantization", "int3"], "'int3' is not one of"),
+        (["--quantization", "int3"], "int3 is not supported"),
         (["--help"], "No such option"),
         (["int8"], "extra argument"),
     ],

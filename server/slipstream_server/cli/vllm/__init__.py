@@ -1,0 +1,1 @@
+"""Reads a command line as vLLM would, and says it again in our own flags."""

@@ -20,6 +20,8 @@ from slipstream_engine.platform import host
 from slipstream_engine.runtime.executor import JaxExecutor
 from slipstream_server import LLM
 from tests.reference import FAMILIES, IDS
+from tests.support.adapters import write_adapter
+from tests.support.tiny_model import write_first_layer
 
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 8, "max_model_len": 128}
 PROMPTS = [IDS[:50], IDS[:40] + IDS[:5]]  # They share two pages.
@@ -337,3 +339,30 @@ def test_a_wake_up_without_memory_stays_asleep_and_may_be_tried_again(llm, monke
     assert live_bytes() == asleep
     llm.wake_up()
     assert drawn(answers(llm)) == before
+
+
+@pytest.mark.slow
+def test_an_accelerators_path_updates_beneath_an_adapter_and_a_draft_model(tiny_folder, tmp_path):
+    new, checkpoint = retrained(tiny_folder, tmp_path / "new")
+    (tmp_path / "draft").mkdir()
+    options = SMALL | {
+        "devices": jax.devices()[2:4],
+        "cpu_kernels": "reference",
+        "quantization": "int8",
+        "enable_lora": True,
+        "lora_modules": {"one": write_adapter(tmp_path / "one", tiny_folder)},
+        "speculative_config": {"model": write_first_layer(tmp_path / "draft", tiny_folder)},
+    }
+    with LLM(checkpoint, **options) as fresh:
+        expected = drawn(answers(fresh, lora_request=["one", None]))
+    held = live_bytes()
+    with LLM(tiny_folder, **options) as llm:
+        assert drawn(answers(llm, lora_request=["one", None])) != expected
+        llm.update_weights(jax.device_put(load_file(tiny_folder / "model.safetensors")))
+        with compilations() as seen:
+            llm.sleep()
+            llm.update_weights(jax.device_put(new))
+            llm.wake_up()
+            assert drawn(answers(llm, lora_request=["one", None])) == expected
+        assert not seen
+    assert live_bytes() == held

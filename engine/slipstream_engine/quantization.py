@@ -93,12 +93,17 @@ def quantize(weights: NDArray[Any], recipe: Recipe) -> Tensor:
     return Tensor(recipe, values, scales, *zeros)
 
 
-def quantize_traced(weights: Any, recipe: Recipe) -> Tensor:
-    """As `quantize`, for a JAX array that is known to be finite."""
-    padding = -weights.shape[1] % INPUT_UNITS[recipe]
-    rows = namespace_of(weights).pad(weights.astype(np.float32), [(0, 0), (0, padding)])
-    levels, *of_rows = _rounding(weights, recipe)(rows)
-    return Tensor(recipe, levels.astype(np.int8), *of_rows)
+def traced_rounding(weights: Any, recipe: Recipe) -> Callable[[Any], tuple[Any, ...]]:
+    """For a JAX array that is known to be finite. Its function rounds any of the array's rows as
+    `quantize` would, to the arrays of a `Tensor`."""
+    rounding, padding = _rounding(weights, recipe), -weights.shape[1] % INPUT_UNITS[recipe]
+
+    def round_rows(given: Any) -> tuple[Any, ...]:
+        rows = namespace_of(given).pad(given.astype(np.float32), [(0, 0), (0, padding)])
+        levels, *of_rows = rounding(rows)
+        return levels.astype(np.int8), *of_rows
+
+    return round_rows
 
 
 def namespace_of(array: Any) -> Any:

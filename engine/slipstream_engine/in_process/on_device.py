@@ -18,10 +18,14 @@ from jax.stages import Compiled, Lowered
 from slipstream_engine.in_process.places import Place, places_of
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.platform.devices import AXIS
-from slipstream_engine.quantization import INT4_GROUPS, Recipe, Tensor, quantize, quantize_traced
+from slipstream_engine.quantization import INT4_GROUPS, Recipe, Tensor, quantize, traced_rounding
 from slipstream_engine.runtime import programs
 from slipstream_engine.runtime.executor import JaxExecutor
+from slipstream_engine.sizes import ceil_div, round_up
 from slipstream_engine.weights.model import ArrayType, Model
+
+_ELEMENTS_AT_ONCE = 1 << 20
+_TILE_ROWS = 32  # A TPU keeps int8 in tiles of so many rows.
 
 
 class DeviceWriter:
@@ -104,6 +108,21 @@ def lower_write(model: Model, place: Place, recipe: Recipe, types: Sequence[Arra
 
     arguments = (model.weight_type(source), model.replicated((), np.int32), tuple(types))
     return programs.lower(model, write, arguments, PartitionSpec(AXIS), donate=(0,))
+
+
+def quantize_traced(weights: jax.Array, recipe: Recipe) -> Tensor:
+    """It rounds some rows at a time, since int4 works on about nine float32 copies of them."""
+    round_rows, (outputs, inputs) = traced_rounding(weights, recipe), weights.shape
+    step = min(outputs, round_up(ceil_div(_ELEMENTS_AT_ONCE, inputs), _TILE_ROWS))
+
+    def round_run(index: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+        first = jnp.minimum(index * step, outputs - step)  # The last run overlaps the one before.
+        rounded = round_rows(lax.dynamic_slice_in_dim(weights, first, step))
+        pairs = zip(arrays, rounded, strict=True)
+        return [lax.dynamic_update_slice_in_dim(whole, run, first, 0) for whole, run in pairs]
+
+    empty = [jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(round_rows, weights)]
+    return Tensor(recipe, *lax.fori_loop(0, ceil_div(outputs, step), round_run, empty))
 
 
 def replicated(array: jax.Array) -> jax.Array:

@@ -17,9 +17,10 @@ from safetensors.numpy import load_file, save_file
 from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.errors import SetupError
-from slipstream_engine.in_process import updates
-from slipstream_engine.in_process.on_device import DeviceWriter
+from slipstream_engine.in_process import on_device, updates
+from slipstream_engine.in_process.on_device import DeviceWriter, lower_write, quantize_traced
 from slipstream_engine.in_process.on_host import HostWriter
+from slipstream_engine.in_process.places import places_of
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.platform.devices import mesh_of
 from slipstream_engine.quantization import (
@@ -28,7 +29,6 @@ from slipstream_engine.quantization import (
     MXFP4_MAGNITUDES,
     ZERO_STEPS,
     quantize,
-    quantize_traced,
 )
 from slipstream_engine.weights.loader import load_weights
 from slipstream_engine.weights.model import make_model
@@ -226,15 +226,29 @@ def restored(tensor):
 
 
 @pytest.mark.parametrize("recipe", ["w8a8", *INT4_GROUPS])
-def test_a_device_rounds_as_the_host_does(recipe):
-    weights = np.random.default_rng(0).normal(size=(24, 300)).astype(np.float32)
+def test_a_device_rounds_as_the_host_does(recipe, monkeypatch):
+    monkeypatch.setattr(on_device, "_ELEMENTS_AT_ONCE", 1)  # Two runs and part of a third.
+    weights = np.random.default_rng(0).normal(size=(72, 300)).astype(np.float32)
     weights[5] = 0
     on_host = restored(quantize(weights, recipe))
     arrays = jax.jit(lambda x: quantize_traced(x, recipe)[1:])(weights)
-    on_device = restored(quantize(weights, recipe)._make((recipe, *arrays)))
-    assert np.isclose(on_device, on_host, atol=1e-4).mean() > 0.99
+    traced = restored(quantize(weights, recipe)._make((recipe, *arrays)))
+    assert np.isclose(traced, on_host, atol=1e-4).mean() > 0.99
     if recipe != "w8a8":  # Its weights are rotated.
         assert np.std(on_host[:, :300] - weights) < 0.13
+
+
+@pytest.mark.parametrize("quantization", ["int8", "w8a8", "int4"])
+def test_a_device_needs_less_scratch_than_the_tensor_takes(tmp_path, quantization):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336}
+    folder = saved(tmp_path / "large", FAMILIES / "llama3", {}, **sizes)
+    checkpoint = find_model(str(folder), SourceOptions(skip_tokenizer_init=True))
+    options = checkpoint.resolve(EngineOptions(quantization=quantization, cpu_kernels="reference"))
+    model = make_model(checkpoint.model_config(), mesh_of(jax.devices()[:2]), "cpu", options)
+    place = places_of(model)["layers/1/down"]
+    types = (model.replicated(place.part.shape, np.float32), None, None)
+    memory = lower_write(model, place, "none", types).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 3 * 4096 * 14336
 
 
 def test_weights_that_were_mxfp4_stay_exact():

@@ -110,7 +110,7 @@ def lower_write(model: Model, place: Place, recipe: Recipe, types: Sequence[Arra
     return programs.lower(model, write, arguments, PartitionSpec(AXIS), donate=(0,))
 
 
-def quantize_traced(weights: jax.Array, recipe: Recipe) -> Tensor:
+def quantize_traced(weights: Any, recipe: Recipe) -> Tensor:
     """It rounds some rows at a time, since int4 works on about nine float32 copies of them."""
     round_rows, (outputs, inputs) = traced_rounding(weights, recipe), weights.shape
     step = min(outputs, round_up(ceil_div(_ELEMENTS_AT_ONCE, inputs), _TILE_ROWS))

@@ -33,6 +33,8 @@ class HostWriter:
         self._replicas = [
             jax.tree.leaves(x.weights, is_leaf=lambda x: isinstance(x, Matrix)) for x in executors
         ]
+        # malloc keeps freed memory for each thread, so every update has the same ones.
+        self._threads = ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS))
 
     def fetch(self, array: Any) -> NDArray[Any]:
         """JAX's own conversion would leave a sharded array with a copy of itself for good."""
@@ -48,10 +50,9 @@ class HostWriter:
 
     def write(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
         """No program may be running."""
-        with ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS)) as threads:
-            for name, tensor in tensors:
-                self._write(self._places[name], tensor, threads)
-                del tensor  # The next is not fetched while this one is held.
+        for name, tensor in tensors:
+            self._write(self._places[name], tensor, self._threads)
+            del tensor  # The next is not fetched while this one is held.
         host.trim_heap()
 
     def _write(self, place: Place, tensor: Tensor, threads: Executor) -> None:

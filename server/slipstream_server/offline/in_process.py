@@ -6,7 +6,7 @@ import gc
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from slipstream_engine.checkpoints.locate import Checkpoint
@@ -37,6 +37,8 @@ class InProcess:
         self._is_asleep = self._is_closed = False
         # A change holds the gate while it waits for the running calls, so new ones wait for it.
         self._gate, self._calls, self._call_ended = threading.Lock(), 0, threading.Condition()
+        # malloc keeps freed memory for each thread, so a new one for each update would pile it up.
+        self._changer = ThreadPoolExecutor(1, "slipstream-changes")
 
     @contextlib.contextmanager
     def open(
@@ -59,6 +61,7 @@ class InProcess:
             yield [ReplicaClient(x.listener.client_end, x.engine) for x in self._replicas]
         finally:
             self._is_closed = True
+            self._changer.shutdown(wait=False)
             with self._gate:  # An update may be writing to the memory that this frees.
                 for replica in self._replicas:
                     replica.stop()
@@ -139,7 +142,7 @@ class InProcess:
 
         outcome: Future[T] = Future()
         try:
-            start_thread(_settle, outcome, alone)
+            self._changer.submit(_settle, outcome, alone)
             return outcome.result()
         finally:
             if not permit.cancel():
@@ -190,7 +193,7 @@ def _load(work: Callable[[], "worker.InProcessEngine"]) -> "worker.InProcessEngi
 
 
 def _settle(outcome: Future[T], work: Callable[[], T]) -> None:
-    """Runs on a new thread: the caller's may be in a mesh or a trace, and Ctrl-C could stop it."""
+    """Not for the caller's thread, which may be in a mesh or a trace, and gets Ctrl-C."""
     try:
         with worker.default_jax_settings():
             outcome.set_result(work())

@@ -4,8 +4,11 @@ import concurrent.futures
 import contextlib
 import gc
 import logging
+import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -20,8 +23,8 @@ from slipstream_engine.platform import host
 from slipstream_engine.runtime.executor import JaxExecutor
 from slipstream_server import LLM
 from tests.reference import FAMILIES, IDS
+from tests.support import tiny_model
 from tests.support.adapters import write_adapter
-from tests.support.tiny_model import write_first_layer
 
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 8, "max_model_len": 128}
 PROMPTS = [IDS[:50], IDS[:40] + IDS[:5]]  # They share two pages.
@@ -269,6 +272,7 @@ def test_a_process_that_holds_the_chips_is_told_what_to_pass(tiny_folder, tmp_pa
 
 def press_ctrl_c():
     """From another thread. It returns once the main thread has had time to react."""
+    time.sleep(0.1)  # Python misses a signal that comes just as a thread begins to wait for a lock.
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
     time.sleep(0.2)
 
@@ -308,6 +312,7 @@ def test_ctrl_c_withdraws_a_sleep_that_waits_for_a_call(llm):
     assert answers(llm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 def test_a_load_that_ends_early_holds_no_memory_while_its_error_is_kept(
     tiny_folder, monkeypatch, error
@@ -351,7 +356,9 @@ def test_an_accelerators_path_updates_beneath_an_adapter_and_a_draft_model(tiny_
         "quantization": "int8",
         "enable_lora": True,
         "lora_modules": {"one": write_adapter(tmp_path / "one", tiny_folder)},
-        "speculative_config": {"model": write_first_layer(tmp_path / "draft", tiny_folder)},
+        "speculative_config": {
+            "model": tiny_model.write_first_layer(tmp_path / "draft", tiny_folder)
+        },
     }
     with LLM(checkpoint, **options) as fresh:
         expected = drawn(answers(fresh, lora_request=["one", None]))
@@ -366,3 +373,28 @@ def test_an_accelerators_path_updates_beneath_an_adapter_and_a_draft_model(tiny_
             assert drawn(answers(llm, lora_request=["one", None])) == expected
         assert not seen
     assert live_bytes() == held
+
+
+_UPDATES = """
+import sys, jax, psutil
+from safetensors.numpy import load_file
+from slipstream_server import LLM
+
+folder, weights = sys.argv[1], load_file(f"{sys.argv[1]}/model.safetensors")
+small = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "max_model_len": 32}
+with LLM(folder, devices=jax.devices("cpu"), quantization="int8", **small) as llm:
+    for _ in range(12):
+        llm.update_weights(weights)
+        print(psutil.Process().memory_info().rss)
+"""
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_updates(tmp_path):
+    """It takes a new process, since what malloc keeps depends on all that ran before."""
+    width = 200_000
+    tiny_model.write(tmp_path, tiny_model.tensors(width), intermediate_size=width)
+    command, on_cpu = [sys.executable, "-c", _UPDATES, tmp_path], {"JAX_PLATFORMS": "cpu"}
+    printed = subprocess.check_output(command, env=os.environ | on_cpu)
+    resident = list(map(int, printed.split()))
+    assert resident[-1] - resident[1] < width * tiny_model.CONFIG["hidden_size"], resident

@@ -11,13 +11,14 @@ from slipstream_server.cli.convert import convert
 from slipstream_server.cli.doctor import doctor
 from slipstream_server.cli.plan import plan
 from slipstream_server.cli.preflight import preflight
+from slipstream_server.cli.run_batch import run_batch
 from slipstream_server.cli.serve import serve
 from slipstream_server.telemetry.stderr_relay import fill_closed_streams
 
 
 @click.group(
     "slipstream",
-    commands=[serve, plan, convert, doctor, chat, preflight],
+    commands=[serve, run_batch, plan, convert, doctor, chat, preflight],
     context_settings=SETTINGS,
 )
 @click.version_option(package_name="slipstream")

@@ -106,12 +106,10 @@ class Batch:
                 if self._finished % _LOG_EVERY == 0:
                     log.info("Answered %d of %d", self._finished, len(jobs))
 
-        # Submit at least twice as many as can run, so that a free slot never waits for this loop.
-        room = 2 * service.replica_count * service.limits.max_sequences
         choices = min((job.options.n for job in jobs), default=1)
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in jobs[: max(2, room // choices)]:
+                for _ in jobs[: max(2, room_in(service) // choices)]:
                     group.create_task(work())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
@@ -119,17 +117,23 @@ class Batch:
     async def _answer_through_restarts(self, service: Service, job: _Job) -> list[Result]:
         """Retries are limited, since this prompt may be what brings the replicas down."""
         for _ in range(self._restarts.limit):
-            await self._await_a_replica(service)
+            await await_a_replica(service, self._restarts)
             with contextlib.suppress(Unavailable):
                 return await _answer(service, job, self.weights_version)
-        await self._await_a_replica(service)
+        await await_a_replica(service, self._restarts)
         return await _answer(service, job, self.weights_version)
 
-    async def _await_a_replica(self, service: Service) -> None:
-        while service.problem:
-            if self._restarts.failure:
-                raise Unavailable(self._restarts.failure)
-            await asyncio.sleep(_POLL_SECONDS)
+
+def room_in(service: Service) -> int:
+    """Twice as many sequences as can run, so that a free slot never waits for whoever submits."""
+    return 2 * service.replica_count * service.limits.max_sequences
+
+
+async def await_a_replica(service: Service, restarts: Restarts) -> None:
+    while service.problem:
+        if restarts.failure:
+            raise Unavailable(restarts.failure)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def _prompt_options(service: Service, settings: PromptSettings) -> GenerationOptions:

@@ -50,6 +50,7 @@ class Generation:
         # These two are of the choice that started first. The second is on the monotonic clock.
         self.queued_seconds = 0.0
         self.first_token_at: float | None = None
+        self.stop_strings: dict[int, str] = {}  # By choice, the one that ended it.
         self._abort = abort
         self._caps = caps
         self._unfinished = len(ids)

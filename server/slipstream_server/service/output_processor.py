@@ -72,6 +72,11 @@ class RequestState:
         is_skipped = self.generation.options.skip_special_tokens
         return "" if is_skipped else self._tokenizer.token_bytes(token).decode(errors="replace")
 
+    def _spell(self, stop: str) -> str:
+        for token, placeholder in self.generation.options.placeholders.items():
+            stop = stop.replace(placeholder, self._tokenizer.token_bytes(token).decode())
+        return stop
+
     def _says_stop_token(self, token: int) -> bool:
         options = self.generation.options
         is_skipped = options.skip_special_tokens and self._tokenizer.is_special(token)
@@ -107,7 +112,9 @@ class RequestState:
         if self._stops:
             search = self.generated_tokens > self._min_tokens
             text = self._stops.add(text, search=search, final=ending is not None, unsaid=unsaid)
-            finish = "stop" if self._stops.found else finish
+            if self._stops.found:
+                finish = "stop"
+                self.generation.stop_strings[self.index] = self._spell(self._stops.match)
         self.generation.put(TokenDelta(self.index, text, tokens, update.logprobs, finish, prompt))
         return finish
 

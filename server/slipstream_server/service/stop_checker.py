@@ -61,6 +61,11 @@ class StopChecker:
     def found(self) -> bool:
         return self._anywhere.found or self._in_answer.found
 
+    @property
+    def match(self) -> str:
+        """The stop string that was found, with a placeholder for each special token."""
+        return (self._in_answer.match or self._anywhere.match).replace(PLAIN, "")
+
     def add(self, text: str, *, search: bool, final: bool, unsaid: str = "") -> str:
         """Returns the text that is sure to come before any stop string, or to end with the first.
 

@@ -16,7 +16,7 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from slipstream_server.api.json_responses import error_json
+from slipstream_server.api.json_responses import ErrorResponse
 from slipstream_server.config.caps import Caps
 from slipstream_server.errors import NotReading
 from slipstream_server.service.request_log import LogEntry, logged
@@ -210,7 +210,8 @@ class Connection(HttpToolsProtocol):
         self._ignores_input, self._deadline = True, math.inf
         is_answered = self.cycle is not None and self.cycle.scope is self.scope
         if not (self.transport.is_closing() or (is_answered and self.cycle.response_started)):
-            body, named = msgspec.json.encode(error_json(message, status)), ""
+            path = self.cycle.scope["path"] if self._is_answering else ""
+            body, named = msgspec.json.encode(ErrorResponse(message, status).content(path)), ""
             if entry := self._entry:
                 entry.status, entry.cause, named = status, message, f"x-request-id: {entry.id}\r\n"
             elif self._head_bytes:  # A connection that has sent nothing has made no request.

@@ -12,8 +12,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from slipstream_server.api.anthropic import messages
+from slipstream_server.api.anthropic.body import CountBody, MessagesBody
 from slipstream_server.api.description import Description
-from slipstream_server.api.json_responses import error_json, error_response, json_response
+from slipstream_server.api.json_responses import ErrorResponse, error_response, json_response
 from slipstream_server.api.openai import adapters, completions, openapi, responses, tokens
 from slipstream_server.api.openai.docs_page import docs_page
 from slipstream_server.api.openai.middleware import HOLD, add_middleware, has_key
@@ -36,6 +38,8 @@ _POSTS: _Posts = {
     "/v1/chat/completions": (ChatBody, completions.chat, "Answer a chat"),
     "/v1/completions": (CompletionBody, completions.complete, "Continue or score a text"),
     "/v1/responses": (ResponsesBody, responses.respond, "Answer a chat, in the Responses API"),
+    "/v1/messages": (MessagesBody, messages.create, "Answer a chat, in Anthropic's Messages API"),
+    "/v1/messages/count_tokens": (CountBody, messages.count_tokens, "Count such a chat's tokens"),
     "/tokenize": (tokens.TokenizeBody, tokens.tokenize, "A text or a chat as token ids"),
     "/detokenize": (tokens.DetokenizeBody, tokens.detokenize, "Token ids as text"),
 }
@@ -44,7 +48,7 @@ _UNSUPPORTED_ROUTES = {
     ("/v1/embeddings", "/pooling"): "embeddings are not supported",
     ("/v1/audio", "/v1/realtime"): "audio is not supported",
     ("/v1/images", "/v1/videos"): "images and video are not supported",
-    ("/v1/files", "/v1/batches"): "files and batches are not supported",
+    ("/v1/files", "/v1/batches", "/v1/messages/batches"): "files and batches are not supported",
     ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"): LOADING_IS_OFF,
     ("/start_profile", "/stop_profile"): "profiling needs --profile-dir, and a POST",
     ("/v1/responses/resp_", "/v1/conversations"): (
@@ -201,8 +205,7 @@ def _add_error_handlers(app: FastAPI) -> None:
         if status == 405 and lacking == LOADING_IS_OFF:  # The route exists, so loading is on.
             lacking = None
         message = f"{request.method} {path}: {lacking or error.detail}"
-        content = error_json(message, status, code=lacking and "unsupported")
-        return json_response(content, status, error.headers)
+        return ErrorResponse(message, status, error.headers, code=lacking and "unsupported")
 
     @app.exception_handler(ClientDisconnect)
     async def disconnected_while_sending(request: Request, error: ClientDisconnect) -> Response:

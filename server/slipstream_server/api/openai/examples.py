@@ -1,6 +1,6 @@
 """The requests that the docs page offers. They name no model, so they run against any."""
 
-from slipstream_server.api.openai.replies import Json
+from slipstream_server.api.json_responses import Json
 
 _QUESTION = "What is the capital of France?"
 _CHAT = [{"role": "user", "content": _QUESTION}]
@@ -51,6 +51,17 @@ EXAMPLES: dict[str, dict[str, Json]] = {
             "tool_choice": "required",
         },
     },
+    "/v1/messages": {
+        "A question": {"system": "Be brief.", "messages": _CHAT, "max_tokens": 64},
+        "Streamed": {"messages": _CHAT, "max_tokens": 64, "stream": True},
+        "A tool call": {
+            "messages": [{"role": "user", "content": _WEATHER_QUESTION}],
+            "max_tokens": 64,
+            "tools": [{"name": "get_weather", "input_schema": _CITY}],
+            "tool_choice": {"type": "any"},
+        },
+    },
+    "/v1/messages/count_tokens": {"A question": {"messages": _CHAT}},
     "/tokenize": {"A text": {"prompt": _QUESTION}, "A chat": {"messages": _CHAT}},
     "/detokenize": {"Some ids": {"tokens": [72, 105]}},
     "/v1/load_lora_adapter": {"A folder": {"lora_name": "sql", "lora_path": "/adapters/sql"}},

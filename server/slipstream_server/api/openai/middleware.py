@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slipstream_server.api.auth import check_key
 from slipstream_server.api.guards.http_connection import ENTRY, IS_SURPLUS
-from slipstream_server.api.json_responses import error_response
+from slipstream_server.api.json_responses import MESSAGES_PATH, error_response
 from slipstream_server.api.origins import check_site
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import InvalidRequest, Overloaded, Unauthenticated, Unavailable
@@ -29,7 +29,7 @@ from slipstream_server.service.thread_pool import LARGE_BYTES
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
-_GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", MESSAGES_PATH)
 HOLD = "slipstream.hold"  # The scope's key for the function that `PendingRequests.track` yields.
 # A browser can only ask its user for a password. It would then add that to any site's requests,
 # so the routes that do work never take the key in this form.
@@ -54,7 +54,7 @@ def add_middleware(routed: Starlette, options: ServerOptions, service: Service) 
 def has_key(scope: Scope, options: ServerOptions) -> bool:
     """Lets a route that needs no key give more detail to a client that has the key."""
     try:
-        check_key(options.api_key, _header(scope, b"authorization"))
+        _check_keys(scope, options.api_key, _header(scope, b"authorization"))
     except Unauthenticated:
         return False
     return True
@@ -83,7 +83,9 @@ class _CheckKey:
         path, given = scope["path"], _header(scope, b"authorization")
         try:
             if path not in OPEN_PATHS:
-                check_key(self.options.api_key, _as_bearer(given) if path in _PAGES else given)
+                _check_keys(
+                    scope, self.options.api_key, _as_bearer(given) if path in _PAGES else given
+                )
                 if IS_SURPLUS in scope:
                     raise Overloaded(
                         f"{self.options.max_connections} connections are open, which is the "
@@ -171,6 +173,8 @@ class _LogRequest:
                     entry.status = entry.status or message["status"]
                     # A new list, since replies may share theirs.
                     message["headers"] = [*message["headers"], (b"x-request-id", entry.id.encode())]
+                    if scope["path"].startswith(MESSAGES_PATH):
+                        message["headers"].append((b"request-id", entry.id.encode()))
                 await send(message)
 
             scope[ENTRY] = entry
@@ -195,6 +199,16 @@ class _LogRequest:
             entry.cause = entry.cause or http.client.responses.get(entry.status, "").lower()
             if entry.status in (307, 404) and entry.route != path:
                 entry.record_path(scope["raw_path"], self.api_key)
+
+
+def _check_keys(scope: Scope, key: str | None, authorization: bytes) -> None:
+    """Anthropic's clients send x-api-key, and some send both headers with the key in only one."""
+    try:
+        check_key(key, authorization)
+    except Unauthenticated:
+        if not (other := _header(scope, b"x-api-key")):
+            raise
+        check_key(key, b"Bearer " + other)
 
 
 def _as_bearer(authorization: bytes) -> bytes:

@@ -6,9 +6,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
+from slipstream_server.api.json_responses import Json
 from slipstream_server.api.openai.examples import EXAMPLES
 from slipstream_server.api.openai.middleware import OPEN_PATHS
-from slipstream_server.api.openai.replies import Json
 from slipstream_server.service.request_model import RequestModel
 
 _TEXT = {"type": "string"}
@@ -17,6 +17,8 @@ _PARTS = {"type": "array", "items": {"type": "object"}}
 _OTHER_FORMS: dict[tuple[str, str], Json] = {
     **{(name, "stop"): _TEXT for name in ("ChatBody", "CompletionBody", "ResponsesBody")},
     **{("InputItem", key): _PARTS for key in ("content", "output", "summary")},
+    **{(name, "system"): _PARTS for name in ("CountBody", "MessagesBody")},
+    ("Turn", "content"): _TEXT,
     ("ChatMessage", "content"): _PARTS,
     ("CompletionBody", "prompt"): _TEXT,
     ("ResponsesBody", "input"): _TEXT,

@@ -5,11 +5,11 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import msgspec
 
 from slipstream_engine.contract import Logprobs
+from slipstream_server.api.json_responses import Json
 from slipstream_server.api.openai.custom_calls import CustomCall, CustomCalls
 from slipstream_server.api.openai.tools import Offer
 from slipstream_server.service.deltas import TokenDelta
@@ -18,8 +18,6 @@ from slipstream_server.text.tokenizers.base import Tokenizer
 from slipstream_server.text.tokenizers.detokenizer import Detokenizer
 from slipstream_server.text.tools.output_parser import OutputParser
 from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Piece, Reasoning
-
-Json = dict[str, Any]
 
 # JSON has no infinity. This is what OpenAI sends for a token that cannot occur.
 _LOWEST_LOGPROB = -9999.0

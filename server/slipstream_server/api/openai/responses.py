@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator
 import msgspec
 from starlette.responses import Response
 
+from slipstream_server.api.json_responses import Json
 from slipstream_server.api.openai.custom_calls import CustomCalls
-from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.responses_body import ResponsesBody
 from slipstream_server.api.openai.responses_output import OutputItems, Status
-from slipstream_server.api.openai.sending import AbortingResponse, data_event
 from slipstream_server.api.openai.tools import Offer
+from slipstream_server.api.streaming import AbortingResponse, named_event
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import prepare_chat
 from slipstream_server.service.deltas import TokenDelta
@@ -84,8 +84,7 @@ class _ResponsesReply(AbortingResponse):
         numbers = itertools.count()
 
         def encode(event: Json) -> bytes:
-            data = data_event(event | {"sequence_number": next(numbers)})
-            return b"event: %s\n%s" % (event["type"].encode(), data)
+            return named_event(event | {"sequence_number": next(numbers)})
 
         def announce(kind: str, response: Json) -> bytes:
             return encode({"type": f"response.{kind}", "response": response})

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from slipstream_server.api.json_responses import Json
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.parts import without_media_after_results
-from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.requests import GenerationBody, template_variables
 from slipstream_server.api.openai.responses_input import Item, ToolsItem, messages_of
 from slipstream_server.api.openai.responses_tools import ResponsesChoice, ResponsesTools

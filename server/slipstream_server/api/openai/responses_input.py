@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
+from slipstream_server.api.json_responses import Json
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.custom_calls import as_arguments
 from slipstream_server.api.openai.parts import Text, ToolResult
-from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.responses_tools import ResponsesTools
 from slipstream_server.api.openai.tools import full_name
 from slipstream_server.service.request_model import RequestModel

@@ -4,8 +4,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from slipstream_server.api.json_responses import Json
 from slipstream_server.api.openai.custom_calls import CustomCall
-from slipstream_server.api.openai.replies import Json
 from slipstream_server.api.openai.tools import Offer
 from slipstream_server.text.tools.types import (
     CallArguments,

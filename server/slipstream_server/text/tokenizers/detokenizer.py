@@ -63,6 +63,7 @@ class StopStrings:
         """With `include`, the cut is after the stop string."""
         self._include = include
         self.found = False
+        self.match = ""  # The one that was found.
         self._stops = stops
         self._held = ""
         # Where in the held text each stop string could still start. These only move forward, so no
@@ -76,6 +77,7 @@ class StopStrings:
         if ends := [(at + len(x), at) for x, start in pairs if (at := text.find(x, start)) >= 0]:
             self.found, self._held = True, ""
             end, start = min(ends)
+            self.match = text[start:end]
             return text[: end if self._include else start]
         starts = [_possible_start(text, stop, start) for stop, start in pairs]
         safe = min(starts)

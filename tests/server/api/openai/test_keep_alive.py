@@ -14,7 +14,7 @@ import uvloop
 from slipstream_bench.load.generator import Target, run_load
 from slipstream_bench.load.workload import Workload
 from slipstream_bench.targets.servers import free_port
-from slipstream_server.api.openai import sending
+from slipstream_server.api import streaming
 from tests.support import live
 from tests.support.live import wait_until
 
@@ -61,7 +61,7 @@ def response(client):
     ],
 )
 def test_a_stream_that_waits_gets_comments(server, monkeypatch, path, body):
-    monkeypatch.setattr(sending, "_KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(streaming, "_KEEP_ALIVE_SECONDS", 0.02)
     server.executor.unblocked.clear()
     reply = server.send(path, stream=True, **body).getresponse()
     for _ in range(2):
@@ -72,7 +72,7 @@ def test_a_stream_that_waits_gets_comments(server, monkeypatch, path, body):
 
 
 def test_so_does_one_whose_tokens_have_no_text(start, monkeypatch):
-    monkeypatch.setattr(sending, "_KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(streaming, "_KEEP_ALIVE_SECONDS", 0.02)
     server = start(step_seconds=0.005)
     server.script(*[256] * 20)
     assert ": keep-alive" in server.fetch("/v1/completions", {"prompt": "a", "stream": True})[1]

@@ -136,6 +136,28 @@ class StepResult(NamedTuple):
 
     tokens: list[int]
     logprobs: list[Logprobs | None]
+    # An embedding model gives these, in float32 and not yet normalized. Its tokens mean nothing,
+    # unless they are NO_TOKEN.
+    embeddings: tuple[bytes, ...] = ()
+
+
+PoolingMode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """How an embedding model makes one vector of a text."""
+
+    mode: PoolingMode
+    dimensions: int
+    normalize: bool
+    prompt: str = ""  # It comes before each text.
+    as_chat: bool = False  # A text is a user's message, and the prompt is a system message.
+
+    @property
+    def reads_prefix(self) -> bool:
+        """Whether it needs hidden states that a hit in the prefix cache would skip."""
+        return self.mode != "lasttoken"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +217,7 @@ class Limits:
     lora: LoraLimits | None = None
     max_logprobs: int = DEFAULT_MAX_LOGPROBS  # The most alternatives that a row may ask for.
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    pooling: Pooling | None = None  # With it, the model embeds and cannot generate.
 
     @property
     def pools(self) -> CacheCounts:

@@ -5,6 +5,8 @@ from pathlib import Path
 FAMILIES = Path(__file__).with_name("families")
 QUANTIZED = Path(__file__).with_name("quantized")
 ADAPTERS = Path(__file__).with_name("adapters")
+EMBEDDINGS = Path(__file__).with_name("embeddings")
+TEXTS = ["a", " Hé, what is a slipstream? ", "The air behind a fast vehicle moves with it. " * 2]
 IDS = [(37 * index**2 + 5 * index + 11) % 101 for index in range(72)]
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {

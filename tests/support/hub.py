@@ -41,7 +41,9 @@ def serve_hub(branches, lags=False, refusals=None):
             if match := re.fullmatch(rf"/api/models/{NAME}/tree/(\w+)", path):
                 if match[1] not in folders:
                     return self.reply(404, {})
-                files = {x.name: x.read_bytes() for x in folders[match[1]].iterdir()}
+                root = folders[match[1]]
+                paths = (x for x in root.rglob("*") if x.is_file())
+                files = {str(x.relative_to(root)): x.read_bytes() for x in paths}
                 return self.reply_json(
                     [
                         {"type": "file", "path": name, "size": len(data), "oid": sha1(data)}

@@ -20,7 +20,7 @@ from tests.tpu.test_compiler import FULL_SIZE, job_for
 
 pytestmark = pytest.mark.slow
 MOSAIC, SLICE = "tpu_custom_call", "stablehlo.dynamic_slice"
-HLO_TYPES = {"int8": "i8", "uint16": "ui16", "float32": "f32"}
+HLO_TYPES = {"int8": "i8", "uint16": "ui16", "bfloat16": "bf16", "float32": "f32"}
 
 
 def smallest_and_largest(model, limits):

@@ -75,6 +75,8 @@ def read_huggingface(
     stored = checksums.wrap(_stored_arrays(folder)) if checksums else _stored_arrays(folder)
     # Older versions of transformers saved RoPE's frequencies, which the config gives.
     stored = [x._replace(name=text_name(x.name)) for x in stored if not x.name.endswith("inv_freq")]
+    if config.pooling:
+        stored = _as_in_a_language_model(config, stored)
     for what, prefixes in unused_prefixes(config).items():
         stored = without(stored, prefixes, what)
     present = {array.name for array in stored}
@@ -134,6 +136,12 @@ def unused_prefixes(config: ModelConfig) -> dict[str, tuple[str, ...]]:
         for role in ("key", "value", "key_norm")
     )
     return prefixes
+
+
+def _as_in_a_language_model(config: ModelConfig, stored: list[StoredArray]) -> list[StoredArray]:
+    """An embedding model may be saved as the bare decoder, or with a head that it never uses."""
+    stored = without(stored, (config.tensor_names["head"].removesuffix("weight"),), "the head")
+    return [x._replace(name=f"model.{x.name.removeprefix('model.')}") for x in stored]
 
 
 def _expert_names(config: ModelConfig, present: Collection[str]) -> dict[str, str]:

@@ -35,6 +35,7 @@ from slipstream_engine.models.folder import (
     text_files,
     tokenizer_file,
 )
+from slipstream_engine.models.sentence_transformers import MODULES, module_files
 from slipstream_engine.options import EngineOptions, Quantization, RopeOrder, SourceOptions
 from slipstream_engine.quantization import Recipe
 
@@ -159,6 +160,8 @@ def find_model(
     folders = (found.config, config, tokenizer)
     generation = next((folder for folder in folders if (folder / GENERATION).is_file()), config)
     found.identity.add([config_file(config), generation / GENERATION, *text_files(tokenizer)])
+    if config.is_dir():
+        found.identity.add(config / name for name in (MODULES, *module_files(config)))
     # For the chat template.
     found.identity.add(x for x in text_files(config) if x.name not in TOKENIZERS)
     if found.format == "huggingface":
@@ -241,8 +244,9 @@ def _find(name: str, revision: str | None = None, *, tokenizer: bool) -> Checkpo
             "folder, and for a Hugging Face folder, copy it here or mount the bucket"
         )
     if not (path := _local_path(name) or presets().get(name.lower())):
-        files = (*CONFIG_FILES, huggingface.INDEX, ADAPTER)
+        files = (*CONFIG_FILES, huggingface.INDEX, ADAPTER, MODULES)
         path = _from_hub(name, revision, files, tokenizer=tokenizer)
+        _fetch_modules(name, path)
         return dataclasses.replace(_plain(name, "huggingface", path), on_hub=True)
     if path.is_file():
         if path.suffix != ".json":
@@ -251,6 +255,19 @@ def _find(name: str, revision: str | None = None, *, tokenizer: bool) -> Checkpo
     is_plain = any(path.glob("*.safetensors")) and not (path / converted.MANIFEST).exists()
     found = None if is_plain else _in_store(name, str(path))
     return found or _plain(name, "huggingface", path)
+
+
+def _fetch_modules(name: str, folder: Path) -> None:
+    """Only modules.json says which further files an embedding model has."""
+
+    def is_enough(folder: Path) -> bool:
+        listed = hub.listed_files(name, folder)
+        needed = (x for x in files if (x in listed if listed else "Pooling" in x))
+        return all((folder / x).is_file() for x in needed)
+
+    if files := module_files(folder):
+        with disable_progress_bars():
+            hub.download(name, files, folder.name, is_enough)
 
 
 def _plain(name: str, kind: Format, path: Path) -> Checkpoint:

@@ -45,6 +45,11 @@ def write_converted(
     """Returns the size of the written weights in bytes."""
     jax.config.update("jax_platforms", "cpu")  # Orbax starts JAX, which must not claim a chip.
     config, options = checkpoint.model_config(), checkpoint.resolve(options)
+    if config.pooling:
+        raise SetupError(
+            f"{checkpoint.name} is an embedding model, and a converted checkpoint has no place for "
+            "its pooling; serve it as it is, with --quantization"
+        )
     tensors = read_checkpoint(checkpoint, config, options)
     recipes = {key: recipe_for(config, key, options.quantization) for key in matrix_keys(config)}
     sizes: list[int] = []

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from slipstream_engine.contract import Pooling
 from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.quantization import Recipe
 
@@ -97,6 +98,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     score_cap: float | None = None  # A score becomes cap * tanh(score / cap),
     logit_cap: float | None = None  # and so does a logit.
+    pooling: Pooling | None = None  # An embedding model has it, and no head of its own.
 
     @property
     def layers(self) -> int:

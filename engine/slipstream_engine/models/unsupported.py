@@ -43,6 +43,11 @@ _CLASSES = (
     *(f"{stem}forcausallm" for stem in (*_STEMS, *_WITH_VISION)),
     *(f"{stem}forconditionalgeneration" for stem in _WITH_VISION),
 )
+# An embedding model may be saved without a head.
+_BASE_CLASSES = (
+    *(f"{stem}model" for stem in (*_STEMS, *_WITH_VISION)),
+    *(f"{stem}textmodel" for stem in _WITH_VISION),
+)
 
 
 class _Code(msgspec.Struct):
@@ -63,15 +68,19 @@ def refuse_unsupported(content: dict[str, Any]) -> None:
         )
 
 
-def refuse_other_classes(content: dict[str, Any]) -> None:
-    """Refuses classifiers, embedders and remote code, which share their base's model_type."""
+def refuse_other_classes(content: dict[str, Any], *, embeds: bool = False) -> None:
+    """Refuses classifiers, bare decoders and remote code, which share their base's model_type."""
     code = msgspec.convert(content, _Code)
+    classes = (*_CLASSES, *_BASE_CLASSES) if embeds else _CLASSES
     # Trainers save a model under the name of their wrapper, such as FSDPLlamaForCausalLM.
-    if code.architectures and not any(x.lower().endswith(_CLASSES) for x in code.architectures):
+    if code.architectures and not any(x.lower().endswith(classes) for x in code.architectures):
         raise ValueError(
             f"architectures names {code.architectures[0]}, and only the causal language models "
-            "of the supported families can be served"
+            "of the supported families can be served, and their embedding models that have "
+            "sentence-transformers' modules.json"
         )
+    if embeds and (own := (code.auto_map or {}).get("AutoModel")):  # Some attend both ways.
+        raise ValueError(f"auto_map names the model's own code, {own}, which is never run")
     # `architectures` names the class that saved the weights. If that is not the one in auto_map,
     # auto_map is left over from a base model, and transformers and vLLM pass over it too.
     remote = str((code.auto_map or {}).get("AutoModelForCausalLM") or "")

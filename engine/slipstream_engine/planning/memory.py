@@ -164,6 +164,7 @@ def _wanted_limits(model: Model, options: EngineOptions, defaults: PlatformDefau
         state_count=0 if model.config.delta_net else None,
         max_logprobs=min(options.max_logprobs, model.config.vocab_size),
         logprobs_mode=options.logprobs_mode,
+        pooling=model.config.pooling,
     )
 
 

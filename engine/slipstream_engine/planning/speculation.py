@@ -44,6 +44,7 @@ def draft_of(model: Model, options: EngineOptions) -> Model | None:
     with about_the_draft():
         sharding.check_shard_count(config, model.mesh.size)
         _refuse_recurrent(config)
+        _refuse_embedding(config)
     return dataclasses.replace(model, config=config, quantization=quantization)
 
 
@@ -51,6 +52,7 @@ def speculation_of(model: Model, options: EngineOptions) -> Speculation | None:
     if (asked := options.speculative_config) is None:
         return None
     _refuse_recurrent(model.config)
+    _refuse_embedding(model.config)
     device, host = _step_seconds(model)
     step, step_cost = max(device, host), None
     if draft := draft_of(model, options):
@@ -87,6 +89,13 @@ def draft_programs(every: list[Program]) -> list[Program]:
         if program.kind in ("forward", "sample")
         and (program.size.bit_count() == 1 or program.size == largest[program.kind])
     ]
+
+
+def _refuse_embedding(config: ModelConfig) -> None:
+    if config.pooling:
+        raise SetupError(
+            "an embedding model draws no tokens, so --speculative-config cannot use it"
+        )
 
 
 def _refuse_recurrent(config: ModelConfig) -> None:

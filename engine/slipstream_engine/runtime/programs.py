@@ -3,7 +3,7 @@
 `sample_with_processors` replaces `sample` when a row has a logit bias, a penalty or a token mask.
 `recount` sets a slot's token counts for penalties. `copy` copies a page, so that each of a
 request's `n` choices can extend the prompt's last page. `load_adapter` writes one layer of a LoRA
-adapter into its slot.
+adapter into its slot. An embedding model's `forward` pools each span, and no sampler follows it.
 
 Only the buckets' sizes are shapes. Context lengths and request options are data. The programs are
 lowered from types alone, and compiled ahead of time, so a step cannot cause a compile.
@@ -32,6 +32,7 @@ from slipstream_engine.models import decoder
 from slipstream_engine.models.cache_groups import cache_layout
 from slipstream_engine.models.decoder import Cache
 from slipstream_engine.models.parameters import Weights
+from slipstream_engine.models.pooling import pool_spans
 from slipstream_engine.platform import host, trace_cache
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.platform.jax_settings import default_settings
@@ -228,6 +229,8 @@ def lower_forward(model: Model, limits: Limits, tokens: int) -> Lowered:
         hidden, cache = decoder.hidden_states(
             model.config, model.kernels, weights, cache, places, step
         )
+        if model.config.pooling:
+            return pool_spans(model.config, weights.final_norm, hidden, inputs.spans[0]), cache
         # One output shape for all buckets, so that any `sample` can follow any `forward`.
         return hidden[inputs.row_tokens].astype(jnp.float32), cache  # [max rows, width]
 

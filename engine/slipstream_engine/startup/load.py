@@ -25,6 +25,7 @@ from slipstream_engine.platform import compile_cache, devices, host
 from slipstream_engine.platform.progress import enter_stage
 from slipstream_engine.runtime import programs
 from slipstream_engine.runtime.executor import JaxExecutor
+from slipstream_engine.runtime.pooling_executor import PoolingExecutor
 from slipstream_engine.startup import draft, fallbacks
 from slipstream_engine.startup.delta_net_check import check_delta_net
 from slipstream_engine.startup.expert_check import check_experts
@@ -120,7 +121,8 @@ def _warmed_up(
 ) -> JaxExecutor:
     with programs.as_program_errors(setup.model, running=True):
         dummy = setup.options.load_format == "dummy"
-        executor = JaxExecutor(
+        kind = PoolingExecutor if setup.model.config.pooling else JaxExecutor
+        executor = kind(
             setup.model,
             setup.plan.limits,
             weights,

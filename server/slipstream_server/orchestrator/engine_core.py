@@ -26,6 +26,8 @@ class EngineCore:
         fetch_adapter: Fetch | None = None,
         by_priority: bool = False,
     ) -> None:
+        if executor.limits.pooling and executor.limits.pooling.reads_prefix:
+            prefix_caching = False
         kind = PriorityScheduler if by_priority else Scheduler
         self.scheduler = kind(executor.limits, prefix_caching=prefix_caching)
         self.masks = MaskMaker(executor.limits.vocab_size)

@@ -73,6 +73,7 @@ class PromptReport(NamedTuple):
     logprobs: tuple[Logprobs, ...]  # One for each of the request's `scored_indices`.
     queued_seconds: float = 0.0  # From its arrival to its first step.
     is_forked: bool = False  # If so, its logprobs are left out. They are in the report before it.
+    embedding: bytes = b""  # From an embedding model, as `StepResult` has it.
 
 
 class Update(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):

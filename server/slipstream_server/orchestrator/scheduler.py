@@ -138,6 +138,11 @@ class Scheduler:
                 self._counters.generated_tokens += len(update.tokens)
                 if update.finish:
                     self.abort(request_id)
+        if result.embeddings:
+            by_id = {x.request.id: y for x, y in zip(step.owners, result.embeddings, strict=True)}
+            for update in updates:
+                if update.prompt:
+                    update.prompt = update.prompt._replace(embedding=by_id[update.request_id])
         return updates
 
     def _make_room(self, step: Step) -> None:

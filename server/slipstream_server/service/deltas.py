@@ -58,8 +58,10 @@ class DeltaQueue:
         self.count += 1
         self._latest.append(delta)
         self._latest_entries += (1 if delta.prompt else len(delta.tokens)) * self._entries_per_token
-        if delta.prompt and (scored := delta.prompt.logprobs):
-            self._latest_entries += len(scored) * (1 + len(scored[0].top))
+        if report := delta.prompt:
+            self._latest_entries += len(report.embedding) // ENTRY_BYTES
+            if scored := report.logprobs:
+                self._latest_entries += len(scored) * (1 + len(scored[0].top))
         if self._latest_entries <= _BATCH_ENTRIES:
             return False
         self._packed.append((batch := pack(self._latest), self._latest_entries))

@@ -32,6 +32,7 @@ class GenerationOptions:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True  # Without it, text is made only to search it for stop strings.
+    embeds: bool = False  # It asks an embedding model for the vector of each prompt.
     prediction: str | None = None
     starts_text: bool = False  # The output is a text of its own, and not a continuation.
     kept_special_ids: frozenset[int] = frozenset()  # Special tokens to keep in the output's text.

@@ -66,6 +66,9 @@ class InputProcessor:
 
     def check_options(self, options: GenerationOptions) -> None:
         """Checks the settings whose range depends on the model or on how it was started."""
+        if self._limits.pooling and not options.embeds:
+            message = "this is an embedding model, which cannot generate; use /v1/embeddings"
+            raise InvalidRequest(message, code="unsupported")
         base = options.base_request
         self.check_logprobs(base.sampling.logprobs, "logprobs")
         self.check_logprobs(base.prompt_logprobs, "prompt_logprobs")

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.reference import EMBEDDINGS
 from tests.support.folders import copy_of
 from tests.support.hub import NAME, TOKEN, serve_hub
 
@@ -54,3 +55,18 @@ def test_a_gated_model_by_revision_with_only_the_files_needed_and_offline(tmp_pa
         assert {"tokenizer.model", "model.safetensors"} <= set(sent)
         assert set(sent) <= configs | {"tokenizer.model", "model.safetensors"}
     assert [fetch(x, HF_HUB_OFFLINE="1") for x in ("", "old")] == ["llama", "mistral"]
+
+
+@pytest.mark.slow
+def test_an_embedding_model_comes_with_its_modules_and_then_works_offline(tmp_path):
+    def fetch(**variables):
+        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        env |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_TOKEN": TOKEN, **variables}
+        env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
+        command = [sys.executable, "-c", FETCH.replace(".family)", ".pooling.mode)"), NAME, ""]
+        return subprocess.check_output(command, env=env, text=True).strip()
+
+    with serve_hub({"main": EMBEDDINGS}) as (address, sent):
+        assert fetch() == "lasttoken"
+    assert {"config_sentence_transformers.json", "2_Normalize/config.json"} < set(sent)
+    assert fetch(HF_HUB_OFFLINE="1") == "lasttoken"

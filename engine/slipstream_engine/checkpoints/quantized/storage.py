@@ -84,7 +84,7 @@ class Storage:
 def read_storage(source: Path, model: Path) -> Storage | None:
     """From the quantization_config of `source`, if it has one, and the rest of `model`'s config."""
     files = config_file(source), config_file(model)
-    return _read_storage(*files, texts=tuple(map(read_text, files)))
+    return _read_storage(files[0], model, texts=tuple(map(read_text, files)))
 
 
 @functools.lru_cache(maxsize=4)  # Experts have thousands of names to match, and many callers ask.

@@ -11,6 +11,7 @@ from slipstream_engine.models.config_json import Json
 from slipstream_engine.models.families import gemma, gemma4, gpt_oss, llama, qwen
 from slipstream_engine.models.families.common import text_config
 from slipstream_engine.models.folder import config_file, read_json
+from slipstream_engine.models.sentence_transformers import as_embedding_model, is_embedding_model
 from slipstream_engine.models.unsupported import refuse_other_classes
 
 # By model_type.
@@ -47,7 +48,7 @@ def read_config(model: Path) -> ModelConfig:
             f"{path}: model_type {family!r} is not supported; these are: {', '.join(known)}"
         )
     try:
-        refuse_other_classes(content)
+        refuse_other_classes(content, embeds=(embeds := is_embedding_model(model)))
         content = text_config(content) if family in WRAPPERS else content
         config = FAMILIES[content["model_type"]](content)
         is_partial = any(
@@ -60,4 +61,4 @@ def read_config(model: Path) -> ModelConfig:
                 raise ValueError(f"{key} is supported only for Gemma")
     except (msgspec.ValidationError, ValueError) as error:
         raise SetupError(f"{path}: {error}") from error
-    return config
+    return as_embedding_model(config, model) if embeds else config

@@ -16,7 +16,14 @@ from slipstream_server.api.anthropic import messages
 from slipstream_server.api.anthropic.body import CountBody, MessagesBody
 from slipstream_server.api.description import Description
 from slipstream_server.api.json_responses import ErrorResponse, error_response, json_response
-from slipstream_server.api.openai import adapters, completions, openapi, responses, tokens
+from slipstream_server.api.openai import (
+    adapters,
+    completions,
+    embeddings,
+    openapi,
+    responses,
+    tokens,
+)
 from slipstream_server.api.openai.docs_page import docs_page
 from slipstream_server.api.openai.middleware import HOLD, add_middleware, has_key
 from slipstream_server.api.openai.requests import ChatBody, CompletionBody
@@ -25,6 +32,7 @@ from slipstream_server.config.caps import Caps
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import ServiceError, Unavailable
 from slipstream_server.service.adapter_loader import LOADING_IS_OFF, AdapterLoader
+from slipstream_server.service.embeddings import NO_EMBEDDINGS
 from slipstream_server.service.json_shape import parsed_bytes
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.request_model import RequestModel, parse
@@ -45,7 +53,8 @@ _POSTS: _Posts = {
 }
 # Routes of OpenAI's and vLLM's that we lack, by how their paths start.
 _UNSUPPORTED_ROUTES = {
-    ("/v1/embeddings", "/pooling"): "embeddings are not supported",
+    ("/v1/embeddings",): NO_EMBEDDINGS,
+    ("/pooling",): "pooling is not supported, except by /v1/embeddings",
     ("/v1/audio", "/v1/realtime"): "audio is not supported",
     ("/v1/images", "/v1/videos"): "images and video are not supported",
     ("/v1/files", "/v1/batches", "/v1/messages/batches"): "files and batches are not supported",
@@ -62,6 +71,8 @@ def create_app(service: Service, options: ServerOptions, loader: AdapterLoader |
     app = FastAPI(title="Slipstream", version=version, openapi_url=None)
     _add_error_handlers(app)
     posts = {**_POSTS, **(_adapter_posts(loader) if loader else {})}
+    if service.limits.pooling:
+        posts["/v1/embeddings"] = (embeddings.EmbeddingBody, embeddings.create, "Embed texts")
     for path, (kind, handler, summary) in posts.items():
         app.post(path, summary=summary)(_endpoint(service, kind, handler))
     _add_info_routes(app, service, Description(service, options))
@@ -202,7 +213,7 @@ def _add_error_handlers(app: FastAPI) -> None:
         lacking = next(
             (why for starts, why in _UNSUPPORTED_ROUTES.items() if path.startswith(starts)), None
         )
-        if status == 405 and lacking == LOADING_IS_OFF:  # The route exists, so loading is on.
+        if status == 405 and lacking in (LOADING_IS_OFF, NO_EMBEDDINGS):  # The route exists.
             lacking = None
         message = f"{request.method} {path}: {lacking or error.detail}"
         return ErrorResponse(message, status, error.headers, code=lacking and "unsupported")

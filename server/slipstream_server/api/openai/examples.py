@@ -62,6 +62,7 @@ EXAMPLES: dict[str, dict[str, Json]] = {
         },
     },
     "/v1/messages/count_tokens": {"A question": {"messages": _CHAT}},
+    "/v1/embeddings": {"Two texts": {"input": [_QUESTION, "Paris is in France."]}},
     "/tokenize": {"A text": {"prompt": _QUESTION}, "A chat": {"messages": _CHAT}},
     "/detokenize": {"Some ids": {"tokens": [72, 105]}},
     "/v1/load_lora_adapter": {"A folder": {"lora_name": "sql", "lora_path": "/adapters/sql"}},

@@ -29,7 +29,13 @@ from slipstream_server.service.thread_pool import LARGE_BYTES
 from slipstream_server.telemetry.metrics import FrontEndMetrics
 
 OPEN_PATHS = ("/health", "/livez", "/readyz", "/metrics")  # Probes and scrapers have no key.
-_GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", MESSAGES_PATH)
+_GENERATING_PATHS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/responses",
+    MESSAGES_PATH,
+)
 HOLD = "slipstream.hold"  # The scope's key for the function that `PendingRequests.track` yields.
 # A browser can only ask its user for a password. It would then add that to any site's requests,
 # so the routes that do work never take the key in this form.

@@ -21,6 +21,7 @@ _OTHER_FORMS: dict[tuple[str, str], Json] = {
     ("Turn", "content"): _TEXT,
     ("ChatMessage", "content"): _PARTS,
     ("CompletionBody", "prompt"): _TEXT,
+    ("EmbeddingBody", "input"): _TEXT,
     ("ResponsesBody", "input"): _TEXT,
 }
 _ERROR = {"description": 'An error: `{"error": {"message", "type", "param", "code"}}`'}
@@ -35,8 +36,9 @@ def describe(app: FastAPI, bodies: Mapping[str, type[RequestModel]], *, needs_ke
     )
     schemas = definitions["$defs"]
     for (name, key), form in _OTHER_FORMS.items():
-        fields = schemas[name]["properties"]
-        fields[key] = {"anyOf": [form, fields[key]]}
+        if name in schemas:
+            fields = schemas[name]["properties"]
+            fields[key] = {"anyOf": [form, fields[key]]}
     document["components"] = {"schemas": schemas}
     for path, kind in bodies.items():
         examples = {name: {"value": value} for name, value in EXAMPLES[path].items()}

@@ -5,7 +5,7 @@ import functools
 import uuid
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.chat_tools import ChatAllowedChoice, ChatChoice, ChatTool
@@ -74,25 +74,24 @@ class GenerationBody(SamplingParams):
         return self
 
 
+def one_prompt_or_many(prompt: Any) -> list[Any]:
+    def is_prompt(value: Any) -> bool:
+        return isinstance(value, str) or (
+            isinstance(value, list) and set(map(type, value)) <= {int}
+        )
+
+    if is_prompt(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and all(map(is_prompt, prompt)):
+        return prompt
+    raise ValueError("must be a text, a list of token ids, or a list of those")
+
+
 class CompletionBody(GenerationBody):
-    prompt: list[Any]  # Each a text or a list of token ids.
+    prompt: Annotated[list[Any], BeforeValidator(one_prompt_or_many)]
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: _TopCount | None = None
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _one_prompt_or_many(cls, prompt: Any) -> list[Any]:
-        def is_prompt(value: Any) -> bool:
-            return isinstance(value, str) or (
-                isinstance(value, list) and set(map(type, value)) <= {int}
-            )
-
-        if is_prompt(prompt):
-            return [prompt]
-        if isinstance(prompt, list) and all(map(is_prompt, prompt)):
-            return prompt
-        raise ValueError("must be a text, a list of token ids, or a list of those")
 
     @field_validator("logprobs", mode="before")
     @classmethod

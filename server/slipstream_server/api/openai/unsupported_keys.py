@@ -153,6 +153,18 @@ _FEATURES = {
 
 IN_A_BODY = _OTHER_NAMES | _INPUTS | _FEATURES
 
+IN_AN_EMBEDDING = {
+    **_MEDIA,
+    **_each("inputs messages prompt texts", use_instead("input")),
+    **_each("output_dimension output_dimensionality", use_instead("dimensions")),
+    **_each("input_type instruction prompt_name task", _advise("put the instruction in the input")),
+    **_each("truncate truncation", _advise("shorten the input yourself")),
+    "truncate_prompt_tokens": UnsupportedKey((), "shorten the input yourself"),
+    **_each("normalize use_activation", UnsupportedKey((), "the model's modules.json decides")),
+    **_each("embed_dtype output_dtype", _unless("float", "float32")),
+    "endianness": _unless("little", "native"),
+    "stream": UnsupportedKey(),
+}
 IN_A_MESSAGE = {
     **_MEDIA,
     **_each("parts text", use_instead("content")),

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from slipstream_server.api.json_responses import Json
+from slipstream_server.api.json_responses import MESSAGES_PATH, Json
 from slipstream_server.api.openai.examples import EXAMPLES
 from slipstream_server.api.openai.middleware import OPEN_PATHS
 from slipstream_server.service.request_model import RequestModel
@@ -25,6 +25,7 @@ _OTHER_FORMS: dict[tuple[str, str], Json] = {
     ("ResponsesBody", "input"): _TEXT,
 }
 _ERROR = {"description": 'An error: `{"error": {"message", "type", "param", "code"}}`'}
+_ANTHROPIC_ERROR = {"description": 'An error: `{"type", "error": {"type", "message"}}`'}
 
 
 def describe(app: FastAPI, bodies: Mapping[str, type[RequestModel]], *, needs_key: bool) -> Json:
@@ -48,8 +49,9 @@ def describe(app: FastAPI, bodies: Mapping[str, type[RequestModel]], *, needs_ke
     if needs_key:  # This gives the docs page its "Authorize" button.
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
+        error = _ANTHROPIC_ERROR if path.startswith(MESSAGES_PATH) else _ERROR
         for operation in operations.values():
-            operation["responses"] = {"200": operation["responses"]["200"], "default": _ERROR}
+            operation["responses"] = {"200": operation["responses"]["200"], "default": error}
             if needs_key and path not in OPEN_PATHS:
                 operation["security"] = [{"key": []}]
     return document

@@ -100,7 +100,9 @@ def test_dimensions_floats_token_ids_and_usage(model):
     _, reply = model.post(PATH, input=[ord("a"), EOS], priority=1, user="u")
     np.testing.assert_allclose(reply["data"][0]["embedding"], VECTORS["saved"][0], atol=1e-4)
     assert reply["usage"] == {"prompt_tokens": 2, "total_tokens": 2}
-    assert PATH in json.loads(model.fetch("/openapi.json")[1])["paths"]
+    body = json.loads(model.fetch("/openapi.json")[1])["paths"][PATH]["post"]["requestBody"]
+    (example,) = body["content"]["application/json"]["examples"].values()
+    assert len(model.post(PATH, **example["value"])[1]["data"]) == 2
 
 
 @slow

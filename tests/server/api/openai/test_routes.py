@@ -85,7 +85,7 @@ def test_every_example_in_the_docs_fits_its_schema_and_runs(start, subtests):
     server = start(shape=ROOMY)
     document = json.loads(server.fetch("/openapi.json")[1])
     posts = {path: each["post"] for path, each in document["paths"].items() if "post" in each}
-    assert posts.keys() == {path for path in EXAMPLES if "lora" not in path}
+    assert posts.keys() == {x for x in EXAMPLES if "lora" not in x and "embeddings" not in x}
     for path, operation in posts.items():
         content = operation["requestBody"]["content"]["application/json"]
         schema = content["schema"] | {"components": document["components"]}

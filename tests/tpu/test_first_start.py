@@ -198,7 +198,7 @@ def test_a_host_of_a_slice_does_not_try_again_alone(start, monkeypatch, error, f
             raise jax.errors.JaxRuntimeError(error)
 
     monkeypatch.setattr(load, "check_attention", failing)
-    monkeypatch.setattr(fallbacks, "jax", SimpleNamespace(process_count=lambda: 2))
+    monkeypatch.setattr(load, "Setup", lambda *given: fallbacks.Setup(*given[:-1], hosts=2))
     with pytest.raises(SetupError, match=f"give every host {flag}$"):
         start()
 

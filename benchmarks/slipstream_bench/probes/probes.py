@@ -27,6 +27,7 @@ from slipstream_bench.probes.growth import overload_loss, tenfold_cost
 from slipstream_bench.probes.lora_soak import lora_soak
 from slipstream_bench.probes.priority import urgent_wait
 from slipstream_bench.probes.refusals import slowest_refusal
+from slipstream_bench.probes.run_batch import run_batch_loss
 from slipstream_bench.probes.soak import soak
 from slipstream_bench.probes.unread import unread_memory
 from slipstream_bench.projection.host_costs import event_seconds, loop_seconds
@@ -228,4 +229,5 @@ _PROBES: dict[
         "An urgent request's time to first token under load, over that without priority",
         urgent_wait,
     ),
+    "run_batch_loss": ("The LLM class's throughput lost by run-batch, %", run_batch_loss),
 }

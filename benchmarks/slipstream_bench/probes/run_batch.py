@@ -22,7 +22,7 @@ _LINES, _SEQUENCES, _LENGTH = 64, 16, 128
 _SETTINGS: dict[str, Any] = {"max_tokens": _LENGTH, "ignore_eos": True, "temperature": 0}
 
 
-def batch_share(engine: EngineSpec) -> Figure:
+def run_batch_loss(engine: EngineSpec) -> Figure:
     """In percent of the class's throughput. Each turn loads the model anew, which is not timed."""
     engine = engine.with_flags(max_num_seqs=_SEQUENCES)
     prompts = [random.choices(range(engine.config.vocab_size), k=_LENGTH) for _ in range(_LINES)]
@@ -30,7 +30,7 @@ def batch_share(engine: EngineSpec) -> Figure:
     times = [turn(engine, prompts) for turn in (_by_class, _by_file, _by_file, _by_class)]
     usual, own, tokens = times[0] + times[3], times[1] + times[2], 2 * _LINES * _LENGTH
     rates = {"LLM, tokens/s": tokens / usual, "run-batch, tokens/s": tokens / own}
-    return 100 * usual / own, rates
+    return 100 * (1 - usual / own), rates
 
 
 def _by_class(engine: EngineSpec, prompts: list[list[int]]) -> float:

@@ -47,6 +47,7 @@ ProbeName = Literal[
     "scoring_ratio",
     "in_process_loss",
     "urgent_wait",
+    "run_batch_loss",
 ]
 Options = TypeVar("Options", EngineOptions, SourceOptions)
 

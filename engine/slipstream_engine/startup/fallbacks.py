@@ -36,6 +36,7 @@ class Setup:
     options: EngineOptions
     free_bytes: int  # Free on each device, before the weights are loaded.
     select_programs: programs.ProgramFilter = list
+    hosts: int = 1  # That the model spans. A trainer's process may be one of more.
     fallbacks: dict[Fallback, str] = field(default_factory=dict)
     shrinks: int = 0
 
@@ -102,7 +103,7 @@ def _shrunk(setup: Setup, error: OutOfMemory) -> Setup:
 
 def _check_hosts_agree(setup: Setup, error: ProgramError, remedy: str) -> None:
     """Refuses a retry on one host alone, which would enter different collectives from the rest."""
-    if error.while_running and jax.process_count() > 1 and setup.model.mesh.is_multi_process:
+    if error.while_running and setup.hosts > 1:
         raise SetupError(f"{error}; give every host {remedy}") from error
 
 

@@ -76,7 +76,9 @@ def load_on_mesh(
     if memory.notice:
         log.warning("%s", memory.notice)
     model = make_model(config, mesh, machine.platform, options)
-    setup = _checked(Setup(model, memory, options, machine.free_bytes, select_programs))
+    setup = _checked(
+        Setup(model, memory, options, machine.free_bytes, select_programs, machine.hosts)
+    )
     enter_stage("loading the weights")
     weights = load_weights(setup.model, read_checkpoint(checkpoint, config, options))
     draft_weights = draft.load_draft_weights(setup)

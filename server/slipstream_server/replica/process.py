@@ -95,8 +95,10 @@ class Replica:
 
     def hang_up(self) -> None:
         """Does what the end of a process would, for a replica that is a thread."""
+        front_ends = self._front_ends.values()
         self._fail("the replica has ended")
-        self._supervisor.close()
+        for channel in (*front_ends, self._supervisor):
+            channel.close()
 
     def _finish_profile(self) -> None:
         try:

@@ -64,6 +64,8 @@ class ReplicaThread:
         self._channel.close()
         self.resume()
         self._thread.join(_STOP_SECONDS)
+        # A forked child may hold the socket too, so closing it would not end the accepting thread.
+        self.listener.client_end.shutdown(socket.SHUT_RDWR)
         self.listener.close()
 
     def _run(self) -> None:

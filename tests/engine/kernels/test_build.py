@@ -56,7 +56,7 @@ def test_a_full_cache_disk_keeps_no_part_of_a_library(cache, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("whom", ["the caller", "every process"])
 def test_a_signal_during_a_build_leaves_no_compiler_and_no_folder(tmp_path, whom):
-    script = "from slipstream_engine.kernels.cpu import ops; ops._register('portable')"
+    script = "from slipstream_engine.kernels.cpu import ops; ops.library_of('portable')"
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-c", script], env=env) as process:
         caller = psutil.Process(process.pid)

@@ -15,7 +15,7 @@ FLOAT32 = np.dtype(np.float32)
 @pytest.fixture
 def nothing_built(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(ops, "_register", ops._register.__wrapped__)
+    monkeypatch.setattr(ops, "library_of", ops.library_of.__wrapped__)
 
 
 @pytest.mark.parametrize(

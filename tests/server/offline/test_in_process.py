@@ -84,11 +84,11 @@ def llm(shared, tiny_folder):
 @pytest.mark.parametrize(
     ("family", "count", "options"),
     [
-        (None, 1, {}),
         (None, 2, {"quantization": "int8"}),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [
+                (None, 1, {}),
                 (None, 1, {"quantization": "int8"}),
                 (None, 2, {}),
                 (None, 2, {"data_parallel_size": 2}),

@@ -110,7 +110,8 @@ def _in_process(engine: EngineSpec) -> LLM:
     from slipstream_engine.platform import compile_cache
 
     compile_cache.configure(enabled=True)
-    return LLM(engine.model, devices=jax.devices(), **engine.flags)
+    flags = dict(engine.flags)
+    return LLM(engine.model, devices=jax.devices(flags.pop("device", None)), **flags)
 
 
 def _trainers_weights(engine: EngineSpec) -> dict[str, Any]:

@@ -144,10 +144,10 @@ class Recipe(_Table, frozen=True, kw_only=True):
         default_factory=lambda: {"Slipstream": Server()}
     )
     workloads: dict[str, Workload] = {}
-    steps: StepGrid | None = None
-    quality: Quality | None = None
+    steps: StepGrid | None = None  # It has the flags of `step`.
+    quality: Quality | None = None  # It measures the distance from float32.
     probes: dict[ProbeName, Annotated[float, Meta(ge=0, le=1e12)]] = {}  # Each one's upper target.
-    published: Published | None = None
+    published: Published | None = None  # These are others' figures for the same work.
     back_test: BackTest | None = None
 
     @property

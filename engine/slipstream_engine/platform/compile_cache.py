@@ -1,4 +1,7 @@
-"""JAX's persistent cache of compiled programs, which the replicas of a machine share."""
+"""JAX's persistent cache of compiled programs, which the replicas of a machine share.
+
+If its folder is full or read-only, the server warns, and compiles at each start.
+"""
 
 import contextlib
 import fcntl

@@ -3,7 +3,8 @@
 The kernels read a whole table, [spans, pages of the longest context], which is mostly zeros. So the
 host sends each span's pages in lines of 32, laid end to end, and the device spreads them out. A
 step that has too many for those lines sends a whole table beside them, and has far more keys to
-read than that.
+read than that. For 256 sequences of up to 131,072 tokens on a TPU, a step sends 65 KiB in place of
+1 MiB.
 """
 
 from collections.abc import Mapping

@@ -112,7 +112,11 @@ def choose_blocking(
 
 
 def _short_tile(draft_tokens: int, scores_per_token: int) -> int:
-    """One register's rows or two, since the short path holds the scores of all heads at once."""
+    """One register's rows or two, since the short path holds the scores of all heads at once.
+
+    That path takes all KV heads in one product, and a longer span is computed as a chunk. A span
+    reads its keys once, or twice if it lies in two tiles. The start-up check covers the path.
+    """
     if not draft_tokens:
         return 0
     needs_two = 1 + draft_tokens > _SUBLANES

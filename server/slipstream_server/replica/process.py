@@ -97,8 +97,9 @@ class Replica:
         """Does what the end of a process would, for a replica that is a thread."""
         front_ends = self._front_ends.values()
         self._fail("the replica has ended")
-        for channel in (*front_ends, self._supervisor):
-            channel.close()
+        for front_end in front_ends:
+            front_end.close()
+        self._supervisor.close()
 
     def _finish_profile(self) -> None:
         try:

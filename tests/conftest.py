@@ -91,6 +91,18 @@ def default_xla_flags():
         yield
 
 
+@pytest.fixture
+def largest_buckets(monkeypatch):
+    """An engine in this process has only the largest bucket of each program, to start sooner."""
+    every = programs.start_up_programs
+
+    def few(model, limits):
+        stacks = [x for x in every(model, limits) if x.kind == "load_adapter"]
+        return [*{x.kind: x for x in every(model, limits) if x not in stacks}.values(), *stacks]
+
+    monkeypatch.setattr(programs, "start_up_programs", few)
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return tiny_model.write(tmp_path_factory.mktemp("tiny"))

@@ -16,7 +16,7 @@ from slipstream_server import LLM
 from slipstream_server.orchestrator.scheduler import Scheduler
 from tests.reference import ADAPTERS, FAMILIES, IDS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("largest_buckets")]
 
 # By the kind of cache beside full attention's, and by whether the model has experts.
 MODELS = {

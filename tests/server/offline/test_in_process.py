@@ -99,6 +99,7 @@ def llm(shared, tiny_folder):
         ),
     ],
 )
+@pytest.mark.usefixtures("largest_buckets")
 def test_an_update_equals_a_fresh_load_and_compiles_nothing(
     tiny_folder, tmp_path, family, count, options
 ):

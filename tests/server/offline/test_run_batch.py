@@ -188,7 +188,7 @@ def begin(tiny_folder, out):
         def begin(source, *flags, step_seconds=0, model=tiny_folder):
             words = [step_seconds, "run-batch", "-i", source, "-o", out, "--model", model, *flags]
             command = [sys.executable, "-c", COMMAND, *map(str, words)]
-            return stack.enter_context(live.running(command, cwd=live.ROOT))
+            return stack.enter_context(live.running(command, {"PYTHONPATH": live.ROOT}))
 
         yield begin
 

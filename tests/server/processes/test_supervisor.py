@@ -47,7 +47,7 @@ def test_two_cpu_replicas_give_the_tokens_of_one_and_compute_each_prompt_once(
     # Their lengths are powers of two, so a sum shows exactly which prompts are in it.
     prompts = [[n + 1] * 2**n for n in range(8)]
     sampling = {"temperature": 0.9, "seed": 5, "logprobs": 0}
-    requests = [request(x, 40, **sampling | {"seed": _seed_for(x, 5)}) for x in prompts]
+    requests = [request(x, 40, **sampling | {"seed": _seed_for(x, 5, None)}) for x in prompts]
     one, _ = run(tiny_executor(), requests)
     flags = ["--dtype", "float32", "--max-num-batched-tokens", "4", "--data-parallel-size", "2"]
     flags += ["--skip-tokenizer-init"]  # An answer's text is then its ids.

@@ -65,6 +65,8 @@ def test_a_pipe_that_nobody_reads_stops_neither_requests_nor_a_shutdown():
 @slow
 def test_each_line_is_written_or_counted_and_the_log_says_so_once_it_is_read():
     with serving(subprocess.PIPE, "--api-server-count", 2) as server:
+        # Start-up's last lines follow the first healthy reply, and would be among the dropped.
+        assert any(b"Ready in" in line for line in server.process.stderr)
         log_natively(*live.children(server, "replica"), 2000)
         lines = []
         while not lines or b"Dropped" not in lines[-1]:

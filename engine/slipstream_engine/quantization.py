@@ -85,12 +85,17 @@ def quantize(weights: NDArray[Any], recipe: Recipe) -> Tensor:
             values[first : first + step], *of_rows = rounding(rows)
         return of_rows
 
-    with ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS)) as pool:
+    with thread_pool() as pool:
         pieces = pool.map(round_rows, range(0, outputs, step))
         scales, *zeros = (np.concatenate(each) for each in zip(*pieces, strict=True))
     if not np.isfinite(scales).all():
         raise ValueError("it holds NaN or infinity")
     return Tensor(recipe, values, scales, *zeros)
+
+
+def thread_pool() -> ThreadPoolExecutor:
+    """Threads for rounding and packing a matrix, some rows at a time."""
+    return ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS))
 
 
 def traced_rounding(weights: Any, recipe: Recipe) -> Callable[[Any], tuple[Any, ...]]:

@@ -138,6 +138,7 @@ def _load(
         raise SetupError(f"{error} ({limit}, and {format_bytes(free)} is free)") from error
     try:
         mesh = devices.mesh_of(found)
-    except (AssertionError, NotImplementedError, ValueError):  # The chips are no rectangle.
+    except (AssertionError, NotImplementedError, ValueError):
+        # JAX raises one of these for chips that form no rectangle, which then keep their order.
         mesh = Mesh(np.array(found), (devices.AXIS,))
     return load_on_mesh(model, config, options, mesh, machine, memory)

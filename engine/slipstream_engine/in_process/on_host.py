@@ -6,7 +6,6 @@ weights share slabs of huge pages, and an old slab would stay until all of them 
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,10 +18,8 @@ from slipstream_engine.kernels.cpu.ops import CpuKernels
 from slipstream_engine.kernels.cpu.overwrite import overwrite, quantize_int8
 from slipstream_engine.kernels.interface import Matrix
 from slipstream_engine.platform import host
-from slipstream_engine.quantization import Tensor, quantize
+from slipstream_engine.quantization import Tensor, quantize, thread_pool
 from slipstream_engine.runtime.executor import JaxExecutor
-
-_MAX_THREADS = 8  # More threads would only wait for the GIL.
 
 
 class HostWriter:
@@ -34,7 +31,7 @@ class HostWriter:
             jax.tree.leaves(x.weights, is_leaf=lambda x: isinstance(x, Matrix)) for x in executors
         ]
         # malloc keeps freed memory for each thread, so every update has the same ones.
-        self._threads = ThreadPoolExecutor(min(host.usable_cores(), _MAX_THREADS))
+        self._threads = thread_pool()
 
     def fetch(self, array: Any) -> NDArray[Any]:
         """JAX's own conversion would leave a sharded array with a copy of itself for good."""
@@ -51,15 +48,15 @@ class HostWriter:
     def write(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
         """No program may be running."""
         for name, tensor in tensors:
-            self._write(self._places[name], tensor, self._threads)
+            self._write(self._places[name], tensor)
             del tensor  # The next is not fetched while this one is held.
         host.trim_heap()
 
-    def _write(self, place: Place, tensor: Tensor, threads: Executor) -> None:
+    def _write(self, place: Place, tensor: Tensor) -> None:
         source, first = place.source, place.first_row
         if tensor.recipe != source.recipe:
             if source.recipe == "int8":
-                tensor = quantize_int8(self._kernels, tensor.values, threads)
+                tensor = quantize_int8(self._kernels, tensor.values, self._threads)
             else:
                 tensor = quantize(tensor.values, source.recipe)
         expert = place.expert % source.experts if source.experts else ...
@@ -72,7 +69,7 @@ class HostWriter:
                 if piece.values.ndim == 1:
                     packed[0][first : first + len(piece.values)] = piece.values
                 else:
-                    overwrite(self._kernels, packed, first, piece, threads)
+                    overwrite(self._kernels, packed, first, piece, self._threads)
 
 
 def _memory_by_shard(weight: Any) -> list[list[NDArray[Any] | None]]:

@@ -36,7 +36,7 @@ class Setup:
     options: EngineOptions
     free_bytes: int  # Free on each device, before the weights are loaded.
     select_programs: programs.ProgramFilter = list
-    hosts: int = 1  # That the model spans. A trainer's process may be one of more.
+    hosts: int = 1  # The model spans so many hosts, though a trainer's job may have more.
     fallbacks: dict[Fallback, str] = field(default_factory=dict)
     shrinks: int = 0
 

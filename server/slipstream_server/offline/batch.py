@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -107,12 +107,7 @@ class Batch:
                     log.info("Answered %d of %d", self._finished, len(jobs))
 
         choices = min((job.options.n for job in jobs), default=1)
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in jobs[: max(2, room_in(service) // choices)]:
-                    group.create_task(work())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        await run_workers(work, min(len(jobs), max(2, room_in(service) // choices)))
 
     async def _answer_through_restarts(self, service: Service, job: _Job) -> list[Result]:
         """Retries are limited, since this prompt may be what brings the replicas down."""
@@ -122,6 +117,16 @@ class Batch:
                 return await _answer(service, job, self.weights_version)
         await await_a_replica(service, self._restarts)
         return await _answer(service, job, self.weights_version)
+
+
+async def run_workers(work: Callable[[], Coroutine[Any, Any, None]], count: int) -> None:
+    """The first failure cancels the other workers, and is raised alone."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(count):
+                group.create_task(work())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 def room_in(service: Service) -> int:

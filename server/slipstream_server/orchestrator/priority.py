@@ -15,13 +15,13 @@ from slipstream_server.orchestrator.scheduler import Scheduler, Step
 from slipstream_server.orchestrator.sequence import Sequence
 
 # A replica holds this many times its usual capacity, of all priorities together.
-CAPACITIES = 4
+CAPACITY_FACTOR = 4
 
 
 def has_room(held: Collection[int], count: int, priority: int, capacity: int) -> bool:
     """Whether to accept so many requests. `held` has the priority of each that is unfinished."""
     ahead = sum(other <= priority for other in held)
-    return ahead + count <= capacity and len(held) + count <= CAPACITIES * capacity
+    return ahead + count <= capacity and len(held) + count <= CAPACITY_FACTOR * capacity
 
 
 def _priority(sequence: Sequence) -> int:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from slipstream_engine.contract import Limits
 from slipstream_server.orchestrator.messages import Adapter, Request, Update
 from slipstream_server.orchestrator.prefix_keys import page_keys, root_key
-from slipstream_server.orchestrator.priority import CAPACITIES
+from slipstream_server.orchestrator.priority import CAPACITY_FACTOR
 
 # Chat clients allow the whole context and use little of it, so no answer counts for more.
 _LONGEST_ANSWER = 512
@@ -91,9 +91,9 @@ class Balancer:
         by_priority: bool = False,
     ) -> None:
         self._by_priority = by_priority
-        # Before a request is read, it may be the most urgent of all.
-        self._most_held = (limits.max_sequences + queue) * (CAPACITIES if by_priority else 1)
         self.capacity = limits.max_sequences + queue  # Of each replica.
+        # Before a request is read, it may be the most urgent of all.
+        self._most_held = self.capacity * (CAPACITY_FACTOR if by_priority else 1)
         self._limits = limits
         self._follows_prefixes = prefix_caching and replicas > 1
         # Each front end begins with another replica, so that a burst is spread.

@@ -10,7 +10,7 @@ from slipstream_server.api.json_responses import error_json
 from slipstream_server.api.openai.app import create_app
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import Unavailable
-from slipstream_server.offline.batch import await_a_replica, room_in
+from slipstream_server.offline.batch import await_a_replica, room_in, run_workers
 from slipstream_server.offline.opening import Restarts
 from slipstream_server.offline.run_batch.input_file import Line, Request
 from slipstream_server.offline.run_batch.output_file import Reply, request_id_of
@@ -52,12 +52,7 @@ async def answer_lines(
         for line in lines:
             on_reply(line, await answer(line))
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(room_in(service)):
-                group.create_task(work())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    await run_workers(work, room_in(service))
 
 
 async def _post(app: ASGIApp, request: Request, request_id: str) -> Reply:

@@ -82,9 +82,8 @@ class InputFile(contextlib.AbstractContextManager["InputFile"]):
         custom_id = None
         try:
             raw.decode()
-            raw = repair_json(
-                raw
-            )  # The routes take half of a surrogate pair, and msgspec does not.
+            # The routes take half of a surrogate pair, and msgspec does not.
+            raw = repair_json(raw)
             custom_id = msgspec.json.decode(raw, type=_Labelled).custom_id
             request = msgspec.json.decode(raw, type=Request)
             streams = msgspec.json.decode(request.body, type=_Streams).stream

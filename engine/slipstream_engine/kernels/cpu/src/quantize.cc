@@ -1,5 +1,5 @@
-// Rounds a matrix to int8 exactly as quantization.py does. NumPy takes ten times as long, which a
-// trainer would wait for at every step.
+// Rounds a matrix to int8 exactly as quantization.py does. NumPy takes several times as long, which
+// a trainer would wait for at every step.
 
 #include <cmath>
 

@@ -54,7 +54,7 @@ class Result:
 def result_of(answer: TokenDelta, parser: OutputParser, prompt: list[int], version: int) -> Result:
     """`answer` is all of one choice's deltas, joined."""
     assert answer.finish_reason and answer.prompt
-    message = message_json(parser.add(answer.text, final=True), stream=False)
+    message = message_json(parser.add(answer.text, answer.finish_reason), stream=False)
     return Result(
         text=message.get("content", ""),
         token_ids=list(answer.tokens),

@@ -76,7 +76,7 @@ class _MessageReply(AbortingResponse):
             message = self._message()
             message["usage"]["output_tokens"] = 0
             yield {"type": "message_start", "message": message}
-        for piece in self._parser.add(delta.text, final=delta.finish_reason is not None):
+        for piece in self._parser.add(delta.text, delta.finish_reason):
             yield from self._blocks.add(piece)
         if delta.finish_reason:
             if not self._blocks:  # Clients read the first block unchecked.

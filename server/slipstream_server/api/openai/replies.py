@@ -161,7 +161,7 @@ class ChatFormatter(Formatter):
             )
         # The role goes with the first token. Benchmarks would time an earlier chunk as a token.
         message: Json = {"role": "assistant"} if delta.prompt else {}
-        pieces = parser.add(delta.text, final=finish is not None)
+        pieces = parser.add(delta.text, finish)
         pieces = self._custom_calls[delta.choice].convert(pieces, final=finish is not None)
         message |= message_json(pieces, stream=self._stream)
         if finish and not parser.call_count:

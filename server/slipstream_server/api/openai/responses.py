@@ -102,8 +102,8 @@ class _ResponsesReply(AbortingResponse):
             yield announce(self._status, self._response())
 
     def _read(self, delta: TokenDelta) -> list[Json]:
-        final = delta.finish_reason is not None
-        pieces = self._custom_calls.convert(self._parser.add(delta.text, final=final), final=final)
+        pieces = self._parser.add(delta.text, delta.finish_reason)
+        pieces = self._custom_calls.convert(pieces, final=delta.finish_reason is not None)
         self._held_tokens += len(delta.tokens)
         if any(isinstance(piece, Reasoning) for piece in pieces):
             self._reasoning_tokens += self._held_tokens

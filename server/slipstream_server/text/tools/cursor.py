@@ -22,15 +22,21 @@ class Cursor:
         self.text = ""  # The text that has not been taken yet.
         self.at = 0  # How much of that text has been read.
         self.final = False
+        self.is_at_limit = False  # The text ends because the model may write no more.
+        self.ran_out = False  # A step has needed a character that the limit cut off.
 
     def take(self) -> str:
         taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
         return taken
 
+    def drop_rest(self) -> None:
+        self.text, self.at = "", 0
+
     def peek(self) -> Step[str]:
         """The next character, which is empty at the end."""
         while self.at == len(self.text) and not self.final:
             yield
+        self.ran_out |= self.is_at_limit and self.at == len(self.text)
         return self.text[self.at : self.at + 1]
 
     def run(self, characters: re.Pattern[str]) -> Step[str]:
@@ -67,12 +73,15 @@ class Cursor:
         while True:
             match = finder.search(self.text) if finder else None
             found = bool(match and match[0] in markers)
-            if not finder or (self.final and not found):
+            is_cut = bool(self.is_at_limit and match and not found and _is_markup(match[0]))
+            if not finder or (self.final and not (found or is_cut)):
                 self.at = len(self.text)
             else:
                 before = self.text[: match.start() if match else None]
                 self.at = len(before if keeps_space else before.rstrip())
             sink(self.take())
+            if is_cut:
+                self.drop_rest()
             if found or self.final:
                 return found
             yield
@@ -106,6 +115,11 @@ class Cursor:
         if cut := word.startswith(self.text[self.at :].lstrip()):
             self.at = len(self.text)
         return cut
+
+
+def _is_markup(start: str) -> bool:
+    """Whether the start of a marker is unlike prose, which "</" and "func" are not."""
+    return len(start) > 2 and not start.isalpha()
 
 
 @functools.cache

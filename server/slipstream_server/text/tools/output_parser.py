@@ -1,7 +1,7 @@
 """Parses a chat's output into reasoning, content and tool calls as it arrives.
 
 Only markup and the whitespace around it are dropped. Text that fails to parse as a tool call is
-content, unless the request requires calls.
+content, unless the request requires calls, or the limit on tokens cut it short before it failed.
 """
 
 from typing import Literal
@@ -25,11 +25,14 @@ class OutputParser:
     def call_is_cut(self) -> bool:
         return self._answer.call_is_cut
 
-    def add(self, text: str, *, final: bool) -> list[Piece]:
-        """Returns the pieces that the text so far has decided. No piece is empty."""
+    def add(self, text: str, finish: Literal["stop", "length"] | None = None) -> list[Piece]:
+        """Returns the pieces that the text so far has decided. No piece is empty.
+
+        `finish` comes with the last text, and says why the answer ended.
+        """
         answer = self._answer
         answer.cursor.text += text
-        answer.cursor.final = final
+        answer.cursor.final, answer.cursor.is_at_limit = finish is not None, finish == "length"
         next(self._steps, None)
         pieces, answer.pieces = answer.pieces, []
         return pieces

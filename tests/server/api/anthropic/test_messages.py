@@ -158,6 +158,8 @@ def test_each_way_to_end_has_its_stop_reason(server):
     server.say(CALL)
     cut = both_ways(server, tools=[WEATHER], max_tokens=CALL.index('day"}'))
     assert (cut.content[0].input, cut.stop_reason) == ({"city": "Oslo"}, "max_tokens")
+    server.say(f"So.{CALL}")
+    assert ending(tools=[WEATHER], max_tokens=len("So.") + CALL.index("ther"))[0] == "So."
 
 
 def test_thinking_is_off_unless_asked_for_and_can_be_omitted(server):

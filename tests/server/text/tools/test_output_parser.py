@@ -1,9 +1,11 @@
 import itertools
 import json
 import random
+import re
 
 import pytest
 
+from slipstream_server.text.tools.formats import syntax_of
 from slipstream_server.text.tools.output_parser import OutputParser
 from slipstream_server.text.tools.output_spec import OutputSpec, ToolCallFormat
 from slipstream_server.text.tools.types import CallArguments, CallStart, Content, Reasoning, Tool
@@ -18,11 +20,11 @@ BEGIN = deepseek("<|tool_calls_begin|>")
 FENCED = deepseek("<|tool_call_begin|>function<|tool_sep|>f\n```json\n%s\n```<|tool_call_end|>")
 
 
-def read(parts, call_format=HERMES, **spec):
+def read(parts, call_format=HERMES, finish="stop", **spec):
     """The reasoning, the content, and each call's name and arguments."""
     parser = OutputParser(OutputSpec(call_format=call_format, **{"tools": TOOLS} | spec))
-    pieces = [piece for part in parts for piece in parser.add(part, final=False)]
-    pieces += parser.add("", final=True)
+    pieces = [piece for part in parts for piece in parser.add(part)]
+    pieces += parser.add("", finish)
     calls = []
     for piece in pieces:
         if isinstance(piece, CallStart):
@@ -105,6 +107,39 @@ def test_what_is_no_call_is_content_to_the_letter(call_format, text):
     assert read([text], call_format) == read(text, call_format) == ("", text, [])
 
 
+@pytest.mark.parametrize(
+    "call_format", [x for x in ToolCallFormat if x.name != "BARE_XML"], ids=lambda x: x.name
+)
+def test_calls_that_the_limit_cuts_anywhere_leave_no_markup_in_the_content(call_format):
+    if call_format is ToolCallFormat.HARMONY:
+        call = "<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
+        text = f'<|channel|>commentary<|message|>So.<|end|>{call}{{"a": "b"}}<|end|>{call}{{}}'
+        start = text.index("<|end|>")
+    else:
+        functions = [{"name": name, "arguments": {"a": "b"}} for name in ("get.it", "f")]
+        text = syntax_of(call_format).spell(call_format, functions)
+        text, start = (text, text.index(",")) if call_format is LLAMA else (f"So.{text}", 3)
+    for end in range(start, len(text) + 1):
+        cut = text[:end]
+        found = read([cut], call_format, "length")
+        assert found == read(cut, call_format, "length")
+        # A marker's first letters might be prose.
+        assert re.fullmatch(r"(So\.)?\s*(.?.?|[a-z]*)", found[1]), cut
+    assert len(found[2]) == 2
+
+
+def test_the_limit_takes_nothing_from_text_that_is_no_call():
+    for call_format, text in [
+        (HERMES, "a <"),
+        (HERMES, "<tool_call>oops, no"),
+        (HERMES, '<tool_call>{"name": "unknown", "argu'),
+        (FUNCTOOLS, "a func"),
+        (LLAMA, '{"id": 3, "essay": "Once'),
+        (LLAMA, '{"name": "Ad'),
+    ]:
+        assert read(text, call_format, "length") == ("", text, [])
+
+
 def test_a_marker_is_content_without_tools_and_inside_an_answer_of_a_set_format():
     assert read([CALL_F], tools=()) == ("", CALL_F, [])
     assert read([f"'{CALL_F}'"], constraint="/.*/") == ("", f"'{CALL_F}'", [])
@@ -122,10 +157,10 @@ def test_thinking():
 def test_text_is_held_only_while_it_may_be_markup():
     parser = OutputParser(OutputSpec(reasoning="optional", tools=TOOLS))
     parts = ["<th", "ink>a ", "b</think>c <", "d <tool_call>", '{"name": "f", "arguments": {"', "x"]
-    said = [[getattr(p, "text", "f") for p in parser.add(part, final=False)] for part in parts]
+    said = [[getattr(p, "text", "f") for p in parser.add(part)] for part in parts]
     assert said == [[], ["a"], [" b", "c"], [" <d"], ["f", '{"'], ["x"]]
     llama = OutputParser(OutputSpec(call_format=LLAMA, tools=TOOLS))
-    assert llama.add('{"age', final=False) == [Content('{"age')]
+    assert llama.add('{"age') == [Content('{"age')]
 
 
 def test_any_split_of_any_damaged_answer_reads_the_same_and_keeps_its_text():
@@ -155,7 +190,7 @@ def test_an_answer_finishes_with_calls_only_if_all_their_arguments_are_json():
         written = [f'{{"a": "{"".join(rng.choices(parts, k=2))}"}}' for _ in range(2)]
         text = "".join(f'<tool_call>{{"name": "f", "arguments": {x}}}</tool_call>' for x in written)
         parser = OutputParser(OutputSpec(tools=TOOLS))
-        parser.add(text, final=True)
+        parser.add(text, "stop")
         finishes.append(parser.finish_reason("stop"))
         if finishes[-1] == "tool_calls":
             parsed = [json.loads(x, parse_constant=pytest.fail) for _, x in read(text)[2]]

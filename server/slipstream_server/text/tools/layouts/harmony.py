@@ -38,7 +38,7 @@ _WORD = re.compile(r"[^\s<]*")
 def read(answer: Answer) -> Step[None]:
     cursor, spec = answer.cursor, answer.spec
     channel, recipient = ("final", "") if spec.is_continued else (yield from _header(cursor))
-    while True:
+    while not cursor.ran_out:  # A header that the limit cut short holds no text.
         header, name = cursor.take(), recipient.removeprefix(_NAMESPACE)
         name = recipient if name not in answer.tools else name
         if name in answer.tools and (header.endswith(MESSAGE) or (yield from cursor.peek()) == "{"):

@@ -13,6 +13,7 @@ from slipstream_server.text.tools.output_spec import OutputSpec, ToolCallFormat
 
 _LINE_BREAKS = re.compile(r"\n*")
 _SPARE_BRACES = re.compile(r"[\s}]*")
+_NAMED = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"]*)"')
 
 
 def read(answer: Answer) -> Step[None]:
@@ -103,6 +104,8 @@ def _calls(answer: Answer) -> Step[bool]:
                 yield from cursor.run(_SPARE_BRACES)
                 if not (yield from cursor.accept_cut(call_format.closer)):
                     cursor.at = end
+            if cursor.ran_out and (call_format.opener or _begins_a_bare_call(answer)):
+                cursor.drop_rest()
             break
     text = cursor.take()
     if not called:
@@ -113,6 +116,13 @@ def _calls(answer: Answer) -> Step[bool]:
         cursor.take()  # Whitespace alone is not content.
     cursor.at = 0
     return True
+
+
+def _begins_a_bare_call(answer: Answer) -> bool:
+    """Without a marker, only an earlier call or a tool's name tells a call from other JSON."""
+    named = _NAMED.match(answer.cursor.text)
+    is_tool = named and named[1] in answer.tools and not answer.spec.constraint
+    return bool(answer.call_count or is_tool)
 
 
 def grammar(rules: Rules, spec: OutputSpec, arguments: Mapping[str, str]) -> str:

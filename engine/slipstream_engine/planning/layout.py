@@ -132,10 +132,13 @@ def _fastest(
         with contextlib.suppress(SetupError):
             fitting[size] = layout_of_size(config, options, machine, size)
     long_enough = [x for x in fitting.values() if x.memory.limits.max_model_len >= context]
-    ranked = sorted(
-        long_enough,
-        key=lambda x: -speed_of(config, options, generation, x, context).output_throughput,
-    )
+
+    def cost(layout: Layout) -> float:
+        if config.pooling:  # It only prefills, so more shards add nothing but all-reduces.
+            return layout.tensor_parallel_size
+        return -speed_of(config, options, generation, layout, context).output_throughput
+
+    ranked = sorted(long_enough, key=cost)
     allowed = [x for x in ranked if not needs_a_flag(x.replicas, x.tensor_parallel_size)]
     if not allowed:
         reason = (
@@ -143,7 +146,8 @@ def _fastest(
             "and two replicas of four need --tensor-parallel-size 4"
         )
         return dataclasses.replace(safe, replicas=1, reason=reason)
-    reason = f"projected to be the fastest with a context of {context:,}"
+    best = "the smallest replicas" if config.pooling else "projected to be the fastest"
+    reason = f"{best} with a context of {context:,}"
     reason += ", but for replicas of four chips" * (allowed[0] is not ranked[0])
     return dataclasses.replace(allowed[0], reason=reason)
 

@@ -70,6 +70,8 @@ def layout_speeds(
     config: ModelConfig, options: EngineOptions, hardware: Hardware, chosen: Layout
 ) -> tuple[LayoutSpeed, ...]:
     """Projects the chosen layout and every other that fits, if need be with a shorter context."""
+    if config.pooling:  # The projection is of generating, which such a model never does.
+        return ()
     context = min(2 * CHAT.longest, chosen.memory.limits.max_model_len)
     free = dataclasses.replace(options, tensor_parallel_size=None, data_parallel_size=None)
     layouts = {}

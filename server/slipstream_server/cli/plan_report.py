@@ -12,6 +12,7 @@ from slipstream_server.cli.plan_speeds import WORKLOAD, advice, speed_lines
 
 _FORMAT_VERSION = 1
 _SHORTER_SEQUENCES = (32_768, 1024)
+_NO_SPEEDS = "No speed is projected for an embedding model."
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,15 @@ class PlanReport:
             "per_replica": dataclasses.asdict(memory.limits)
             | {"sequences_that_fit": self._sequences_that_fit()},
             "notice": memory.notice,
-            "projected": {
-                "workload": WORKLOAD,
-                "layouts": list(map(dataclasses.asdict, self.speeds)),
-                "advice": list(advice(self.speeds, self.layout)),
-            },
+            "projected": self._projected() if self.speeds else None,
             "compiled": self.proof and dataclasses.asdict(self.proof),
+        }
+
+    def _projected(self) -> dict[str, Any]:
+        return {
+            "workload": WORKLOAD,
+            "layouts": list(map(dataclasses.asdict, self.speeds)),
+            "advice": list(advice(self.speeds, self.layout)),
         }
 
     def as_text(self) -> str:
@@ -80,7 +84,7 @@ class PlanReport:
             ),
             *([f"  {memory.notice}"] if memory.notice else []),
             "",
-            *speed_lines(self.speeds, layout),
+            *(speed_lines(self.speeds, layout) if self.speeds else [_NO_SPEEDS]),
             "",
         ]
         if self.proof is None:

@@ -9,8 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from slipstream_engine.errors import SetupError
+from slipstream_engine.models.folder import presets
 from slipstream_server.cli import main
 from tests.support import live
+from tests.support.embedders import TRANSFORMER, embedder, modules
 
 
 def plan(words):
@@ -194,3 +196,15 @@ def test_it_says_how_experts_and_kv_heads_are_shared():
     text = CliRunner().invoke(main._slipstream, ["plan", "mixtral-8x7b"]).stdout
     assert "2 of a layer's 8 experts. Each chip holds 1/8 of every one." in text
     assert "Doubt about uniform routing" in text and "KV heads" not in text
+
+
+def test_an_embedding_model_gets_the_smallest_replicas_and_no_speeds_of_generating(tmp_path):
+    files = {
+        "config.json": presets()["qwen3-8b"].read_text(),
+        TRANSFORMER: '{"max_seq_length": 8192}',
+    }
+    files |= {"modules.json": modules("Transformer", "Pooling"), "1_Pooling/config.json": "{}"}
+    found = plan(f"{embedder(tmp_path, files)}")
+    assert (found["replicas"], found["tensor_parallel_size"], found["projected"]) == (4, 2, None)
+    text = CliRunner().invoke(main._slipstream, ["plan", str(tmp_path)]).stdout
+    assert "No speed is projected" in text and "tokens/s" not in text

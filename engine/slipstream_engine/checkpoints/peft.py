@@ -147,7 +147,7 @@ def _modules(
     pairs: dict[str, dict[str, Entry]] = {}
     for name, entry in entries.items():
         found = _FACTOR.fullmatch(name.removeprefix("base_model.model."))
-        if not found or huggingface.text_name(found[1]) not in matrices:
+        if not found or _plain_name(found[1], config) not in matrices:
             raise SetupError(_why_no_place(name.removeprefix("base_model.model.")[:200], settings))
         if pairs.setdefault(found[1], {}).setdefault(found[2], entry) is not entry:
             raise SetupError(f"it holds {found[1]}.lora_{found[2]} twice")
@@ -155,13 +155,19 @@ def _modules(
         raise SetupError("it has no factors for the text model")
     modules = []
     for name, (rank, scale) in settings.ranks_and_scales(pairs).items():
-        matrix = matrices[huggingface.text_name(name)]
+        matrix = matrices[_plain_name(name, config)]
         outputs, inputs = matrix.shape
         for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
             _check_entry(f"{name}.lora_{factor}", pairs[name].get(factor), shape, settings)
         modules.append(_Module(name, matrix, scale, pairs[name]["A"], pairs[name]["B"]))
     _check_targets(pairs, matrices, settings)
     return modules
+
+
+def _plain_name(module: str, config: ModelConfig) -> str:
+    """An embedding model's adapter is usually trained on the bare decoder."""
+    name = huggingface.text_name(module)
+    return f"model.{name.removeprefix('model.')}" if config.pooling else name
 
 
 def _check_targets(

@@ -7,13 +7,19 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from slipstream_engine.contract import Sampling
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.runtime import programs
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup.load import load_executor
+from slipstream_server.config.lora_flags import LoraModule
+from slipstream_server.orchestrator.engine_core import EngineCore
+from slipstream_server.orchestrator.messages import Request
 from tests.reference import EMBEDDINGS, TEXTS
+from tests.server.multihost.test_hosts import host
 from tests.support import live
+from tests.support.adapters import write_adapter
 from tests.support.embedders import POOLING, PROMPTED, VECTORS, embedder, modules
 from tests.support.tiny_model import EOS
 
@@ -24,10 +30,10 @@ slow = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def serving(folder, **options):
+def serving(folder, server_options=(), **options):
     options = EngineOptions(**SMALL | options)
     executor = load_executor(str(folder), options, select_programs=programs.smallest_and_largest)
-    with live.in_thread(folder, executor) as server:
+    with live.in_thread(folder, executor, **dict(server_options)) as server:
         yield server
 
 
@@ -37,8 +43,8 @@ def model():
         yield server
 
 
-def embedded(server, texts, **keys):
-    reply = server.openai.embeddings.create(model="org/tiny", input=texts, **keys)
+def embedded(server, texts, model="org/tiny", **keys):
+    reply = server.openai.embeddings.create(model=model, input=texts, **keys)
     assert [x.index for x in reply.data] == list(range(len(reply.data)))
     return np.array([x.embedding for x in reply.data])
 
@@ -88,6 +94,73 @@ def test_the_real_command_with_two_replicas():
 def test_on_two_shards():
     with serving(EMBEDDINGS, tensor_parallel_size=2) as server:
         assert_matches(server, "saved")
+
+
+@slow
+def test_on_two_hosts():
+    port = live.free_port_pair()
+    with (
+        live.running(host(EMBEDDINGS, port, 1, "--served-model-name", "org/tiny")),
+        live.started(host(EMBEDDINGS, port, 0, "--served-model-name", "org/tiny")) as server,
+    ):
+        assert_matches(server, "saved")
+
+
+@slow
+def test_adapters_in_either_spelling_give_the_vectors_of_merged_weights(tmp_path):
+    def of_the_bare_decoder(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.model.", "model.")] = tensors.pop(name)
+
+    full = write_adapter(tmp_path / "full", EMBEDDINGS)
+    bare = write_adapter(
+        tmp_path / "bare", EMBEDDINGS, edit=of_the_bare_decoder, task_type="FEATURE_EXTRACTION"
+    )
+    factors, merged = load_file(bare / "adapter_model.safetensors"), embedder(tmp_path / "merged")
+    weights = load_file(merged / "model.safetensors")
+    for name in weights:
+        stem = f"base_model.model.{name.removesuffix('weight')}lora_"
+        if f"{stem}A.weight" in factors:
+            weights[name] += 2 * factors[f"{stem}B.weight"] @ factors[f"{stem}A.weight"]
+    save_file(weights, merged / "model.safetensors")
+    with serving(merged) as server:
+        expected = embedded(server, TEXTS)
+    assert np.abs(expected - VECTORS["saved"]).max() > 0.01
+    adapters = {"lora_modules": (LoraModule("full", str(full)), LoraModule("bare", str(bare)))}
+    with serving(EMBEDDINGS, adapters, enable_lora=True, max_loras=1) as server:
+        for name in ("full", "bare"):  # No prefix of one model may serve another.
+            assert_matches(server, "saved")
+            np.testing.assert_allclose(embedded(server, TEXTS, model=name), expected, atol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("options", [{"quantization": "int8"}, {"kv_cache_dtype": "int8"}], ids=str)
+def test_quantized_vectors_point_the_same_way(options):
+    with serving(EMBEDDINGS, **options) as server:
+        found = embedded(server, TEXTS)
+    assert np.abs(found - VECTORS["saved"]).max() > 1e-4
+    assert (found * VECTORS["saved"]).sum(1).min() > 0.995
+
+
+@slow
+@pytest.mark.parametrize("mode", ["lasttoken", "mean"])
+def test_an_input_that_is_preempted_halfway_keeps_its_vector(tmp_path, mode):
+    files = {"modules.json": modules("Transformer", "Pooling"), POOLING: {"pooling_mode": mode}}
+    options = EngineOptions(**SMALL | {"max_num_seqs": 1})
+    executor = load_executor(str(embedder(tmp_path, files)), options)
+    core, found = EngineCore(executor, by_priority=True), {}
+    order = sorted(range(len(TEXTS)), key=lambda at: -len(TEXTS[at]))
+    for urgency, at in enumerate(order):  # Each is more urgent than the one that is running.
+        prompt = (*TEXTS[at].encode(), EOS)
+        core.add(
+            Request(id=at, prompt=prompt, max_tokens=0, sampling=Sampling(), priority=-urgency)
+        )
+        found |= {x.request_id: x.prompt for _ in range(2) for x in core.turn()}
+    while not core.is_idle:
+        found |= {x.request_id: x.prompt for x in core.turn()}
+    assert core.stats().preemptions > 0
+    vectors = [np.frombuffer(found[at].embedding, np.float32) for at in range(len(TEXTS))]
+    np.testing.assert_allclose(vectors, VECTORS[mode], atol=1e-4)
 
 
 @slow

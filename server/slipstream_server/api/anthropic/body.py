@@ -7,22 +7,25 @@ from pydantic import (
     AfterValidator,
     AliasChoices,
     Field,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
 
 from slipstream_server.api.anthropic.history import Cacheable, System, Turn, messages_of
+from slipstream_server.api.chat_bodies import (
+    IN_CHAT_COMPLETIONS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    OneAnswer,
+    effort_variables,
+)
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import Chat
 from slipstream_server.service.request_model import RequestModel
-from slipstream_server.service.sampling_params import SamplingParams
 from slipstream_server.service.structured_output import ResponseFormat, Schema, check_schema
 from slipstream_server.service.unknown_keys import UnsupportedKey, note_ignored, use_instead
 from slipstream_server.text.tools.types import NamedTool, Tool, ToolChoice
 
-_MAX_TURNS, _MAX_TOOLS = 10_000, 1024
-_IN_A_CHAT = UnsupportedKey(advice="/v1/chat/completions has it")
+_IN_A_CHAT = UnsupportedKey(advice=IN_CHAT_COMPLETIONS)
 _UNSUPPORTED_KEYS = {
     **dict.fromkeys(("logprobs", "top_logprobs", "return_token_ids"), _IN_A_CHAT),
     **dict.fromkeys(
@@ -105,19 +108,19 @@ class ContextManagement(RequestModel):
     edits: list[dict[str, Any]] = Field(default=[], fail_fast=True)
 
 
-class CountBody(SamplingParams, Cacheable):
+class CountBody(OneAnswer, Cacheable):
     """It takes all that /v1/messages takes, so that the two routes agree."""
 
     unsupported_keys = _UNSUPPORTED_KEYS
 
     model: str | None = None
-    messages: list[Turn] = Field(min_length=1, max_length=_MAX_TURNS, fail_fast=True)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: System = ""
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
         [], validation_alias=AliasChoices("stop_sequences", "stop"), fail_fast=True
     )
     stream: bool = False
-    tools: list[ToolDefinition] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
+    tools: list[ToolDefinition] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Choice = Choice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -134,14 +137,6 @@ class CountBody(SamplingParams, Cacheable):
             case {"metadata": {"user_id": str(name)}} if name:
                 return data | {"user": [data.get("user"), name]}
         return data
-
-    @field_validator("n", "prompt_logprobs", "prompt_logprobs_start")
-    @classmethod
-    def _fits_a_message(cls, value: int, info: ValidationInfo) -> int:
-        if (name := info.field_name) != "n" or value > 1:
-            message = f"{name} is not supported: {_IN_A_CHAT.advice}"
-            raise InvalidRequest(message, param=name, code="unsupported")
-        return value
 
     @model_validator(mode="after")
     def _use_output_format(self) -> Self:
@@ -180,7 +175,7 @@ class CountBody(SamplingParams, Cacheable):
         if thinking is None:  # A client that has not asked for thinking reads the first block.
             return variables | ({"enable_thinking": False} if "enable_thinking" in template else {})
         if thinking.type == "disabled":
-            return {"reasoning_effort": "none", "enable_thinking": False}
+            return effort_variables("none")
         if thinking.budget_tokens is not None:
             note_ignored("the key", "thinking.budget_tokens")
         return variables | {"enable_thinking": True}

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from slipstream_server.api.chat_bodies import left_out
 from slipstream_server.api.json_responses import Json
 from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.unknown_keys import note_ignored
@@ -29,8 +30,7 @@ def _texts_of(content: Any, *, lenient: bool) -> str:
 
 
 def _text_of(block: Any, *, lenient: bool) -> str:
-    """What a tool returned stays in an agent's history, so a refusal would end the whole session.
-    With `lenient`, a block that the model cannot read becomes a line that says so."""
+    """With `lenient`, a block that the model cannot read becomes a line that says so."""
     match block:
         case {"type": "text", "text": str(text)}:
             return text
@@ -47,8 +47,7 @@ def _text_of(block: Any, *, lenient: bool) -> str:
         case {"type": "tool_reference", "tool_name": str(name)}:
             return f"The tool {name} is available."
         case {"type": str(kind)} if lenient:
-            note_ignored("a tool result's block of the type", kind)
-            return f"[{kind} left out: you can read only text]"
+            return left_out(kind)
         case {"type": str(kind)}:
             raise ValueError(
                 f"a block of type {kind!r} is not supported here: models are served for text only"

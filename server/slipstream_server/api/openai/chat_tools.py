@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from slipstream_server.api.chat_bodies import MAX_TOOLS
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.tools import (
-    MAX_TOOLS,
     AllowedTools,
     BuiltIn,
     Custom,

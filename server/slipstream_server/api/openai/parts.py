@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from slipstream_server.api.chat_bodies import left_out
 from slipstream_server.api.openai import unsupported_keys
-from slipstream_server.service.unknown_keys import check_keys, note_ignored
+from slipstream_server.service.unknown_keys import check_keys
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
 _MEDIA_PARTS = (
@@ -39,7 +40,7 @@ def _join_parts(content: Any) -> Any:
 
 
 def without_media(result: Any) -> Any:
-    """A tool's result stays in an agent's history, so a refusal would end the whole session."""
+    """A tool's result, with a line in the place of each part that the model cannot read."""
 
     def readable(part: Any) -> Any:
         if not isinstance(part, dict) or (kind := part.get("type")) not in _MEDIA_PARTS:
@@ -47,8 +48,7 @@ def without_media(result: Any) -> Any:
         resource = part.get("resource")  # MCP wraps a file's text in this.
         if isinstance(resource, dict) and isinstance(resource.get("text"), str):
             return {"type": "text", "text": resource["text"]}
-        note_ignored("a tool result's part of the type", kind)
-        return {"type": "text", "text": f"[{kind} left out: you can read only text]"}
+        return {"type": "text", "text": left_out(kind)}
 
     if isinstance(result, dict):  # Some clients pass on what the tool returned as it is.
         return json.dumps(result, ensure_ascii=False)

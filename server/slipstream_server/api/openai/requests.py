@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
+from slipstream_server.api.chat_bodies import MAX_MESSAGES, MAX_TOOLS, effort_variables
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.chat_tools import ChatAllowedChoice, ChatChoice, ChatTool
 from slipstream_server.api.openai.custom_calls import as_arguments
@@ -16,7 +17,7 @@ from slipstream_server.api.openai.parts import (
     without_media,
     without_media_after_results,
 )
-from slipstream_server.api.openai.tools import MAX_TOOLS, Offer, choose
+from slipstream_server.api.openai.tools import Offer, choose
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import Chat
 from slipstream_server.service.generation_defaults import GenerationDefaults
@@ -24,13 +25,6 @@ from slipstream_server.service.generation_options import GenerationOptions, gene
 from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.sampling_params import SamplingParams
 
-
-def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return (variables if effort else {}) | given
-
-
-_MAX_MESSAGES = 10_000
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _TopCount = Annotated[int, Field(ge=0)]  # The service checks it against --max-logprobs.
 
@@ -194,7 +188,7 @@ class ChatMessage(RequestModel):
 
 class ChatBody(GenerationBody):
     messages: Annotated[
-        list[ChatMessage], Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)
+        list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     ]
     logprobs: bool = False
     top_logprobs: _TopCount = 0
@@ -237,7 +231,7 @@ class ChatBody(GenerationBody):
             tools=tools,
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=template_variables(self.reasoning_effort, self.chat_template_kwargs),
+            template_kwargs=effort_variables(self.reasoning_effort) | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,

@@ -3,21 +3,20 @@
 import functools
 from typing import Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from slipstream_server.api.chat_bodies import MAX_MESSAGES, MAX_TOOLS, OneAnswer, effort_variables
 from slipstream_server.api.json_responses import Json
 from slipstream_server.api.openai import unsupported_keys
 from slipstream_server.api.openai.parts import without_media_after_results
-from slipstream_server.api.openai.requests import GenerationBody, template_variables
+from slipstream_server.api.openai.requests import GenerationBody
 from slipstream_server.api.openai.responses_input import Item, ToolsItem, messages_of
 from slipstream_server.api.openai.responses_tools import ResponsesChoice, ResponsesTools
-from slipstream_server.api.openai.tools import MAX_TOOLS, BuiltIn, Offer, choose
+from slipstream_server.api.openai.tools import BuiltIn, Offer, choose
 from slipstream_server.errors import InvalidRequest
 from slipstream_server.service.chat import Chat
 from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.structured_output import ResponseFormat, TypedFormat
-
-_MAX_ITEMS = 10_000
 
 
 class TextFormat(TypedFormat):
@@ -39,8 +38,8 @@ class ReasoningOptions(RequestModel):
     effort: str | None = None
 
 
-class ResponsesBody(GenerationBody):
-    input: list[Item] = Field(max_length=_MAX_ITEMS, fail_fast=True)
+class ResponsesBody(GenerationBody, OneAnswer):
+    input: list[Item] = Field(max_length=MAX_MESSAGES, fail_fast=True)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
     tools: ResponsesTools = Field([])
@@ -52,14 +51,6 @@ class ResponsesBody(GenerationBody):
     include: list[str] = Field([], fail_fast=True)
     metadata: dict[str, Any] = Field({})
 
-    @field_validator("n")
-    @classmethod
-    def _one_answer(cls, count: int) -> int:
-        if count > 1:
-            message = "n is not supported: a response has one answer"
-            raise InvalidRequest(message, param="n", code="unsupported")
-        return count
-
     @field_validator("return_token_ids")
     @classmethod
     def _no_token_ids(cls, asked: bool) -> bool:
@@ -67,12 +58,6 @@ class ResponsesBody(GenerationBody):
             message = "return_token_ids is not supported: /v1/chat/completions has token ids"
             raise InvalidRequest(message, param="return_token_ids", code="unsupported")
         return asked
-
-    @field_validator("prompt_logprobs", "prompt_logprobs_start")
-    @classmethod
-    def _no_prompt_logprobs(cls, _: int, info: ValidationInfo) -> int:
-        message = f"{info.field_name} is not supported: /v1/chat/completions has it"
-        raise InvalidRequest(message, param=info.field_name, code="unsupported")
 
     @field_validator("input", mode="before")
     @classmethod
@@ -123,7 +108,7 @@ class ResponsesBody(GenerationBody):
             tools=tools,
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=template_variables(self.reasoning.effort, self.chat_template_kwargs),
+            template_kwargs=effort_variables(self.reasoning.effort) | self.chat_template_kwargs,
         )
 
     def echo(self) -> Json:

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from slipstream_server.api.chat_bodies import MAX_TOOLS
 from slipstream_server.api.openai.tools import (
-    MAX_TOOLS,
     AllowedTools,
     BuiltIn,
     Custom,

@@ -23,7 +23,6 @@ from slipstream_server.service.structured_output import Regex, check_schema
 from slipstream_server.service.unknown_keys import near_miss, note_ignored
 from slipstream_server.text.tools.types import NamedTool, Tool, ToolChoice
 
-MAX_TOOLS = 1024
 CUSTOM_INPUT = "input"  # The one argument of the function that stands for a custom tool.
 _OFFERED_TYPES = frozenset(["custom", "function", "namespace"])
 

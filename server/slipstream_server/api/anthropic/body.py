@@ -7,10 +7,17 @@ from pydantic import (
     AfterValidator,
     AliasChoices,
     Field,
+    field_validator,
     model_validator,
 )
 
-from slipstream_server.api.anthropic.history import Cacheable, System, Turn, messages_of
+from slipstream_server.api.anthropic.history import (
+    Cacheable,
+    System,
+    Turn,
+    messages_of,
+    without_media_after_results,
+)
 from slipstream_server.api.chat_bodies import (
     IN_CHAT_COMPLETIONS,
     MAX_MESSAGES,
@@ -23,6 +30,7 @@ from slipstream_server.service.chat import Chat
 from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.structured_output import ResponseFormat, Schema, check_schema
 from slipstream_server.service.unknown_keys import UnsupportedKey, note_ignored, use_instead
+from slipstream_server.text.templates.chat_template import ChatTemplate
 from slipstream_server.text.tools.types import NamedTool, Tool, ToolChoice
 
 _IN_A_CHAT = UnsupportedKey(advice=IN_CHAT_COMPLETIONS)
@@ -85,7 +93,7 @@ class Choice(RequestModel):
 class Thinking(RequestModel):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
-    display: str = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class OutputFormat(RequestModel):
@@ -138,6 +146,22 @@ class CountBody(OneAnswer, Cacheable):
                 return data | {"user": [data.get("user"), name]}
         return data
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _accept_any_result(cls, turns: Any) -> Any:
+        return without_media_after_results(turns)
+
+    @model_validator(mode="after")
+    def _forces_no_built_in_tool(self) -> Self:
+        choice = self.tool_choice
+        forced = [x for x in self.tools if choice.type == "any" or x.name == choice.name]
+        if forced and all(x.input_schema is None for x in forced):
+            message = (
+                f"built-in tools are not supported, so {forced[0].type!r:.60} cannot be forced"
+            )
+            raise InvalidRequest(message, param="tool_choice", code="unsupported")
+        return self
+
     @model_validator(mode="after")
     def _use_output_format(self) -> Self:
         if given := [x for x in (self.output_config.format, self.output_format) if x]:
@@ -149,7 +173,7 @@ class CountBody(OneAnswer, Cacheable):
             self.response_format = ResponseFormat().model_copy(update=update)
         return self
 
-    def chat(self, template: str) -> Chat:
+    def chat(self, template: ChatTemplate) -> Chat:
         for edit in self.context_management.edits:
             if edit.get("keep") not in ("all", {"type": "all"}):  # Such an edit removes nothing.
                 note_ignored("the context_management edit", str(edit.get("type")))
@@ -169,11 +193,11 @@ class CountBody(OneAnswer, Cacheable):
             continue_final_message=is_begun,
         )
 
-    def _template_variables(self, template: str) -> dict[str, Any]:
+    def _template_variables(self, template: ChatTemplate) -> dict[str, Any]:
         thinking, effort = self.thinking, self.output_config.effort
         variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
         if thinking is None:  # A client that has not asked for thinking reads the first block.
-            return variables | ({"enable_thinking": False} if "enable_thinking" in template else {})
+            return variables | ({"enable_thinking": False} if template.can_skip_thinking else {})
         if thinking.type == "disabled":
             return effort_variables("none")
         if thinking.budget_tokens is not None:

@@ -1,5 +1,6 @@
 """The turns of a request and their content blocks, as the messages that a chat template takes."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -131,14 +132,7 @@ class Turn(RequestModel):
     def _text_or_blocks(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return [{"type": "text", "text": content}] if isinstance(content, str) else content
-        blocks = [block for block in content if not _is_anthropics_own(block)]
-        if "tool_result" not in map(_type_of, blocks):
-            return blocks
-        # Agents also put a tool's picture beside its result.
-        return [
-            x if _type_of(x) in _BLOCKS else {"type": "text", "text": _text_of(x, lenient=True)}
-            for x in blocks
-        ]
+        return [block for block in content if not _is_anthropics_own(block)]
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
@@ -146,6 +140,29 @@ class Turn(RequestModel):
             if block.type in _BLOCKS and (role := _BLOCKS[block.type][1]) != self.role:
                 raise ValueError(f"a {block.type} block needs the role {role}, not {self.role}")
         return self
+
+
+def without_media_after_results(turns: Any) -> Any:
+    """Agents also put a tool's picture beside its result, or in a turn of its own after it."""
+
+    def readable(block: Any) -> Any:
+        if _type_of(block) in _BLOCKS or _is_anthropics_own(block):
+            return block
+        with contextlib.suppress(ValueError):  # `Turn` refuses it, and names its place.
+            return {"type": "text", "text": _text_of(block, lenient=True)}
+        return block
+
+    if not isinstance(turns, list):
+        return turns
+    found, has_result = list(turns), False
+    for at, turn in enumerate(turns):
+        match turn:
+            case {"role": "user", "content": list(blocks)}:
+                if has_result := has_result or "tool_result" in map(_type_of, blocks):
+                    found[at] = turn | {"content": list(map(readable, blocks))}
+            case {"role": "assistant"}:
+                has_result = False
+    return found
 
 
 def messages_of(system: str, turns: Sequence[Turn]) -> list[Json]:

@@ -36,7 +36,7 @@ async def create(service: Service, body: MessagesBody) -> Response:
 
 
 async def _prepare(service: Service, body: CountBody) -> PreparedChat:
-    chat = await service.threads.run(body.chat, service.template.source or "")
+    chat = await service.threads.run(body.chat, service.template)
     return await prepare_chat(service, chat, body)
 
 

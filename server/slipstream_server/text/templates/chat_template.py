@@ -56,6 +56,12 @@ class ChatTemplate:
                 f"the chat template {origin} is not valid, at line {error.lineno}: {error}"
             ) from error
 
+    @property
+    def can_skip_thinking(self) -> bool:
+        """Whether `enable_thinking` has an effect. For Harmony, the server applies it."""
+        is_harmony = self.call_format(with_tools=False) is ToolCallFormat.HARMONY
+        return is_harmony or "enable_thinking" in (self.source or "")
+
     def call_format(self, *, with_tools: bool) -> ToolCallFormat | None:
         """None if neither a flag nor the source gives a format that we can parse."""
         if self.reasoning_parser == "openai_gptoss":  # One format holds both reasoning and calls.

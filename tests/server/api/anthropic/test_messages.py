@@ -24,6 +24,7 @@ TEMPLATE = (
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Today's", "input_schema": CITY}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo", "day": "Monday"}}</tool_call>'
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 ASK = {"model": "org/tiny", "max_tokens": 300}
@@ -113,6 +114,18 @@ def test_a_tool_round_trip_with_thinking(server):
     )
 
 
+def test_a_picture_is_left_out_only_straight_after_a_result(server):
+    call = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a"}
+    picture = {"role": "user", "content": [IMAGE]}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result, IMAGE]}]
+    server.say("Yes")
+    reply = server.client.messages.create(**ASK, messages=[*HI, *turns, picture])
+    assert server.prompt().count("[image left out") == 2
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\.4\.content\.0: .*'image'"):
+        server.client.messages.create(**ASK, messages=[*HI, *turns, reply.to_param(), picture])
+
+
 def test_a_coding_agents_request_is_served_and_its_prefix_is_cached(server):
     server.say("Done")
     cached = {"cache_control": {"type": "ephemeral"}}
@@ -127,7 +140,7 @@ def test_a_coding_agents_request_is_served_and_its_prefix_is_cached(server):
             betas=["interleaved-thinking-2025-05-14"],
             system=[{"type": "text", "text": x} | cached for x in system],
             messages=[*HI, {"role": "user", "content": [note | cached]}],
-            tools=[WEATHER | cached, {"type": "web_search_20250305", "name": "web_search"}],
+            tools=[WEATHER | cached, SEARCH],
             thinking={"type": "adaptive"},
             output_config={"effort": "high"},
             context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
@@ -212,6 +225,13 @@ def test_bad_input_is_named_in_anthropics_shape(server):
         ({"system": 3}, 400, "system: must be a text"),
         ({"tools": [{"name": "f"}]}, 400, "tools.0: a tool needs input_schema"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "f"}}, 400, "not among"),
+        (
+            {"tools": [WEATHER, SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}},
+            400,
+            "built-in tools are not supported",
+        ),
+        ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, 400, "built-in tools are not"),
+        ({"thinking": {"type": "adaptive", "display": "omited"}}, 400, "thinking.display"),
         ({"mcp_servers": [{}]}, 400, "mcp_servers is not supported"),
         ({"stop_sequences": ["a"] * 999}, 400, "--max-stop-strings"),
         ({"n": 2}, 400, "n is not supported"),

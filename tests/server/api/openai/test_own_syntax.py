@@ -272,6 +272,15 @@ def test_harmony_gets_one_of_its_three_efforts(models):
     assert (status, reply["error"]["param"]) == (400, "reasoning_effort")
 
 
+def test_an_anthropic_client_gets_thinking_only_if_it_asks(model):
+    def count(**keys):
+        _, reply = model.server.post("/v1/messages/count_tokens", messages=HI, **keys)
+        return reply["input_tokens"]
+
+    off = len(model.prompt_for(HI, chat_template_kwargs={"enable_thinking": False}))
+    assert count() == off != count(thinking={"type": "adaptive"})
+
+
 def test_harmonys_template_gets_the_default_of_an_enum_as_text(models):
     schema = {"properties": {"a": {"enum": [1, 2], "default": 1}, "b": {"default": 2}}}
     text = models("harmony").text_for(HI, tools=[{"function": {"name": "f", "parameters": schema}}])

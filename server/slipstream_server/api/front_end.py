@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from slipstream_server.api.grpc.server import serve_grpc
 from slipstream_server.api.guards.http_server import serve_http
-from slipstream_server.api.openai.app import create_app
+from slipstream_server.api.http.app import create_app
 from slipstream_server.api.ports import Ports, address_of, listen
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.routing.balancer import ONLY_FRONT_END, FrontEndRank

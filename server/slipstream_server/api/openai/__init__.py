@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP front end."""
+"""OpenAI's API, with the routes that vLLM adds to it."""

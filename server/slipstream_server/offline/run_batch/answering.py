@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import msgspec
 from starlette.types import ASGIApp, Message
 
+from slipstream_server.api.http.app import create_app
 from slipstream_server.api.json_responses import error_json
-from slipstream_server.api.openai.app import create_app
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import Unavailable
 from slipstream_server.offline.batch import await_a_replica, room_in, run_workers

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from click.testing import CliRunner
 
-from slipstream_server.api.openai.examples import EXAMPLES
+from slipstream_server.api.http.examples import EXAMPLES
 from slipstream_server.config.flags import option_flags
 from slipstream_server.config.options import ApiOptions
 from tests.support.tiny_model import BOS, EOS, TEMPLATE

@@ -6,9 +6,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
+from slipstream_server.api.http.examples import EXAMPLES
+from slipstream_server.api.http.middleware import OPEN_PATHS
 from slipstream_server.api.json_responses import MESSAGES_PATH, Json
-from slipstream_server.api.openai.examples import EXAMPLES
-from slipstream_server.api.openai.middleware import OPEN_PATHS
 from slipstream_server.service.request_model import RequestModel
 
 _TEXT = {"type": "string"}

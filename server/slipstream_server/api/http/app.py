@@ -1,45 +1,40 @@
 """The HTTP routes."""
 
-import asyncio
 import functools
 import importlib.metadata
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from slipstream_server.api.anthropic import messages
 from slipstream_server.api.anthropic.body import CountBody, MessagesBody
 from slipstream_server.api.description import Description
+from slipstream_server.api.http import openapi
+from slipstream_server.api.http.docs_page import docs_page
+from slipstream_server.api.http.endpoint import Handler, NoResponse, endpoint
+from slipstream_server.api.http.middleware import add_middleware, has_key
 from slipstream_server.api.json_responses import ErrorResponse, error_response, json_response
 from slipstream_server.api.openai import (
     adapters,
     completions,
     embeddings,
-    openapi,
     responses,
     tokens,
 )
-from slipstream_server.api.openai.docs_page import docs_page
-from slipstream_server.api.openai.middleware import HOLD, add_middleware, has_key
 from slipstream_server.api.openai.requests import ChatBody, CompletionBody
 from slipstream_server.api.openai.responses_body import ResponsesBody
-from slipstream_server.config.caps import Caps
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import ServiceError, Unavailable
 from slipstream_server.service.adapter_loader import LOADING_IS_OFF, AdapterLoader
 from slipstream_server.service.embeddings import NO_EMBEDDINGS
-from slipstream_server.service.json_shape import parsed_bytes
 from slipstream_server.service.request_log import as_service_error
-from slipstream_server.service.request_model import RequestModel, parse
+from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.service import Service
-from slipstream_server.service.thread_pool import LARGE_BYTES, request_size
 
-Handler = Callable[[Service, Any], Awaitable[Response]]
 _Posts = Mapping[str, tuple[type[RequestModel], Handler, str]]
 
 _POSTS: _Posts = {
@@ -74,7 +69,7 @@ def create_app(service: Service, options: ServerOptions, loader: AdapterLoader |
     if service.limits.pooling:
         posts["/v1/embeddings"] = (embeddings.EmbeddingBody, embeddings.create, "Embed texts")
     for path, (kind, handler, summary) in posts.items():
-        app.post(path, summary=summary)(_endpoint(service, kind, handler))
+        app.post(path, summary=summary)(endpoint(service, kind, handler))
     _add_info_routes(app, service, Description(service, options))
     _add_open_routes(app, service, options)
     if options.profile_dir:
@@ -89,44 +84,6 @@ def _adapter_posts(loader: AdapterLoader) -> _Posts:
         "/v1/load_lora_adapter": (adapters.LoadBody, load, "Load or replace a LoRA adapter"),
         "/v1/unload_lora_adapter": (adapters.UnloadBody, unload, "Unload a LoRA adapter"),
     }
-
-
-def _endpoint(
-    service: Service, kind: type[RequestModel], handler: Handler
-) -> Callable[[Request], Awaitable[Response]]:
-    async def post(request: Request) -> Response:
-        raw = await _read_body(request, service.caps, hold := request.scope[HOLD])
-        return await _while_connected(request, prepare(raw, hold))
-
-    async def prepare(raw: bytes, hold: Callable[[int], None]) -> Response:
-        request_size.set(len(raw))
-        if len(raw) > LARGE_BYTES:
-            hold(parsed_bytes(raw, service.caps))
-            body = await service.threads.run(parse, kind, raw, service.caps)
-        else:  # Not worth a thread.
-            body = parse(kind, raw, service.caps)
-        service.adapters.pick(getattr(body, "model", None))  # It refuses an unknown name.
-        return await handler(service, body)
-
-    return post
-
-
-async def _while_connected(request: Request, work: Awaitable[Response]) -> Response:
-    """Cancels the work if the client hangs up. The body must have been read."""
-    working, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        return working.result() if working.done() else _NoResponse()
-    finally:
-        working.cancel()
-        disconnect.cancel()
-
-
-class _NoResponse(Response):
-    """For a client that has hung up, so that no status is logged as if it had been sent."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pass
 
 
 def _add_info_routes(app: FastAPI, service: Service, description: Description) -> None:
@@ -220,21 +177,8 @@ def _add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(ClientDisconnect)
     async def disconnected_while_sending(request: Request, error: ClientDisconnect) -> Response:
-        return _NoResponse()
+        return NoResponse()
 
     @app.exception_handler(Exception)
     async def crash(request: Request, error: Exception) -> Response:
         return error_response(as_service_error(error))
-
-
-async def _read_body(request: Request, caps: Caps, hold: Callable[[int], None]) -> bytes:
-    """Ignores the Content-Type, since `curl -d` calls everything a form."""
-    if (promised := request.headers.get("content-length", "").lstrip("0")).isdecimal():
-        caps.check("max_request_bytes", int(promised), "bytes")
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        caps.check("max_request_bytes", size, "bytes or more")
-        hold(size)
-        chunks.append(chunk)
-    return b"".join(chunks)

@@ -22,6 +22,7 @@ from slipstream_server.text.tokenizers.tokenizer import NoTokenizer
 
 log = logging.getLogger(__name__)
 
+NO_GENERATION = "this is an embedding model, which cannot generate; use /v1/embeddings"
 _USUAL_TOKEN, _SLICE = 6, 2**16  # In characters.
 
 
@@ -67,8 +68,7 @@ class InputProcessor:
     def check_options(self, options: GenerationOptions) -> None:
         """Checks the settings whose range depends on the model or on how it was started."""
         if self._limits.pooling and not options.embeds:
-            message = "this is an embedding model, which cannot generate; use /v1/embeddings"
-            raise InvalidRequest(message, code="unsupported")
+            raise InvalidRequest(NO_GENERATION, code="unsupported")
         base = options.base_request
         self.check_logprobs(base.sampling.logprobs, "logprobs")
         self.check_logprobs(base.prompt_logprobs, "prompt_logprobs")

@@ -18,37 +18,36 @@ from slipstream_server.api.http.docs_page import docs_page
 from slipstream_server.api.http.endpoint import Handler, NoResponse, endpoint
 from slipstream_server.api.http.middleware import add_middleware, has_key
 from slipstream_server.api.json_responses import ErrorResponse, error_response, json_response
-from slipstream_server.api.openai import (
-    adapters,
-    completions,
-    embeddings,
-    responses,
-    tokens,
-)
+from slipstream_server.api.openai import adapters, completions, embeddings, responses, tokens
 from slipstream_server.api.openai.requests import ChatBody, CompletionBody
 from slipstream_server.api.openai.responses_body import ResponsesBody
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import ServiceError, Unavailable
 from slipstream_server.service.adapter_loader import LOADING_IS_OFF, AdapterLoader
 from slipstream_server.service.embeddings import NO_EMBEDDINGS
+from slipstream_server.service.input_processor import NO_GENERATION
 from slipstream_server.service.request_log import as_service_error
 from slipstream_server.service.request_model import RequestModel
 from slipstream_server.service.service import Service
 
 _Posts = Mapping[str, tuple[type[RequestModel], Handler, str]]
 
-_POSTS: _Posts = {
+_POSTS: _Posts = {  # Those of a model that generates.
     "/v1/chat/completions": (ChatBody, completions.chat, "Answer a chat"),
     "/v1/completions": (CompletionBody, completions.complete, "Continue or score a text"),
     "/v1/responses": (ResponsesBody, responses.respond, "Answer a chat, in the Responses API"),
     "/v1/messages": (MessagesBody, messages.create, "Answer a chat, in Anthropic's Messages API"),
     "/v1/messages/count_tokens": (CountBody, messages.count_tokens, "Count such a chat's tokens"),
+}
+_EMBEDDING_POSTS: _Posts = {
+    "/v1/embeddings": (embeddings.EmbeddingBody, embeddings.create, "Embed texts"),
+}
+_TOKENIZER_POSTS: _Posts = {
     "/tokenize": (tokens.TokenizeBody, tokens.tokenize, "A text or a chat as token ids"),
     "/detokenize": (tokens.DetokenizeBody, tokens.detokenize, "Token ids as text"),
 }
 # Routes of OpenAI's and vLLM's that we lack, by how their paths start.
 _UNSUPPORTED_ROUTES = {
-    ("/v1/embeddings",): NO_EMBEDDINGS,
     ("/pooling",): "pooling is not supported, except by /v1/embeddings",
     ("/v1/audio", "/v1/realtime"): "audio is not supported",
     ("/v1/images", "/v1/videos"): "images and video are not supported",
@@ -64,10 +63,12 @@ _UNSUPPORTED_ROUTES = {
 def create_app(service: Service, options: ServerOptions, loader: AdapterLoader | None) -> ASGIApp:
     version = importlib.metadata.version("slipstream")
     app = FastAPI(title="Slipstream", version=version, openapi_url=None)
-    _add_error_handlers(app)
-    posts = {**_POSTS, **(_adapter_posts(loader) if loader else {})}
     if service.limits.pooling:
-        posts["/v1/embeddings"] = (embeddings.EmbeddingBody, embeddings.create, "Embed texts")
+        posts, absent = _EMBEDDING_POSTS, {tuple(_POSTS): NO_GENERATION}
+    else:
+        posts, absent = _POSTS, {tuple(_EMBEDDING_POSTS): NO_EMBEDDINGS}
+    posts = {**posts, **_TOKENIZER_POSTS, **(_adapter_posts(loader) if loader else {})}
+    _add_error_handlers(app, _UNSUPPORTED_ROUTES | absent)
     for path, (kind, handler, summary) in posts.items():
         app.post(path, summary=summary)(endpoint(service, kind, handler))
     _add_info_routes(app, service, Description(service, options))
@@ -159,7 +160,7 @@ def _add_docs(app: FastAPI, service: Service, posts: _Posts, *, needs_key: bool)
         return docs_page()
 
 
-def _add_error_handlers(app: FastAPI) -> None:
+def _add_error_handlers(app: FastAPI, unsupported: Mapping[tuple[str, ...], str]) -> None:
     @app.exception_handler(ServiceError)
     async def service_error(request: Request, error: ServiceError) -> Response:
         return error_response(as_service_error(error))
@@ -168,9 +169,9 @@ def _add_error_handlers(app: FastAPI) -> None:
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         path, status = request.scope["path"][:200], error.status_code
         lacking = next(
-            (why for starts, why in _UNSUPPORTED_ROUTES.items() if path.startswith(starts)), None
+            (why for starts, why in unsupported.items() if path.startswith(starts)), None
         )
-        if status == 405 and lacking in (LOADING_IS_OFF, NO_EMBEDDINGS):  # The route exists.
+        if status == 405 and lacking == LOADING_IS_OFF:  # The route exists.
             lacking = None
         message = f"{request.method} {path}: {lacking or error.detail}"
         return ErrorResponse(message, status, error.headers, code=lacking and "unsupported")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+import grpc
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -13,6 +14,7 @@ from slipstream_engine.options import EngineOptions
 from slipstream_engine.runtime import programs
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup.load import load_executor
+from slipstream_protos.jetstream_pb2 import DecodeRequest
 from slipstream_server.config.lora_flags import LoraModule
 from slipstream_server.orchestrator.engine_core import EngineCore
 from slipstream_server.orchestrator.messages import Request
@@ -193,7 +195,12 @@ def test_bad_requests_are_named(model):
     ]:
         status, reply = model.post(PATH, **{"input": "a"} | body)
         assert status == 400 and words in reply["error"]["message"], reply
-    assert "use /v1/embeddings" in model.post("/v1/completions", prompt="a")[1]["error"]["message"]
+    listed = json.loads(model.fetch("/openapi.json")[1])["paths"]
+    for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"):
+        assert "use /v1/embeddings" in model.post(path)[1]["error"]["message"]
+        assert path not in listed
+    with pytest.raises(grpc.RpcError, match="use /v1/embeddings"):
+        list(model.stub.Decode(DecodeRequest(text_content={"text": "a"}, max_tokens=1)))
     with pytest.raises(SetupError, match="draws no tokens"):
         ngram = SpeculativeConfig(method="ngram", num_speculative_tokens=2)
         load_executor(str(EMBEDDINGS), EngineOptions(**SMALL, speculative_config=ngram))

@@ -177,6 +177,9 @@ def test_any_split_of_any_damaged_answer_reads_the_same_and_keeps_its_text():
         whole = read([text], call_format, **spec)
         parts = [text[start:end] for start, end in itertools.pairwise(cuts)]
         assert read(parts, call_format, **spec) == whole == read(text, call_format, **spec), text
+        assert read(parts, call_format, "length", **spec) == read(
+            text, call_format, "length", **spec
+        )
         if '"type"' not in text:  # The value of that key is markup.
             assert repr(whole).count("§") == text.count("§"), text
         with_calls += bool(whole[2])

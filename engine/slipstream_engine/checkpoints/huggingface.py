@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,6 @@ from slipstream_engine.checkpoints.tensors import (
     StoredArray,
     read_tensors,
     recipe_key,
-    without,
     without_tied_head,
 )
 from slipstream_engine.errors import SetupError, first_line
@@ -73,12 +72,10 @@ def read_huggingface(
     storage: Storage | None = None,
 ) -> Iterator[NamedArray]:
     stored = checksums.wrap(_stored_arrays(folder)) if checksums else _stored_arrays(folder)
-    # Older versions of transformers saved RoPE's frequencies, which the config gives.
-    stored = [x._replace(name=text_name(x.name)) for x in stored if not x.name.endswith("inv_freq")]
-    if config.pooling:
-        stored = _as_in_a_language_model(config, stored)
-    for what, prefixes in unused_prefixes(config).items():
-        stored = without(stored, prefixes, what)
+    used, unused = used_names(config, (array.name for array in stored))
+    for what, count in unused.items():
+        log.info("Leaving out %d arrays of %s", count, what)
+    stored = [array._replace(name=used[array.name]) for array in stored if array.name in used]
     present = {array.name for array in stored}
     names = dict(config.tensor_names)
     if config.tied_head and not {names["embedding"], names["head"]} <= present:
@@ -122,8 +119,32 @@ def layer_matrices(config: ModelConfig) -> dict[str, Expected]:
     return found
 
 
-def unused_prefixes(config: ModelConfig) -> dict[str, tuple[str, ...]]:
-    """The starts of the names that play no part in generating text, by what they belong to."""
+def used_names(config: ModelConfig, names: Iterable[str]) -> tuple[dict[str, str], Counter[str]]:
+    """The `text_name` of each name that the model uses, and how many others each part has."""
+    prefixes, used, unused = _unused_prefixes(config), {}, Counter[str]()
+    for name in names:
+        own = text_name(config, name)
+        if what := next((x for x in prefixes if own.startswith(prefixes[x])), None):
+            unused[what] += 1
+        # Older versions of transformers saved RoPE's frequencies, which the config gives.
+        elif not own.endswith("inv_freq"):
+            used[name] = own
+    return used, unused
+
+
+def text_name(config: ModelConfig, name: str) -> str:
+    """A name as the family's causal language model has it, with no vision wrapper around it."""
+    for prefix, replacement in _TEXT_PREFIXES.items():
+        if name.startswith(prefix):
+            name = replacement + name.removeprefix(prefix)
+            break
+    # An embedding model may be saved as the bare decoder.
+    is_bare = config.pooling and not name.startswith(("model.", _head_prefix(config)))
+    return f"model.{name}" if is_bare else name
+
+
+def _unused_prefixes(config: ModelConfig) -> dict[str, tuple[str, ...]]:
+    """The starts of the names that play no part in the model's answers, by what they belong to."""
     prefixes = {
         what: tuple(f"{root}{part}." for root in ("", "model.") for part in parts)
         for what, parts in _NOT_TEXT.items()
@@ -135,13 +156,13 @@ def unused_prefixes(config: ModelConfig) -> dict[str, tuple[str, ...]]:
         if isinstance(attention, Attention) and attention.kv_source is not None
         for role in ("key", "value", "key_norm")
     )
+    if config.pooling:
+        prefixes["the head"] = (_head_prefix(config),)
     return prefixes
 
 
-def _as_in_a_language_model(config: ModelConfig, stored: list[StoredArray]) -> list[StoredArray]:
-    """An embedding model may be saved as the bare decoder, or with a head that it never uses."""
-    stored = without(stored, (config.tensor_names["head"].removesuffix("weight"),), "the head")
-    return [x._replace(name=f"model.{x.name.removeprefix('model.')}") for x in stored]
+def _head_prefix(config: ModelConfig) -> str:
+    return config.tensor_names["head"].removesuffix("weight")
 
 
 def _expert_names(config: ModelConfig, present: Collection[str]) -> dict[str, str]:
@@ -219,14 +240,6 @@ def _paired(attention: Attention, matrix: NDArray[Any]) -> NDArray[Any]:
         return matrix
     order = np.r_[:pairs, 2 * pairs : half + pairs, pairs : 2 * pairs, half + pairs : 2 * half]
     return matrix[np.arange(len(matrix)).reshape(-1, 2 * half)[:, order].ravel()]
-
-
-def text_name(name: str) -> str:
-    """A name as it would be without a vision wrapper around the text model."""
-    for prefix, replacement in _TEXT_PREFIXES.items():
-        if name.startswith(prefix):
-            return replacement + name.removeprefix(prefix)
-    return name
 
 
 def _index(folder: Path) -> dict[str, str]:

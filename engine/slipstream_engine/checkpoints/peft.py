@@ -22,6 +22,7 @@ from slipstream_engine.models.config import ModelConfig, layer_of, role_of
 
 log = logging.getLogger(__name__)
 
+_PEFT_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 _ROUTER = re.compile(r"\.(gate|router|router\.layer)$")
 _ROOM_FOR_TOWERS = 256 << 20  # Bytes of factors for vision and audio, which are left out.
@@ -127,16 +128,8 @@ def _for_text(
     entries: Mapping[str, Entry], config: ModelConfig
 ) -> tuple[dict[str, Entry], dict[str, int]]:
     """The tensors that bear on text, and how many others there are for each part of the model."""
-    unused = huggingface.unused_prefixes(config)
-    kept: dict[str, Entry] = {}
-    skipped: dict[str, int] = {}
-    for name, entry in entries.items():
-        plain = huggingface.text_name(name.removeprefix("base_model.model."))
-        if what := next((x for x in unused if plain.startswith(unused[x])), None):
-            skipped[what] = skipped.get(what, 0) + 1
-        else:
-            kept[name] = entry
-    return kept, skipped
+    used, skipped = huggingface.used_names(config, (x.removeprefix(_PEFT_PREFIX) for x in entries))
+    return {x: entries[x] for x in entries if x.removeprefix(_PEFT_PREFIX) in used}, skipped
 
 
 def _modules(
@@ -146,28 +139,22 @@ def _modules(
     matrices = huggingface.layer_matrices(config)
     pairs: dict[str, dict[str, Entry]] = {}
     for name, entry in entries.items():
-        found = _FACTOR.fullmatch(name.removeprefix("base_model.model."))
-        if not found or _plain_name(found[1], config) not in matrices:
-            raise SetupError(_why_no_place(name.removeprefix("base_model.model.")[:200], settings))
+        found = _FACTOR.fullmatch(name.removeprefix(_PEFT_PREFIX))
+        if not found or huggingface.text_name(config, found[1]) not in matrices:
+            raise SetupError(_why_no_place(name.removeprefix(_PEFT_PREFIX)[:200], settings))
         if pairs.setdefault(found[1], {}).setdefault(found[2], entry) is not entry:
             raise SetupError(f"it holds {found[1]}.lora_{found[2]} twice")
     if not pairs:
         raise SetupError("it has no factors for the text model")
     modules = []
     for name, (rank, scale) in settings.ranks_and_scales(pairs).items():
-        matrix = matrices[_plain_name(name, config)]
+        matrix = matrices[huggingface.text_name(config, name)]
         outputs, inputs = matrix.shape
         for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
             _check_entry(f"{name}.lora_{factor}", pairs[name].get(factor), shape, settings)
         modules.append(_Module(name, matrix, scale, pairs[name]["A"], pairs[name]["B"]))
     _check_targets(pairs, matrices, settings)
     return modules
-
-
-def _plain_name(module: str, config: ModelConfig) -> str:
-    """An embedding model's adapter is usually trained on the bare decoder."""
-    name = huggingface.text_name(module)
-    return f"model.{name.removeprefix('model.')}" if config.pooling else name
 
 
 def _check_targets(

@@ -71,9 +71,7 @@ def _uses(config: ModelConfig, names: list[Any]) -> dict[str, Expected]:
     if odd := [name for name in names if not isinstance(name, str)]:
         raise TypeError(f"the weights' names must be Hugging Face's, as text, not {odd[0]!r:.60}")
     known = huggingface.float_tensors(config)
-    unused = sum(huggingface.unused_prefixes(config).values(), ())
-    used = {name: huggingface.text_name(name) for name in names if not name.endswith("inv_freq")}
-    used = {name: own for name, own in used.items() if not own.startswith(unused)}
+    used, _ = huggingface.used_names(config, names)
     if unknown := [name for name, own in used.items() if own not in known]:
         near = difflib.get_close_matches(used[unknown[0]], known, n=1, cutoff=0.8)
         hint = f"did you mean {near[0]}?" if near else f"its names are like {next(iter(known))}"

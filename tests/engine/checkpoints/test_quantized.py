@@ -18,6 +18,7 @@ from slipstream_engine.options import EngineOptions
 from slipstream_engine.quantization import quantize
 from tests.engine.checkpoints.test_converted import convert
 from tests.reference import FAMILIES, IDS, QUANTIZED, digest
+from tests.support.embedders import modules
 from tests.support.folders import refused, tensors_of
 from tests.support.recipes import as_floats
 from tests.support.scoring import score
@@ -79,6 +80,19 @@ def unconverted(monkeypatch):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_the_weights_are_exactly_those_of_the_library(name, unconverted):
     assert digests_of(QUANTIZED / name) == expected(name)["digests"]
+
+
+def test_an_embedding_model_may_be_quantized_as_a_bare_decoder(tmp_path, unconverted):
+    def bare(tensors):
+        tensors.update({name.removeprefix("model."): tensors.pop(name) for name in list(tensors)})
+
+    config = changed("compressed-mixed", tmp_path, bare) / "config.json"
+    config.write_text(config.read_text().replace('"model.', '"'))
+    (tmp_path / "modules.json").write_text(json.dumps(modules("Transformer", "Pooling")))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text("{}")
+    digests = expected("compressed-mixed")["digests"]
+    assert digests_of(tmp_path) == {name: x for name, x in digests.items() if name != "head"}
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ from slipstream_engine.quantization import (
 )
 from slipstream_engine.weights.loader import load_weights
 from slipstream_engine.weights.model import make_model
-from tests.reference import FAMILIES, QUANTIZED
+from tests.reference import EMBEDDINGS, FAMILIES, QUANTIZED
 from tests.support import scoring
 
 EVERY_FAMILY = sorted(x.name for x in FAMILIES.iterdir())
@@ -335,3 +335,12 @@ def test_a_checkpoint_is_checked_whole_before_any_of_it_is_written(tmp_path):
     shutil.copy(folder / "model.safetensors", bare)
     update(executor, bare)
     assert bytes_of(executor) == bytes_of(loaded(folder))
+
+
+def test_an_embedding_model_takes_bare_names_and_leaves_out_a_head():
+    executor, tensors = loaded(EMBEDDINGS, load_format="dummy"), tensors_of(EMBEDDINGS)
+    update(executor, tensors)
+    assert bytes_of(executor) == (expected := bytes_of(loaded(EMBEDDINGS)))
+    head = {"lm_head.weight": -tensors["embed_tokens.weight"]}
+    update(executor, head | {KEY: tensors[KEY.removeprefix("model.")]})
+    assert bytes_of(executor) == expected

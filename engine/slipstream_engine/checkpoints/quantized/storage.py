@@ -179,6 +179,8 @@ def _modules(config: ModelConfig) -> Iterator[tuple[str, Module]]:
             # transformers has one module for all of a layer's experts.
             others = [x.partition(".experts.")[0] + ".experts" for x in (published, *others)]
         forms = [x.removesuffix(".weight") for x in dict.fromkeys((published, *others))]
+        if config.pooling:  # It may have been quantized as the bare decoder.
+            forms += [form.removeprefix("model.") for form in forms]
         if config.family.endswith("_text"):  # It may sit beside a vision tower.
             forms += [
                 wrapped

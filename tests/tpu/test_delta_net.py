@@ -18,7 +18,7 @@ from slipstream_engine.planning.delta_net_cost import delta_net_seconds
 from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.planning.prices import Prices
 from slipstream_engine.platform import devices
-from slipstream_engine.runtime import programs
+from slipstream_engine.runtime import compilation
 from slipstream_engine.startup import load
 from slipstream_engine.startup.delta_net_check import check_delta_net
 from slipstream_engine.weights.model import make_model
@@ -131,7 +131,7 @@ def test_the_self_check_lowers_for_several_chips(folder, monkeypatch):
 
     job = job_for(folder, "v5e-4", {"tensor_parallel_size": 2})
     model, texts = model_for_a_tpu(job, monkeypatch), []
-    monkeypatch.setattr(programs, "compile_all", lower_all)
+    monkeypatch.setattr(compilation, "compile_all", lower_all)
     with pytest.raises(SetupError, match="no compiler"):
         check_delta_net(model, job.layout.memory.limits)
     assert ["tpu_custom_call" in text for text in texts] == [True, True]

@@ -15,7 +15,7 @@ from slipstream_engine.kernels.tpu.ops import XlaKernels
 from slipstream_engine.options import EngineOptions
 from slipstream_engine.planning.memory import blocking_of
 from slipstream_engine.platform import devices
-from slipstream_engine.runtime import programs
+from slipstream_engine.runtime import compilation, programs
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup import fallbacks, load
 from slipstream_engine.startup.load import load_executor
@@ -143,7 +143,7 @@ def test_a_compiler_option_that_is_refused_is_dropped(start, monkeypatch, caplog
 
 def run_out_of_memory(monkeypatch, kind, above_pages, code_bytes=0):
     """A kind of program compiles, and fails when it runs beside a cache of more pages."""
-    compile_programs = programs.compile_programs
+    compile_programs = compilation.compile_programs
 
     class Hungry:
         def __call__(self, *_):
@@ -157,7 +157,7 @@ def run_out_of_memory(monkeypatch, kind, above_pages, code_bytes=0):
         hungry = [x for x in wanted if x.kind == kind and limits.page_count > above_pages]
         return compiled | dict.fromkeys(hungry, Hungry())
 
-    monkeypatch.setattr(programs, "compile_programs", compile_hungry)
+    monkeypatch.setattr(compilation, "compile_programs", compile_hungry)
 
 
 @slow
@@ -194,7 +194,7 @@ def test_code_that_outgrows_the_plan_is_taken_from_the_cache_at_once(start, monk
 )
 def test_a_host_of_a_slice_does_not_try_again_alone(start, monkeypatch, error, flag):
     def failing(served, *_):
-        with programs.as_program_errors(served, running=True):
+        with compilation.as_program_errors(served, running=True):
             raise jax.errors.JaxRuntimeError(error)
 
     monkeypatch.setattr(load, "check_attention", failing)

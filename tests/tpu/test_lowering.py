@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from slipstream_engine.errors import SetupError
-from slipstream_engine.runtime import programs
+from slipstream_engine.runtime import compilation, programs
 from slipstream_engine.speculative_config import SpeculativeConfig
 from slipstream_engine.startup.self_check import check_attention
 from slipstream_engine.weights import adapters
@@ -120,7 +120,7 @@ def test_the_self_check_lowers(monkeypatch, name, kernels):
 
     job = job_for(name, "v5e-4", {"kv_cache_dtype": "int8", "tpu_kernels": kernels})
     model, texts = model_for_a_tpu(job, monkeypatch), []
-    monkeypatch.setattr(programs, "compile_all", lower_all)
+    monkeypatch.setattr(compilation, "compile_all", lower_all)
     with pytest.raises(SetupError, match="no compiler"):
         check_attention(model, job.layout.memory.limits)
     # With a window and without: dense attention, and then four buckets.

@@ -16,7 +16,7 @@ from slipstream_engine.kernels.interface import Pages, Scoring
 from slipstream_engine.models.cache_groups import cache_layout
 from slipstream_engine.models.rope import rotation_at
 from slipstream_engine.platform.devices import AXIS
-from slipstream_engine.runtime import batch, programs
+from slipstream_engine.runtime import batch, compilation, programs
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import Model
 
@@ -52,11 +52,11 @@ def attention_seconds(
     )
     cache = model.cache_types(limits)[array]
     out_specs = (PartitionSpec(), PartitionSpec(AXIS))
-    with programs.as_program_errors(model, running=False):
+    with compilation.as_program_errors(model, running=False):
         program = programs.lower(model, attend, (cache, *types), out_specs, donate=(0,)).compile()
     qkv = np.random.default_rng(0).standard_normal((tokens, width)).astype(model.dtype)
     seconds = {}
-    with programs.as_program_errors(model, running=True):
+    with compilation.as_program_errors(model, running=True):
         pages = programs.allocator(model, model.cache_types(limits))()[array]
         for name, shape in shapes.items():
             packed, table = batch.pack_forward(plan_of(shape, limits, Sampling()), limits, tokens)

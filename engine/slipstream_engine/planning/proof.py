@@ -8,7 +8,7 @@ from slipstream_engine.planning.audit import audit
 from slipstream_engine.planning.compiler_process import Job, answer_with, compiler_name
 from slipstream_engine.planning.records import CompiledProgram, Proof
 from slipstream_engine.platform import devices
-from slipstream_engine.runtime import programs
+from slipstream_engine.runtime import compilation, programs
 from slipstream_engine.sizes import format_bytes
 from slipstream_engine.weights.model import Model, device_bytes, make_model
 
@@ -37,7 +37,7 @@ def compile_and_audit(job: Job) -> Proof:
         wanted = list(
             dict.fromkeys(largest if x.kind == programs.WITH_PROCESSORS else x for x in ends)
         )
-    compiled = programs.compile_programs(model, plan.limits, wanted)
+    compiled = compilation.compile_programs(model, plan.limits, wanted)
     found = {program: audit(model, plan, program, compiled[program]) for program in wanted}
 
     def code_bytes(program: programs.Program) -> int:

@@ -27,7 +27,7 @@ from slipstream_engine.models import decoder
 from slipstream_engine.models.parameters import Weights
 from slipstream_engine.platform import compile_cache, host
 from slipstream_engine.platform.progress import enter_stage, note_progress
-from slipstream_engine.runtime import batch, programs
+from slipstream_engine.runtime import batch, compilation, programs
 from slipstream_engine.runtime.adapter_slots import AdapterSlots
 from slipstream_engine.runtime.programs import WITH_PROCESSORS, Program, ProgramFilter
 from slipstream_engine.runtime.static_spans import static_span
@@ -51,7 +51,7 @@ class JaxExecutor:
         self.weights = weights
         wanted = select_programs(programs.start_up_programs(model, limits))
         with compile_cache.compile_lock(repr((model.config, limits, self.info))):
-            self.programs = programs.compile_programs(model, limits, wanted)
+            self.programs = compilation.compile_programs(model, limits, wanted)
             self._new_cache = programs.allocator(model, model.cache_types(limits))
         self._cache = self._new_cache()
         self._last_tokens = zeros_of(programs.last_tokens_type(model, limits))

@@ -22,7 +22,7 @@ from slipstream_engine.kernels.interface import DeltaNetWeights, Spans
 from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.kernels.tpu.blocking import fits_delta_net_kernel
 from slipstream_engine.platform.devices import AXIS, wait_for_hosts
-from slipstream_engine.runtime import programs
+from slipstream_engine.runtime import compilation, programs
 from slipstream_engine.weights.model import Model
 
 _EPSILON = 1e-6
@@ -53,12 +53,12 @@ def check_delta_net(
         if x.kind == "forward"
     }
     lowerings = [functools.partial(_lower, model, shape, own[0]) for own in steps.values()]
-    with programs.as_program_errors(model, running=False):
-        compiled = programs.compile_all(lowerings, "Checking Gated DeltaNet", "check_kernels")
+    with compilation.as_program_errors(model, running=False):
+        compiled = compilation.compile_all(lowerings, "Checking Gated DeltaNet", "check_kernels")
     wait_for_hosts(model.mesh)
     for program, (tokens, own) in zip(compiled, steps.items(), strict=True):
         for step in own:
-            with programs.as_program_errors(model, running=True):
+            with compilation.as_program_errors(model, running=True):
                 errors = np.asarray(program(step))
             for (part, tolerance), error in zip(_TOLERANCES.items(), errors, strict=True):
                 if error > tolerance:

@@ -24,7 +24,7 @@ from slipstream_engine.quantization import (
     Recipe,
     quantize,
 )
-from slipstream_engine.runtime import programs
+from slipstream_engine.runtime import compilation, programs
 from slipstream_engine.weights.model import Model
 
 _WIDTH = 256
@@ -66,10 +66,10 @@ def _largest_error(model: Model, recipe: Recipe) -> float:
 
     arguments = (x, logits, gate_up, down, biases)
     types = jax.tree.map(lambda array: model.replicated(array.shape, array.dtype), arguments)
-    with programs.as_program_errors(model, running=False):
+    with compilation.as_program_errors(model, running=False):
         program = programs.lower(model, step, types, PartitionSpec()).compile()
     wait_for_hosts(model.mesh)
-    with programs.as_program_errors(model, running=True):
+    with compilation.as_program_errors(model, running=True):
         found = np.asarray(program(*arguments))[:_LIVE].astype(np.float32)
 
     shares = np.exp(logits[:_LIVE])  # [live, experts]

@@ -23,7 +23,7 @@ from slipstream_engine.planning.layout import choose_layout
 from slipstream_engine.planning.records import MemoryPlan, TargetMachine
 from slipstream_engine.platform import compile_cache, devices, host
 from slipstream_engine.platform.progress import enter_stage
-from slipstream_engine.runtime import programs
+from slipstream_engine.runtime import compilation, programs
 from slipstream_engine.runtime.executor import JaxExecutor
 from slipstream_engine.runtime.pooling_executor import PoolingExecutor
 from slipstream_engine.startup import draft, fallbacks
@@ -121,7 +121,7 @@ def _checked(setup: Setup) -> Setup:
 def _warmed_up(
     setup: Setup, weights: Weights[Matrix, jax.Array], draft_weights: draft.DraftWeights
 ) -> JaxExecutor:
-    with programs.as_program_errors(setup.model, running=True):
+    with compilation.as_program_errors(setup.model, running=True):
         dummy = setup.options.load_format == "dummy"
         kind = PoolingExecutor if setup.model.config.pooling else JaxExecutor
         executor = kind(
@@ -133,7 +133,7 @@ def _warmed_up(
         )
         executor.draft = draft.draft_executor(setup, draft_weights)
     try:
-        with programs.as_program_errors(setup.model, running=True):
+        with compilation.as_program_errors(setup.model, running=True):
             devices.wait_for_hosts(setup.model.mesh)
             executor.warm_up()
     except OutOfMemory as error:

@@ -27,7 +27,7 @@ from slipstream_engine.models.cache_groups import cache_layout
 from slipstream_engine.models.config import Attention
 from slipstream_engine.planning.memory import blocking_of
 from slipstream_engine.platform.devices import AXIS, wait_for_hosts
-from slipstream_engine.runtime import page_table, programs
+from slipstream_engine.runtime import compilation, page_table, programs
 from slipstream_engine.sizes import ceil_div
 from slipstream_engine.weights import sharding
 from slipstream_engine.weights.model import Model
@@ -76,14 +76,14 @@ def check_attention(
     checks = [_Check(model, limits, layer, buckets) for layer in model.config.attention_kinds]
     cases = list(itertools.product(checks, [None, *buckets]))
     lowerings = [functools.partial(check.lower, bucket) for check, bucket in cases]
-    with programs.as_program_errors(model, running=False):
+    with compilation.as_program_errors(model, running=False):
         description = f"Checking the {model.kernels.name} kernels"
-        done = programs.compile_all(lowerings, description, "check_kernels")
+        done = compilation.compile_all(lowerings, description, "check_kernels")
     compiled = dict(zip(cases, done, strict=True))
     wait_for_hosts(model.mesh)
     largest = 0.0
     for check in checks:
-        with programs.as_program_errors(model, running=True):
+        with compilation.as_program_errors(model, running=True):
             expected, pages = compiled[check, None](check.tokens)
             expected, errors = np.asarray(expected), []
             for step in check.steps:

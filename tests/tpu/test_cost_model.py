@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from slipstream_engine.checkpoints.locate import presets
 from slipstream_engine.contract import Sampling
 from slipstream_engine.kernels.reference_blocking import expert_tiling
+from slipstream_engine.models.folder import presets
 from slipstream_engine.planning import cost_model
 from slipstream_engine.planning.priced_layouts import cost_model_of
 from slipstream_engine.runtime import programs

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from slipstream_bench.targets.engines import EngineSpec
 from slipstream_bench.targets.subprocess_runner import in_subprocess
-from slipstream_engine.checkpoints.locate import weight_locations
+from slipstream_engine.checkpoints.fetching import weight_locations
 from slipstream_server import LLM
 
 Figure = tuple[float, dict[str, float]]

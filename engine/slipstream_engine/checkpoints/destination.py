@@ -16,14 +16,13 @@ from urllib.parse import unquote
 from slipstream_engine.checkpoints.converted import MANIFEST, PREVIOUS, Manifest, read_manifest
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.folder import BESIDE_TOKENIZER, CONFIG_FILES, TOKENIZERS
+from slipstream_engine.models.folder import SMALL_FILES
 
 log = logging.getLogger(__name__)
 
 _UPLOADING = "slipstream.uploading.json"  # The manifest of an upload that has not finished.
 _PROBE = "slipstream.probe"
 _MANIFESTS = (MANIFEST, _UPLOADING, f"{PREVIOUS}/{MANIFEST}")
-_SMALL_FILES = (*CONFIG_FILES, *TOKENIZERS, *BESIDE_TOKENIZER)
 _FROM_ORBAX = re.compile(
     r"weights/(\d{5})/(_METADATA|_CHECKPOINT_METADATA|_sharding|commit_success\.txt"
     r"|array_metadatas/process_\d+|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32}))"
@@ -55,7 +54,7 @@ def _back_up_small_files(out: str, new: Path) -> None:
     old, manifest = Store(out), read_manifest(Store(out))
     if manifest is None or manifest.files is not None:
         return
-    found = {name: old.read(name) for name in _SMALL_FILES}
+    found = {name: old.read(name) for name in SMALL_FILES}
     differing = {x: y for x, y in found.items() if y not in (None, Store(str(new)).read(x))}
     if differing:
         kept = Store(f"{out.rstrip('/')}.replaced-{secrets.token_hex(4)}")
@@ -102,7 +101,7 @@ def _wrote(manifest: Manifest, store: Store, path: str) -> bool:
     if part := _FROM_ORBAX.fullmatch(name):
         return int(part[1]) < manifest.parts
     if manifest.files is None:
-        return name in _SMALL_FILES
+        return name in SMALL_FILES
     return name in manifest.files and zlib.crc32(store.read(path) or b"") == manifest.files[name]
 
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from huggingface_hub import is_offline_mode
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from slipstream_engine.checkpoints import converted, hub, huggingface
+from slipstream_engine.checkpoints import converted, hub
 from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.checkpoints.peft_config import parse_config
-from slipstream_engine.checkpoints.peft_files import WEIGHTS, AdapterFolder
+from slipstream_engine.checkpoints.peft_files import AdapterFolder
 from slipstream_engine.checkpoints.quantized.storage import Storage, read_storage
+from slipstream_engine.checkpoints.safetensors_files import INDEX, SINGLE
 from slipstream_engine.checkpoints.small_files import small_files
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.checkpoints.tensors import matrix_keys
@@ -159,15 +159,9 @@ def find_model(
         tokenizer = (_tokenizer_above(name) if found.format == "orbax" else None) or config
     folders = (found.config, config, tokenizer)
     generation = next((folder for folder in folders if (folder / GENERATION).is_file()), config)
-    found.identity.add([config_file(config), generation / GENERATION, *text_files(tokenizer)])
-    if config.is_dir():
-        found.identity.add(config / name for name in (MODULES, *module_files(config)))
-    # For the chat template.
-    found.identity.add(x for x in text_files(config) if x.name not in TOKENIZERS)
-    if found.format == "huggingface":
-        found.identity.add([Path(found.weights, huggingface.INDEX), config_file(found.config)])
     named = filter(None, (name, options.hf_config_path, options.tokenizer))
     places = (each if in_bucket(each) else _local_path(each) for each in named)
+    _record_small_files(found, config, tokenizer, generation)
     return dataclasses.replace(
         found,
         config=config,
@@ -180,59 +174,15 @@ def find_model(
     )
 
 
-def weight_locations(checkpoint: Checkpoint) -> list[str]:
-    """The weight files, or for Orbax their folder."""
-    if checkpoint.format == "huggingface":
-        folder = Path(checkpoint.weights)
-        return [str(folder / name) for name in huggingface.weight_files(folder)]
-    return [checkpoint.weights + "/weights" * (checkpoint.format == "converted")]
-
-
-def weights_on_hub(checkpoint: Checkpoint) -> list[str]:
-    """The files to download. An index may be stale, so model.safetensors comes first."""
-    folder = Path(checkpoint.weights)
-    files = huggingface.weight_files(folder)
-    has_single = huggingface.SINGLE in hub.listed_files(checkpoint.name, folder)
-    return [huggingface.SINGLE] if has_single and huggingface.SINGLE not in files else files
-
-
-def fetch_weights(checkpoint: Checkpoint) -> None:
-    name, folder = checkpoint.name, Path(checkpoint.weights)
-    if checkpoint.format == "config":
-        raise SetupError(
-            f"{name} is only a config: give a model's folder or hub name, "
-            "or pass --load-format dummy for random weights"
-        )
-    if checkpoint.format != "huggingface":
-        return
-    files = huggingface.weight_files(folder)
-    if checkpoint.on_hub and not all((folder / file).is_file() for file in files):
-        # The folder is named for the commit that gave the config.
-        hub.download(name, weights_on_hub(checkpoint), revision=folder.name)
-        files = huggingface.weight_files(folder)
-    if missing := [file for file in files if not (folder / file).is_file()]:
-        raise SetupError(f"{name} has no {missing[0]}{_why_missing(checkpoint)}")
-
-
-def fetch_own_adapter(checkpoint: Checkpoint) -> str:
-    """Returns the folder. From the hub, the adapter is that of the commit that gave the config."""
-    folder = Path(checkpoint.weights)
-    if checkpoint.on_hub and not (folder / WEIGHTS).is_file():
-        hub.download(checkpoint.name, [WEIGHTS], revision=folder.name)
-    return checkpoint.weights
-
-
-def _why_missing(checkpoint: Checkpoint) -> str:
-    folder = Path(checkpoint.weights)
-    if checkpoint.on_hub and is_offline_mode():
-        return " in the cache, and HF_HUB_OFFLINE is set; unset it to download the weights"
-    if (folder / huggingface.INDEX).exists():
-        return f", which its {huggingface.INDEX} names"
-    if any(folder.glob("*.safetensors")):
-        return f", and no {huggingface.INDEX} that names its shards"
-    if (folder / converted.part_folder(0)).exists():
-        return f", and without {converted.MANIFEST} it is no whole converted checkpoint"
-    return "; only safetensors weights can be loaded, and never pickles (.bin, .pt) or GGUF"
+def _record_small_files(found: Checkpoint, config: Path, tokenizer: Path, generation: Path) -> None:
+    """Checksums every file that a restart would read again, other than the weights."""
+    found.identity.add([config_file(config), generation / GENERATION, *text_files(tokenizer)])
+    if config.is_dir():
+        found.identity.add(config / name for name in (MODULES, *module_files(config)))
+    # The chat template may come from beside the config.
+    found.identity.add(x for x in text_files(config) if x.name not in TOKENIZERS)
+    if found.format == "huggingface":
+        found.identity.add([Path(found.weights, INDEX), config_file(found.config)])
 
 
 def _find(name: str, revision: str | None = None, *, tokenizer: bool) -> Checkpoint:
@@ -244,7 +194,7 @@ def _find(name: str, revision: str | None = None, *, tokenizer: bool) -> Checkpo
             "folder, and for a Hugging Face folder, copy it here or mount the bucket"
         )
     if not (path := _local_path(name) or presets().get(name.lower())):
-        files = (*CONFIG_FILES, huggingface.INDEX, ADAPTER, MODULES)
+        files = (*CONFIG_FILES, INDEX, ADAPTER, MODULES)
         path = _from_hub(name, revision, files, tokenizer=tokenizer)
         _fetch_modules(name, path)
         return dataclasses.replace(_plain(name, "huggingface", path), on_hub=True)
@@ -354,7 +304,7 @@ def _adapter_rank(found: Checkpoint, is_allowed: bool) -> int:
     if not (ADAPTER in listed or (folder / ADAPTER).is_file()):
         return 0
     # Some trainers save the base's config beside an adapter, without its weights.
-    weights = (huggingface.SINGLE, huggingface.INDEX)
+    weights = (SINGLE, INDEX)
     has_weights = any(x in listed or (folder / x).is_file() for x in weights)
     if not (config_file(folder).is_file() and (has_weights or (found.on_hub and not listed))):
         base = read_json(folder / ADAPTER, optional=True).get("base_model_name_or_path")

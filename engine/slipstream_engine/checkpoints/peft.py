@@ -15,6 +15,7 @@ from slipstream_engine.checkpoints import huggingface, peft_files
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.checkpoints.peft_config import MERGE, LoraConfig, parse_config
 from slipstream_engine.checkpoints.peft_files import AdapterFolder, Entry, parse_header
+from slipstream_engine.checkpoints.safetensors_files import DTYPES
 from slipstream_engine.checkpoints.tensors import FLOATS, Expected, first_of
 from slipstream_engine.contract import AdapterLayer, LoraMatrix
 from slipstream_engine.errors import SetupError
@@ -203,7 +204,7 @@ def _check_entry(
 ) -> None:
     if entry is None:
         raise SetupError(f"it lacks {name}")
-    if (dtype := huggingface.DTYPES.get(entry.dtype)) not in FLOATS:
+    if (dtype := DTYPES.get(entry.dtype)) not in FLOATS:
         raise SetupError(
             f"{name} is stored as {entry.dtype[:20]}, and not as {' or '.join(FLOATS)}"
         )
@@ -224,7 +225,7 @@ def _factors(
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """A, [rank, inputs], and B with the scale in it, [outputs, rank], in float32."""
     a, b = (
-        np.frombuffer(tensors[x], huggingface.DTYPES[x.dtype]).reshape(x.shape).astype(np.float32)
+        np.frombuffer(tensors[x], DTYPES[x.dtype]).reshape(x.shape).astype(np.float32)
         for x in (module.a, module.b)
     )
     with np.errstate(all="ignore"):

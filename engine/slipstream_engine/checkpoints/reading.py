@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints import converted, gemma, huggingface, maxtext
 from slipstream_engine.checkpoints.dummy import read_dummy
-from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights, weight_locations
+from slipstream_engine.checkpoints.fetching import fetch_weights, weight_locations
+from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.checkpoints.quantized.levels import Levels
 from slipstream_engine.checkpoints.quantized.mxfp4 import Blocks
 from slipstream_engine.checkpoints.store import Store

@@ -9,13 +9,11 @@ from pathlib import Path
 
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.errors import SetupError
-from slipstream_engine.models.folder import BESIDE_TOKENIZER, CONFIG_FILES, TOKENIZERS
+from slipstream_engine.models.folder import SMALL_FILES
 from slipstream_engine.platform import host
 
-_NAMES = (*CONFIG_FILES, *TOKENIZERS, *BESIDE_TOKENIZER)
 
-
-def small_files(location: str, names: tuple[str, ...] = _NAMES) -> Path:
+def small_files(location: str, names: tuple[str, ...] = SMALL_FILES) -> Path:
     """Returns a local folder with these files. Copies from a bucket are cached by content hash."""
     if not in_bucket(location):
         return Path(location)

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 
 from slipstream_engine.checkpoints import converted
 from slipstream_engine.checkpoints.destination import staging
-from slipstream_engine.checkpoints.locate import Checkpoint, weight_locations
+from slipstream_engine.checkpoints.fetching import weight_locations
+from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.checkpoints.reading import read_checkpoint
 from slipstream_engine.checkpoints.store import Store, in_bucket
 from slipstream_engine.checkpoints.tensors import checksum, matrix_keys

@@ -18,6 +18,7 @@ BESIDE_TOKENIZER = (
     "chat_template.jinja",
     "chat_template.json",
 )
+SMALL_FILES = (*CONFIG_FILES, *TOKENIZERS, *BESIDE_TOKENIZER)
 MORE_TEMPLATES = tuple(f"additional_chat_templates/{x}.jinja" for x in ("default", "tool_use"))
 ADAPTER = "adapter_config.json"
 

@@ -186,7 +186,7 @@ def _check_chips(checkpoint: "Checkpoint", options: EngineOptions, vm_type: str)
 
 
 def _check_download(checkpoint: "Checkpoint", options: EngineOptions, *, new_vm: bool) -> str:
-    from slipstream_engine.checkpoints.locate import weights_on_hub
+    from slipstream_engine.checkpoints.fetching import weights_on_hub
 
     if not new_vm:
         raise _Unknown("the VM exists, and may have the files or another disk")

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from slipstream_engine.checkpoints import peft
-from slipstream_engine.checkpoints.locate import Checkpoint, fetch_own_adapter
+from slipstream_engine.checkpoints.fetching import fetch_own_adapter
+from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions
 from slipstream_server.config.caps import flag_of

@@ -6,7 +6,8 @@ import logging
 import os
 from collections.abc import Callable
 
-from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
+from slipstream_engine.checkpoints.fetching import fetch_weights
+from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.contract import Executor
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig

@@ -1,7 +1,8 @@
 """Refuses a draft model whose token ids mean something else than the main model's."""
 
 from slipstream_engine.checkpoints.draft import about_the_draft, find_draft
-from slipstream_engine.checkpoints.locate import Checkpoint, fetch_weights
+from slipstream_engine.checkpoints.fetching import fetch_weights
+from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import tokenizer_file
 from slipstream_engine.options import EngineOptions

@@ -6,12 +6,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from slipstream_engine.checkpoints.locate import (
-    HOW_TO_MAKE_A_TOKENIZER,
-    Checkpoint,
-    fetch_weights,
-    find_model,
-)
+from slipstream_engine.checkpoints.fetching import fetch_weights
+from slipstream_engine.checkpoints.locate import HOW_TO_MAKE_A_TOKENIZER, Checkpoint, find_model
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.folder import GENERATION, TOKENIZERS, config_file, tokenizer_file
 from slipstream_engine.options import EngineOptions, SourceOptions

@@ -10,7 +10,7 @@ from slipstream_bench.projection import project
 from slipstream_bench.results.files import read_results
 from slipstream_bench.results.records import HostCosts
 from slipstream_bench.sizing import capacity, demand, quality, search
-from slipstream_engine.checkpoints.locate import presets
+from slipstream_engine.models.folder import presets
 from tests.bench.support import ROOT, call
 
 SHAPE = ["--input-len", 300, "--output-len", 12]

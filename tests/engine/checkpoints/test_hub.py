@@ -12,7 +12,8 @@ from tests.support.hub import NAME, TOKEN, serve_hub
 
 FETCH = """
 import sys
-from slipstream_engine.checkpoints.locate import fetch_weights, find_model
+from slipstream_engine.checkpoints.fetching import fetch_weights
+from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
 try:

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from slipstream_engine.checkpoints.locate import fetch_weights, find_model
+from slipstream_engine.checkpoints.fetching import fetch_weights
+from slipstream_engine.checkpoints.locate import find_model
 from slipstream_engine.options import SourceOptions
 from tests.reference import FAMILIES, from_transformers
 from tests.support import tiny_model

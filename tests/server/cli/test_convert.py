@@ -184,8 +184,8 @@ def test_a_slow_load_is_not_taken_for_a_hang(tmp_path):
     """Each read takes a while, as on a mounted bucket, and all take many step timeouts."""
     (tmp_path / "sitecustomize.py").write_text(
         "import time\n"
-        "from slipstream_engine.checkpoints import huggingface as hf\n"
-        "hf._read = lambda *arguments, read=hf._read: time.sleep(0.6) or read(*arguments)\n"
+        "from slipstream_engine.checkpoints import safetensors_files as st\n"
+        "st._read = lambda *arguments, read=st._read: time.sleep(0.6) or read(*arguments)\n"
     )
     model, env = tiny_model.write(tmp_path / "model"), {"PYTHONPATH": str(tmp_path)}
     with live.as_process(model, "--step-timeout", 1, *SMALL, env=env) as server:

@@ -8,15 +8,10 @@ from slipstream_engine.contract import Limits, Speculation
 from slipstream_engine.errors import SetupError
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.options import EngineOptions, Quantization
-from slipstream_engine.planning.expert_load import busiest_tiles
+from slipstream_engine.planning.expert_cost import expert_seconds
 from slipstream_engine.planning.hardware import CHIPS
 from slipstream_engine.planning.matmuls import expert_work, matrices_in
-from slipstream_engine.planning.prices import (
-    ALL_REDUCE_LATENCY,
-    EXPERT_ITERATION,
-    MATMUL_BANDWIDTH_SHARE,
-    routing_overhead,
-)
+from slipstream_engine.planning.prices import ALL_REDUCE_LATENCY, Prices
 from slipstream_engine.planning.records import ExpertWork
 from slipstream_engine.runtime.programs import Program
 from slipstream_engine.sizes import DEFAULT_MAX_LOGPROBS
@@ -33,7 +28,7 @@ _DRAFT_STEP_OVERHEAD = 0.03
 # For each layer of a step, the host spends this time once for each device, and twice besides.
 # That was measured with CPU devices in the chips' place.
 _DISPATCH_SECONDS = 8e-6
-_BANDWIDTH = CHIPS["v5e"].bandwidth * MATMUL_BANDWIDTH_SHARE
+_PRICES = Prices(CHIPS["v5e"])
 
 
 def draft_of(model: Model, options: EngineOptions) -> Model | None:
@@ -137,7 +132,7 @@ def _step_seconds(model: Model) -> tuple[float, float]:
     Every device counts as a v5e chip. On a CPU only the ratio of two models' times is used.
     """
     layers, chips = model.config.layers, model.mesh.size
-    reading = _bytes_always_read(model) / _BANDWIDTH
+    reading = _PRICES.stream(_bytes_always_read(model))
     if work := expert_work(model):
         reading += _expert_seconds(model, work, 1)
     if model.platform == "cpu":  # The host shares the cores, so a plain step hides nothing.
@@ -155,8 +150,9 @@ def _bytes_always_read(model: Model) -> int:
 
 
 def _expert_seconds(model: Model, work: ExpertWork, tokens: int) -> float:
-    """Roughly what the experts take in a step of so few tokens that each is read at most once."""
-    read = busiest_tiles(work.share, tokens, tokens)
-    size = sum(x.weight_bytes * n for each in (work.gate_up, work.down) for x, n in each.items())
-    loops = 2 * read * EXPERT_ITERATION + routing_overhead(work.share.per_token)
-    return read * size / _BANDWIDTH + sum(work.down.values()) * loops * (model.platform != "cpu")
+    """What the experts take in a step of so many tokens, as the cost model prices it.
+
+    The price of routing is that of XLA's loop over tiles, which the C++ kernels do not have.
+    """
+    found = expert_seconds(work, _PRICES, tokens, tokens, model.dtype.itemsize)
+    return found.matmuls + found.routing * (model.platform != "cpu")

@@ -13,7 +13,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.kernels.tpu import attention
 from slipstream_engine.kernels.tpu.ops import XlaKernels
 from slipstream_engine.options import EngineOptions
-from slipstream_engine.planning.memory import blocking_of
+from slipstream_engine.planning.working_memory import blocking_of
 from slipstream_engine.platform import devices
 from slipstream_engine.runtime import compilation, programs
 from slipstream_engine.speculative_config import SpeculativeConfig

@@ -1,4 +1,4 @@
-"""What a step's spans cost in the layers of one kind, with the Pallas kernels or with XLA."""
+"""What a step's spans cost in attention layers of one kind, with the Pallas kernel or with XLA."""
 
 import functools
 from collections.abc import Iterable
@@ -6,9 +6,8 @@ from typing import Protocol
 
 from slipstream_engine.kernels.reference_blocking import XlaBlocking
 from slipstream_engine.kernels.tpu.blocking import MIN_TILE, Blocking
-from slipstream_engine.planning.delta_net_cost import delta_net_seconds
 from slipstream_engine.planning.prices import XLA_ITERATION, XLA_SCATTERED_ROW, Prices
-from slipstream_engine.planning.records import AttentionWork, DeltaNetWork
+from slipstream_engine.planning.records import AttentionWork
 from slipstream_engine.sizes import ceil_div, round_up
 
 _PREFETCH_ITERATIONS = 2  # Each tile's loop fetches this many blocks before it computes the first.
@@ -134,37 +133,6 @@ class XlaAttentionCost:
         moved += _SCORE_PASSES * 4 * keys * queries * blocking.heads
         operations = 2 * 2 * rows * keys * blocking.head_size
         return XLA_ITERATION + self._prices.attention(moved, operations)
-
-
-class DeltaNetCost:
-    """Prices Gated DeltaNet in one bucket. XLA takes decodes in batches, and here each further
-    decode pays its share of one."""
-
-    def __init__(
-        self, work: DeltaNetWork, bucket: int, prices: Prices, activation_bytes: int
-    ) -> None:
-        spans = min(bucket, work.max_spans)
-
-        def seconds(*lengths: int) -> float:
-            return work.layers * delta_net_seconds(
-                work.shape,
-                prices,
-                lengths,
-                bucket=bucket,
-                spans=spans,
-                activation_bytes=activation_bytes,
-                pallas=work.pallas,
-            )
-
-        self._decode = (seconds(*[1] * spans) - seconds(1)) / max(spans - 1, 1)
-        self._fixed = seconds(1) - self._decode
-        self._longer = functools.cache(lambda length: seconds(length) - seconds())
-
-    def of_tiles(self, tokens: int, bucket: int) -> float:
-        return self._fixed
-
-    def of_spans(self, spans: Iterable[tuple[int, int]]) -> float:
-        return sum(self._decode if length == 1 else self._longer(length) for _, length in spans)
 
 
 def _as_tabled(

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from slipstream_engine.contract import Row, Sampling, StepPlan
 from slipstream_engine.kernels.reference_blocking import XlaBlocking
-from slipstream_engine.planning.attention_cost import DeltaNetCost, LayersCost, attention_costs
+from slipstream_engine.planning.attention_cost import LayersCost, attention_costs
+from slipstream_engine.planning.delta_net_cost import DeltaNetCost
 from slipstream_engine.planning.expert_cost import expert_seconds
 from slipstream_engine.planning.expert_load import UNIFORM_ROUTING
 from slipstream_engine.planning.hardware import CHIPS

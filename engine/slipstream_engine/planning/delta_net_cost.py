@@ -1,5 +1,6 @@
-"""What one Gated DeltaNet layer costs on one chip between its matmuls, in time and in memory."""
+"""What Gated DeltaNet layers cost on one chip between their matmuls, in time and in memory."""
 
+import functools
 from collections.abc import Iterable
 
 from slipstream_engine.kernels.reference_blocking import delta_net_chunk, delta_net_decodes
@@ -11,6 +12,7 @@ from slipstream_engine.planning.prices import (
     XLA_SCATTERED_ROW,
     Prices,
 )
+from slipstream_engine.planning.records import DeltaNetWork
 from slipstream_engine.sizes import ceil_div, round_up
 
 # XLA reads and writes a state to gather it, reads it for its sums, reads and writes it to update
@@ -23,6 +25,37 @@ _TOKEN_PASSES = 4  # The inputs and the outputs are padded, and read and written
 # the prices count already.
 _PRODUCT_PASSES = 3
 _CHUNK_MATRICES = 12  # For each head, the arrays that an iteration makes of its chunk and state.
+
+
+class DeltaNetCost:
+    """Prices Gated DeltaNet in one bucket. XLA takes decodes in batches, and here each further
+    decode pays its share of one."""
+
+    def __init__(
+        self, work: DeltaNetWork, bucket: int, prices: Prices, activation_bytes: int
+    ) -> None:
+        spans = min(bucket, work.max_spans)
+
+        def seconds(*lengths: int) -> float:
+            return work.layers * delta_net_seconds(
+                work.shape,
+                prices,
+                lengths,
+                bucket=bucket,
+                spans=spans,
+                activation_bytes=activation_bytes,
+                pallas=work.pallas,
+            )
+
+        self._decode = (seconds(*[1] * spans) - seconds(1)) / max(spans - 1, 1)
+        self._fixed = seconds(1) - self._decode
+        self._longer = functools.cache(lambda length: seconds(length) - seconds())
+
+    def of_tiles(self, tokens: int, bucket: int) -> float:
+        return self._fixed
+
+    def of_spans(self, spans: Iterable[tuple[int, int]]) -> float:
+        return sum(self._decode if length == 1 else self._longer(length) for _, length in spans)
 
 
 def delta_net_seconds(

@@ -18,7 +18,6 @@ from slipstream_engine.planning.matmuls import (
     lora_work,
     matmul_of,
 )
-from slipstream_engine.planning.memory import blocking_of
 from slipstream_engine.planning.records import (
     AttentionWork,
     ChipWork,
@@ -28,6 +27,7 @@ from slipstream_engine.planning.records import (
 )
 from slipstream_engine.planning.speculation import draft_limits, draft_of, draft_programs
 from slipstream_engine.planning.steady_state import SteadyState
+from slipstream_engine.planning.working_memory import blocking_of
 from slipstream_engine.runtime import batch, programs
 from slipstream_engine.weights import adapters
 from slipstream_engine.weights.model import Model, abstract_model, device_bytes

@@ -25,7 +25,7 @@ from slipstream_engine.kernels.interface import Pages, Rotation, Scoring, Spans
 from slipstream_engine.kernels.tpu.blocking import Blocking
 from slipstream_engine.models.cache_groups import cache_layout
 from slipstream_engine.models.config import Attention
-from slipstream_engine.planning.memory import blocking_of
+from slipstream_engine.planning.working_memory import blocking_of
 from slipstream_engine.platform.devices import AXIS, wait_for_hosts
 from slipstream_engine.runtime import compilation, page_table, programs
 from slipstream_engine.sizes import ceil_div

@@ -80,7 +80,7 @@ def read_huggingface(
 def float_tensors(config: ModelConfig) -> dict[str, Expected]:
     """Every tensor that a checkpoint in floats may hold, under each of its spellings."""
     config, found = dataclasses.replace(config, stored_recipes={}), {}
-    for spelling in config.experts.spellings if config.experts else ({},):
+    for spelling in config.expert_spellings:
         for name, each in _held(config, {**config.tensor_names, **spelling}).items():
             found[name] = _any_use(config, each)._replace(holds=(*itertools.chain(*each.values()),))
     if config.tied_head:
@@ -94,7 +94,7 @@ def layer_matrices(config: ModelConfig) -> dict[str, Expected]:
     Their `unpack` only moves rows, so it also takes an array with another number of columns.
     """
     found = {}
-    for spelling in config.experts.spellings if config.experts else ({},):
+    for spelling in config.expert_spellings:
         names = {**config.tensor_names, **spelling}
         names = {x: names[x] for x in names if not (x in (*LOOKED_UP, "head") or is_per_expert(x))}
         for name, each in _held(config, names).items():

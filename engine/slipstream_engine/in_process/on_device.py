@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
 from slipstream_engine.in_process.places import Place, places_of
-from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.kernels.interface import is_matrix
 from slipstream_engine.platform.devices import AXIS
 from slipstream_engine.quantization import INT4_GROUPS, Recipe, Tensor, quantize, traced_rounding
 from slipstream_engine.runtime import programs
@@ -48,10 +48,7 @@ class DeviceWriter:
 
     def write(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
         """No program may be running."""
-        replicas = [
-            jax.tree.flatten(x.weights, is_leaf=lambda x: isinstance(x, Matrix))
-            for x in self._executors
-        ]
+        replicas = [jax.tree.flatten(x.weights, is_leaf=is_matrix) for x in self._executors]
         try:
             for name, tensor in tensors:
                 place = self._places[name]
@@ -70,7 +67,7 @@ class DeviceWriter:
     def _written(self, model: Model, weight: Any, place: Place, tensor: Tensor) -> Any:
         everywhere = NamedSharding(model.mesh, PartitionSpec())
         arrays = jax.device_put(tuple(tensor[1:]), everywhere)
-        types = jax.tree.map(lambda x: model.replicated(x.shape, x.dtype), arrays)
+        types = model.replicated_like(arrays)
         source, part = place.source, place.part
         key = (
             *(model.mesh, tensor.recipe, types, model.weight_type(source), place.first_row),

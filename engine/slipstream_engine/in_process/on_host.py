@@ -16,7 +16,7 @@ from slipstream_engine.in_process.on_device import replicated
 from slipstream_engine.in_process.places import Place, places_of
 from slipstream_engine.kernels.cpu.ops import CpuKernels
 from slipstream_engine.kernels.cpu.overwrite import overwrite, quantize_int8
-from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.kernels.interface import is_matrix
 from slipstream_engine.platform import host
 from slipstream_engine.quantization import Tensor, quantize, thread_pool
 from slipstream_engine.runtime.executor import JaxExecutor
@@ -27,9 +27,7 @@ class HostWriter:
         model = executors[0].model
         assert isinstance(model.kernels, CpuKernels)
         self._kernels, self._places = model.kernels, places_of(model)
-        self._replicas = [
-            jax.tree.leaves(x.weights, is_leaf=lambda x: isinstance(x, Matrix)) for x in executors
-        ]
+        self._replicas = [jax.tree.leaves(x.weights, is_leaf=is_matrix) for x in executors]
         # malloc keeps freed memory for each thread, so every update has the same ones.
         self._threads = thread_pool()
 
@@ -73,8 +71,7 @@ class HostWriter:
 
 
 def _memory_by_shard(weight: Any) -> list[list[NDArray[Any] | None]]:
-    is_matrix = isinstance(weight, Matrix)
-    arrays: Any = (weight.values, weight.scales, weight.zeros) if is_matrix else (weight,)
+    arrays: Any = (weight.values, weight.scales, weight.zeros) if is_matrix(weight) else (weight,)
     return [
         [None if array is None else _memory_of(array, device) for array in arrays]
         for device in arrays[0].sharding.mesh.devices.flat

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from slipstream_engine.kernels.shapes import DeltaNet
+from slipstream_engine.kernels.shapes import Activation, DeltaNet
 from slipstream_engine.quantization import Recipe, Tensor
 
 
@@ -50,6 +50,11 @@ class Matrix:
     lora: Lora | None = None  # `linear` adds it to the product.
 
 
+def is_matrix(node: object) -> bool:
+    """As `is_leaf`, it keeps each matrix of a tree whole."""
+    return isinstance(node, Matrix)
+
+
 Packed = tuple[NDArray[Any], NDArray[Any] | None, NDArray[Any] | None]  # As in `Matrix`.
 
 
@@ -77,7 +82,7 @@ class GatedActivation:
     within it on both sides. The others ignore `alpha` and `limit`.
     """
 
-    activation: Literal["silu", "gelu_tanh", "swigluoai"]
+    activation: Activation
     alpha: float = 1.0
     limit: float = math.inf
 

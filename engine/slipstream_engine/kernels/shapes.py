@@ -1,6 +1,9 @@
-"""Sizes that a model's config and the kernels share. Plain data, and no JAX."""
+"""The types that a model's config and the kernels share. Plain data, and no JAX."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
+
+Activation = Literal["silu", "gelu_tanh", "swigluoai"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from slipstream_engine.contract import Pooling
-from slipstream_engine.kernels.shapes import DeltaNet
+from slipstream_engine.kernels.shapes import Activation, DeltaNet
 from slipstream_engine.quantization import Recipe
 
-Activation = Literal["silu", "gelu_tanh", "swigluoai"]
 Shape = tuple[int, ...]
 
 # Every other tensor belongs to a layer.
@@ -136,6 +134,11 @@ class ModelConfig:
     def has_dense_mlp(self) -> bool:
         """Whether any layer has one."""
         return not self.experts or self.experts.shared or len(self.experts.layers) < self.layers
+
+    @property
+    def expert_spellings(self) -> tuple[Mapping[str, str], ...]:
+        """`Experts.spellings`. A dense model has one, which names nothing."""
+        return self.experts.spellings if self.experts else ({},)
 
     def experts_of(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from slipstream_engine.kernels.shapes import DeltaNet
-from slipstream_engine.models.config import Activation, Attention, ModelConfig, Rope
+from slipstream_engine.kernels.shapes import Activation, DeltaNet
+from slipstream_engine.models.config import Attention, ModelConfig, Rope
 from slipstream_engine.models.rope_settings import LARGEST, read_rope
 from slipstream_engine.models.unsupported import refuse_unsupported
 

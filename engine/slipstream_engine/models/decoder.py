@@ -11,14 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from slipstream_engine.kernels.interface import (
-    Kernels,
-    Matrix,
-    Pages,
-    RmsNorm,
-    Spans,
-    States,
-)
+from slipstream_engine.kernels.interface import Kernels, Matrix, Pages, RmsNorm, Spans, States
 from slipstream_engine.kernels.shapes import DeltaNet
 from slipstream_engine.models.cache_groups import CachePlace
 from slipstream_engine.models.config import Attention, ModelConfig
@@ -37,9 +30,7 @@ Cache = tuple[Pages | States, ...]  # `cache_groups.py` says which layers use ea
 class Step(NamedTuple):
     tokens: jax.Array  # [tokens]
     spans: tuple[Spans, ...]  # With the full group's page table, and then each windowed group's.
-    states: (
-        jax.Array | None
-    )  # [spans, 2] the recurrent state that each reads, and the one it writes
+    states: jax.Array | None  # [spans, 2] the recurrent states that each reads and writes
     is_long: jax.Array | None  # [tokens] whether each token takes LongRoPE's long factors
 
 

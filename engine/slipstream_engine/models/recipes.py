@@ -60,7 +60,6 @@ def _loses_most(config: ModelConfig, role: str, layer: int) -> bool:
 
 def _shares(config: ModelConfig, experts: int) -> dict[str, Fraction]:
     """Each kind's share of the layers' weights, with this many experts where a layer has them."""
-
     sizes, total = dict.fromkeys(("value", "last_mlp", "key"), 0), 0
     for layer, count in _kinds_of_layers(config).items():
         for role in config.roles(layer):

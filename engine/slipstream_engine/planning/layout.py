@@ -44,8 +44,8 @@ def choose_layout(
     config: ModelConfig,
     options: EngineOptions,
     machine: TargetMachine,
-    alternatives: Mapping[str, TargetMachine]
-    | None = None,  # Larger machines to suggest, keyed by their flag.
+    # Larger machines to suggest, keyed by their flag.
+    alternatives: Mapping[str, TargetMachine] | None = None,
 ) -> Layout:
     try:
         safe = _choose(config, options, machine)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import jax
 
 from slipstream_engine.contract import LoraLimits
-from slipstream_engine.kernels.interface import Matrix
+from slipstream_engine.kernels.interface import Matrix, is_matrix
 from slipstream_engine.models.config import ModelConfig
 from slipstream_engine.planning.expert_load import ExpertShare
 from slipstream_engine.planning.records import ExpertWork, LoraWork, Matmul
@@ -15,7 +15,7 @@ from slipstream_engine.weights.model import Model, device_bytes
 
 
 def matrices_in(weights: object) -> list[Matrix]:
-    leaves = jax.tree.leaves(weights, lambda x: isinstance(x, Matrix))
+    leaves = jax.tree.leaves(weights, is_matrix)
     return [x for x in leaves if isinstance(x, Matrix)]
 
 

@@ -12,13 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from slipstream_engine.contract import Sampling
-from slipstream_engine.sampling.sizes import (
-    BIASES_AT_ONCE,
-    RUN,
-    RUNS_AT_ONCE,
-    SHORTLIST,
-    TILE_ROWS,
-)
+from slipstream_engine.sampling.sizes import BIASES_AT_ONCE, RUN, RUNS_AT_ONCE, SHORTLIST, TILE_ROWS
 from slipstream_engine.sizes import ceil_div, round_up
 
 # A merge compares all pairs and then places them. Eight comparisons cost as much as one number.

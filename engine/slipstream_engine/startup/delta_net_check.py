@@ -127,7 +127,7 @@ def _lower(model: Model, shape: DeltaNet, example: _Step) -> Lowered:
         largest: jax.Array = lax.pmax(jnp.stack(found), AXIS)
         return largest
 
-    types = jax.tree.map(lambda array: model.replicated(array.shape, array.dtype), example)
+    types = model.replicated_like(example)
     return programs.lower(model, errors, (types,), PartitionSpec())
 
 

@@ -65,7 +65,7 @@ def _largest_error(model: Model, recipe: Recipe) -> float:
         return kernels.grouped_linear(wide, down, choices, bias=biases[1], weights=weights)
 
     arguments = (x, logits, gate_up, down, biases)
-    types = jax.tree.map(lambda array: model.replicated(array.shape, array.dtype), arguments)
+    types = model.replicated_like(arguments)
     with compilation.as_program_errors(model, running=False):
         program = programs.lower(model, step, types, PartitionSpec()).compile()
     wait_for_hosts(model.mesh)

@@ -252,13 +252,10 @@ class _Check:
             errors = jnp.sqrt(squares / jnp.square(expected).mean(axis=(1, 2))[:, None])
             return lax.pmax(jnp.where(jnp.isnan(errors), jnp.inf, errors), AXIS), pages
 
-        def types(arrays: Any) -> Any:
-            return jax.tree.map(lambda array: model.replicated(array.shape, array.dtype), arrays)
-
         if bucket is None:
-            return programs.lower(model, begin, (types(self.tokens),), out_specs)
+            return programs.lower(model, begin, (model.replicated_like(self.tokens),), out_specs)
         nothing = np.zeros((1, self._heads, self.layer.head_size), np.float32)
-        arguments = (cache, *types(self.inputs(_CheckStep(bucket, []), nothing)))
+        arguments = (cache, *model.replicated_like(self.inputs(_CheckStep(bucket, []), nothing)))
         return programs.lower(model, step, arguments, out_specs, donate=(0,))
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from slipstream_engine.contract import AdapterLayer, LoraLimits
-from slipstream_engine.kernels.interface import Kernels, Lora, Matrix
+from slipstream_engine.kernels.interface import Kernels, Lora, Matrix, is_matrix
 from slipstream_engine.kernels.reference import stored_as
 from slipstream_engine.models.config import role_of
 from slipstream_engine.models.parameters import Weights
@@ -134,7 +134,7 @@ def with_adapters(
     if per_layer := weights.per_layer:
         projection = adapted(per_layer.per_layer_projection)
         weights = weights._replace(per_layer=per_layer._replace(per_layer_projection=projection))
-    layers = jax.tree.map(adapted, weights.layers, is_leaf=lambda x: isinstance(x, Matrix))
+    layers = jax.tree.map(adapted, weights.layers, is_leaf=is_matrix)
     return weights._replace(layers=layers)
 
 

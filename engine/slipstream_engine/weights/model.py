@@ -58,6 +58,10 @@ class Model:
             shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec())
         )
 
+    def replicated_like(self, arrays: Any) -> Any:
+        """The types of a tree of arrays, with each whole on every device."""
+        return jax.tree.map(lambda array: self.replicated(array.shape, array.dtype), arrays)
+
     def sharded(self, shard_shape: tuple[int, ...], dtype: Any) -> ArrayType:
         shape = (self.mesh.size * shard_shape[0], *shard_shape[1:])
         return jax.ShapeDtypeStruct(

@@ -165,7 +165,7 @@ def _fused_key(name: str) -> str:
 
 def _modules(config: ModelConfig) -> Iterator[tuple[str, Module]]:
     """Each matrix, by plain name."""
-    spellings = list(config.experts.spellings) if config.experts else [{}]
+    spellings = list(config.expert_spellings)
     # Where a family's release stacks its experts, quantizers give each a module of its own.
     spellings.sort(key=lambda spelling: "{expert}" not in spelling.get("expert_down", ""))
     for key in matrix_keys(config):

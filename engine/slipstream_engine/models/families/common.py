@@ -6,13 +6,8 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from slipstream_engine.models.config import Experts, ModelConfig
-from slipstream_engine.models.config_json import (
-    Json,
-    Keys,
-)
-from slipstream_engine.models.tensor_names import (
-    biases,
-)
+from slipstream_engine.models.config_json import Json, Keys
+from slipstream_engine.models.tensor_names import biases
 
 
 def attention_biases(keys: Keys) -> dict[str, str]:

@@ -6,18 +6,9 @@ import logging
 from collections.abc import Callable
 
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.models.config_json import (
-    Json,
-    Keys,
-    build_config,
-    read_keys,
-)
+from slipstream_engine.models.config_json import Json, Keys, build_config, read_keys
 from slipstream_engine.models.families.common import attention_biases
-from slipstream_engine.models.tensor_names import (
-    GEMMA2,
-    HEAD_NORMS,
-    LLAMA,
-)
+from slipstream_engine.models.tensor_names import GEMMA2, HEAD_NORMS, LLAMA
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,7 @@ from slipstream_engine.models.config_json import (
     read_keys,
 )
 from slipstream_engine.models.families.common import attention_biases, with_experts
-from slipstream_engine.models.tensor_names import (
-    GEMMA4,
-    GEMMA4_EXPERTS,
-    GEMMA4_PER_LAYER,
-)
+from slipstream_engine.models.tensor_names import GEMMA4, GEMMA4_EXPERTS, GEMMA4_PER_LAYER
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _ROPE = {

@@ -3,16 +3,9 @@
 import dataclasses
 
 from slipstream_engine.models.config import ModelConfig
-from slipstream_engine.models.config_json import (
-    Json,
-    build_config,
-    read_keys,
-)
+from slipstream_engine.models.config_json import Json, build_config, read_keys
 from slipstream_engine.models.families.common import attention_biases, with_experts
-from slipstream_engine.models.tensor_names import (
-    GPT_OSS,
-    GPT_OSS_EXPERTS,
-)
+from slipstream_engine.models.tensor_names import GPT_OSS, GPT_OSS_EXPERTS
 
 _YARN = {
     "rope_type": "yarn",

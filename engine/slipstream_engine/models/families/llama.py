@@ -3,12 +3,7 @@
 import dataclasses
 
 from slipstream_engine.models.config import ModelConfig, Rope
-from slipstream_engine.models.config_json import (
-    Json,
-    Keys,
-    build_config,
-    read_keys,
-)
+from slipstream_engine.models.config_json import Json, Keys, build_config, read_keys
 from slipstream_engine.models.families.common import attention_biases, with_experts
 from slipstream_engine.models.tensor_names import (
     GRANITE_EXPERTS,

@@ -9,15 +9,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError, first_line
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.platform import progress
 from slipstream_server import worker
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.offline.opening import Restarts
+from slipstream_server.offline.opening import PreparedModel, Restarts
 from slipstream_server.processes.channel import start_thread
-from slipstream_server.replica.adapters import ReadFiles
 from slipstream_server.replica.thread import ReplicaThread
 from slipstream_server.routing.replica_client import ReplicaClient
 from slipstream_server.service.draft_vocabulary import check_draft_model
@@ -43,17 +41,17 @@ class InProcess:
     @contextlib.contextmanager
     def open(
         self,
+        model: PreparedModel,
         devices: Any,
         source: SourceOptions,
         engine: EngineOptions,
         options: ServerOptions,
         restarts: Restarts,
-        model: Checkpoint,
-        read_adapter: ReadFiles | None,
     ) -> Iterator[list[ReplicaClient]]:
-        check_tokenizer(model, engine)
-        check_draft_model(model, engine)
-        self._engine = _load(lambda: worker.open_in_process(model, source, engine, devices))
+        checkpoint, read_adapter = model.checkpoint, model.adapters.read_files
+        check_tokenizer(checkpoint, engine)
+        check_draft_model(checkpoint, engine)
+        self._engine = _load(lambda: worker.open_in_process(checkpoint, source, engine, devices))
         try:
             fail = functools.partial(setattr, restarts, "failure")
             for executor in self._engine.executors:

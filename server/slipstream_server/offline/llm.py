@@ -1,7 +1,6 @@
 """The server's engine and service, called from Python."""
 
 import contextlib
-import functools
 import os
 import sys
 import weakref
@@ -22,11 +21,10 @@ from slipstream_server.offline.adapters import Choice, find_choices, list_choice
 from slipstream_server.offline.background import BackgroundService
 from slipstream_server.offline.batch import Batch
 from slipstream_server.offline.in_process import InProcess
-from slipstream_server.offline.opening import Restarts, open_processes, open_service
+from slipstream_server.offline.opening import Restarts, open_processes, open_service, prepare_model
 from slipstream_server.offline.progress import progress_bar
 from slipstream_server.offline.results import Result
 from slipstream_server.orchestrator.messages import Adapter
-from slipstream_server.replica.adapters import ReadFiles
 from slipstream_server.service.service import Service
 
 Prompt = str | Iterable[int] | Mapping[str, Any]
@@ -64,20 +62,14 @@ class LLM:
         server = build_options(ServerOptions, given | dict.fromkeys(unlimited, sys.maxsize))
         self._restarts = restarts = Restarts(server.max_restarts)
         self._in_process = None if devices is None else InProcess()
-        if self._in_process:
-            how = functools.partial(self._in_process.open, devices, source, engine)
-        else:
-            how = functools.partial(open_processes, functools.partial(_assign, options=engine))
-        found: list[Checkpoint] = []  # The opener must not hold `self`, or it would never be freed.
-
-        def open_replicas(checkpoint: Checkpoint, read_adapter: ReadFiles | None) -> Any:
-            found.append(checkpoint)
-            return how(server, restarts, checkpoint, read_adapter)
-
-        opener = open_service(os.fspath(model), server, open_replicas, source, engine)
         with _builtin_errors():
-            self._background = BackgroundService(opener)
-        (self._base,) = found
+            found = prepare_model(os.fspath(model), source, engine, server)
+            self._base = found.checkpoint
+            if self._in_process:
+                replicas = self._in_process.open(found, devices, source, engine, server, restarts)
+            else:
+                replicas = open_processes(found, _assign(self._base, engine), server, restarts)
+            self._background = BackgroundService(open_service(found, server, replicas))
         weakref.finalize(self, self._background.close)  # It also runs at exit.
 
     def generate(

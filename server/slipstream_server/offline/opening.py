@@ -2,21 +2,22 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.api.front_end import make_service
 from slipstream_server.config.options import ServerOptions
-from slipstream_server.launch.adapters import first_adapters
+from slipstream_server.launch.adapters import FirstAdapters, first_adapters
 from slipstream_server.launch.fallbacks import start_replicas
 from slipstream_server.launch.replicas import Assignment
 from slipstream_server.processes.spawn import check_open_files
 from slipstream_server.processes.supervisor import Supervisor
-from slipstream_server.replica.adapters import ReadFiles
 from slipstream_server.routing.replica_client import ReplicaClient
-from slipstream_server.service.model_text import defaults_of, read_model
+from slipstream_server.service.generation_defaults import GenerationDefaults
+from slipstream_server.service.model_text import ModelText, defaults_of, read_model
 from slipstream_server.service.service import Service
 
 
@@ -28,43 +29,52 @@ class Restarts:
     failure: str | None = None  # Why no more will be started.
 
 
-Replicas = Callable[
-    [Checkpoint, ReadFiles | None], contextlib.AbstractContextManager[list[ReplicaClient]]
-]
+class PreparedModel(NamedTuple):
+    """All that a service needs of a model, but its replicas."""
+
+    text: ModelText
+    defaults: GenerationDefaults
+    adapters: FirstAdapters
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.text.checkpoint
+
+
+def prepare_model(
+    name: str, source: SourceOptions, engine: EngineOptions, options: ServerOptions
+) -> PreparedModel:
+    text = read_model(name, source, options.chat_template, options, with_adapter=True)
+    adapters = first_adapters(text.checkpoint, engine, options)
+    return PreparedModel(text, defaults_of(text.checkpoint, options), adapters)
 
 
 @contextlib.contextmanager
 def open_service(
-    model: str,
+    model: PreparedModel,
     options: ServerOptions,
-    open_replicas: Replicas,
-    source: SourceOptions,
-    engine: EngineOptions = EngineOptions(),  # noqa: B008  (It is frozen.)
+    replicas: contextlib.AbstractContextManager[list[ReplicaClient]],
 ) -> Iterator[Service]:
     """Enters with the replicas ready, and the service not started."""
-    text = read_model(model, source, options.chat_template, options, with_adapter=True)
-    adapters = first_adapters(text.checkpoint, engine, options)
-    defaults = defaults_of(text.checkpoint, options)
-    with open_replicas(text.checkpoint, adapters.read_files) as replicas:
-        service = make_service(model, text, defaults, options, replicas)
-        service.adapters.update({each.name: each for each in adapters.served})
+    with replicas as clients:
+        service = make_service(model.checkpoint.name, model.text, model.defaults, options, clients)
+        service.adapters.update({each.name: each for each in model.adapters.served})
         yield service
 
 
 @contextlib.contextmanager
 def open_processes(
-    assign: Callable[[Checkpoint], Sequence[Assignment]],
+    model: PreparedModel,
+    assignments: Sequence[Assignment],
     options: ServerOptions,
     restarts: Restarts,
-    model: Checkpoint,
-    read_adapter: ReadFiles | None,
 ) -> Iterator[list[ReplicaClient]]:
     """Replicas in processes of their own, which die with this thread."""
     check_open_files(children=1)
-    assignments = assign(model)
+    identity, read_adapter = model.checkpoint.identity, model.adapters.read_files
     with contextlib.ExitStack() as stack:
         supervisor = stack.enter_context(Supervisor(options))
-        engines = start_replicas(supervisor, assignments, model.identity, read_adapter)
+        engines = start_replicas(supervisor, assignments, identity, read_adapter)
         stack.enter_context(_watching(supervisor, restarts, stack.pop_all()))
         listeners = supervisor.listeners
         yield [ReplicaClient(listeners[at].client_end, each) for at, each in enumerate(engines)]

@@ -9,12 +9,12 @@ import pytest
 
 from slipstream_engine.checkpoints.identity import ModelIdentity
 from slipstream_engine.errors import SetupError
-from slipstream_engine.options import SourceOptions
+from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.platform.progress import Stage
 from slipstream_protos import jetstream_pb2 as pb
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.launch.fallbacks import start_replicas
-from slipstream_server.offline.opening import Restarts, open_processes, open_service
+from slipstream_server.offline.opening import Restarts, open_processes, open_service, prepare_model
 from slipstream_server.processes.supervisor import Supervisor
 from tests.support import interpreted_tpu, live, starts
 from tests.support.driver import request, run
@@ -51,11 +51,10 @@ def test_one_replica_takes_over_once_the_others_have_gone(how, cause, caplog, mo
 
 
 def test_the_offline_service_falls_back_too(caplog):
-    def assign(_):
-        return pair(starts.OPENING, "error")
-
-    replicas = functools.partial(open_processes, assign, ServerOptions(), Restarts(0))
-    with open_service("llama-3-8b", ServerOptions(), replicas, SourceOptions()) as found:
+    options = ServerOptions()
+    model = prepare_model("llama-3-8b", SourceOptions(), EngineOptions(), options)
+    replicas = open_processes(model, pair(starts.OPENING, "error"), options, Restarts(0))
+    with open_service(model, options, replicas) as found:
         assert found.replica_count == 1 and "No such device" in found.info.fallbacks["layout"]
     assert caplog.text.count("Falling back to one replica") == 1
 

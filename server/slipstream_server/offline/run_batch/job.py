@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import logging
 import os
@@ -14,20 +13,23 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from slipstream_engine.checkpoints.locate import Checkpoint
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import ServiceError
 from slipstream_server.launch.placement import assign_replicas
 from slipstream_server.offline.background import BackgroundService
-from slipstream_server.offline.opening import Restarts, open_processes, open_service
+from slipstream_server.offline.opening import (
+    PreparedModel,
+    Restarts,
+    open_processes,
+    open_service,
+    prepare_model,
+)
 from slipstream_server.offline.progress import progress_bar
 from slipstream_server.offline.run_batch.answering import answer_lines
 from slipstream_server.offline.run_batch.input_file import InputFile, Line
 from slipstream_server.offline.run_batch.output_file import OutputFile, Reply
-from slipstream_server.replica.adapters import ReadFiles
-from slipstream_server.service.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -61,33 +63,27 @@ def run_batch(
     _check_paths(input_path, output_path)
     unlimited: dict[str, Any] = dict.fromkeys(_UNLIMITED, sys.maxsize)
     server, restarts = dataclasses.replace(server, **unlimited), Restarts(server.max_restarts)
-    found: list[Checkpoint] = []
-
-    def open_replicas(checkpoint: Checkpoint, read_adapter: ReadFiles | None) -> Any:
-        found.append(checkpoint)
-        assign = functools.partial(assign_replicas, options=engine)
-        return open_processes(assign, server, restarts, checkpoint, read_adapter)
-
-    async def answer(service: Service) -> None:
-        output.begin(_digest(found[0], service, source, engine, server))
-        if output.count:
-            log.info("Resuming after line %d of %s", output.count, output_path)
-        with _reporting(output, total, server.stats_interval) as on_reply:
-            await answer_lines(service, server, restarts, lines, on_reply)
-
     with _errors_named(), contextlib.ExitStack() as stack:
         given = stack.enter_context(InputFile(input_path, server.max_request_bytes))
         if (total := given.count()) == 0:
             raise SetupError(f"{input_path} has no requests")
         output = stack.enter_context(OutputFile(output_path))
         lines = given.lines() if overwrite else output.skip_answered(given.lines())
+        found = prepare_model(model, source, engine, server)
         # With the same seed again, a resumed run would draw for its lines as the first did.
         seed = None if server.seed is None else server.seed + (output.count << 32)
         resumed = dataclasses.replace(server, seed=seed)
-        background = BackgroundService(open_service(model, resumed, open_replicas, source, engine))
+        assignments = assign_replicas(found.checkpoint, options=engine)
+        replicas = open_processes(found, assignments, server, restarts)
+        background = BackgroundService(open_service(found, resumed, replicas))
         stack.callback(background.close)
+        # The weights have their checksums only now that they are loaded.
+        output.begin(_digest(found, source, engine, server))
+        if output.count:
+            log.info("Resuming after line %d of %s", output.count, output_path)
         began = time.monotonic()
-        background.call(answer)
+        with _reporting(output, total, server.stats_interval) as on_reply:
+            background.call(lambda x: answer_lines(x, server, restarts, lines, on_reply))
         return Summary(output.count, output.failures, time.monotonic() - began)
 
 
@@ -100,20 +96,16 @@ def _check_paths(input_path: str, output_path: str) -> None:
 
 
 def _digest(
-    model: Checkpoint,
-    service: Service,
-    source: SourceOptions,
-    engine: EngineOptions,
-    server: ServerOptions,
+    model: PreparedModel, source: SourceOptions, engine: EngineOptions, server: ServerOptions
 ) -> str:
     """Files count by their content, so a model may move, but not be trained further in place."""
     options = vars(source) | vars(engine) | vars(server)
     facts = [
         {name: options[name] for name in _CHANGE_ANSWERS},
-        sorted(filter(None, model.identity.files.values())),
-        sorted(model.identity.weights.values()),
-        service.template.source,
-        {x.name: x.digest for x in service.adapters.listed()},
+        sorted(filter(None, model.checkpoint.identity.files.values())),
+        sorted(model.checkpoint.identity.weights.values()),
+        model.text.template.source,
+        {x.name: x.digest for x in model.adapters.served},
     ]
     return hashlib.blake2b(msgspec.json.encode(facts), digest_size=8).hexdigest()
 

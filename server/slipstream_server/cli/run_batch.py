@@ -12,12 +12,13 @@ from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.sizes import format_count
 from slipstream_server.cli.vllm.command import (
     TakesVllmFlags,
+    check_stored_format,
     file_flags,
     log_notices,
     use_download_dir,
 )
 from slipstream_server.config.caps import Caps
-from slipstream_server.config.flags import build_options, option_flags
+from slipstream_server.config.flags import build_options, flags_by_name, option_flags
 from slipstream_server.config.options import ServerOptions, ServiceOptions
 from slipstream_server.telemetry.logs import start_logging
 
@@ -37,6 +38,9 @@ _SERVER_FLAGS = {
 @click.command(
     "run-batch",
     cls=TakesVllmFlags,
+    only_for_serve=[
+        x for x in flags_by_name(ServerOptions).values() if x.name not in _SERVER_FLAGS
+    ],
     short_help="Answer a file of requests in OpenAI's batch format.",
     context_settings={"default_map": {"enable_log_requests": False}},
 )
@@ -72,6 +76,7 @@ def run_batch(
     server = build_options(ServerOptions, flags)
     start_logging(server.log_format, requests=server.enable_log_requests)
     log_notices()
+    check_stored_format(model, source)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         lines, failures, seconds = job.run_batch(

@@ -1,14 +1,21 @@
 """A command line that was written for vLLM."""
 
+import contextlib
 import json
+import os
 import shlex
+import subprocess
+import sys
 
 import click
 import pytest
 from click.testing import CliRunner
 
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import SourceOptions
 from slipstream_server.cli.serve import serve
 from slipstream_server.cli.vllm import flags as vllm
+from slipstream_server.cli.vllm.command import check_stored_format, use_download_dir
 from tests.support import hub, live
 
 
@@ -67,6 +74,8 @@ def test_values_are_left_as_they_are():
         ("--swap-space 16", ""),
         ("-O3", ""),
         ("-pp 1", ""),
+        ("--cudagraph-capture-sizes 1 2 4", ""),
+        ("""--allowed-headers '["*"]'""", ""),
         ("--max-model-len -1", ""),
         ("--quantization awq_marlin", ""),
         ("""--limit-mm-per-prompt '{"image": 0, "video": {"count": 0}}'""", ""),
@@ -99,6 +108,9 @@ def test_a_flag_that_is_not_followed_to_the_letter_has_one_notice(words, ours):
         ("--convert classify", "classifiers"),
         ("--hf-token SECRET", "set HF_TOKEN"),
         ("--api-key one SECRET", "--api-key takes one key"),
+        ("--trust-remote-code True", "after --trust-remote-code, which takes no value"),
+        ("--num-speculative-tokens 3", "a key of --speculative-config"),
+        ("""--allowed-methods '["GET"]'""", "put a proxy in front"),
         ("--model other", "a second MODEL"),
         ("--enforce-eager=false", "takes no value"),
         ("--swap-space --enforce-eager", "--swap-space needs a value"),
@@ -118,8 +130,35 @@ def test_no_flag_of_ours_is_also_listed_as_one_that_we_lack():
     ours = {name for flag in serve.params for name in flag.opts + flag.secondary_opts}
     assert not ours & {*vllm.SWITCHES, *vllm.VALUED, *vllm.OPPOSITES}
     for flag, values in vllm.VALUES.items():
-        for value in values:
+        for value in (x for x in values if not isinstance(values[x], vllm.Refused)):
             parse(f"m {flag} {value}")
+
+
+def test_a_flags_last_value_holds_even_if_it_is_the_default(monkeypatch):
+    plain = parse("m")[0]
+    assert parse("m --kv-cache-dtype fp8 --kv-cache-dtype auto") == (plain, [])
+    assert parse("m -q int8 --max-model-len 4k -q awq --max-model-len auto")[0] == plain
+    monkeypatch.setenv("SLIPSTREAM_MAX_MODEL_LEN", "4k")
+    assert parse("m --max-model-len -1")[0] == plain
+
+
+@pytest.mark.parametrize(
+    ("model", "is_stored"),
+    [("reference/quantized/awq", True), ("samples/checkpoint-v2-awq", True), (None, False)],
+)
+def test_a_stored_format_needs_a_quantized_checkpoint(model, is_stored, tiny_folder):
+    model = f"{live.ROOT}/tests/{model}" if model else str(tiny_folder)
+    refused = pytest.raises(SetupError, match=r"-q awq is for .* not quantized; .*int4")
+    outcome = contextlib.nullcontext() if is_stored else refused
+    with serve.make_context("serve", [model, "-q", "awq"]), outcome:
+        check_stored_format(model, SourceOptions())
+
+
+def test_a_download_dir_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_CACHE", "")
+    use_download_dir(parse("m --download-dir=~/models")[0]["download_dir"])
+    assert os.environ["HF_HUB_CACHE"] == str(tmp_path / "models")
 
 
 def test_several_served_names(monkeypatch):
@@ -158,6 +197,12 @@ def test_a_config_file_reads_as_its_flags(tmp_path):
     assert notice.startswith(f"enforce-eager in {path} has no effect")
 
 
+def test_a_files_digits_are_read_as_they_are_written(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("api-key: 0123\nserved-model-name: [3.10, 1_0]")
+    flags, _ = parse(f"m --config {path}")
+    assert (flags["api_key"], flags["served_model_name"]) == ("0123", ("3.10", "1_0"))
+
+
 def test_flags_override_the_file_which_overrides_variables(tmp_path, monkeypatch):
     (path := tmp_path / "a.yaml").write_text(CONFIG + "pipeline-parallel-size: 2")
     monkeypatch.setenv("SLIPSTREAM_PORT", "82")
@@ -176,6 +221,8 @@ def test_flags_override_the_file_which_overrides_variables(tmp_path, monkeypatch
         ("port: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("max-modl-len: 1", "Did you mean --max-model-len?"),
         ("enable-lora: 'false'", "must be true or false"),
+        ("revision: 2024-13-45", "not valid YAML"),
+        ("served-model-name: &a [*a]", "not valid YAML"),
         ("host: yes", "host needs a value"),
         ("api-key:", "api-key is empty"),
         ("api-key: [one, SECRET]", "takes one key"),
@@ -202,6 +249,14 @@ def test_the_help_is_short_and_leads_to_every_flag():
     assert "Tokens in one page" in shown("--help=block-size")
     assert {*vllm.SWITCHES, *vllm.VALUED} <= set(shown("--help=vllm").split())
     assert "no topic" in shown("--help=nothing")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["serve", "run-batch -i in -o out"])
+def test_floats_are_not_served_for_awq(command, tiny_folder, tmp_path):
+    words = [sys.executable, "-m", "slipstream_server", *command.split(), tiny_folder, "-q", "awq"]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "is not quantized" in done.stderr
 
 
 @pytest.mark.slow

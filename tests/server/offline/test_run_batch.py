@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tracemalloc
 
-import click
 import psutil
 import pytest
 from openai.types import Completion
@@ -143,13 +142,17 @@ def test_what_is_not_this_jobs_is_left_alone(names, job, change, cause, three, o
     assert out.read_bytes() == before
 
 
-def test_the_command_takes_vllms_spellings_and_no_flag_of_a_port():
+def test_the_command_takes_vllms_spellings_and_a_servers_config(tmp_path):
     words = ["-i", "a", "--output_file=b", "--model", "m", "-tp", "2", "--enforce-eager"]
     flags = run_batch.make_context("run-batch", words).params
     assert (flags["input_file"], flags["output_file"], flags["model"]) == ("a", "b", "m")
     assert flags["tensor_parallel_size"] == 2 and not flags["enable_log_requests"]
-    with pytest.raises(click.UsageError, match="No such option: --port"):
-        run_batch.make_context("run-batch", [*words, "--port", "1"])
+    (path := tmp_path / "a.yaml").write_text("port: 1\napi-key: SECRET\nmax-num-seqs: 3")
+    context = run_batch.make_context("run-batch", [*words[:-1], "--config", str(path)])
+    assert context.params == flags | {"max_num_seqs": 3}
+    assert context.meta["slipstream.notices"] == [
+        f"{key} in {path} has no effect: only `serve` uses it" for key in ("port", "api-key")
+    ]
 
 
 def test_two_runs_cannot_share_an_output(three, out):

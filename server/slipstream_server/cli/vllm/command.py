@@ -2,21 +2,24 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import click
 
+from slipstream_engine.errors import SetupError
+from slipstream_engine.options import SourceOptions
 from slipstream_server.cli.topics import write_names, write_topics
 from slipstream_server.cli.vllm.flags import (
     OPPOSITES,
     SHORT,
+    STORED_FORMATS,
     SWITCHES,
     VALUED,
     VALUES,
-    Becomes,
-    Idle,
+    NoEffect,
     Refused,
+    TakenAs,
     Verdict,
 )
 from slipstream_server.cli.vllm.settings import CONFIG, MODEL, NAMES, Setting, Vocabulary, negated
@@ -24,7 +27,8 @@ from slipstream_server.config.flags import flag_group
 
 log = logging.getLogger(__name__)
 
-_NOTICES, _TOPIC = "slipstream.notices", "slipstream.help_topic"  # Keys of a context's `meta`.
+# These are keys of a context's `meta`.
+_NOTICES, _SETTINGS, _TOPIC = "slipstream.notices", "slipstream.settings", "slipstream.help_topic"
 
 file_flags = flag_group(
     click.option(
@@ -36,7 +40,7 @@ file_flags = flag_group(
     ),
     click.option(
         "--download-dir",
-        type=click.Path(file_okay=False, resolve_path=True),
+        type=click.Path(file_okay=False),
         envvar="SLIPSTREAM_DOWNLOAD_DIR",
         default=None,
         metavar="DIR",
@@ -48,7 +52,7 @@ file_flags = flag_group(
 def use_download_dir(folder: str | None) -> None:
     """The hub's client reads the variable as it is imported, here and in each replica."""
     if folder:
-        os.environ["HF_HUB_CACHE"] = folder
+        os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(folder))
 
 
 def log_notices() -> None:
@@ -57,24 +61,47 @@ def log_notices() -> None:
         log.warning("%s", notice)
 
 
+def check_stored_format(model: str, source: SourceOptions) -> None:
+    """Whoever asks for AWQ must not be served floats, at four times the memory, without knowing."""
+    asked = _find(click.get_current_context().meta[_SETTINGS], "--quantization")
+    if not asked or asked.value not in STORED_FORMATS.split():
+        return
+    # This is imported late, so that --help is quick.
+    from slipstream_engine.checkpoints.locate import find_model
+
+    found = find_model(model, source, with_adapter=True)
+    if not (found.storage() or found.model_config().stored_recipes):
+        raise SetupError(
+            f"{_with_value(asked)} is for a checkpoint that is stored so, and {model} is not "
+            "quantized; name one that is, or pass --quantization int4, int8 or w8a8"
+        )
+
+
 class TakesVllmFlags(click.Command):
     """The command line overrides --config, which overrides the SLIPSTREAM_ variables."""
+
+    def __init__(self, *args: Any, only_for_serve: Iterable[click.Parameter] = (), **kwargs: Any):
+        """The flags in `only_for_serve` get a notice, so that one file can serve both commands."""
+        super().__init__(*args, **kwargs)
+        self._only_for_serve = list(only_for_serve)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if topics := [x.removeprefix("--help=") for x in args if x.startswith("--help=")]:
             ctx.meta[_TOPIC], args = topics[-1], ["--help"]
-        vocabulary = Vocabulary(x for x in self.get_params(ctx) if isinstance(x, click.Option))
-        settings = vocabulary.read_words(args)
-        if files := [str(x.value) for x in settings if x.flag == CONFIG]:
-            if files[1:]:
-                raise click.UsageError(f"{CONFIG} takes one file")
-            given = {x.flag for x in settings}
-            settings[:0] = [x for x in vocabulary.read_file(files[0]) if x.flag not in given]
-        models, notices, words = _models(settings), list[str](), list[str]()
-        for setting in settings:
-            if setting.flag != MODEL:
-                words += _translate(setting, vocabulary.own.get(setting.flag), notices)
+        known = (*self.get_params(ctx), *self._only_for_serve)
+        vocabulary = Vocabulary(x for x in known if isinstance(x, click.Option))
+        ctx.meta[_SETTINGS] = settings = vocabulary.read(args)
+        notices, words, defaults = list[str](), list[str](), dict[str, Any]()
+        for setting in (x for x in settings if x.flag != MODEL):
+            own = vocabulary.own.get(setting.flag)
+            if own in self._only_for_serve:
+                notices.append(f"{setting.given} has no effect: only `serve` uses it")
+            elif translated := _translate(setting, own, notices):
+                words += translated
+            elif own and own.expose_value:  # It still overrides a variable.
+                defaults[str(own.name)] = own.to_info_dict()["default"]
         ctx.meta[_NOTICES] = list(dict.fromkeys(notices))
+        models = [str(x.value) for x in settings if x.flag == MODEL]
         try:
             rest = super().parse_args(ctx, [*words, "--", *models])
         except click.MissingParameter as error:
@@ -84,6 +111,7 @@ class TakesVllmFlags(click.Command):
                     "next flag"
                 ) from None
             raise
+        ctx.params |= defaults
         _check_cache_type(settings, ctx.params)
         return rest
 
@@ -105,17 +133,13 @@ class TakesVllmFlags(click.Command):
                         write_names(formatter, title, names, 20)
 
 
-def _models(settings: Sequence[Setting]) -> list[str]:
-    models = [at for at, x in enumerate(settings) if x.flag == MODEL]
-    if models[1:]:
-        # The stray word is not quoted, since it may be a second key.
-        before = settings[models[1] - 1]
-        if before.flag == "--api-key":
-            raise click.UsageError("--api-key takes one key, which all clients share")
-        raise click.UsageError(
-            f"there is a second MODEL, or an extra argument, after {before.given}"
-        )
-    return [str(settings[at].value) for at in models]
+def _find(settings: Sequence[Setting], flag: str) -> Setting | None:
+    return next((x for x in settings if x.flag == flag), None)
+
+
+def _with_value(setting: Setting) -> str:
+    _, value, given = setting
+    return f"{given} {value}" if given.startswith("-") else f"{given} ({value})"
 
 
 def _translate(setting: Setting, own: click.Option | None, notices: list[str]) -> list[str]:
@@ -123,15 +147,15 @@ def _translate(setting: Setting, own: click.Option | None, notices: list[str]) -
     flag, value, given = setting
     if own and isinstance(value, bool):
         return [flag] if value else own.secondary_opts[:1]
-    verdict: Verdict | Becomes
+    verdict: Verdict | TakenAs
     if own and isinstance(value, str):
         verdict = VALUES.get(flag, {}).get(value) or _own_value(own, value)
-        given = f"{given} {value}" if given.startswith("-") else f"{given} ({value})"
+        given = _with_value(setting)
     else:
         verdict = _verdict(setting)
     if isinstance(verdict, Refused):
         raise click.UsageError(f"{given} is not supported: {verdict.advice}")
-    if isinstance(verdict, Idle):
+    if isinstance(verdict, NoEffect):
         notices.append(f"{given} has no effect: {verdict.reason}")
         return []
     if verdict.notice:
@@ -139,11 +163,11 @@ def _translate(setting: Setting, own: click.Option | None, notices: list[str]) -
     return [f"{flag}={verdict.value}"]
 
 
-def _own_value(own: click.Option, value: str) -> Becomes | Refused:
+def _own_value(own: click.Option, value: str) -> TakenAs | Refused:
     if isinstance(own.type, click.Choice) and value not in own.type.choices:
         default = ", or leave it out for the chat template's own" * ("parser" in str(own.name))
         return Refused(f"choose one of {', '.join(own.type.choices)}{default}")
-    return Becomes(value)
+    return TakenAs(value)
 
 
 def _verdict(setting: Setting) -> Verdict:
@@ -151,7 +175,7 @@ def _verdict(setting: Setting) -> Verdict:
     if not (rule := SWITCHES.get(flag) or VALUED.get(flag)):
         raise click.UsageError(f"No such option: {given}")
     if value is False and isinstance(rule, Refused):
-        return Idle(f"{negated(flag)} always holds")
+        return NoEffect(f"{negated(flag)} always holds")
     try:
         return rule(str(value)) if callable(rule) else rule
     except ValueError as error:
@@ -159,10 +183,10 @@ def _verdict(setting: Setting) -> Verdict:
 
 
 def _check_cache_type(settings: Sequence[Setting], flags: dict[str, Any]) -> None:
-    asked = [x.value for x in settings if x.flag == "--kv-cache-dtype"][-1:]
-    if asked in (["bfloat16"], ["float16"]) and flags["dtype"] == "float32":
+    asked = _find(settings, "--kv-cache-dtype")
+    if asked and asked.value in ("bfloat16", "float16") and flags["dtype"] == "float32":
         raise click.UsageError(
-            f"--kv-cache-dtype {asked[0]} is not supported beside --dtype float32: "
+            f"--kv-cache-dtype {asked.value} is not supported beside --dtype float32: "
             "choose auto or int8"
         )
 
@@ -176,7 +200,7 @@ def _spellings() -> list[tuple[str, str]]:
     return [
         ("Short", " ".join([*SHORT, *OPPOSITES])),
         *((flag, " ".join(values)) for flag, values in VALUES.items()),
-        ("No effect", flags(lambda rule: isinstance(rule, Idle))),
+        ("No effect", flags(lambda rule: isinstance(rule, NoEffect))),
         ("By their value", flags(callable)),
         ("Refused", flags(lambda rule: isinstance(rule, Refused))),
     ]

@@ -5,18 +5,19 @@ import itertools
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
-import msgspec
+import yaml
 
 from slipstream_server.cli.vllm.flags import OPPOSITES, SHORT, SWITCHES, VALUED
 from slipstream_server.config.lora_flags import is_module
 
 MODEL, CONFIG, NAMES = "--model", "--config", "--served-model-name"
 _MODULES = "--lora-modules"
+_GRAPH_SIZES = ("--cudagraph-capture-sizes", "--cuda-graph-sizes")
 
 
 class Setting(NamedTuple):
@@ -40,7 +41,19 @@ class Vocabulary:
             if ours in self.own:
                 self._switches |= {flag: (ours, False), negated(flag): (ours, True)}
 
-    def read_words(self, arguments: Iterable[str]) -> list[Setting]:
+    def read(self, arguments: Iterable[str]) -> list[Setting]:
+        """The settings that hold: a flag's last one, and none of a file's that a word overrides."""
+        settings = self._read_words(arguments)
+        _check_one_model(settings)
+        if files := [str(x.value) for x in settings if x.flag == CONFIG]:
+            if files[1:]:
+                raise click.UsageError(f"{CONFIG} takes one file")
+            given = {x.flag for x in settings}
+            settings[:0] = [x for x in self._read_file(files[0]) if x.flag not in given]
+        last = {x.flag: x for x in settings}
+        return [x for x in settings if x is last[x.flag] or x.flag in (NAMES, _MODULES)]
+
+    def _read_words(self, arguments: Iterable[str]) -> list[Setting]:
         """A word that is no flag's value is a setting of --model."""
         words, settings = deque(arguments), list[Setting]()
         parts: dict[str, dict[str, Any]] = {}  # Of JSON that is given as --flag.key value.
@@ -73,18 +86,8 @@ class Vocabulary:
             raise click.UsageError(f"give {min(both)} either whole or key by key, not both")
         return settings + [Setting(flag, json.dumps(x), flag) for flag, x in parts.items()]
 
-    def read_file(self, path: str) -> list[Setting]:
-        try:
-            content = msgspec.yaml.decode(Path(path).expanduser().read_bytes())
-        except OSError as error:
-            raise click.UsageError(f"cannot read {CONFIG} {path}: {error.strerror}") from None
-        except msgspec.DecodeError as error:
-            # The parser's message quotes the line, which may hold the API key.
-            mark = getattr(error.__context__, "problem_mark", None)
-            where = f" at line {mark.line + 1}" if mark else ""
-            raise click.UsageError(f"{CONFIG} {path} is not valid YAML{where}") from None
-        if not isinstance(content, Mapping):
-            raise click.UsageError(f"{CONFIG} {path} must have lines such as `max-model-len: 8k`")
+    def _read_file(self, path: str) -> list[Setting]:
+        content = _load_yaml(path)
         try:
             found = (self._entry(str(key), value, path) for key, value in content.items())
             return list(itertools.chain.from_iterable(found))
@@ -133,7 +136,44 @@ def negated(switch: str) -> str:
     return f"--no-{switch.removeprefix('--')}"
 
 
+def _check_one_model(settings: Sequence[Setting]) -> None:
+    """The stray word is not quoted, since it may be a second key."""
+    if strays := [at for at, x in enumerate(settings) if x.flag == MODEL][1:]:
+        before = settings[strays[0] - 1]
+        if before.flag == "--api-key":
+            raise click.UsageError("--api-key takes one key, which all clients share")
+        switch = ", which takes no value" * isinstance(before.value, bool)
+        raise click.UsageError(
+            f"there is a second MODEL, or an extra argument, after {before.given}{switch}"
+        )
+
+
+def _load_yaml(path: str) -> dict[Any, Any]:
+    try:
+        text = Path(path).expanduser().read_bytes()
+        content, as_written = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
+    except OSError as error:
+        raise click.UsageError(f"cannot read {CONFIG} {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        # The parser's message quotes the line, which may hold the API key.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise click.UsageError(f"{CONFIG} {path} is not valid YAML{where}") from None
+    if not isinstance(content, dict):
+        raise click.UsageError(f"{CONFIG} {path} must have lines such as `max-model-len: 8k`")
+    return {key: _with_digits_kept(x, as_written.get(key, x)) for key, x in content.items()}
+
+
+def _with_digits_kept(value: Any, as_written: Any) -> Any:
+    """As numbers, the key 0123 would become 83, and the name 3.10 would become 3.1."""
+    if isinstance(value, list) and isinstance(as_written, list):
+        return list(map(_with_digits_kept, value, as_written))
+    return as_written if type(value) in (int, float) else value
+
+
 def _takes_another(flag: str, word: str, *, is_joined: bool) -> bool:
+    if flag in _GRAPH_SIZES:
+        return word.isdecimal()
     if flag == _MODULES:
         return is_module(word)
     return flag == NAMES and not is_joined and not word.startswith("-")

@@ -28,6 +28,7 @@ _TRACEPARENT = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
 )
 _LONGEST = 200
+_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _METHODS = ("GET", "HEAD", "OPTIONS", "POST")
 
 
@@ -146,7 +147,8 @@ def _write(entry: LogEntry, start: float) -> None:
         usage = generation.usage
         outcome = "error" if generation.error else "finished" if generation.is_done else "abandoned"
         cause = _cause(generation.error) if generation.error else entry.cause
-        fields |= {"outcome": outcome, "cause": cause, **vars(usage)}
+        fields |= {"outcome": outcome, "cause": cause}
+        fields |= {name: getattr(usage, name) for name in _COUNTS}
         line += f": {usage.prompt_tokens} tokens in, {usage.completion_tokens} out, {outcome}"
         line += f" ({cause})" if cause else ""
     elif entry.cause:

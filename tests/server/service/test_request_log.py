@@ -152,6 +152,7 @@ def test_a_line_has_the_waits_the_replys_id_and_the_trace(start, lines, caplog):
     first, second = (fields[x] for x in ids)
     assert first["first_token_seconds"] - first["queue_seconds"] >= held - 0.002
     assert held - 0.001 <= second["queue_seconds"] <= second["first_token_seconds"] <= whole + 0.001
+    assert first["completion_tokens"] == 5 and "has_prediction" not in first
     assert (first["traceparent"], second["traceparent"]) == (None, TRACE)
     assert any(x.endswith(f" reply_id={ids[1]} traceparent={TRACE}") for x in found)
 

@@ -52,12 +52,10 @@ def serve(
     Example:
       slipstream serve HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8
     """
-    if flags["api_key"] is None and "SLIPSTREAM_API_KEY" in os.environ:
-        raise click.UsageError("SLIPSTREAM_API_KEY is empty. To serve without a key, unset it")
+    _refuse_empty("SLIPSTREAM_API_KEY", flags["api_key"], "To serve without a key, unset it")
+    _refuse_empty("SLIPSTREAM_SLICE_SECRET", slice_secret, "Give it a value, or unset it")
     if flags["api_key"] is None and not flags["no_api_key"]:
         flags["api_key"] = _key_for_vllm()
-    if slice_secret is None and "SLIPSTREAM_SLICE_SECRET" in os.environ:
-        raise click.UsageError("SLIPSTREAM_SLICE_SECRET is empty. Give it a value, or unset it")
     use_download_dir(download_dir)
     relay_stderr()
     for number in (signal.SIGINT, signal.SIGTERM):  # The server replaces these once it is ready.
@@ -102,6 +100,12 @@ def serve(
             raise
         log.error("%s", error)
         sys.exit(1)
+
+
+def _refuse_empty(variable: str, value: str | None, advice: str) -> None:
+    """Click reads an empty variable as unset, so a secret that went missing would go unnoticed."""
+    if value is None and variable in os.environ:
+        raise click.UsageError(f"{variable} is empty. {advice}")
 
 
 def _key_for_vllm() -> str | None:

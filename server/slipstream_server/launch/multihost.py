@@ -13,6 +13,7 @@ from slipstream_engine.planning.hardware import MEMORY_BYTES
 from slipstream_engine.planning.records import TargetMachine
 from slipstream_engine.platform import host
 from slipstream_server import worker
+from slipstream_server.config.caps import flag_of
 from slipstream_server.launch.huge_pages import warn_of_small_pages
 from slipstream_server.multihost.member import Member
 from slipstream_server.multihost.secret import find_secret
@@ -56,7 +57,7 @@ def member_of_slice(
         "--speculative-config": layout.memory.limits.speculation,
         "the draft model's config": draft and _checksum((draft.config, draft.options.quantization)),
         **{
-            f"--{name.replace('_', '-')}": "the default" if value is None else value
+            flag_of(name): "the default" if value is None else value
             for name, value in dataclasses.asdict(options).items()
             if name not in _MAY_DIFFER
         },

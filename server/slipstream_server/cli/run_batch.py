@@ -86,7 +86,10 @@ def run_batch(
         log.warning("Interrupted. To resume, run it again%s", " without --overwrite" * overwrite)
         raise
     if failures == lines:
-        raise SetupError(f"no line was answered; {output_file} has the error of each")
+        raise SetupError(
+            f"no line was answered; {output_file} has the error of each. "
+            "To try them again, pass --overwrite"
+        )
     level = logging.WARNING if failures else logging.INFO
     text = "Done in %.1f s: %s has %s, %d with an error"
     log.log(level, text, seconds, output_file, format_count(lines, "line"), failures)

@@ -1,6 +1,7 @@
 """`slipstream run-batch`, mostly over an executor that repeats the last token."""
 
 import contextlib
+import gzip
 import json
 import shutil
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import numpy as np
 import psutil
 import pytest
 from openai.types import Completion
@@ -18,7 +20,8 @@ from slipstream_engine.errors import SetupError
 from slipstream_server.cli.run_batch import run_batch
 from slipstream_server.offline.run_batch.input_file import InputFile
 from slipstream_server.offline.run_batch.output_file import OutputFile, Reply
-from tests.support import live
+from tests.reference import EMBEDDINGS, TEXTS
+from tests.support import embedders, live
 
 JOB, OTHER_JOB = "0" * 16, "1" * 16
 COMMAND = """
@@ -52,7 +55,7 @@ def replies(path):
 
 def lines_of(path, longest=1000):
     with InputFile(str(path), longest) as given:
-        return given.count(), list(given.lines())
+        return given.check(), list(given.lines())
 
 
 def fill(source, out, job=JOB):
@@ -95,6 +98,8 @@ def test_a_file_from_another_system_reads_as_a_clean_one(form, three, tmp_path):
         (request("b").replace("POST", "GET"), "b", "'GET'"),
         (request("b").replace('"url"', '"n": 2, "url"'), "b", "unknown field `n`"),
         (request("b", prompt="a", stream=True), "b", "cannot be streamed"),
+        (request("b", "/v1/embeddings?api-version=1"), "b", "a route's path alone"),
+        (request("b", "http://localhost/v1/completions"), "b", "a route's path alone"),
         (request("a"), "a", "also that of line 1"),
         (request("b").replace('"a"', '"\udce9"'), None, "not UTF-8"),
         (request("b", prompt="a" * 30_000), None, "--max-request-bytes"),
@@ -107,6 +112,28 @@ def test_a_bad_line_spoils_only_itself(text, custom_id, cause, tmp_path):
     count, (first, bad, last) = lines_of(path, 10_000)
     assert (count, first.request.custom_id, last.request.custom_id) == (3, "a", "c")
     assert (bad.number, bad.custom_id, last.number) == (2, custom_id, 3) and cause in bad.request
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" \n", "no requests$"),
+        (f"{request('a')}\r\n".encode("utf-16"), "Line 1: it is not UTF-8"),
+        (gzip.compress(request("a").encode(), mtime=0), "uncompressed"),
+        (json.dumps([json.loads(request("a"))], indent=1).encode(), "got `array`"),
+        (b'\n{"prompt": "a"}\n', "Line 2: .*a line is"),
+    ],
+    ids=["blank", "utf-16", "gzip", "array", "bodies"],
+)
+def test_a_file_in_another_format_is_refused_whole(content, cause, tmp_path):
+    (path := tmp_path / "in").write_bytes(content)
+    with pytest.raises(SetupError, match=cause):
+        lines_of(path)
+
+
+def test_bad_lines_may_come_before_the_first_request(tmp_path):
+    count, lines = lines_of(write(tmp_path / "in", ["[", "x", request("a")]))
+    assert count == 3 and [x.custom_id for x in lines] == [None, None, "a"]
 
 
 def test_a_run_goes_on_from_wherever_the_file_was_cut(three, out):
@@ -266,8 +293,10 @@ def test_only_a_change_that_alters_answers_stops_a_resume(begin, three, out, tin
     assert "no folder" in ends(begin(three, "--overwrite", model="./nowhere"), 1)
     assert "has no requests" in ends(begin(write(tmp_path / "blank", [""])), 1)
     assert out.read_bytes() == whole
-    assert "no line was answered" in ends(begin(write(three, ["x"]), "--overwrite"), 1)
-    assert len(replies(out)) == 1
+    write(three, [request("a", prompt="a", max_tokens=1, model="theirs")])
+    assert "no line was answered" in ends(begin(three, "--overwrite"), 1)
+    assert [x["error"]["code"] for x in replies(out)] == ["model_not_found"]
+    assert "other settings" in ends(begin(three, "--served-model-name", "theirs"), 1)
 
 
 @pytest.mark.slow
@@ -288,3 +317,15 @@ def test_a_real_model_answers_a_pipe_and_other_weights_cannot_resume(
     content[-4] ^= 1
     weights.write_bytes(content)
     assert "another model" in run().stderr
+
+
+@pytest.mark.slow
+def test_embeddings_are_those_of_sentence_transformers(tmp_path, out):
+    lines = [request(at, "/v1/embeddings", input=text) for at, text in enumerate(TEXTS)]
+    words = [sys.executable, "-m", "slipstream_server", "run-batch", EMBEDDINGS, "-o", out]
+    words += ["-i", write(tmp_path / "in", [request("completion"), *lines])]
+    subprocess.run([*words, "--dtype", "float", "--max-num-batched-tokens", "2"], check=True)
+    refused, *answered = replies(out)
+    assert "cannot generate" in refused["error"]["message"]
+    found = [x["response"]["body"]["data"][0]["embedding"] for x in answered]
+    np.testing.assert_allclose(found, embedders.VECTORS["saved"], atol=1e-4)

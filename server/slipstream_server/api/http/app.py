@@ -49,6 +49,9 @@ _TOKENIZER_POSTS: _Posts = {
 # Routes of OpenAI's and vLLM's that we lack, by how their paths start.
 _UNSUPPORTED_ROUTES = {
     ("/pooling",): "pooling is not supported, except by /v1/embeddings",
+    ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/classify"): (
+        "classifiers, rerankers and reward models are not served"
+    ),
     ("/v1/audio", "/v1/realtime"): "audio is not supported",
     ("/v1/images", "/v1/videos"): "images and video are not supported",
     ("/v1/files", "/v1/batches", "/v1/messages/batches"): "files and batches are not supported",

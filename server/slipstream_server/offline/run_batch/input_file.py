@@ -51,21 +51,42 @@ class InputFile(contextlib.AbstractContextManager["InputFile"]):
         self._file.close()
         self._seen.close()
 
-    def count(self) -> int | None:
-        """None for a pipe, which can be read only once."""
+    def check(self) -> int | None:
+        """Counts the lines, or gives None for a pipe, which can be read only once.
+
+        A file with no request at all is in another format, so it is refused before a model loads.
+        """
         if not self._file.seekable():
             return None
-        count = sum(1 for _ in self._texts())
+        count, has_request, first_fault = 0, False, ""
+        for number, raw in self._texts():
+            count += 1
+            if not has_request:
+                _, request = _parse(raw, self._longest)
+                has_request = isinstance(request, Request)
+                first_fault = first_fault or f". Line {number}: {request}"
+        if not has_request:
+            raise SetupError(f"{self.path} has no requests{first_fault}")
         self._file.seek(0)
         return count
 
     def lines(self) -> Iterator[Line]:
-        for position, (number, text) in enumerate(self._texts()):
-            raw = text.encode(errors="surrogateescape")
+        for position, (number, raw) in enumerate(self._texts()):
             digest = hashlib.blake2b(b"%d %b" % (position, raw), digest_size=8).hexdigest()
-            yield Line(position, number, digest, *self._parse(raw, number))
+            custom_id, request = _parse(raw, self._longest)
+            if isinstance(request, Request) and (first := self._first_use(custom_id, number)):
+                request = f"its custom_id is also that of line {first}"
+            yield Line(position, number, digest, custom_id, request)
 
-    def _texts(self) -> Iterator[tuple[int, str]]:
+    def _first_use(self, custom_id: str, number: int) -> int | None:
+        """The earlier line that has this id, if there is one."""
+        insert = "INSERT OR IGNORE INTO ids VALUES (?, ?)"
+        if self._seen.execute(insert, (custom_id, number)).rowcount:
+            return None
+        (first,) = self._seen.execute("SELECT line FROM ids WHERE id = ?", [custom_id]).fetchone()
+        return int(first)
+
+    def _texts(self) -> Iterator[tuple[int, bytes]]:
         """A line that is too long is cut short, just beyond the limit."""
         pieces = iter(lambda: self._file.readline(self._longest + 1), "")
         for number, text in enumerate(pieces, 1):
@@ -74,31 +95,30 @@ class InputFile(contextlib.AbstractContextManager["InputFile"]):
             else:  # Files that were joined have a byte-order mark at the start of each part.
                 text = text.removeprefix("\ufeff").strip()
             if text:
-                yield number, text
+                yield number, text.encode(errors="surrogateescape")
 
-    def _parse(self, raw: bytes, number: int) -> tuple[Any, Request | str]:
-        if len(raw) > self._longest:
-            return None, f"it is longer than {self._longest} bytes (--max-request-bytes)"
-        custom_id = None
-        try:
-            raw.decode()
-            # The routes take half of a surrogate pair, and msgspec does not.
-            raw = repair_json(raw)
-            custom_id = msgspec.json.decode(raw, type=_Labelled).custom_id
-            request = msgspec.json.decode(raw, type=Request)
-            streams = msgspec.json.decode(request.body, type=_Streams).stream
-        except UnicodeDecodeError as error:
-            return None, f"it is not UTF-8 (byte {error.start}); convert the file with iconv"
-        except msgspec.ValidationError as error:
-            shape = '{"custom_id": TEXT, "method": "POST", "url": PATH, "body": {...}}'
-            return custom_id, f"{error}; a line is {shape}"
-        except (msgspec.DecodeError, RecursionError) as error:
-            return None, f"{error}; each line must be one whole JSON object"
-        if not self._seen.execute(
-            "INSERT OR IGNORE INTO ids VALUES (?, ?)", (custom_id, number)
-        ).rowcount:
-            (first,) = self._seen.execute("SELECT line FROM ids WHERE id = ?", [custom_id])
-            return custom_id, f"its custom_id is also that of line {first[0]}"
-        if streams:
-            return custom_id, "a batch cannot be streamed; leave out stream"
-        return custom_id, request
+
+def _parse(raw: bytes, longest: int) -> tuple[Any, Request | str]:
+    """The line's custom_id as far as it can be read, and its request or why it has none."""
+    if len(raw) > longest:
+        return None, f"it is longer than {longest} bytes (--max-request-bytes)"
+    custom_id = None
+    try:
+        raw.decode()
+        # The routes take half of a surrogate pair, and msgspec does not.
+        raw = repair_json(raw)
+        custom_id = msgspec.json.decode(raw, type=_Labelled).custom_id
+        request = msgspec.json.decode(raw, type=Request)
+        streams = msgspec.json.decode(request.body, type=_Streams).stream
+    except UnicodeDecodeError as error:
+        return None, f"it is not UTF-8 (byte {error.start}); save the file as UTF-8, uncompressed"
+    except msgspec.ValidationError as error:
+        shape = '{"custom_id": TEXT, "method": "POST", "url": PATH, "body": {...}}'
+        return custom_id, f"{error}; a line is {shape}"
+    except (msgspec.DecodeError, RecursionError) as error:
+        return None, f"{error}; each line must be one whole JSON object"
+    if not request.url.startswith("/") or "?" in request.url:
+        return custom_id, "its url must be a route's path alone, such as /v1/chat/completions"
+    if streams:
+        return custom_id, "a batch cannot be streamed; leave out stream"
+    return custom_id, request

@@ -15,6 +15,7 @@ import msgspec
 
 from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, SourceOptions
+from slipstream_server.config.caps import Caps
 from slipstream_server.config.options import ServerOptions
 from slipstream_server.errors import ServiceError
 from slipstream_server.launch.placement import assign_replicas
@@ -39,7 +40,9 @@ _UNLIMITED = ("max_queued_requests", "max_pending_bytes", "max_grammar_bytes")
 _CHANGE_ANSWERS = (
     *("skip_tokenizer_init", "rope_order", "dtype", "quantization", "kv_cache_dtype"),
     *("load_format", "max_model_len", "logprobs_mode", "seed", "generation_config"),
-    *("reasoning_parser", "tool_call_parser", "trust_control_tokens"),
+    *("reasoning_parser", "tool_call_parser"),
+    # These decide which lines are refused, and an earlier run's refusals would stay in the output.
+    *("served_model_name", "max_logprobs", *(field.name for field in dataclasses.fields(Caps))),
 )
 
 
@@ -65,8 +68,7 @@ def run_batch(
     server, restarts = dataclasses.replace(server, **unlimited), Restarts(server.max_restarts)
     with _errors_named(), contextlib.ExitStack() as stack:
         given = stack.enter_context(InputFile(input_path, server.max_request_bytes))
-        if (total := given.count()) == 0:
-            raise SetupError(f"{input_path} has no requests")
+        total = given.check()
         output = stack.enter_context(OutputFile(output_path))
         lines = given.lines() if overwrite else output.skip_answered(given.lines())
         found = prepare_model(model, source, engine, server)

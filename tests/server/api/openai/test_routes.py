@@ -66,6 +66,7 @@ def test_bad_input_and_routes_that_we_lack_are_named(server, subtests):
         ("/detokenize", {"tokens": [-1]}, 400, "token id -1"),
         ("/detokenize", {"tokens": ["a"]}, 400, "tokens.0"),
         ("/v1/embeddings", {}, 404, "embeddings are not supported"),
+        ("/v1/score", {}, 404, "rerankers and reward models are not served"),
         ("/v1/audio/speech", {}, 404, "audio is not supported"),
         ("/v1/images/generations", {}, 404, "images and video are not supported"),
         ("/v1/responses/resp_1", None, 404, "not stored"),

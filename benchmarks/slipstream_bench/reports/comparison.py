@@ -158,7 +158,8 @@ def _figure_rows(
 
 def _settings(run: LoadResult) -> dict[str, object]:
     run = msgspec.structs.replace(run, workload=run.workload.with_default_limits())
-    return flattened({name: msgspec.to_builtins(getattr(run, name)) for name in _SETTINGS})
+    found = flattened({name: msgspec.to_builtins(getattr(run, name)) for name in _SETTINGS})
+    return {key: value for key, value in found.items() if value is not None}
 
 
 def _differing_settings(sides: Sides) -> Iterator[dict[str, object]]:
@@ -166,7 +167,7 @@ def _differing_settings(sides: Sides) -> Iterator[dict[str, object]]:
     keys = dict.fromkeys(key for runs in settings.values() for run in runs for key in run)
     for key in keys:
         values = {
-            name: ", ".join(sorted({str(run.get(key, "not known")) for run in runs}))
+            name: ", ".join(sorted({str(run.get(key, "not given")) for run in runs}))
             for name, runs in settings.items()
         }
         if key != "workload.seed" and len(set(values.values())) > 1:

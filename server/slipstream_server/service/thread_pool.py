@@ -13,6 +13,7 @@ from typing import ParamSpec, TypeVar
 
 from slipstream_server.errors import Overloaded
 from slipstream_server.processes.threads import DaemonThreads
+from slipstream_server.telemetry.logs import request_id
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,12 +31,13 @@ class ThreadPool:
 
     def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
         """If the future is cancelled before the work has begun, the work is dropped."""
-        deadline = time.monotonic() + self._timeout
+        deadline, owner = time.monotonic() + self._timeout, request_id.get()
         job = [functools.partial(work, *args, **kwargs)]
 
         def call() -> T:
             if time.monotonic() > deadline:
                 raise Overloaded(f"{self._refusal}; try again shortly")
+            request_id.set(owner)  # What the work logs then names its request.
             return job.pop()()
 
         pool = self._large if request_size.get() > LARGE_BYTES else self._small

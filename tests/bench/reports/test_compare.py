@@ -48,6 +48,12 @@ def test_stored_results_with_what_differed(tmp_path):
     assert shown.splitlines()[-1].replace(" ", "") == "|server.kernels|avx2|other|"
 
 
+def test_a_setting_that_one_side_lacks_has_one_row():
+    plain, drafting = ([made_up(server={"speculation": x})] for x in (None, {"draft_tokens": 8}))
+    shown = comparison({"a": plain, "b": drafting}, paired=False).replace(" ", "")
+    assert shown.endswith("-|\n|server.speculation.draft_tokens|notgiven|8|")
+
+
 def test_one_run_each_shows_no_difference_however_far_apart():
     shown = comparison({"a": [made_up(100)], "b": [made_up(50)]}, paired=False)
     assert "0.50 (one run)" in shown and "slower" not in shown

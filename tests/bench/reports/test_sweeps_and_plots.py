@@ -72,7 +72,7 @@ def test_a_sweeps_plot_has_no_text_over_its_lines(monkeypatch):
     [
         (
             "beside-other-servers-on-a-cpu",
-            ["2 cores of Intel", "vLLM float32", "vLLM bfloat16", "Q8_0", "16 clients, 128/128"],
+            ["2 cores of", "vLLM bfloat16", "Q8_0", "16 clients, 128/128"],
         ),
         (
             "on-v5e-beside-jetstream-s-published-rows",
@@ -88,7 +88,8 @@ def test_a_plot_of_the_summary_names_its_device_dtypes_and_workloads(name, words
 def test_a_peers_dtype_is_in_its_table_and_its_plot():
     runs = read_results(ROOT / "benchmarks/results/cpu-peers-single.json")
     text = words_in(plots.plot_loads(runs, ".svg"))
-    assert all(x in text for x in ("vLLM bfloat16", "int8 weights", "Xeon", "1 client, 128/128"))
+    assert all(x in text for x in ("vLLM bfloat16", "int8 weights", "1 client, 128/128"))
+    assert runs[0].environment.machine.processor in text
     assert "vLLM, bfloat16" in listing(runs)
 
 

@@ -72,7 +72,7 @@ def test_a_sweeps_plot_has_no_text_over_its_lines(monkeypatch):
     [
         (
             "beside-other-servers-on-a-cpu",
-            ["2 cores of", "vLLM bfloat16", "Q8_0", "16 clients, 128/128"],
+            ["2 cores of AMD EPYC", "vLLM bfloat16", "Q8_0", "16 clients, 128/128"],
         ),
         (
             "on-v5e-beside-jetstream-s-published-rows",

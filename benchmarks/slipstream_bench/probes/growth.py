@@ -14,8 +14,9 @@ import uvloop
 from slipstream_bench.load.generator import Target
 from slipstream_bench.load.watch import cpu_seconds, process_tree
 from slipstream_bench.load.workload import Workload
-from slipstream_bench.measures.load import measure, measure_in_full
+from slipstream_bench.measures.load import measure, measure_in_full, warm_up
 from slipstream_bench.results.doubts import BUSY_GENERATOR
+from slipstream_bench.results.ratios import ratio
 from slipstream_bench.targets import servers
 from slipstream_bench.targets.engines import EngineSpec
 from slipstream_engine.errors import SetupError
@@ -23,6 +24,7 @@ from slipstream_engine.errors import SetupError
 _LEAST_CPU_SECONDS = 1.5  # A process's CPU time has a resolution of only 10 ms.
 _SLOTS = _QUEUE = 16
 _PEAK_PROMPTS = 256
+_PAIRS = 10  # A shared machine drifts by more than the loss, so a few pairs could not show it.
 _fresh = itertools.count()  # Numbers the prompts, so that none is in the prefix cache.
 
 
@@ -77,8 +79,9 @@ def overload_loss(engine: EngineSpec) -> tuple[float, dict[str, float]]:
     work = Workload(num_prompts=_PEAK_PROMPTS, input_len=32, output_len=32)
     peaks, overloads = [], []
     with servers.started(launch, engine.label) as server:
-        for _ in range(3):
-            closed = msgspec.structs.replace(work, max_concurrency=_SLOTS + _QUEUE)
+        closed = msgspec.structs.replace(work, max_concurrency=_SLOTS + _QUEUE)
+        warm_up(server, closed)
+        for _ in range(_PAIRS):
             peaks.append(peak := measure_in_full(server, closed.reseeded(time.time_ns())))
             flood = msgspec.structs.replace(
                 work, num_prompts=2 * _PEAK_PROMPTS, request_rate=2 * peak.request_throughput
@@ -88,9 +91,21 @@ def overload_loss(engine: EngineSpec) -> tuple[float, dict[str, float]]:
                 raise KeyboardInterrupt
             if overload.failures.keys() != {"HTTP 429"}:
                 raise SetupError(f"overload must give only 429, and gave {overload.failures}")
-    best, loaded = (statistics.median(x.output_throughput for x in y) for y in (peaks, overloads))
-    refused = sum(x.failed for x in overloads) / (2 * _PEAK_PROMPTS * len(overloads))
-    details = {"peak, tokens/s": best, "overloaded": loaded, "refused, %": 100 * refused}
+    best, loaded = ([x.output_throughput for x in runs] for runs in (peaks, overloads))
+    kept = ratio(loaded, best, paired=True)
+    assert kept.interval
+    refused = sum(x.failed for x in overloads) / (2 * _PEAK_PROMPTS * _PAIRS)
+    calm, pressed = (
+        statistics.mean(x.generator_cpu_share or 0 for x in runs) for runs in (peaks, overloads)
+    )
+    details = {
+        "95% interval from": 100 * (1 - kept.interval[1]),
+        "to": 100 * (1 - kept.interval[0]),
+        "peak, tokens/s": statistics.median(best),
+        "overloaded": statistics.median(loaded),
+        "refused, %": 100 * refused,
+        "the generator's extra CPU time, % of a core": 100 * (pressed - calm),
+    }
     if busy := sum(BUSY_GENERATOR in run.doubts for run in peaks + overloads):
         details["runs in which the generator may be the limit"] = busy
-    return 100 * (1 - loaded / best), details
+    return 100 * (1 - kept.value), details

@@ -8,8 +8,8 @@ from slipstream_engine.models.recipes import recipe_for
 MODEL = "SmolLM2-360M"
 
 # How much perplexity rose over float32, in percent.
-WEIGHTS = {"none": 0.0, "int8": 0.32, "w8a8": 0.41, "int4": 3.56}
-INT8_CACHE = 0.08  # On top of int8 weights.
+WEIGHTS = {"none": 0.0, "int8": 0.29, "w8a8": 0.58, "int4": 3.55}
+INT8_CACHE = 0.14  # On top of int8 weights.
 
 
 def perplexity_rise(quantization: str, kv_cache_dtype: str) -> float:

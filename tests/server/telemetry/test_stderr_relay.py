@@ -104,7 +104,8 @@ raise ValueError("the last words")
 
 
 @pytest.mark.parametrize("kind", ["pipe", "non-blocking pipe", "terminal"])
-def test_a_slow_reader_gets_every_line_and_each_crash_report(kind, tmp_path):
+def test_a_slow_reader_gets_every_line_and_each_crash_report(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHON_COLORS", "0")  # From 3.13, Python colours a terminal's tracebacks.
     reader, writer = os.openpty() if kind == "terminal" else os.pipe()
     os.set_blocking(writer, kind != "non-blocking pipe")
     with subprocess.Popen([sys.executable, "-c", RELAYED], stderr=writer, cwd=tmp_path):

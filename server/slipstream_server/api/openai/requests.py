@@ -148,11 +148,15 @@ class ChatMessage(RequestModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_other_apis(cls, data: Any) -> Any:
-        if not isinstance(data, dict) or data.keys().isdisjoint(("refusal", "thinking", "parts")):
+        others = ("parts", "reasoning", "refusal", "thinking")
+        if not isinstance(data, dict) or data.keys().isdisjoint(others):
             return data
         data = dict(data)
         if refusal := data.pop("refusal", None):  # An assistant that refused has its text there.
             data["content"] = data.get("content") or refusal
+        if "reasoning" in data and "reasoning_content" in data:  # A reply of ours has both.
+            other = data.pop("reasoning")
+            data["reasoning_content"] = data["reasoning_content"] or other
         if isinstance(data.get("thinking"), str):  # As Ollama has it.
             data["reasoning_content"] = data.get("reasoning_content") or data.pop("thinking")
         # Vercel's SDK repeats a message's text in `parts`.

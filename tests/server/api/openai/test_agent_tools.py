@@ -220,3 +220,16 @@ def test_other_providers_thinking_and_mcp_results_reach_the_template(start):
     prompt = bytes(x for x in reply["tokens"] if x < 256).decode()
     assert "[assistant]Hm|So" in prompt and '{"sum": 3}' in prompt
     assert "A file\n[resource left out" in prompt
+
+
+def test_reasoning_comes_back_under_either_name_or_both(start, caplog):
+    server = start(chat_template="{% for m in messages %}{{ m.reasoning_content }}{% endfor %}")
+    for names in (
+        {"reasoning": "Hm"},
+        {"reasoning": "Hm", "reasoning_content": "Hm"},
+        {"reasoning": "Hm", "reasoning_content": None},
+        {"reasoning": None, "reasoning_content": "Hm"},
+    ):
+        _, reply = server.post("/tokenize", messages=[{"role": "assistant", **names}])
+        assert bytes(x for x in reply["tokens"] if x < 256) == b"Hm"
+    assert "reasoning" not in caplog.text

@@ -101,6 +101,7 @@ def summary(choice):
     assert len({call.id for call in calls}) == len(calls)
     named = [(call.function.name, call.function.arguments) for call in calls]
     thinking = getattr(choice.message, "reasoning_content", None)
+    assert getattr(choice.message, "reasoning", None) == thinking
     return thinking, choice.message.content, named, choice.finish_reason
 
 

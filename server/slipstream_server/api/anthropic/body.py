@@ -184,6 +184,12 @@ class CountBody(OneAnswer, Cacheable):
         is_begun = last["role"] == "assistant" and bool(last["content"])
         if last["role"] == "assistant" and not is_begun:
             messages.pop()
+        if is_begun and self.response_format.type != "text":
+            raise InvalidRequest(
+                "a format holds from the answer's start, so the last message cannot be a begun "
+                "answer; leave out one of the two",
+                param="messages",
+            )
         return Chat(
             messages=messages,
             tools=[tool for each in self.tools if (tool := each.tool())],

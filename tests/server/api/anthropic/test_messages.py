@@ -191,6 +191,13 @@ def test_a_final_assistant_turn_is_continued(server):
     assert reply.content[0].text == " there" and server.prompt().endswith("[assistant]Hello")
 
 
+def test_a_begun_answer_cannot_have_a_format(server):
+    begun = [*HI, {"role": "assistant", "content": "{"}]
+    config = {"format": {"type": "json_schema", "schema": CITY}}
+    with pytest.raises(anthropic.BadRequestError, match="cannot be a begun answer"):
+        both_ways(server, messages=begun, output_config=config)
+
+
 def test_tool_choices_and_formats_are_enforced(server):
     server.say("<to", *[EOS] * 300)  # It would stop at once, were it not for the grammar.
     for choice in ({"type": "any"}, {"type": "tool", "name": "weather"}):

@@ -46,7 +46,9 @@ async def listening(
         serve_grpc(service, grpc_address, options, loader, shared=ports.shared),
         serve_http(create_app(service, options, loader), ports.http, options, service.metrics),
     ):
-        reporting = asyncio.create_task(service.monitor.run(options.stats_interval))
+        reporting = asyncio.create_task(
+            service.monitor.run(options.stats_interval, quiet=options.disable_log_stats)
+        )
         try:
             yield
         finally:

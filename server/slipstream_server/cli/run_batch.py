@@ -12,7 +12,7 @@ from slipstream_engine.options import EngineOptions, SourceOptions
 from slipstream_engine.sizes import format_count
 from slipstream_server.cli.vllm.command import (
     TakesVllmFlags,
-    check_stored_format,
+    check_model,
     file_flags,
     log_notices,
     use_download_dir,
@@ -20,7 +20,7 @@ from slipstream_server.cli.vllm.command import (
 from slipstream_server.config.caps import Caps
 from slipstream_server.config.flags import build_options, flags_by_name, option_flags
 from slipstream_server.config.options import ServerOptions, ServiceOptions
-from slipstream_server.telemetry.logs import start_logging
+from slipstream_server.telemetry.logs import REQUEST_LOGGER, start_logging
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ _SERVER_FLAGS = {
     context_settings={"default_map": {"enable_log_requests": False}},
 )
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
-@click.option("-i", "--input-file", required=True, metavar="IN", help="The requests.")
-@click.option("-o", "--output-file", required=True, metavar="OUT", help="The replies.")
+@click.option("-i", "--input-file", required=True, metavar="IN", help="The requests, or -.")
+@click.option("-o", "--output-file", required=True, metavar="OUT", help="The replies, or -.")
 @click.option("--overwrite", is_flag=True, help="Start afresh, whatever OUT holds.")
 @file_flags
 @option_flags(SourceOptions, EngineOptions)
@@ -69,14 +69,17 @@ def run_batch(
       slipstream run-batch -i in.jsonl -o out.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
     use_download_dir(download_dir)
+    input_file = "/dev/stdin" if input_file == "-" else input_file
+    output_file = "/dev/stdout" if output_file == "-" else output_file
     # This is imported late, so that --help is quick.
     from slipstream_server.offline.run_batch import job
 
     source, engine = build_options(SourceOptions, flags), build_options(EngineOptions, flags)
     server = build_options(ServerOptions, flags)
     start_logging(server.log_format, requests=server.enable_log_requests)
+    logging.getLogger(REQUEST_LOGGER).addFilter(_is_final)
     log_notices()
-    check_stored_format(model, source)
+    check_model(model, source)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         lines, failures, seconds = job.run_batch(
@@ -93,3 +96,8 @@ def run_batch(
     level = logging.WARNING if failures else logging.INFO
     text = "Done in %.1f s: %s has %s, %d with an error"
     log.log(level, text, seconds, output_file, format_count(lines, "line"), failures)
+
+
+def _is_final(record: logging.LogRecord) -> bool:
+    """A line that got a 503 has not failed, since this run or the next tries it again."""
+    return bool(getattr(record, "fields", {}).get("status") != 503)

@@ -12,7 +12,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import EngineOptions, HostOptions, SourceOptions
 from slipstream_server.cli.vllm.command import (
     TakesVllmFlags,
-    check_stored_format,
+    check_model,
     file_flags,
     log_notices,
     use_download_dir,
@@ -90,7 +90,7 @@ def serve(
         return [Assignment(open_executor=member_of_slice(found, engine, hosts, secret))]
 
     try:
-        check_stored_format(model, source)
+        check_model(model, source)
         if hosts.node_rank:
             found = find_model(model, source, with_adapter=True)
             return follow(member_of_slice(found, engine, hosts, secret), server)

@@ -135,6 +135,8 @@ class TrafficOptions:
     """Seconds to finish running requests after SIGTERM."""
     stats_interval: Annotated[float, Flag(min=0.1)] = 10
     """Seconds between the log's throughput lines."""
+    disable_log_stats: bool = False
+    """Leave those lines out."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,7 @@ class ReplicaMonitor:
             for replica, speed, tokens in zip(self._replicas, self._speeds, work, strict=True)
         ]
 
-    async def run(self, interval: float) -> None:
+    async def run(self, interval: float, *, quiet: bool = False) -> None:
         while True:
             then, before = time.monotonic(), [replica.stats for replica in self._replicas]
             await asyncio.sleep(interval)
@@ -68,7 +68,8 @@ class ReplicaMonitor:
                 chip_seconds = seconds * replica.info.chips
                 self._speeds[index] = _Speed(prefill / chip_seconds, output / chip_seconds)
             # A server that has become idle logs one more line, and then stays quiet.
-            if not was_idle or any(map(any, self._speeds)) or any(x.running for x in before):
+            is_busy = any(map(any, self._speeds)) or any(x.running for x in before)
+            if (is_busy or not was_idle) and not quiet:
                 self._log()
 
     def _log(self) -> None:

@@ -15,7 +15,8 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
 from slipstream_server.cli.serve import serve
 from slipstream_server.cli.vllm import flags as vllm
-from slipstream_server.cli.vllm.command import check_stored_format, use_download_dir
+from slipstream_server.cli.vllm.command import check_model, use_download_dir
+from tests.reference import EMBEDDINGS
 from tests.support import hub, live
 
 
@@ -151,7 +152,28 @@ def test_a_stored_format_needs_a_quantized_checkpoint(model, is_stored, tiny_fol
     refused = pytest.raises(SetupError, match=r"-q awq is for .* not quantized; .*int4")
     outcome = contextlib.nullcontext() if is_stored else refused
     with serve.make_context("serve", [model, "-q", "awq"]), outcome:
-        check_stored_format(model, SourceOptions())
+        check_model(model, SourceOptions())
+
+
+@pytest.mark.parametrize(
+    ("words", "embeds"),
+    [
+        *((x, True) for x in ("--runner pooling", "--convert embed", "--task embedding")),
+        *((x, False) for x in ("--runner generate", "--task generate --convert none")),
+    ],
+)
+def test_a_task_must_be_the_models_own(words, embeds, tiny_folder):
+    suits, other = map(str, [EMBEDDINGS, tiny_folder][:: 1 if embeds else -1])
+    with serve.make_context("serve", ["m", *words.split()]):
+        check_model(suits, SourceOptions())
+        can = "generate" if embeds else "embed"
+        with pytest.raises(SetupError, match=f"{words.split()[0]} .* can only {can}"):
+            check_model(other, SourceOptions())
+
+
+def test_a_file_may_list_any_method(tmp_path):
+    (path := tmp_path / "vllm.yaml").write_text('allowed-methods: ["*"]')
+    assert "allows any method" in parse(f"m --config {path}")[1][0]
 
 
 def test_a_download_dir_may_start_at_home(tmp_path, monkeypatch):

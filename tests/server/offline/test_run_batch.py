@@ -101,7 +101,8 @@ def test_a_file_from_another_system_reads_as_a_clean_one(form, three, tmp_path):
         (request("b", "/v1/embeddings?api-version=1"), "b", "a route's path alone"),
         (request("b", "http://localhost/v1/completions"), "b", "a route's path alone"),
         (request("a"), "a", "also that of line 1"),
-        (request("b").replace('"a"', '"\udce9"'), None, "not UTF-8"),
+        (request("b").replace('"a"', '"\udce9"'), "b", "not UTF-8"),
+        (request("b", prompt="a", temperature=float("nan")), "b", "one whole JSON object"),
         (request("b", prompt="a" * 30_000), None, "--max-request-bytes"),
         ('{"body":' + "[" * 9000, None, "one whole JSON object"),
     ],
@@ -270,7 +271,7 @@ def test_a_run_survives_a_kill_an_interrupt_and_a_lost_replica(begin, tmp_path, 
 
     for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 130), (signal.SIGINT, 130)):
         (process := started()).send_signal(number)
-        ends(process, status)
+        assert " 503 in " not in ends(process, status)
     kept = out.read_bytes().rpartition(b"\n")[0]
     assert kept.count(b"\n") < 300
     process = started()
@@ -287,7 +288,7 @@ def test_a_run_survives_a_kill_an_interrupt_and_a_lost_replica(begin, tmp_path, 
 def test_only_a_change_that_alters_answers_stops_a_resume(begin, three, out, tiny_folder, tmp_path):
     ends(begin(three))
     whole, moved = out.read_bytes(), shutil.copytree(tiny_folder, tmp_path / "moved")
-    ends(begin(three, "--max-num-seqs", 2, model=moved))
+    ends(begin(three, "--max-num-seqs", 2, "--max-model-len", 512, model=moved))
     assert "other settings" in ends(begin(three, "-q", "int8"), 1)
     assert "is the input" in ends(begin(out, "--overwrite"), 1)
     assert "no folder" in ends(begin(three, "--overwrite", model="./nowhere"), 1)
@@ -304,14 +305,18 @@ def test_a_real_model_answers_a_pipe_and_other_weights_cannot_resume(
     tiny_folder, three, out, tmp_path
 ):
     model = shutil.copytree(tiny_folder, tmp_path / "model")
-    words = [sys.executable, "-m", "slipstream_server", "run-batch", model, "-i", "/dev/stdin"]
+    words = [sys.executable, "-m", "slipstream_server", "run-batch", model, "-i", "-"]
     words += ["-o", out, "--max-num-batched-tokens", "2"]
 
-    def run():
-        return subprocess.run(words, input=three.read_text(), capture_output=True, text=True)
+    def run(*more):
+        given = three.read_text()
+        return subprocess.run([*words, *more], input=given, capture_output=True, text=True)
 
     assert run().returncode == 0
     assert [x["response"]["body"]["usage"]["completion_tokens"] for x in replies(out)] == [1] * 3
+    # A small cache shortens the context, though no flag names it.
+    assert "other settings" in run("--kv-cache-memory-bytes", "24K").stderr
+    assert json.loads(run("-o", "-").stdout.splitlines()[2])["custom_id"] == "c"
     weights = next(model.glob("*.safetensors"))
     content = bytearray(weights.read_bytes())
     content[-4] ^= 1

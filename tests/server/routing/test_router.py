@@ -177,6 +177,15 @@ def test_each_replicas_speed_shows_in_the_metrics_and_the_log(start, caplog):
     assert server.openai.models.list().data[0].slipstream["chips"] == 4
 
 
+def test_the_speed_can_stay_out_of_the_log(start, caplog):
+    caplog.set_level(logging.INFO, "slipstream_server.routing.monitor")
+    server = start(shape=SHAPE, step_seconds=0.01, stats_interval=0.1, disable_log_stats=True)
+    options = {"model": "org/tiny", "max_tokens": 390, "stream": True}
+    with server.openai.completions.create(prompt=[1], **options):
+        wait_until(lambda: server.metric("output_tokens_per_second_per_chip", replica="0"))
+    assert "per chip" not in caplog.text
+
+
 def test_front_ends_begin_apart_and_avoid_a_replica_that_another_has_filled():
     first, second = (
         Balancer(

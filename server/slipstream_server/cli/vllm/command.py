@@ -11,10 +11,12 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
 from slipstream_server.cli.topics import write_names, write_topics
 from slipstream_server.cli.vllm.flags import (
+    EMBEDS,
     OPPOSITES,
     SHORT,
     STORED_FORMATS,
     SWITCHES,
+    TASK_FLAGS,
     VALUED,
     VALUES,
     NoEffect,
@@ -61,20 +63,32 @@ def log_notices() -> None:
         log.warning("%s", notice)
 
 
-def check_stored_format(model: str, source: SourceOptions) -> None:
-    """Whoever asks for AWQ must not be served floats, at four times the memory, without knowing."""
-    asked = _find(click.get_current_context().meta[_SETTINGS], "--quantization")
-    if not asked or asked.value not in STORED_FORMATS.split():
+def check_model(model: str, source: SourceOptions) -> None:
+    """Refuses a flag that says what the model is, where the model's files say otherwise."""
+    settings = click.get_current_context().meta[_SETTINGS]
+    stored = _find(settings, "--quantization")
+    stored = stored if stored and stored.value in STORED_FORMATS.split() else None
+    tasks = [x for x in settings if x.flag in TASK_FLAGS and x.value in EMBEDS]
+    if not (stored or tasks):
         return
     # This is imported late, so that --help is quick.
     from slipstream_engine.checkpoints.locate import find_model
 
     found = find_model(model, source, with_adapter=True)
-    if not (found.storage() or found.model_config().stored_recipes):
+    config = found.model_config()
+    # Whoever asks for AWQ must not be served floats, at four times the memory, without knowing.
+    if stored and not (found.storage() or config.stored_recipes):
         raise SetupError(
-            f"{_with_value(asked)} is for a checkpoint that is stored so, and {model} is not "
+            f"{_with_value(stored)} is for a checkpoint that is stored so, and {model} is not "
             "quantized; name one that is, or pass --quantization int4, int8 or w8a8"
         )
+    for task in tasks:
+        if EMBEDS[str(task.value)] != bool(config.pooling):
+            has, can = ("a", "embed") if config.pooling else ("no", "generate")
+            raise SetupError(
+                f"{_with_value(task)} does not suit {model}, which has {has} modules.json that "
+                f"pools, and so can only {can}; name another model, or leave that out"
+            )
 
 
 class TakesVllmFlags(click.Command):

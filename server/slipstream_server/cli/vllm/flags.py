@@ -82,7 +82,7 @@ _FROM_FILES = NoEffect("the model's own files say whether it generates or embeds
 _NO_HEADS = Refused("classifiers, rerankers and reward models are not served; leave it out")
 _PROXY = Refused("the server has no such setting; put a proxy in front that does it")
 _NO_PLUGINS = Refused("no plug-in is loaded; leave it out")
-_ANY_CORS = _only('["*"]', NoEffect("--allowed-origins allows any method and header"), _PROXY)
+_ANY_CORS = _only('["*"] *', NoEffect("--allowed-origins allows any method and header"), _PROXY)
 _IN_REQUESTS = "send those values with each request"
 _SPLIT = "use --tensor-parallel-size, with --nnodes for several hosts"
 _ONE_STAGE = NoEffect("1 is the only size")
@@ -102,10 +102,12 @@ SWITCHES = _each(
         "use-v2-block-manager": NoEffect("there is one manager of the KV cache"),
         "disable-async-output-proc": NoEffect("the host always runs one step ahead"),
         "enable-eplb": NoEffect("experts never move between devices"),
-        "disable-custom-all-reduce disable-cascade-attn": NoEffect("it is for CUDA's kernels"),
+        "disable-custom-all-reduce disable-cascade-attn enable-flashinfer-autotune": NoEffect(
+            "it is for CUDA's kernels"
+        ),
         "language-model-only disable-chunked-mm-input skip-mm-profiling": _TEXT_ONLY,
         "disable-mm-preprocessor-cache": _TEXT_ONLY,
-        "disable-log-stats": NoEffect("--stats-interval spaces out the throughput lines"),
+        "log-error-stack": NoEffect("a fault's stack is always logged"),
         "enable-prompt-tokens-details": NoEffect("usage always has the cached tokens"),
         "enable-request-id-headers": NoEffect("every reply has an X-Request-Id"),
         "enable-tokenizer-info-endpoint": NoEffect("/tokenizer_info is always served"),
@@ -141,7 +143,9 @@ VALUED = _each(
             "the server starts its own processes"
         ),
         "num-scheduler-steps": NoEffect("the host always runs one step ahead"),
-        "attention-backend": NoEffect("--tpu-kernels and --cpu-kernels choose the kernels"),
+        "attention-backend moe-backend": NoEffect(
+            "--tpu-kernels and --cpu-kernels choose the kernels"
+        ),
         "guided-decoding-backend": _GRAMMARS,
         "uvicorn-log-level": NoEffect("--no-enable-log-requests quietens the log"),
         "disable-access-log-for-endpoints": NoEffect("probes and /metrics are never logged"),
@@ -174,6 +178,11 @@ VALUED = _each(
             "auto",
             NoEffect("adapters have the model's --dtype"),
             Refused("adapters have the model's --dtype; leave it out"),
+        ),
+        "mamba-cache-dtype mamba-ssm-cache-dtype": _only(
+            "auto float32",
+            NoEffect("a recurrent state is always float32"),
+            Refused("a recurrent state is always float32; leave it out"),
         ),
         "cpu-offload-gb": _only(
             "0 0.0",
@@ -255,6 +264,9 @@ def _values(meanings: Mapping[str, TakenAs | Verdict]) -> dict[str, TakenAs | Ve
 
 # These values of --quantization name a way of storing weights, which only a checkpoint can have.
 STORED_FORMATS = "awq awq_marlin gptq gptq_marlin compressed-tensors mxfp4 moe_wna16"
+# Some values of these flags say whether the model embeds, which only its files can decide.
+TASK_FLAGS = ("--runner", "--convert", "--task")
+EMBEDS = {"generate": False, "pooling": True, "embed": True, "embedding": True}
 # vLLM's values for flags that we share. One with no effect leaves the flag at its default.
 VALUES = {
     "--dtype": _values(

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import sqlite3
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TextIO
@@ -9,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TextIO
 import msgspec
 
 from slipstream_engine.errors import SetupError
-from slipstream_server.service.surrogates import repair_json
+from slipstream_server.service.surrogates import repair_json, repair_text
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
@@ -111,14 +112,24 @@ def _parse(raw: bytes, longest: int) -> tuple[Any, Request | str]:
         request = msgspec.json.decode(raw, type=Request)
         streams = msgspec.json.decode(request.body, type=_Streams).stream
     except UnicodeDecodeError as error:
-        return None, f"it is not UTF-8 (byte {error.start}); save the file as UTF-8, uncompressed"
+        cause = f"it is not UTF-8 (byte {error.start}); save the file as UTF-8, uncompressed"
+        return _id_in(raw), cause
     except msgspec.ValidationError as error:
         shape = '{"custom_id": TEXT, "method": "POST", "url": PATH, "body": {...}}'
         return custom_id, f"{error}; a line is {shape}"
     except (msgspec.DecodeError, RecursionError) as error:
-        return None, f"{error}; each line must be one whole JSON object"
+        return _id_in(raw), f"{error}; each line must be one whole JSON object"
     if not request.url.startswith("/") or "?" in request.url:
         return custom_id, "its url must be a route's path alone, such as /v1/chat/completions"
     if streams:
         return custom_id, "a batch cannot be streamed; leave out stream"
     return custom_id, request
+
+
+def _id_in(raw: bytes) -> str | None:
+    """Python's parser takes the NaN that its writer makes, so such a line's error keeps its id."""
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(raw.decode(errors="replace"), strict=False):
+            case {"custom_id": str(found)}:
+                return repair_text(found)
+    return None

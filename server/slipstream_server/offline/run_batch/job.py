@@ -31,6 +31,7 @@ from slipstream_server.offline.progress import progress_bar
 from slipstream_server.offline.run_batch.answering import answer_lines
 from slipstream_server.offline.run_batch.input_file import InputFile, Line
 from slipstream_server.offline.run_batch.output_file import OutputFile, Reply
+from slipstream_server.service.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,9 @@ def run_batch(
         background = BackgroundService(open_service(found, resumed, replicas))
         stack.callback(background.close)
         # The weights have their checksums only now that they are loaded.
-        output.begin(_digest(found, source, engine, server))
+        # The context may have been shortened to fit, so its flag does not say what it is.
+        loaded = dataclasses.replace(engine, max_model_len=background.call(_context_of))
+        output.begin(_digest(found, source, loaded, server))
         if output.count:
             log.info("Resuming after line %d of %s", output.count, output_path)
         began = time.monotonic()
@@ -95,6 +98,10 @@ def _check_paths(input_path: str, output_path: str) -> None:
             raise SetupError("a batch's input and output are local files, and cannot be URLs")
     if all(map(os.path.isfile, paths := (input_path, output_path))) and os.path.samefile(*paths):
         raise SetupError(f"{output_path} is the input; name another file for the output")
+
+
+async def _context_of(service: Service) -> int:
+    return service.limits.max_model_len
 
 
 def _digest(

@@ -81,7 +81,11 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
     def begin(self, job: str) -> None:
         """`job` is the digest of the model and its settings. Drops all that was not kept."""
         if self._job not in ("", job):
-            raise self._refusal("has the answers of another model, or of other settings")
+            raise SetupError(
+                f"{self.path} has the answers of another model, or of other settings, such as the "
+                "context, precision, seed, template or a limit on requests; go back to those to "
+                "resume, or name another file, or pass --overwrite"
+            )
         self._job = job
         if self._torn and not (
             self._next and _agree(self._torn, _LINE_START + (job + self._next.digest).encode())

@@ -136,7 +136,7 @@ class TrafficOptions:
     stats_interval: Annotated[float, Flag(min=0.1)] = 10
     """Seconds between the log's throughput lines."""
     disable_log_stats: bool = False
-    """Leave those lines out."""
+    """Leave the throughput lines out of the log."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,9 +30,9 @@ SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 8, "ma
 PROMPTS = [IDS[:50], IDS[:40] + IDS[:5]]  # They share two pages.
 
 
-def answers(llm, **settings):
+def answers(llm, prompts=PROMPTS, **settings):
     settings = {"max_tokens": 6, "logprobs": 2, "temperature": 0.8, "seed": 1} | settings
-    return llm.generate(PROMPTS, ignore_eos=True, **settings)
+    return llm.generate(prompts, ignore_eos=True, **settings)
 
 
 def drawn(results):
@@ -361,17 +361,23 @@ def test_an_accelerators_path_updates_beneath_an_adapter_and_a_draft_model(tiny_
             "model": tiny_model.write_first_layer(tmp_path / "draft", tiny_folder)
         },
     }
+
+    def in_turn(llm):
+        """XLA's kernels round by the batch, and timing decides which steps two prompts share."""
+        pairs = zip(PROMPTS, ["one", None], strict=True)
+        return [drawn(answers(llm, [prompt], lora_request=name)) for prompt, name in pairs]
+
     with LLM(checkpoint, **options) as fresh:
-        expected = drawn(answers(fresh, lora_request=["one", None]))
+        expected = in_turn(fresh)
     held = live_bytes()
     with LLM(tiny_folder, **options) as llm:
-        assert drawn(answers(llm, lora_request=["one", None])) != expected
+        assert in_turn(llm) != expected
         llm.update_weights(jax.device_put(load_file(tiny_folder / "model.safetensors")))
         with compilations() as seen:
             llm.sleep()
             llm.update_weights(jax.device_put(new))
             llm.wake_up()
-            assert drawn(answers(llm, lora_request=["one", None])) == expected
+            assert in_turn(llm) == expected
         assert not seen
     assert live_bytes() == held
 

@@ -95,7 +95,7 @@ def overload_loss(engine: EngineSpec) -> tuple[float, dict[str, float]]:
     kept = ratio(loaded, best, paired=True)
     assert kept.interval
     refused = sum(x.failed for x in overloads) / (2 * _PEAK_PROMPTS * _PAIRS)
-    calm, pressed = (
+    cpu_at_peak, cpu_overloaded = (
         statistics.mean(x.generator_cpu_share or 0 for x in runs) for runs in (peaks, overloads)
     )
     details = {
@@ -104,7 +104,7 @@ def overload_loss(engine: EngineSpec) -> tuple[float, dict[str, float]]:
         "peak, tokens/s": statistics.median(best),
         "overloaded": statistics.median(loaded),
         "refused, %": 100 * refused,
-        "the generator's extra CPU time, % of a core": 100 * (pressed - calm),
+        "the generator's extra CPU time, % of a core": 100 * (cpu_overloaded - cpu_at_peak),
     }
     if busy := sum(BUSY_GENERATOR in run.doubts for run in peaks + overloads):
         details["runs in which the generator may be the limit"] = busy

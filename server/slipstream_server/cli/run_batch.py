@@ -45,8 +45,8 @@ _SERVER_FLAGS = {
     context_settings={"default_map": {"enable_log_requests": False}},
 )
 @click.argument("model", envvar="SLIPSTREAM_MODEL")
-@click.option("-i", "--input-file", required=True, metavar="IN", help="The requests, or -.")
-@click.option("-o", "--output-file", required=True, metavar="OUT", help="The replies, or -.")
+@click.option("-i", "--input-file", required=True, metavar="IN", help="The requests; - is stdin.")
+@click.option("-o", "--output-file", required=True, metavar="OUT", help="The replies; - is stdout.")
 @click.option("--overwrite", is_flag=True, help="Start afresh, whatever OUT holds.")
 @file_flags
 @option_flags(SourceOptions, EngineOptions)
@@ -77,7 +77,7 @@ def run_batch(
     source, engine = build_options(SourceOptions, flags), build_options(EngineOptions, flags)
     server = build_options(ServerOptions, flags)
     start_logging(server.log_format, requests=server.enable_log_requests)
-    logging.getLogger(REQUEST_LOGGER).addFilter(_is_final)
+    logging.getLogger(REQUEST_LOGGER).addFilter(_is_not_retried)
     log_notices()
     check_model(model, source)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -98,6 +98,6 @@ def run_batch(
     log.log(level, text, seconds, output_file, format_count(lines, "line"), failures)
 
 
-def _is_final(record: logging.LogRecord) -> bool:
+def _is_not_retried(record: logging.LogRecord) -> bool:
     """A line that got a 503 has not failed, since this run or the next tries it again."""
     return bool(getattr(record, "fields", {}).get("status") != 503)

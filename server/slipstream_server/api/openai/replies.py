@@ -164,7 +164,8 @@ class ChatFormatter(Formatter):
         pieces = parser.add(delta.text, finish)
         pieces = self._custom_calls[delta.choice].convert(pieces, final=finish is not None)
         message |= message_json(pieces, stream=self._stream)
-        if "reasoning_content" in message:  # DeepSeek's clients read that name, and vLLM's this.
+        # vLLM has renamed this field, and clients read either name.
+        if "reasoning_content" in message:
             message["reasoning"] = message["reasoning_content"]
         if finish and not parser.call_count:
             message.setdefault("content", "")

@@ -11,7 +11,7 @@ from slipstream_engine.errors import SetupError
 from slipstream_engine.options import SourceOptions
 from slipstream_server.cli.topics import write_names, write_topics
 from slipstream_server.cli.vllm.flags import (
-    EMBEDS,
+    ASKS_FOR_EMBEDDINGS,
     OPPOSITES,
     SHORT,
     STORED_FORMATS,
@@ -68,7 +68,7 @@ def check_model(model: str, source: SourceOptions) -> None:
     settings = click.get_current_context().meta[_SETTINGS]
     stored = _find(settings, "--quantization")
     stored = stored if stored and stored.value in STORED_FORMATS.split() else None
-    tasks = [x for x in settings if x.flag in TASK_FLAGS and x.value in EMBEDS]
+    tasks = [x for x in settings if x.flag in TASK_FLAGS and x.value in ASKS_FOR_EMBEDDINGS]
     if not (stored or tasks):
         return
     # This is imported late, so that --help is quick.
@@ -83,7 +83,7 @@ def check_model(model: str, source: SourceOptions) -> None:
             "quantized; name one that is, or pass --quantization int4, int8 or w8a8"
         )
     for task in tasks:
-        if EMBEDS[str(task.value)] != bool(config.pooling):
+        if ASKS_FOR_EMBEDDINGS[str(task.value)] != bool(config.pooling):
             has, can = ("a", "embed") if config.pooling else ("no", "generate")
             raise SetupError(
                 f"{_with_value(task)} does not suit {model}, which has {has} modules.json that "

@@ -266,7 +266,7 @@ def _values(meanings: Mapping[str, TakenAs | Verdict]) -> dict[str, TakenAs | Ve
 STORED_FORMATS = "awq awq_marlin gptq gptq_marlin compressed-tensors mxfp4 moe_wna16"
 # Some values of these flags say whether the model embeds, which only its files can decide.
 TASK_FLAGS = ("--runner", "--convert", "--task")
-EMBEDS = {"generate": False, "pooling": True, "embed": True, "embedding": True}
+ASKS_FOR_EMBEDDINGS = {"generate": False, "pooling": True, "embed": True, "embedding": True}
 # vLLM's values for flags that we share. One with no effect leaves the flag at its default.
 VALUES = {
     "--dtype": _values(

@@ -80,10 +80,9 @@ def run_batch(
         replicas = open_processes(found, assignments, server, restarts)
         background = BackgroundService(open_service(found, resumed, replicas))
         stack.callback(background.close)
-        # The weights have their checksums only now that they are loaded.
-        # The context may have been shortened to fit, so its flag does not say what it is.
-        loaded = dataclasses.replace(engine, max_model_len=background.call(_context_of))
-        output.begin(_digest(found, source, loaded, server))
+        # Only loading gives the weights their checksums, and shortens a context that does not fit.
+        as_loaded = dataclasses.replace(engine, max_model_len=background.call(_max_model_len))
+        output.begin(_digest(found, source, as_loaded, server))
         if output.count:
             log.info("Resuming after line %d of %s", output.count, output_path)
         began = time.monotonic()
@@ -100,7 +99,7 @@ def _check_paths(input_path: str, output_path: str) -> None:
         raise SetupError(f"{output_path} is the input; name another file for the output")
 
 
-async def _context_of(service: Service) -> int:
+async def _max_model_len(service: Service) -> int:
     return service.limits.max_model_len
 
 

@@ -81,10 +81,9 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
     def begin(self, job: str) -> None:
         """`job` is the digest of the model and its settings. Drops all that was not kept."""
         if self._job not in ("", job):
-            raise SetupError(
-                f"{self.path} has the answers of another model, or of other settings, such as the "
-                "context, precision, seed, template or a limit on requests; go back to those to "
-                "resume, or name another file, or pass --overwrite"
+            raise self._refusal(
+                "has the answers of another model, or of other settings (such as the context, "
+                "precision, seed, template or a limit on requests), and resumes only with those"
             )
         self._job = job
         if self._torn and not (
